@@ -1,0 +1,1 @@
+//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them.

@@ -1,0 +1,1 @@
+//! Calls toolbus tools and follows their events, over RabbitMQ or HTTP.

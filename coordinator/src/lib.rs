@@ -1,0 +1,1 @@
+//! Admits, records and dispatches calls, and serves the HTTP API.

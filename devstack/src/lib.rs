@@ -1,0 +1,1 @@
+//! Starts and supervises private RabbitMQ, PostgreSQL and Redis.

@@ -1,0 +1,1 @@
+//! Resolves conda-forge packages and installs them into a cache.

@@ -1,0 +1,1 @@
+//! Runs one program in a fresh Linux sandbox.

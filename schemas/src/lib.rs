@@ -1,0 +1,1 @@
+//! Messages, manifests, error codes and the state machine of toolbus.

@@ -1,0 +1,1 @@
+//! Claims calls, runs their tools and reports the outcomes.
