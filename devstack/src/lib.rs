@@ -1,1 +1,27 @@
-//! Starts and supervises private RabbitMQ, PostgreSQL and Redis.
+//! Starts and supervises private RabbitMQ, PostgreSQL and Redis, with nothing installed beforehand.
+//!
+//! The process that calls [`Services::start`] is the *owner*. Each program runs under a *launcher*, a small process
+//! that holds a pipe from the owner and kills the program's whole tree when that pipe closes. So nothing outlives the
+//! owner, however it ends. Everything here blocks, and none of it needs or minds an async runtime.
+#![forbid(unsafe_code)]
+
+mod error;
+mod extra_redis;
+mod home;
+mod keeper;
+mod launcher;
+mod logs;
+mod port;
+mod service;
+mod services;
+mod supervised;
+mod wait;
+
+pub use error::{Error, Result};
+pub use extra_redis::ExtraRedis;
+pub use launcher::run_if_asked;
+pub use port::Port;
+pub use service::Service;
+pub use services::{Config, Services, Urls};
+pub use supervised::Supervised;
+pub use toolbus_packages::{Cache, Progress};

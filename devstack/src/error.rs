@@ -1,0 +1,33 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{} is in use by another process; stop that one, or choose another directory", dir.display())]
+    InUse { dir: PathBuf },
+    #[error("could not get the services' packages")]
+    Packages(#[from] toolbus_packages::Error),
+    #[error("{program} {problem}; {} ends with:\n{tail}", log.display())]
+    Failed { program: String, problem: String, log: PathBuf, tail: String },
+    #[error("the services have been stopped")]
+    Stopped,
+    #[error("could not {action}")]
+    Io { action: String, source: io::Error },
+}
+
+/// Says what was being attempted when the operating system refused.
+pub(crate) trait Context<T>: Sized {
+    fn to(self, action: &str) -> Result<T>;
+
+    fn on(self, verb: &str, path: &Path) -> Result<T> {
+        self.to(&format!("{verb} {}", path.display()))
+    }
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn to(self, action: &str) -> Result<T> {
+        self.map_err(|source| Error::Io { action: action.to_owned(), source: source.into() })
+    }
+}

@@ -1,0 +1,153 @@
+//! The directory of one set of services: who owns it, and what it remembers.
+//!
+//! ```text
+//! logs/NAME.log
+//! services/packages.json   the exact versions, which the data on disk belongs to
+//! services/settings.json   ports and passwords
+//! services/NAME/           one service's data
+//! ```
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Context;
+use crate::{Error, Port, Result, Service, logs, wait};
+
+/// How long the services of an owner that has just died may take to follow it.
+pub(crate) const EXIT_LIMIT: Duration = Duration::from_secs(30);
+/// How long an owner that has just been killed may take to let go.
+const HANDOVER_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct Home {
+    dir: PathBuf,
+}
+
+impl Home {
+    /// The directory is the caller's for as long as the returned file is open.
+    pub(crate) fn claim(dir: &Path) -> Result<(Self, File)> {
+        create_private_dir(dir)?;
+        let home = Self { dir: dir.canonicalize().on("find", dir)? };
+        let ownership = File::open(&home.dir).on("open", dir)?;
+        let attempt = wait::for_value(HANDOVER_LIMIT, || match ownership.try_lock() {
+            Err(TryLockError::WouldBlock) => None,
+            settled => Some(settled),
+        });
+        attempt.ok_or_else(|| Error::InUse { dir: home.dir.clone() })?.on("lock", dir)?;
+        if !wait_for_services_to_exit(&home.dir) {
+            return Err(Error::InUse { dir: home.dir });
+        }
+        create_private_dir(&home.services())?;
+        Ok((home, ownership))
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub(crate) fn services(&self) -> PathBuf {
+        self.dir.join("services")
+    }
+
+    pub(crate) fn data(&self, service: Service) -> PathBuf {
+        self.services().join(service.id())
+    }
+
+    pub(crate) fn log(&self, name: &str) -> PathBuf {
+        log_path(&self.dir, name)
+    }
+
+    /// Reserves the ports and makes the passwords, or takes those of the last start.
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let path = self.services().join("settings.json");
+        let mut saved: Saved = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Saved::default(),
+            json => serde_json::from_slice(&json.on("read", &path)?).on("read", &path)?,
+        };
+        let settings = Settings {
+            rabbitmq: saved.endpoint(Service::RabbitMq)?,
+            postgres: saved.endpoint(Service::Postgres)?,
+            redis: saved.endpoint(Service::Redis)?,
+            epmd: saved.port("epmd")?,
+            erlang_distribution: saved.port("erlang_distribution")?,
+            erlang_cookie: saved.password("erlang_cookie"),
+        };
+        write_private(&path, &serde_json::to_string_pretty(&saved).on("write", &path)?)?;
+        Ok(settings)
+    }
+}
+
+pub(crate) struct Settings {
+    pub(crate) rabbitmq: Endpoint,
+    pub(crate) postgres: Endpoint,
+    pub(crate) redis: Endpoint,
+    pub(crate) epmd: Port,
+    pub(crate) erlang_distribution: Port,
+    pub(crate) erlang_cookie: String,
+}
+
+pub(crate) struct Endpoint {
+    pub(crate) port: Port,
+    pub(crate) password: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    ports: BTreeMap<String, u16>,
+    passwords: BTreeMap<String, String>,
+}
+
+impl Saved {
+    fn endpoint(&mut self, service: Service) -> Result<Endpoint> {
+        Ok(Endpoint { port: self.port(service.id())?, password: self.password(service.id()) })
+    }
+
+    fn port(&mut self, name: &str) -> Result<Port> {
+        let port = Port::reserve_again(self.ports.get(name).copied())?;
+        self.ports.insert(name.to_owned(), port.number());
+        Ok(port)
+    }
+
+    /// Hexadecimal, so that it needs no quoting in a URL or a configuration file.
+    fn password(&mut self, name: &str) -> String {
+        self.passwords.entry(name.to_owned()).or_insert_with(|| uuid::Uuid::new_v4().simple().to_string()).clone()
+    }
+}
+
+/// Returns whether no process of any service in `dir` is left.
+pub(crate) fn wait_for_services_to_exit(dir: &Path) -> bool {
+    let began = Instant::now();
+    let patience = || EXIT_LIMIT.saturating_sub(began.elapsed());
+    Service::ALL.iter().all(|service| logs::wait_for_writers(&log_path(dir, service.id()), patience()))
+}
+
+fn log_path(dir: &Path, name: &str) -> PathBuf {
+    dir.join("logs").join(format!("{name}.log"))
+}
+
+pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).on("create", dir)
+}
+
+/// Replaces `path` in one step with a file of mode 0600.
+pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        io::Result::Ok(())
+    };
+    write().on("write", path)
+}
+
+/// For removals: what was never there is as good as removed.
+pub(crate) fn unless_missing(removal: io::Result<()>) -> io::Result<()> {
+    removal.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,84 @@
+//! Holds one service up or down, as it was last told to.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::service::{Running, Site};
+use crate::{Error, Result, Service, wait};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+enum State {
+    Up(Running),
+    /// Meant to be up, but its last restart failed.
+    Crashed,
+    /// Not started yet, or brought down on purpose.
+    Down,
+}
+
+pub(crate) struct Keeper {
+    service: Service,
+    site: Arc<Site>,
+    /// Held through a whole start or stop, so that two servers never share the data.
+    state: Mutex<State>,
+}
+
+impl Keeper {
+    pub(crate) fn new(service: Service, site: Arc<Site>) -> Self {
+        Self { service, site, state: Mutex::new(State::Down) }
+    }
+
+    pub(crate) fn ensure_up(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        match &*state {
+            _ if self.site.is_stopping() => Err(Error::Stopped),
+            State::Up(running) if !running.has_crashed() => Ok(()),
+            State::Up(_) | State::Crashed => self.restart(&mut state),
+            State::Down => self.service.start(&self.site).map(|running| *state = State::Up(running)),
+        }
+    }
+
+    pub(crate) fn bring_down(&self, how: impl FnOnce(Running)) {
+        let mut state = self.state.lock();
+        if let State::Up(running) = mem::replace(&mut *state, State::Down) {
+            how(running);
+        }
+    }
+
+    /// Returns when the services are stopping.
+    pub(crate) fn restart_after_crashes(&self) {
+        let mut pause = FIRST_PAUSE;
+        while !wait::until(pause, || self.site.is_stopping()) {
+            pause = match self.restart_if_crashed() {
+                Ok(()) | Err(Error::Stopped) => FIRST_PAUSE,
+                Err(error) => {
+                    tracing::error!(service = %self.service, %error, "could not restart a service");
+                    LONGEST_PAUSE.min(pause * 2)
+                }
+            };
+        }
+    }
+
+    fn restart_if_crashed(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        match &*state {
+            State::Down => Ok(()),
+            State::Up(running) if !running.has_crashed() => Ok(()),
+            State::Up(_) | State::Crashed => {
+                tracing::warn!(service = %self.service, "a service has crashed; restarting it");
+                self.restart(&mut state)
+            }
+        }
+    }
+
+    fn restart(&self, state: &mut State) -> Result<()> {
+        // Kills what is left of the old tree first.
+        *state = State::Crashed;
+        *state = State::Up(self.service.start(&self.site)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Prepares this process and replaces it with the program.
+//!
+//! Standard output is a pipe to the guard. It closes empty when the program starts, or carries the reason why not.
+
+use std::convert::Infallible;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{self, Gid, Signal, Uid};
+use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+
+use super::Kind;
+
+/// The user and group `nobody`. Any id would do for the kernel, but `initdb` wants one that has a name.
+pub(crate) const NOBODY: u32 = 65_534;
+
+pub(super) fn run(kind: Kind, program: &OsStr, args: &[OsString]) -> io::Result<()> {
+    let mut guard = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let Err(error) = exec(kind, program, args);
+    write!(guard, "{error}")
+}
+
+fn exec(kind: Kind, program: &OsStr, args: &[OsString]) -> io::Result<Infallible> {
+    rustix::stdio::dup2_stdout(io::stderr())?;
+    if kind == Kind::Postgres && process::geteuid().is_root() {
+        become_nobody().map_err(|error| {
+            io::Error::other(format!("PostgreSQL refuses to run as root, and switching to `nobody` failed: {error}"))
+        })?;
+    }
+    // For when the guard itself is killed. After the change of user, which would clear it.
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    Err(Command::new(program).args(args).exec())
+}
+
+/// Gives up root but for the right to read any path, because the packages and the data may lie under a private `/root`.
+/// Needs no namespace and changes no permissions. The calls affect one thread, which is all this process has.
+fn become_nobody() -> io::Result<()> {
+    // Containers usually withhold the narrower capability and grant the wider one.
+    let narrow = thread::capabilities(None)?.permitted.contains(CapabilitySet::DAC_READ_SEARCH);
+    let kept = if narrow { CapabilitySet::DAC_READ_SEARCH } else { CapabilitySet::DAC_OVERRIDE };
+    // Keeps capabilities through the change of user, and makes `access`, which PostgreSQL calls, count them.
+    thread::set_capabilities_secure_bits(
+        thread::capabilities_secure_bits()? | CapabilitiesSecureBits::NO_SETUID_FIXUP,
+    )?;
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_gid(Gid::from_raw(NOBODY))?;
+    thread::set_thread_uid(Uid::from_raw(NOBODY))?;
+    thread::set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: kept })?;
+    thread::configure_capability_in_ambient_set(kept, true)?;
+    thread::set_no_new_privs(true)?;
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! Removes the directory once the owner lets go, even if the owner is killed.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use super::JANITOR;
+use crate::error::Context;
+use crate::{Result, home, wait};
+
+const REMOVAL_LIMIT: Duration = Duration::from_secs(10);
+
+/// The owner's end. Dropping it removes the directory.
+#[derive(Debug)]
+pub(crate) struct Janitor(Child);
+
+impl Janitor {
+    /// The janitor shares `ownership`, so that no new owner moves in while it is removing.
+    pub(crate) fn spawn(launcher: &Path, dir: &Path, ownership: &File) -> Result<Self> {
+        let ownership = ownership.try_clone().on("share the lock of", dir)?;
+        let mut command = Command::new(launcher);
+        command.arg(JANITOR).arg(dir).stdin(Stdio::piped()).stdout(ownership).stderr(Stdio::null());
+        command.spawn().map(Self).on("start", launcher)
+    }
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        drop(self.0.stdin.take());
+        wait::until(home::EXIT_LIMIT + REMOVAL_LIMIT, || !matches!(self.0.try_wait(), Ok(None)));
+    }
+}
+
+pub(super) fn run(dir: &Path) -> io::Result<()> {
+    super::detach()?;
+    super::wait_for_owner();
+    home::wait_for_services_to_exit(dir);
+    // The owner's other children are dying too, and may write a last file.
+    wait::until(REMOVAL_LIMIT, || fs::remove_dir_all(dir).is_ok() || !dir.exists());
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! Starting one service and knowing when it is ready. Never decides when to start or stop it.
+
+pub(crate) mod postgres;
+pub(crate) mod rabbitmq;
+pub(crate) mod redis;
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fmt, fs};
+
+use rustix::process::Signal;
+
+use crate::error::Context;
+use crate::home::{self, Home, Settings};
+use crate::launcher::Kind;
+use crate::{Error, Port, Result, Supervised, wait};
+
+/// Generous, because a crowded machine may be recovering a large database.
+const START_LIMIT: Duration = Duration::from_secs(180);
+const PROBE_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Service {
+    RabbitMq,
+    Postgres,
+    Redis,
+}
+
+impl Service {
+    pub const ALL: [Self; 3] = [Self::RabbitMq, Self::Postgres, Self::Redis];
+
+    /// Its name in file names.
+    pub(crate) fn id(self) -> &'static str {
+        match self {
+            Self::RabbitMq => "rabbitmq",
+            Self::Postgres => "postgres",
+            Self::Redis => "redis",
+        }
+    }
+
+    /// Returns once the service answers.
+    pub(crate) fn start(self, site: &Site) -> Result<Running> {
+        // Until a first start has succeeded the data is nobody's, and may be half made: begin again from nothing.
+        let data = site.home.data(self);
+        let unfinished = data.with_extension("unfinished");
+        let first_start = unfinished.exists() || !data.exists();
+        if first_start {
+            home::write_private(&unfinished, "")?;
+            home::unless_missing(fs::remove_dir_all(&data)).on("remove", &data)?;
+            home::create_private_dir(&data)?;
+        }
+        let running = match self {
+            Self::RabbitMq => rabbitmq::start(site),
+            Self::Postgres => postgres::start(site, first_start),
+            Self::Redis => redis::start(site),
+        }?;
+        if first_start {
+            // Synced, or a power cut could bring the mark back over real data.
+            let synced = fs::remove_file(&unfinished).and_then(|()| fs::File::open(site.home.services())?.sync_all());
+            synced.on("remove", &unfinished)?;
+        }
+        Ok(running)
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::RabbitMq => "RabbitMQ",
+            Self::Postgres => "PostgreSQL",
+            Self::Redis => "Redis",
+        })
+    }
+}
+
+/// The processes of a service that has become ready. Dropping it kills them.
+pub(crate) struct Running {
+    server: Supervised,
+    companion: Option<Supervised>,
+    stop_signal: Signal,
+}
+
+impl Running {
+    pub(crate) fn has_crashed(&self) -> bool {
+        self.companion.iter().chain([&self.server]).any(|process| process.try_wait().is_some())
+    }
+
+    pub(crate) fn stop(self, grace: Duration) {
+        self.server.stop_with(self.stop_signal, grace);
+    }
+
+    pub(crate) fn kill(self) {
+        self.server.stop_with(Signal::KILL, Duration::ZERO);
+    }
+}
+
+/// Everything that starting a service takes.
+pub(crate) struct Site {
+    pub(crate) home: Home,
+    pub(crate) settings: Settings,
+    pub(crate) launcher: PathBuf,
+    /// Where the packages are installed.
+    pub(crate) prefix: PathBuf,
+    /// Set once, and ends every wait for readiness.
+    pub(crate) stopping: AtomicBool,
+}
+
+impl Site {
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::SeqCst)
+    }
+
+    /// Runs an installed program in `dir`. It inherits no setting, such as `PGPORT`, meant for another server.
+    fn launch(
+        &self,
+        kind: Kind,
+        program: &str,
+        dir: &Path,
+        log: &Path,
+        prepare: impl FnOnce(&mut Command),
+    ) -> Result<Supervised> {
+        let bin = self.prefix.join("bin");
+        let mut path = bin.clone().into_os_string();
+        path.push(":/usr/bin:/bin");
+        if let Some(inherited) = env::var_os("PATH") {
+            path.extend([":".into(), inherited]);
+        }
+        Supervised::launch(&self.launcher, kind, &bin.join(program), log, |command| {
+            prepare(command.current_dir(dir).env_clear().env("PATH", path).env("HOME", dir));
+        })
+    }
+
+    fn wait_until_ready(&self, process: &Supervised, mut is_ready: impl FnMut() -> bool) -> Result<()> {
+        let outcome = wait::for_value(START_LIMIT, || match process.try_wait() {
+            Some(status) => Some(Err(process.failure(format!("ended while starting ({status})")))),
+            None if self.is_stopping() => Some(Err(Error::Stopped)),
+            None => is_ready().then_some(Ok(())),
+        });
+        outcome.unwrap_or_else(|| Err(process.failure(format!("was not ready within {START_LIMIT:?}"))))
+    }
+}
+
+/// Whether the answer to `request` starts with `expected`.
+fn answers(port: &Port, request: &[u8], expected: &[u8]) -> bool {
+    let ask = || {
+        let mut stream = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port.number()).into(), PROBE_LIMIT)?;
+        stream.set_read_timeout(Some(PROBE_LIMIT))?;
+        stream.write_all(request)?;
+        let mut answer = vec![0; expected.len()];
+        stream.read_exact(&mut answer)?;
+        io::Result::Ok(answer)
+    };
+    ask().is_ok_and(|answer| answer == expected)
+}

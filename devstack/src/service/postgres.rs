@@ -1,0 +1,81 @@
+//! PostgreSQL, with the database `toolbus` and a superuser of that name: only a superuser may create `vector`.
+
+use std::fs;
+use std::os::unix::fs::chown;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::{Signal, geteuid};
+
+use super::{Running, START_LIMIT, Service, Site};
+use crate::error::Context;
+use crate::home::{self, Endpoint};
+use crate::launcher::{Kind, NOBODY};
+use crate::{Result, Supervised};
+
+const SETTINGS: [&str; 6] = [
+    "listen_addresses=127.0.0.1",
+    // A socket's path may have only 107 bytes.
+    "unix_socket_directories=",
+    "max_connections=400",
+    "fsync=on",
+    // In the data directory, so that a killed server leaves nothing in /dev/shm.
+    "dynamic_shared_memory_type=mmap",
+    "timezone=UTC",
+];
+
+pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
+    format!("postgres://toolbus:{password}@127.0.0.1:{}/toolbus", port.number())
+}
+
+pub(super) fn start(site: &Site, first_start: bool) -> Result<Running> {
+    let data = site.home.data(Service::Postgres);
+    let endpoint = &site.settings.postgres;
+    let port = format!("--port={}", endpoint.port.number());
+    if first_start {
+        initialise(site, &data)?;
+    }
+    // No server runs here, but after a crash this file names a process id that may be somebody else's by now.
+    let pid_file = data.join("postmaster.pid");
+    home::unless_missing(fs::remove_file(&pid_file)).on("remove", &pid_file)?;
+
+    let server = launch(site, "postgres", |command| {
+        command.arg("-D").arg(&data).arg(&port).args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+    })?;
+    site.wait_until_ready(&server, || says_ready(&pid_file))?;
+    if first_start {
+        let createdb = launch(site, "createdb", |command| {
+            command.args(["--host=127.0.0.1", &port, "--username=toolbus", "toolbus"]);
+            command.env("PGPASSWORD", &endpoint.password);
+        })?;
+        createdb.finish(START_LIMIT)?;
+    }
+    // `SIGTERM` would wait for every client to leave.
+    Ok(Running { server, companion: None, stop_signal: Signal::INT })
+}
+
+fn initialise(site: &Site, data: &Path) -> Result<()> {
+    if geteuid().is_root() {
+        chown(data, Some(NOBODY), Some(NOBODY)).on("give the user `nobody`", data)?;
+    }
+    let password_file = data.with_extension("password");
+    home::write_private(&password_file, &site.settings.postgres.password)?;
+    let initdb = launch(site, "initdb", |command| {
+        command.args(["--username=toolbus", "--auth=scram-sha-256", "--encoding=UTF8", "--no-locale"]);
+        command.arg("--no-instructions").arg("--pwfile").arg(&password_file).arg("--pgdata").arg(data);
+        // Spares it a search of the whole time zone database.
+        command.env("TZ", "UTC");
+    })?;
+    initdb.finish(START_LIMIT)?;
+    fs::remove_file(&password_file).on("remove", &password_file)
+}
+
+fn launch(site: &Site, program: &str, prepare: impl FnOnce(&mut Command)) -> Result<Supervised> {
+    let service = Service::Postgres;
+    site.launch(Kind::Postgres, program, &site.home.data(service), &site.home.log(service.id()), prepare)
+}
+
+/// The test that `pg_ctl` makes: the file's last line is the server's status.
+fn says_ready(pid_file: &Path) -> bool {
+    fs::read(pid_file).is_ok_and(|text| text.trim_ascii_end().ends_with(b"\nready"))
+}

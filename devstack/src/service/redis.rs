@@ -1,0 +1,44 @@
+//! Redis, with a password and an append-only file, so that it too keeps its data from one start to the next.
+
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use super::{Running, Service, Site, answers};
+use crate::Result;
+use crate::home::{self, Endpoint};
+use crate::launcher::Kind;
+
+pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
+    format!("redis://:{password}@127.0.0.1:{}", port.number())
+}
+
+pub(super) fn start(site: &Site) -> Result<Running> {
+    start_in(site, &site.settings.redis, &site.home.data(Service::Redis), &site.home.log(Service::Redis.id()))
+}
+
+pub(crate) fn start_in(site: &Site, endpoint: &Endpoint, data: &Path, log: &Path) -> Result<Running> {
+    let file = data.join("redis.conf");
+    home::write_private(&file, &configuration(endpoint))?;
+    let server = site.launch(Kind::Plain, "redis-server", data, log, |command| {
+        command.arg(&file);
+    })?;
+    // While it loads its data it accepts the password but refuses the ping.
+    let request = format!("AUTH {}\r\nPING\r\n", endpoint.password);
+    site.wait_until_ready(&server, || answers(&endpoint.port, request.as_bytes(), b"+OK\r\n+PONG"))?;
+    Ok(Running { server, companion: None, stop_signal: Signal::TERM })
+}
+
+/// With `masterauth`, either of two servers can be made the other's replica.
+fn configuration(Endpoint { port, password }: &Endpoint) -> String {
+    format!(
+        "bind 127.0.0.1\n\
+         port {}\n\
+         requirepass {password}\n\
+         masterauth {password}\n\
+         repl-diskless-sync-delay 0\n\
+         appendonly yes\n\
+         save \"\"\n",
+        port.number()
+    )
+}

@@ -1,0 +1,177 @@
+//! The three services as one value.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle, ScopedJoinHandle};
+use std::time::Duration;
+use std::{panic, path};
+
+use parking_lot::Mutex;
+use toolbus_packages::{Cache, Lock, Progress};
+
+use crate::error::Context;
+use crate::home::Home;
+use crate::keeper::Keeper;
+use crate::launcher::Janitor;
+use crate::service::{Running, Site, postgres, rabbitmq, redis};
+use crate::{Error, Result, Service};
+
+const PACKAGES: [&str; 4] = ["rabbitmq-server", "postgresql>=16", "pgvector>=0.8", "redis-server"];
+const STOP_GRACE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Holds the data in `services/` and the logs in `logs/`. Other names in it are the caller's.
+    pub dir: PathBuf,
+    /// An executable whose `main` begins with [`run_if_asked`](crate::run_if_asked).
+    pub launcher: PathBuf,
+    pub cache: Cache,
+    pub progress: Progress,
+    /// Remove all of `dir` when the services are stopped or their owner ends, even by `SIGKILL`.
+    pub remove_on_exit: bool,
+    /// Start a service again when it ends by itself. One ended by [`Services::kill`] stays down.
+    pub restart_on_crash: bool,
+}
+
+/// Each holds a password.
+#[derive(Clone, Eq, PartialEq)]
+pub struct Urls {
+    pub amqp: String,
+    pub postgres: String,
+    pub redis: String,
+}
+
+/// RabbitMQ, PostgreSQL and Redis, running on loopback until this is stopped or dropped, or the process ends.
+pub struct Services {
+    site: Arc<Site>,
+    urls: Urls,
+    /// In the order of [`Service::ALL`].
+    keepers: [Arc<Keeper>; 3],
+    tenure: Mutex<Option<Tenure>>,
+}
+
+/// What is given up when the services stop, in this order.
+struct Tenure {
+    restarters: Vec<JoinHandle<()>>,
+    janitor: Option<Janitor>,
+    _ownership: File,
+}
+
+impl Services {
+    /// Installs whatever is missing, and returns once all three answer.
+    pub fn start(config: Config) -> Result<Self> {
+        let launcher = path::absolute(&config.launcher).on("find", &config.launcher)?;
+        let (home, ownership) = Home::claim(&config.dir)?;
+        let janitor = config.remove_on_exit.then(|| Janitor::spawn(&launcher, home.dir(), &ownership)).transpose()?;
+        let prefix = install(&config.cache, &home.services().join("packages.json"), config.progress)?;
+        let settings = home.settings()?;
+        let urls = Urls {
+            amqp: rabbitmq::url(&settings.rabbitmq),
+            postgres: postgres::url(&settings.postgres),
+            redis: redis::url(&settings.redis),
+        };
+        let site = Arc::new(Site { home, settings, launcher, prefix, stopping: AtomicBool::new(false) });
+        let keepers = Service::ALL.map(|service| Arc::new(Keeper::new(service, Arc::clone(&site))));
+
+        let watched = keepers.iter().filter(|_| config.restart_on_crash).cloned();
+        let restarters = watched.map(|keeper| thread::spawn(move || keeper.restart_after_crashes())).collect();
+        let tenure = Mutex::new(Some(Tenure { restarters, janitor, _ownership: ownership }));
+        let services = Self { site, urls, keepers, tenure };
+        services.start_all()?;
+        Ok(services)
+    }
+
+    pub fn urls(&self) -> &Urls {
+        &self.urls
+    }
+
+    pub fn port(&self, service: Service) -> u16 {
+        let settings = &self.site.settings;
+        match service {
+            Service::RabbitMq => settings.rabbitmq.port.number(),
+            Service::Postgres => settings.postgres.port.number(),
+            Service::Redis => settings.redis.port.number(),
+        }
+    }
+
+    /// The directory of the services' programs, among them `psql` and `redis-cli`.
+    pub fn bin_dir(&self) -> PathBuf {
+        self.site.prefix.join("bin")
+    }
+
+    /// Sends `SIGKILL` to every process of the service, and returns when they are gone.
+    pub fn kill(&self, service: Service) {
+        self.keepers[service as usize].bring_down(Running::kill);
+    }
+
+    /// Starts the service again with the same port and data, unless it is running, and returns once it answers.
+    pub fn revive(&self, service: Service) -> Result<()> {
+        self.keepers[service as usize].ensure_up()
+    }
+
+    /// Runs `rabbitmqctl` against this broker, and returns its output and its warnings together.
+    pub fn rabbitmqctl(&self, args: &[&str]) -> Result<String> {
+        rabbitmq::control(&self.site, args)
+    }
+
+    /// Shuts the services down for good, and gives up the directory.
+    pub fn stop(&self) {
+        let mut tenure = self.tenure.lock();
+        let Some(Tenure { restarters, janitor, _ownership }) = tenure.take() else { return };
+        self.site.stopping.store(true, Ordering::SeqCst);
+        // Data that is about to be removed is not worth a clean shutdown.
+        let worth_keeping = janitor.is_none();
+        self.in_parallel(|keeper| {
+            keeper.bring_down(|running| if worth_keeping { running.stop(STOP_GRACE) } else { drop(running) });
+        });
+        for restarter in restarters {
+            let _ = restarter.join();
+        }
+        drop(janitor);
+    }
+
+    pub(crate) fn site(&self) -> &Site {
+        &self.site
+    }
+
+    /// The first failure calls off the other starts, and is the one reported.
+    fn start_all(&self) -> Result<()> {
+        let call_off = |_: &Error| self.site.stopping.store(true, Ordering::SeqCst);
+        let outcomes = self.in_parallel(|keeper| keeper.ensure_up().inspect_err(call_off));
+        let cause = outcomes.into_iter().filter_map(Result::err).find(|error| !matches!(error, Error::Stopped));
+        cause.map_or(Ok(()), Err)
+    }
+
+    fn in_parallel<T: Send>(&self, act: impl Fn(&Keeper) -> T + Sync) -> [T; 3] {
+        thread::scope(|scope| self.keepers.each_ref().map(|keeper| scope.spawn(|| act(keeper))).map(join))
+    }
+}
+
+impl Drop for Services {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Installs the versions that `lock_file` names, choosing them first if there is no such file.
+fn install(cache: &Cache, lock_file: &Path, progress: Progress) -> Result<PathBuf> {
+    let install = async {
+        let lock = match Lock::read(lock_file)? {
+            Some(lock) => lock,
+            None => cache.pin(&PACKAGES).await?,
+        };
+        let prefix = cache.install(&lock, progress).await?;
+        lock.write(lock_file)?;
+        Ok(prefix)
+    };
+    // On a thread of its own, because the caller's may belong to another runtime.
+    thread::scope(|scope| {
+        join(scope.spawn(|| tokio::runtime::Runtime::new().to("start an async runtime")?.block_on(install)))
+    })
+}
+
+fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+}

@@ -1,0 +1,112 @@
+//! The cache's layout, and how processes take turns to change it.
+//!
+//! ```text
+//! index/      the channel's package index
+//! locks/      what each request resolved to the first time
+//! packages/   unpacked packages, shared between prefixes through hard links
+//! prefixes/   one installed prefix for each lock
+//! ```
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rattler::package_cache::PackageCache;
+
+use crate::lock::short_digest;
+use crate::{Error, Lock, Progress, Result, install, resolve};
+
+const TURN_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+/// A directory of installed packages that any number of processes may share.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+impl Cache {
+    /// `$TOOLBUS_CACHE_DIR`, else `$XDG_CACHE_HOME/toolbus`, else `~/.cache/toolbus`.
+    /// A user without a home gets `.cache/toolbus` in the working directory.
+    pub fn per_user() -> Self {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        Self::at(variable("TOOLBUS_CACHE_DIR").unwrap_or_else(|| {
+            variable("XDG_CACHE_HOME")
+                .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"))
+                .join("toolbus")
+        }))
+    }
+
+    pub fn at(path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        Self { root: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).components().collect() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.root
+    }
+
+    /// Returns a prefix that satisfies `specs`. Needs the network only the first time.
+    pub async fn ensure(&self, specs: &[&str], progress: Progress) -> Result<PathBuf> {
+        self.install(&self.pin(specs).await?, progress).await
+    }
+
+    /// Returns what `specs` resolved to the first time this cache was asked.
+    pub async fn pin(&self, specs: &[&str]) -> Result<Lock> {
+        let mut request: Vec<_> = specs.iter().map(|&spec| spec.to_owned()).collect();
+        request.sort();
+        request.push(resolve::platform()?.to_string());
+        let path = self.root.join("locks").join(short_digest(request.into_iter())).with_extension("json");
+        // A lock that cannot be read is only a lost shortcut.
+        if let Ok(Some(lock)) = Lock::read(&path) {
+            return Ok(lock);
+        }
+        let _turn = take_turn(&self.root.join("locks")).await?;
+        if let Ok(Some(lock)) = Lock::read(&path) {
+            return Ok(lock);
+        }
+        let lock = self.resolve(specs).await?;
+        lock.write(&path)?;
+        Ok(lock)
+    }
+
+    /// Asks the channel for the newest packages that satisfy `specs`.
+    pub async fn resolve(&self, specs: &[&str]) -> Result<Lock> {
+        resolve::resolve(specs, &self.root.join("index"), PackageCache::new(self.root.join("packages"))).await
+    }
+
+    /// Installs `lock` unless it is installed already, and returns its prefix, which callers must not change.
+    pub async fn install(&self, lock: &Lock, progress: Progress) -> Result<PathBuf> {
+        let prefix = self.root.join("prefixes").join(lock.id());
+        if install::is_installed(&prefix).await {
+            return Ok(prefix);
+        }
+        let turn = take_turn(&self.root.join("prefixes")).await?;
+        let (lock, packages_dir) = (lock.clone(), self.root.join("packages"));
+        // In a task of its own: a caller that gives up must not end the turn while files are still being written.
+        let task = tokio::spawn(async move {
+            let _turn = turn;
+            if !install::is_installed(&prefix).await {
+                install::install(&lock, &prefix, &packages_dir, progress).await?;
+            }
+            Ok(prefix)
+        });
+        task.await.map_err(|error| Error::Install(error.into()))?
+    }
+}
+
+/// Waits until nobody else is changing `dir`. The turn ends when the file is closed, however its holder ends.
+async fn take_turn(dir: &Path) -> Result<File> {
+    let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(".turn"))).map_err(Error::file(dir))?;
+    let deadline = Instant::now() + TURN_LIMIT;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            Err(error) => return Err(Error::file(dir)(io::Error::from(error))),
+        }
+    }
+}
