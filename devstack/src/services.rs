@@ -102,6 +102,7 @@ impl Services {
     }
 
     /// Sends `SIGKILL` to every process of the service, and returns when they are gone.
+    /// To kill RabbitMQ soon after declaring a queue, call [`Services::flush_queue_names`] first.
     pub fn kill(&self, service: Service) {
         self.keepers[service as usize].bring_down(Running::kill);
     }
@@ -114,6 +115,12 @@ impl Services {
     /// Runs `rabbitmqctl` against this broker, and returns its output and its warnings together.
     pub fn rabbitmqctl(&self, args: &[&str]) -> Result<String> {
         rabbitmq::control(&self.site, args)
+    }
+
+    /// Makes the quorum queues declared so far survive a kill. RabbitMQ 4.2 writes a new queue's name to disk about
+    /// half a second late. Killed sooner, it comes back with that queue empty and refusing messages.
+    pub fn flush_queue_names(&self) -> Result<()> {
+        self.rabbitmqctl(&["eval", "[ok = dets:sync(Table) || Table <- dets:all()]."]).map(drop)
     }
 
     /// Shuts the services down for good, and gives up the directory.

@@ -139,7 +139,10 @@ impl Supervised {
     /// Closes the pipe and waits for the launcher, which ends once it has reaped the whole tree.
     fn release(&self) {
         let mut launcher = self.launcher.lock();
-        drop(launcher.stdin.take());
+        if launcher.stdin.take().is_some() {
+            // In case it was stopped. It has not been reaped yet, so the id is still its own.
+            let _ = kill_process(Pid::from_child(&launcher), Signal::CONT);
+        }
         if !wait::until(KILL_LIMIT, || !matches!(launcher.try_wait(), Ok(None))) {
             tracing::warn!(program = self.name, pid = self.pid(), "a process has survived being killed");
         }

@@ -53,8 +53,10 @@ fn only_what_conda_forge_has_is_accepted() -> Result<(), Failed> {
     }
     assert!(matches!(block_on(cache.resolve(&["tzdata<1"])), Err(Error::Unsatisfiable(_))));
 
-    let json = serde_json::to_string(&block_on(cache.pin(&["tzdata"]))?)?;
-    assert!(serde_json::from_str::<Lock>(&json)?.version_of("tzdata").is_some());
+    let json = serde_json::to_string(&block_on(cache.pin(&["python=3.12"]))?)?;
+    let lock: Lock = serde_json::from_str(&json)?;
+    assert!(lock.version_of("python").is_some_and(|version| version.starts_with("3.12.")));
+    assert!(block_on(cache.install(&lock, Progress::Bar))?.join("bin/python").exists());
     assert!(serde_json::from_str::<Lock>(&json.replace("/conda-forge/", "/elsewhere/")).is_err());
     Ok(())
 }

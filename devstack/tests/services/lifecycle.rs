@@ -22,7 +22,7 @@ pub fn services_come_back_from_kills_and_crashes_with_their_data() {
     let (urls, clients) = (services.urls().clone(), Clients::of(&services));
     let sql = |statement| clients.sql(&urls.postgres, statement);
 
-    assert!(matches!(Services::start(config), Err(Error::InUse { .. })));
+    assert!(matches!(Services::start(config.clone()), Err(Error::InUse { .. })));
     assert_eq!(fs::metadata(dir.join("services/settings.json")).unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(sql("SELECT current_setting('max_connections'), current_setting('fsync')").unwrap(), "400|on");
     assert!(clients.sql(&urls.postgres.replacen("toolbus:", "toolbus:wrong", 1), "SELECT 1").is_err());
@@ -30,6 +30,7 @@ pub fn services_come_back_from_kills_and_crashes_with_their_data() {
     sql("CREATE EXTENSION vector; CREATE TABLE kept AS SELECT '[1,2]'::vector").unwrap();
     clients.redis(&urls.redis, &["SET", "kept", "yes"]).unwrap();
     let amqp_password = urls.amqp.split([':', '@']).nth(2).unwrap();
+    services.flush_queue_names().unwrap();
 
     for service in Service::ALL {
         services.kill(service);
@@ -55,6 +56,12 @@ pub fn services_come_back_from_kills_and_crashes_with_their_data() {
     services.stop();
     assert!(!Service::ALL.into_iter().any(|service| listens(services.port(service))));
     assert!(matches!(services.revive(Service::Redis), Err(Error::Stopped)));
+    drop(services);
+
+    let services = Services::start(config).unwrap();
+    assert!(*services.urls() == urls);
+    assert_eq!(sql("TABLE kept").unwrap(), "[1,2]");
+    assert_eq!(clients.redis(&urls.redis, &["GET", "kept"]).unwrap(), "yes");
 }
 
 pub fn a_killed_owner_leaves_no_process_and_loses_no_data() {
