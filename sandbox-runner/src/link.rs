@@ -1,0 +1,87 @@
+//! A supervisor's end of its run's socket. It never blocks on the worker while a tool runs, and no wait here outlasts
+//! the worker or the server.
+
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
+
+use crate::protocol::{Control, Report, SetupFailure, Spec};
+
+const READ_BYTES: usize = 64 * 1024;
+
+pub(crate) struct Link<'a> {
+    socket: &'a UnixStream,
+    /// Hangs up when the server stops.
+    lifeline: BorrowedFd<'a>,
+    received: Vec<u8>,
+    /// A worker that has shut down only its writing half still wants its report.
+    more_to_read: bool,
+}
+
+impl<'a> Link<'a> {
+    pub(crate) fn new(socket: &'a UnixStream, lifeline: BorrowedFd<'a>) -> Self {
+        Self { socket, lifeline, received: Vec::new(), more_to_read: true }
+    }
+
+    /// `None` if the worker leaves before the spec is whole.
+    pub(crate) fn read_spec(&mut self) -> Option<Result<Spec, SetupFailure>> {
+        while self.more_to_read && self.wait(PollFlags::empty(), None) {
+            if let Some(spec) = Spec::take(&mut self.received) {
+                return Some(spec);
+            }
+        }
+        None
+    }
+
+    /// What to wait on for [`Self::controls`] to have news.
+    pub(crate) fn interests(&self) -> [PollFd<'a>; 2] {
+        self.interests_and(PollFlags::empty())
+    }
+
+    /// The controls that have arrived. The departure of the worker or the server counts as a kill.
+    pub(crate) fn controls(&mut self) -> Vec<Control> {
+        if !self.wait(PollFlags::empty(), Some(&Timespec::default())) {
+            return vec![Control::Kill];
+        }
+        std::iter::from_fn(|| Control::take(&mut self.received)).collect()
+    }
+
+    /// Sends the report, then reads until the worker closes: closing with a control unread would reset the
+    /// connection under it.
+    pub(crate) fn finish(mut self, report: &Report) {
+        let message = report.encode();
+        let mut unsent = &message[..];
+        while !unsent.is_empty() {
+            match send(self.socket, unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(sent) => unsent = &unsent[sent..],
+                Err(Errno::AGAIN) if self.wait(PollFlags::OUT, None) => self.received.clear(),
+                Err(_) => return,
+            }
+        }
+        let _ = shutdown(self.socket, Shutdown::Write);
+        while self.wait(PollFlags::empty(), None) {
+            self.received.clear();
+        }
+    }
+
+    fn interests_and(&self, mut flags: PollFlags) -> [PollFd<'a>; 2] {
+        flags.set(PollFlags::IN, self.more_to_read);
+        [PollFd::new(self.socket, flags), PollFd::from_borrowed_fd(self.lifeline, PollFlags::empty())]
+    }
+
+    /// Waits for input or for `also`, and takes in what has come. False once the worker or the server is gone.
+    fn wait(&mut self, also: PollFlags, timeout: Option<&Timespec>) -> bool {
+        let mut interests = self.interests_and(also);
+        let _ = poll(&mut interests, timeout);
+        if interests[0].revents().contains(PollFlags::IN) {
+            self.received.reserve(READ_BYTES);
+            let read = recv(self.socket, spare_capacity(&mut self.received), RecvFlags::DONTWAIT);
+            self.more_to_read = matches!(read, Ok((1.., _)) | Err(Errno::AGAIN));
+        }
+        !interests.iter().any(|interest| interest.revents().intersects(PollFlags::HUP | PollFlags::ERR))
+    }
+}

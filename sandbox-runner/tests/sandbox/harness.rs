@@ -1,0 +1,183 @@
+use std::fs::{self, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+use toolbus_sandbox_runner::Runner;
+use toolbus_sandbox_runner::protocol::{Control, End, Limits, Moment, Mount, Report, Spec};
+
+/// Longer than anything takes on a busy machine. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const MIB: u64 = 1 << 20;
+/// Works for a user who cannot reach the build folder.
+pub const THIS_BINARY: &str = "/proc/self/exe";
+
+pub fn runner() -> Runner {
+    Runner::start(Path::new(THIS_BINARY)).unwrap()
+}
+
+pub fn command(words: &[&str]) -> Spec {
+    Spec {
+        command: words.iter().map(|&word| word.into()).collect(),
+        env: Vec::new(),
+        files_dir: None,
+        runtime_dirs: Vec::new(),
+        mounts: Vec::new(),
+        allow_paths: Vec::new(),
+        context: Vec::new(),
+        stdin: Vec::new(),
+        limits: Limits {
+            wall_time: PATIENCE,
+            memory_bytes: 256 * MIB,
+            cpu_millicores: 2000,
+            processes: 64,
+            scratch_bytes: 8 * MIB,
+            stdout_bytes: 8 * MIB,
+        },
+        lease_until: Moment::now() + PATIENCE * 10,
+    }
+}
+
+pub fn shell(script: &str) -> Spec {
+    command(&["sh", "-c", script])
+}
+
+pub fn python(program: &str) -> Spec {
+    command(&["python3", "-c", program])
+}
+
+pub struct Run(pub UnixStream);
+
+impl Run {
+    pub fn start(runner: &Runner, spec: &Spec) -> Self {
+        let mut socket = runner.open().unwrap();
+        socket.set_read_timeout(Some(PATIENCE * 2)).unwrap();
+        socket.write_all(&spec.encode()).unwrap();
+        Self(socket)
+    }
+
+    pub fn send(&mut self, control: Control) {
+        self.0.write_all(&control.encode()).unwrap();
+    }
+
+    pub fn answer(&mut self) -> Vec<u8> {
+        let mut answer = Vec::new();
+        self.0.read_to_end(&mut answer).unwrap();
+        answer
+    }
+
+    pub fn report(mut self) -> Report {
+        Report::decode(&self.answer()).unwrap()
+    }
+}
+
+pub fn run(spec: &Spec) -> Report {
+    Run::start(&runner(), spec).report()
+}
+
+/// The output of a run that must succeed.
+#[track_caller]
+pub fn output(spec: &Spec) -> String {
+    let report = run(spec);
+    assert_eq!(report.end, End::Exited(0), "{}", String::from_utf8_lossy(&report.stderr_tail));
+    String::from_utf8(report.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+}
+
+/// A folder that any tool's user may write to, inside one that only the worker's user may enter.
+pub struct Folder {
+    pub path: PathBuf,
+    pub private_parent: TempDir,
+}
+
+impl Folder {
+    pub fn new() -> Self {
+        let private_parent = TempDir::new().unwrap();
+        set_mode(private_parent.path(), 0o700);
+        let path = private_parent.path().join("shared");
+        fs::create_dir(&path).unwrap();
+        set_mode(&path, 0o777);
+        Self { path, private_parent }
+    }
+
+    pub fn write(&self, name: &str, contents: &str) {
+        fs::write(self.path.join(name), contents).unwrap();
+        set_mode(&self.path.join(name), 0o777);
+    }
+
+    pub fn subfolder(&self, name: &str) -> PathBuf {
+        let path = self.path.join(name);
+        fs::create_dir(&path).unwrap();
+        set_mode(&path, 0o777);
+        path
+    }
+
+    /// Mounts the folder, and names it in `$SHARED`.
+    pub fn mounted(&self, writable: bool, mut spec: Spec) -> Spec {
+        spec.env.push(("SHARED".into(), self.path.to_str().unwrap().into()));
+        spec.allow_paths.push(self.path.clone());
+        spec.mounts.push(Mount { path: self.path.clone(), writable });
+        spec
+    }
+}
+
+/// A `sleep` that outlasts any test, and that its argument tells apart from every other on the host.
+pub struct Sleeper(String);
+
+impl Sleeper {
+    pub fn new() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        Self(format!("600.{:07}{:04}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    pub fn command(&self) -> String {
+        format!("sleep {}", self.0)
+    }
+
+    pub fn pids(&self) -> Vec<i32> {
+        let line = format!("sleep\0{}\0", self.0);
+        all_pids().filter(|pid| proc_file(*pid, "cmdline") == line).collect()
+    }
+
+    pub fn wait_for_start(&self) -> i32 {
+        wait_until("the tool is asleep", || !self.pids().is_empty());
+        self.pids()[0]
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.pids().is_empty()
+    }
+}
+
+pub fn all_pids() -> impl Iterator<Item = i32> {
+    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Empty once the process is gone.
+pub fn proc_file(pid: i32, name: &str) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into_owned()
+}
+
+pub fn status_field(pid: i32, key: &str) -> String {
+    proc_file(pid, "status").lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim().into()
+}
+
+pub fn parent_of(pid: i32) -> i32 {
+    status_field(pid, "PPid:").parse().unwrap()
+}
