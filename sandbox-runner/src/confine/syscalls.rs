@@ -46,7 +46,7 @@ pub(crate) struct Filter(BpfProgram);
 
 impl Filter {
     pub(crate) fn compile() -> io::Result<Self> {
-        Ok(Self([&absent_calls()[..], &refused_calls().map_err(io::Error::other)?].concat()))
+        Ok(Self([by_number(), by_argument().map_err(io::Error::other)?].concat()))
     }
 
     pub(crate) fn install(&self) -> io::Result<()> {
@@ -54,28 +54,38 @@ impl Filter {
     }
 }
 
-/// A filter cannot read `clone3`'s flags. Told that it does not exist, the C library uses `clone`.
-/// Written by hand because `seccompiler` has one answer per filter, and each filter costs time to install.
-fn absent_calls() -> [sock_filter; 4] {
+/// Refuses calls by their number alone, and falls through for the rest. Written by hand because `seccompiler` has one
+/// answer per filter and spends five instructions on a call, and every run pays the kernel to compile them.
+fn by_number() -> BpfProgram {
     let op = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
-    [
+    let fail = |errno: c_int| op(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | errno as u32, 0, 0);
+    let mut program = vec![
         op(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0), // The call's number.
         op(BPF_JMP | BPF_JGE | BPF_K, X32_BIT, 1, 0),
+        // A filter cannot read this call's flags. Told that it does not exist, the C library uses `clone`.
         op(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_clone3 as u32, 0, 1),
-        op(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0),
-    ]
+        fail(libc::ENOSYS),
+    ];
+    for (later, &call) in (0..REFUSED.len() as u8).rev().zip(REFUSED) {
+        // A match skips the later comparisons and lands on the refusal; a miss of the last one skips the refusal.
+        program.push(op(BPF_JMP | BPF_JEQ | BPF_K, call as u32, later, u8::from(later == 0)));
+    }
+    program.push(fail(libc::EPERM));
+    program
 }
 
-fn refused_calls() -> Result<BpfProgram, BackendError> {
+/// Also kills a process that makes the calls of another architecture.
+fn by_argument() -> Result<BpfProgram, BackendError> {
     let first_argument = |op, value: c_int| SeccompCondition::new(0, SeccompCmpArgLen::Dword, op, value as u64);
     let has_flag = |flag: c_int| SeccompRule::new(vec![first_argument(SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
     let other_family = SOCKET_FAMILIES.into_iter().map(|family| first_argument(SeccompCmpOp::Ne, family));
     let other_family = SeccompRule::new(other_family.collect::<Result<_, _>>()?)?;
 
-    let mut rules: BTreeMap<_, _> = REFUSED.iter().map(|&call| (call, Vec::new())).collect();
-    rules.insert(libc::SYS_clone, NAMESPACE_FLAGS.into_iter().map(has_flag).collect::<Result<_, _>>()?);
-    rules.insert(libc::SYS_socket, vec![other_family.clone()]);
-    rules.insert(libc::SYS_socketpair, vec![other_family]);
+    let rules = BTreeMap::from([
+        (libc::SYS_clone, NAMESPACE_FLAGS.into_iter().map(has_flag).collect::<Result<_, _>>()?),
+        (libc::SYS_socket, vec![other_family.clone()]),
+        (libc::SYS_socketpair, vec![other_family]),
+    ]);
     let refuse = SeccompAction::Errno(libc::EPERM as u32);
     SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
 }

@@ -3,6 +3,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -116,8 +117,11 @@ impl Folder {
         Self { path, private_parent }
     }
 
+    /// Through another process: a file open here while another test forks could not be run ("text file busy").
     pub fn write(&self, name: &str, contents: &str) {
-        fs::write(self.path.join(name), contents).unwrap();
+        let mut writer = Command::new("sh");
+        writer.args(["-c", r#"printf %s "$0" > "$1""#, contents]).arg(self.path.join(name));
+        assert!(writer.status().unwrap().success());
         set_mode(&self.path.join(name), 0o777);
     }
 

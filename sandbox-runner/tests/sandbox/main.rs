@@ -2,6 +2,7 @@
 //!
 //! The runner is the calling binary started again, so this one needs a `main` of its own.
 
+mod cost;
 mod ending;
 mod harness;
 mod limits;
@@ -23,6 +24,7 @@ macro_rules! tests {
 fn main() {
     toolbus_sandbox_runner::run_if_asked();
     worker::act_if_asked();
+    cost::measure_if_asked();
     let tests = [ending::TESTS, limits::TESTS, mounts::TESTS, streams::TESTS, view::TESTS, worker::TESTS].concat();
     let trial = |(name, test): (&str, fn())| {
         Trial::test(name.trim_start_matches("sandbox::"), move || {

@@ -102,6 +102,7 @@ fn calls_that_would_change_the_sandbox_are_refused() {
         (libc::SYS_clone3, 0, libc::ENOSYS),
         (libc::SYS_keyctl, -1, libc::EPERM),
         (libc::SYS_io_uring_setup, 0, libc::EPERM),
+        (libc::SYS_clock_settime, -1, libc::EPERM),
         (libc::SYS_socket, 255, libc::EPERM),
     ];
     let mut program = "import ctypes\nlibc = ctypes.CDLL(None, use_errno=True)\n".to_owned();
