@@ -1,0 +1,177 @@
+//! The bodies of the HTTP routes, other than requests, responses and manifests.
+
+use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
+use semver::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::machine::Wait;
+use crate::manifest::SideEffects;
+use crate::version::ToolStatus;
+use crate::{CallError, Code, Name, Response, Status, words};
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ErrorBody {
+    pub error: CallError,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// Pass it as `cursor` for the next page. Null on the last.
+    pub next_cursor: Option<String>,
+}
+
+words! {
+    Role {
+        /// Calls tools and sees its own executions.
+        Agent = "agent",
+        /// Reads the tenant's tools and executions.
+        Viewer = "viewer",
+        /// Reads, like a viewer.
+        Approver = "approver",
+        /// Does all of that and manages the tenant.
+        Admin = "admin",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    /// The operator's key must name it. An admin's may leave it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant_id: Option<Name>,
+    pub role: Role,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_did: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project_id: Option<String>,
+    /// The tools that it may call, each a name or a pattern such as `github__*`. All when absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tools: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_in_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct KeyInfo {
+    pub id: String,
+    /// Shown once, when the key is made. Only its hash is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    pub tenant_id: String,
+    pub role: Role,
+    pub agent_did: Option<String>,
+    pub project_id: Option<String>,
+    pub tools: Option<Vec<String>>,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
+    pub revoked_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Registered {
+    pub tool_id: String,
+    pub version: Version,
+    pub status: ToolStatus,
+    /// False where this content was already registered.
+    pub created: bool,
+}
+
+/// A tool in a list: the version that a call without `tool_version` gets.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ToolSummary {
+    pub tool_id: String,
+    pub version: Version,
+    pub status: ToolStatus,
+    /// Registered by the operator for every tenant.
+    pub shared: bool,
+    pub tool_name: Option<String>,
+    pub description: String,
+    pub category: Option<String>,
+    pub tags: Vec<String>,
+    pub kind: String,
+    pub side_effects: SideEffects,
+    pub parameters_schema: serde_json::Value,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct VersionInfo {
+    pub version: Version,
+    pub status: ToolStatus,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StatusChanged {
+    pub tool_id: String,
+    pub versions: Vec<VersionInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ExecutionSummary {
+    pub invocation_id: String,
+    pub tool_id: String,
+    pub tool_version: Option<String>,
+    pub agent_did: Option<String>,
+    pub status: Status,
+    pub error_code: Option<Code>,
+    pub attempts: u32,
+    pub created_at: DateTime<Utc>,
+    pub finished_at: Option<DateTime<Utc>>,
+}
+
+/// What `GET /v1/executions/{id}` adds to the response.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct History {
+    pub agent_did: Option<String>,
+    pub waiting_for: Option<Wait>,
+    pub timeline: Vec<Moment>,
+}
+
+/// The response so far, with its history. Read it as its two parts: serde cannot read raw JSON through `flatten`.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Execution {
+    #[serde(flatten)]
+    pub response: Response,
+    #[serde(flatten)]
+    pub history: History,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Moment {
+    pub at: DateTime<Utc>,
+    /// `admitted`, `started`, `retrying`, `worker_lost`, `handed_back`, `fell_back` or `finished`.
+    pub event: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempt: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<Code>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StatusOnly {
+    pub invocation_id: String,
+    pub status: Status,
+}
+
+/// One tenant's result cache.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct CacheStats {
+    pub entries: u64,
+    pub bytes: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub evictions: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CacheCleared {
+    pub removed: u64,
+}
+
+/// What `/readyz` answers: each part with `ok` or what is wrong with it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Readiness {
+    pub ready: bool,
+    pub checks: std::collections::BTreeMap<String, String>,
+}

@@ -1,0 +1,306 @@
+//! JSON that keeps every digit of its numbers.
+//!
+//! `serde_json::Value` rounds large numbers, so payloads travel as text ([`Json`]) and are only ever inspected or
+//! rewritten through a [`Tree`].
+
+use std::borrow::Cow;
+
+use indexmap::IndexMap;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::excerpt;
+use crate::limits::JSON_DEPTH;
+
+/// Any JSON value, kept as the text that it arrived in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Json(Box<RawValue>);
+
+impl Json {
+    pub fn of(value: &impl Serialize) -> serde_json::Result<Self> {
+        serde_json::value::to_raw_value(value).map(Self)
+    }
+
+    pub fn empty_object() -> Self {
+        Tree::Object(IndexMap::new()).to_json()
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.get()
+    }
+
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
+        serde_json::from_str(self.as_str())
+    }
+
+    pub fn tree(&self) -> Result<Tree, TreeError> {
+        Reader { text: self.as_str(), at: 0 }.value(0)
+    }
+}
+
+impl std::str::FromStr for Json {
+    type Err = serde_json::Error;
+
+    fn from_str(text: &str) -> serde_json::Result<Self> {
+        serde_json::from_str(text)
+    }
+}
+
+impl From<&RawValue> for Json {
+    fn from(raw: &RawValue) -> Self {
+        Self(raw.to_owned())
+    }
+}
+
+impl From<Value> for Json {
+    fn from(value: Value) -> Self {
+        Self::of(&value).expect("a Value always serialises")
+    }
+}
+
+impl PartialEq for Json {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+impl JsonSchema for Json {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Json".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        true.into()
+    }
+}
+
+/// The bytes of one of our own types, all of which have string keys and so always serialise.
+pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("messages have only string keys")
+}
+
+/// A parsed JSON value whose numbers are still text.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Tree {
+    Null,
+    Bool(bool),
+    Number(String),
+    String(String),
+    Array(Vec<Tree>),
+    Object(IndexMap<String, Tree>),
+}
+
+/// Well-formed JSON that two readers could understand differently, or that is too deep to walk.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum TreeError {
+    #[error("is nested more than {JSON_DEPTH} deep")]
+    TooDeep,
+    #[error("has the key {0:?} twice in one object")]
+    DuplicateKey(String),
+    #[error("has a string with half of a surrogate pair")]
+    LoneSurrogate,
+}
+
+impl Tree {
+    pub fn to_json(&self) -> Json {
+        let mut text = Vec::new();
+        self.write(&mut text, false);
+        serde_json::from_slice(&text).expect("a tree writes valid JSON")
+    }
+
+    /// One spelling for equal values: no spaces, sorted keys, uniform escapes. Numbers stay as they were written.
+    pub fn canonical(&self) -> Vec<u8> {
+        let mut text = Vec::new();
+        self.write(&mut text, true);
+        text
+    }
+
+    /// The value with its numbers rounded, for a validator to look at. It is never sent anywhere.
+    pub(crate) fn approximate(&self) -> Value {
+        match self {
+            Self::Null => Value::Null,
+            Self::Bool(flag) => Value::Bool(*flag),
+            Self::Number(digits) => digits.parse().map_or_else(
+                |_| Value::from(digits.parse().unwrap_or(f64::MAX).clamp(f64::MIN, f64::MAX)),
+                Value::Number,
+            ),
+            Self::String(text) => Value::String(text.clone()),
+            Self::Array(items) => items.iter().map(Self::approximate).collect(),
+            Self::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value.approximate())).collect(),
+        }
+    }
+
+    fn write(&self, out: &mut Vec<u8>, sorted: bool) {
+        let quote = |out: &mut Vec<u8>, text: &str| serde_json::to_writer(out, text).expect("a Vec accepts any write");
+        match self {
+            Self::Null => out.extend(b"null"),
+            Self::Bool(flag) => out.extend(if *flag { "true" } else { "false" }.bytes()),
+            Self::Number(digits) => out.extend(digits.bytes()),
+            Self::String(text) => quote(out, text),
+            Self::Array(items) => {
+                out.push(b'[');
+                for (index, item) in items.iter().enumerate() {
+                    out.extend((index > 0).then_some(b','));
+                    item.write(out, sorted);
+                }
+                out.push(b']');
+            }
+            Self::Object(fields) => {
+                let mut fields: Vec<_> = fields.iter().collect();
+                if sorted {
+                    fields.sort_unstable_by_key(|(key, _)| *key);
+                }
+                out.push(b'{');
+                for (index, (key, value)) in fields.into_iter().enumerate() {
+                    out.extend((index > 0).then_some(b','));
+                    quote(out, key);
+                    out.push(b':');
+                    value.write(out, sorted);
+                }
+                out.push(b'}');
+            }
+        }
+    }
+}
+
+/// Lets `serde_json` lay a tree out, for instance with indentation.
+impl Serialize for Tree {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null => serializer.serialize_unit(),
+            Self::Bool(flag) => serializer.serialize_bool(*flag),
+            Self::Number(digits) => digits.parse::<Json>().map_err(serde::ser::Error::custom)?.serialize(serializer),
+            Self::String(text) => serializer.serialize_str(text),
+            Self::Array(items) => serializer.collect_seq(items),
+            Self::Object(fields) => serializer.collect_map(fields),
+        }
+    }
+}
+
+/// Walks text that `serde_json` has already found well-formed, so it looks for no syntax errors.
+struct Reader<'a> {
+    text: &'a str,
+    at: usize,
+}
+
+impl Reader<'_> {
+    fn value(&mut self, depth: usize) -> Result<Tree, TreeError> {
+        match self.next_token() {
+            b'[' | b'{' if depth == JSON_DEPTH => Err(TreeError::TooDeep),
+            b'[' => {
+                let mut items = Vec::new();
+                self.at += 1;
+                while self.next_token() != b']' {
+                    items.push(self.value(depth + 1)?);
+                }
+                self.at += 1;
+                Ok(Tree::Array(items))
+            }
+            b'{' => {
+                let mut fields = IndexMap::new();
+                self.at += 1;
+                while self.next_token() != b'}' {
+                    let key = self.string()?;
+                    if fields.contains_key(&key) {
+                        return Err(TreeError::DuplicateKey(excerpt(&key, 64).into_owned()));
+                    }
+                    fields.insert(key, self.value(depth + 1)?);
+                }
+                self.at += 1;
+                Ok(Tree::Object(fields))
+            }
+            b'"' => self.string().map(Tree::String),
+            _ => {
+                let rest = &self.text[self.at..];
+                let word = &rest[..rest.find([',', ']', '}', ' ', '\t', '\r', '\n']).unwrap_or(rest.len())];
+                self.at += word.len();
+                Ok(match word {
+                    "null" => Tree::Null,
+                    "true" => Tree::Bool(true),
+                    "false" => Tree::Bool(false),
+                    digits => Tree::Number(digits.to_owned()),
+                })
+            }
+        }
+    }
+
+    fn next_token(&mut self) -> u8 {
+        while b",: \t\r\n".contains(&self.text.as_bytes()[self.at]) {
+            self.at += 1;
+        }
+        self.text.as_bytes()[self.at]
+    }
+
+    fn string(&mut self) -> Result<String, TreeError> {
+        let mut strings = serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<String>();
+        let text = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
+        self.at += strings.byte_offset();
+        Ok(text)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    pub(crate) fn tree(text: &str) -> Tree {
+        text.parse::<Json>().unwrap().tree().unwrap()
+    }
+
+    pub(crate) fn any_tree() -> impl Strategy<Value = Tree> {
+        let leaf = prop_oneof![
+            Just(Tree::Null),
+            any::<bool>().prop_map(Tree::Bool),
+            "-?(0|[1-9][0-9]{0,30})(\\.[0-9]{1,25})?([eE][+-]?[0-9]{1,3})?".prop_map(Tree::Number),
+            "(?s).{0,8}".prop_map(Tree::String),
+        ];
+        leaf.prop_recursive(4, 32, 5, |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..5).prop_map(Tree::Array),
+                prop::collection::vec(("(?s).{0,4}", inner), 0..5).prop_map(|f| Tree::Object(f.into_iter().collect())),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(300))]
+
+        #[test]
+        fn a_tree_survives_being_written_and_read(original in any_tree()) {
+            prop_assert_eq!(&original.to_json().tree().unwrap(), &original);
+            prop_assert_eq!(&tree(std::str::from_utf8(&original.canonical()).unwrap()), &original);
+        }
+
+        #[test]
+        fn spacing_changes_nothing(original in any_tree()) {
+            let value = original.approximate();
+            prop_assert_eq!(tree(&format!(" {value:#}\n")), tree(&value.to_string()));
+        }
+    }
+
+    #[test]
+    fn the_canonical_form_ignores_order_and_escapes_but_not_digits() {
+        assert_eq!(tree(r#"{"b": "\u0041", "a": []}"#).canonical(), br#"{"a":[],"b":"A"}"#);
+        assert_ne!(tree("18446744073709551617").canonical(), tree("18446744073709551618").canonical());
+    }
+
+    #[test]
+    fn ambiguous_or_deep_json_is_refused() {
+        let error = |text: &str| text.parse::<Json>().unwrap().tree().err();
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert_eq!(error(r#"{"a":1,"\u0061":2}"#), Some(TreeError::DuplicateKey("a".into())));
+        assert_eq!(error(r#"["\ud83c"]"#), Some(TreeError::LoneSurrogate));
+        assert_eq!(error(&nested(100)), None);
+        assert_eq!(error(&nested(101)), Some(TreeError::TooDeep));
+        assert_eq!(error(&nested(1_000_000)), Some(TreeError::TooDeep));
+    }
+}

@@ -1,0 +1,16 @@
+//! The fixed bounds on what a caller or a tool may send.
+
+pub const MIB: usize = 1 << 20;
+pub const REQUEST_BYTES: usize = 8 * MIB;
+pub const RESULT_BYTES: usize = 4 * MIB;
+pub const FILES_BYTES: usize = 32 * MIB;
+/// A manifest with its files, which grow when they are escaped or encoded.
+pub const MANIFEST_BYTES: usize = 96 * MIB;
+/// A manifest without its files. Every coordinator keeps this part in memory.
+pub const DEFINITION_BYTES: usize = MIB;
+pub const JSON_DEPTH: usize = 100;
+pub const RUN_SECONDS: f64 = 86_400.0;
+/// How often a repeatable call is run again because its worker was lost.
+pub const LOST_WORKERS: u32 = 5;
+/// How many tools may stand in for one another within a call.
+pub const FALLBACKS: u32 = 3;

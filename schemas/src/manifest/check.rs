@@ -1,0 +1,155 @@
+//! The rules of a manifest that its types cannot state, and the compiled form that admits and checks calls.
+
+use std::ops::RangeInclusive;
+
+use super::{Manifest, Process, Run, Validate};
+use crate::json::Tree;
+use crate::limits::{FILES_BYTES, MIB, RUN_SECONDS};
+use crate::template::Template;
+use crate::validation::{Schema, Side, has_sensitive_field};
+use crate::{CallError, Code};
+
+const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
+const MOST_FILES: usize = 10_000;
+/// Linux takes no longer argument or variable.
+const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+
+/// A manifest's schemas and templates, ready for use.
+#[derive(Debug)]
+pub struct Compiled {
+    parameters: Schema,
+    result: Option<Schema>,
+    lock: Option<Template>,
+    validate: Validate,
+    coerce: bool,
+    /// The record must not hold this tool's parameters in the clear.
+    pub is_sensitive: bool,
+}
+
+impl Compiled {
+    /// Repairs the parameters in place and then validates them. Returns a pointer to each repair.
+    pub fn accept_parameters(&self, parameters: &mut Tree) -> Result<Vec<String>, CallError> {
+        let repaired = if self.coerce { self.parameters.repair(parameters) } else { Vec::new() };
+        if matches!(self.validate, Validate::In | Validate::Both) {
+            self.parameters.check(Side::Parameters, parameters)?;
+        }
+        Ok(repaired)
+    }
+
+    pub fn accept_result(&self, result: &Tree) -> Result<(), CallError> {
+        let schema = self.result.as_ref().filter(|_| matches!(self.validate, Validate::Out | Validate::Both));
+        schema.map_or(Ok(()), |schema| schema.check(Side::Result, result))
+    }
+
+    pub fn lock_name(&self, parameters: &Tree) -> Result<Option<String>, CallError> {
+        self.lock.as_ref().map(|lock| lock.render(parameters)).transpose().map_err(|expression| {
+            let error = CallError::at(Code::SCHEMA_VIOLATION, expression, "is required: it names this call's lock");
+            error.with("side", Side::Parameters.as_str())
+        })
+    }
+}
+
+impl Manifest {
+    pub fn compile(&self) -> Result<Compiled, CallError> {
+        let schema = |field, source| Schema::compile(source).map_err(|problem| invalid(field, problem));
+        Ok(Compiled {
+            parameters: schema("parameters_schema", &self.parameters_schema)?,
+            result: self.result_schema.as_ref().map(|source| schema("result_schema", source)).transpose()?,
+            lock: self
+                .lock
+                .as_deref()
+                .map(Template::compile)
+                .transpose()
+                .map_err(|problem| invalid("lock", problem))?,
+            validate: self.validate,
+            coerce: self.coerce,
+            is_sensitive: has_sensitive_field(&self.parameters_schema),
+        })
+    }
+
+    /// Everything that must hold before a manifest is registered.
+    pub fn check(&self) -> Result<(), CallError> {
+        require("description", !self.description.trim().is_empty(), "must say what the tool does")?;
+        let may_cache = self.cache.is_none() || self.side_effects.only_reads();
+        require("cache", may_cache, "needs `side_effects: pure` or `read`, since a cached call does not run")?;
+        require("fallback", self.fallback.as_ref() != Some(&self.tool_id), "must name another tool")?;
+        // Refused and not ignored: the author counts on each of these.
+        require("requires_approval", !self.requires_approval, "is not supported by this release")?;
+        require("permissions.network", self.permissions.network.is_empty(), "is not supported by this release")?;
+        require(
+            "permissions.credentials",
+            self.permissions.credentials.is_empty(),
+            "is not supported by this release",
+        )?;
+        for mount in &self.permissions.filesystem {
+            let is_plain = mount.path.starts_with('/') && !mount.path.contains('\0');
+            require("permissions.filesystem.path", is_plain, "must be an absolute path")?;
+        }
+        self.check_numbers()?;
+        if let Run::Process(process) = &self.run {
+            check_process(process)?;
+        }
+        self.compile().map(drop)
+    }
+
+    fn check_numbers(&self) -> Result<(), CallError> {
+        let (limits, retry, breaker, rate) = (self.limits, self.retry, self.circuit_breaker, self.rate_limit);
+        let numbers: [(&str, Option<f64>, RangeInclusive<f64>); _] = [
+            ("limits.timeout_seconds", Some(limits.timeout_seconds), 0.001..=RUN_SECONDS),
+            ("limits.memory_mb", Some(limits.memory_mb.into()), 1.0..=1_048_576.0),
+            ("limits.cpu_millicores", Some(limits.cpu_millicores.into()), 1.0..=1_024_000.0),
+            ("limits.processes", Some(limits.processes.into()), 1.0..=32_768.0),
+            ("limits.scratch_mb", Some(limits.scratch_mb.into()), 1.0..=1_048_576.0),
+            ("cache.ttl_seconds", self.cache.map(|cache| cache.ttl_seconds), 0.001..=YEAR_SECONDS),
+            ("retry.max_retries", retry.map(|retry| retry.max_retries.into()), 0.0..=100.0),
+            ("retry.backoff_base", retry.map(|retry| retry.backoff_base), 0.0..=RUN_SECONDS),
+            ("retry.backoff_mult", retry.map(|retry| retry.backoff_mult), 1.0..=100.0),
+            ("retry.max_backoff", retry.map(|retry| retry.max_backoff), 0.0..=RUN_SECONDS),
+            ("circuit_breaker.failure_rate", breaker.map(|breaker| breaker.failure_rate), 1.0..=100.0),
+            ("circuit_breaker.window", breaker.map(|breaker| breaker.window.into()), 1.0..=1000.0),
+            ("circuit_breaker.min_calls", breaker.map(|breaker| breaker.min_calls.into()), 1.0..=1000.0),
+            ("circuit_breaker.open_seconds", breaker.map(|breaker| breaker.open_seconds), 0.001..=RUN_SECONDS),
+            ("rate_limit.calls", rate.map(|rate| rate.calls.into()), 1.0..=1_000_000.0),
+            ("rate_limit.per_seconds", rate.map(|rate| rate.per_seconds), 0.001..=YEAR_SECONDS),
+            ("max_concurrency", self.max_concurrency.map(f64::from), 1.0..=1_000_000.0),
+            ("lock_wait_seconds", self.lock_wait_seconds, 0.0..=YEAR_SECONDS),
+            ("lease_seconds", self.lease_seconds, 1.0..=RUN_SECONDS),
+        ];
+        numbers.into_iter().try_for_each(|(field, value, range)| {
+            let problem = format!("must be from {} to {}", range.start(), range.end());
+            require(field, value.is_none_or(|value| range.contains(&value)), &problem)
+        })
+    }
+}
+
+fn check_process(process: &Process) -> Result<(), CallError> {
+    let fits = |bytes: usize, text: &str| bytes + text.len() <= ARGUMENT_BYTES && !text.contains('\0');
+    let problem = "must hold no NUL and nothing over 128 KiB; put long text in a file or the parameters";
+    require("run.command", process.command.iter().all(|argument| fits(0, argument)), problem)?;
+    require("run.env", process.env.iter().all(|(name, value)| fits(name.len() + 1, value)), problem)?;
+    let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
+    require("run.env", process.env.keys().all(is_variable), "has a name that is empty or holds `=`")?;
+    require("run.files", process.files.len() <= MOST_FILES, &format!("may hold at most {MOST_FILES} files"))?;
+    let mut total = 0;
+    for (path, content) in &process.files {
+        let field = format!("run.files.{path}");
+        let is_part = |part: &str| !["", ".", ".."].contains(&part) && part.len() <= 255 && !part.contains('\0');
+        require(&field, path.len() <= 1024 && path.split('/').all(is_part), "must be a relative path without `..`")?;
+        let under_a_file = path.match_indices('/').any(|(end, _)| process.files.contains_key(&path[..end]));
+        require(&field, !under_a_file, "lies beneath a name that is itself a file")?;
+        total += content.bytes().map_err(|error| invalid(&field, format!("is not base64: {error}")))?.len();
+    }
+    if total > FILES_BYTES {
+        let problem = format!("hold {total} bytes, and the limit is {} MiB", FILES_BYTES / MIB);
+        return Err(CallError::at(Code::TOO_LARGE, "run.files", problem));
+    }
+    Ok(())
+}
+
+fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
+    if holds { Ok(()) } else { Err(invalid(field, problem)) }
+}
+
+fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
+    CallError::at(Code::INVALID_MANIFEST, field, problem)
+}

@@ -1,0 +1,180 @@
+//! A tool's manifest: what it is, what it may do and how it runs.
+
+mod check;
+mod policy;
+mod read;
+mod run;
+
+pub use check::Compiled;
+pub use policy::{CachePolicy, CacheScope, CircuitBreaker, Limits, RateLimit, Retry};
+pub use read::decode;
+pub use run::{Builtin, FileContent, Files, Output, Process, Run};
+use schemars::JsonSchema;
+use semver::Version;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Name, words};
+
+/// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is refused.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    pub tool_id: Name,
+    /// A version never changes. Without one, changed content becomes the next patch.
+    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "read::version")]
+    #[schemars(with = "Option<String>")]
+    pub version: Option<Version>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tool_name: Option<String>,
+    pub description: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub category: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tags: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub examples: Vec<Example>,
+    /// A JSON Schema. `"x-sensitive": true` on any field keeps the parameters encrypted in the record.
+    #[serde(default = "any_object")]
+    pub parameters_schema: Value,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub result_schema: Option<Value>,
+    #[serde(default)]
+    pub validate: Validate,
+    /// Whether parameters are repaired where the schema leaves no doubt.
+    #[serde(default = "yes")]
+    pub coerce: bool,
+    #[serde(default)]
+    pub side_effects: SideEffects,
+    /// Running twice does no more than running once.
+    #[serde(default)]
+    pub idempotent: bool,
+    #[serde(default = "Name::default_pool")]
+    pub pool: Name,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub permissions: Permissions,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cache: Option<CachePolicy>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retry: Option<Retry>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub circuit_breaker: Option<CircuitBreaker>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rate_limit: Option<RateLimit>,
+    /// How many of a tenant's calls to this tool run at once, across the fleet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_concurrency: Option<u32>,
+    /// Calls of a tenant with the same lock name run one at a time. It may hold `${parameters.NAME}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lock: Option<String>,
+    /// How long a call waits for its lock before it ends in E3111. 300 when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lock_wait_seconds: Option<f64>,
+    /// How long a silent worker keeps a call of this tool, in place of the worker's own setting.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lease_seconds: Option<f64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub requires_approval: bool,
+    /// The tool that gets the same parameters when this one fails and cannot have acted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fallback: Option<Name>,
+    pub run: Run,
+}
+
+impl Manifest {
+    /// Whether a second start can do no harm.
+    pub fn is_repeatable(&self) -> bool {
+        self.idempotent || self.side_effects.only_reads()
+    }
+
+    /// One spelling for equal content, whatever its version and the order of its keys.
+    pub fn content(&self) -> Value {
+        let mut content = serde_json::json!(Self { version: None, ..self.clone() });
+        content.sort_all_objects();
+        content
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Example {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub intent: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parameters: Option<Value>,
+}
+
+words! {
+    /// Which of the two schemas are enforced.
+    #[derive(Default)]
+    Validate {
+        In = "in",
+        Out = "out",
+        #[default]
+        Both = "both",
+        None = "none",
+    }
+}
+
+words! {
+    #[derive(Default)]
+    SideEffects {
+        Pure = "pure",
+        Read = "read",
+        #[default]
+        Write = "write",
+        External = "external",
+        Stateful = "stateful",
+    }
+}
+
+impl SideEffects {
+    pub fn only_reads(self) -> bool {
+        matches!(self, Self::Pure | Self::Read)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Permissions {
+    /// Host folders that the tool sees at their own paths. Each must lie beneath `TOOLBUS_ALLOW_PATHS`.
+    pub filesystem: Vec<Mount>,
+    /// Must be empty: tools have no network.
+    #[serde(skip_serializing_if = "is_default")]
+    pub network: Vec<Value>,
+    /// Must be empty: tools are given no credentials.
+    #[serde(skip_serializing_if = "is_default")]
+    pub credentials: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub path: String,
+    #[serde(default)]
+    pub mode: MountMode,
+}
+
+words! {
+    #[derive(Default)]
+    MountMode {
+        #[default]
+        ReadOnly = "ro",
+        ReadWrite = "rw",
+    }
+}
+
+/// An unused field is left out of the stored form, so that a worker from before the field can still read the tool.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+fn any_object() -> Value {
+    serde_json::json!({"type": "object"})
+}
+
+fn yes() -> bool {
+    true
+}

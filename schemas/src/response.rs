@@ -1,0 +1,137 @@
+//! How a call ended, and the response that says so.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{CallError, Json, words};
+
+words! {
+    /// Where a call stands. It ends in exactly one of the last five.
+    Status {
+        Pending = "pending",
+        PendingApproval = "pending_approval",
+        Running = "running",
+        Success = "success",
+        Timeout = "timeout",
+        Cancelled = "cancelled",
+        PermissionDenied = "permission_denied",
+        Error = "error",
+    }
+}
+
+impl Status {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::PendingApproval | Self::Running)
+    }
+}
+
+/// The answer to a request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Response {
+    /// Null only where a malformed message had no readable id.
+    pub invocation_id: Option<String>,
+    pub tenant_id: Option<String>,
+    pub tool_id: Option<String>,
+    pub tool_version: Option<String>,
+    pub status: Status,
+    pub result: Option<Json>,
+    pub error: Option<CallError>,
+    pub cached: bool,
+    /// How often a worker started the tool.
+    pub attempts: u32,
+    pub artifacts: Vec<Json>,
+    pub sources: Vec<Json>,
+    pub execution_metadata: ExecutionMetadata,
+    /// The request's own `metadata`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Json>,
+    /// False for a refusal that is not the outcome of this id.
+    pub recorded: bool,
+}
+
+impl Response {
+    /// A response that names no call yet. It has no status but `pending` until there is an outcome.
+    pub fn new(outcome: Option<Outcome>) -> Self {
+        let status = outcome.as_ref().map_or(Status::Pending, Outcome::status);
+        let Outcome { result, error, cached, execution_metadata } = outcome.unwrap_or_default();
+        Self {
+            invocation_id: None,
+            tenant_id: None,
+            tool_id: None,
+            tool_version: None,
+            status,
+            result,
+            error,
+            cached,
+            attempts: 0,
+            artifacts: Vec::new(),
+            sources: Vec::new(),
+            execution_metadata,
+            metadata: None,
+            recorded: true,
+        }
+    }
+
+    /// A refusal that leaves the id unclaimed, or leaves it with the call that already has it.
+    pub fn unrecorded(invocation_id: Option<String>, error: CallError) -> Self {
+        Self { invocation_id, recorded: false, ..Self::new(Some(error.into())) }
+    }
+}
+
+/// What a run cost and how it was confined.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ExecutionMetadata {
+    /// How long the last attempt ran.
+    pub duration_ms: u64,
+    /// From admission to the start of the last attempt.
+    pub queued_ms: u64,
+    pub cpu_ms: u64,
+    pub memory_peak_mb: u64,
+    /// The sandbox's tier. Null where no sandbox ran.
+    pub isolation: Option<String>,
+    /// `cgroup`, or `polled` where the worker has no writable cgroup.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits_enforced_by: Option<String>,
+    /// JSON Pointers to the parameters that were repaired.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub repaired: Vec<String>,
+    /// The tool that was asked for, where a fallback answered in its place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback_from: Option<String>,
+    /// Set where the version that ran is deprecated.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub deprecated: bool,
+}
+
+/// How a call ended, as the record keeps it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<CallError>,
+    pub cached: bool,
+    pub execution_metadata: ExecutionMetadata,
+}
+
+impl Outcome {
+    pub fn success(result: Json) -> Self {
+        Self { result: Some(result), ..Self::default() }
+    }
+
+    pub fn from_cache(result: Json) -> Self {
+        Self { cached: true, ..Self::success(result) }
+    }
+
+    pub fn status(&self) -> Status {
+        self.error.as_ref().map_or(Status::Success, |error| error.code.status())
+    }
+}
+
+impl From<CallError> for Outcome {
+    fn from(error: CallError) -> Self {
+        Self { error: Some(error), ..Self::default() }
+    }
+}

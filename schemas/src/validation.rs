@@ -1,0 +1,116 @@
+//! Checks parameters and results against a tool's JSON Schemas. No message quotes a value, which could be a secret.
+
+use jsonschema::error::ValidationErrorKind;
+use jsonschema::{PatternOptions, ValidationError, Validator};
+use serde_json::{Value, json};
+
+use crate::json::Tree;
+use crate::{CallError, Code, excerpt, repair, words};
+
+const PROBLEMS_SHOWN: usize = 20;
+const BACKTRACK_STEPS: usize = 100_000;
+
+words! {
+    Side {
+        Parameters = "parameters",
+        Result = "result",
+    }
+}
+
+/// A compiled schema.
+#[derive(Debug)]
+pub struct Schema {
+    source: Value,
+    validator: Validator,
+}
+
+impl Schema {
+    /// Compiles without touching the network or the disk, so a `$ref` must stay within the schema.
+    pub fn compile(source: &Value) -> Result<Self, String> {
+        let validator = jsonschema::options()
+            .offline()
+            .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(BACKTRACK_STEPS))
+            .build(source)
+            .map_err(|error| {
+                let cause = excerpt(&error.to_string(), 400).into_owned();
+                match error.kind() {
+                    ValidationErrorKind::Referencing(_) => {
+                        format!("has a `$ref` that does not point within the schema, and none is fetched: {cause}")
+                    }
+                    _ => format!("is not a valid JSON Schema at `#{}`: {cause}", error.instance_path()),
+                }
+            })?;
+        Ok(Self { source: source.clone(), validator })
+    }
+
+    pub fn check(&self, side: Side, value: &Tree) -> Result<(), CallError> {
+        let value = value.approximate();
+        if self.validator.is_valid(&value) {
+            return Ok(());
+        }
+        let problems: Vec<_> = self.validator.iter_errors(&value).take(PROBLEMS_SHOWN).map(describe).collect();
+        let listed: Vec<_> = problems.iter().map(|(pointer, text)| format!("{side}{pointer}: {text}")).collect();
+        let errors: Vec<_> =
+            problems.iter().map(|(pointer, text)| json!({"pointer": pointer, "message": text})).collect();
+        let lead = match side {
+            Side::Parameters => "correct the parameters and call again",
+            Side::Result => "the tool's result does not match its own schema",
+        };
+        let message = format!("{lead}: {}", listed.join("; "));
+        Err(CallError::new(Code::SCHEMA_VIOLATION, message).with("side", side.as_str()).with("errors", errors))
+    }
+
+    /// Repairs what a model typed, where the schema leaves no doubt. Returns a pointer to each repair.
+    pub fn repair(&self, value: &mut Tree) -> Vec<String> {
+        repair::repair(&self.source, value)
+    }
+}
+
+fn describe(error: ValidationError) -> (String, String) {
+    let pointer = excerpt(error.instance_path().as_str(), 256).into_owned();
+    match error.kind() {
+        ValidationErrorKind::Required { property: Value::String(name) } => {
+            (format!("{pointer}/{}", repair::escape(name)), "is required".to_owned())
+        }
+        _ => (pointer, excerpt(&error.masked_with("the value").to_string(), 400).into_owned()),
+    }
+}
+
+/// Whether any field of the schema is marked `"x-sensitive": true`.
+pub fn has_sensitive_field(schema: &Value) -> bool {
+    match schema {
+        Value::Object(fields) => {
+            fields.get("x-sensitive") == Some(&Value::Bool(true)) || fields.values().any(has_sensitive_field)
+        }
+        Value::Array(items) => items.iter().any(has_sensitive_field),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::json::tests::tree;
+
+    #[test]
+    fn a_refusal_points_at_each_field_and_quotes_no_value() {
+        let source = json!({"required": ["a/b"], "properties": {"n": {"type": "integer"}, "k": {"maxLength": 2}}});
+        let schema = Schema::compile(&source).unwrap();
+        let error = schema.check(Side::Parameters, &tree(r#"{"n": "canary", "k": "canary"}"#)).unwrap_err();
+        let mut pointers: Vec<_> =
+            error.details["errors"].as_array().unwrap().iter().map(|each| each["pointer"].as_str().unwrap()).collect();
+        pointers.sort_unstable();
+        assert_eq!(pointers, ["/a~1b", "/k", "/n"]);
+        assert!(!format!("{error:?}").contains("canary"), "{error:?}");
+    }
+
+    #[test]
+    fn a_schema_that_refers_to_itself_without_end_does_not_crash() {
+        for source in [json!({"$ref": "#"}), json!({"allOf": [{"$ref": "#"}, {"type": "string"}]})] {
+            if let Ok(schema) = Schema::compile(&source) {
+                assert!(schema.repair(&mut tree(r#""x""#)).is_empty());
+                assert!(schema.check(Side::Parameters, &tree(r#""x""#)).is_ok());
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Tool versions: how people write them, and which one a request gets.
+
+use semver::{Version, VersionReq};
+
+use crate::{CallError, Code, excerpt, words};
+
+words! {
+    /// Whether a version may be called.
+    ToolStatus {
+        Active = "active",
+        /// Still runs, but a range prefers any active version.
+        Deprecated = "deprecated",
+        Disabled = "disabled",
+        /// Gone for good. Its number is never used again.
+        Removed = "removed",
+    }
+}
+
+impl ToolStatus {
+    pub fn check(self, tool_id: &str, version: &Version) -> Result<(), CallError> {
+        let code = match self {
+            Self::Active | Self::Deprecated => return Ok(()),
+            Self::Disabled => Code::TOOL_DISABLED,
+            Self::Removed => Code::TOOL_REMOVED,
+        };
+        Err(CallError::at(code, "tool_id", format!("names {tool_id} {version}, which is {self}: use another tool")))
+    }
+}
+
+/// Reads `1.2.3`, and also `1`, `1.2` and `v1.2.3`.
+pub fn parse(text: &str) -> Result<Version, String> {
+    let bare = text.trim().trim_start_matches('v');
+    let is_short = bare.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    let padding = if is_short { ".0".repeat(2usize.saturating_sub(bare.matches('.').count())) } else { String::new() };
+    let version = Version::parse(&format!("{bare}{padding}")).ok().filter(|_| bare.len() <= 64);
+    version.ok_or_else(|| format!("{:?} is not a version such as 1.0.0", excerpt(text, 64)))
+}
+
+/// The version that `wanted` means among `known`: the newest match that is active, or else the least retired one.
+pub fn select<'a, T>(
+    tool_id: &str,
+    wanted: Option<&str>,
+    known: &'a [T],
+    describe: impl Fn(&'a T) -> (&'a Version, ToolStatus),
+) -> Result<&'a T, CallError> {
+    let range = wanted.filter(|text| *text != "latest").map(range).transpose()?;
+    let matching = known.iter().filter(|each| range.as_ref().is_none_or(|range| range.matches(describe(each).0)));
+    let best = matching.max_by_key(|each| {
+        let (version, status) = describe(each);
+        let is_callable = matches!(status, ToolStatus::Active | ToolStatus::Deprecated);
+        (is_callable, version.pre.is_empty(), std::cmp::Reverse(status as u8), version)
+    });
+    best.ok_or_else(|| {
+        let mut versions: Vec<_> = known.iter().map(&describe).filter(|each| each.1 != ToolStatus::Removed).collect();
+        versions.sort_by(|a, b| b.0.cmp(a.0));
+        let newest: Vec<_> = versions.iter().take(10).map(|each| each.0.to_string()).collect();
+        let problem = format!("matches no version of {tool_id}, which has: {}", newest.join(", "));
+        CallError::at(Code::VERSION_NOT_FOUND, "tool_version", problem)
+    })
+}
+
+/// A bare version means itself and `1.2` means `1.2.x`, as in npm. Comparators are joined by commas or spaces.
+fn range(text: &str) -> Result<VersionReq, CallError> {
+    let mut comparators: Vec<String> = Vec::new();
+    for word in text.split([' ', ',']).filter(|word| !word.is_empty()).map(|word| word.trim_start_matches('v')) {
+        match comparators.last_mut() {
+            Some(operator) if operator.ends_with(['<', '>', '=', '^', '~']) => operator.push_str(word),
+            _ if word.starts_with(|first: char| first.is_ascii_digit()) => comparators.push(format!("={word}")),
+            _ => comparators.push(word.to_owned()),
+        }
+    }
+    VersionReq::parse(&comparators.join(", ")).map_err(|_| {
+        CallError::at(Code::VERSION_NOT_FOUND, "tool_version", "must be a version such as 1.2.0 or a range such as ^1")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ToolStatus::*;
+    use super::*;
+
+    #[test]
+    fn a_range_gets_the_newest_active_match() {
+        let known = [
+            ("1", Active),
+            ("1.2", Active),
+            ("1.10", Active),
+            ("1.11", Deprecated),
+            ("v2.0.0", Active),
+            ("3.0.0", Disabled),
+            ("4.0.0-beta.1", Active),
+        ]
+        .map(|(text, status)| (parse(text).unwrap(), status));
+        let chosen = |wanted| select("t", wanted, &known, |each| (&each.0, each.1)).map(|each| each.0.to_string());
+        for (wanted, expected) in [
+            (None, "2.0.0"),
+            (Some("latest"), "2.0.0"),
+            (Some("*"), "2.0.0"),
+            (Some("^1"), "1.10.0"),
+            (Some("1.x"), "1.10.0"),
+            (Some("1.0.0"), "1.0.0"),
+            (Some("1.2"), "1.2.0"),
+            (Some(">= 1.0 <1.5"), "1.2.0"),
+            (Some("1.11.0"), "1.11.0"),
+            (Some("^3"), "3.0.0"),
+            (Some("4.0.0-beta.1"), "4.0.0-beta.1"),
+        ] {
+            assert_eq!(chosen(wanted).unwrap(), expected, "{wanted:?}");
+        }
+        for wanted in ["^9", "newest"] {
+            assert_eq!(chosen(Some(wanted)).unwrap_err().code, Code::VERSION_NOT_FOUND);
+        }
+    }
+}
