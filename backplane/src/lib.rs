@@ -1,1 +1,119 @@
-//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them.
+//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them. It holds no product rules.
+//!
+//! PostgreSQL is the record, RabbitMQ moves the work, and Redis holds only what can be rebuilt.
+
+pub mod announce;
+pub mod batch;
+pub mod bus;
+pub mod catalog;
+pub mod health;
+pub mod state;
+pub mod store;
+pub mod telemetry;
+pub mod vault;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use toolbus_schemas::delay;
+use toolbus_schemas::topology::Topology;
+
+use crate::announce::Announcer;
+use crate::bus::{Broker, Publisher};
+use crate::catalog::Catalog;
+use crate::health::Health;
+use crate::state::SharedState;
+use crate::store::{Migration, Store, Unusable};
+use crate::vault::Vault;
+
+/// Where the services are. It has no `Debug`, since the URLs hold passwords.
+#[derive(Clone)]
+pub struct Endpoints {
+    pub amqp_url: String,
+    pub postgres_url: String,
+    pub redis_url: String,
+    /// More trusted roots, as PEM.
+    pub trusted_roots: Option<String>,
+    pub topology: Topology,
+}
+
+/// A setting that cannot be used. The text never quotes it.
+#[derive(Debug, thiserror::Error)]
+#[error("{variable} {problem}")]
+pub struct BadSetting {
+    pub variable: &'static str,
+    pub problem: String,
+}
+
+/// One process's links to the services. Each connects in the background and reconnects by itself.
+pub struct Backplane {
+    pub health: Health,
+    pub vault: Vault,
+    pub store: Store,
+    pub state: SharedState,
+    pub broker: Broker,
+    pub publisher: Publisher,
+    pub catalog: Catalog,
+    pub announcer: Announcer,
+}
+
+/// The tasks that keep a [`Backplane`] connected. They end when this is dropped.
+pub struct Connections(JoinSet<Unusable>);
+
+impl Connections {
+    /// Returns only when waiting longer cannot help.
+    pub async fn failure(&mut self) -> Unusable {
+        match self.0.join_next().await {
+            Some(Ok(failure)) => failure,
+            Some(Err(_)) | None => Unusable::Stopped,
+        }
+    }
+}
+
+impl Backplane {
+    /// With `migrations` the process prepares the database; without, it waits until another has.
+    pub fn start(
+        endpoints: &Endpoints,
+        vault: Vault,
+        database_connections: u32,
+        migrations: Option<Vec<Migration>>,
+    ) -> Result<(Arc<Self>, Connections), BadSetting> {
+        let health = Health::default();
+        let store = Store::new(endpoints, database_connections)?;
+        let state = SharedState::new(endpoints)?;
+        let broker = Broker::new(endpoints)?;
+        let publisher = Publisher::default();
+        let mut tasks = JoinSet::new();
+        tasks.spawn(store.clone().monitor(health.check("postgres"), vault.check_value(), migrations));
+        let forever = |never| match never {};
+        tasks.spawn(futures::FutureExt::map(state.clone().monitor(health.check("redis")), forever));
+        let publishing = publisher.clone().maintain(broker.clone(), health.check("publishing"));
+        tasks.spawn(futures::FutureExt::map(publishing, forever));
+        let catalog = Catalog::new(store.clone(), state.clone());
+        let announcer = Announcer::new(&endpoints.topology, publisher.clone(), store.clone(), state.clone());
+        let backplane = Self { health, vault, store, state, broker, publisher, catalog, announcer };
+        Ok((Arc::new(backplane), Connections(tasks)))
+    }
+
+    pub fn topology(&self) -> &Topology {
+        self.broker.topology()
+    }
+}
+
+/// Paces the tries at a service that is away.
+#[derive(Default)]
+pub struct Pacer {
+    failures: u32,
+}
+
+impl Pacer {
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.next_delay()).await;
+    }
+
+    pub fn next_delay(&mut self) -> Duration {
+        self.failures = self.failures.saturating_add(1);
+        delay::before_reconnect(self.failures - 1, fastrand::f64())
+    }
+}

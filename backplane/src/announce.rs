@@ -1,0 +1,122 @@
+//! Tells callers and dashboards what the record says. Every message is made from the row alone, so whoever repeats
+//! an announcement sends the same one.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use toolbus_schemas::event::{self, EventData, EventError};
+use toolbus_schemas::machine::Step;
+use toolbus_schemas::topology::Topology;
+use toolbus_schemas::{Code, Event, Outcome, Response, Status};
+use uuid::Uuid;
+
+use crate::batch::Batcher;
+use crate::bus::{BusError, Message, Publisher, ReplyTo};
+use crate::state::SharedState;
+use crate::state::status::{self, Entry};
+use crate::store::{Execution, Store, replies, steps};
+
+#[derive(Clone)]
+pub struct Announcer {
+    topology: Topology,
+    publisher: Publisher,
+    marks: Batcher<Uuid, ()>,
+    statuses: Batcher<Entry, ()>,
+}
+
+impl Announcer {
+    pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: SharedState) -> Self {
+        // A lost mark only repeats an announcement, and a lost status is read from the record.
+        let mark = move |ids: Vec<Uuid>| {
+            let store = store.clone();
+            async move {
+                if let Ok(awaited) = steps::mark_announced(&store, &ids).await {
+                    let _ = replies::wake(&store, &awaited).await;
+                }
+                Vec::new()
+            }
+        };
+        let note = move |entries: Vec<Entry>| {
+            let state = state.clone();
+            async move {
+                let _ = status::put(&state, &entries).await;
+                Vec::new()
+            }
+        };
+        let (marks, statuses) = (Batcher::new(1, |_| 0, mark), Batcher::new(1, |_| 0, note));
+        Self { topology: topology.clone(), publisher, marks, statuses }
+    }
+
+    /// Publishes `first`, then each finished execution's response and final event, and marks those that the broker
+    /// took. The others stay due, and the upkeep announces them.
+    pub async fn finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
+        self.statuses
+            .offer(finished.iter().map(|(execution, outcome)| Entry::of(execution, outcome.status())).collect());
+        let skipped = first.len();
+        let mut messages = first.to_vec();
+        for (execution, outcome) in finished {
+            messages.push(self.response(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
+            messages.push(self.final_event(execution, outcome));
+        }
+        let taken = self.publisher.publish(&messages).await?;
+        let announced = finished.iter().zip(taken[skipped..].chunks(2)).filter(|(_, pair)| *pair == [true, true]);
+        self.marks.offer(announced.map(|((execution, _), _)| execution.id).collect());
+        Ok(())
+    }
+
+    /// Notes an attempt that did not end its call, and gives the `retrying` event if another is to follow.
+    pub fn unfinished(&self, execution: &Execution, step: &Step) -> Option<Message> {
+        self.note_status(execution, Status::Pending);
+        let (after, code) = match step {
+            Step::Retry { after, code } => (*after, *code),
+            Step::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),
+            Step::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
+            Step::Finish(_) | Step::Requeue | Step::Wait { .. } => return None,
+        };
+        let (error, retry_in_ms) = (Some(EventError { code }), Some(after.as_millis() as u64));
+        let data = EventData { error, retry_in_ms, ..execution.event_data(Status::Pending) };
+        Some(self.attempt_event(event::RETRYING, execution, data))
+    }
+
+    /// Keeps an unfinished execution's status in Redis.
+    pub fn note_status(&self, execution: &Execution, status: Status) {
+        self.statuses.offer(vec![Entry::of(execution, status)]);
+    }
+
+    /// Writes the marks that are still queued, so that a clean exit repeats no announcement.
+    pub async fn flush(&self) {
+        self.marks.flush().await;
+    }
+
+    pub fn response(&self, reply_to: &ReplyTo, response: &Response) -> Message {
+        Message::response(&self.topology, reply_to, response)
+    }
+
+    /// The event `kind` of the execution's current attempt.
+    pub fn attempt_event(&self, kind: &str, execution: &Execution, data: EventData) -> Message {
+        let id = format!("{}.{}.{}", execution.id, kind.rsplit('.').next().unwrap_or(kind), execution.revision);
+        let time = execution.started_at.filter(|_| kind == event::STARTED).unwrap_or_else(Utc::now);
+        self.event(kind, id, time, data)
+    }
+
+    fn final_event(&self, execution: &Execution, outcome: &Outcome) -> Message {
+        let data = EventData {
+            duration_ms: Some(outcome.execution_metadata.duration_ms),
+            cached: Some(outcome.cached),
+            error: outcome.error.as_ref().map(|error| EventError { code: error.code }),
+            ..execution.event_data(outcome.status())
+        };
+        let kind = if outcome.error.is_none() { event::COMPLETED } else { event::FAILED };
+        self.event(kind, format!("{}.final", execution.id), execution.finished_at.unwrap_or(execution.created_at), data)
+    }
+
+    fn event(&self, kind: &str, id: String, time: DateTime<Utc>, data: EventData) -> Message {
+        Message::event(&self.topology, &Event::new(kind, id, time, data))
+    }
+}
+
+/// Counts an outcome. Only the process whose write finished the execution calls it.
+pub fn count(outcome: &Outcome) {
+    let cached = if outcome.cached { "true" } else { "false" };
+    metrics::counter!("toolbus_calls_total", "status" => outcome.status().as_str(), "cached" => cached).increment(1);
+}

@@ -1,0 +1,69 @@
+//! Messages ready to publish. Outside text reaches an AMQP field only if it arrived in one, so it fits.
+
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::topology::{self, Topology};
+use toolbus_schemas::{Event, Response, event};
+
+const PERSISTENT: u8 = 2;
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub(super) exchange: String,
+    pub(super) key: String,
+    pub(super) properties: BasicProperties,
+    pub(super) body: Vec<u8>,
+}
+
+/// Where a sender wants its response.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplyTo {
+    /// The responses exchange when absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub correlation_id: Option<String>,
+    /// The request came as `sandbox.execute.tool`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sandbox: bool,
+}
+
+impl Message {
+    pub(super) fn new(exchange: &str, key: &str, content_type: &str, body: Vec<u8>) -> Self {
+        let properties =
+            BasicProperties::default().with_content_type(content_type.into()).with_delivery_mode(PERSISTENT);
+        Self { exchange: exchange.to_owned(), key: key.to_owned(), properties, body }
+    }
+
+    pub fn response(topology: &Topology, reply_to: &ReplyTo, response: &Response) -> Self {
+        let key = if reply_to.sandbox { topology::SANDBOX_RESPONSE_KEY } else { topology::RESPONSE_KEY };
+        let to = |exchange, key| Self::new(exchange, key, "application/json", to_bytes(response));
+        let mut message = match &reply_to.queue {
+            Some(queue) => to("", queue),
+            None => to(&topology.responses_exchange, key).also_for(response.tenant_id.as_deref()),
+        };
+        if let Some(id) = reply_to.correlation_id.clone().and_then(|id| ShortString::try_new(id).ok()) {
+            message.properties = message.properties.with_correlation_id(id);
+        }
+        message
+    }
+
+    pub fn event(topology: &Topology, event: &Event) -> Self {
+        let message = Self::new(&topology.events_exchange, &event.kind, event::CONTENT_TYPE, to_bytes(event));
+        let properties = message.properties.with_message_id(event.id.as_str().into());
+        Self { properties, ..message }.also_for(Some(&event.data.tenant_id))
+    }
+
+    fn also_for(mut self, tenant_id: Option<&str>) -> Self {
+        if let Some(tenant_id) = tenant_id {
+            let key = AMQPValue::LongString(topology::tenant_key(tenant_id, &self.key).into());
+            let mut headers = FieldTable::default();
+            headers.insert("CC".into(), AMQPValue::FieldArray(vec![key].into()));
+            self.properties = self.properties.with_headers(headers);
+        }
+        self
+    }
+}

@@ -1,0 +1,147 @@
+//! The process's one publishing connection. Every publish is confirmed, and has a deadline.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
+use lapin::types::ShortString;
+use lapin::{Channel, Confirmation};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{Broker, BusError, Link, Message, in_time};
+use crate::Pacer;
+use crate::health::Check;
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Default)]
+pub struct Publisher(watch::Sender<Option<Arc<Outlet>>>);
+
+struct Outlet {
+    link: Link,
+    plain: Channel,
+    /// Mandatory messages keep to one channel, so that a returned one is never taken for a response.
+    mandatory: Channel,
+    declared_pools: Mutex<HashSet<String>>,
+    broken: CancellationToken,
+}
+
+impl Publisher {
+    /// Says for each message whether the broker took it. One that no queue wants counts as taken.
+    pub async fn publish(&self, messages: &[Message]) -> Result<Vec<bool>, BusError> {
+        if messages.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.outlet()?.send(messages, false).await
+    }
+
+    /// Publishes until the broker has answered for every message. The caller bounds the wait.
+    pub async fn publish_patiently(&self, messages: &[Message]) -> Vec<bool> {
+        let mut pacer = Pacer::default();
+        loop {
+            match self.publish(messages).await {
+                Ok(taken) => return taken,
+                Err(_) => pacer.pause().await,
+            }
+        }
+    }
+
+    /// Whether every message reached a queue. If one found none, the topology is declared anew.
+    pub async fn deliver(&self, pools: &[&str], messages: &[Message]) -> Result<bool, BusError> {
+        let outlet = self.outlet()?;
+        for &pool in pools {
+            if !outlet.declared_pools.lock().contains(pool) {
+                outlet.link.declare_pool(pool).await?;
+                outlet.declared_pools.lock().insert(pool.to_owned());
+            }
+        }
+        let all_taken = !outlet.send(messages, true).await?.contains(&false);
+        if !all_taken {
+            outlet.declared_pools.lock().clear();
+            outlet.link.declare_base().await?;
+        }
+        Ok(all_taken)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.outlet().is_ok()
+    }
+
+    pub async fn until_connected(&self) {
+        let _ = self.0.subscribe().wait_for(Option::is_some).await;
+    }
+
+    fn outlet(&self) -> Result<Arc<Outlet>, BusError> {
+        let outlet = self.0.borrow().clone().ok_or(BusError::Closed)?;
+        if outlet.link.is_blocked() { Err(BusError::Blocked) } else { Ok(outlet) }
+    }
+
+    /// Keeps a connection open for as long as it runs.
+    pub async fn maintain(self, broker: Broker, check: Check) -> Infallible {
+        let mut pacer = Pacer::default();
+        loop {
+            match Outlet::open(&broker).await {
+                Err(error) => check.fail(error),
+                Ok(outlet) => {
+                    pacer = Pacer::default();
+                    self.0.send_replace(Some(Arc::clone(&outlet)));
+                    while outlet.is_open() {
+                        if outlet.link.is_blocked() {
+                            check.fail(BusError::Blocked)
+                        } else {
+                            check.pass()
+                        }
+                        outlet.broken.run_until_cancelled(tokio::time::sleep(LOOK_EVERY)).await;
+                    }
+                    self.0.send_replace(None);
+                    check.fail(BusError::Closed);
+                    outlet.link.close().await;
+                }
+            }
+            pacer.pause().await;
+        }
+    }
+}
+
+impl Outlet {
+    async fn open(broker: &Broker) -> Result<Arc<Self>, BusError> {
+        let link = Link::open(broker, "publishing").await?;
+        let (plain, mandatory) = (link.channel().await?, link.channel().await?);
+        for channel in [&plain, &mandatory] {
+            in_time(channel.confirm_select(ConfirmSelectOptions::default())).await?;
+        }
+        Ok(Arc::new(Self {
+            link,
+            plain,
+            mandatory,
+            declared_pools: Mutex::default(),
+            broken: CancellationToken::new(),
+        }))
+    }
+
+    fn is_open(&self) -> bool {
+        !self.broken.is_cancelled() && self.plain.status().connected() && self.mandatory.status().connected()
+    }
+
+    async fn send(&self, messages: &[Message], mandatory: bool) -> Result<Vec<bool>, BusError> {
+        let channel = if mandatory { &self.mandatory } else { &self.plain };
+        let options = BasicPublishOptions { mandatory, immediate: false };
+        let confirmed = try_join_all(messages.iter().map(|message| async move {
+            let names = (ShortString::try_new(message.exchange.clone()), ShortString::try_new(message.key.clone()));
+            let (Ok(exchange), Ok(key)) = names else { return Ok(false) };
+            let sent = channel.basic_publish(exchange, key, options, &message.body, message.properties.clone()).await?;
+            Ok(matches!(sent.await?, Confirmation::Ack(None)))
+        }));
+        let taken = in_time(confirmed).await;
+        // A blocked connection recovers by itself, and a new one would be blocked as well.
+        if taken.is_err() && !self.link.is_blocked() {
+            self.broken.cancel();
+        }
+        taken
+    }
+}

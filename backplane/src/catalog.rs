@@ -1,0 +1,97 @@
+//! Tool definitions by their id, from memory, then Redis, then the record. A definition never changes, so no copy
+//! can be stale; which version a name means, and whether it may run, is asked elsewhere.
+
+use std::sync::Arc;
+
+use moka::sync::Cache;
+use semver::Version;
+use toolbus_schemas::manifest::Compiled;
+use toolbus_schemas::{CallError, Code, Manifest};
+use uuid::Uuid;
+
+use crate::state::{SharedState, definitions};
+use crate::store::{Store, StoreError, tools};
+
+/// Counted in bytes of manifest text. The compiled form is several times that.
+const MEMORY_BYTES: u64 = 32 << 20;
+
+/// One version of a tool, without its files.
+#[derive(Debug)]
+pub struct Definition {
+    pub id: Uuid,
+    pub version: Version,
+    pub manifest: Manifest,
+    pub compiled: Compiled,
+    bytes: u32,
+}
+
+/// A definition, or why this process cannot use it.
+pub type Loaded = Result<Arc<Definition>, CallError>;
+
+pub struct Catalog {
+    memory: Cache<Uuid, Arc<Definition>>,
+    store: Store,
+    state: SharedState,
+}
+
+impl Catalog {
+    pub(crate) fn new(store: Store, state: SharedState) -> Self {
+        let memory =
+            Cache::builder().max_capacity(MEMORY_BYTES).weigher(|_, tool: &Arc<Definition>| tool.bytes).build();
+        Self { memory, store, state }
+    }
+
+    pub async fn get(&self, id: Uuid) -> Result<Loaded, StoreError> {
+        let count = |source: &'static str| metrics::counter!("toolbus_definition_lookups_total", "source" => source);
+        if let Some(definition) = self.memory.get(&id) {
+            count("memory").increment(1);
+            return Ok(Ok(definition));
+        }
+        if let Ok(Some(text)) = definitions::get(&self.state, id).await
+            && let Ok(definition) = self.keep(id, &text)
+        {
+            count("redis").increment(1);
+            return Ok(Ok(definition));
+        }
+        count("postgres").increment(1);
+        let Some(text) = tools::definition(&self.store, id).await? else {
+            return Ok(Err(CallError::new(Code::TOOL_NOT_FOUND, "the tool is no longer in the registry")));
+        };
+        Ok(self.share(id, &text).await)
+    }
+
+    /// Puts a definition from the record into both caches.
+    pub async fn share(&self, id: Uuid, text: &str) -> Loaded {
+        // Without Redis the next process reads the record instead.
+        let _ = definitions::put(&self.state, id, text).await;
+        self.keep(id, text)
+    }
+
+    /// Loads the most recently registered definitions.
+    pub async fn warm(&self) -> Result<(), StoreError> {
+        for (id, text) in tools::recent_definitions(&self.store).await? {
+            if let Err(error) = self.share(id, &text).await {
+                tracing::warn!(tool = %id, %error, "a stored tool cannot be used");
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn forget(&self, id: Uuid) {
+        self.memory.invalidate(&id);
+        // The copy in Redis expires by itself.
+        let _ = definitions::delete(&self.state, id).await;
+    }
+
+    fn keep(&self, id: Uuid, text: &str) -> Loaded {
+        let unreadable = |cause: String| {
+            CallError::new(Code::INVALID_MANIFEST, format!("this release cannot read the tool's manifest: {cause}"))
+        };
+        let manifest: Manifest = serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
+        let version = manifest.version.clone().ok_or_else(|| unreadable("it has no version".to_owned()))?;
+        let compiled = manifest.compile()?;
+        let definition = Arc::new(Definition { id, version, manifest, compiled, bytes: text.len() as u32 });
+        self.memory.insert(id, Arc::clone(&definition));
+        Ok(definition)
+    }
+}

@@ -1,0 +1,142 @@
+//! All use of Redis, which holds only what can be rebuilt. No command here blocks, and payloads are opaque bytes to
+//! every script.
+
+pub(crate) mod definitions;
+pub mod guards;
+pub mod results;
+pub mod status;
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use deadpool_redis::{Connection, Manager, Pool, Runtime};
+use redis::io::tcp::TcpSettings;
+use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, IntoConnectionInfo, RedisResult, ScriptInvocation};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::health::Check;
+use crate::{BadSetting, Endpoints, Pacer};
+
+const DEADLINE: Duration = Duration::from_secs(2);
+const CONNECTIONS: usize = 16;
+const PING_EVERY: Duration = Duration::from_secs(1);
+
+/// A write that failed may still have been made.
+#[derive(Debug, thiserror::Error)]
+#[error("Redis: {0}")]
+pub struct StateError(String);
+
+#[derive(Clone)]
+pub struct SharedState(Arc<Inner>);
+
+struct Inner {
+    pool: Pool,
+    namespace: String,
+    /// Set by any failure and cleared by the monitor, so that no call spends a deadline on a server that is away.
+    is_away: AtomicBool,
+    failed: Notify,
+}
+
+impl SharedState {
+    pub fn new(endpoints: &Endpoints) -> Result<Self, BadSetting> {
+        let pool = pool(endpoints).ok_or_else(|| BadSetting {
+            variable: "REDIS_URL",
+            problem: "must look like redis://:PASSWORD@HOST:6379/0".to_owned(),
+        })?;
+        let namespace = endpoints.topology.namespace.clone();
+        Ok(Self(Arc::new(Inner { pool, namespace, is_away: AtomicBool::new(false), failed: Notify::new() })))
+    }
+
+    /// Writes a key, since a server that has been demoted still answers a ping.
+    pub async fn probe(&self) -> Result<(), StateError> {
+        let mut set = redis::cmd("SET");
+        set.arg(self.key("probe")).arg(1).arg("EX").arg(10);
+        let mut connection = self.connect().await?;
+        self.settle(set.query_async(&mut connection).await, connection)
+    }
+
+    pub(crate) async fn monitor(self, check: Check) -> Infallible {
+        let mut pacer = Pacer::default();
+        loop {
+            match self.probe().await {
+                Ok(()) => {
+                    self.0.is_away.store(false, Ordering::Relaxed);
+                    check.pass();
+                    if timeout(PING_EVERY, self.0.failed.notified()).await.is_err() {
+                        pacer = Pacer::default();
+                        continue;
+                    }
+                }
+                Err(error) => check.fail(error),
+            }
+            sleep(pacer.next_delay()).await;
+        }
+    }
+
+    fn key(&self, rest: impl Display) -> String {
+        format!("{}:{rest}", self.0.namespace)
+    }
+
+    async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StateError> {
+        let mut connection = self.connect_unless_away().await?;
+        self.settle(command.query_async(&mut connection).await, connection)
+    }
+
+    async fn script<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Result<T, StateError> {
+        let mut connection = self.connect_unless_away().await?;
+        self.settle(script.invoke_async(&mut connection).await, connection)
+    }
+
+    async fn connect_unless_away(&self) -> Result<Connection, StateError> {
+        if self.0.is_away.load(Ordering::Relaxed) {
+            return Err(StateError("away".to_owned()));
+        }
+        self.connect().await
+    }
+
+    async fn connect(&self) -> Result<Connection, StateError> {
+        match timeout(DEADLINE, self.0.pool.get()).await {
+            Ok(connection) => connection.map_err(|error| self.fail(error)),
+            Err(_) => Err(self.fail("no answer in time")),
+        }
+    }
+
+    fn settle<T>(&self, answer: RedisResult<T>, connection: Connection) -> Result<T, StateError> {
+        answer.map_err(|error| {
+            drop(Connection::take(connection));
+            self.fail(error)
+        })
+    }
+
+    /// Drops the idle connections too: after a failover they all lead to the demoted server.
+    fn fail(&self, error: impl Display) -> StateError {
+        self.0.is_away.store(true, Ordering::Relaxed);
+        self.0.pool.retain(|_, _| false);
+        self.0.failed.notify_one();
+        StateError(error.to_string())
+    }
+}
+
+fn pool(endpoints: &Endpoints) -> Option<Pool> {
+    let mut info = endpoints.redis_url.as_str().into_connection_info().ok()?;
+    if let Some(roots) = endpoints.trusted_roots.clone().filter(|_| endpoints.redis_url.starts_with("rediss:")) {
+        let certificates = redis::TlsCertificates { client_tls: None, root_cert: Some(roots.into_bytes()) };
+        info = redis::Client::build_with_tls(info, certificates).ok()?.get_connection_info().clone();
+    }
+    let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
+    let config =
+        AsyncConnectionConfig::new().set_response_timeout(Some(DEADLINE)).set_connection_timeout(Some(DEADLINE));
+    Pool::builder(Manager::new_with_config(info, config).ok()?)
+        .max_size(CONNECTIONS)
+        .runtime(Runtime::Tokio1)
+        .build()
+        .ok()
+}
+
+fn milliseconds(span: Duration) -> u64 {
+    (span.as_millis() as u64).max(1)
+}

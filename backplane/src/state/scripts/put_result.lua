@@ -1,0 +1,19 @@
+local tool, name, value, lifetime, budget, generation = ARGV[2], ARGV[3], ARGV[4], ARGV[5], tonumber(ARGV[6]), ARGV[7]
+-- An entry also costs its key, and its place in the index.
+local size = #value + 256
+if size > budget or (redis.call('HGET', counts, 'generation:' .. tool) or '0') ~= generation then
+  return
+end
+remove(name)
+while tonumber(redis.call('HGET', counts, 'bytes') or 0) + size > budget do
+  local first = redis.call('ZRANGE', index, 0, 0)[1]
+  if not first then
+    redis.call('HSET', counts, 'bytes', 0)
+    break
+  end
+  redis.call('HINCRBY', counts, 'evictions', remove(first))
+end
+redis.call('SET', prefix .. name, value, 'PX', lifetime)
+redis.call('ZADD', index, string.format('%d', now + lifetime), name)
+redis.call('HSET', counts, 'size:' .. name, size)
+redis.call('HINCRBY', counts, 'bytes', size)

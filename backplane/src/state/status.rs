@@ -1,0 +1,57 @@
+//! The status of recent executions, for callers that poll. It only moves forward, and the record is behind it.
+
+use std::sync::LazyLock;
+
+use redis::Script;
+use toolbus_schemas::Status;
+use toolbus_schemas::json::to_bytes;
+use uuid::Uuid;
+
+use super::{SharedState, StateError};
+use crate::store::Execution;
+
+/// A lost write leaves an unfinished status wrong, so it is believed only briefly.
+const UNFINISHED_SECONDS: u32 = 5;
+const FINAL_SECONDS: u32 = 30;
+
+static PUT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
+
+/// The status, with the key and the agent that decide who may see it.
+pub type Seen = (Status, Option<Uuid>, Option<String>);
+
+pub(crate) struct Entry {
+    tenant_id: String,
+    invocation_id: String,
+    revision: i32,
+    seen: Seen,
+}
+
+impl Entry {
+    pub(crate) fn of(execution: &Execution, status: Status) -> Self {
+        Self {
+            tenant_id: execution.tenant_id.clone(),
+            invocation_id: execution.invocation_id.clone(),
+            revision: execution.revision,
+            seen: (status, execution.key_id, execution.agent_did.clone()),
+        }
+    }
+}
+
+fn key(state: &SharedState, tenant_id: &str, invocation_id: &str) -> String {
+    state.key(format_args!("status:{tenant_id}:{invocation_id}"))
+}
+
+pub(crate) async fn put(state: &SharedState, entries: &[Entry]) -> Result<(), StateError> {
+    let mut script = PUT.prepare_invoke();
+    for entry in entries {
+        let value = [format!("{:010}", entry.revision).into_bytes(), to_bytes(&entry.seen)].concat();
+        let seconds = if entry.seen.0.is_final() { FINAL_SECONDS } else { UNFINISHED_SECONDS };
+        script.key(key(state, &entry.tenant_id, &entry.invocation_id)).arg(value).arg(seconds);
+    }
+    state.script(&script).await
+}
+
+pub async fn get(state: &SharedState, tenant_id: &str, invocation_id: &str) -> Result<Option<Seen>, StateError> {
+    let value: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(key(state, tenant_id, invocation_id))).await?;
+    Ok(value.and_then(|value| serde_json::from_slice(value.get(10..)?).ok()))
+}

@@ -1,0 +1,84 @@
+//! A worker's hold on executions: the claim, and the lease that it renews.
+
+use std::time::Duration;
+
+use toolbus_schemas::version::ToolStatus;
+use uuid::Uuid;
+
+use super::execution::columns;
+use super::{Execution, Store, StoreError, column};
+
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub id: Uuid,
+    pub revision: i32,
+    /// Random, and new for each delivery of a work message.
+    pub token: Uuid,
+    pub lease: Duration,
+}
+
+#[derive(Debug, sqlx::FromRow)]
+pub struct Claimed {
+    #[sqlx(flatten)]
+    pub execution: Execution,
+    pub call: Vec<u8>,
+    pub token: Uuid,
+    pub fencing_token: Option<i64>,
+    /// As it is now, which may differ from when the call was admitted.
+    #[sqlx(try_from = "String")]
+    pub tool_status: ToolStatus,
+}
+
+/// Takes each execution that is still at its ticket's revision. Repeating a claim with the same token succeeds,
+/// because a commit's reply can be lost. A unique violation means that another running call holds the lock.
+pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Vec<Claimed>, StoreError> {
+    const CLAIM: &str = concat!(
+        "UPDATE executions e SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
+            attempts = e.attempts + (e.claim IS NULL)::int, started_at = now(),
+            due_at = now() + c.lease * interval '1 s', wait = NULL, wait_until = NULL, waits = 0,
+            fencing_token = CASE WHEN e.lock_key IS NOT NULL AND e.claim IS NULL THEN nextval('fencing_tokens')
+                ELSE e.fencing_token END,
+            cancel_requested = e.cancel_requested OR (SELECT true FROM cancellations x
+                WHERE (x.tenant_id, x.invocation_id, x.agent_did, x.user_id)
+                    = (e.tenant_id, e.invocation_id, coalesce(e.agent_did, ''), coalesce(e.user_id, ''))) IS NOT NULL
+        FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[]) AS c(id, revision, token, lease)
+        WHERE e.id = c.id AND (e.revision = c.revision OR e.revision = c.revision + 1 AND e.claim = c.token)
+            AND (e.attempts > 0 OR e.expires_at IS NULL OR e.expires_at > now())
+        RETURNING ",
+        columns!(),
+        ", coalesce(e.call, '') AS call, e.claim AS token, e.fencing_token,
+            coalesce((SELECT status FROM tools WHERE id = e.tool_ref), 'removed') AS tool_status"
+    );
+    let mut claims: Vec<_> = claims.iter().collect();
+    claims.sort_by_key(|claim| claim.id);
+    let query = sqlx::query_as(CLAIM)
+        .bind(column(&claims, |claim| claim.id))
+        .bind(column(&claims, |claim| claim.revision))
+        .bind(column(&claims, |claim| claim.token))
+        .bind(column(&claims, |claim| claim.lease.as_secs_f64()))
+        .bind(worker_id);
+    store.all(query).await
+}
+
+/// Extends each lease that is still held, and returns the tokens of those. `revision` is the ticket's.
+pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreError> {
+    const RENEW: &str = "
+        UPDATE executions e SET due_at = now() + c.lease * interval '1 s'
+        FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[]) AS c(id, revision, token, lease)
+        WHERE e.id = c.id AND e.revision = c.revision + 1 AND e.claim = c.token
+        RETURNING e.claim";
+    let mut claims: Vec<_> = claims.iter().collect();
+    claims.sort_by_key(|claim| claim.id);
+    let query = sqlx::query_as(RENEW)
+        .bind(column(&claims, |claim| claim.id))
+        .bind(column(&claims, |claim| claim.revision))
+        .bind(column(&claims, |claim| claim.token))
+        .bind(column(&claims, |claim| claim.lease.as_secs_f64()));
+    Ok(store.all(query).await?.into_iter().map(|(token,)| token).collect())
+}
+
+/// Those of `ids` that somebody has asked to cancel.
+pub async fn cancelled(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
+    let query = sqlx::query_as("SELECT id FROM executions WHERE id = ANY($1) AND cancel_requested").bind(ids);
+    Ok(store.all(query).await?.into_iter().map(|(id,)| id).collect())
+}

@@ -1,0 +1,147 @@
+//! An execution's row, and the messages that are made from it.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::event::EventData;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::machine::{Progress, State, Wait};
+use toolbus_schemas::request::ResourceLimits;
+use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status};
+use uuid::Uuid;
+
+use crate::bus::ReplyTo;
+use crate::vault::{Hash, Vault};
+
+/// The columns of [`Execution`], on a table called `e`. The call and the outcome are large, and read only on demand.
+macro_rules! columns {
+    () => {
+        "e.id, e.revision, e.state, e.tenant_id, e.invocation_id, e.key_id, e.agent_did, e.user_id, e.session_id,
+        e.project_id, e.tool_id, e.tool_version, e.tool_ref, e.attempts, e.retries, e.losses, e.fallbacks,
+        e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.reply, e.metadata, e.created_at, e.started_at,
+        e.finished_at"
+    };
+}
+pub(super) use columns;
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub struct Execution {
+    pub id: Uuid,
+    pub revision: i32,
+    #[sqlx(try_from = "String")]
+    pub state: State,
+    pub tenant_id: String,
+    pub invocation_id: String,
+    pub key_id: Option<Uuid>,
+    pub agent_did: Option<String>,
+    pub user_id: Option<String>,
+    pub session_id: Option<String>,
+    pub project_id: Option<String>,
+    pub tool_id: String,
+    pub tool_version: Option<String>,
+    /// Absent where the call was refused before a version was found.
+    pub tool_ref: Option<Uuid>,
+    pub attempts: i32,
+    pub retries: i32,
+    pub losses: i32,
+    pub fallbacks: i32,
+    pub cancel_requested: bool,
+    pub wait: Option<String>,
+    pub lock_key: Option<Hash>,
+    pub cache_key: Option<Hash>,
+    pub reply: Vec<u8>,
+    pub metadata: Option<Vec<u8>>,
+    pub created_at: DateTime<Utc>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub finished_at: Option<DateTime<Utc>>,
+}
+
+impl Execution {
+    pub fn progress(&self) -> Progress {
+        Progress {
+            attempts: self.attempts.unsigned_abs(),
+            retries: self.retries.unsigned_abs(),
+            losses: self.losses.unsigned_abs(),
+            fallbacks: self.fallbacks.unsigned_abs(),
+            is_cancelled: self.cancel_requested,
+        }
+    }
+
+    pub fn waiting_for(&self) -> Option<Wait> {
+        self.wait.as_ref().filter(|_| self.state == State::Delayed)?.parse().ok()
+    }
+
+    pub fn reply_to(&self) -> ReplyTo {
+        serde_json::from_slice(&self.reply).unwrap_or_default()
+    }
+
+    /// The response so far. It is final when there is an outcome.
+    pub fn response(&self, outcome: Option<Outcome>) -> Response {
+        let response = Response::new(outcome);
+        Response {
+            invocation_id: Some(self.invocation_id.clone()),
+            tenant_id: Some(self.tenant_id.clone()),
+            tool_id: Some(self.tool_id.clone()),
+            tool_version: self.tool_version.clone(),
+            status: self.state.status().unwrap_or(response.status),
+            attempts: self.attempts.unsigned_abs(),
+            metadata: self.metadata.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok()),
+            ..response
+        }
+    }
+
+    pub fn event_data(&self, status: Status) -> EventData {
+        EventData {
+            invocation_id: self.invocation_id.clone(),
+            tenant_id: self.tenant_id.clone(),
+            agent_did: self.agent_did.clone(),
+            session_id: self.session_id.clone(),
+            project_id: self.project_id.clone(),
+            tool_id: self.tool_id.clone(),
+            tool_version: self.tool_version.clone(),
+            attempt: self.attempts.unsigned_abs(),
+            status,
+            duration_ms: None,
+            cached: None,
+            error: None,
+            retry_in_ms: None,
+        }
+    }
+}
+
+/// Reads a stored outcome. A damaged one still ends the call, as an error.
+pub(super) fn read_outcome(bytes: &[u8]) -> Outcome {
+    serde_json::from_slice(bytes)
+        .unwrap_or_else(|_| CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into())
+}
+
+/// What a worker needs of an admitted request.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredCall {
+    /// After repair.
+    pub parameters: Json,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_context: Option<Json>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource_limits: Option<ResourceLimits>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub intent: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repaired: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback_from: Option<String>,
+    /// Some tool that these parameters were meant for has a sensitive field.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_sensitive: bool,
+}
+
+impl StoredCall {
+    pub fn pack(&self, vault: &Vault, execution: Uuid) -> Vec<u8> {
+        if self.is_sensitive { vault.seal(execution.as_bytes(), to_bytes(self)) } else { to_bytes(self) }
+    }
+
+    pub fn unpack(vault: &Vault, execution: Uuid, bytes: Vec<u8>) -> Result<Self, CallError> {
+        let plain = vault.open(execution.as_bytes(), bytes).ok();
+        let call = plain.and_then(|plain| serde_json::from_slice(&plain).ok());
+        call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))
+    }
+}

@@ -1,0 +1,214 @@
+//! All SQL.
+//!
+//! Every write is one statement that carries its own guard, so no transaction is ever open between two round trips
+//! and a dropped future cannot leave one behind. Losing a race is a return value. Times are the database's.
+
+pub mod cancels;
+pub mod claims;
+pub mod due;
+mod execution;
+pub mod executions;
+pub mod insert;
+pub mod keys;
+pub mod lanes;
+mod monitor;
+pub mod replies;
+pub mod steps;
+pub mod tools;
+pub mod workers;
+
+use std::time::{Duration, Instant};
+
+pub use execution::{Execution, StoredCall};
+pub use monitor::{Migration, Unusable};
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions, PgRow};
+use sqlx::query::QueryAs;
+use sqlx::{ConnectOptions, Connection, FromRow, PgPool, Postgres};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::{BadSetting, Endpoints, Pacer};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+const PING_DEADLINE: Duration = Duration::from_secs(2);
+/// A connection that has been idle this long is pinged before use, since the server may have restarted.
+const TRUSTED_IDLE: Duration = Duration::from_millis(1500);
+
+/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every
+/// statement here is written for index lookups in nested loops, and these settings leave the planner no other choice.
+/// The last two free the locks of a client that has frozen.
+const SESSION: &str = "SET plan_cache_mode = force_custom_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
+    SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
+    SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("PostgreSQL: {0}")]
+    Database(#[from] sqlx::Error),
+    #[error("PostgreSQL did not answer in time")]
+    TimedOut,
+    #[error("PostgreSQL is away")]
+    Away,
+}
+
+impl StoreError {
+    fn code(&self) -> Option<String> {
+        let Self::Database(sqlx::Error::Database(error)) = self else { return None };
+        error.code().map(Into::into)
+    }
+
+    /// Whether the data was at fault, so that the same statement would fail again.
+    pub fn is_about_the_data(&self) -> bool {
+        self.code().is_some_and(|code| ["22", "23", "54"].iter().any(|class| code.starts_with(class)))
+    }
+
+    pub fn is_unique_violation(&self) -> bool {
+        self.code().as_deref() == Some("23505")
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Starting,
+    Up { since_outage: Option<Instant> },
+    Down,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pool: PgPool,
+    reach: watch::Sender<Reach>,
+    deadline: Duration,
+}
+
+type Query<'q, T> = QueryAs<'q, Postgres, T, PgArguments>;
+
+impl Store {
+    pub fn new(endpoints: &Endpoints, connections: u32) -> Result<Self, BadSetting> {
+        let has_scheme =
+            ["postgres://", "postgresql://"].iter().any(|scheme| endpoints.postgres_url.starts_with(scheme));
+        let options = endpoints.postgres_url.parse::<PgConnectOptions>().ok().filter(|_| has_scheme);
+        let mut options = options.ok_or_else(|| BadSetting {
+            variable: "POSTGRES_URL",
+            problem: "must look like postgres://USER:PASSWORD@HOST:5432/DATABASE".to_owned(),
+        })?;
+        if let Some(roots) = &endpoints.trusted_roots {
+            options = options.ssl_root_cert_from_pem(roots.clone().into_bytes());
+        }
+        let options = options.application_name("toolbus").disable_statement_logging();
+        Ok(Self { pool: pool(options, connections), reach: watch::Sender::new(Reach::Starting), deadline: DEADLINE })
+    }
+
+    /// A store with one connection of its own, which no other work can hold up.
+    pub fn dedicated(&self, deadline: Duration) -> Self {
+        Self { pool: pool((*self.pool.connect_options()).clone(), 1), reach: self.reach.clone(), deadline }
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(*self.reach.borrow(), Reach::Up { .. })
+    }
+
+    /// Whether this process has had the record, without a break, for `span` or since it started.
+    pub fn has_been_up_for(&self, span: Duration) -> bool {
+        matches!(*self.reach.borrow(), Reach::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
+    }
+
+    pub async fn until_up(&self) {
+        let _ = self.reach.subscribe().wait_for(|reach| matches!(reach, Reach::Up { .. })).await;
+    }
+
+    pub async fn until_down_for(&self, span: Duration) {
+        loop {
+            let _ = self.reach.subscribe().wait_for(|reach| *reach == Reach::Down).await;
+            if timeout(span, self.until_up()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Repeats `operation` through an outage. It gives up only on an error about the data.
+    pub async fn persist<T, F>(&self, mut operation: impl FnMut() -> F) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        let mut pacer = Pacer::default();
+        loop {
+            match operation().await {
+                Err(error) if !error.is_about_the_data() => {
+                    if self.is_up() {
+                        tracing::warn!(%error, "trying a statement again");
+                    }
+                    pacer.pause().await;
+                    self.until_up().await;
+                }
+                done => return done,
+            }
+        }
+    }
+
+    async fn all<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        if !self.is_up() {
+            return Err(StoreError::Away);
+        }
+        let fetch = async {
+            let mut lent = Lent { connection: self.pool.acquire().await?, is_clean: false };
+            let rows = query.fetch_all(&mut *lent.connection).await.map_err(StoreError::from);
+            // Any other error may come from a server that has been demoted, which only a new connection leaves.
+            lent.is_clean = rows.as_ref().err().is_none_or(StoreError::is_about_the_data);
+            rows
+        };
+        timeout(self.deadline, fetch).await.map_err(|_| StoreError::TimedOut)?
+    }
+
+    async fn first<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        Ok(self.all(query).await?.into_iter().next())
+    }
+
+    async fn run(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
+        self.all(query).await.map(drop)
+    }
+}
+
+/// A connection that goes back to the pool only if its statement ran to the end.
+struct Lent {
+    connection: PoolConnection<Postgres>,
+    is_clean: bool,
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if !self.is_clean {
+            self.connection.close_on_drop();
+        }
+    }
+}
+
+fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
+    PgPoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(DEADLINE)
+        .test_before_acquire(false)
+        .after_connect(|connection, _| Box::pin(async { sqlx::Executor::execute(connection, SESSION).await.map(drop) }))
+        .before_acquire(|connection, about| {
+            Box::pin(async move { if about.idle_for < TRUSTED_IDLE { Ok(true) } else { ping(connection).await } })
+        })
+        // The pool's own check on release has no deadline, and a silent link would keep its place for ever.
+        .after_release(|connection, _| Box::pin(ping(connection)))
+        .connect_lazy_with(options)
+}
+
+async fn ping(connection: &mut sqlx::PgConnection) -> sqlx::Result<bool> {
+    timeout(PING_DEADLINE, connection.ping()).await.map_err(|_| sqlx::Error::PoolTimedOut)?.map(|()| true)
+}
+
+/// One column of a batch, as the array that `unnest` takes.
+fn column<'a, R, T>(rows: &[&'a R], field: impl Fn(&'a R) -> T) -> Vec<T> {
+    rows.iter().map(|row| field(row)).collect()
+}

@@ -1,0 +1,155 @@
+//! Prepares the database, watches whether it can be reached, and hears of changes to keys and tools.
+
+use std::time::{Duration, Instant};
+
+use sqlx::migrate::{MigrateError, MigrationType, Migrator};
+use sqlx::postgres::PgListener;
+use sqlx::{Connection, PgConnection, SqlSafeStr};
+use tokio::time::{sleep, timeout};
+
+use super::{DEADLINE, Reach, Store, StoreError};
+use crate::Pacer;
+use crate::health::Check;
+use crate::vault::Hash;
+
+const PING_EVERY: Duration = Duration::from_secs(1);
+const PING_DEADLINE: Duration = Duration::from_secs(3);
+const MIGRATION_DEADLINE: Duration = Duration::from_secs(3600);
+/// A listener never writes, so only a new connection gets it off a link that has gone silent.
+const LISTENER_LIFETIME: Duration = Duration::from_secs(60);
+
+/// One file of `migrations/`.
+#[derive(Clone, Copy)]
+pub struct Migration {
+    pub version: i64,
+    pub name: &'static str,
+    pub sql: &'static str,
+}
+
+/// Why a process cannot go on, however long it waits.
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    #[error("TOOLBUS_MASTER_KEY is not the key that this database was set up with")]
+    OtherMasterKey,
+    #[error("the database cannot be migrated: {0}")]
+    Migration(MigrateError),
+    #[error("a task that keeps a connection has stopped")]
+    Stopped,
+}
+
+enum Trouble {
+    Passing(String),
+    Lasting(Unusable),
+}
+
+impl<E: Into<StoreError>> From<E> for Trouble {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        Self::Passing(match error.code().as_deref() {
+            Some("42P01") => "waiting for a coordinator to set the database up".to_owned(),
+            _ => error.to_string(),
+        })
+    }
+}
+
+impl Store {
+    pub(crate) async fn monitor(self, check: Check, master: Hash, mut migrations: Option<Vec<Migration>>) -> Unusable {
+        let mut pacer = Pacer::default();
+        loop {
+            let Err(trouble) = self.watch(&check, &master, &mut migrations).await;
+            if self.is_up() {
+                self.reach.send_replace(Reach::Down);
+                pacer = Pacer::default();
+            }
+            match trouble {
+                Trouble::Passing(problem) => check.fail(problem),
+                Trouble::Lasting(failure) => return failure,
+            }
+            pacer.pause().await;
+        }
+    }
+
+    async fn watch(
+        &self,
+        check: &Check,
+        master: &Hash,
+        migrations: &mut Option<Vec<Migration>>,
+    ) -> Result<std::convert::Infallible, Trouble> {
+        let mut connection = self.connect().await?;
+        if let Some(files) = migrations {
+            timeout(MIGRATION_DEADLINE, migrate(&mut connection, files, master))
+                .await
+                .map_err(|_| StoreError::TimedOut)??;
+            *migrations = None;
+        }
+        loop {
+            let ping =
+                sqlx::query_scalar::<_, Hash>("SELECT master_check FROM installation").fetch_one(&mut connection);
+            if timeout(PING_DEADLINE, ping).await.map_err(|_| StoreError::TimedOut)?? != *master {
+                return Err(Trouble::Lasting(Unusable::OtherMasterKey));
+            }
+            if !self.is_up() {
+                let since_outage = (*self.reach.borrow() == Reach::Down).then(Instant::now);
+                self.reach.send_replace(Reach::Up { since_outage });
+                check.pass();
+            }
+            sleep(PING_EVERY).await;
+        }
+    }
+
+    async fn connect(&self) -> Result<PgConnection, StoreError> {
+        let options = self.pool.connect_options();
+        Ok(timeout(DEADLINE, PgConnection::connect_with(&options)).await.map_err(|_| StoreError::TimedOut)??)
+    }
+
+    /// The server's version and the version of pgvector that it offers. It needs no tables.
+    pub async fn describe_server(&self) -> Result<(String, Option<String>), StoreError> {
+        const DESCRIBE: &str = "SELECT current_setting('server_version'),
+            (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";
+        let mut connection = self.connect().await?;
+        Ok(timeout(DEADLINE, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
+            .await
+            .map_err(|_| StoreError::TimedOut)??)
+    }
+
+    /// Calls `changed` whenever a key or a tool changes, and whenever such a change may have been missed.
+    pub async fn watch_changes(&self, changed: impl Fn()) -> std::convert::Infallible {
+        let pool = self.dedicated(DEADLINE).pool;
+        let listen = async || -> sqlx::Result<()> {
+            let mut listener = PgListener::connect_with(&pool).await?;
+            listener.listen("toolbus_changes").await?;
+            loop {
+                changed();
+                listener.try_recv().await?;
+            }
+        };
+        loop {
+            self.until_up().await;
+            if let Ok(Err(_)) = timeout(LISTENER_LIFETIME, listen()).await {
+                sleep(PING_EVERY).await;
+            }
+        }
+    }
+}
+
+async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Hash) -> Result<(), Trouble> {
+    let migrations = files.iter().map(|file| {
+        sqlx::migrate::Migration::new(
+            file.version,
+            file.name.into(),
+            MigrationType::Simple,
+            file.sql.into_sql_str(),
+            false,
+        )
+    });
+    let mut migrator = Migrator::with_migrations(migrations.collect());
+    // During an upgrade an older coordinator may restart on a newer database.
+    migrator.set_ignore_missing(true);
+    migrator.run_direct(None, &mut *connection, false).await.map_err(|error| match error {
+        MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
+        lasting => Trouble::Lasting(Unusable::Migration(lasting)),
+    })?;
+    let first_key = sqlx::query("INSERT INTO installation (master_check) VALUES ($1) ON CONFLICT DO NOTHING");
+    first_key.bind(master).execute(connection).await?;
+    Ok(())
+}

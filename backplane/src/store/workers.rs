@@ -1,0 +1,45 @@
+//! The live workers, whose slots decide how much work the broker holds.
+
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::{Store, StoreError};
+
+pub struct Presence {
+    pub worker_id: Uuid,
+    pub pools: Vec<String>,
+    /// In each pool.
+    pub slots: u16,
+    pub isolation: Option<&'static str>,
+}
+
+/// Counts the worker as alive for `lease`, which is also how long its calls stay active if it dies.
+pub async fn beat(store: &Store, presence: &Presence, lease: Duration) -> Result<(), StoreError> {
+    const BEAT: &str = "
+        INSERT INTO worker_pools (worker_id, pool, slots, isolation, alive_until)
+        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s' FROM unnest($2::text[]) AS pool
+        ON CONFLICT (worker_id, pool) DO UPDATE SET alive_until = excluded.alive_until";
+    let query = sqlx::query_as(BEAT).bind(presence.worker_id).bind(&presence.pools).bind(i32::from(presence.slots));
+    store.run(query.bind(presence.isolation).bind(lease.as_secs_f64())).await
+}
+
+pub async fn leave(store: &Store, worker_id: Uuid) -> Result<(), StoreError> {
+    store.run(sqlx::query_as("DELETE FROM worker_pools WHERE worker_id = $1").bind(worker_id)).await
+}
+
+#[derive(Debug, sqlx::FromRow)]
+pub struct Capacity {
+    pub pool: String,
+    pub workers: i64,
+    pub slots: i64,
+}
+
+/// Each pool that has had a worker within the last hour.
+pub async fn capacity(store: &Store) -> Result<Vec<Capacity>, StoreError> {
+    const CAPACITY: &str = "
+        SELECT pool, count(*) FILTER (WHERE alive_until > now()) AS workers,
+            coalesce(sum(slots) FILTER (WHERE alive_until > now()), 0) AS slots
+        FROM worker_pools GROUP BY pool ORDER BY pool";
+    store.all(sqlx::query_as(CAPACITY)).await
+}
