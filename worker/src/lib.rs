@@ -1,1 +1,137 @@
-//! Claims calls, runs their tools and reports the outcomes.
+//! Claims calls, runs their tools and reports the outcomes. It decides nothing about who may call what.
+
+mod breaker;
+mod gate;
+mod job;
+mod leases;
+mod pool;
+mod report;
+mod run;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+pub use run::sandbox::{Isolation, Sandbox, SandboxConfig};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use toolbus_backplane::Backplane;
+use toolbus_backplane::batch::Batcher;
+use toolbus_backplane::store::claims::{Claim, Claimed};
+use toolbus_backplane::store::steps::{self, Applied, Change};
+use toolbus_backplane::store::workers::{self, Presence};
+use toolbus_sandbox_runner::protocol::Moment;
+use toolbus_schemas::Name;
+use uuid::Uuid;
+
+use crate::breaker::Breakers;
+use crate::leases::Leases;
+
+/// Claims and outcomes are batched, so a few connections serve any number of slots.
+pub const DATABASE_CONNECTIONS: u32 = 4;
+/// After the drain's deadline: for stopped tools to end, and for that to be recorded.
+const LAST_WRITES: Duration = Duration::from_secs(5);
+
+pub struct Config {
+    pub pools: Vec<Name>,
+    /// Calls at once, in each pool.
+    pub concurrency: u16,
+    pub lease: Duration,
+    pub drain: Duration,
+    pub cache_bytes_per_tenant: u64,
+    /// This binary, which is started again as the sandbox runner.
+    pub executable: PathBuf,
+    pub sandbox: SandboxConfig,
+}
+
+struct Worker {
+    id: Uuid,
+    config: Config,
+    backplane: Arc<Backplane>,
+    sandbox: Sandbox,
+    leases: Leases,
+    breakers: Breakers,
+    claims: Batcher<Claim, Option<(Claimed, Moment)>>,
+    changes: Batcher<Change, Option<Applied>>,
+    tasks: TaskTracker,
+    /// Stops the tools that are still running when the drain's deadline passes.
+    interrupt: CancellationToken,
+}
+
+/// Works until `stop`, then drains.
+pub async fn run(config: Config, backplane: Arc<Backplane>, stop: CancellationToken) {
+    let worker = Arc::new(Worker::new(config, backplane));
+    tracing::info!(worker = %worker.id, isolation = worker.sandbox.isolation().ok(), "starting");
+    let work = async {
+        join_all(worker.config.pools.iter().map(|name| pool::serve(&worker, name, &stop))).await;
+        worker.drain().await;
+    };
+    tokio::select! {
+        () = work => {}
+        never = worker.leases.keep(&worker.backplane.store, worker.config.lease) => match never {},
+        never = worker.stay_present() => match never {},
+    }
+    let goodbye = async {
+        worker.backplane.announcer.flush().await;
+        // Otherwise the row lapses within a lease.
+        let _ = workers::leave(&worker.backplane.store, worker.id).await;
+    };
+    let _ = timeout(LAST_WRITES, goodbye).await;
+}
+
+impl Worker {
+    fn new(config: Config, backplane: Arc<Backplane>) -> Self {
+        let (id, store) = (Uuid::new_v4(), backplane.store.clone());
+        let claims = Batcher::new(1, |_| 0, move |claims| job::claim_all(store.clone(), id, claims));
+        let store = backplane.store.clone();
+        let result_bytes = |change: &Change| {
+            change.outcome().and_then(|end| end.result.as_ref()).map_or(0, |json| json.as_str().len())
+        };
+        let changes = Batcher::new(1, result_bytes, move |changes: Vec<Change>| {
+            let store = store.clone();
+            async move { steps::apply(&store, &changes).await }
+        });
+        Self {
+            id,
+            sandbox: Sandbox::start(&config.executable, config.sandbox.clone()),
+            config,
+            backplane,
+            leases: Leases::default(),
+            breakers: Breakers::default(),
+            claims,
+            changes,
+            tasks: TaskTracker::new(),
+            interrupt: CancellationToken::new(),
+        }
+    }
+
+    async fn drain(&self) {
+        self.tasks.close();
+        if timeout(self.config.drain, self.tasks.wait()).await.is_err() {
+            tracing::warn!(
+                calls = self.tasks.len(),
+                "the drain's deadline has passed; stopping the tools that still run"
+            );
+            self.interrupt.cancel();
+            if timeout(LAST_WRITES, self.tasks.wait()).await.is_err() {
+                tracing::warn!("leaving the last calls to lapse with their leases");
+            }
+        }
+    }
+
+    async fn stay_present(&self) -> std::convert::Infallible {
+        let presence = Presence {
+            worker_id: self.id,
+            pools: self.config.pools.iter().map(Name::to_string).collect(),
+            slots: self.config.concurrency,
+            isolation: self.sandbox.isolation().ok(),
+        };
+        let store = &self.backplane.store;
+        loop {
+            let _ = store.persist(|| workers::beat(store, &presence, self.config.lease)).await;
+            sleep(self.config.lease / 3).await;
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! This worker's own circuit breakers. They count every run, and decide only while Redis is away.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use toolbus_backplane::state::guards::{BreakerChange, Guards, Verdict};
+use toolbus_schemas::manifest::CircuitBreaker;
+use uuid::Uuid;
+
+pub(crate) struct Breakers(Cache<(String, Uuid), Arc<Mutex<Breaker>>>);
+
+impl Default for Breakers {
+    fn default() -> Self {
+        Self(Cache::new(10_000))
+    }
+}
+
+impl Breakers {
+    /// The error is how long the breaker may stay shut.
+    pub(crate) fn enter(&self, guards: Guards, token: Uuid) -> Result<(), Duration> {
+        let Some(policy) = guards.tool.manifest.circuit_breaker else { return Ok(()) };
+        self.of(guards).lock().enter(&policy, token, Instant::now())
+    }
+
+    pub(crate) fn record(&self, guards: Guards, token: Uuid, verdict: Verdict) -> Option<BreakerChange> {
+        let policy = guards.tool.manifest.circuit_breaker?;
+        self.of(guards).lock().record(&policy, token, verdict, Instant::now())
+    }
+
+    fn of(&self, guards: Guards) -> Arc<Mutex<Breaker>> {
+        self.0.get_with((guards.tenant_id.to_owned(), guards.tool.id), Arc::default)
+    }
+}
+
+#[derive(Default)]
+struct Breaker {
+    /// True for each recent run that failed.
+    runs: VecDeque<bool>,
+    open_until: Option<Instant>,
+    probe: Option<Uuid>,
+}
+
+impl Breaker {
+    fn enter(&mut self, policy: &CircuitBreaker, token: Uuid, now: Instant) -> Result<(), Duration> {
+        match self.open_until {
+            Some(until) if now < until => return Err(until - now),
+            Some(_) if self.probe.is_some() => return Err(Duration::from_secs_f64(policy.open_seconds)),
+            Some(_) => self.probe = Some(token),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn record(
+        &mut self,
+        policy: &CircuitBreaker,
+        token: Uuid,
+        verdict: Verdict,
+        now: Instant,
+    ) -> Option<BreakerChange> {
+        self.probe.take_if(|probe| *probe == token);
+        let has_failed = match verdict {
+            Verdict::Healthy => false,
+            Verdict::Faulty => true,
+            Verdict::Neutral | Verdict::Unused => return None,
+        };
+        let opens = match self.open_until {
+            Some(until) if now < until || self.probe.is_some() => return None,
+            Some(_) if !has_failed => {
+                self.open_until = None;
+                return Some(BreakerChange::Closed);
+            }
+            Some(_) => true,
+            None => {
+                self.runs.push_front(has_failed);
+                self.runs.truncate(policy.window as usize);
+                let (runs, failures) = (self.runs.len(), self.runs.iter().filter(|failed| **failed).count());
+                runs >= policy.runs_needed() as usize && failures as f64 * 100.0 >= policy.failure_rate * runs as f64
+            }
+        };
+        opens.then(|| {
+            *self = Self { open_until: Some(now + Duration::from_secs_f64(policy.open_seconds)), ..Self::default() };
+            BreakerChange::Opened
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_opens_lets_one_probe_through_and_closes() {
+        let policy = CircuitBreaker { failure_rate: 50.0, window: 4, min_calls: 4, open_seconds: 10.0 };
+        let (mut breaker, start) = (Breaker::default(), Instant::now());
+        let [a, b] = [Uuid::new_v4(), Uuid::new_v4()];
+        let verdicts = [Verdict::Faulty, Verdict::Neutral, Verdict::Healthy, Verdict::Healthy, Verdict::Faulty];
+        let changes = verdicts.map(|verdict| breaker.record(&policy, a, verdict, start));
+        assert_eq!(changes, [None, None, None, None, Some(BreakerChange::Opened)]);
+        assert_eq!(breaker.enter(&policy, a, start), Err(Duration::from_secs(10)));
+
+        let later = start + Duration::from_secs(10);
+        assert!(breaker.enter(&policy, a, later).is_ok() && breaker.enter(&policy, b, later).is_err());
+        assert_eq!(breaker.record(&policy, a, Verdict::Neutral, later), None);
+        assert!(breaker.enter(&policy, b, later).is_ok());
+        assert_eq!(breaker.record(&policy, b, Verdict::Healthy, later), Some(BreakerChange::Closed));
+    }
+}

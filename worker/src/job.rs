@@ -1,0 +1,134 @@
+//! One work message from delivery to report: guards, claim, acknowledgement, run.
+//!
+//! Nothing starts without a claim in the record, and the message is acknowledged before anything starts, so a long
+//! run never meets the broker's acknowledgement timeout.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use toolbus_backplane::bus::work::{Ticket, Work};
+use toolbus_backplane::bus::{self, Delivery};
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::state::guards::{Guards, Verdict};
+use toolbus_backplane::store::Store;
+use toolbus_backplane::store::claims::{self, Claim, Claimed};
+use toolbus_backplane::store::steps::Change;
+use toolbus_sandbox_runner::protocol::Moment;
+use toolbus_schemas::machine::Wait;
+use uuid::Uuid;
+
+use crate::gate::{Gate, Pass};
+use crate::pool::Slot;
+use crate::{Worker, report, run};
+
+/// A call that this worker has claimed.
+pub(crate) struct Call<'a> {
+    pub claim: Claim,
+    pub claimed: Claimed,
+    /// No later than the database began the lease, so that our deadline never falls after its own.
+    pub leased_at: Moment,
+    pub pass: Pass<'a>,
+}
+
+pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) {
+    let (work, tool) = match read(&worker, &delivery).await {
+        Ok(read) => read,
+        Err(problem) => {
+            // The record sends the work again, perhaps to a newer worker.
+            tracing::warn!(problem, "passing over a work message");
+            return bus::ack(&delivery).await;
+        }
+    };
+    let program = run::prepare(&worker, &tool).await;
+    let calls = claim(&worker, &work, &tool).await;
+    bus::ack(&delivery).await;
+    let mut ended = Vec::with_capacity(calls.len());
+    for call in calls {
+        ended.push(run::attempt(&worker, &tool, &program, call).await);
+    }
+    report::all(&worker, &tool, ended, slot).await;
+}
+
+async fn read(worker: &Worker, delivery: &Delivery) -> Result<(Work, Arc<Definition>), String> {
+    let work: Work = serde_json::from_slice(&delivery.data).map_err(|_| "it cannot be read")?;
+    let loaded = worker.backplane.store.persist(|| worker.backplane.catalog.get(work.tool_ref)).await;
+    let tool = loaded.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?;
+    Ok((work, tool))
+}
+
+/// Claims the calls whose guards are free, and sends the others back to wait in the record.
+async fn claim<'a>(worker: &Worker, work: &'a Work, tool: &'a Definition) -> Vec<Call<'a>> {
+    let lease = tool.manifest.lease_seconds.map_or(worker.config.lease, Duration::from_secs_f64);
+    let (mut calls, mut waits, mut batched) = (Vec::new(), Vec::new(), Vec::new());
+    for ticket in &work.tickets {
+        let claim = Claim { id: ticket.id, revision: ticket.revision, token: Uuid::new_v4(), lease };
+        let (lock_key, cache_key) = (ticket.lock_key.as_deref(), ticket.cache_key.as_deref());
+        let guards = Guards { tenant_id: &work.tenant_id, tool, lock_key, cache_key };
+        match Gate::enter(worker, guards, &claim, ticket).await {
+            Gate::Shut(step) => waits.push(Change::of_ticket(ticket, step)),
+            Gate::Open(pass) if lock_key.is_none() => batched.push((claim, pass)),
+            Gate::Open(pass) => match claim_locked(worker, ticket, claim, pass).await {
+                Ok(call) => calls.extend(call),
+                Err(wait) => waits.push(*wait),
+            },
+        }
+    }
+    worker.changes.submit(waits).await;
+    let taken = worker.claims.submit(batched.iter().map(|(claim, _)| claim.clone()).collect()).await;
+    for ((claim, pass), taken) in batched.into_iter().zip(taken) {
+        calls.extend(settle(worker, claim, pass, taken).await);
+    }
+    calls
+}
+
+/// Alone, because the record refuses a second holder of a lock by failing the whole statement.
+async fn claim_locked<'a>(
+    worker: &Worker,
+    ticket: &Ticket,
+    claim: Claim,
+    pass: Pass<'a>,
+) -> Result<Option<Call<'a>>, Box<Change>> {
+    let (store, claims) = (&worker.backplane.store, [claim.clone()]);
+    match store.persist(|| take(store, worker.id, &claims)).await {
+        Ok((mut taken, leased_at)) => {
+            Ok(settle(worker, claim, pass, taken.pop().map(|taken| (taken, leased_at))).await)
+        }
+        Err(_) => {
+            pass.give_back(worker, Verdict::Unused).await;
+            Err(Change::of_ticket(ticket, crate::gate::wait(pass.guards, ticket, Wait::Lock, None)).into())
+        }
+    }
+}
+
+async fn settle<'a>(
+    worker: &Worker,
+    claim: Claim,
+    pass: Pass<'a>,
+    taken: Option<(Claimed, Moment)>,
+) -> Option<Call<'a>> {
+    if taken.is_none() {
+        // The message was a repeat, or the call has moved on.
+        pass.release(worker, Verdict::Unused).await;
+    }
+    taken.map(|(claimed, leased_at)| Call { claim, claimed, leased_at, pass })
+}
+
+async fn take(
+    store: &Store,
+    worker_id: Uuid,
+    claims: &[Claim],
+) -> Result<(Vec<Claimed>, Moment), toolbus_backplane::store::StoreError> {
+    let sent = Moment::now();
+    Ok((claims::take(store, worker_id, claims).await?, sent))
+}
+
+/// The batched write of claims. It never gives up during an outage: a claim whose reply was lost may hold.
+pub(crate) async fn claim_all(store: Store, worker_id: Uuid, claims: Vec<Claim>) -> Vec<Option<(Claimed, Moment)>> {
+    let mut by_token = HashMap::new();
+    match store.persist(|| take(&store, worker_id, &claims)).await {
+        Ok((taken, leased_at)) => by_token.extend(taken.into_iter().map(|row| (row.token, (row, leased_at)))),
+        Err(error) => tracing::error!(%error, "the record refused some claims"),
+    }
+    claims.iter().map(|claim| by_token.remove(&claim.token)).collect()
+}

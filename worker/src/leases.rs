@@ -1,0 +1,127 @@
+//! Renews the leases of running calls and looks for their cancels, on a connection that no other work can hold up.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use toolbus_backplane::store::claims::{self, Claim};
+use toolbus_backplane::store::{Store, StoreError};
+use toolbus_sandbox_runner::protocol::Moment;
+use uuid::Uuid;
+
+const TICK: Duration = Duration::from_millis(200);
+/// The tool is stopped this much before the record's lease ends, which leaves time to kill it.
+const MARGIN: Duration = Duration::from_millis(600);
+
+/// What a running call is told.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Standing {
+    /// The tool may run until then.
+    Until(Moment),
+    Cancelled,
+    /// The record has given the call to somebody else.
+    Lost,
+}
+
+#[derive(Default)]
+pub(crate) struct Leases(Mutex<HashMap<Uuid, Entry>>);
+
+struct Entry {
+    claim: Claim,
+    renew_at: Moment,
+    held_since: Instant,
+    standing: watch::Sender<Standing>,
+}
+
+/// The lease is renewed until this is dropped.
+pub(crate) struct Lease<'a> {
+    leases: &'a Leases,
+    token: Uuid,
+    pub standing: watch::Receiver<Standing>,
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        self.leases.0.lock().remove(&self.token);
+    }
+}
+
+fn deadline(claim: &Claim, leased_at: Moment) -> Moment {
+    leased_at + (claim.lease - MARGIN.min(claim.lease / 3))
+}
+
+impl Leases {
+    pub(crate) fn hold(&self, claim: &Claim, leased_at: Moment) -> Lease<'_> {
+        let (sender, standing) = watch::channel(Standing::Until(deadline(claim, leased_at)));
+        let entry = Entry {
+            claim: claim.clone(),
+            renew_at: leased_at + claim.lease / 4,
+            held_since: Instant::now(),
+            standing: sender,
+        };
+        self.0.lock().insert(claim.token, entry);
+        Lease { leases: self, token: claim.token, standing }
+    }
+
+    pub(crate) async fn keep(&self, store: &Store, lease: Duration) -> Infallible {
+        // Short enough that a renewal lost on a dead connection leaves time for another on a new one.
+        let store = store.dedicated((lease / 4).max(Duration::from_secs(1)));
+        loop {
+            tokio::time::sleep(TICK.min(lease / 10)).await;
+            // The next tick tries again, and the sandbox stops any tool whose lease runs out meanwhile.
+            if self.renew(&store).await.is_ok() {
+                let _ = self.find_cancels(&store).await;
+            }
+        }
+    }
+
+    async fn renew(&self, store: &Store) -> Result<(), StoreError> {
+        let sent = Moment::now();
+        let due: Vec<_> =
+            self.0.lock().values().filter(|entry| entry.renew_at <= sent).map(|entry| entry.claim.clone()).collect();
+        if due.is_empty() {
+            return Ok(());
+        }
+        let held = claims::renew(store, &due).await?;
+        let mut entries = self.0.lock();
+        for claim in due {
+            let Some(entry) = entries.get_mut(&claim.token) else { continue };
+            entry.renew_at = sent + claim.lease / 4;
+            entry.tell(if held.contains(&claim.token) {
+                Standing::Until(deadline(&claim, sent))
+            } else {
+                Standing::Lost
+            });
+        }
+        Ok(())
+    }
+
+    async fn find_cancels(&self, store: &Store) -> Result<(), StoreError> {
+        let is_slow = |entry: &&Entry| entry.held_since.elapsed() >= TICK;
+        let ids: Vec<_> = self.0.lock().values().filter(is_slow).map(|entry| entry.claim.id).collect();
+        if !ids.is_empty() {
+            let cancelled = claims::cancelled(store, &ids).await?;
+            let entries = self.0.lock();
+            entries
+                .values()
+                .filter(|entry| cancelled.contains(&entry.claim.id))
+                .for_each(|entry| entry.tell(Standing::Cancelled));
+        }
+        Ok(())
+    }
+}
+
+impl Entry {
+    /// An order to stop is never taken back.
+    fn tell(&self, news: Standing) {
+        self.standing.send_if_modified(|standing| {
+            let may_change = matches!(standing, Standing::Until(_));
+            if may_change {
+                *standing = news;
+            }
+            may_change
+        });
+    }
+}

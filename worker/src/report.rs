@@ -1,0 +1,106 @@
+//! Records how attempts ended, frees their guards, and announces. A result is kept until the record takes or
+//! refuses it, and nothing is announced that the record has not taken.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use toolbus_backplane::announce;
+use toolbus_backplane::bus::Message;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::state::guards::{BreakerChange, Verdict};
+use toolbus_backplane::state::results::{self, Terms};
+use toolbus_backplane::store::Execution;
+use toolbus_backplane::store::steps::Change;
+use toolbus_schemas::machine::{self, Ending, Rules, Step};
+use toolbus_schemas::{Outcome, Status, event};
+
+use crate::Worker;
+use crate::gate::Pass;
+use crate::leases::Lease;
+use crate::pool::Slot;
+
+/// How long an event that the record cannot repeat waits for the broker to come back.
+const EVENT_PATIENCE: Duration = Duration::from_secs(600);
+
+pub(crate) struct Ended<'a> {
+    pub execution: Execution,
+    pub pass: Pass<'a>,
+    pub ending: Ending,
+    pub verdict: Verdict,
+    /// It has a `started` event, and so counts as an attempt.
+    pub was_attempt: bool,
+    /// That event, where the run was too short to send it apart.
+    pub started: Option<Message>,
+    pub lease: Option<Lease<'a>>,
+}
+
+pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ended<'_>>, slot: Slot) {
+    let rules = Rules::from(&tool.manifest);
+    let decide = |ended: &Ended| {
+        let step = machine::after_attempt(rules, ended.execution.progress(), ended.ending.clone(), fastrand::f64());
+        Change { never_started: !ended.was_attempt, ..Change::of(&ended.execution, step) }
+    };
+    let changes: Vec<_> = ended.iter().map(decide).collect();
+    let applied = worker.changes.submit(changes.clone()).await;
+
+    let announcer = &worker.backplane.announcer;
+    let (mut events, mut finished) = (Vec::new(), Vec::new());
+    for ((ended, change), applied) in ended.into_iter().zip(changes).zip(applied) {
+        let Ended { execution, pass, verdict, started, lease, .. } = ended;
+        drop(lease);
+        events.extend(started);
+        if let (Step::Finish(outcome), Some(_)) = (&change.step, &applied) {
+            cache(worker, &pass, outcome).await;
+        }
+        if let Some(change) = pass.release(worker, verdict).await {
+            events.push(breaker_event(worker, &execution, change));
+        }
+        let Some(applied) = applied else {
+            metrics::counter!("toolbus_leases_lost_total").increment(1);
+            tracing::warn!(execution = %execution.id, "the record has moved on; dropping this attempt's outcome");
+            continue;
+        };
+        let execution = applied.onto(execution);
+        if let Step::Finish(outcome) = change.step {
+            announce::count(&outcome);
+            tracing::debug!(execution = %execution.id, status = %outcome.status(), "finished");
+            finished.push((execution, outcome));
+        } else {
+            events.extend(announcer.unfinished(&execution, &change.step));
+        }
+    }
+    drop(slot);
+    if announcer.finished(&events, &finished).await.is_err() {
+        // The upkeep announces the outcomes.
+        send_patiently(worker, events);
+    }
+}
+
+pub(crate) fn send_patiently(worker: &Worker, events: Vec<Message>) {
+    let (publisher, interrupt) = (worker.backplane.publisher.clone(), worker.interrupt.clone());
+    worker.tasks.spawn(async move {
+        let sending = tokio::time::timeout(EVENT_PATIENCE, publisher.publish_patiently(&events));
+        if !matches!(interrupt.run_until_cancelled(sending).await, Some(Ok(_))) {
+            tracing::warn!(events = events.len(), "gave up on events that the broker did not take");
+        }
+    });
+}
+
+async fn cache(worker: &Worker, pass: &Pass<'_>, outcome: &Outcome) {
+    let (Some(slot), Some(policy)) = (pass.guards.slot(), pass.guards.tool.manifest.cache) else { return };
+    let (Some(result), Some(generation)) = (&outcome.result, &pass.generation) else { return };
+    let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
+    let terms = Terms { lifetime, tenant_bytes: worker.config.cache_bytes_per_tenant, generation };
+    // The next call runs the tool again.
+    let _ = results::put(&worker.backplane.state, &worker.backplane.vault, slot, result, terms).await;
+}
+
+fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) -> Message {
+    let (kind, status) = match change {
+        BreakerChange::Opened => (event::BREAKER_OPENED, Status::Error),
+        BreakerChange::Closed => (event::BREAKER_CLOSED, Status::Success),
+    };
+    tracing::warn!(tenant = execution.tenant_id, tool = execution.tool_id, "{kind}");
+    metrics::counter!("toolbus_breaker_changes_total", "change" => kind).increment(1);
+    worker.backplane.announcer.attempt_event(kind, execution, execution.event_data(status))
+}

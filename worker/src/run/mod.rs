@@ -1,0 +1,159 @@
+//! Runs one claimed call with its kind's module, and checks what comes back.
+
+mod files;
+mod process;
+pub(crate) mod sandbox;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio_util::sync::CancellationToken;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::state::guards::Verdict;
+use toolbus_backplane::store::{Execution, StoredCall};
+use toolbus_schemas::json::TreeError;
+use toolbus_schemas::limits::{MIB, RESULT_BYTES};
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::{Builtin, Limits, Process, Run};
+use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::{CallError, Code, Json, Outcome, Status, event};
+
+use self::files::Folder;
+use crate::Worker;
+use crate::job::Call;
+use crate::report::{self, Ended};
+
+/// A tool that is ready to start.
+pub(crate) enum Program<'a> {
+    Builtin(Builtin),
+    Process(&'a Process, Arc<Folder>),
+}
+
+/// What every kind of tool is given.
+struct Input<'a> {
+    execution: &'a Execution,
+    call: &'a StoredCall,
+    limits: Limits,
+    fencing_token: Option<i64>,
+}
+
+/// Does what a tool needs before any call of it is claimed, so that none of it counts against a lease or a timeout.
+pub(crate) async fn prepare<'a>(worker: &Worker, tool: &'a Definition) -> Result<Program<'a>, CallError> {
+    match &tool.manifest.run {
+        Run::Builtin(name) => Ok(Program::Builtin(*name)),
+        Run::Process(process) => {
+            Ok(Program::Process(process, worker.sandbox.folder(&worker.backplane.store, tool).await?))
+        }
+    }
+}
+
+#[tracing::instrument(level = "debug", skip_all, fields(execution = %call.claim.id, attempt = call.claimed.execution.attempts))]
+pub(crate) async fn attempt<'a>(
+    worker: &'a Worker,
+    tool: &Definition,
+    program: &Result<Program<'_>, CallError>,
+    call: Call<'a>,
+) -> Ended<'a> {
+    let Call { claim, claimed, leased_at, mut pass } = call;
+    let (execution, announcer) = (claimed.execution, &worker.backplane.announcer);
+    let stored = StoredCall::unpack(&worker.backplane.vault, execution.id, claimed.call);
+    let waited = execution.started_at.and_then(|at| (at - execution.created_at).to_std().ok()).unwrap_or_default();
+    let about = |metadata| ExecutionMetadata {
+        queued_ms: waited.as_millis() as u64,
+        repaired: stored.as_ref().map(|stored| stored.repaired.clone()).unwrap_or_default(),
+        fallback_from: stored.as_ref().ok().and_then(|stored| stored.fallback_from.clone()),
+        deprecated: claimed.tool_status == ToolStatus::Deprecated,
+        ..metadata
+    };
+    let ready = claimed.tool_status.check(&tool.manifest.tool_id, &tool.version).and_then(|()| {
+        let stored = stored.as_ref().map_err(Clone::clone)?;
+        Ok((program.as_ref().map_err(Clone::clone)?, stored, tool.manifest.limits.narrowed(stored.resource_limits)?))
+    });
+    let ready = match (ready, pass.settled.take()) {
+        _ if execution.cancel_requested => Err(Ending::HandedBack),
+        (Err(error), _) => Err(Ending::NotStarted(error.into())),
+        (Ok(_), Some(settled)) => Err(*settled),
+        (Ok(ready), None) => Ok(ready),
+    };
+    let (program, call, limits) = match ready {
+        Ok(ready) => ready,
+        Err(ending) => {
+            let ending = annotate(ending, about);
+            return Ended {
+                execution,
+                pass,
+                ending,
+                verdict: Verdict::Unused,
+                was_attempt: false,
+                started: None,
+                lease: None,
+            };
+        }
+    };
+
+    let input = Input { execution: &execution, call, limits, fencing_token: claimed.fencing_token };
+    let mut started = Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running)));
+    let (mut lease, began) = (None, Instant::now());
+    let ending = match program {
+        Program::Builtin(Builtin::Echo) => accept(tool, call.parameters.clone()),
+        Program::Process(process, folder) => {
+            report::send_patiently(worker, started.take().into_iter().collect());
+            announcer.note_status(&execution, Status::Running);
+            let standing = lease.insert(worker.leases.hold(&claim, leased_at)).standing.clone();
+            let done = CancellationToken::new();
+            let run = async {
+                let _ends_the_renewals = done.clone().drop_guard();
+                process::run(worker, tool, (process, folder), &input, standing).await
+            };
+            tokio::join!(run, pass.keep(worker, &done)).0
+        }
+    };
+    let took = began.elapsed();
+    metrics::histogram!("toolbus_run_seconds", "kind" => tool.manifest.run.kind()).record(took);
+    metrics::histogram!("toolbus_queue_wait_seconds").record(waited);
+    let ending =
+        annotate(ending, |metadata| ExecutionMetadata { duration_ms: took.as_millis() as u64, ..about(metadata) });
+    let verdict = verdict(&ending, limits.timeout_seconds < tool.manifest.limits.timeout_seconds);
+    Ended { execution, pass, ending, verdict, was_attempt: true, started, lease }
+}
+
+/// A result as the tool gave it, if it is within the limits and matches the tool's schema.
+fn accept(tool: &Definition, result: Json) -> Ending {
+    if result.as_str().len() > RESULT_BYTES {
+        return Ending::Rejected(result_too_large().into());
+    }
+    let checked = match result.tree() {
+        Ok(tree) => tool.compiled.accept_result(&tree),
+        Err(error @ TreeError::TooDeep) => Err(CallError::new(Code::TOO_LARGE, format!("the tool's result {error}"))),
+        Err(error) => Err(CallError::new(Code::TOOL_FAILED, format!("the tool's result {error}"))),
+    };
+    checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))
+}
+
+fn result_too_large() -> CallError {
+    let message = format!("the tool's result is over {} MiB as JSON: ask it for less", RESULT_BYTES / MIB);
+    CallError::new(Code::TOO_LARGE, message).with("side", "result")
+}
+
+fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> ExecutionMetadata) -> Ending {
+    if let Ending::Succeeded(outcome)
+    | Ending::Faulted(outcome)
+    | Ending::Rejected(outcome)
+    | Ending::NotStarted(outcome) = &mut ending
+    {
+        outcome.execution_metadata = change(std::mem::take(&mut outcome.execution_metadata));
+    }
+    ending
+}
+
+/// Nothing that a caller chooses may open the breaker for the others, and that includes a short timeout.
+fn verdict(ending: &Ending, was_hurried: bool) -> Verdict {
+    match ending {
+        Ending::Succeeded(_) => Verdict::Healthy,
+        Ending::Faulted(outcome) if was_hurried && outcome.status() == Status::Timeout => Verdict::Neutral,
+        Ending::Faulted(_) => Verdict::Faulty,
+        Ending::Rejected(_) | Ending::Cancelled | Ending::Interrupted | Ending::Lost => Verdict::Neutral,
+        Ending::NotStarted(_) | Ending::HandedBack => Verdict::Unused,
+    }
+}
