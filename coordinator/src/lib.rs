@@ -1,1 +1,99 @@
-//! Admits, records and dispatches calls, and serves the HTTP API.
+//! Admits calls, records and dispatches them, and sees each to its outcome. It never runs a tool's code.
+//!
+//! Any number of coordinators may run at once: they share nothing but the services.
+
+mod access;
+mod admission;
+mod cancel;
+mod dispatch;
+mod fresh;
+mod http;
+mod intake;
+mod outstanding;
+mod registry;
+mod rhythm;
+mod upkeep;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use access::BusAuth;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use toolbus_backplane::Backplane;
+use toolbus_schemas::Name;
+use toolbus_schemas::request::Secret;
+
+use crate::access::Access;
+use crate::dispatch::Dispatcher;
+use crate::fresh::Epoch;
+use crate::intake::waiters::Waiters;
+use crate::outstanding::Outstanding;
+use crate::registry::Registry;
+use crate::rhythm::Rhythm;
+
+pub const DATABASE_CONNECTIONS: u32 = 10;
+/// After the drain's deadline: for callers that still wait to be told 202.
+const LAST_ANSWERS: Duration = Duration::from_secs(3);
+
+pub struct Config {
+    pub admin_key: Secret,
+    pub bus_auth: BusAuth,
+    pub default_tenant: Name,
+    pub lease: Duration,
+    pub drain: Duration,
+    /// The unfinished calls that one tenant may have.
+    pub max_outstanding: u32,
+    pub retention: Duration,
+}
+
+struct Coordinator {
+    config: Config,
+    backplane: Arc<Backplane>,
+    access: Access,
+    registry: Registry,
+    dispatcher: Dispatcher,
+    outstanding: Outstanding,
+    waiters: Waiters,
+    upkeep: Rhythm,
+    /// Ends the waits of HTTP callers when the drain's deadline passes.
+    hurry: CancellationToken,
+}
+
+/// Serves the bus and `listener` until `stop`, then drains.
+pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListener, stop: CancellationToken) {
+    let epoch = Epoch::default();
+    let coordinator = Arc::new(Coordinator {
+        access: Access::new(&config, Arc::clone(&backplane), epoch.clone()),
+        registry: Registry::new(Arc::clone(&backplane), epoch.clone()),
+        dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
+        outstanding: Outstanding::new(config.max_outstanding),
+        waiters: Waiters::default(),
+        upkeep: Rhythm::default(),
+        hurry: CancellationToken::new(),
+        config,
+        backplane,
+    });
+    let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
+    let serve = async {
+        tokio::join!(http::serve(&coordinator, listener, stop.clone()), intake::bus::serve(&coordinator, &stop));
+        backplane.announcer.flush().await;
+    };
+    let deadline = async {
+        stop.cancelled().await;
+        tokio::time::sleep(coordinator.config.drain).await;
+        coordinator.hurry.cancel();
+        tokio::time::sleep(LAST_ANSWERS).await;
+    };
+    // These go on through the drain, since the calls that are being waited for need them.
+    tokio::select! {
+        () = serve => {}
+        () = deadline => tracing::warn!("the drain's deadline has passed; what is unanswered will be delivered again"),
+        () = coordinator.waiters.listen(backplane) => {}
+        never = store.watch_changes(|| epoch.advance()) => match never {},
+        never = coordinator.dispatcher.keep_releasing() => match never {},
+        never = coordinator.outstanding.keep_counting(store, &coordinator.dispatcher) => match never {},
+        never = upkeep::keep_up(&coordinator) => match never {},
+        never = upkeep::keep_sweeping(&coordinator) => match never {},
+    }
+}

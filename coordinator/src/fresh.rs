@@ -1,0 +1,53 @@
+//! Short-lived copies of rows that can change. A notification from the database ends them all at once, and their
+//! lifetime covers one that is missed.
+
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use moka::sync::Cache;
+
+const ENTRIES: u64 = 50_000;
+
+/// Counts the changes that this process has heard of.
+#[derive(Clone, Default)]
+pub(crate) struct Epoch(Arc<AtomicU64>);
+
+impl Epoch {
+    pub(crate) fn advance(&self) {
+        self.0.fetch_add(1, Ordering::SeqCst);
+    }
+
+    fn now(&self) -> u64 {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
+pub(crate) struct Fresh<K, V> {
+    copies: Cache<K, (u64, V)>,
+    epoch: Epoch,
+}
+
+impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Fresh<K, V> {
+    pub(crate) fn new(epoch: Epoch, lifetime: Duration) -> Self {
+        Self { copies: Cache::builder().max_capacity(ENTRIES).time_to_live(lifetime).build(), epoch }
+    }
+
+    pub(crate) fn get(&self, key: &K) -> Option<V> {
+        self.copies.get(key).filter(|(read_in, _)| *read_in == self.epoch.now()).map(|(_, value)| value)
+    }
+
+    /// The copy carries the epoch from before `read` began, so a change during the read ends it too.
+    pub(crate) async fn load<E>(&self, key: K, read: impl Future<Output = Result<V, E>>) -> Result<V, E> {
+        let read_in = self.epoch.now();
+        let value = read.await?;
+        self.copies.insert(key, (read_in, value.clone()));
+        Ok(value)
+    }
+
+    /// For a change made by this process, which must hold before it answers.
+    pub(crate) fn expire_all(&self) {
+        self.epoch.advance();
+    }
+}

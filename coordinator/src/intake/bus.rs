@@ -1,0 +1,235 @@
+//! The entrance from the bus. A delivery is acknowledged only once it is recorded, answered or in the dead queue.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesOrdered;
+use tokio_util::sync::CancellationToken;
+use toolbus_backplane::Pacer;
+use toolbus_backplane::bus::dead::DeadLetter;
+use toolbus_backplane::bus::{self, BusError, Delivery, Link, Message, ReplyTo};
+use toolbus_backplane::health::Check;
+use toolbus_backplane::vault::Hash;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::request::{Cancel, Malformed};
+use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
+use toolbus_schemas::{CallError, Code, Request, Response};
+
+use super::{Recorded, unrecorded};
+use crate::admission::{self, Admitted, Submission};
+use crate::{Coordinator, cancel};
+
+const PREFETCH: u16 = 512;
+const BATCHES_AT_ONCE: usize = 2;
+const BATCH_DELIVERIES: usize = 256;
+const BATCH_BYTES: usize = 8 << 20;
+/// A suspect that has come back this often, with no other message beside it, is itself the cause.
+const DELIVERIES_BEFORE_DOOM: i64 = 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Requests,
+    Cancels,
+    /// Taken one at a time on a connection of their own, so that a message which breaks its consumer takes no other
+    /// with it.
+    Suspects,
+}
+
+pub(crate) async fn serve(coordinator: &Arc<Coordinator>, stop: &CancellationToken) {
+    let backplane = &coordinator.backplane;
+    let sources = [("requests", Source::Requests), ("cancels", Source::Cancels), ("suspects", Source::Suspects)];
+    let sources = sources.map(|(name, source)| (backplane.health.check(name), source));
+    let prepared = stop.run_until_cancelled(through_outage(coordinator, || coordinator.registry.prepare())).await;
+    if let Some(Err(error)) = prepared {
+        tracing::error!(%error, "the registry could not be prepared");
+    }
+    let consumers = sources.iter().map(|(check, source)| {
+        backplane.keep_consuming(check, stop, |link| consume(coordinator, *source, link, check, stop))
+    });
+    join_all(consumers).await;
+}
+
+async fn consume(
+    coordinator: &Arc<Coordinator>,
+    source: Source,
+    link: Link,
+    check: &Check,
+    stop: &CancellationToken,
+) -> Result<(), BusError> {
+    let topology = coordinator.backplane.topology();
+    let mut inbox = match source {
+        Source::Requests => link.consume(&topology.requests_queue(), PREFETCH).await?,
+        Source::Cancels => link.consume(&topology.cancels_queue(), PREFETCH).await?,
+        Source::Suspects => link.consume(&topology.suspects(), 1).await?,
+    };
+    check.pass();
+    let mut under_way = FuturesOrdered::new();
+    while !(stop.is_cancelled() && under_way.is_empty()) {
+        let first = tokio::select! {
+            biased;
+            Some(done) = under_way.next() => {
+                inbox.ack_through(Result::map_err(done, |_| BusError::Closed)?).await?;
+                continue;
+            }
+            () = stop.cancelled(), if !stop.is_cancelled() => continue,
+            first = inbox.next(), if under_way.len() < BATCHES_AT_ONCE && !stop.is_cancelled() => first?,
+            else => break,
+        };
+        let (mut bytes, mut last_tag) = (first.data.len(), first.delivery_tag);
+        let mut batch = vec![first];
+        while batch.len() < BATCH_DELIVERIES
+            && bytes < BATCH_BYTES
+            && let Some(next) = inbox.ready()?
+        {
+            (bytes, last_tag) = (bytes + next.data.len(), next.delivery_tag);
+            batch.push(next);
+        }
+        // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
+        let coordinator = Arc::clone(coordinator);
+        under_way.push_back(tokio::spawn(async move {
+            handle(&coordinator, source, batch).await;
+            last_tag
+        }));
+    }
+    Ok(())
+}
+
+async fn handle(coordinator: &Coordinator, source: Source, batch: Vec<Delivery>) {
+    let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Vec::new());
+    for delivery in &batch {
+        let mut sender = Sender::of(coordinator, delivery);
+        if delivery.routing_key.as_str() == CANCEL_KEY {
+            sender.cancel(&mut outbox).await;
+        } else if let Some(call) = sender.admit(source, &mut outbox).await {
+            admitted.push(call);
+            senders.push(sender);
+        }
+    }
+    for (sender, recorded) in senders.iter().zip(super::record(coordinator, admitted).await) {
+        if let Recorded::Answer(response) = recorded {
+            outbox.push(sender.answer(&response));
+        }
+    }
+    // A queue that refuses its answer is the sender's own trouble, and must not hold up the others.
+    coordinator.backplane.publisher.publish_patiently(&outbox).await;
+}
+
+/// One delivery, and where its answer goes.
+struct Sender<'a> {
+    coordinator: &'a Coordinator,
+    delivery: &'a Delivery,
+    reply_to: ReplyTo,
+}
+
+impl<'a> Sender<'a> {
+    fn of(coordinator: &'a Coordinator, delivery: &'a Delivery) -> Self {
+        let properties = &delivery.properties;
+        let reply_to = ReplyTo {
+            queue: properties.reply_to().as_ref().map(ToString::to_string).filter(|queue| !queue.is_empty()),
+            correlation_id: properties.correlation_id().as_ref().map(ToString::to_string),
+            sandbox: delivery.routing_key.as_str() == SANDBOX_REQUEST_KEY,
+        };
+        Self { coordinator, delivery, reply_to }
+    }
+
+    async fn admit(&mut self, source: Source, outbox: &mut Vec<Message>) -> Option<Admitted> {
+        let (coordinator, delivery) = (self.coordinator, self.delivery);
+        let read = Request::read(&delivery.data);
+        if let Some(error) = self.disown_system_queue() {
+            let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
+            outbox.extend([self.bury(error.clone()), self.answer(&unrecorded(invocation_id, error))]);
+            return None;
+        }
+        let request = read.map_err(|malformed| self.unreadable(malformed, outbox)).ok()?;
+        let is_doomed = source == Source::Suspects && bus::delivery_count(delivery) >= DELIVERIES_BEFORE_DOOM;
+        let doom = is_doomed
+            .then(|| CallError::new(Code::LOST_TOO_OFTEN, "every coordinator that took this request was lost"));
+        outbox.extend(doom.clone().map(|error| self.bury(error)));
+        let submission = Submission {
+            bytes: delivery.data.len(),
+            bearer: None,
+            reply_to: self.reply_to.clone(),
+            delivery_hash: request.invocation_id.is_none().then(|| self.hash()),
+            is_redelivered: delivery.redelivered || source == Source::Suspects,
+            doom,
+            request,
+        };
+        let error = match through_outage(coordinator, || admission::admit(coordinator, &submission)).await {
+            Ok(admitted) => return Some(admitted),
+            Err(error) => error,
+        };
+        let Request { invocation_id, tool_id, .. } = submission.request;
+        outbox.extend((error.code == Code::MALFORMED).then(|| self.bury(error.clone())));
+        outbox.push(self.answer(&Response { tool_id: Some(tool_id), ..unrecorded(invocation_id, error) }));
+        None
+    }
+
+    /// The call's own response tells of a cancel that worked. One that is refused is answered only at its own
+    /// `reply_to`, where it cannot be taken for that response.
+    async fn cancel(&mut self, outbox: &mut Vec<Message>) {
+        self.disown_system_queue();
+        let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.unreadable(malformed, outbox))
+        else {
+            return;
+        };
+        let cancelled = through_outage(self.coordinator, || cancel::from_bus(self.coordinator, &cancel)).await;
+        if let (Err(error), Some(_)) = (cancelled, &self.reply_to.queue) {
+            outbox.push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
+        }
+    }
+
+    fn disown_system_queue(&mut self) -> Option<CallError> {
+        self.reply_to.queue.take_if(|queue| self.coordinator.backplane.topology().is_system_queue(queue))?;
+        Some(CallError::at(
+            Code::MALFORMED,
+            "reply_to",
+            "names one of the system's own queues: use a queue of your own",
+        ))
+    }
+
+    fn unreadable(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Vec<Message>) {
+        let error = if self.delivery.data.len() > REQUEST_BYTES { admission::request_too_large() } else { error };
+        outbox.push(self.bury(error.clone()));
+        let refusal = unrecorded(invocation_id, error);
+        outbox.extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
+    }
+
+    fn answer(&self, response: &Response) -> Message {
+        self.coordinator.backplane.announcer.response(&self.reply_to, response)
+    }
+
+    fn bury(&self, error: CallError) -> Message {
+        let backplane = &self.coordinator.backplane;
+        let letter = DeadLetter::new(self.delivery.routing_key.as_str(), &self.reply_to, &self.delivery.data, error);
+        tracing::warn!(letter = %letter.id, code = %letter.error.code, bytes = letter.bytes, "keeping a message in the dead queue");
+        metrics::counter!("toolbus_dead_letters_total").increment(1);
+        letter.to_message(backplane.topology(), &backplane.vault)
+    }
+
+    /// Of the body and of the properties that the broker leaves alone when it delivers a message again.
+    fn hash(&self) -> Hash {
+        let properties = &self.delivery.properties;
+        let names = [properties.message_id(), properties.app_id()].map(|name| name.as_ref().map(|name| name.as_str()));
+        let named = to_bytes(&(names, properties.timestamp(), &self.reply_to));
+        self.coordinator.backplane.vault.hash("delivery", &[&named, &self.delivery.data])
+    }
+}
+
+/// Holds the delivery while the record is away. Handing it back would use up its deliveries.
+async fn through_outage<T, F>(coordinator: &Coordinator, mut operation: impl FnMut() -> F) -> Result<T, CallError>
+where
+    F: Future<Output = Result<T, CallError>>,
+{
+    let mut pacer = Pacer::default();
+    loop {
+        match operation().await {
+            Err(error) if error.code == Code::UNAVAILABLE => {
+                pacer.pause().await;
+                coordinator.backplane.store.until_up().await;
+            }
+            done => return done,
+        }
+    }
+}

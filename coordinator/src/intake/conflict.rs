@@ -1,0 +1,122 @@
+//! A request that meets an existing execution: by its id, by its idempotency key, or as a copy of a request without
+//! an id. The existing one is never changed or run again.
+
+use toolbus_backplane::Pacer;
+use toolbus_backplane::store::executions::{self, Found};
+use toolbus_backplane::store::insert::{self, Inserted, NewExecution};
+use toolbus_backplane::store::lanes::Released;
+use toolbus_backplane::store::{Store, StoreError, replies};
+use toolbus_schemas::machine::{State, Wait};
+use toolbus_schemas::{CallError, Code, Outcome, Response};
+use uuid::Uuid;
+
+use crate::Coordinator;
+
+pub(super) enum Settled {
+    New(Box<NewExecution>, Inserted),
+    /// The sender will be answered with this execution's outcome.
+    Joined {
+        id: Uuid,
+        resend: Option<Released>,
+    },
+    Answer(Box<Response>),
+}
+
+pub(super) async fn settle(coordinator: &Coordinator, inserted: Option<Inserted>, mut row: NewExecution) -> Settled {
+    if let Some(inserted) = inserted {
+        return Settled::New(row.into(), inserted);
+    }
+    let mut pacer = Pacer::default();
+    loop {
+        match try_settle(coordinator, &mut row).await {
+            Ok(Some(settled)) => return settled,
+            Err(error) if error.is_about_the_data() => {
+                tracing::error!(execution = %row.execution.id, %error, "the record refused a request");
+                return refuse(&row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
+            }
+            Err(_) => coordinator.backplane.store.until_up().await,
+            // Another request took the place in between. An identical call that has the hash serves as well as this.
+            Ok(None) if !row.is_redelivered => row.delivery_hash = None,
+            Ok(None) => {}
+        }
+        pacer.pause().await;
+    }
+}
+
+async fn try_settle(coordinator: &Coordinator, row: &mut NewExecution) -> Result<Option<Settled>, StoreError> {
+    let store = &coordinator.backplane.store;
+    let mut existing = executions::by_invocation(store, &row.execution.tenant_id, &row.execution.invocation_id).await?;
+    if existing.is_none() && row.delivery_hash.is_some() {
+        existing = insert::twin(store, row).await?;
+    }
+    if let Some(existing) = existing {
+        coordinator.upkeep.nudge();
+        return join(store, row, existing).await.map(Some);
+    }
+    if let Some(hash) = &row.idempotency_hash
+        && let Some(leader) = insert::idempotency_holder(store, hash).await?
+    {
+        if leader.fingerprint != row.fingerprint {
+            return Ok(Some(refuse(row, reused("idempotency_key"))));
+        }
+        follow(row, &leader);
+    }
+    let Some(inserted) = insert::all(store, &[row], coordinator.dispatcher.timeout).await?.pop() else {
+        return Ok(None);
+    };
+    if let Some(leader) = row.leader {
+        // Otherwise the follower looks by itself a little later.
+        let _ = replies::wait_for(store, leader, None).await;
+    }
+    Ok(Some(Settled::New(row.clone().into(), inserted)))
+}
+
+async fn join(store: &Store, row: &NewExecution, existing: Found) -> Result<Settled, StoreError> {
+    if existing.fingerprint != row.fingerprint {
+        return Ok(refuse(row, reused("invocation_id")));
+    }
+    // The same agent under a key that may not make this call may not read its outcome either.
+    let denial = |outcome: Option<Outcome>| outcome?.error.filter(|error| error.code == Code::NOT_ALLOWED);
+    if let (Some(error), None) = (denial(row.outcome.clone()), denial(existing.outcome())) {
+        return Ok(refuse(row, error));
+    }
+    let execution = &existing.execution;
+    if execution.state == State::Finished {
+        return Ok(Settled::Answer(existing.response().into()));
+    }
+    let is_same_delivery =
+        execution.id == row.execution.id || (row.is_redelivered && execution.reply == row.execution.reply);
+    if !is_same_delivery {
+        replies::wait_for(store, execution.id, Some(&row.execution.reply_to())).await?;
+    }
+    // Whoever recorded it may have died before dispatching it.
+    let may_be_stranded = is_same_delivery && execution.state == State::Queued && execution.revision == 0;
+    Ok(Settled::Joined { id: execution.id, resend: super::work_for(row, execution).filter(|_| may_be_stranded) })
+}
+
+/// Makes `row` an execution of its own that runs nothing and ends as `leader` does.
+fn follow(row: &mut NewExecution, leader: &Found) {
+    (row.idempotency_hash, row.call, row.expires_in_seconds) = (None, None, None);
+    (row.execution.lock_key, row.execution.cache_key) = (None, None);
+    row.execution.tool_id.clone_from(&leader.execution.tool_id);
+    row.execution.tool_version.clone_from(&leader.execution.tool_version);
+    row.outcome = leader.outcome();
+    if row.outcome.is_some() {
+        row.execution.state = State::Finished;
+    } else {
+        (row.execution.state, row.execution.wait) = (State::Delayed, Some(Wait::Leader.to_string()));
+        row.leader = Some(leader.execution.id);
+    }
+}
+
+fn reused(field: &str) -> CallError {
+    CallError::at(Code::ID_REUSED, field, "belongs to a call with another tool, parameters or caller: use a new one")
+}
+
+fn refuse(row: &NewExecution, error: CallError) -> Settled {
+    let own = row.execution.response(None);
+    let refusal = super::unrecorded(own.invocation_id, error);
+    Settled::Answer(
+        Response { tenant_id: own.tenant_id, tool_id: own.tool_id, metadata: own.metadata, ..refusal }.into(),
+    )
+}

@@ -1,0 +1,124 @@
+//! Records admitted calls in batches, then dispatches or announces them. An entrance acknowledges only after that.
+
+pub(crate) mod bus;
+mod conflict;
+pub(crate) mod waiters;
+
+use std::collections::{HashMap, HashSet};
+
+use futures::StreamExt;
+use toolbus_backplane::announce;
+use toolbus_backplane::bus::work::Ticket;
+use toolbus_backplane::store::Execution;
+use toolbus_backplane::store::insert::{self, Inserted, NewExecution};
+use toolbus_backplane::store::lanes::{LaneId, Released};
+use toolbus_schemas::machine::State;
+use toolbus_schemas::{CallError, Response};
+use uuid::Uuid;
+
+use self::conflict::Settled;
+use crate::Coordinator;
+use crate::admission::{self, Admitted};
+
+const CONFLICTS_AT_ONCE: usize = 4;
+
+pub(crate) enum Recorded {
+    /// The outcome of this execution will go to the sender's reply address.
+    Pending(Uuid),
+    /// The call ended at admission, and its response has been announced or will be.
+    Announced(Box<Response>),
+    /// The entrance must give this answer itself: a stored outcome, or a refusal that claims no id.
+    Answer(Box<Response>),
+}
+
+/// Waits out any outage of the record, always with the same rows, so that a write whose reply was lost is found again.
+pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) -> Vec<Recorded> {
+    if batch.is_empty() {
+        return Vec::new();
+    }
+    admission::answer_from_cache(coordinator, &mut batch).await;
+    coordinator.outstanding.enforce(&coordinator.backplane.store, &mut batch).await;
+    let rows = place(coordinator, batch);
+    let mut inserted = insert_all(coordinator, &rows).await;
+    let settling: Vec<_> =
+        rows.into_iter().map(|row| conflict::settle(coordinator, inserted.remove(&row.execution.id), row)).collect();
+    let settled: Vec<_> = futures::stream::iter(settling).buffered(CONFLICTS_AT_ONCE).collect().await;
+
+    let (mut queued, mut finished, mut recorded) = (Vec::new(), Vec::new(), Vec::new());
+    for settled in settled {
+        recorded.push(match settled {
+            Settled::Answer(response) => Recorded::Answer(response),
+            Settled::Joined { id, resend } => {
+                queued.extend(resend);
+                Recorded::Pending(id)
+            }
+            Settled::New(row, Inserted { id, state, created_at }) => {
+                queued.extend((state == State::Queued).then(|| work_for(&row, &row.execution)).flatten());
+                if state == State::Delayed || state != row.execution.state {
+                    coordinator.upkeep.nudge();
+                }
+                match row.outcome.filter(|_| state == State::Finished) {
+                    None => Recorded::Pending(id),
+                    Some(outcome) => {
+                        let execution = Execution { created_at, finished_at: Some(created_at), ..row.execution };
+                        let response = execution.response(Some(outcome.clone()));
+                        announce::count(&outcome);
+                        finished.push((execution, outcome));
+                        Recorded::Announced(response.into())
+                    }
+                }
+            }
+        });
+    }
+    coordinator.dispatcher.rhythm.nudge();
+    // What the broker does not take stays due in the record.
+    let _ = tokio::join!(coordinator.dispatcher.send(queued), coordinator.backplane.announcer.finished(&[], &finished));
+    recorded
+}
+
+/// Decides which calls go straight to the broker.
+fn place(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
+    let mut hashes = HashSet::new();
+    let place = |Admitted { mut row, .. }| {
+        if row.outcome.is_none() && coordinator.dispatcher.has_room(&lane(&row)) {
+            row.execution.state = State::Queued;
+        }
+        // Identical first deliveries are separate calls, and one of them is enough for a redelivery to find.
+        row.delivery_hash.take_if(|hash| !row.is_redelivered && !hashes.insert(hash.clone()));
+        row
+    };
+    batch.into_iter().map(place).collect()
+}
+
+/// Rows that conflict are left out. So is the whole batch if one row is bad, and each is then tried alone.
+async fn insert_all(coordinator: &Coordinator, rows: &[NewExecution]) -> HashMap<Uuid, Inserted> {
+    let (store, rows) = (&coordinator.backplane.store, rows.iter().collect::<Vec<_>>());
+    let inserted = store.persist(|| insert::all(store, &rows, coordinator.dispatcher.timeout)).await;
+    inserted.unwrap_or_default().into_iter().map(|row| (row.id, row)).collect()
+}
+
+fn lane(row: &NewExecution) -> LaneId {
+    LaneId { pool: row.pool.clone(), tenant_id: row.execution.tenant_id.clone() }
+}
+
+/// The work message's part for `execution`, which `row` made or is a copy of.
+fn work_for(row: &NewExecution, execution: &Execution) -> Option<Released> {
+    let Execution { id, revision, .. } = *execution;
+    let (lock_key, cache_key) = (execution.lock_key.clone(), execution.cache_key.clone());
+    Some(Released {
+        lane: lane(row),
+        tool_ref: execution.tool_ref.filter(|_| execution.tool_ref == row.execution.tool_ref)?,
+        ticket: Ticket { id, revision, lock_key, cache_key, waits: 0, had_turn: false },
+        bytes: bytes(row) as i32,
+    })
+}
+
+pub(crate) fn bytes(row: &NewExecution) -> usize {
+    [&row.call, &row.execution.metadata].into_iter().flatten().map(Vec::len).sum()
+}
+
+/// A refusal that is not the outcome of the id that it names.
+pub(crate) fn unrecorded(invocation_id: Option<String>, error: CallError) -> Response {
+    metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
+    Response::unrecorded(invocation_id, error)
+}

@@ -1,0 +1,228 @@
+//! Tools and their immutable versions. A tenant's own tool hides a shared one of the same name.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use semver::Version;
+use toolbus_backplane::Backplane;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::store::tools::{self, NewVersion, SHARED, ToolVersion};
+use toolbus_backplane::vault::sha256;
+use toolbus_schemas::api::{Registered, VersionInfo};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::DEFINITION_BYTES;
+use toolbus_schemas::version::{self, ToolStatus};
+use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, nearest};
+use uuid::Uuid;
+
+use crate::access::unavailable;
+use crate::fresh::{Epoch, Fresh};
+
+const ECHO: &str = "
+tool_id: echo
+version: 1.0.0
+description: Returns its parameters unchanged.
+side_effects: pure
+run: {kind: builtin, name: echo}
+";
+const LISTING_LIFETIME: Duration = Duration::from_secs(5);
+const NAMES_COMPARED: u32 = 1000;
+/// Each failed try means that another registration of the same tool has succeeded.
+const REGISTRATION_TRIES: u32 = 50;
+
+pub(crate) struct Registry {
+    backplane: Arc<Backplane>,
+    listings: Fresh<(String, String), Arc<Vec<ToolVersion>>>,
+    names: Fresh<String, Arc<Vec<String>>>,
+}
+
+impl Registry {
+    pub(crate) fn new(backplane: Arc<Backplane>, epoch: Epoch) -> Self {
+        Self {
+            backplane,
+            listings: Fresh::new(epoch.clone(), LISTING_LIFETIME),
+            names: Fresh::new(epoch, LISTING_LIFETIME),
+        }
+    }
+
+    /// Registers the tools that every tenant has, and warms the caches.
+    pub(crate) async fn prepare(&self) -> Result<(), CallError> {
+        match self.register(SHARED, Manifest::read(ECHO.as_bytes())?).await {
+            // Any other refusal means that the operator has removed or replaced it.
+            Err(error) if error.code == Code::UNAVAILABLE => Err(error),
+            _ => self.backplane.catalog.warm().await.map_err(unavailable),
+        }
+    }
+
+    /// The version that `wanted` means for this tenant, whatever its status. A refusal is always checked against the
+    /// record, so a tool can be called as soon as its registration has answered.
+    pub(crate) async fn find(
+        &self,
+        tenant_id: &str,
+        tool_id: &str,
+        wanted: Option<&str>,
+    ) -> Result<ToolVersion, CallError> {
+        let key = (tenant_id.to_owned(), tool_id.to_owned());
+        let copy = self.listings.get(&key).and_then(|versions| choose(tool_id, wanted, &versions).ok());
+        let source = if copy.is_some() { "memory" } else { "postgres" };
+        metrics::counter!("toolbus_version_lookups_total", "source" => source).increment(1);
+        match copy {
+            Some(found) => Ok(found),
+            None => {
+                let read = async { self.versions(tenant_id, tool_id).await.map(Arc::new) };
+                choose(tool_id, wanted, &self.listings.load(key, read).await?)
+            }
+        }
+    }
+
+    pub(crate) async fn definition(&self, version: &ToolVersion) -> Result<Arc<Definition>, CallError> {
+        self.backplane.catalog.get(version.id).await.map_err(unavailable)?
+    }
+
+    /// Every version that the tenant sees under this name.
+    pub(crate) async fn versions(&self, tenant_id: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
+        if !Name::is_valid(tool_id) {
+            return Ok(Vec::new());
+        }
+        Ok(visible(tools::versions(&self.backplane.store, tenant_id, tool_id).await.map_err(unavailable)?))
+    }
+
+    /// For each of the next `limit` tools, the version that a call without `tool_version` gets.
+    pub(crate) async fn page(&self, tenant_id: &str, after: &str, limit: u32) -> Result<Vec<ToolVersion>, CallError> {
+        let rows = tools::page(&self.backplane.store, tenant_id, after, limit).await.map_err(unavailable)?;
+        let tools = rows.chunk_by(|a, b| a.tool_id == b.tool_id);
+        tools.map(|versions| choose(&versions[0].tool_id, None, &visible(versions.to_vec()))).collect()
+    }
+
+    /// The tool that a mistyped name most likely meant, among those that `is_allowed`.
+    pub(crate) async fn suggest(
+        &self,
+        tenant_id: &str,
+        typed: &str,
+        is_allowed: impl Fn(&str) -> bool,
+    ) -> Option<String> {
+        let names = match self.names.get(&tenant_id.to_owned()) {
+            Some(names) => names,
+            None => {
+                let page = self.page(tenant_id, "", NAMES_COMPARED);
+                let read =
+                    async { page.await.map(|page| Arc::new(page.into_iter().map(|tool| tool.tool_id).collect())) };
+                self.names.load(tenant_id.to_owned(), read).await.ok()?
+            }
+        };
+        nearest(typed, names.iter().map(String::as_str).filter(|name| is_allowed(name))).map(str::to_owned)
+    }
+
+    pub(crate) async fn register(&self, owner: &str, mut manifest: Manifest) -> Result<Registered, CallError> {
+        let files = to_bytes(&manifest.run.files_mut().map(std::mem::take).unwrap_or_default());
+        let (files_hash, asked, tool_id) = (sha256(&files), manifest.version.clone(), manifest.tool_id.to_string());
+        for _ in 0..REGISTRATION_TRIES {
+            let own = self.own_versions(owner, &tool_id).await?;
+            let rival = match &asked {
+                Some(asked) => own.iter().find(|each| each.version.cmp_precedence(asked).is_eq()),
+                None => own.iter().max_by_key(|each| &each.version),
+            };
+            if let Some(rival) = rival {
+                let is_same = rival.files_hash == files_hash
+                    && self.definition(rival).await?.manifest.content() == manifest.content();
+                if is_same && rival.status != ToolStatus::Removed {
+                    return Ok(Registered {
+                        tool_id,
+                        version: rival.version.clone(),
+                        status: rival.status,
+                        created: false,
+                    });
+                }
+                if asked.is_some() {
+                    let problem = format!(
+                        "{} of {tool_id} is taken, and a version never changes: raise it or leave it out",
+                        rival.version
+                    );
+                    return Err(CallError::at(Code::VERSION_EXISTS, "version", problem));
+                }
+            }
+            let version = asked
+                .clone()
+                .unwrap_or_else(|| rival.map_or(Version::new(1, 0, 0), |rival| next_patch(&rival.version)));
+            manifest.version = Some(version.clone());
+            let (id, definition) = (Uuid::now_v7(), serde_json::json!(manifest).to_string());
+            if definition.len() > DEFINITION_BYTES {
+                return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
+            }
+            let (files, files_hash) = (&files, &files_hash);
+            let new = NewVersion {
+                id,
+                owner,
+                tool_id: &tool_id,
+                version: &version,
+                definition: &definition,
+                files,
+                files_hash,
+            };
+            if tools::insert(&self.backplane.store, &new).await.map_err(unavailable)? {
+                self.listings.expire_all();
+                self.backplane.catalog.share(id, &definition).await?;
+                tracing::info!(owner, tool = tool_id, %version, "registered");
+                return Ok(Registered { tool_id, version, status: ToolStatus::Active, created: true });
+            }
+        }
+        Err(CallError::unavailable("the registry"))
+    }
+
+    /// Changes one version, or all of them.
+    pub(crate) async fn set_status(
+        &self,
+        owner: &str,
+        tool_id: &str,
+        only: Option<&Version>,
+        status: ToolStatus,
+    ) -> Result<Vec<VersionInfo>, CallError> {
+        let mut own = self.own_versions(owner, tool_id).await?;
+        if own.is_empty() && !self.versions(owner, tool_id).await?.is_empty() {
+            return Err(CallError::new(
+                Code::NOT_ALLOWED,
+                "this tool is shared, so only the operator's key may change it",
+            ));
+        }
+        let newest = choose(tool_id, only.map(Version::to_string).as_deref(), &own)?;
+        if newest.status == ToolStatus::Removed && status != ToolStatus::Removed {
+            newest.status.check(tool_id, &newest.version)?;
+        }
+        own.retain(|each| each.status != ToolStatus::Removed && only.is_none_or(|only| each.version == *only));
+        own.sort_by(|a, b| b.version.cmp(&a.version));
+        let ids: Vec<_> = own.iter().map(|each| each.id).collect();
+        tools::set_status(&self.backplane.store, &ids, status).await.map_err(unavailable)?;
+        self.listings.expire_all();
+        for id in ids {
+            self.backplane.catalog.forget(id).await;
+        }
+        tracing::info!(owner, tool = tool_id, %status, versions = own.len(), "status changed");
+        Ok(own.into_iter().map(|each| VersionInfo { version: each.version, status }).collect())
+    }
+
+    async fn own_versions(&self, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
+        let mut versions = tools::versions(&self.backplane.store, owner, tool_id).await.map_err(unavailable)?;
+        versions.retain(|each| each.is_shared == (owner == SHARED));
+        Ok(versions)
+    }
+}
+
+fn visible(versions: Vec<ToolVersion>) -> Vec<ToolVersion> {
+    let (shared, own): (Vec<_>, Vec<_>) = versions.into_iter().partition(|each| each.is_shared);
+    if shared.is_empty() || own.iter().any(|each| each.status != ToolStatus::Removed) { own } else { shared }
+}
+
+fn choose(tool_id: &str, wanted: Option<&str>, versions: &[ToolVersion]) -> Result<ToolVersion, CallError> {
+    if versions.is_empty() {
+        return Err(CallError::at(
+            Code::TOOL_NOT_FOUND,
+            "tool_id",
+            format!("names no tool: {:?}", excerpt(tool_id, 80)),
+        ));
+    }
+    version::select(tool_id, wanted, versions, |each| (&each.version, each.status)).cloned()
+}
+
+fn next_patch(last: &Version) -> Version {
+    Version::new(last.major, last.minor, last.patch.saturating_add(last.pre.is_empty().into()))
+}

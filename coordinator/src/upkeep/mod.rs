@@ -1,0 +1,141 @@
+//! Acts on rows that are due: lapsed leases, work never claimed, retries, waits, expiry, cancels, and outcomes never
+//! announced. Messages only make these happen sooner, so this loop is what makes every call end.
+
+mod fallback;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use toolbus_backplane::announce;
+use toolbus_backplane::state::guards::{Guards, Verdict};
+use toolbus_backplane::store::due::{self, Taken};
+use toolbus_backplane::store::steps::{self, Change};
+use toolbus_backplane::store::{Execution, StoreError, executions, replies};
+use toolbus_schemas::machine::{self, Due, Rules, Step, Wait};
+use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
+
+use crate::Coordinator;
+
+const SLOWEST: Duration = Duration::from_millis(250);
+/// A call that shares another's outcome is woken by it, and looks by itself this often.
+const LEADER_POLL: Duration = Duration::from_secs(5);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+
+pub(crate) async fn keep_up(coordinator: &Coordinator) -> Infallible {
+    loop {
+        coordinator.backplane.store.until_up().await;
+        let passes = tokio::join!(advance(coordinator), answer_duplicates(coordinator));
+        // A row that a failed pass has taken is due again shortly.
+        let (rows, replies) = (passes.0.unwrap_or(0), passes.1.unwrap_or(0));
+        if rows < due::ROWS_AT_ONCE && replies < replies::ROWS_AT_ONCE {
+            coordinator.upkeep.rest(rows + replies > 0, SLOWEST).await;
+        }
+    }
+}
+
+pub(crate) async fn keep_sweeping(coordinator: &Coordinator) -> Infallible {
+    let store = &coordinator.backplane.store;
+    loop {
+        store.until_up().await;
+        let has_more = due::sweep(store, coordinator.config.retention).await.is_ok_and(|gone| gone > 0);
+        tokio::time::sleep(if has_more { SLOWEST } else { SWEEP_EVERY }).await;
+    }
+}
+
+/// One pass. Returns how many rows it took.
+async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
+    let (backplane, lease) = (&coordinator.backplane, coordinator.config.lease);
+    let taken = due::take(&backplane.store, backplane.store.has_been_up_for(lease), lease).await?;
+    let count = taken.len();
+    let (mut finished, mut changed, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    for row in taken {
+        if let Some(outcome) = row.found.outcome() {
+            metrics::counter!("toolbus_announcements_repeated_total").increment(1);
+            finished.push((row.found.execution, outcome));
+        } else if let Some(step) = decide(coordinator, &row).await? {
+            changes.push(Change::of(&row.found.execution, step));
+            changed.push((row.found.execution, row.claim));
+        }
+    }
+    let applied = steps::apply(&backplane.store, &changes).await;
+    let mut events = Vec::new();
+    for (((execution, claim), change), applied) in changed.into_iter().zip(changes).zip(applied) {
+        let Some(execution) = applied.map(|applied| applied.onto(execution)) else { continue };
+        if let Some(claim) = claim {
+            free_guards(coordinator, &execution, claim).await;
+            events.extend(backplane.announcer.unfinished(&execution, &change.step));
+        }
+        if let Step::Finish(outcome) = change.step {
+            announce::count(&outcome);
+            finished.push((execution, outcome));
+        }
+    }
+    if count > 0 {
+        coordinator.dispatcher.rhythm.nudge();
+    }
+    // What the broker does not take stays due.
+    let _ = backplane.announcer.finished(&events, &finished).await;
+    Ok(count)
+}
+
+/// `None` where the row has already been moved.
+async fn decide(coordinator: &Coordinator, row: &Taken) -> Result<Option<Step>, StoreError> {
+    let execution = &row.found.execution;
+    let wait = execution.waiting_for();
+    match wait.filter(|_| !execution.cancel_requested) {
+        Some(Wait::Leader) => return follow_leader(coordinator, row).await.map(Some),
+        Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.found).await,
+        _ => {}
+    }
+    // A tool whose manifest cannot be read is taken to be unrepeatable.
+    let mut rules = Rules::default();
+    if let (Some(_), Some(tool_ref)) = (row.claim, execution.tool_ref) {
+        rules = coordinator.backplane.catalog.get(tool_ref).await?.map_or(rules, |tool| Rules::from(&tool.manifest));
+    }
+    let due =
+        Due { state: execution.state, wait, is_expired: row.is_expired, is_out_of_patience: row.is_out_of_patience };
+    Ok(Some(machine::when_due(due, rules, execution.progress())))
+}
+
+async fn follow_leader(coordinator: &Coordinator, row: &Taken) -> Result<Step, StoreError> {
+    let leader = row.waits_on.as_deref().and_then(|id| Uuid::from_slice(id).ok()).unwrap_or_default();
+    Ok(match executions::by_id(&coordinator.backplane.store, leader).await?.map(|leader| leader.outcome()) {
+        Some(Some(outcome)) => Step::Finish(outcome),
+        Some(None) => Step::Wait { reason: Wait::Leader, after: LEADER_POLL, on: row.waits_on.clone(), limit: None },
+        None => Step::Finish(
+            CallError::new(Code::OUTCOME_UNKNOWN, "the call with this idempotency key is no longer kept").into(),
+        ),
+    })
+}
+
+/// Frees what a lost worker held, so that the next call need not wait for those leases as well.
+async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uuid) {
+    let backplane = &coordinator.backplane;
+    tracing::warn!(execution = %execution.id, attempt = execution.attempts, "a lease has lapsed");
+    metrics::counter!("toolbus_leases_reaped_total").increment(1);
+    let Ok(Ok(tool)) = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await else { return };
+    let (lock_key, cache_key) = (execution.lock_key.as_deref(), execution.cache_key.as_deref());
+    let guards = Guards { tenant_id: &execution.tenant_id, tool: &tool, lock_key, cache_key };
+    if guards.exist() && guards.release(&backplane.state, claim, Verdict::Neutral).await.is_ok() {
+        guards.wake_waiters(&backplane.store).await;
+    }
+}
+
+/// Sends finished calls' outcomes to their further senders. Returns how many replies it took.
+async fn answer_duplicates(coordinator: &Coordinator) -> Result<usize, StoreError> {
+    let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
+    let due = replies::take_due(store).await?;
+    let (mut done, mut messages) = (Vec::new(), Vec::new());
+    for reply in &due {
+        let response = executions::by_id(store, reply.execution_id).await?.map(|found| found.response());
+        if response.as_ref().is_none_or(|response| response.status.is_final()) {
+            done.push(reply.id);
+            messages.extend(response.map(|response| backplane.announcer.response(&reply.reply_to(), &response)));
+        }
+    }
+    if !done.is_empty() && backplane.publisher.publish(&messages).await.is_ok() {
+        replies::remove(store, &done).await?;
+    }
+    Ok(due.len())
+}
