@@ -1,0 +1,194 @@
+//! The client over a coordinator's HTTP routes.
+
+use std::time::{Duration, Instant};
+
+use reqwest::{Method, RequestBuilder};
+use serde::de::DeserializeOwned;
+use toolbus_schemas::api::{
+    CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page, Readiness, Registered,
+    StatusChanged, ToolSummary,
+};
+use toolbus_schemas::request::Secret;
+use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::{Manifest, api};
+use url::Url;
+
+use crate::{Code, Error, Json, RETRY_AFTER, Request, Response, identify};
+
+/// Short enough for the idle timeout of a load balancer.
+const LONGEST_WAIT: Duration = Duration::from_secs(50);
+const DEADLINE: Duration = Duration::from_secs(120);
+/// How long a coordinator that has not yet taken the call may be unreachable.
+const FIRST_CONTACT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Http {
+    client: reqwest::Client,
+    base: Url,
+    key: Secret,
+}
+
+impl Http {
+    pub fn new(url: &str, key: impl Into<Secret>) -> Result<Self, Error> {
+        Self::with_trusted_roots(url, key, None)
+    }
+
+    /// `pem` holds more roots to trust.
+    pub fn with_trusted_roots(url: &str, key: impl Into<Secret>, pem: Option<&str>) -> Result<Self, Error> {
+        let base = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let base = base.ok_or(Error::BadAddress("coordinator's URL, which should look like http://127.0.0.1:7070,"))?;
+        let mut client = reqwest::Client::builder().timeout(DEADLINE).connect_timeout(Duration::from_secs(10));
+        if matches!(base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            client = client.no_proxy();
+        }
+        let roots =
+            pem.map(|pem| reqwest::Certificate::from_pem_bundle(pem.as_bytes())).transpose().map_err(Error::Http)?;
+        // Plain HTTP needs no roots, and must work on a machine that has none.
+        let roots = roots.unwrap_or_default();
+        client = if base.scheme() == "http" { client.tls_certs_only(roots) } else { client.tls_certs_merge(roots) };
+        Ok(Self { client: client.build().map_err(Error::Http)?, base, key: key.into() })
+    }
+
+    /// Waits up to `patience` for the final response. It rides out a coordinator's restart by sending the same id
+    /// again, which never runs the tool twice.
+    pub async fn invoke(&self, mut request: Request, patience: Duration) -> Result<Response, Error> {
+        let (invocation_id, began, mut was_reached) = (identify(&mut request), Instant::now(), false);
+        loop {
+            let cause = match self.submit(&request, patience.saturating_sub(began.elapsed()).min(LONGEST_WAIT)).await {
+                Ok(response) => match &response.error {
+                    Some(error) if error.code == Code::UNAVAILABLE => error.to_string(),
+                    _ if response.status.is_final() => return Ok(response),
+                    _ => format!("it is {}", response.status),
+                },
+                Err(Error::Http(error)) if error.is_connect() && !was_reached => {
+                    if began.elapsed() >= FIRST_CONTACT.min(patience) {
+                        return Err(Error::Http(error));
+                    }
+                    tokio::time::sleep(RETRY_AFTER).await;
+                    continue;
+                }
+                Err(error @ (Error::Http(_) | Error::Unexpected(502..=504))) => error.to_string(),
+                Err(error) => return Err(error),
+            };
+            if began.elapsed() >= patience {
+                return Err(Error::NoOutcome { invocation_id, cause });
+            }
+            was_reached = true;
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+    }
+
+    /// Sends the request once. The response is not final if the call outlasts `wait`.
+    pub async fn submit(&self, request: &Request, wait: Duration) -> Result<Response, Error> {
+        let post = self.to(Method::POST, &["v1", "executions"]).query(&[("wait", wait.as_secs_f64())]);
+        let (status, body) = fetch(post.timeout(wait + DEADLINE).json(request)).await?;
+        serde_json::from_slice(&body).or_else(|_| match serde_json::from_slice::<ErrorBody>(&body) {
+            Ok(ErrorBody { error }) => Ok(Response::unrecorded(request.invocation_id.clone(), error)),
+            Err(_) => Err(Error::Unexpected(status)),
+        })
+    }
+
+    pub async fn execution(&self, invocation_id: &str) -> Result<api::Execution, Error> {
+        let body: Json = send(self.to(Method::GET, &["v1", "executions", invocation_id])).await?;
+        let parts = body.parse::<Response>().and_then(|response| Ok((response, body.parse::<History>()?)));
+        parts.map(|(response, history)| api::Execution { response, history }).map_err(|_| Error::Unexpected(200))
+    }
+
+    /// `query` takes `tool_id`, `status`, `agent_did`, `limit` and `cursor`.
+    pub async fn executions(&self, query: &[(&str, String)]) -> Result<Page<ExecutionSummary>, Error> {
+        send(self.to(Method::GET, &["v1", "executions"]).query(query)).await
+    }
+
+    /// The response is not final if the call has not stopped within two seconds.
+    pub async fn cancel(&self, invocation_id: &str) -> Result<Response, Error> {
+        send(self.to(Method::POST, &["v1", "executions", invocation_id, "cancel"])).await
+    }
+
+    pub async fn register(&self, manifest: &Manifest) -> Result<Registered, Error> {
+        send(self.to(Method::POST, &["v1", "tools"]).json(manifest)).await
+    }
+
+    pub async fn tools(&self) -> Result<Vec<ToolSummary>, Error> {
+        self.every_page("tools").await
+    }
+
+    /// The manifest's fields, with `status`, `shared` and `versions`.
+    pub async fn tool(&self, tool_id: &str, version: Option<&str>) -> Result<Json, Error> {
+        send(self.to(Method::GET, &["v1", "tools", tool_id]).query(&[("version", version)])).await
+    }
+
+    /// Of one version, or of all.
+    pub async fn set_tool_status(
+        &self,
+        tool_id: &str,
+        version: Option<&str>,
+        status: ToolStatus,
+    ) -> Result<StatusChanged, Error> {
+        let request = match status {
+            ToolStatus::Active => self.to(Method::POST, &["v1", "tools", tool_id, "enable"]),
+            ToolStatus::Deprecated => self.to(Method::POST, &["v1", "tools", tool_id, "deprecate"]),
+            ToolStatus::Disabled => self.to(Method::POST, &["v1", "tools", tool_id, "disable"]),
+            ToolStatus::Removed => self.to(Method::DELETE, &["v1", "tools", tool_id]),
+        };
+        send(request.query(&[("version", version)])).await
+    }
+
+    pub async fn clear_cache(&self, tool_id: &str) -> Result<CacheCleared, Error> {
+        send(self.to(Method::DELETE, &["v1", "tools", tool_id, "cache"])).await
+    }
+
+    pub async fn cache_stats(&self) -> Result<CacheStats, Error> {
+        send(self.to(Method::GET, &["v1", "cache"])).await
+    }
+
+    pub async fn create_key(&self, key: &NewKey) -> Result<KeyInfo, Error> {
+        send(self.to(Method::POST, &["v1", "keys"]).json(key)).await
+    }
+
+    pub async fn keys(&self) -> Result<Vec<KeyInfo>, Error> {
+        self.every_page("keys").await
+    }
+
+    pub async fn revoke_key(&self, id: &str) -> Result<KeyInfo, Error> {
+        send(self.to(Method::DELETE, &["v1", "keys", id])).await
+    }
+
+    pub async fn readiness(&self) -> Result<Readiness, Error> {
+        let (status, body) = fetch(self.to(Method::GET, &["readyz"]).timeout(Duration::from_secs(5))).await?;
+        serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
+    }
+
+    async fn every_page<T: DeserializeOwned>(&self, things: &str) -> Result<Vec<T>, Error> {
+        let (mut items, mut cursor) = (Vec::new(), None);
+        loop {
+            let page: Page<T> = send(self.to(Method::GET, &["v1", things]).query(&[("cursor", &cursor)])).await?;
+            items.extend(page.items);
+            if page.next_cursor.is_none() || page.next_cursor == cursor {
+                return Ok(items);
+            }
+            cursor = page.next_cursor;
+        }
+    }
+
+    /// Each segment is escaped, so an id stays one segment whatever it holds.
+    fn to(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(segments);
+        }
+        self.client.request(method, url).bearer_auth(self.key.reveal())
+    }
+}
+
+async fn fetch(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
+    let response = request.send().await.map_err(Error::Http)?;
+    Ok((response.status().as_u16(), response.bytes().await.map_err(Error::Http)?.into()))
+}
+
+async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
+    let (status, body) = fetch(request).await?;
+    if (200..300).contains(&status) {
+        return serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status));
+    }
+    Err(serde_json::from_slice(&body).map_or(Error::Unexpected(status), |ErrorBody { error }| error.into()))
+}
