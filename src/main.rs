@@ -1,1 +1,33 @@
-fn main() {}
+//! The `toolbus` command: it parses, wires and prints, and holds no rules.
+
+mod cli;
+mod commands;
+mod embedded;
+mod fleet;
+mod local;
+mod output;
+mod settings;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    // Both fork, so they branch off before any thread exists.
+    toolbus_sandbox_runner::run_if_asked();
+    toolbus_devstack::run_if_asked();
+
+    let cli = cli::Cli::parse();
+    settings::warn_of_unknown_variables();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let printer = output::Printer { json: cli.json };
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(commands::run(cli.command, printer));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| printer.failure(&error))
+}

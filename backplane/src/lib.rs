@@ -38,6 +38,16 @@ pub struct Endpoints {
     pub topology: Topology,
 }
 
+impl Endpoints {
+    /// Every URL that cannot be used. Nothing is connected to find out.
+    pub fn problems(&self) -> Vec<BadSetting> {
+        [Broker::new(self).err(), Store::new(self, 1).err(), SharedState::new(self).err()]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+}
+
 /// A setting that cannot be used. The text never quotes it.
 #[derive(Debug, thiserror::Error)]
 #[error("{variable} {problem}")]

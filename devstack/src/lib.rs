@@ -2,7 +2,7 @@
 //!
 //! The process that calls [`Services::start`] is the *owner*. Each program runs under a *launcher*, a small process
 //! that holds a pipe from the owner and kills the program's whole tree when that pipe closes. So nothing outlives the
-//! owner, however it ends. Everything here blocks, and none of it needs or minds an async runtime.
+//! owner, however it ends. Everything but [`Wire`] blocks, and neither needs nor minds an async runtime.
 #![forbid(unsafe_code)]
 
 mod error;
@@ -16,6 +16,7 @@ mod service;
 mod services;
 mod supervised;
 mod wait;
+mod wire;
 
 pub use error::{Error, Result};
 pub use extra_redis::ExtraRedis;
@@ -25,3 +26,4 @@ pub use service::Service;
 pub use services::{Config, Services, Urls};
 pub use supervised::Supervised;
 pub use toolbus_packages::{Cache, Progress};
+pub use wire::Wire;

@@ -14,14 +14,15 @@ use std::time::Duration;
 
 use futures::future::join_all;
 pub use run::sandbox::{Isolation, Sandbox, SandboxConfig};
+use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use toolbus_backplane::Backplane;
 use toolbus_backplane::batch::Batcher;
 use toolbus_backplane::store::claims::{Claim, Claimed};
 use toolbus_backplane::store::steps::{self, Applied, Change};
 use toolbus_backplane::store::workers::{self, Presence};
+use toolbus_backplane::{Backplane, telemetry};
 use toolbus_sandbox_runner::protocol::Moment;
 use toolbus_schemas::Name;
 use uuid::Uuid;
@@ -61,15 +62,24 @@ struct Worker {
 }
 
 /// Works until `stop`, then drains.
-pub async fn run(config: Config, backplane: Arc<Backplane>, stop: CancellationToken) {
+pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<TcpListener>, stop: CancellationToken) {
     let worker = Arc::new(Worker::new(config, backplane));
     tracing::info!(worker = %worker.id, isolation = worker.sandbox.isolation().ok(), "starting");
     let work = async {
         join_all(worker.config.pools.iter().map(|name| pool::serve(&worker, name, &stop))).await;
         worker.drain().await;
     };
+    let report_health = async {
+        if let Some(listener) = listener
+            && let Err(error) = axum::serve(listener, telemetry::routes(worker.backplane.health.clone())).await
+        {
+            tracing::error!(%error, "the HTTP server stopped");
+        }
+        std::future::pending().await
+    };
     tokio::select! {
         () = work => {}
+        never = report_health => never,
         never = worker.leases.keep(&worker.backplane.store, worker.config.lease) => match never {},
         never = worker.stay_present() => match never {},
     }

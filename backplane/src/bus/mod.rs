@@ -32,13 +32,19 @@ const HEARTBEAT_SECONDS: u16 = 5;
 #[derive(Debug, thiserror::Error)]
 pub enum BusError {
     #[error("RabbitMQ: {0}")]
-    Broker(#[from] lapin::Error),
+    Broker(lapin::Error),
     #[error("RabbitMQ did not answer in time")]
     TimedOut,
     #[error("RabbitMQ has blocked publishing: it is short of memory or disk")]
     Blocked,
     #[error("RabbitMQ closed the connection or cancelled the consumer")]
     Closed,
+}
+
+impl From<lapin::Error> for BusError {
+    fn from(error: lapin::Error) -> Self {
+        Self::Broker(error)
+    }
 }
 
 async fn in_time<T>(operation: impl Future<Output = lapin::Result<T>>) -> Result<T, BusError> {

@@ -1,0 +1,116 @@
+//! A loopback link to a service that can be cut, stalled, slowed or led elsewhere, to show how its users cope.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+
+/// It lives in the runtime that opened it, and closes with all its connections when dropped.
+pub struct Wire {
+    port: u16,
+    service_port: u16,
+    state: watch::Sender<State>,
+    task: AbortHandle,
+}
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    target: u16,
+    cuts: u32,
+    is_cut: bool,
+    is_stalled: bool,
+    delay: Duration,
+}
+
+impl Wire {
+    pub async fn to(service_port: u16) -> io::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let (state, watched) = watch::channel(State { target: service_port, ..State::default() });
+        Ok(Self {
+            port: listener.local_addr()?.port(),
+            service_port,
+            state,
+            task: tokio::spawn(accept(listener, watched)).abort_handle(),
+        })
+    }
+
+    /// The service's URL, leading through this wire.
+    pub fn url(&self, service_url: &str) -> String {
+        service_url.replace(&format!("127.0.0.1:{}", self.service_port), &format!("127.0.0.1:{}", self.port))
+    }
+
+    /// Closes every connection, and each new one, until [`Wire::mend`].
+    pub fn cut(&self) {
+        self.state.send_modify(|state| (state.cuts, state.is_cut) = (state.cuts + 1, true));
+    }
+
+    /// Keeps every connection open and passes nothing on, until [`Wire::mend`].
+    pub fn stall(&self) {
+        self.state.send_modify(|state| state.is_stalled = true);
+    }
+
+    /// Holds everything back for `delay`, each way.
+    pub fn slow(&self, delay: Duration) {
+        self.state.send_modify(|state| state.delay = delay);
+    }
+
+    pub fn mend(&self) {
+        self.state.send_modify(|state| (state.is_cut, state.is_stalled, state.delay) = (false, false, Duration::ZERO));
+    }
+
+    /// Leads new connections to another port, and leaves the old ones where they are.
+    pub fn repoint(&self, port: u16) {
+        self.state.send_modify(|state| state.target = port);
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn accept(listener: TcpListener, state: watch::Receiver<State>) {
+    let mut connections = JoinSet::new();
+    while let Ok((client, _)) = listener.accept().await {
+        while connections.try_join_next().is_some() {}
+        connections.spawn(carry(client, state.clone()));
+    }
+}
+
+async fn carry(mut client: TcpStream, mut state: watch::Receiver<State>) -> io::Result<()> {
+    let State { target, cuts, is_cut, .. } = *state.borrow();
+    if is_cut {
+        return Ok(());
+    }
+    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    let (up, down) = (pump(from_client, to_server, state.clone()), pump(from_server, to_client, state.clone()));
+    tokio::select! {
+        ended = up => ended,
+        ended = down => ended,
+        _ = state.wait_for(|state| state.cuts != cuts) => Ok(()),
+    }
+}
+
+async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, mut state: watch::Receiver<State>) -> io::Result<()> {
+    let mut buffer = vec![0; 64 * 1024];
+    loop {
+        let count = from.read(&mut buffer).await;
+        let delay = state.wait_for(|state| !state.is_stalled).await.map_err(io::Error::other)?.delay;
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        match count? {
+            0 => return Ok(()),
+            count => to.write_all(&buffer[..count]).await?,
+        }
+    }
+}

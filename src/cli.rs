@@ -1,0 +1,45 @@
+//! The commands. Each keeps its arguments beside its code.
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{bench, cache, chaos, dead, dev, doctor, executions, invoke, key, serve, tool};
+
+/// The tool-execution layer for AI agents
+#[derive(Parser)]
+#[command(name = "toolbus", version)]
+pub struct Cli {
+    /// Print JSON and not text
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Install and start private services, a coordinator and workers
+    Dev(dev::Args),
+    /// Admit and dispatch calls from the bus and HTTP
+    Coordinator(serve::CoordinatorArgs),
+    /// Run tools
+    Worker(serve::WorkerArgs),
+    /// Call a tool and print its result
+    Invoke(invoke::Args),
+    /// Make, register, list and retire tools
+    Tool(tool::Args),
+    /// Make, list and revoke keys
+    Key(key::Args),
+    /// List, show and cancel calls
+    #[command(alias = "execution")]
+    Executions(executions::Args),
+    /// Show or clear the result cache
+    Cache(cache::Args),
+    /// List, inspect and replay messages that could not be handled
+    Dead(dead::Args),
+    /// Check the services and the sandbox, and name each remedy
+    Doctor(doctor::Args),
+    /// Measure a running system beside a bare relay on the same broker
+    Bench(bench::Args),
+    /// Break a private stack under load, and count broken promises
+    Chaos(chaos::Args),
+}

@@ -1,0 +1,35 @@
+//! `toolbus cache`.
+
+use std::process::ExitCode;
+
+use toolbus_schemas::api::CacheStats;
+
+use crate::output::{Printer, say};
+use crate::settings::ClientArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show the size and the hit rate of the tenant's cache
+    Stats,
+    /// Forget a tool's cached results
+    Clear { tool: String },
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = args.client.http()?;
+    match args.action {
+        Action::Stats => printer.show(&http.cache_stats().await?, |&CacheStats { entries, bytes, hits, misses, evictions }| {
+            let rate = 100.0 * hits as f64 / (hits + misses).max(1) as f64;
+            say!("{entries} results in {bytes} bytes\n{hits} hits and {misses} misses ({rate:.0}% hit)\n{evictions} evicted for room");
+        }),
+        Action::Clear { tool } => printer.show(&http.clear_cache(&tool).await?, |cleared| say!("removed {} results", cleared.removed)),
+    }
+}

@@ -1,0 +1,64 @@
+//! The seeded calls of the faults drill. Each is sent until the broker confirms it and never after, so a call that
+//! the system loses stays lost.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use toolbus_client::{Bus, Request};
+
+use super::stack::Stack;
+
+/// Appends its parameters to the log, which is its side effect, and returns them. One call in a hundred is slow, so
+/// that some are always running when a fault strikes.
+const SCRIPT: &str = r#"read -r call; echo "$call" >> "$EFFECTS"; case $call in *00}) sleep 0.5;; esac; echo "$call""#;
+const TENANTS: [&str; 3] = ["red", "green", "blue"];
+const LOCKS: u32 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Kind {
+    /// Built in, so its calls travel in batches. It has no effect to log.
+    Echo,
+    Repeatable,
+    Unrepeatable,
+    /// Unrepeatable, and under one of a few locks.
+    Locked,
+}
+
+pub(super) struct Load {
+    pub kinds: Vec<Kind>,
+    callers: Vec<Bus>,
+}
+
+impl Load {
+    pub(super) async fn prepare(stack: &Stack, calls: u32, random: &mut fastrand::Rng) -> anyhow::Result<Arc<Self>> {
+        let command = ["sh", "-c", SCRIPT];
+        stack.add_tool("repeatable", &command, json!({"idempotent": true})).await?;
+        stack.add_tool("unrepeatable", &command, json!({})).await?;
+        stack.add_tool("locked", &command, json!({"lock": "account-${parameters.account}"})).await?;
+        let mut callers = Vec::new();
+        for tenant_id in TENANTS {
+            callers.push(stack.bus(&stack.tenant(tenant_id).await?)?);
+        }
+        let draw = |_| match random.u8(..100) {
+            0..50 => Kind::Echo,
+            50..72 => Kind::Repeatable,
+            72..97 => Kind::Unrepeatable,
+            _ => Kind::Locked,
+        };
+        Ok(Arc::new(Self { kinds: (0..calls).map(draw).collect(), callers }))
+    }
+
+    /// The call's number is also its id.
+    pub(super) async fn send(&self, number: usize) {
+        let tool_id = format!("{:?}", self.kinds[number]).to_lowercase();
+        let request = Request::new(tool_id, parameters(number)).with_id(number.to_string());
+        while self.callers[number % TENANTS.len()].submit(request.clone()).await.is_err() {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+}
+
+pub(super) fn parameters(number: usize) -> serde_json::Value {
+    json!({"account": number as u32 % LOCKS, "n": number})
+}

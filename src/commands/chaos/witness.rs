@@ -1,0 +1,124 @@
+//! Keeps every response and final event, through a durable queue of its own, as a careful caller would.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use lapin::options::{BasicAckOptions, QueueDeclareOptions};
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{Channel, Connection};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use toolbus_schemas::topology::{RESPONSE_KEY, Topology};
+use toolbus_schemas::{Code, Event, Response, Status, event};
+
+const QUEUE: &str = "chaos.witness";
+
+/// What was seen of one call.
+#[derive(Clone, Default)]
+pub(super) struct Seen {
+    pub sent_at: Option<Instant>,
+    pub answered_at: Option<Instant>,
+    /// Each different ending that a response or a final event told of: a status, and a code or nothing.
+    pub endings: BTreeSet<(&'static str, Option<String>)>,
+    pub results: BTreeSet<String>,
+    pub final_event_ids: BTreeSet<String>,
+}
+
+impl Seen {
+    pub(super) fn is_complete(&self) -> bool {
+        self.answered_at.is_some() && !self.final_event_ids.is_empty()
+    }
+
+    pub(super) fn ended_as(&self, status: Status, code: Option<Code>) -> bool {
+        self.endings.contains(&(status.as_str(), code.map(String::from)))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub calls: Vec<Seen>,
+    pub answered: usize,
+}
+
+pub(super) struct Witness {
+    pub ledger: Arc<Mutex<Ledger>>,
+    _reader: JoinSet<()>,
+}
+
+impl Witness {
+    pub(super) async fn start(amqp_url: &str, calls: usize) -> anyhow::Result<Self> {
+        let (channel, topology) = (open(amqp_url).await?, Topology::default());
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+        channel
+            .queue_declare(QUEUE.into(), QueueDeclareOptions { durable: true, ..Default::default() }, arguments)
+            .await?;
+        let (responses, events) = (&topology.responses_exchange, &topology.events_exchange);
+        for (exchange, key) in [(responses, RESPONSE_KEY), (events, event::COMPLETED), (events, event::FAILED)] {
+            channel
+                .queue_bind(
+                    QUEUE.into(),
+                    exchange.as_str().into(),
+                    key.into(),
+                    Default::default(),
+                    FieldTable::default(),
+                )
+                .await?;
+        }
+        let ledger = Arc::new(Mutex::new(Ledger { calls: vec![Seen::default(); calls], answered: 0 }));
+        let (mut reader, url, kept) = (JoinSet::new(), amqp_url.to_owned(), Arc::clone(&ledger));
+        reader.spawn(async move {
+            // It fails whenever the broker is killed.
+            while read(&url, &kept).await.is_err() {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        });
+        Ok(Self { ledger, _reader: reader })
+    }
+}
+
+pub(super) async fn open(amqp_url: &str) -> anyhow::Result<Channel> {
+    let connect = async { Connection::connect(amqp_url, Default::default()).await?.create_channel().await };
+    Ok(tokio::time::timeout(Duration::from_secs(10), connect).await??)
+}
+
+async fn read(amqp_url: &str, ledger: &Mutex<Ledger>) -> anyhow::Result<()> {
+    let channel = open(amqp_url).await?;
+    channel.basic_qos(1000, Default::default()).await?;
+    let mut batches = channel
+        .basic_consume(QUEUE.into(), "".into(), Default::default(), FieldTable::default())
+        .await?
+        .ready_chunks(500);
+    while let Some(batch) = batches.next().await {
+        let mut last_tag = 0;
+        for delivery in batch {
+            let delivery = delivery?;
+            // What cannot be read counts as never having come.
+            ledger.lock().enter(delivery.routing_key.as_str(), &delivery.data);
+            last_tag = delivery.delivery_tag;
+        }
+        channel.basic_ack(last_tag, BasicAckOptions { multiple: true }).await?;
+    }
+    anyhow::bail!("the consumer ended")
+}
+
+impl Ledger {
+    fn enter(&mut self, key: &str, body: &[u8]) -> Option<()> {
+        if key == RESPONSE_KEY {
+            let response: Response = serde_json::from_slice(body).ok()?;
+            let seen = self.calls.get_mut(response.invocation_id?.parse::<usize>().ok()?)?;
+            self.answered += usize::from(seen.answered_at.is_none());
+            seen.answered_at.get_or_insert_with(Instant::now);
+            seen.endings.insert((response.status.as_str(), response.error.map(|error| error.code.into())));
+            seen.results.extend(response.result.map(|result| result.as_str().to_owned()));
+        } else {
+            let Event { id, data, .. } = serde_json::from_slice(body).ok()?;
+            let seen = self.calls.get_mut(data.invocation_id.parse::<usize>().ok()?)?;
+            seen.endings.insert((data.status.as_str(), data.error.map(|error| error.code.into())));
+            seen.final_event_ids.insert(id);
+        }
+        Some(())
+    }
+}

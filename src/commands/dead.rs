@@ -1,0 +1,162 @@
+//! `toolbus dead`. It reads the broker directly, and needs the master key to open what it finds.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use toolbus_backplane::bus::dead::{DeadLetter, DeadReader};
+use toolbus_backplane::bus::{Broker, Link, Publisher};
+use toolbus_backplane::health::Health;
+use toolbus_backplane::vault::Vault;
+use toolbus_schemas::excerpt;
+use uuid::Uuid;
+
+use crate::output::{Printer, note, say, table, time};
+use crate::settings::{ClientArgs, ServiceArgs};
+
+const KEY_PREFIX: &str = "tbk_";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// The key that the messages were sealed with [default: that of the local `dev`]
+    #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true, global = true)]
+    master_key: Option<String>,
+    #[command(flatten)]
+    services: ServiceArgs,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the messages, oldest first
+    List {
+        #[arg(long, default_value_t = 100)]
+        limit: usize,
+    },
+    /// Print one message, with its keys hidden
+    Show {
+        id: Uuid,
+        /// Print the keys too, for a copy to mend and replay
+        #[arg(long)]
+        reveal: bool,
+    },
+    /// Publish messages again, with their reply addresses, and remove them
+    Replay {
+        #[command(flatten)]
+        which: Which,
+        /// Publish this file's content in place of the message's own
+        #[arg(long, conflicts_with = "all")]
+        body: Option<PathBuf>,
+    },
+    /// Remove messages
+    Drop(Which),
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct Which {
+    id: Option<Uuid>,
+    #[arg(long)]
+    all: bool,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let local = args.client.local();
+    let vault = args.master_key.as_ref().or(local.get("TOOLBUS_MASTER_KEY")).and_then(|key| Vault::new(key));
+    let vault = vault.context("TOOLBUS_MASTER_KEY must be set to the coordinators' master key")?;
+    let broker = Broker::new(&args.services.endpoints(&args.client.trust, &local)?)?;
+    let link = Link::open(&broker, "dead queue").await?;
+    let reader = DeadReader::new(&link, broker.topology(), vault).await?;
+    let outcome = match args.action {
+        Action::List { limit } => list(reader, limit, printer).await,
+        Action::Show { id, reveal } => show(reader, id, reveal, printer).await,
+        Action::Drop(which) => remove(reader, &which, async |_| Ok(()), "dropped", printer).await,
+        Action::Replay { which, body } => {
+            let body = body
+                .map(|path| std::fs::read(&path).with_context(|| format!("cannot read {}", path.display())))
+                .transpose()?;
+            let publisher = Publisher::default();
+            let _connection =
+                tokio::spawn(publisher.clone().maintain(broker.clone(), Health::default().check("publishing")));
+            tokio::time::timeout(std::time::Duration::from_secs(15), publisher.until_connected()).await?;
+            let replay = async |letter: DeadLetter| {
+                let letter = DeadLetter { body: body.clone().unwrap_or(letter.body), ..letter };
+                let is_taken = publisher.deliver(&[], &[letter.to_replay(broker.topology())]).await?;
+                ensure!(is_taken, "the broker did not take {}, which stays in the dead queue", letter.id);
+                Ok(())
+            };
+            remove(reader, &which, replay, "replayed", printer).await
+        }
+    };
+    link.close().await;
+    outcome
+}
+
+async fn list(mut reader: DeadReader, limit: usize, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (mut letters, mut foreign) = (Vec::new(), 0);
+    while letters.len() < limit
+        && let Some(entry) = reader.next().await?
+    {
+        match entry.letter {
+            Some(letter) => letters.push(DeadLetter { body: Vec::new(), ..letter }),
+            None => foreign += 1,
+        }
+    }
+    if foreign > 0 {
+        note!("warning: this master key does not open {foreign} of the messages");
+    }
+    printer.show(&json!({"items": letters}), |_| {
+        let row = |letter: &DeadLetter| {
+            let reason = excerpt(&letter.error.to_string(), 100).into_owned();
+            [letter.id.to_string(), time(letter.died_at), letter.bytes.to_string(), reason]
+        };
+        table(["ID", "TIME", "BYTES", "REASON"], letters.iter().map(row));
+    })
+}
+
+async fn show(mut reader: DeadReader, id: Uuid, reveal: bool, printer: Printer) -> anyhow::Result<ExitCode> {
+    while let Some(entry) = reader.next().await? {
+        let Some(letter) = entry.letter.filter(|letter| letter.id == id) else { continue };
+        let body = String::from_utf8_lossy(&letter.body);
+        let body = if reveal { body.into_owned() } else { hide_keys(&body) };
+        let mut shown = json!(letter);
+        shown["body"] = json!(body);
+        return printer.show(&shown, |_| {
+            note!("{} on {}\n{}", time(letter.died_at), letter.routing_key, letter.error);
+            say!("{body}");
+        });
+    }
+    anyhow::bail!("the dead queue holds no message {id}")
+}
+
+async fn remove(
+    mut reader: DeadReader,
+    which: &Which,
+    before: impl AsyncFn(DeadLetter) -> anyhow::Result<()>,
+    verb: &str,
+    printer: Printer,
+) -> anyhow::Result<ExitCode> {
+    let mut count = 0;
+    while (which.all || count == 0)
+        && let Some(mut entry) = reader.next().await?
+    {
+        if let Some(letter) = entry.letter.take().filter(|letter| which.all || which.id == Some(letter.id)) {
+            before(letter).await?;
+            entry.remove().await?;
+            count += 1;
+        }
+    }
+    ensure!(which.all || count > 0, "the dead queue holds no message {}", which.id.unwrap_or_default());
+    printer.show(&json!({verb: count}), |_| say!("{verb} {count}"))
+}
+
+/// The body may not be JSON, so keys are found by how they begin.
+fn hide_keys(body: &str) -> String {
+    let mut parts = body.split(KEY_PREFIX);
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, part| text + "<key>" + part.trim_start_matches(|letter: char| letter.is_ascii_hexdigit()))
+}

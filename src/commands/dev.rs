@@ -1,0 +1,211 @@
+//! `toolbus dev`: the whole product on one machine, with nothing installed by hand.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use rustix::process::Signal;
+use toolbus_backplane::vault;
+use toolbus_client::Http;
+use toolbus_devstack::{Cache, Progress, Services};
+use toolbus_worker::Sandbox;
+
+use super::{serve, tool_files};
+use crate::embedded::EXAMPLES;
+use crate::fleet::{self, Member};
+use crate::local::{self, Variables};
+use crate::output::{note, say};
+use crate::settings::{DEFAULT_LISTEN, SandboxArgs, ServiceArgs};
+
+const TENANT: &str = "dev";
+const DRAIN_SECONDS: &str = "3";
+const STOP_GRACE: Duration = Duration::from_secs(15);
+/// Where a sandbox looks for programs.
+const SYSTEM_PYTHONS: [&str; 3] = ["/usr/local/bin/python3", "/usr/bin/python3", "/bin/python3"];
+
+#[derive(clap::Args)]
+#[command(after_help = "Every other TOOLBUS_* variable is passed on to the coordinator and the workers.")]
+pub struct Args {
+    /// Where the data is kept [default: ~/.local/share/toolbus/dev]
+    #[arg(long, env = "TOOLBUS_DIR")]
+    dir: Option<PathBuf>,
+    /// The HTTP address [default: 127.0.0.1:7070, or a free port if that is taken]
+    #[arg(long, env = "TOOLBUS_LISTEN")]
+    listen: Option<String>,
+    #[arg(long, env = "TOOLBUS_WORKERS", default_value_t = 2)]
+    workers: u8,
+    #[command(flatten)]
+    services: ServiceArgs,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let dir = std::path::absolute(args.dir.clone().unwrap_or_else(local::default_dir))?;
+    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+    made.with_context(|| format!("cannot make {}", dir.display()))?;
+    let mut kept = local::read(&dir.join("keys"))?;
+    let (services, mut env) = services(&args.services, &dir, &mut kept).await?;
+    let listen = address(args.listen.as_deref())?;
+    for (name, generate) in
+        [("TOOLBUS_ADMIN_KEY", vault::new_key as fn() -> String), ("TOOLBUS_MASTER_KEY", vault::new_master_key)]
+    {
+        let key = std::env::var(name).unwrap_or_else(|_| kept.entry(name.to_owned()).or_insert_with(generate).clone());
+        env.insert(name.to_owned(), key);
+    }
+    local::write(&dir.join("keys"), &kept)?;
+
+    let inherited = inherited(&args, &env).await?;
+    let mut members = vec![Member::start("coordinator", "coordinator".to_owned(), listen, &inherited, &dir)?];
+    members[0].until_ready().await?;
+    for number in 1..=args.workers {
+        members.push(Member::start("worker", format!("worker-{number}"), None, &inherited, &dir)?);
+    }
+    let url = members[0].url.clone();
+    let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], kept.get("TOOLBUS_KEY")).await?;
+    kept.insert("TOOLBUS_KEY".to_owned(), key.clone());
+    local::write(&dir.join("keys"), &kept)?;
+    register_examples(&Http::new(&url, &key)?).await?;
+    if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config()).isolation() {
+        note!("warning: sandboxed tools will be refused with {error}");
+    }
+    for worker in &members[1..] {
+        worker.until_ready().await?;
+    }
+    env.extend([("TOOLBUS_URL".to_owned(), url.clone()), ("TOOLBUS_KEY".to_owned(), key)]);
+    local::write(&dir.join("env"), &env)?;
+
+    let stop = serve::on_signal()?;
+    greet(&url, &dir, args.dir.is_some())?;
+    stop.run_until_cancelled(keep_running(&mut members)).await;
+    note!("stopping");
+    tokio::task::spawn_blocking(move || {
+        members.iter().for_each(|member| drop(member.process.signal(Signal::TERM)));
+        members.iter().for_each(|member| _ = member.process.wait(STOP_GRACE));
+        drop((members, services));
+    })
+    .await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The user's services where all three are named, and otherwise private ones.
+async fn services(
+    args: &ServiceArgs,
+    dir: &Path,
+    kept: &mut Variables,
+) -> anyhow::Result<(Option<Services>, Variables)> {
+    let named = [("AMQP_URL", &args.amqp_url), ("POSTGRES_URL", &args.postgres_url), ("REDIS_URL", &args.redis_url)];
+    let mut env = set_only(named);
+    // A shell that has read this folder's `env` names the private services, which are not running yet.
+    let are_own = args.amqp_url.is_some() && args.amqp_url.as_ref() == kept.get("PRIVATE_AMQP_URL");
+    let mut private = None;
+    if env.len() < named.len() || are_own {
+        if !env.is_empty() && !are_own {
+            note!("warning: using private services, since only some of AMQP_URL, POSTGRES_URL and REDIS_URL are set");
+        }
+        note!("starting RabbitMQ, PostgreSQL and Redis in {}", dir.display());
+        env = fleet::url_variables(private.insert(fleet::start_services(dir, false, true).await?).urls());
+        kept.insert("PRIVATE_AMQP_URL".to_owned(), env["AMQP_URL"].clone());
+    }
+    env.extend(set_only([
+        ("TOOLBUS_NAMESPACE", &args.namespace),
+        ("TOOLBUS_REQUESTS_EXCHANGE", &args.requests_exchange),
+        ("TOOLBUS_RESPONSES_EXCHANGE", &args.responses_exchange),
+        ("TOOLBUS_EVENTS_EXCHANGE", &args.events_exchange),
+    ]));
+    Ok((private, env))
+}
+
+fn set_only<const N: usize>(variables: [(&str, &Option<String>); N]) -> Variables {
+    variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value.clone()?))).collect()
+}
+
+/// `None` asks for any free port.
+fn address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
+    match (std::net::TcpListener::bind(asked.unwrap_or(DEFAULT_LISTEN)), asked) {
+        (Ok(listener), _) => Ok(Some(listener.local_addr()?.to_string())),
+        (Err(error), Some(asked)) => Err(error).with_context(|| format!("cannot listen on {asked}")),
+        (Err(_), None) => Ok(None),
+    }
+}
+
+/// The environment of the coordinator and the workers.
+async fn inherited(args: &Args, env: &Variables) -> anyhow::Result<Variables> {
+    let defaults = [("TOOLBUS_DEFAULT_TENANT", TENANT), ("TOOLBUS_DRAIN_SECONDS", DRAIN_SECONDS)];
+    let mut variables: Variables =
+        defaults.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let own =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    variables.extend(own.filter(|(name, _)| name.starts_with("TOOLBUS_")));
+    variables.extend(env.clone());
+
+    let mut sandbox = args.sandbox.config();
+    let has_python = |dir: &PathBuf| dir.join("bin/python3").exists();
+    if !SYSTEM_PYTHONS.iter().any(|path| Path::new(path).exists()) && !sandbox.runtime_dirs.iter().any(has_python) {
+        note!("installing Python for the examples, since this machine has none");
+        sandbox.runtime_dirs.push(Cache::per_user().ensure(&["python=3.12"], Progress::Bar).await?);
+    }
+    let list = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(",");
+    variables.insert("TOOLBUS_ALLOW_PATHS".to_owned(), list(&sandbox.allow_paths));
+    variables.insert("TOOLBUS_RUNTIME_DIRS".to_owned(), list(&sandbox.runtime_dirs));
+    variables.insert("TOOLBUS_MIN_ISOLATION".to_owned(), format!("{:?}", sandbox.min_isolation).to_lowercase());
+    Ok(variables)
+}
+
+/// The key of the last start, unless it has been revoked or belongs to another database.
+async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow::Result<String> {
+    match kept {
+        Some(key) if Http::new(url, key)?.tool("echo", None).await.is_ok() => Ok(key.clone()),
+        _ => fleet::new_admin_key(&Http::new(url, admin_key)?, TENANT).await,
+    }
+}
+
+/// A tool that the user has registered or removed under an example's name is left alone.
+async fn register_examples(http: &Http) -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    EXAMPLES.extract(folder.path())?;
+    for source in tool_files::find(folder.path())? {
+        let manifest = tool_files::load(&source)?;
+        let version = manifest.version.as_ref().map(ToString::to_string);
+        if http.tool(&manifest.tool_id, version.as_deref()).await.is_err() {
+            http.register(&manifest).await?;
+        }
+    }
+    Ok(())
+}
+
+fn greet(url: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
+    let shell = |path: &Path| local::quote(&path.to_string_lossy());
+    let executable = std::env::current_exe()?;
+    let on_path = std::env::var_os("PATH")
+        .is_some_and(|path| std::env::split_paths(&path).any(|dir| Some(&*dir) == executable.parent()));
+    let mut setup = String::new();
+    if !on_path {
+        setup.push_str(&format!("  alias toolbus={}\n", local::quote(&shell(&executable))));
+    }
+    if is_chosen_dir {
+        setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));
+    }
+    say!(
+        "ready at {url}\n\nTry, in another terminal:\n{setup}  toolbus invoke csv_parser text=$'name,city\\nAda,London'\n  \
+        toolbus tool list\n  toolbus tool init my_tool && toolbus tool add my_tool\n\n\
+        Addresses and keys are in {}, and logs in {}.\nCtrl-C stops everything and keeps the data.",
+        dir.join("env").display(),
+        dir.join("logs").display(),
+    );
+    Ok(())
+}
+
+async fn keep_running(members: &mut [Member]) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        for member in &mut *members {
+            if let Some(status) = member.process.try_wait() {
+                note!("the {} ended ({status}); starting it again", member.name);
+                member.restart().unwrap_or_else(|error| note!("warning: {error:#}"));
+            }
+        }
+    }
+}

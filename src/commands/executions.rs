@@ -1,0 +1,89 @@
+//! `toolbus executions`.
+
+use std::process::ExitCode;
+
+use toolbus_schemas::Status;
+use toolbus_schemas::api::{Execution, ExecutionSummary};
+
+use crate::output::{Printer, note, or_dash, pretty, say, table, time};
+use crate::settings::ClientArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// List only this tool's calls
+    #[arg(long, global = true)]
+    tool: Option<String>,
+    /// List only calls with this status
+    #[arg(long, global = true)]
+    status: Option<Status>,
+    /// List only this agent's calls
+    #[arg(long, global = true)]
+    agent: Option<String>,
+    /// List at most this many
+    #[arg(long, global = true, default_value_t = 20)]
+    limit: u32,
+    /// Continue a list
+    #[arg(long, global = true)]
+    cursor: Option<String>,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List calls, newest first (the default)
+    List,
+    /// Show a call's outcome and timeline
+    Show { id: String },
+    /// Cancel a waiting or a running call
+    Cancel { id: String },
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = args.client.http()?;
+    match args.action.unwrap_or(Action::List) {
+        Action::List => {
+            let query = [
+                ("tool_id", args.tool),
+                ("status", args.status.map(|status| status.to_string())),
+                ("agent_did", args.agent),
+                ("limit", Some(args.limit.to_string())),
+                ("cursor", args.cursor),
+            ];
+            let query: Vec<_> = query.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+            printer.show(&http.executions(&query).await?, |page| {
+                table(["ID", "TOOL", "STATUS", "CODE", "ATTEMPTS", "ADMITTED"], page.items.iter().map(row));
+                page.next_cursor.iter().for_each(|cursor| note!("For older calls, add: --cursor {cursor}"));
+            })
+        }
+        Action::Show { id } => printer.show(&http.execution(&id).await?, describe),
+        Action::Cancel { id } => printer.show(&http.cancel(&id).await?, |response| match response.status {
+            status if status.is_final() => say!("{id}: {status}"),
+            status => say!("{id}: still {status}, and will be cancelled"),
+        }),
+    }
+}
+
+fn row(call: &ExecutionSummary) -> [String; 6] {
+    let (id, tool, attempts) = (call.invocation_id.clone(), call.tool_id.clone(), call.attempts.to_string());
+    [id, tool, call.status.to_string(), or_dash(call.error_code), attempts, time(call.created_at)]
+}
+
+fn describe(Execution { response, history }: &Execution) {
+    let waiting = history.waiting_for.map(|wait| format!(", waiting for: {wait}")).unwrap_or_default();
+    let cached = if response.cached { ", from the cache" } else { "" };
+    say!(
+        "{} {}: {}{waiting}{cached}\n",
+        or_dash(response.tool_id.as_ref()),
+        or_dash(response.tool_version.as_ref()),
+        response.status
+    );
+    let moments = history.timeline.iter();
+    let rows = moments
+        .map(|moment| [time(moment.at), moment.event.clone(), or_dash(moment.attempt), or_dash(moment.error_code)]);
+    table(["TIME", "EVENT", "ATTEMPT", "CODE"], rows);
+    response.error.iter().for_each(|error| say!("\n{error}"));
+    response.result.iter().for_each(|result| say!("\n{}", pretty(result)));
+}

@@ -1,0 +1,114 @@
+//! `toolbus invoke`.
+
+use std::io::Read;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use indexmap::IndexMap;
+use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
+use toolbus_schemas::request::ResourceLimits;
+use toolbus_schemas::{AgentContext, Json, Request, manifest};
+
+use crate::output::{Printer, exit_code, note, pretty, say};
+use crate::settings::{ClientArgs, seconds};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tool, as NAME or NAME@VERSION
+    tool: String,
+    /// One JSON value, `-` to read it from stdin, or any of: name=text, name:=JSON, name=@FILE
+    parameters: Vec<String>,
+    /// The invocation's id. The same id again gets the same outcome and no second run
+    #[arg(long)]
+    id: Option<String>,
+    #[arg(long)]
+    idempotency_key: Option<String>,
+    /// The agent that the call is made as
+    #[arg(long)]
+    agent: Option<String>,
+    /// 1 to 10, 10 first
+    #[arg(long)]
+    priority: Option<u8>,
+    /// A timeout shorter than the tool's own
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+    /// Give the call up if it has not started by then
+    #[arg(long, value_name = "SECONDS")]
+    expires_in: Option<f64>,
+    /// How long to wait for the outcome. With 0, print the id and return
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds::<0>)]
+    wait: Duration,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (tool_id, version) =
+        args.tool.split_once('@').map_or((args.tool.as_str(), None), |(id, version)| (id, Some(version)));
+    let request = Request {
+        invocation_id: args.id,
+        tool_version: version.map(str::to_owned),
+        agent_context: AgentContext { agent_did: args.agent, ..AgentContext::default() },
+        resource_limits: args
+            .timeout
+            .map(|seconds| ResourceLimits { timeout_seconds: Some(seconds), ..Default::default() }),
+        idempotency_key: args.idempotency_key,
+        priority: args.priority,
+        expires_in_seconds: args.expires_in,
+        ..Request::new(tool_id, parameters(&args.parameters)?)
+    };
+    let http = args.client.http()?;
+    let response = if args.wait.is_zero() {
+        http.submit(&request, args.wait).await?
+    } else {
+        http.invoke(request, args.wait).await?
+    };
+    printer.show(&response, |response| match (&response.error, &response.result) {
+        (Some(_), _) => {}
+        (None, _) if !response.status.is_final() => say!("{}", response.invocation_id.as_deref().unwrap_or_default()),
+        (None, result) => say!("{}", result.as_ref().map_or("null".to_owned(), pretty)),
+    })?;
+    if let Some(error) = &response.error {
+        note!("error: {error}");
+    }
+    Ok(exit_code(response.error.is_none()))
+}
+
+fn parameters(words: &[String]) -> anyhow::Result<Json> {
+    match words {
+        [word] if word == "-" => return read_text("-")?.parse().context("stdin is not JSON"),
+        [word] if word.trim_start().starts_with(['{', '[']) => {
+            return word.parse().context("the parameters are not JSON");
+        }
+        _ => {}
+    }
+    let mut fields = IndexMap::new();
+    for word in words {
+        let (name, value) = word.split_once('=').with_context(|| format!("{word:?} is neither JSON nor name=value"))?;
+        let (name, value) = match (name.strip_suffix(':'), value.strip_prefix('@')) {
+            (Some(name), _) => (name, value.parse().with_context(|| format!("the value of `{name}` is not JSON"))?),
+            (None, Some(path)) => (name, Json::of(&read_text(path)?)?),
+            (None, None) => (name, Json::of(&value)?),
+        };
+        if fields.insert(name, value).is_some() {
+            bail!("`{name}` is given twice");
+        }
+    }
+    Ok(Json::of(&fields)?)
+}
+
+fn read_text(path: &str) -> anyhow::Result<String> {
+    let open = || -> std::io::Result<Box<dyn Read>> {
+        Ok(if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) })
+    };
+    // UTF-16 shrinks by half when it is sent.
+    let (mut bytes, most) = (Vec::new(), 2 * REQUEST_BYTES);
+    open()
+        .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {path}"))?;
+    if bytes.len() > most {
+        bail!("E3404: {path} is over the {} MiB that a request may hold", REQUEST_BYTES / MIB);
+    }
+    Ok(manifest::decode(&bytes).map_err(|error| anyhow!("{path}: {}", error.message))?.into_owned())
+}

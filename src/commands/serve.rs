@@ -1,0 +1,183 @@
+//! `toolbus coordinator` and `toolbus worker`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::value_parser;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use toolbus_backplane::store::Unusable;
+use toolbus_backplane::vault::Vault;
+use toolbus_backplane::{Backplane, Connections, Endpoints, telemetry};
+use toolbus_coordinator::BusAuth;
+use toolbus_schemas::Name;
+
+use crate::embedded;
+use crate::local::Variables;
+use crate::settings::{DEFAULT_LISTEN, OperatorArgs, SandboxArgs, ServiceArgs, TrustArgs, seconds};
+
+const SHORTEST_ADMIN_KEY: usize = 24;
+
+#[derive(clap::Args)]
+pub struct SharedArgs {
+    /// 32 bytes in base64, the same for every coordinator and worker
+    #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true)]
+    master_key: Option<String>,
+    /// How long a silent worker keeps a call, a lock or a slot
+    #[arg(long, env = "TOOLBUS_LEASE_SECONDS", default_value = "15", value_parser = seconds::<1>)]
+    lease_seconds: Duration,
+    /// How long running calls may take to finish after SIGTERM
+    #[arg(long, env = "TOOLBUS_DRAIN_SECONDS", default_value = "30", value_parser = seconds::<0>)]
+    drain_seconds: Duration,
+    /// What is logged: a level, or levels by module
+    #[arg(long, env = "TOOLBUS_LOG", default_value = "info")]
+    log: String,
+    #[command(flatten)]
+    trust: TrustArgs,
+    #[command(flatten)]
+    services: ServiceArgs,
+}
+
+#[derive(clap::Args)]
+pub struct CoordinatorArgs {
+    /// The HTTP address
+    #[arg(long, env = "TOOLBUS_LISTEN", default_value = DEFAULT_LISTEN)]
+    listen: String,
+    #[command(flatten)]
+    operator: OperatorArgs,
+    /// `token`: each request on the bus carries a key. `broker`: whoever may publish is trusted
+    #[arg(long, env = "TOOLBUS_BUS_AUTH", default_value = "token")]
+    bus_auth: BusAuth,
+    /// With `broker`, the tenant of a request that names none
+    #[arg(long, env = "TOOLBUS_DEFAULT_TENANT", default_value = "default")]
+    default_tenant: Name,
+    /// The unfinished calls that one tenant may have
+    #[arg(long, env = "TOOLBUS_MAX_OUTSTANDING", default_value_t = 200_000, value_parser = value_parser!(u32).range(1..))]
+    max_outstanding: u32,
+    /// How long a finished call is kept
+    #[arg(long, env = "TOOLBUS_RETENTION_DAYS", default_value_t = 30, value_parser = value_parser!(u16).range(1..))]
+    retention_days: u16,
+    #[command(flatten)]
+    shared: SharedArgs,
+}
+
+#[derive(clap::Args)]
+pub struct WorkerArgs {
+    /// A pool to serve; repeat it for more
+    #[arg(long = "pool", env = "TOOLBUS_POOLS", value_name = "NAME", value_delimiter = ',', default_value = "default")]
+    pools: Vec<Name>,
+    /// Calls at once, in each pool
+    #[arg(long, env = "TOOLBUS_CONCURRENCY", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
+    concurrency: u16,
+    /// Serve /healthz, /readyz and /metrics here
+    #[arg(long, env = "TOOLBUS_WORKER_LISTEN")]
+    listen: Option<String>,
+    /// The most that one tenant's cached results may take in Redis
+    #[arg(long, env = "TOOLBUS_CACHE_MB", default_value_t = 64)]
+    cache_mb: u32,
+    #[command(flatten)]
+    shared: SharedArgs,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
+}
+
+pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
+    let admin_key = args.operator.admin_key.as_deref().unwrap_or_default().trim();
+    let is_short = admin_key.chars().count() < SHORTEST_ADMIN_KEY;
+    let problem = is_short.then(|| format!("TOOLBUS_ADMIN_KEY must be set to {SHORTEST_ADMIN_KEY} characters or more"));
+    let (endpoints, vault) = args.shared.check(problem)?;
+    let (listener, stop) = (bind(&args.listen).await?, on_signal()?);
+    let connections = toolbus_coordinator::DATABASE_CONNECTIONS;
+    let (backplane, connections) = Backplane::start(&endpoints, vault, connections, Some(embedded::migrations()))?;
+    let config = toolbus_coordinator::Config {
+        admin_key: admin_key.into(),
+        bus_auth: args.bus_auth,
+        default_tenant: args.default_tenant,
+        lease: args.shared.lease_seconds,
+        drain: args.shared.drain_seconds,
+        max_outstanding: args.max_outstanding,
+        retention: Duration::from_hours(24 * u64::from(args.retention_days)),
+    };
+    finish(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
+}
+
+pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
+    let (endpoints, vault) = args.shared.check(None)?;
+    let stop = on_signal()?;
+    let (backplane, connections) = Backplane::start(&endpoints, vault, toolbus_worker::DATABASE_CONNECTIONS, None)?;
+    let listener = match &args.listen {
+        Some(listen) => Some(bind(listen).await?),
+        None => None,
+    };
+    args.pools.sort();
+    args.pools.dedup();
+    let config = toolbus_worker::Config {
+        pools: args.pools,
+        concurrency: args.concurrency,
+        lease: args.shared.lease_seconds,
+        drain: args.shared.drain_seconds,
+        cache_bytes_per_tenant: u64::from(args.cache_mb) << 20,
+        executable: std::env::current_exe()?,
+        sandbox: args.sandbox.config(),
+    };
+    finish(toolbus_worker::run(config, backplane, listener, stop), connections).await
+}
+
+impl SharedArgs {
+    /// Reports every problem at once, and starts the log.
+    fn check(&self, problem: Option<String>) -> anyhow::Result<(Endpoints, Vault)> {
+        let mut problems: Vec<_> = problem.into_iter().collect();
+        let vault = self.master_key.as_deref().and_then(Vault::new);
+        if vault.is_none() {
+            problems.push(
+                "TOOLBUS_MASTER_KEY must be set to 32 bytes in base64, as `openssl rand -base64 32` prints".into(),
+            );
+        }
+        let endpoints = self.services.endpoints(&self.trust, &Variables::new());
+        match &endpoints {
+            Ok(endpoints) => problems.extend(endpoints.problems().iter().map(ToString::to_string)),
+            Err(error) => problems.push(format!("{error:#}")),
+        }
+        let (Ok(endpoints), Some(vault), true) = (endpoints, vault, problems.is_empty()) else {
+            bail!("the settings cannot be used:\n  {}", problems.join("\n  "));
+        };
+        telemetry::start(&self.log);
+        Ok((endpoints, vault))
+    }
+}
+
+async fn bind(address: &str) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    tracing::info!(address = %listener.local_addr()?, "listening");
+    Ok(listener)
+}
+
+async fn finish(role: impl Future<Output = ()>, mut connections: Connections) -> anyhow::Result<ExitCode> {
+    let ended: Result<(), Unusable> = tokio::select! {
+        () = role => Ok(()),
+        failure = connections.failure() => Err(failure),
+    };
+    ended?;
+    tracing::info!("stopped");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The first SIGTERM or SIGINT cancels the token. A second SIGINT ends the process at once, which loses nothing.
+pub fn on_signal() -> anyhow::Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let stopping = stop.clone();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("draining");
+        stopping.cancel();
+        interrupt.recv().await;
+        std::process::exit(130);
+    });
+    Ok(stop)
+}

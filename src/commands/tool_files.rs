@@ -1,0 +1,103 @@
+//! Finds manifests on disk, and fills in a tool's files from its folder.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use toolbus_schemas::limits::{FILES_BYTES, MANIFEST_BYTES, MIB};
+use toolbus_schemas::manifest::Files;
+use toolbus_schemas::{CallError, Code, Manifest};
+
+use crate::output::note;
+
+const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+
+/// The manifests that `path` means: itself, its `tool.yaml`, or those of the files and folders directly in it.
+pub fn find(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    if !fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    if let Some(manifest) = manifest_in(path)? {
+        return Ok(vec![manifest]);
+    }
+    let mut found = Vec::new();
+    for entry in entries(path)? {
+        found.extend(if entry.is_dir() {
+            manifest_in(&entry)?
+        } else {
+            Some(entry).filter(|entry| has_extension(entry))
+        });
+    }
+    ensure!(!found.is_empty(), "{} holds no tool.yaml, and no manifest or tool's folder", path.display());
+    Ok(found)
+}
+
+/// A manifest called `tool.yaml` brings the other files of its folder. Those that it spells out itself win.
+pub fn load(path: &Path) -> anyhow::Result<Manifest> {
+    ensure!(
+        fs::metadata(path)?.len() <= MANIFEST_BYTES as u64,
+        CallError::new(Code::TOO_LARGE, "the manifest is too large")
+    );
+    let mut manifest = Manifest::read(&fs::read(path)?)?;
+    if let Some(files) = manifest.run.files_mut().filter(|_| is_tool_manifest(path)) {
+        let folder = std::path::absolute(path)?.parent().context("the manifest has no folder")?.canonicalize()?;
+        gather(&folder, &folder, files, &mut 0)?;
+        manifest.check()?;
+    }
+    Ok(manifest)
+}
+
+fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> anyhow::Result<()> {
+    for path in entries(folder)? {
+        let name =
+            path.strip_prefix(root)?.to_str().with_context(|| format!("{} is not a UTF-8 name", path.display()))?;
+        // A link could send any file of this machine to the registry.
+        let stays_inside = path.canonicalize().is_ok_and(|target| target.starts_with(root));
+        if path.is_dir() && !path.is_symlink() {
+            gather(root, &path, files, bytes)?;
+        } else if !stays_inside || !path.is_file() {
+            note!("warning: leaving out {}, which is not a file within the tool's folder", path.display());
+        } else if !(folder == root && is_tool_manifest(&path)) && !files.contains_key(name) {
+            *bytes += path.metadata()?.len();
+            if *bytes > FILES_BYTES as u64 {
+                bail!(CallError::new(
+                    Code::TOO_LARGE,
+                    format!("with {name}, the tool's files are over {} MiB", FILES_BYTES / MIB)
+                ));
+            }
+            files.insert(
+                name.to_owned(),
+                fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?.into(),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Sorted, without what is hidden (`.env`, `.git`) or what an editor or Python has left.
+fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
+        let path = entry?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if !name.starts_with('.') && !name.ends_with('~') && name != "__pycache__" {
+            paths.push(path);
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+fn manifest_in(folder: &Path) -> anyhow::Result<Option<PathBuf>> {
+    let mut manifests: Vec<_> = entries(folder)?.into_iter().filter(|path| is_tool_manifest(path)).collect();
+    ensure!(manifests.len() < 2, "{} holds more than one of tool.yaml, tool.yml and tool.json", folder.display());
+    Ok(manifests.pop())
+}
+
+fn has_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
+}
+
+fn is_tool_manifest(path: &Path) -> bool {
+    has_extension(path) && path.file_stem().is_some_and(|stem| stem.eq_ignore_ascii_case("tool"))
+}

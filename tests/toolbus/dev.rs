@@ -1,0 +1,88 @@
+//! `toolbus dev`, and the README's example against it.
+
+use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+use toolbus_client::Topology;
+
+use crate::support::{Amqp, BINARY, Stack, eventually, python};
+
+type Variables = HashMap<String, String>;
+
+async fn start(dir: &Path, env: &Variables) -> (Child, Variables) {
+    let mut command = Command::new(BINARY);
+    command.args(["dev", "--listen", "127.0.0.1:0", "--dir"]).arg(dir).stdout(Stdio::piped()).kill_on_drop(true);
+    command.env_remove("AMQP_URL").env_remove("POSTGRES_URL").env_remove("REDIS_URL");
+    let mut dev = command.envs(env).spawn().unwrap();
+    let first_line = BufReader::new(dev.stdout.take().unwrap()).lines().next_line().await.unwrap();
+    assert!(first_line.is_some_and(|line| line.starts_with("ready")));
+    let env = std::fs::read_to_string(dir.join("env")).unwrap();
+    (
+        dev,
+        env.lines()
+            .map(|line| line.split_once('=').unwrap())
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
+    )
+}
+
+async fn until_all_have_stopped(env: &Variables) {
+    for name in ["AMQP_URL", "POSTGRES_URL", "REDIS_URL", "TOOLBUS_URL"] {
+        let address = env[name].split(['@', '/']).find(|part| part.starts_with("127.0.0.1:")).unwrap();
+        eventually(&format!("{name} closes"), async || std::net::TcpStream::connect(address).is_err()).await;
+    }
+}
+
+async fn client(dir: &Path, arguments: &[&str]) -> Value {
+    let output = Command::new(BINARY).args(arguments).arg("--json").env("TOOLBUS_DIR", dir).output().await.unwrap();
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[tokio::test]
+async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
+    let parent = tempfile::tempdir().unwrap();
+    let dir = parent.path().join("dev folder");
+    let (mut dev, env) = start(&dir, &Variables::new()).await;
+    assert_eq!(std::fs::metadata(dir.join("env")).unwrap().permissions().mode() & 0o777, 0o600);
+
+    let events = Amqp::new(&env["AMQP_URL"], &Topology::default()).tap("toolbus.events", "tool.execution.*").await;
+    let example = include_str!("../../README.md").split("```python\n").nth(1).unwrap().split("```").next().unwrap();
+    std::fs::write(parent.path().join("sheet.csv"), "\u{feff}name;city\r\nZoë;\"Köln\r\nSüd\"\r\n").unwrap();
+    let mut script = Command::new(python().await.join("bin/python3"));
+    let printed =
+        script.args(["-c", example, "sheet.csv"]).current_dir(parent.path()).envs(&env).output().await.unwrap();
+    let response: Value = serde_json::from_slice(&printed.stdout).unwrap_or_else(|_| panic!("{printed:?}"));
+    assert_eq!(response["result"]["rows"], json!([{"name": "Zoë", "city": "Köln\r\nSüd"}]));
+    assert_eq!(response["execution_metadata"]["isolation"], "namespaces");
+    let id = response["invocation_id"].as_str().unwrap();
+    events.expect(id, &["started", "completed"]).await;
+
+    kill_process(Pid::from_raw(dev.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
+    assert!(dev.wait().await.unwrap().success());
+    until_all_have_stopped(&env).await;
+    // The second time, from a shell that has read the folder's own variables.
+    for inherited in [Variables::new(), env.clone()] {
+        let (mut dev, again) = start(&dir, &inherited).await;
+        assert_eq!(again["TOOLBUS_KEY"], env["TOOLBUS_KEY"]);
+        assert_eq!(client(&dir, &["executions", "show", id]).await["result"], response["result"]);
+        assert_eq!(client(&dir, &["invoke", "text_stats", "text=a b"]).await["result"]["words"], 2);
+        dev.kill().await.unwrap();
+        until_all_have_stopped(&again).await;
+    }
+}
+
+#[tokio::test]
+async fn with_the_three_urls_it_uses_those_services() {
+    let stack = Stack::with().workers(0).start().await;
+    let dir = stack.dir.path().join("dev");
+    let (_dev, env) = start(&dir, &stack.env.clone().into_iter().collect()).await;
+    assert!(env["POSTGRES_URL"] == stack.env["POSTGRES_URL"] && !dir.join("services").exists());
+    assert_eq!(client(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"], json!([{"a": "1"}]));
+    assert_eq!(stack.count("tenant_id = 'dev' AND status = 'success'").await, 1);
+}

@@ -1,0 +1,19 @@
+//! The built binary against real RabbitMQ, PostgreSQL and Redis, which these tests install and start themselves.
+
+mod access;
+mod broker;
+mod cache;
+mod calls;
+mod cancel;
+mod commands;
+mod dev;
+mod duplicates;
+mod fairness;
+mod guards;
+mod outages;
+mod parameters;
+mod processes;
+mod recovery;
+mod registry;
+mod retries;
+mod support;

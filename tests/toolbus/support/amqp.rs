@@ -1,0 +1,142 @@
+//! The broker as an outside program sees it.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use lapin::message::Delivery;
+use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
+use lapin::types::FieldTable;
+use lapin::{BasicProperties, Channel, Connection};
+use parking_lot::Mutex;
+use serde_json::Value;
+use toolbus_client::{Response, Topology};
+
+use super::eventually;
+
+pub struct Amqp {
+    pub url: String,
+    requests_exchange: String,
+}
+
+/// Keeps everything that reaches a queue of its own.
+pub struct Tap {
+    pub queue: String,
+    channel: Channel,
+    deliveries: Arc<Mutex<Vec<Delivery>>>,
+}
+
+impl Amqp {
+    pub fn new(url: &str, topology: &Topology) -> Self {
+        Self { url: url.to_owned(), requests_exchange: topology.requests_exchange.clone() }
+    }
+
+    /// On a new connection, with confirms.
+    pub async fn channel(&self) -> Channel {
+        let channel = Connection::connect(&self.url, Default::default()).await.unwrap().create_channel().await.unwrap();
+        channel.confirm_select(Default::default()).await.unwrap();
+        channel
+    }
+
+    /// A queue to name as `reply_to`.
+    pub async fn inbox(&self) -> Tap {
+        let channel = self.channel().await;
+        let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
+        let queue = channel.queue_declare("".into(), exclusive, FieldTable::default()).await.unwrap().name().clone();
+        let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let mut consumer =
+            channel.basic_consume(queue.clone(), "".into(), no_ack, FieldTable::default()).await.unwrap();
+        let deliveries = Arc::new(Mutex::new(Vec::new()));
+        let kept = Arc::clone(&deliveries);
+        tokio::spawn(async move {
+            while let Some(Ok(delivery)) = consumer.next().await {
+                kept.lock().push(delivery);
+            }
+        });
+        Tap { queue: queue.to_string(), channel, deliveries }
+    }
+
+    pub async fn tap(&self, exchange: &str, key: &str) -> Tap {
+        let tap = self.inbox().await;
+        let queue = tap.queue.as_str().into();
+        tap.channel
+            .queue_bind(queue, exchange.into(), key.into(), Default::default(), FieldTable::default())
+            .await
+            .unwrap();
+        tap
+    }
+
+    pub async fn publish(&self, key: &str, body: impl ToString, properties: BasicProperties) {
+        self.publish_to(&self.requests_exchange, key, body.to_string().as_bytes(), properties).await;
+    }
+
+    pub async fn publish_to(&self, exchange: &str, key: &str, body: &[u8], properties: BasicProperties) {
+        let channel = self.channel().await;
+        let sent = channel.basic_publish(exchange.into(), key.into(), Default::default(), body, properties).await;
+        assert!(sent.unwrap().await.unwrap().is_ack());
+    }
+
+    /// Sends a body as it is, and waits for the answer.
+    pub async fn ask(&self, key: &str, body: impl ToString) -> Response {
+        let inbox = self.inbox().await;
+        self.publish(key, body, inbox.address()).await;
+        inbox.responses(1).await.remove(0)
+    }
+
+    /// A queue's waiting messages and its consumers.
+    pub async fn inspect(&self, queue: &str) -> (u32, u32) {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let found = self.channel().await.queue_declare(queue.into(), passive, FieldTable::default()).await;
+        found.map_or((0, 0), |queue| (queue.message_count(), queue.consumer_count()))
+    }
+}
+
+impl Tap {
+    pub fn address(&self) -> BasicProperties {
+        BasicProperties::default().with_reply_to(self.queue.as_str().into())
+    }
+
+    /// Waits for at least `count`, and gives the properties and the body of each.
+    pub async fn messages(&self, count: usize) -> Vec<(BasicProperties, String)> {
+        eventually(&format!("{count} messages arrive"), async || self.deliveries.lock().len() >= count).await;
+        let read =
+            |delivery: &Delivery| (delivery.properties.clone(), String::from_utf8_lossy(&delivery.data).into_owned());
+        self.deliveries.lock().iter().map(read).collect()
+    }
+
+    pub async fn responses(&self, count: usize) -> Vec<Response> {
+        self.messages(count).await.iter().map(|(_, body)| serde_json::from_str(body).unwrap()).collect()
+    }
+
+    /// The events so far, each once however often it came.
+    pub fn all(&self) -> Vec<Value> {
+        let mut events: Vec<Value> = Vec::new();
+        for event in self.deliveries.lock().iter().map(|delivery| serde_json::from_slice(&delivery.data).unwrap()) {
+            if !events.contains(&event) {
+                events.push(event);
+            }
+        }
+        events
+    }
+
+    pub async fn until(&self, kind: &str, id: &str) -> Value {
+        let find =
+            || self.all().into_iter().find(|event| event["type"] == kind && event["data"]["invocation_id"] == id);
+        eventually(&format!("{kind} of {id}"), async || find().is_some()).await;
+        find().unwrap()
+    }
+
+    /// Waits until the last words of a call's events are `expected`, in any order.
+    pub async fn expect(&self, id: &str, expected: &[&str]) {
+        let kinds = || {
+            let own = self.all().into_iter().filter(|event| event["data"]["invocation_id"] == id);
+            let mut kinds: Vec<_> =
+                own.map(|event| event["type"].as_str().unwrap().rsplit('.').next().unwrap().to_owned()).collect();
+            kinds.sort();
+            kinds
+        };
+        eventually(&format!("the events of {id}"), async || kinds().len() >= expected.len()).await;
+        let mut expected = expected.to_vec();
+        expected.sort_unstable();
+        assert_eq!(kinds(), expected, "the events of {id}");
+    }
+}

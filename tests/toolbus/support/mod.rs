@@ -1,0 +1,348 @@
+//! A stack for each test: its own database, namespace and processes, on services that the tests share.
+
+mod amqp;
+mod tools;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Output;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+pub use amqp::{Amqp, Tap};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tempfile::TempDir;
+use toolbus_client::{Bus, Http, Request, Response, Topology};
+use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, Supervised, Wire};
+pub use tools::{GATE, LOG, merge, processes_named};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
+pub const OPERATOR_KEY: &str = "the operator's key, long enough";
+/// For anything that must happen. It is never the thing measured.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+static SHARED: LazyLock<Arc<Services>> = LazyLock::new(start_services);
+
+fn start_services() -> Arc<Services> {
+    let dir = tempfile::Builder::new().prefix("toolbus-test-").tempdir().unwrap().keep();
+    let (launcher, cache, progress) = (BINARY.into(), Cache::per_user(), Progress::Silent);
+    Services::start(Config { dir, launcher, cache, progress, remove_on_exit: true, restart_on_crash: false })
+        .unwrap()
+        .into()
+}
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap()
+}
+
+/// Waits until `holds`.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let began = Instant::now();
+    while !holds().await {
+        assert!(began.elapsed() < PATIENCE, "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+}
+
+pub fn code(response: &Response) -> String {
+    response.error.as_ref().map_or_else(|| response.status.to_string(), |error| error.code.to_string())
+}
+
+#[track_caller]
+pub fn result(response: &Response) -> Value {
+    assert_eq!(response.error, None);
+    response.result.as_ref().map_or(Value::Null, |result| result.parse().unwrap())
+}
+
+/// A Python with `pika`, at the same version on every machine.
+pub async fn python() -> PathBuf {
+    static PREFIX: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
+    let install = async || Cache::per_user().ensure(&["python=3.12", "pika"], Progress::Silent).await.unwrap();
+    PREFIX.get_or_init(install).await.clone()
+}
+
+#[derive(Default)]
+pub struct Setup {
+    settings: Vec<(&'static str, String)>,
+    has_own_services: bool,
+    workers: Option<usize>,
+}
+
+impl Setup {
+    pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.settings.push((name, value.to_string()));
+        self
+    }
+
+    /// For a test that kills or reconfigures a service.
+    pub fn own_services(self) -> Self {
+        Self { has_own_services: true, ..self }
+    }
+
+    pub fn workers(self, count: usize) -> Self {
+        Self { workers: Some(count), ..self }
+    }
+
+    pub async fn start(self) -> Stack {
+        let services =
+            blocking(move || if self.has_own_services { start_services() } else { Arc::clone(&SHARED) }).await;
+        let name = format!("t{}", uuid::Uuid::new_v4().simple());
+        let urls = services.urls().clone();
+        let mut admin = PgConnection::connect(&urls.postgres).await.unwrap();
+        sqlx::query(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut admin).await.unwrap();
+        let postgres_url = format!("{}{name}", urls.postgres.strip_suffix("toolbus").unwrap());
+        let [amqp, postgres, redis] = Service::ALL.map(|service| Wire::to(services.port(service)));
+        let wires = [amqp.await.unwrap(), postgres.await.unwrap(), redis.await.unwrap()];
+        let (dir, effects) = (tempfile::tempdir().unwrap(), tools::effects_dir());
+        let usual = [
+            ("AMQP_URL", wires[0].url(&urls.amqp)),
+            ("POSTGRES_URL", wires[1].url(&postgres_url)),
+            ("REDIS_URL", wires[2].url(&urls.redis)),
+            ("TOOLBUS_NAMESPACE", name.clone()),
+            ("TOOLBUS_ADMIN_KEY", OPERATOR_KEY.to_owned()),
+            ("TOOLBUS_MASTER_KEY", toolbus_backplane::vault::new_master_key()),
+            ("TOOLBUS_ALLOW_PATHS", effects.path().display().to_string()),
+            ("TOOLBUS_DIR", dir.path().display().to_string()),
+        ];
+        let env = usual.into_iter().chain(self.settings).map(|(name, value)| (name.to_owned(), value)).collect();
+        let coordinator = Node::start("coordinator", &env, dir.path());
+        let workers = (0..self.workers.unwrap_or(1)).map(|_| Node::start("worker", &env, dir.path())).collect();
+        coordinator.until_ready().await;
+        let (topology, operator) = (Topology::new(&name), Http::new(&coordinator.url, OPERATOR_KEY).unwrap());
+        let new_key = serde_json::from_value(json!({"tenant_id": "acme", "role": "admin"})).unwrap();
+        let key = operator.create_key(&new_key).await.unwrap().key.unwrap();
+        let amqp = Amqp::new(&urls.amqp, &topology);
+        let stack = Stack {
+            events: amqp.tap(&topology.events_exchange, "tool.#").await,
+            http: Http::new(&coordinator.url, &key).unwrap(),
+            bus: Bus::new(&urls.amqp, topology.clone()).unwrap().with_key(&key).into(),
+            coordinator,
+            workers,
+            amqp,
+            key,
+            operator,
+            topology,
+            env,
+            postgres_url,
+            wires,
+            services,
+            dir,
+            effects,
+        };
+        stack.until_ready().await;
+        stack
+    }
+}
+
+pub struct Stack {
+    pub coordinator: Node,
+    pub workers: Vec<Node>,
+    pub amqp: Amqp,
+    /// Every lifecycle event since the start.
+    pub events: Tap,
+    /// An admin's key of the tenant `acme`, which `http` and `bus` use.
+    pub key: String,
+    pub http: Http,
+    pub bus: Arc<Bus>,
+    pub operator: Http,
+    pub topology: Topology,
+    pub env: BTreeMap<String, String>,
+    postgres_url: String,
+    wires: [Wire; 3],
+    pub services: Arc<Services>,
+    pub dir: TempDir,
+    pub effects: TempDir,
+}
+
+impl Stack {
+    pub fn with() -> Setup {
+        Setup::default()
+    }
+
+    pub async fn start() -> Self {
+        Self::with().start().await
+    }
+
+    /// Starts another coordinator or worker, with `settings` over the stack's own.
+    pub async fn add(&self, role: &str, settings: &[(&str, &str)]) -> Node {
+        let node = self.spawn(role, settings);
+        node.until_ready().await;
+        node
+    }
+
+    pub fn spawn(&self, role: &str, settings: &[(&str, &str)]) -> Node {
+        let mut env = self.env.clone();
+        env.extend(settings.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+        Node::start(role, &env, self.dir.path())
+    }
+
+    pub async fn until_ready(&self) {
+        for node in std::iter::once(&self.coordinator).chain(&self.workers) {
+            node.until_ready().await;
+        }
+    }
+
+    /// The link that every coordinator and worker has to `service`. The test's own links are direct.
+    pub fn wire(&self, service: Service) -> &Wire {
+        &self.wires[service as usize]
+    }
+
+    pub async fn call(&self, tool_id: &str, parameters: Value) -> Response {
+        self.send(Request::new(tool_id, parameters)).await
+    }
+
+    pub async fn send(&self, request: Request) -> Response {
+        self.bus.invoke(request, PATIENCE).await.unwrap()
+    }
+
+    /// Returns once the call is recorded.
+    pub async fn begin(&self, request: Request) -> String {
+        let response = self.http.submit(&request, Duration::ZERO).await.unwrap();
+        assert_eq!(response.error, None);
+        response.invocation_id.unwrap()
+    }
+
+    pub async fn outcome(&self, id: &str) -> Response {
+        let is_final = async || self.http.execution(id).await.is_ok_and(|found| found.response.status.is_final());
+        eventually(&format!("{id} ends"), is_final).await;
+        self.http.execution(id).await.unwrap().response
+    }
+
+    pub async fn until_waiting_for(&self, id: &str, reason: &str) {
+        let waits = async || {
+            self.http.execution(id).await.unwrap().history.waiting_for.is_some_and(|wait| wait.as_str() == reason)
+        };
+        eventually(&format!("{id} waits for {reason}"), waits).await;
+    }
+
+    pub async fn new_key(&self, fields: Value) -> String {
+        let new = serde_json::from_value(merge(json!({"tenant_id": "acme", "role": "agent"}), fields)).unwrap();
+        self.operator.create_key(&new).await.unwrap().key.unwrap()
+    }
+
+    pub fn http_as(&self, key: &str) -> Http {
+        Http::new(&self.coordinator.url, key).unwrap()
+    }
+
+    /// The status and the JSON body of a route.
+    pub async fn route(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
+        let request = web().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
+        let response = request.bearer_auth(key).body(body.to_string()).send().await.unwrap();
+        (response.status().as_u16(), response.json().await.unwrap())
+    }
+
+    pub async fn command(&self, arguments: &[&str]) -> Output {
+        let mut command = tokio::process::Command::new(BINARY);
+        command.args(arguments).current_dir(self.dir.path()).envs(&self.env).kill_on_drop(true);
+        command.env("TOOLBUS_URL", &self.coordinator.url).env("TOOLBUS_KEY", &self.key).output().await.unwrap()
+    }
+
+    /// What a command that must succeed prints with `--json`.
+    pub async fn command_json(&self, arguments: &[&str]) -> Value {
+        let output = self.command(&[arguments, &["--json"]].concat()).await;
+        assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    pub async fn database(&self) -> PgConnection {
+        PgConnection::connect(&self.postgres_url).await.unwrap()
+    }
+
+    pub async fn count(&self, condition: &str) -> i64 {
+        let query = AssertSqlSafe(format!("SELECT count(*) FROM executions WHERE {condition}"));
+        sqlx::query_scalar(query).fetch_one(&mut self.database().await).await.unwrap()
+    }
+
+    pub async fn redis(&self) -> redis::aio::MultiplexedConnection {
+        redis_at(&self.services.urls().redis).await
+    }
+
+    /// This stack's keys in Redis that begin with `start`.
+    pub async fn redis_keys(&self, start: &str) -> Vec<String> {
+        let pattern = format!("{}:{start}*", self.topology.namespace);
+        redis::cmd("KEYS").arg(pattern).query_async(&mut self.redis().await).await.unwrap()
+    }
+
+    pub async fn rabbitmqctl(&self, arguments: &'static [&'static str]) {
+        let services = Arc::clone(&self.services);
+        blocking(move || services.rabbitmqctl(arguments).unwrap()).await;
+    }
+}
+
+pub async fn redis_at(url: &str) -> redis::aio::MultiplexedConnection {
+    let config =
+        redis::AsyncConnectionConfig::new().set_response_timeout(Some(PATIENCE)).set_connection_timeout(Some(PATIENCE));
+    redis::Client::open(url).unwrap().get_multiplexed_async_connection_with_config(&config).await.unwrap()
+}
+
+fn web() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+}
+
+/// A coordinator or a worker. Its log is printed if the test fails.
+pub struct Node {
+    pub url: String,
+    pub process: Supervised,
+    log: PathBuf,
+    _port: Port,
+}
+
+impl Node {
+    fn start(role: &str, env: &BTreeMap<String, String>, dir: &Path) -> Self {
+        let (port, binary) = (Port::reserve().unwrap(), Path::new(BINARY));
+        let (listen, log) =
+            (format!("127.0.0.1:{}", port.number()), dir.join(format!("{role}-{}.log", uuid::Uuid::new_v4())));
+        let (arguments, env) = ([role, "--listen", &listen].map(str::to_owned), Vec::from_iter(env.clone()));
+        let process = Supervised::spawn(binary, binary, &arguments, &env, &log).unwrap();
+        Self { url: format!("http://{listen}"), process, log, _port: port }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process.signal(signal).unwrap();
+    }
+
+    pub async fn kill(&self) {
+        self.signal(Signal::KILL);
+        self.exit().await;
+    }
+
+    pub async fn exit(&self) -> std::process::ExitStatus {
+        eventually("the process ends", async || self.process.try_wait().is_some()).await;
+        self.process.try_wait().unwrap()
+    }
+
+    /// The body of a route that needs no key, or nothing if the process does not answer.
+    pub async fn get(&self, path: &str) -> String {
+        let Ok(response) = web().get(format!("{}{path}", self.url)).send().await else { return String::new() };
+        response.text().await.unwrap_or_default()
+    }
+
+    pub async fn until_ready(&self) {
+        eventually("ready", async || self.get("/readyz").await.contains(r#""ready":true"#)).await;
+    }
+
+    pub async fn until_unready(&self, naming: &str) {
+        let is_unready = |body: String| body.contains(r#""ready":false"#) && body.contains(naming);
+        eventually(&format!("not ready for {naming}"), async || is_unready(self.get("/readyz").await)).await;
+    }
+
+    /// The value of one series, or 0 if there is none yet.
+    pub async fn metric(&self, series: &str) -> f64 {
+        let metrics = self.get("/metrics").await;
+        metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap_or(0.0)
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap_or_default()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("--- {}\n{}", self.log.display(), self.log());
+        }
+    }
+}
