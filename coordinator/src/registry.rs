@@ -47,10 +47,11 @@ impl Registry {
 
     /// Registers the tools that every tenant has, and warms the caches.
     pub(crate) async fn prepare(&self) -> Result<(), CallError> {
+        self.backplane.catalog.warm().await.map_err(unavailable)?;
         match self.register(SHARED, Manifest::read(ECHO.as_bytes())?).await {
             // Any other refusal means that the operator has removed or replaced it.
             Err(error) if error.code == Code::UNAVAILABLE => Err(error),
-            _ => self.backplane.catalog.warm().await.map_err(unavailable),
+            _ => Ok(()),
         }
     }
 

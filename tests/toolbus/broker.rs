@@ -50,7 +50,7 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
     let (inbox, responses) = (stack.amqp.inbox().await, stack.amqp.tap(&stack.topology.responses_exchange, "#").await);
     let body = |id: &str| json!({"invocation_id": id, "tool_id": "echo", "capability_token": stack.key});
     // 384 bytes, which no AMQP key or property could hold.
-    let (id, correlation_id) = ("€".repeat(128), format!("\0{}", "c".repeat(254)));
+    let (id, correlation_id) = ("€".repeat(128), "c".repeat(255));
     stack.amqp.publish(REQUEST, body(&id), inbox.address().with_correlation_id(correlation_id.as_str().into())).await;
     assert_eq!(inbox.messages(1).await[0].0.correlation_id().as_ref().unwrap().as_str(), correlation_id);
     stack.events.expect(&id, &["started", "completed"]).await;
@@ -59,9 +59,12 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
     let to = |queue: String| BasicProperties::default().with_reply_to(queue.into());
     stack.amqp.publish(REQUEST, body("loop"), to(stack.topology.requests_queue())).await;
     assert_eq!(responses.responses(1).await[0].error.as_ref().unwrap().details["field"], "reply_to");
-    stack.amqp.publish(REQUEST, body("gone"), to("a queue that has gone".into())).await;
-    stack.events.expect("gone", &["started", "completed"]).await;
-    assert_eq!((code(&stack.amqp.ask(REQUEST, body("gone")).await), stack.count("true").await), ("success".into(), 2));
+    for (id, queue) in [("gone", "a queue that has gone"), ("forged", "amq.rabbitmq.reply-to.g1h2AA.x")] {
+        stack.amqp.publish(REQUEST, body(id), to(queue.into())).await;
+        stack.events.expect(id, &["started", "completed"]).await;
+    }
+    eventually("all are announced", async || stack.count("due_at IS NOT NULL").await == 0).await;
+    assert_eq!((code(&stack.amqp.ask(REQUEST, body("gone")).await), stack.count("true").await), ("success".into(), 3));
 }
 
 /// A correlation id that is not UTF-8 breaks the connection of whoever receives it.
@@ -74,7 +77,7 @@ async fn a_message_that_breaks_its_consumer_is_set_aside_and_its_neighbours_run(
 url, exchange, queue, body = sys.argv[1:]
 channel = pika.BlockingConnection(pika.URLParameters(url)).channel()
 channel.confirm_delivery()
-for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c']):
+for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c', 'nul\\0']):
     properties = pika.BasicProperties(reply_to=queue, correlation_id=id)
     channel.basic_publish(exchange, 'tool.execute.request', body.replace('NUMBER', str(n)), properties)",
     );
@@ -85,6 +88,8 @@ for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c']):
     for id in ["0", "2", "3"] {
         stack.events.until("tool.execution.completed", id).await;
     }
+    let refused = inbox.responses(4).await.into_iter().find_map(|response| response.error).unwrap();
+    assert_eq!(refused.details["field"], "correlation_id");
     eventually("it is set aside", async || stack.amqp.inspect(&stack.topology.undecodable_queue()).await.0 == 1).await;
     stack.until_ready().await;
     assert_eq!(code(&stack.call("echo", json!({})).await), "success");

@@ -86,8 +86,8 @@ async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
 
     // Time for a consumer that requeued at each try to use up any limit.
     tokio::time::sleep(Duration::from_secs(3)).await;
-    let message =
-        stack.amqp.channel().await.basic_get(queue.as_str().into(), Default::default()).await.unwrap().unwrap();
+    let channel = stack.amqp.channel().await;
+    let message = channel.basic_get(queue.as_str().into(), Default::default()).await.unwrap().unwrap();
     assert!(toolbus_backplane::bus::delivery_count(&message) <= 1);
     message.reject(lapin::options::BasicRejectOptions { requeue: true }).await.unwrap();
     stack.wire(Service::Postgres).mend();

@@ -10,6 +10,7 @@ use toolbus_schemas::topology::Topology;
 use toolbus_schemas::{CallError, json};
 use uuid::Uuid;
 
+use super::message::short;
 use super::{BusError, Link, Message, ReplyTo, in_time};
 use crate::vault::Vault;
 
@@ -51,11 +52,11 @@ impl DeadLetter {
     pub fn to_replay(&self, topology: &Topology) -> Message {
         let mut message =
             Message::new(&topology.requests_exchange, &self.routing_key, "application/json", self.body.clone());
-        if let Some(queue) = &self.reply_to.queue {
-            message.properties = message.properties.with_reply_to(queue.as_str().into());
+        if let Some(queue) = self.reply_to.queue.as_deref().and_then(short) {
+            message.properties = message.properties.with_reply_to(queue);
         }
-        if let Some(id) = &self.reply_to.correlation_id {
-            message.properties = message.properties.with_correlation_id(id.as_str().into());
+        if let Some(id) = self.reply_to.correlation_id.as_deref().and_then(short) {
+            message.properties = message.properties.with_correlation_id(id);
         }
         message
     }

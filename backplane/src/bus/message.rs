@@ -1,4 +1,4 @@
-//! Messages ready to publish. Outside text reaches an AMQP field only if it arrived in one, so it fits.
+//! Messages ready to publish. Outside text reaches an AMQP field only through [`short`].
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
@@ -31,6 +31,11 @@ pub struct ReplyTo {
     pub sandbox: bool,
 }
 
+/// `None` for text that cannot be sent in a key or a property. A NUL can arrive in one, yet cannot be sent.
+pub(super) fn short(text: &str) -> Option<ShortString> {
+    ShortString::try_new(text).ok().filter(|_| !text.contains('\0'))
+}
+
 impl Message {
     pub(super) fn new(exchange: &str, key: &str, content_type: &str, body: Vec<u8>) -> Self {
         let properties =
@@ -45,7 +50,7 @@ impl Message {
             Some(queue) => to("", queue),
             None => to(&topology.responses_exchange, key).also_for(response.tenant_id.as_deref()),
         };
-        if let Some(id) = reply_to.correlation_id.clone().and_then(|id| ShortString::try_new(id).ok()) {
+        if let Some(id) = reply_to.correlation_id.as_deref().and_then(short) {
             message.properties = message.properties.with_correlation_id(id);
         }
         message

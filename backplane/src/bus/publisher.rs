@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
-use lapin::types::ShortString;
 use lapin::{Channel, Confirmation};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::message::short;
 use super::{Broker, BusError, Link, Message, in_time};
 use crate::Pacer;
 use crate::health::Check;
@@ -132,8 +132,7 @@ impl Outlet {
         let channel = if mandatory { &self.mandatory } else { &self.plain };
         let options = BasicPublishOptions { mandatory, immediate: false };
         let confirmed = try_join_all(messages.iter().map(|message| async move {
-            let names = (ShortString::try_new(message.exchange.clone()), ShortString::try_new(message.key.clone()));
-            let (Ok(exchange), Ok(key)) = names else { return Ok(false) };
+            let (Some(exchange), Some(key)) = (short(&message.exchange), short(&message.key)) else { return Ok(false) };
             let sent = channel.basic_publish(exchange, key, options, &message.body, message.properties.clone()).await?;
             Ok(matches!(sent.await?, Confirmation::Ack(None)))
         }));

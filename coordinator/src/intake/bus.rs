@@ -137,7 +137,7 @@ impl<'a> Sender<'a> {
     async fn admit(&mut self, source: Source, outbox: &mut Vec<Message>) -> Option<Admitted> {
         let (coordinator, delivery) = (self.coordinator, self.delivery);
         let read = Request::read(&delivery.data);
-        if let Some(error) = self.disown_system_queue() {
+        if let Some(error) = self.mend_address() {
             let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
             outbox.extend([self.bury(error.clone()), self.answer(&unrecorded(invocation_id, error))]);
             return None;
@@ -169,7 +169,7 @@ impl<'a> Sender<'a> {
     /// The call's own response tells of a cancel that worked. One that is refused is answered only at its own
     /// `reply_to`, where it cannot be taken for that response.
     async fn cancel(&mut self, outbox: &mut Vec<Message>) {
-        self.disown_system_queue();
+        self.mend_address();
         let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.unreadable(malformed, outbox))
         else {
             return;
@@ -180,13 +180,14 @@ impl<'a> Sender<'a> {
         }
     }
 
-    fn disown_system_queue(&mut self) -> Option<CallError> {
-        self.reply_to.queue.take_if(|queue| self.coordinator.backplane.topology().is_system_queue(queue))?;
-        Some(CallError::at(
-            Code::MALFORMED,
-            "reply_to",
-            "names one of the system's own queues: use a queue of your own",
-        ))
+    /// Drops whatever part of the reply address no answer can be sent to, and says what was wrong with it.
+    fn mend_address(&mut self) -> Option<CallError> {
+        let topology = self.coordinator.backplane.topology();
+        let id = self.reply_to.correlation_id.take_if(|id| id.contains('\0'));
+        let queue = self.reply_to.queue.take_if(|queue| queue.contains('\0') || topology.is_system_queue(queue));
+        let problem = "holds a NUL or names one of the system's own queues: use a queue of your own";
+        let refusal = queue.map(|_| CallError::at(Code::MALFORMED, "reply_to", problem));
+        refusal.or(id.map(|_| CallError::at(Code::MALFORMED, "correlation_id", "must hold no NUL")))
     }
 
     fn unreadable(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Vec<Message>) {

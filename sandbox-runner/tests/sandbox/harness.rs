@@ -4,10 +4,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
+use toolbus_packages::{Cache, Progress};
 use toolbus_sandbox_runner::Runner;
 use toolbus_sandbox_runner::protocol::{Control, End, Limits, Moment, Mount, Report, Spec};
 
@@ -48,7 +50,17 @@ pub fn shell(script: &str) -> Spec {
 }
 
 pub fn python(program: &str) -> Spec {
-    command(&["python3", "-c", program])
+    interpreted(&["python3", "-c", program])
+}
+
+/// With a Python and a Node that the tests install themselves.
+pub fn interpreted(words: &[&str]) -> Spec {
+    static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+        let (runtime, cache) = (tokio::runtime::Runtime::new().unwrap(), Cache::per_user());
+        runtime.block_on(cache.ensure(&["python=3.12", "nodejs=22"], Progress::Silent)).unwrap()
+    });
+    let runtime_dirs = vec![PREFIX.clone()];
+    Spec { runtime_dirs, ..command(words) }
 }
 
 pub struct Run(pub UnixStream);

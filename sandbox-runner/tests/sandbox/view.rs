@@ -139,7 +139,7 @@ fn node_works_with_workers_and_children() {
     let program = "new WebAssembly.Memory({initial: 1});
         const said = require('child_process').execSync('echo child | tr a-z A-Z').toString().trim();
         new (require('worker_threads').Worker)('', {eval: true}).on('exit', code => console.log(said, code));";
-    assert_eq!(output(&command(&["node", "-e", program])), "CHILD 0\n");
+    assert_eq!(output(&crate::harness::interpreted(&["node", "-e", program])), "CHILD 0\n");
 }
 
 fn a_command_that_cannot_start_is_not_started() {

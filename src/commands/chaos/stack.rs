@@ -32,7 +32,8 @@ pub(super) struct Stack {
     pub services: Services,
     operator: Http,
     /// The one folder that the drills' tools may write to.
-    effects: TempDir,
+    effects: PathBuf,
+    _private: TempDir,
 }
 
 impl Stack {
@@ -44,16 +45,19 @@ impl Stack {
         ensure!(!dir.join("services").exists(), "{} already holds a stack", dir.display());
         note!("starting a private stack in {}", dir.display());
         let services = fleet::start_services(&dir, args.keep.is_none(), false).await?;
-        // A root worker's tools run as another user.
-        let effects = tempfile::Builder::new().prefix("toolbus-effects-").tempdir()?;
-        std::fs::set_permissions(effects.path(), Permissions::from_mode(0o733))?;
+        // Open to all inside a private folder, since a root worker's tools run as another user.
+        let private =
+            tempfile::Builder::new().prefix("toolbus-effects-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let effects = private.path().join("open");
+        std::fs::create_dir(&effects)?;
+        std::fs::set_permissions(&effects, Permissions::from_mode(0o777))?;
         let admin_key = vault::new_key();
         let settings = [
             ("TOOLBUS_ADMIN_KEY", admin_key.clone()),
             ("TOOLBUS_MASTER_KEY", vault::new_master_key()),
             ("TOOLBUS_LEASE_SECONDS", args.lease_seconds.as_secs_f64().to_string()),
             ("TOOLBUS_CONCURRENCY", SLOTS_PER_WORKER.to_string()),
-            ("TOOLBUS_ALLOW_PATHS", effects.path().to_string_lossy().into_owned()),
+            ("TOOLBUS_ALLOW_PATHS", effects.to_string_lossy().into_owned()),
         ];
         let mut nodes = Vec::new();
         for (role, count) in [("coordinator", COORDINATORS), ("worker", WORKERS)] {
@@ -73,7 +77,8 @@ impl Stack {
                 });
             }
         }
-        let stack = Self { operator: Http::new(&nodes[0].member.url, admin_key)?, nodes, services, effects };
+        let stack =
+            Self { operator: Http::new(&nodes[0].member.url, admin_key)?, nodes, services, effects, _private: private };
         stack.until_ready().await?;
         Ok(stack)
     }
@@ -99,13 +104,13 @@ impl Stack {
     pub(super) async fn add_tool(&self, tool_id: &str, command: &[&str], mut manifest: Value) -> anyhow::Result<()> {
         manifest["tool_id"] = json!(tool_id);
         manifest["description"] = json!("Part of a drill.");
-        manifest["permissions"] = json!({"filesystem": [{"path": self.effects.path(), "mode": "rw"}]});
+        manifest["permissions"] = json!({"filesystem": [{"path": self.effects, "mode": "rw"}]});
         manifest["run"] = json!({"kind": "process", "command": command, "env": {"EFFECTS": self.effects_log()}});
         self.operator.register(&Manifest::read(manifest.to_string().as_bytes())?).await?;
         Ok(())
     }
 
     pub(super) fn effects_log(&self) -> PathBuf {
-        self.effects.path().join("log")
+        self.effects.join("log")
     }
 }
