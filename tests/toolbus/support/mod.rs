@@ -104,6 +104,7 @@ impl Setup {
             ("TOOLBUS_ADMIN_KEY", OPERATOR_KEY.to_owned()),
             ("TOOLBUS_MASTER_KEY", toolbus_backplane::vault::new_master_key()),
             ("TOOLBUS_ALLOW_PATHS", effects.path().display().to_string()),
+            ("TMPDIR", dir.path().display().to_string()),
             ("TOOLBUS_DIR", dir.path().display().to_string()),
         ];
         let env = usual.into_iter().chain(self.settings).map(|(name, value)| (name.to_owned(), value)).collect();
