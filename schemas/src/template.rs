@@ -1,5 +1,6 @@
 //! Text with `${...}` JMESPath expressions in it. What an expression yields is never expanded again.
 
+use jmespath::ast::Ast;
 use jmespath::{Expression, Variable};
 use serde_json::Value;
 
@@ -29,6 +30,9 @@ impl Template {
             let mut ends = after.match_indices('}').map(|(end, _)| end);
             let found = ends.find_map(|end| Some((jmespath::compile(&after[..end]).ok()?, end)));
             let (expression, end) = found.ok_or("has a `${` that no valid JMESPath expression and `}` follow")?;
+            if !is_lookup(expression.as_ast()) {
+                return Err("may hold only fields, indexes, literals and `||` within `${...}`".to_owned());
+            }
             parts.extend([Part::Text(text.to_owned()), Part::Expression(expression)]);
             rest = &after[end + 1..];
         }
@@ -54,6 +58,15 @@ impl Template {
     }
 }
 
+/// The rest of JMESPath can build values of exponential size, and its slices can panic.
+fn is_lookup(expression: &Ast) -> bool {
+    match expression {
+        Ast::Identity { .. } | Ast::Field { .. } | Ast::Index { .. } | Ast::Literal { .. } => true,
+        Ast::Subexpr { lhs, rhs, .. } | Ast::Or { lhs, rhs, .. } => is_lookup(lhs) && is_lookup(rhs),
+        _ => false,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -67,7 +80,9 @@ mod tests {
         assert_eq!(template.render(&tree(r#"{"id": 7, "tag": "${x}"}"#)).unwrap(), "a-7-${x}");
         assert_eq!(template.render(&tree(r#"{"id": "7"}"#)).unwrap(), "a-7-}");
         assert_eq!(template.render(&tree("{}")), Err("parameters.id"));
-        assert!(Template::compile("a-${parameters.").is_err());
+        for refused in ["a-${parameters.", "${parameters.a[1::2147483647]}", "${@|[@,@]|[@,@]}", "${a[-2147483648]x}"] {
+            assert!(Template::compile(refused).is_err(), "{refused}");
+        }
     }
 
     proptest! {

@@ -8,6 +8,7 @@ use crate::json::Tree;
 use crate::{CallError, Code, excerpt, repair, words};
 
 const PROBLEMS_SHOWN: usize = 20;
+const VALUES_CHECKED_IN_FULL: usize = 1000;
 const BACKTRACK_STEPS: usize = 100_000;
 
 words! {
@@ -48,7 +49,12 @@ impl Schema {
         if self.validator.is_valid(&value) {
             return Ok(());
         }
-        let problems: Vec<_> = self.validator.iter_errors(&value).take(PROBLEMS_SHOWN).map(describe).collect();
+        // The validator builds every error before it yields the first, and a large value can have millions.
+        let problems: Vec<_> = if count_values(&value) <= VALUES_CHECKED_IN_FULL {
+            self.validator.iter_errors(&value).take(PROBLEMS_SHOWN).map(describe).collect()
+        } else {
+            self.validator.validate(&value).err().into_iter().map(describe).collect()
+        };
         let listed: Vec<_> = problems.iter().map(|(pointer, text)| format!("{side}{pointer}: {text}")).collect();
         let errors: Vec<_> =
             problems.iter().map(|(pointer, text)| json!({"pointer": pointer, "message": text})).collect();
@@ -66,11 +72,19 @@ impl Schema {
     }
 }
 
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
+    }
+}
+
 fn describe(error: ValidationError) -> (String, String) {
     let pointer = excerpt(error.instance_path().as_str(), 256).into_owned();
     match error.kind() {
         ValidationErrorKind::Required { property: Value::String(name) } => {
-            (format!("{pointer}/{}", repair::escape(name)), "is required".to_owned())
+            (format!("{pointer}/{}", repair::escape(&excerpt(name, 256))), "is required".to_owned())
         }
         _ => (pointer, excerpt(&error.masked_with("the value").to_string(), 400).into_owned()),
     }
@@ -102,6 +116,16 @@ mod tests {
         pointers.sort_unstable();
         assert_eq!(pointers, ["/a~1b", "/k", "/n"]);
         assert!(!format!("{error:?}").contains("canary"), "{error:?}");
+    }
+
+    #[test]
+    fn a_refusal_stays_small() {
+        let schema = Schema::compile(&json!({"items": {"required": ["x".repeat(100_000)]}})).unwrap();
+        for (items, problems) in [(50, PROBLEMS_SHOWN), (50_000, 1)] {
+            let error = schema.check(Side::Parameters, &tree(&json!(vec![json!({}); items]).to_string())).unwrap_err();
+            assert_eq!(error.details["errors"].as_array().unwrap().len(), problems);
+            assert!(json!(error).to_string().len() < 32 * 1024);
+        }
     }
 
     #[test]

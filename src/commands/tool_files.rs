@@ -57,7 +57,7 @@ fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> any
             gather(root, &path, files, bytes)?;
         } else if !stays_inside || !path.is_file() {
             note!("warning: leaving out {}, which is not a file within the tool's folder", path.display());
-        } else if !(folder == root && is_tool_manifest(&path)) && !files.contains_key(name) {
+        } else if !(files.contains_key(name) || folder == root && is_tool_manifest(&path)) {
             *bytes += path.metadata()?.len();
             if *bytes > FILES_BYTES as u64 {
                 bail!(CallError::new(

@@ -149,3 +149,17 @@ async fn identical_requests_without_ids_are_one_call_only_when_one_is_redelivere
     eventually("the late first delivery is answered", async || about(2, 0).await >= 2).await;
     assert_eq!(stack.effects().len(), 3, "nor does a first delivery that comes after its copy");
 }
+
+#[tokio::test]
+async fn many_senders_of_one_large_outcome_are_all_answered() {
+    let stack = Stack::start().await;
+    stack.tool("large", r#"printf '"'; head -c 1000000 /dev/zero | tr '\0' x; printf '"'"#, json!({})).await;
+    let keyed = |id: usize| Request {
+        idempotency_key: Some("k".into()),
+        ..Request::new("large", json!({})).with_id(id.to_string())
+    };
+    let first = stack.send(keyed(0)).await;
+    let responses = join_all((0..40).map(|n| stack.send(keyed(n % 2 * n)))).await;
+    assert!(responses.iter().all(|response| response.error.is_none() && response.result == first.result));
+    assert_eq!((stack.count("attempts > 0").await, stack.count("status = 'success'").await), (1, 21));
+}

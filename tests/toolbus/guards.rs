@@ -85,6 +85,16 @@ async fn calls_over_the_rate_limit_wait_their_turn() {
     assert_eq!(stack.effects().len(), 12);
 }
 
+#[tokio::test]
+async fn turns_at_the_rate_limit_that_nobody_takes_hold_up_no_later_call() {
+    let stack = Stack::start().await;
+    stack.quick_tool("t", json!({"rate_limit": {"calls": 1, "per_seconds": 2}})).await;
+    let impatient = || Request { expires_in_seconds: Some(3.0), ..Request::new("t", json!({})) };
+    join_all((0..200).map(|_| stack.send(impatient()))).await;
+    // Behind all of their turns a call would wait for minutes.
+    eventually("a new call runs", async || stack.send(impatient()).await.error.is_none()).await;
+}
+
 /// Fails until `healed` exists. A call may ask it to hang or to blame the caller.
 async fn breakable(stack: &Stack, open_seconds: f64) {
     let script = format!(r#"{LOG} case $call in *hang*) {GATE};; *bad*) exit 64;; esac; [ -e "$DIR/healed" ]"#);

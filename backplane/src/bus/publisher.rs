@@ -17,6 +17,7 @@ use super::{Broker, BusError, Link, Message, in_time};
 use crate::Pacer;
 use crate::health::Check;
 
+const REFUSALS_BORNE: u32 = 5;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Default)]
@@ -40,15 +41,30 @@ impl Publisher {
         self.outlet()?.send(messages, false).await
     }
 
-    /// Publishes until the broker has answered for every message. The caller bounds the wait.
+    /// Publishes through an outage or an alarm. Messages that keep breaking the channel count as not taken.
     pub async fn publish_patiently(&self, messages: &[Message]) -> Vec<bool> {
-        let mut pacer = Pacer::default();
-        loop {
+        let (mut pacer, mut refusals) = (Pacer::default(), 0);
+        while refusals < REFUSALS_BORNE {
             match self.publish(messages).await {
                 Ok(taken) => return taken,
-                Err(_) => pacer.pause().await,
+                Err(error) => refusals += u32::from(matches!(error, BusError::Broker(_))),
             }
+            pacer.pause().await;
         }
+        vec![false; messages.len()]
+    }
+
+    /// Whether every message reached a queue, within a few tries beyond any outage or alarm.
+    pub async fn deliver_patiently(&self, messages: &[Message]) -> bool {
+        let (mut pacer, mut refusals) = (Pacer::default(), 0);
+        while refusals < REFUSALS_BORNE {
+            match self.deliver(&[], messages).await {
+                Ok(true) => return true,
+                refused => refusals += u32::from(matches!(refused, Ok(false) | Err(BusError::Broker(_)))),
+            }
+            pacer.pause().await;
+        }
+        false
     }
 
     /// Whether every message reached a queue. If one found none, the topology is declared anew.

@@ -25,12 +25,17 @@ pub struct Taken {
 /// broker keeps refusing is tried ever more rarely.
 ///
 /// Leases are left alone unless `may_reap`, and until the database has been up for `lease`: their workers could not
-/// have renewed them.
-pub async fn take(store: &Store, may_reap: bool, lease: Duration) -> Result<Vec<Taken>, StoreError> {
+/// have renewed them. Finished rows are left alone unless `may_announce`.
+pub async fn take(
+    store: &Store,
+    may_reap: bool,
+    may_announce: bool,
+    lease: Duration,
+) -> Result<Vec<Taken>, StoreError> {
     const TAKE: &str = concat!(
         "WITH due AS (SELECT id, due_at, coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
             FROM executions
-            WHERE due_at <= now()
+            WHERE due_at <= now() AND (status IS NULL OR $4)
                 AND (claim IS NULL OR $1 AND pg_postmaster_start_time() + $2 * interval '1 s' <= now())
             ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED)
         UPDATE executions e SET revision = e.revision + 1,
@@ -41,7 +46,8 @@ pub async fn take(store: &Store, may_reap: bool, lease: Duration) -> Result<Vec<
             coalesce(e.expires_at <= now(), false) AS is_expired,
             coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
     );
-    store.all(sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(ROWS_AT_ONCE as i64)).await
+    let query = sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
+    store.all(query.bind(may_announce)).await
 }
 
 /// Deletes some executions that finished more than `retention` ago, with old cancels and the rows of dead workers.

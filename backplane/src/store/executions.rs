@@ -33,6 +33,11 @@ impl Found {
         read_outcome(self.outcome.as_deref().unwrap_or_default())
     }
 
+    /// About the size of its response.
+    pub fn bytes(&self) -> usize {
+        [&self.outcome, &self.execution.metadata].into_iter().flatten().map(Vec::len).sum()
+    }
+
     pub fn response(&self) -> Response {
         self.execution.response(self.outcome())
     }

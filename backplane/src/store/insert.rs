@@ -1,5 +1,6 @@
 //! Records new executions, and settles who holds an idempotency key or the hash of a request without an id.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -77,11 +78,15 @@ pub async fn all(
                 WHERE (c.tenant_id, c.invocation_id, c.agent_did, c.user_id)
                     = (n.tenant_id, n.invocation_id, coalesce(n.agent_did, ''), coalesce(n.user_id, ''))
             ) IS NOT NULL AS cancel OFFSET 0) x
+        WHERE (SELECT count(pg_advisory_xact_lock(hash)) FROM unnest($31::bigint[]) AS hash) >= 0
         ON CONFLICT DO NOTHING
         RETURNING id, state, created_at";
     // Two batches that meet the same ids in opposite orders would deadlock.
     let mut rows = rows.to_vec();
     rows.sort_by_key(|row| (&row.execution.tenant_id, &row.execution.invocation_id));
+    // The order of the rows can serve only one unique key, so the other two are locked first, in their own order.
+    let hashes = rows.iter().flat_map(|row| [&row.idempotency_hash, &row.delivery_hash]).flatten();
+    let hashes: BTreeSet<_> = hashes.filter_map(|hash| hash.first_chunk().copied().map(i64::from_le_bytes)).collect();
     let heads = column(&rows, |row| &row.execution);
     let query = sqlx::query_as(INSERT)
         .bind(column(&heads, |head| head.id))
@@ -113,7 +118,8 @@ pub async fn all(
         .bind(column(&rows, |row| row.outcome.as_ref().map(to_bytes)))
         .bind(column(&rows, |row| row.outcome.as_ref().map(|outcome| outcome.status().as_str())))
         .bind(column(&rows, |row| Some(row.outcome.as_ref()?.error.as_ref()?.code.to_string())))
-        .bind(dispatch_timeout.as_secs_f64());
+        .bind(dispatch_timeout.as_secs_f64())
+        .bind(Vec::from_iter(hashes));
     store.all(query).await
 }
 

@@ -115,6 +115,8 @@ pub(super) async fn list(
         _ => {}
     }
     let size = page_size(limit);
+    let _turn =
+        timeout(RECORD_DEADLINE, app.listings.acquire()).await.map_err(|_| CallError::unavailable("the list"))?;
     let rows = executions::list(&app.coordinator.backplane.store, &key.tenant_id, &filter, size + 1).await?;
     let Page { items, next_cursor } = page(rows, size, |(id, _)| id.to_string());
     Ok(Json(Page { items: items.into_iter().map(|(_, summary)| summary).collect(), next_cursor }))

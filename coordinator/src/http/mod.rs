@@ -13,6 +13,7 @@ use axum::routing::{delete, get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::batch::Batcher;
 use toolbus_backplane::store::StoreError;
@@ -25,6 +26,7 @@ use crate::admission::Admitted;
 use crate::intake::{self, Recorded};
 use crate::{Coordinator, access};
 
+const LISTINGS_AT_ONCE: usize = 2;
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
 
@@ -32,6 +34,8 @@ const LARGEST_PAGE: u32 = 1000;
 struct App {
     coordinator: Arc<Coordinator>,
     recorder: Batcher<Admitted, Recorded>,
+    /// A filtered list may scan a long history, and must leave the database connections to the calls.
+    listings: Arc<Semaphore>,
 }
 
 pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener, stop: CancellationToken) {
@@ -56,7 +60,11 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
         .route("/v1/executions/{id}", get(executions::show))
         .route("/v1/executions/{id}/status", get(executions::status))
         .route("/v1/executions/{id}/cancel", post(executions::cancel))
-        .with_state(App { coordinator: Arc::clone(coordinator), recorder })
+        .with_state(App {
+            coordinator: Arc::clone(coordinator),
+            recorder,
+            listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
+        })
         .merge(telemetry::routes(coordinator.backplane.health.clone()))
         .fallback(async || misrouted(StatusCode::NOT_FOUND, "there is no such route"))
         .method_not_allowed_fallback(async || {

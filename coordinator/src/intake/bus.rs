@@ -70,7 +70,7 @@ async fn consume(
         let first = tokio::select! {
             biased;
             Some(done) = under_way.next() => {
-                inbox.ack_through(Result::map_err(done, |_| BusError::Closed)?).await?;
+                inbox.ack_through(Result::ok(done).flatten().ok_or(BusError::Closed)?).await?;
                 continue;
             }
             () = stop.cancelled(), if !stop.is_cancelled() => continue,
@@ -88,16 +88,20 @@ async fn consume(
         }
         // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
         let coordinator = Arc::clone(coordinator);
-        under_way.push_back(tokio::spawn(async move {
-            handle(&coordinator, source, batch).await;
-            last_tag
-        }));
+        under_way.push_back(tokio::spawn(async move { handle(&coordinator, source, batch).await.then_some(last_tag) }));
     }
     Ok(())
 }
 
-async fn handle(coordinator: &Coordinator, source: Source, batch: Vec<Delivery>) {
-    let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Vec::new());
+#[derive(Default)]
+struct Outbox {
+    answers: Vec<Message>,
+    dead: Vec<Message>,
+}
+
+/// Whether the batch may be acknowledged.
+async fn handle(coordinator: &Coordinator, source: Source, batch: Vec<Delivery>) -> bool {
+    let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
     for delivery in &batch {
         let mut sender = Sender::of(coordinator, delivery);
         if delivery.routing_key.as_str() == CANCEL_KEY {
@@ -109,11 +113,13 @@ async fn handle(coordinator: &Coordinator, source: Source, batch: Vec<Delivery>)
     }
     for (sender, recorded) in senders.iter().zip(super::record(coordinator, admitted).await) {
         if let Recorded::Answer(response) = recorded {
-            outbox.push(sender.answer(&response));
+            outbox.answers.push(sender.answer(&response));
         }
     }
     // A queue that refuses its answer is the sender's own trouble, and must not hold up the others.
-    coordinator.backplane.publisher.publish_patiently(&outbox).await;
+    let publisher = &coordinator.backplane.publisher;
+    publisher.publish_patiently(&outbox.answers).await;
+    outbox.dead.is_empty() || publisher.deliver_patiently(&outbox.dead).await
 }
 
 /// One delivery, and where its answer goes.
@@ -134,19 +140,20 @@ impl<'a> Sender<'a> {
         Self { coordinator, delivery, reply_to }
     }
 
-    async fn admit(&mut self, source: Source, outbox: &mut Vec<Message>) -> Option<Admitted> {
+    async fn admit(&mut self, source: Source, outbox: &mut Outbox) -> Option<Admitted> {
         let (coordinator, delivery) = (self.coordinator, self.delivery);
         let read = Request::read(&delivery.data);
         if let Some(error) = self.mend_address() {
             let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
-            outbox.extend([self.bury(error.clone()), self.answer(&unrecorded(invocation_id, error))]);
+            outbox.dead.push(self.bury(error.clone()));
+            outbox.answers.push(self.answer(&unrecorded(invocation_id, error)));
             return None;
         }
         let request = read.map_err(|malformed| self.unreadable(malformed, outbox)).ok()?;
         let is_doomed = source == Source::Suspects && bus::delivery_count(delivery) >= DELIVERIES_BEFORE_DOOM;
         let doom = is_doomed
             .then(|| CallError::new(Code::LOST_TOO_OFTEN, "every coordinator that took this request was lost"));
-        outbox.extend(doom.clone().map(|error| self.bury(error)));
+        outbox.dead.extend(doom.clone().map(|error| self.bury(error)));
         let submission = Submission {
             bytes: delivery.data.len(),
             bearer: None,
@@ -161,14 +168,14 @@ impl<'a> Sender<'a> {
             Err(error) => error,
         };
         let Request { invocation_id, tool_id, .. } = submission.request;
-        outbox.extend((error.code == Code::MALFORMED).then(|| self.bury(error.clone())));
-        outbox.push(self.answer(&Response { tool_id: Some(tool_id), ..unrecorded(invocation_id, error) }));
+        outbox.dead.extend((error.code == Code::MALFORMED).then(|| self.bury(error.clone())));
+        outbox.answers.push(self.answer(&Response { tool_id: Some(tool_id), ..unrecorded(invocation_id, error) }));
         None
     }
 
     /// The call's own response tells of a cancel that worked. One that is refused is answered only at its own
     /// `reply_to`, where it cannot be taken for that response.
-    async fn cancel(&mut self, outbox: &mut Vec<Message>) {
+    async fn cancel(&mut self, outbox: &mut Outbox) {
         self.mend_address();
         let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.unreadable(malformed, outbox))
         else {
@@ -176,7 +183,7 @@ impl<'a> Sender<'a> {
         };
         let cancelled = through_outage(self.coordinator, || cancel::from_bus(self.coordinator, &cancel)).await;
         if let (Err(error), Some(_)) = (cancelled, &self.reply_to.queue) {
-            outbox.push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
+            outbox.answers.push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
         }
     }
 
@@ -190,11 +197,11 @@ impl<'a> Sender<'a> {
         refusal.or(id.map(|_| CallError::at(Code::MALFORMED, "correlation_id", "must hold no NUL")))
     }
 
-    fn unreadable(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Vec<Message>) {
+    fn unreadable(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Outbox) {
         let error = if self.delivery.data.len() > REQUEST_BYTES { admission::request_too_large() } else { error };
-        outbox.push(self.bury(error.clone()));
+        outbox.dead.push(self.bury(error.clone()));
         let refusal = unrecorded(invocation_id, error);
-        outbox.extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
+        outbox.answers.extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
     }
 
     fn answer(&self, response: &Response) -> Message {

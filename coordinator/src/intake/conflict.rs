@@ -12,6 +12,9 @@ use uuid::Uuid;
 
 use crate::Coordinator;
 
+/// A larger outcome goes through the upkeep, so that a batch of small requests cannot hold gigabytes of answers.
+const BYTES_ANSWERED_AT_ONCE: usize = 64 * 1024;
+
 pub(super) enum Settled {
     New(Box<NewExecution>, Inserted),
     /// The sender will be answered with this execution's outcome.
@@ -35,8 +38,7 @@ pub(super) async fn settle(coordinator: &Coordinator, inserted: Option<Inserted>
                 return refuse(&row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
             }
             Err(_) => coordinator.backplane.store.until_up().await,
-            // Another request took the place in between. An identical call that has the hash serves as well as this.
-            Ok(None) if !row.is_redelivered => row.delivery_hash = None,
+            // Another request took the place in between.
             Ok(None) => {}
         }
         pacer.pause().await;
@@ -81,12 +83,13 @@ async fn join(store: &Store, row: &NewExecution, existing: Found) -> Result<Sett
         return Ok(refuse(row, error));
     }
     let execution = &existing.execution;
-    if execution.state == State::Finished {
+    let is_finished = execution.state == State::Finished;
+    if is_finished && existing.bytes() <= BYTES_ANSWERED_AT_ONCE {
         return Ok(Settled::Answer(existing.response().into()));
     }
     let is_same_delivery =
         execution.id == row.execution.id || (row.is_redelivered && execution.reply == row.execution.reply);
-    if !is_same_delivery {
+    if is_finished || !is_same_delivery {
         replies::wait_for(store, execution.id, Some(&row.execution.reply_to())).await?;
     }
     // Whoever recorded it may have died before dispatching it.
@@ -100,7 +103,7 @@ fn follow(row: &mut NewExecution, leader: &Found) {
     (row.execution.lock_key, row.execution.cache_key) = (None, None);
     row.execution.tool_id.clone_from(&leader.execution.tool_id);
     row.execution.tool_version.clone_from(&leader.execution.tool_version);
-    row.outcome = leader.outcome();
+    row.outcome = (leader.bytes() <= BYTES_ANSWERED_AT_ONCE).then(|| leader.outcome()).flatten();
     if row.outcome.is_some() {
         row.execution.state = State::Finished;
     } else {

@@ -59,7 +59,7 @@ impl Waiters {
                 }
             }
         };
-        backplane.keep_consuming(&check, &CancellationToken::new(), |link| consume(link)).await;
+        backplane.keep_consuming(&check, &CancellationToken::new(), consume).await;
     }
 }
 

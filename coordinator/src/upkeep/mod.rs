@@ -20,6 +20,8 @@ use crate::Coordinator;
 const SLOWEST: Duration = Duration::from_millis(250);
 /// A call that shares another's outcome is woken by it, and looks by itself this often.
 const LEADER_POLL: Duration = Duration::from_secs(5);
+/// Of outcomes, in one statement or one publish.
+const BYTES_AT_ONCE: usize = 16 << 20;
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) async fn keep_up(coordinator: &Coordinator) -> Infallible {
@@ -46,14 +48,15 @@ pub(crate) async fn keep_sweeping(coordinator: &Coordinator) -> Infallible {
 /// One pass. Returns how many rows it took.
 async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
     let (backplane, lease) = (&coordinator.backplane, coordinator.config.lease);
-    let taken = due::take(&backplane.store, backplane.store.has_been_up_for(lease), lease).await?;
-    let count = taken.len();
+    let (may_reap, may_announce) = (backplane.store.has_been_up_for(lease), backplane.publisher.is_ready());
+    let taken = due::take(&backplane.store, may_reap, may_announce, lease).await?;
+    let (count, mut room) = (taken.len(), BYTES_AT_ONCE);
     let (mut finished, mut changed, mut changes) = (Vec::new(), Vec::new(), Vec::new());
     for row in taken {
         if let Some(outcome) = row.found.outcome() {
             metrics::counter!("toolbus_announcements_repeated_total").increment(1);
             finished.push((row.found.execution, outcome));
-        } else if let Some(step) = decide(coordinator, &row).await? {
+        } else if let Some(step) = decide(coordinator, &row, &mut room).await? {
             changes.push(Change::of(&row.found.execution, step));
             changed.push((row.found.execution, row.claim));
         }
@@ -80,11 +83,11 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
 }
 
 /// `None` where the row has already been moved.
-async fn decide(coordinator: &Coordinator, row: &Taken) -> Result<Option<Step>, StoreError> {
+async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Option<Step>, StoreError> {
     let execution = &row.found.execution;
     let wait = execution.waiting_for();
     match wait.filter(|_| !execution.cancel_requested) {
-        Some(Wait::Leader) => return follow_leader(coordinator, row).await.map(Some),
+        Some(Wait::Leader) => return follow_leader(coordinator, row, room).await.map(Some),
         Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.found).await,
         _ => {}
     }
@@ -98,15 +101,19 @@ async fn decide(coordinator: &Coordinator, row: &Taken) -> Result<Option<Step>, 
     Ok(Some(machine::when_due(due, rules, execution.progress())))
 }
 
-async fn follow_leader(coordinator: &Coordinator, row: &Taken) -> Result<Step, StoreError> {
+/// Copies the leader's outcome, if the pass has `room` for more bytes.
+async fn follow_leader(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Step, StoreError> {
+    let look_again = |after| Step::Wait { reason: Wait::Leader, after, on: row.waits_on.clone(), limit: None };
+    if *room == 0 {
+        return Ok(look_again(Duration::ZERO));
+    }
     let leader = row.waits_on.as_deref().and_then(|id| Uuid::from_slice(id).ok()).unwrap_or_default();
-    Ok(match executions::by_id(&coordinator.backplane.store, leader).await?.map(|leader| leader.outcome()) {
-        Some(Some(outcome)) => Step::Finish(outcome),
-        Some(None) => Step::Wait { reason: Wait::Leader, after: LEADER_POLL, on: row.waits_on.clone(), limit: None },
-        None => Step::Finish(
-            CallError::new(Code::OUTCOME_UNKNOWN, "the call with this idempotency key is no longer kept").into(),
-        ),
-    })
+    let Some(leader) = executions::by_id(&coordinator.backplane.store, leader).await? else {
+        let message = "the call with this idempotency key is no longer kept";
+        return Ok(Step::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).into()));
+    };
+    *room = room.saturating_sub(leader.bytes());
+    Ok(leader.outcome().map_or_else(|| look_again(LEADER_POLL), Step::Finish))
 }
 
 /// Frees what a lost worker held, so that the next call need not wait for those leases as well.
@@ -126,16 +133,25 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
 async fn answer_duplicates(coordinator: &Coordinator) -> Result<usize, StoreError> {
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     let due = replies::take_due(store).await?;
-    let (mut done, mut messages) = (Vec::new(), Vec::new());
-    for reply in &due {
-        let response = executions::by_id(store, reply.execution_id).await?.map(|found| found.response());
-        if response.as_ref().is_none_or(|response| response.status.is_final()) {
-            done.push(reply.id);
-            messages.extend(response.map(|response| backplane.announcer.response(&reply.reply_to(), &response)));
+    let mut left = due.iter().peekable();
+    while left.peek().is_some() {
+        let (mut gone, mut answered, mut messages, mut bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        while let Some(reply) = left.next_if(|_| bytes < BYTES_AT_ONCE) {
+            match executions::by_id(store, reply.execution_id).await? {
+                None => gone.push(reply.id),
+                Some(found) if found.execution.finished_at.is_some() => {
+                    bytes += found.bytes();
+                    answered.push(reply.id);
+                    messages.push(backplane.announcer.response(&reply.reply_to(), &found.response()));
+                }
+                Some(_) => {}
+            }
         }
-    }
-    if !done.is_empty() && backplane.publisher.publish(&messages).await.is_ok() {
-        replies::remove(store, &done).await?;
+        let taken = backplane.publisher.publish(&messages).await.unwrap_or_default();
+        gone.extend(answered.into_iter().zip(taken).filter_map(|(id, is_taken)| is_taken.then_some(id)));
+        if !gone.is_empty() {
+            replies::remove(store, &gone).await?;
+        }
     }
     Ok(due.len())
 }

@@ -53,13 +53,19 @@ pub fn python(program: &str) -> Spec {
     interpreted(&["python3", "-c", program])
 }
 
-/// With a Python and a Node that the tests install themselves.
-pub fn interpreted(words: &[&str]) -> Spec {
-    static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+/// Names a copy of [`INTERPRETERS`], for a user who cannot reach the cache.
+pub const INTERPRETERS_VARIABLE: &str = "SANDBOX_TEST_INTERPRETERS";
+
+/// A Python and a Node that the tests install themselves.
+pub static INTERPRETERS: LazyLock<PathBuf> = LazyLock::new(|| {
+    std::env::var_os(INTERPRETERS_VARIABLE).map(PathBuf::from).unwrap_or_else(|| {
         let (runtime, cache) = (tokio::runtime::Runtime::new().unwrap(), Cache::per_user());
         runtime.block_on(cache.ensure(&["python=3.12", "nodejs=22"], Progress::Silent)).unwrap()
-    });
-    let runtime_dirs = vec![PREFIX.clone()];
+    })
+});
+
+pub fn interpreted(words: &[&str]) -> Spec {
+    let runtime_dirs = vec![INTERPRETERS.clone()];
     Spec { runtime_dirs, ..command(words) }
 }
 

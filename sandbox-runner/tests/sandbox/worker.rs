@@ -223,8 +223,14 @@ fn a_program_that_is_no_runner_fails_the_probe() {
 fn an_ordinary_user_gets_the_same_limits_and_view() {
     let mut command = Command::new(THIS_BINARY);
     command.args(["--skip", "worker::", "--skip", "ending::"]).env_remove("TMPDIR").current_dir("/");
+    let reachable = tempfile::tempdir_in("/tmp").unwrap();
     if geteuid().is_root() {
-        command.uid(ORDINARY_USER).gid(ORDINARY_USER);
+        let copy = reachable.path().join("interpreters");
+        assert!(
+            Command::new("cp").arg("-a").arg(&*crate::harness::INTERPRETERS).arg(&copy).status().unwrap().success()
+        );
+        crate::harness::set_mode(reachable.path(), 0o755);
+        command.uid(ORDINARY_USER).gid(ORDINARY_USER).env(crate::harness::INTERPRETERS_VARIABLE, copy);
     }
     let ran = command.output().unwrap();
     assert!(ran.status.success(), "{}{}", String::from_utf8_lossy(&ran.stdout), String::from_utf8_lossy(&ran.stderr));

@@ -15,7 +15,7 @@ enum Action {
     Deliver(prop::sample::Index),
     Defer(prop::sample::Index),
     /// Any worker that ever claimed may report, however stale, and may repeat itself.
-    Report(prop::sample::Index, Ending),
+    Report(prop::sample::Index, Box<Ending>),
     /// The upkeep takes the row, and may die before it writes its decision.
     Take {
         is_expired: bool,
@@ -74,8 +74,8 @@ impl World {
             }
             Action::Report(index, ending) => {
                 let Some(revision) = pick(&self.claims, index) else { return };
-                let never_started = matches!(ending, Ending::NotStarted(_) | Ending::HandedBack);
-                let step = after_attempt(self.rules, self.progress, ending, 0.5);
+                let never_started = matches!(*ending, Ending::NotStarted(_) | Ending::HandedBack);
+                let step = after_attempt(self.rules, self.progress, *ending, 0.5);
                 if self.write(revision, Move::Take(&step)) && never_started {
                     self.progress.attempts -= 1;
                     self.possible_effects -= 1;
@@ -166,7 +166,7 @@ fn any_action() -> impl Strategy<Value = Action> {
         8 => Just(Action::Dispatch),
         16 => index().prop_map(Action::Deliver),
         2 => index().prop_map(Action::Defer),
-        8 => (index(), endings).prop_map(|(index, ending)| Action::Report(index, ending)),
+        8 => (index(), endings).prop_map(|(index, ending)| Action::Report(index, ending.into())),
         4 => prop::bool::weighted(0.1).prop_map(|is_expired| Action::Take { is_expired }),
         12 => index().prop_map(Action::Decide),
         1 => Just(Action::Cancel),

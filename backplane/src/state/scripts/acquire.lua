@@ -38,6 +38,10 @@ if starts ~= '' and not redis.call('ZSCORE', starts, token) then
   if redis.call('ZCARD', starts) >= calls then
     free_at = tonumber(redis.call('ZRANGE', starts, 0, 0, 'WITHSCORES')[2]) + period
   end
+  -- Nobody has taken a turn for a whole period, so those who had them have expired or been cancelled.
+  if redis.call('EXISTS', starts) == 0 then
+    redis.call('DEL', turn)
+  end
   local last_turn = tonumber(redis.call('GET', turn) or 0)
   if not had_turn and (free_at > now or last_turn > now) then
     free_at = math.max(free_at, last_turn + period / calls)
