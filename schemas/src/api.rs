@@ -5,7 +5,6 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use crate::machine::Wait;
 use crate::manifest::SideEffects;
 use crate::version::ToolStatus;
 use crate::{CallError, Code, Name, Response, Status, words};
@@ -124,7 +123,10 @@ pub struct ExecutionSummary {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct History {
     pub agent_did: Option<String>,
-    pub waiting_for: Option<Wait>,
+    pub pool: String,
+    /// Why a pending call is not simply in line: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`,
+    /// `idempotency_key`, `fallback`, `redis`, or `worker` where its pool has none.
+    pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
 }
 

@@ -33,6 +33,9 @@ impl Template {
             if !is_lookup(expression.as_ast()) {
                 return Err("may hold only fields, indexes, literals and `||` within `${...}`".to_owned());
             }
+            if let Some(name) = first_field(expression.as_ast()).filter(|name| *name != "parameters") {
+                return Err(format!("looks up `{name}`, and only `parameters` is there: write `parameters.{name}`"));
+            }
             parts.extend([Part::Text(text.to_owned()), Part::Expression(expression)]);
             rest = &after[end + 1..];
         }
@@ -67,6 +70,14 @@ fn is_lookup(expression: &Ast) -> bool {
     }
 }
 
+fn first_field(expression: &Ast) -> Option<&str> {
+    match expression {
+        Ast::Field { name, .. } => Some(name),
+        Ast::Subexpr { lhs, .. } | Ast::Or { lhs, .. } => first_field(lhs),
+        _ => None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -80,7 +91,7 @@ mod tests {
         assert_eq!(template.render(&tree(r#"{"id": 7, "tag": "${x}"}"#)).unwrap(), "a-7-${x}");
         assert_eq!(template.render(&tree(r#"{"id": "7"}"#)).unwrap(), "a-7-}");
         assert_eq!(template.render(&tree("{}")), Err("parameters.id"));
-        for refused in ["a-${parameters.", "${parameters.a[1::2147483647]}", "${@|[@,@]|[@,@]}", "${a[-2147483648]x}"] {
+        for refused in ["a-${parameters.", "${parameters.a[1::2147483647]}", "${@|[@,@]|[@,@]}", "${account}"] {
             assert!(Template::compile(refused).is_err(), "{refused}");
         }
     }

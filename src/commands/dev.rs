@@ -74,6 +74,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     for worker in &members[1..] {
         worker.until_ready().await?;
     }
+    if let Some(services) = services.as_ref().filter(|_| !dir.join("env").exists()) {
+        // The broker would lose a queue that it has only just declared, if this were killed now.
+        tokio::task::block_in_place(|| services.flush_queue_names())?;
+    }
     env.extend([("TOOLBUS_URL".to_owned(), url.clone()), ("TOOLBUS_KEY".to_owned(), key)]);
     local::write(&dir.join("env"), &env)?;
 

@@ -72,7 +72,8 @@ fn row(call: &ExecutionSummary) -> [String; 6] {
 }
 
 fn describe(Execution { response, history }: &Execution) {
-    let waiting = history.waiting_for.map(|wait| format!(", waiting for: {wait}")).unwrap_or_default();
+    let waiting = history.waiting_for.as_ref().map(|wait| format!(" in pool {}, waiting for: {wait}", history.pool));
+    let waiting = waiting.unwrap_or_default();
     let cached = if response.cached { ", from the cache" } else { "" };
     say!(
         "{} {}: {}{waiting}{cached}\n",

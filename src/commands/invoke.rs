@@ -1,17 +1,22 @@
 //! `toolbus invoke`.
 
+use std::convert::Infallible;
 use std::io::Read;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use indexmap::IndexMap;
+use toolbus_client::Http;
+use toolbus_schemas::api::History;
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
 use toolbus_schemas::request::ResourceLimits;
 use toolbus_schemas::{AgentContext, Json, Request, manifest};
 
 use crate::output::{Printer, exit_code, note, pretty, say};
 use crate::settings::{ClientArgs, seconds};
+
+const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,8 +51,9 @@ pub struct Args {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let (tool_id, version) =
         args.tool.split_once('@').map_or((args.tool.as_str(), None), |(id, version)| (id, Some(version)));
+    let id = args.id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
     let request = Request {
-        invocation_id: args.id,
+        invocation_id: Some(id.clone()),
         tool_version: version.map(str::to_owned),
         agent_context: AgentContext { agent_did: args.agent, ..AgentContext::default() },
         resource_limits: args
@@ -59,10 +65,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         ..Request::new(tool_id, parameters(&args.parameters)?)
     };
     let http = args.client.http()?;
-    let response = if args.wait.is_zero() {
-        http.submit(&request, args.wait).await?
-    } else {
-        http.invoke(request, args.wait).await?
+    let call = async {
+        if args.wait.is_zero() { http.submit(&request, args.wait).await } else { http.invoke(request, args.wait).await }
+    };
+    let response = tokio::select! {
+        response = call => response?,
+        never = explain_the_wait(&http, &id) => match never {},
     };
     printer.show(&response, |response| match (&response.error, &response.result) {
         (Some(_), _) => {}
@@ -73,6 +81,18 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         note!("error: {error}");
     }
     Ok(exit_code(response.error.is_none()))
+}
+
+/// Says once why a call has not started, if it is not just waiting its turn.
+async fn explain_the_wait(http: &Http, id: &str) -> Infallible {
+    tokio::time::sleep(EXPLAIN_AFTER).await;
+    if let Ok(History { waiting_for: Some(reason), pool, .. }) = http.execution(id).await.map(|found| found.history) {
+        match reason.as_str() {
+            "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
+            _ => note!("{id} is waiting for: {reason}"),
+        }
+    }
+    std::future::pending().await
 }
 
 fn parameters(words: &[String]) -> anyhow::Result<Json> {
@@ -99,8 +119,11 @@ fn parameters(words: &[String]) -> anyhow::Result<Json> {
 }
 
 fn read_text(path: &str) -> anyhow::Result<String> {
+    // A shell leaves a `~` alone in the middle of a word.
+    let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    let file = in_home.unwrap_or_else(|| path.into());
     let open = || -> std::io::Result<Box<dyn Read>> {
-        Ok(if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) })
+        Ok(if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(&file)?) })
     };
     // UTF-16 shrinks by half when it is sent.
     let (mut bytes, most) = (Vec::new(), 2 * REQUEST_BYTES);

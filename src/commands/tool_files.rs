@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use toolbus_schemas::limits::{FILES_BYTES, MANIFEST_BYTES, MIB};
-use toolbus_schemas::manifest::Files;
+use toolbus_schemas::manifest::{Files, Run};
 use toolbus_schemas::{CallError, Code, Manifest};
 
 use crate::output::note;
@@ -43,6 +43,20 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
         let folder = std::path::absolute(path)?.parent().context("the manifest has no folder")?.canonicalize()?;
         gather(&folder, &folder, files, &mut 0)?;
         manifest.check()?;
+    }
+    if let Run::Process(process) = &manifest.run {
+        let is_left_behind = |word: &&String| {
+            let name = word.trim_start_matches("./");
+            !name.starts_with('/')
+                && path.parent().unwrap_or(path).join(name).is_file()
+                && !process.files.contains_key(name)
+        };
+        if let Some(name) = process.command.iter().find(is_left_behind).filter(|_| !is_tool_manifest(path)) {
+            bail!("its command needs {name}, and only a manifest called tool.yaml brings the files beside it");
+        }
+    }
+    if manifest.retry.is_some() && !manifest.is_repeatable() {
+        note!("warning: {} is never retried, since it is not `idempotent`, `pure` or `read`", manifest.tool_id);
     }
     Ok(manifest)
 }

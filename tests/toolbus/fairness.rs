@@ -67,8 +67,10 @@ async fn a_full_pool_holds_up_no_other() {
     join_all(["slow", "slow", "slow", "nowhere"].map(|tool_id| stack.begin(Request::new(tool_id, json!({}))))).await;
     stack.until_effects(1).await;
     assert_eq!((code(&stack.call("echo", json!({})).await), stack.effects().len()), ("success".into(), 1));
+    let stuck = stack.command(&["invoke", "nowhere", "--wait", "6", "--id", "stuck"]).await;
+    assert!(String::from_utf8_lossy(&stuck.stderr).contains("no worker serves the pool `unserved`"), "{stuck:?}");
     let backlog = async |pool: &str| stack.coordinator.metric(&format!(r#"toolbus_backlog{{pool="{pool}"}}"#)).await;
-    eventually("each pool has its backlog", async || [backlog("slow").await, backlog("unserved").await] == [2.0, 1.0])
+    eventually("each pool has its backlog", async || [backlog("slow").await, backlog("unserved").await] == [2.0, 2.0])
         .await;
 }
 

@@ -43,3 +43,11 @@ pub async fn capacity(store: &Store) -> Result<Vec<Capacity>, StoreError> {
         FROM worker_pools GROUP BY pool ORDER BY pool";
     store.all(sqlx::query_as(CAPACITY)).await
 }
+
+/// An execution's pool, and whether that has a live worker.
+pub async fn pool_of(store: &Store, execution_id: Uuid) -> Result<(String, bool), StoreError> {
+    const POOL: &str = "
+        SELECT pool, (SELECT count(*) FROM worker_pools w WHERE w.pool = e.pool AND alive_until > now()) > 0
+        FROM executions e WHERE id = $1";
+    Ok(store.first(sqlx::query_as(POOL).bind(execution_id)).await?.unwrap_or_default())
+}

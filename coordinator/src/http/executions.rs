@@ -12,8 +12,10 @@ use tokio::time::{Instant, sleep, timeout};
 use toolbus_backplane::state::status;
 use toolbus_backplane::store::executions::{self, Filter, Found};
 use toolbus_backplane::store::keys::Key;
+use toolbus_backplane::store::workers;
 use toolbus_schemas::api::{Execution, ExecutionSummary, History, Page, Role, StatusOnly};
 use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::machine::Wait;
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, Status};
 use uuid::Uuid;
 
@@ -92,6 +94,7 @@ fn answer(response: Response) -> axum::response::Response {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct ListQuery {
     tool_id: Option<String>,
     status: Option<Status>,
@@ -124,11 +127,12 @@ pub(super) async fn list(
 
 pub(super) async fn show(State(app): State<App>, Member(key): Member, Id(id): Id) -> Answer<Json<Execution>> {
     let found = find(&app, &key, &id).await?;
-    let (agent_did, waiting_for) = (found.execution.agent_did.clone(), found.execution.waiting_for());
-    Ok(Json(Execution {
-        response: found.response(),
-        history: History { agent_did, waiting_for, timeline: found.timeline() },
-    }))
+    let (execution, response) = (&found.execution, found.response());
+    let (pool, is_served) = workers::pool_of(&app.coordinator.backplane.store, execution.id).await?;
+    let lacks_worker = response.status == Status::Pending && !is_served;
+    let waiting_for = execution.waiting_for().map(Wait::as_str).or(lacks_worker.then_some("worker")).map(str::to_owned);
+    let history = History { agent_did: execution.agent_did.clone(), pool, waiting_for, timeline: found.timeline() };
+    Ok(Json(Execution { response, history }))
 }
 
 /// For callers that poll: Redis answers where it can.

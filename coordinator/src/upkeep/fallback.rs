@@ -17,7 +17,10 @@ pub(super) async fn hand_over(coordinator: &Coordinator, found: &Found) -> Resul
         Err(refusal) if refusal.code == Code::UNAVAILABLE => Err(StoreError::Away),
         Err(refusal) => {
             let outcome = found.provisional_outcome();
-            let error = outcome.error.map(|error| error.with("fallback_refused", refusal.to_string()));
+            let error = outcome.error.map(|error| {
+                let message = format!("{} (and its fallback was refused with {})", error.message, refusal.code);
+                CallError { message, ..error }.with("fallback_refused", refusal.to_string())
+            });
             Ok(Some(Step::Finish(Outcome { error, ..outcome })))
         }
     }

@@ -10,6 +10,13 @@ use super::Manifest;
 use crate::limits::MANIFEST_BYTES;
 use crate::{CallError, Code, excerpt, nearest};
 
+/// What the YAML reader says, and what its user should hear.
+const PLAINER: [(&str, &str); 3] = [
+    ("expected sequence start", "expected a list, written like [first, second]"),
+    ("expected mapping start", "expected fields, each written like `name: value` with a plain space after the colon"),
+    ("cannot deserialize null", "it has no value"),
+];
+
 impl Manifest {
     /// Reads and checks YAML or JSON, in UTF-8 or marked UTF-16.
     pub fn read(bytes: &[u8]) -> Result<Self, CallError> {
@@ -88,6 +95,7 @@ fn from_yaml(text: &str) -> Result<Manifest, CallError> {
 
 fn refusal(line: Option<usize>, field: &str, cause: &str) -> CallError {
     let cause = cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause);
+    let cause = PLAINER.iter().find(|(jargon, _)| cause.starts_with(jargon)).map_or(cause, |(_, plain)| plain);
     let cause = suggestion(cause).unwrap_or_else(|| excerpt(cause, 600).into_owned());
     let error = match field.trim_end_matches(['?', '.']) {
         "" => CallError::new(Code::INVALID_MANIFEST, cause),
@@ -169,6 +177,8 @@ mod tests {
             ("  kind", "\tkind", 8, "tab"),
             ("{enum: [yes, no]}", "{type: int}", 6, "not a valid JSON Schema"),
             ("limits:", "cache: {}\nlimits:", 4, "needs `side_effects: pure`"),
+            ("[sleep, 1.50]", "sleep 1", 9, "expected a list"),
+            ("Zählt.", "", 3, "it has no value"),
             ("a.sh", "../a.sh", 10, "relative path"),
         ] {
             let error = Manifest::read(CLEAN.replace(from, to).as_bytes()).unwrap_err();

@@ -194,9 +194,13 @@ fn interpret(tool: &Definition, output: Output, limits: Limits, report: Report, 
     match report.end {
         End::Exited(0) => match read_result(output, &report.stdout) {
             Ok(result) => accept(tool, result),
-            Err(error) => {
-                Ending::Faulted(failure(Code::TOOL_FAILED, format!("the tool's output is not JSON ({error})")).into())
-            }
+            Err(error) => Ending::Faulted(
+                failure(
+                    Code::TOOL_FAILED,
+                    format!("the tool's output is not JSON ({error}), and it has no `output: text`"),
+                )
+                .into(),
+            ),
         },
         End::Exited(code) => {
             let error = failure(Code::TOOL_FAILED, format!("the tool exited with code {code}")).with("exit_code", code);

@@ -103,7 +103,7 @@ pub(super) fn refusal(failure: SetupFailure) -> CallError {
         SetupFailure::Mount { path, reason } => CallError::at(
             Code::FILESYSTEM_DENIED,
             "permissions.filesystem",
-            format!("asks for {}: {reason}", path.display()),
+            format!("asks for {}: {reason} (see the worker's TOOLBUS_ALLOW_PATHS)", path.display()),
         ),
         SetupFailure::Command { reason } => {
             CallError::at(Code::TOOL_FAILED, "run.command", format!("did not start: {reason}"))
