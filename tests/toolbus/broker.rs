@@ -88,8 +88,9 @@ for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c', 'nul\\0']):
     for id in ["0", "2", "3"] {
         stack.events.until("tool.execution.completed", id).await;
     }
-    let refused = inbox.responses(4).await.into_iter().find_map(|response| response.error).unwrap();
-    assert_eq!(refused.details["field"], "correlation_id");
+    let refusal = async || inbox.responses(0).await.into_iter().find_map(|response| response.error);
+    eventually("the id with a NUL is refused", async || refusal().await.is_some()).await;
+    assert_eq!(refusal().await.unwrap().details["field"], "correlation_id");
     eventually("it is set aside", async || stack.amqp.inspect(&stack.topology.undecodable_queue()).await.0 == 1).await;
     stack.until_ready().await;
     assert_eq!(code(&stack.call("echo", json!({})).await), "success");

@@ -130,7 +130,7 @@ async fn http_answers_200_202_or_the_refusal() {
     let again = stack.http.invoke(Request::new("gated", json!({})).with_id("a/b c"), PATIENCE).await.unwrap();
     assert_eq!((again.status, stack.effects().len()), (Status::Success, 1));
     eventually("the status moves on", async || get("/a%2Fb%20c/status").await.1["status"] == "success").await;
-    assert_eq!(stack.redis_keys("status:acme:a/b").await.len(), 1);
+    eventually("Redis has it", async || stack.redis_keys("status:acme:a/b").await.len() == 1).await;
     let timeline = stack.http.execution("a/b c").await.unwrap().history.timeline;
     assert_eq!(timeline.iter().map(|moment| &moment.event).collect::<Vec<_>>(), ["admitted", "started", "finished"]);
 

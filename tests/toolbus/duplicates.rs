@@ -123,6 +123,8 @@ async fn identical_requests_without_ids_are_one_call_only_when_one_is_redelivere
 
     // The first copy of each is taken and handed back, as by a coordinator that died.
     stack.coordinator.kill().await;
+    eventually("its consumer is gone", async || stack.amqp.inspect(&stack.topology.requests_queue()).await.1 == 0)
+        .await;
     let channel = stack.amqp.channel().await;
     let mut taken = Vec::new();
     for n in [1, 2] {

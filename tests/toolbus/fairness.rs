@@ -82,6 +82,11 @@ async fn a_tenant_at_its_limit_of_unfinished_calls_is_refused_and_others_are_not
     for _ in 0..3 {
         ids.push(stack.begin(Request::new("t", json!({}))).await);
     }
+    // The limit goes by a count that may be a moment behind.
+    eventually("they are counted", async || {
+        stack.coordinator.metric(r#"toolbus_running{pool="default"}"#).await == 3.0
+    })
+    .await;
     let (status, refused) = stack.route(&stack.key, "POST", "/v1/executions", json!({"tool_id": "echo"})).await;
     assert_eq!(
         (status, &refused["error"]["code"], &refused["error"]["retryable"]),

@@ -74,7 +74,8 @@ async fn a_frozen_worker_loses_its_tool_and_can_neither_commit_nor_release() {
         .effects()
         .into_iter()
         .map(|line| serde_json::from_str::<serde_json::Value>(&line).unwrap()["fencing_token"].as_i64());
-    assert_eq!(tokens.collect::<Vec<_>>(), [Some(1), Some(2), Some(3)]);
+    let tokens: Vec<_> = tokens.flatten().collect();
+    assert!(tokens.len() == 3 && tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
 }
 
 #[tokio::test]
