@@ -17,6 +17,8 @@ CREATE TABLE keys (
     agent_did text,
     project_id text,
     tools text[],
+    -- The limits, mounts and hosts that its calls nest under.
+    bounds jsonb NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now(),
     expires_at timestamptz,
     revoked_at timestamptz
@@ -34,7 +36,10 @@ CREATE TABLE tools (
     -- The manifest without its files. Text and not jsonb, which reorders keys and refuses NUL.
     definition text NOT NULL,
     files bytea NOT NULL,
+    -- Of the files, and of the image if there is one.
     files_hash bytea NOT NULL,
+    -- What its packages or its image resolved to, as JSON.
+    pinned text,
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (owner, tool_id, version)
 );
@@ -140,4 +145,26 @@ CREATE TABLE cancellations (
     user_id text,
     created_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (tenant_id, invocation_id, agent_did, user_id)
+);
+
+-- A row is one stored copy. Content is written under the copy's own id, so deleting an expired copy cannot harm a new one.
+CREATE TABLE artifacts (
+    copy uuid PRIMARY KEY,
+    tenant_id text COLLATE "C" NOT NULL,
+    -- The SHA-256 of the content.
+    id text COLLATE "C" NOT NULL,
+    bytes bigint NOT NULL,
+    media_type text NOT NULL,
+    in_bucket boolean NOT NULL,
+    is_whole boolean NOT NULL DEFAULT false,
+    expires_at timestamptz NOT NULL
+);
+CREATE INDEX artifacts_of_tenant ON artifacts (tenant_id, id);
+CREATE INDEX artifacts_expiring ON artifacts (expires_at);
+
+CREATE TABLE artifact_parts (
+    copy uuid REFERENCES artifacts ON DELETE CASCADE,
+    number integer,
+    content bytea NOT NULL,
+    PRIMARY KEY (copy, number)
 );

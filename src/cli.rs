@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, cache, chaos, dead, dev, doctor, executions, invoke, key, serve, tool};
+use crate::commands::{artifact, bench, cache, chaos, dead, dev, doctor, executions, invoke, key, serve, tool};
 
 /// The tool-execution layer for AI agents
 #[derive(Parser)]
@@ -25,20 +25,23 @@ pub enum Command {
     Worker(serve::WorkerArgs),
     /// Call a tool and print its result
     Invoke(invoke::Args),
-    /// Make, register, list and retire tools
+    /// Make, test, register, list and retire tools
     Tool(tool::Args),
     /// Make, list and revoke keys
     Key(key::Args),
     /// List, show and cancel calls
     #[command(alias = "execution")]
     Executions(executions::Args),
+    /// Upload and fetch the files that tools take and make
+    #[command(alias = "artifacts")]
+    Artifact(artifact::Args),
     /// Show or clear the result cache
     Cache(cache::Args),
     /// List, inspect and replay messages that could not be handled
     Dead(dead::Args),
     /// Check the services and the sandbox, and name each remedy
     Doctor(doctor::Args),
-    /// Measure a running system beside a bare relay on the same broker
+    /// Measure a running system beside a bare relay, or beside bubblewrap
     Bench(bench::Args),
     /// Break a private stack under load, and count broken promises
     Chaos(chaos::Args),

@@ -105,6 +105,8 @@ pub async fn new_admin_key(operator: &Http, tenant_id: &str) -> anyhow::Result<S
         project_id: None,
         tools: None,
         expires_in_seconds: None,
+        limits: None,
+        permissions: None,
     };
     operator.create_key(&new).await?.key.context("the coordinator gave no key")
 }

@@ -6,6 +6,7 @@ mod embedded;
 mod fleet;
 mod local;
 mod output;
+mod python;
 mod settings;
 
 use std::process::ExitCode;

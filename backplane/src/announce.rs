@@ -99,6 +99,17 @@ impl Announcer {
         self.event(kind, id, time, data)
     }
 
+    /// The `number`th of the execution's current attempt.
+    pub fn progress_event(&self, execution: &Execution, number: u64, progress: f64) -> Message {
+        let data = EventData { progress: Some(progress), ..execution.event_data(Status::Running) };
+        self.event(
+            event::PROGRESS,
+            format!("{}.progress.{}.{number}", execution.id, execution.revision),
+            Utc::now(),
+            data,
+        )
+    }
+
     fn final_event(&self, execution: &Execution, outcome: &Outcome) -> Message {
         let data = EventData {
             duration_ms: Some(outcome.execution_metadata.duration_ms),

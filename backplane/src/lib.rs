@@ -3,9 +3,11 @@
 //! PostgreSQL is the record, RabbitMQ moves the work, and Redis holds only what can be rebuilt.
 
 pub mod announce;
+pub mod artifacts;
 pub mod batch;
 pub mod bus;
 pub mod catalog;
+pub mod environment;
 pub mod health;
 pub mod state;
 pub mod store;
@@ -20,6 +22,7 @@ use toolbus_schemas::delay;
 use toolbus_schemas::topology::Topology;
 
 use crate::announce::Announcer;
+use crate::artifacts::{Artifacts, Keeping};
 use crate::bus::{Broker, Publisher};
 use crate::catalog::Catalog;
 use crate::health::Health;
@@ -66,6 +69,7 @@ pub struct Backplane {
     pub publisher: Publisher,
     pub catalog: Catalog,
     pub announcer: Announcer,
+    pub artifacts: Artifacts,
 }
 
 /// The tasks that keep a [`Backplane`] connected. They end when this is dropped.
@@ -86,6 +90,7 @@ impl Backplane {
     pub fn start(
         endpoints: &Endpoints,
         vault: Vault,
+        keeping: Keeping,
         database_connections: u32,
         migrations: Option<Vec<Migration>>,
     ) -> Result<(Arc<Self>, Connections), BadSetting> {
@@ -102,7 +107,8 @@ impl Backplane {
         tasks.spawn(futures::FutureExt::map(publishing, forever));
         let catalog = Catalog::new(store.clone(), state.clone());
         let announcer = Announcer::new(&endpoints.topology, publisher.clone(), store.clone(), state.clone());
-        let backplane = Self { health, vault, store, state, broker, publisher, catalog, announcer };
+        let artifacts = Artifacts::new(store.clone(), keeping);
+        let backplane = Self { health, vault, store, state, broker, publisher, catalog, announcer, artifacts };
         Ok((Arc::new(backplane), Connections(tasks)))
     }
 

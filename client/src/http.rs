@@ -8,6 +8,7 @@ use toolbus_schemas::api::{
     CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page, Readiness, Registered,
     StatusChanged, ToolSummary,
 };
+use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::request::Secret;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{Manifest, api};
@@ -18,6 +19,8 @@ use crate::{Code, Error, Json, RETRY_AFTER, Request, Response, identify};
 /// Short enough for the idle timeout of a load balancer.
 const LONGEST_WAIT: Duration = Duration::from_secs(50);
 const DEADLINE: Duration = Duration::from_secs(120);
+/// Resolving packages can take minutes.
+const REGISTRATION_DEADLINE: Duration = Duration::from_secs(900);
 /// How long a coordinator that has not yet taken the call may be unreachable.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
 
@@ -105,7 +108,17 @@ impl Http {
     }
 
     pub async fn register(&self, manifest: &Manifest) -> Result<Registered, Error> {
-        send(self.to(Method::POST, &["v1", "tools"]).json(manifest)).await
+        send(self.to(Method::POST, &["v1", "tools"]).timeout(REGISTRATION_DEADLINE).json(manifest)).await
+    }
+
+    /// The reference that comes back can be a parameter of any sandboxed tool.
+    pub async fn upload(&self, name: Option<&str>, media_type: &str, content: Vec<u8>) -> Result<Artifact, Error> {
+        let post = self.to(Method::POST, &["v1", "artifacts"]).query(&[("name", name)]);
+        send(post.header(reqwest::header::CONTENT_TYPE, media_type).body(content)).await
+    }
+
+    pub async fn artifact(&self, id: &str) -> Result<Vec<u8>, Error> {
+        accepted(self.to(Method::GET, &["v1", "artifacts", id])).await.map(|(_, body)| body)
     }
 
     pub async fn tools(&self) -> Result<Vec<ToolSummary>, Error> {
@@ -186,9 +199,14 @@ async fn fetch(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
 }
 
 async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
+    let (status, body) = accepted(request).await?;
+    serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
+}
+
+async fn accepted(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
     let (status, body) = fetch(request).await?;
     if (200..300).contains(&status) {
-        return serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status));
+        return Ok((status, body));
     }
     Err(serde_json::from_slice(&body).map_or(Error::Unexpected(status), |ErrorBody { error }| error.into()))
 }

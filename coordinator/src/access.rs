@@ -9,6 +9,7 @@ use toolbus_backplane::store::keys::{self, Key};
 use toolbus_backplane::store::{Execution, StoreError};
 use toolbus_backplane::vault::{Hash, sha256};
 use toolbus_schemas::api::Role;
+use toolbus_schemas::nesting::Bounds;
 use toolbus_schemas::{AgentContext, CallError, Code, Name};
 use uuid::Uuid;
 
@@ -150,6 +151,11 @@ impl Access {
 }
 
 impl Caller {
+    /// What its calls nest under.
+    pub(crate) fn bounds(&self) -> Bounds {
+        self.key.as_ref().map(|key| key.bounds.clone()).unwrap_or_default()
+    }
+
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
         let Some(key) = &self.key else { return Ok(()) };
         require_role(key, &[Role::Agent, Role::Admin], "call tools")?;

@@ -10,11 +10,12 @@ use toolbus_backplane::store::insert::NewExecution;
 use toolbus_backplane::store::keys::Key;
 use toolbus_backplane::store::{Execution, StoredCall};
 use toolbus_backplane::vault::Hash;
+use toolbus_schemas::artifact::{self, Input};
 use toolbus_schemas::json::{Tree, TreeError, to_bytes};
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
 use toolbus_schemas::machine::State;
 use toolbus_schemas::manifest::CacheScope;
-use toolbus_schemas::request::ResourceLimits;
+use toolbus_schemas::nesting::{Bounds, nest};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, Name, Outcome, Request};
@@ -51,7 +52,7 @@ pub(crate) struct Proposal<'a> {
     pub tool_version: Option<&'a str>,
     pub parameters: Tree,
     pub tool_context: Option<&'a Json>,
-    pub resource_limits: Option<ResourceLimits>,
+    pub bounds: &'a Bounds,
     pub needs_sandbox: bool,
 }
 
@@ -59,6 +60,7 @@ pub(crate) struct Approved {
     pub tool: Arc<Definition>,
     pub is_deprecated: bool,
     pub parameters: Json,
+    pub inputs: Vec<Input>,
     pub repaired: Vec<String>,
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
@@ -86,6 +88,7 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
     };
     let canonical = parameters.as_ref().map(Tree::canonical).unwrap_or_default();
     let mut row = new_row(coordinator, submission, &caller, &canonical, parameters.is_ok());
+    let request_bounds = request.bounds();
     let approval = match (parameters, submission.doom.clone()) {
         (Err(error), _) | (_, Some(error)) => Err(error.into()),
         (Ok(parameters), None) => {
@@ -94,7 +97,7 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
                 tool_version: request.tool_version.as_deref(),
                 parameters,
                 tool_context: request.tool_context.as_ref(),
-                resource_limits: request.resource_limits,
+                bounds: &request_bounds,
                 needs_sandbox: submission.reply_to.sandbox,
             };
             approve(coordinator, &caller, proposal).await
@@ -105,7 +108,7 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
         (row.execution.tool_ref, row.execution.tool_version) = (Some(tool.id), Some(tool.version.to_string()));
         row.pool = tool.manifest.pool.to_string();
     }
-    let Approved { tool, is_deprecated, parameters, repaired, lock_key, cache_key } = match approval {
+    let Approved { tool, is_deprecated, parameters, inputs, repaired, lock_key, cache_key } = match approval {
         Ok(approved) => approved,
         Err(Refusal { error, .. }) if error.code == Code::UNAVAILABLE => return Err(error),
         Err(Refusal { error, .. }) => {
@@ -118,7 +121,9 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
     let call = StoredCall {
         parameters,
         tool_context: request.tool_context.clone(),
-        resource_limits: request.resource_limits,
+        inputs,
+        agent_bounds: caller.bounds(),
+        request_bounds,
         intent: request.intent.clone(),
         repaired,
         fallback_from: None,
@@ -139,7 +144,7 @@ pub(crate) async fn approve(
     caller: &Caller,
     proposal: Proposal<'_>,
 ) -> Result<Approved, Refusal> {
-    let Proposal { tool_id, tool_version, mut parameters, tool_context, resource_limits, needs_sandbox } = proposal;
+    let Proposal { tool_id, tool_version, mut parameters, tool_context, bounds, needs_sandbox } = proposal;
     let (registry, vault, tenant_id) = (&coordinator.registry, &coordinator.backplane.vault, &caller.tenant_id);
     // First, so that a key learns nothing about a tool that it may not call.
     caller.may_call(tool_id)?;
@@ -155,18 +160,22 @@ pub(crate) async fn approve(
     let tool = registry.definition(&version).await?;
     let mut check = || {
         version.status.check(tool_id, &version.version)?;
-        if needs_sandbox && !tool.manifest.run.is_sandboxed() {
+        if needs_sandbox && tool.manifest.run.program().is_none() {
             let problem = format!(
                 "names a `{}` tool, which runs in no sandbox: use tool.execute.request",
                 tool.manifest.run.kind()
             );
             return Err(CallError::at(Code::NO_SANDBOX, "tool_id", problem));
         }
+        let inputs = tool.manifest.run.program().map(|_| artifact::take_inputs(&mut parameters)).transpose()?;
         let repaired = tool.compiled.accept_parameters(&mut parameters)?;
-        tool.manifest.limits.narrowed(resource_limits)?;
-        Ok((repaired, tool.compiled.lock_name(&parameters)?))
+        // The worker adds the operator's bounds, which may differ from pool to pool.
+        nest(&Bounds::default(), &caller.bounds(), &tool.manifest, bounds)?;
+        Ok((inputs.unwrap_or_default(), repaired, tool.compiled.lock_name(&parameters)?))
     };
-    let (repaired, lock_name) = check().map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })?;
+    let refuse = |error| Refusal { error, tool: Some(Arc::clone(&tool)) };
+    let (inputs, repaired, lock_name) = check().map_err(refuse)?;
+    coordinator.backplane.artifacts.reserve(tenant_id, &inputs).await.map_err(refuse)?;
     let cache_key = tool.manifest.cache.map(|policy| {
         let ([agent, user], project) = match policy.scope {
             CacheScope::Caller => (caller.identity(), caller.project_id.as_deref().unwrap_or_default()),
@@ -175,11 +184,14 @@ pub(crate) async fn approve(
         // The tool sees its context, so another context may give another result.
         let context = tool_context.and_then(|json| json.tree().ok()).map(|tree| tree.canonical()).unwrap_or_default();
         let (tenant, project) = (tenant_id.as_bytes(), project.as_bytes());
-        vault.hash("cache", &[tenant, agent, user, project, tool.id.as_bytes(), &parameters.canonical(), &context])
+        // And it sees other files and hosts where the request narrows them.
+        let (id, scope) = (tool.id.as_bytes(), to_bytes(&(&bounds.permissions, &inputs)));
+        vault.hash("cache", &[tenant, agent, user, project, id, &parameters.canonical(), &context, &scope])
     });
     Ok(Approved {
         is_deprecated: version.status == ToolStatus::Deprecated,
         parameters: parameters.to_json(),
+        inputs,
         repaired,
         lock_key: lock_name.map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
         cache_key,
@@ -199,7 +211,7 @@ pub(crate) async fn answer_from_cache(coordinator: &Coordinator, batch: &mut [Ad
     for (admitted, result) in cacheable.into_iter().zip(found) {
         metrics::counter!("toolbus_result_cache_lookups_total", "result" => if result.is_some() { "hit" } else { "miss" }).increment(1);
         if let Some(result) = result {
-            admitted.finish(Outcome { execution_metadata: admitted.about.clone(), ..Outcome::from_cache(result) });
+            admitted.finish(Outcome { execution_metadata: admitted.about.clone(), ..result });
         }
     }
 }

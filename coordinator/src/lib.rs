@@ -21,6 +21,7 @@ pub use access::BusAuth;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::Backplane;
+use toolbus_backplane::environment::Environments;
 use toolbus_schemas::Name;
 use toolbus_schemas::request::Secret;
 
@@ -45,6 +46,8 @@ pub struct Config {
     /// The unfinished calls that one tenant may have.
     pub max_outstanding: u32,
     pub retention: Duration,
+    /// Where registration resolves packages and images.
+    pub environments: Environments,
 }
 
 struct Coordinator {
@@ -65,7 +68,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
     let epoch = Epoch::default();
     let coordinator = Arc::new(Coordinator {
         access: Access::new(&config, Arc::clone(&backplane), epoch.clone()),
-        registry: Registry::new(Arc::clone(&backplane), epoch.clone()),
+        registry: Registry::new(Arc::clone(&backplane), epoch.clone(), config.environments.clone()),
         dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
         outstanding: Outstanding::new(config.max_outstanding),
         waiters: Waiters::default(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use semver::Version;
 use toolbus_backplane::Backplane;
 use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::environment::Environments;
 use toolbus_backplane::store::tools::{self, NewVersion, SHARED, ToolVersion};
 use toolbus_backplane::vault::sha256;
 use toolbus_schemas::api::{Registered, VersionInfo};
@@ -32,14 +33,16 @@ const REGISTRATION_TRIES: u32 = 50;
 
 pub(crate) struct Registry {
     backplane: Arc<Backplane>,
+    environments: Environments,
     listings: Fresh<(String, String), Arc<Vec<ToolVersion>>>,
     names: Fresh<String, Arc<Vec<String>>>,
 }
 
 impl Registry {
-    pub(crate) fn new(backplane: Arc<Backplane>, epoch: Epoch) -> Self {
+    pub(crate) fn new(backplane: Arc<Backplane>, epoch: Epoch, environments: Environments) -> Self {
         Self {
             backplane,
+            environments,
             listings: Fresh::new(epoch.clone(), LISTING_LIFETIME),
             names: Fresh::new(epoch, LISTING_LIFETIME),
         }
@@ -116,7 +119,12 @@ impl Registry {
 
     pub(crate) async fn register(&self, owner: &str, mut manifest: Manifest) -> Result<Registered, CallError> {
         let files = to_bytes(&manifest.run.files_mut().map(std::mem::take).unwrap_or_default());
-        let (files_hash, asked, tool_id) = (sha256(&files), manifest.version.clone(), manifest.tool_id.to_string());
+        // An image's tag moves, so what it names now is part of the content. Packages are resolved only for a new version.
+        let image = manifest.run.program().filter(|program| program.image.is_some());
+        let mut pinned = self.environments.pin(image).await?;
+        let image_id = pinned.as_ref().map(|pinned| pinned.id()).unwrap_or_default();
+        let files_hash = sha256(&[&files, image_id.as_bytes()].concat());
+        let (asked, tool_id) = (manifest.version.clone(), manifest.tool_id.to_string());
         for _ in 0..REGISTRATION_TRIES {
             let own = self.own_versions(owner, &tool_id).await?;
             let rival = match &asked {
@@ -150,7 +158,11 @@ impl Registry {
             if definition.len() > DEFINITION_BYTES {
                 return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
             }
-            let (files, files_hash) = (&files, &files_hash);
+            if pinned.is_none() {
+                pinned = self.environments.pin(manifest.run.program()).await?;
+            }
+            let (files, files_hash, pinned) =
+                (&files, &files_hash, pinned.as_ref().map(|pinned| serde_json::json!(pinned).to_string()));
             let new = NewVersion {
                 id,
                 owner,
@@ -159,6 +171,7 @@ impl Registry {
                 definition: &definition,
                 files,
                 files_hash,
+                pinned: pinned.as_deref(),
             };
             if tools::insert(&self.backplane.store, &new).await.map_err(unavailable)? {
                 self.listings.expire_all();

@@ -1,10 +1,12 @@
 //! The cache's layout, and how processes take turns to change it.
 //!
 //! ```text
-//! index/      the channel's package index
-//! locks/      what each request resolved to the first time
-//! packages/   unpacked packages, shared between prefixes through hard links
-//! prefixes/   one installed prefix for each lock
+//! environments/   one folder for each tool environment, until it is evicted
+//! index/          the channel's package index
+//! locks/          what each request resolved to the first time
+//! packages/       unpacked packages, shared between prefixes and environments through hard links
+//! prefixes/       one installed prefix for each lock, never evicted
+//! scratch/        working files of requests that are being pinned
 //! ```
 
 use std::env;
@@ -18,6 +20,7 @@ use rattler::package_cache::PackageCache;
 use crate::lock::short_digest;
 use crate::{Error, Lock, Progress, Result, install, resolve};
 
+pub(crate) const TURN: &str = ".turn";
 const TURN_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 /// A directory of installed packages that any number of processes may share.
@@ -97,16 +100,24 @@ impl Cache {
 }
 
 /// Waits until nobody else is changing `dir`. The turn ends when the file is closed, however its holder ends.
-async fn take_turn(dir: &Path) -> Result<File> {
-    let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(".turn"))).map_err(Error::file(dir))?;
+pub(crate) async fn take_turn(dir: &Path) -> Result<File> {
+    let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(TURN))).map_err(Error::file(dir))?;
+    wait_for_lock(|| file.try_lock()).await.map_err(Error::file(dir))?;
+    Ok(file)
+}
+
+pub(crate) async fn wait_for_lock(try_lock: impl Fn() -> Result<(), TryLockError>) -> io::Result<()> {
     let deadline = Instant::now() + TURN_LIMIT;
     loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
+        match try_lock() {
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
-            Err(error) => return Err(Error::file(dir)(io::Error::from(error))),
+            outcome => return Ok(outcome?),
         }
     }
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Install(error.into()))?
 }

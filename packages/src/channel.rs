@@ -10,11 +10,14 @@ pub(crate) fn conda_forge() -> Channel {
     Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir(PathBuf::from("/")))
 }
 
-/// Trusts the system's certificates, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`, and follows `HTTPS_PROXY`.
 pub(crate) fn client() -> reqwest::Result<reqwest::Client> {
+    builder().build()
+}
+
+/// Trusts the system's certificates, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`, and follows `HTTPS_PROXY`.
+pub(crate) fn builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .user_agent(concat!("toolbus/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(Duration::from_secs(30))
         .read_timeout(Duration::from_secs(120))
-        .build()
 }

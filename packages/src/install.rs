@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rattler::install::{IndicatifReporter, Installer};
+use rattler::install::{ExternalSymlinkPolicy, IndicatifReporter, Installer};
 use rattler::package_cache::PackageCache;
 use tokio::fs;
 
@@ -32,6 +32,18 @@ pub(crate) async fn is_installed(prefix: &Path) -> bool {
 
 /// The caller must be the only one installing into this cache.
 pub(crate) async fn install(lock: &Lock, prefix: &Path, packages_dir: &Path, progress: Progress) -> Result<()> {
+    link(lock, prefix, packages_dir, progress, ExternalSymlinkPolicy::Warn).await?;
+    fs::write(prefix.join(MARKER), prefix.as_os_str().as_bytes()).await.map_err(Error::file(prefix))
+}
+
+/// [`install`] without the marker.
+pub(crate) async fn link(
+    lock: &Lock,
+    prefix: &Path,
+    packages_dir: &Path,
+    progress: Progress,
+    links_out: ExternalSymlinkPolicy,
+) -> Result<()> {
     tracing::info!(packages = lock.records().len(), prefix = %prefix.display(), "installing packages");
     if prefix.exists() {
         fs::remove_dir_all(prefix).await.map_err(Error::file(prefix))?;
@@ -43,13 +55,13 @@ pub(crate) async fn install(lock: &Lock, prefix: &Path, packages_dir: &Path, pro
         .with_package_cache(PackageCache::new(packages_dir))
         .with_max_concurrent_requests(CONCURRENT_DOWNLOADS)
         .with_io_concurrency_limit(CONCURRENT_FILE_OPERATIONS)
+        .with_external_symlink_policy(links_out)
         .with_execute_link_scripts(false);
     if progress == Progress::Bar {
         installer.set_reporter(IndicatifReporter::builder().clear_when_done(true).finish());
     }
     installer.install(prefix, lock.records().to_vec()).await.map_err(|error| Error::Install(error.into()))?;
-
-    fs::write(prefix.join(MARKER), prefix.as_os_str().as_bytes()).await.map_err(Error::file(prefix))
+    Ok(())
 }
 
 /// A package is unpacked into a hidden directory and then renamed, so a killed installer leaves those behind.

@@ -1,15 +1,25 @@
-//! Resolves conda-forge packages and installs them into a cache.
-//! Never uses another channel and never runs a package's link scripts.
+//! Pins conda-forge packages, wheels and container images, and installs them into a cache.
+//! Never uses another conda channel, and never runs anything that a manifest chose.
 #![forbid(unsafe_code)]
 
 mod cache;
 mod channel;
+mod environment;
 mod error;
+mod evict;
+mod image;
 mod install;
 mod lock;
+mod pinned;
+mod prefix;
 mod resolve;
+mod tree;
 
 pub use cache::Cache;
+pub use environment::{Environment, EnvironmentKind};
 pub use error::{Error, Result};
+pub use image::{DialRule, PinnedArchive, PinnedImage};
 pub use install::Progress;
 pub use lock::Lock;
+pub use pinned::{Pinned, Wanted};
+pub use prefix::PinnedPackages;

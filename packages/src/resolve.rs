@@ -33,7 +33,7 @@ pub(crate) fn platform() -> Result<Subdir> {
     Subdir::current().ok_or_else(|| Error::UnsupportedSystem("conda-forge does not know this platform".into()))
 }
 
-fn parse(spec: &str) -> Result<MatchSpec> {
+pub(crate) fn parse(spec: &str) -> Result<MatchSpec> {
     let refuse = |reason: String| Error::BadSpec { spec: spec.to_owned(), reason };
     let parsed = MatchSpec::from_str(spec, ParseStrictness::Lenient).map_err(|error| refuse(error.to_string()))?;
     if parsed.url.is_some() || parsed.channel.is_some() {

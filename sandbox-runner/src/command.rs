@@ -1,57 +1,75 @@
-//! Starts the tool's program, from inside the finished sandbox, with an environment made from nothing.
+//! The tool's program, with an environment made from nothing.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::fd::OwnedFd;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{Access, access};
-use rustix::process::Pid;
 
 use crate::protocol::{SetupFailure, Spec};
-use crate::sandbox::Step;
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 
 /// Where a tier has put the things that every tool is given.
 pub(crate) struct Layout {
-    pub(crate) home: &'static str,
-    pub(crate) scratch: &'static str,
-    pub(crate) context: &'static str,
+    pub(crate) home: PathBuf,
+    pub(crate) scratch: PathBuf,
+    pub(crate) out: PathBuf,
+    pub(crate) context: PathBuf,
 }
 
-/// An error means that the program never ran.
-pub(crate) fn spawn(spec: &Spec, layout: &Layout, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Pid, SetupFailure> {
-    let refuse = |reason| SetupFailure::Command { reason };
+/// Call it where the tool will start: it looks for the program from there.
+pub(crate) fn prepare(spec: &Spec, layout: &Layout, start_in: &Path) -> Result<Command, SetupFailure> {
     let (name, arguments) = spec.command.split_first().ok_or_else(|| refuse("it is empty".into()))?;
     if let Some((bad, _)) = spec.env.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
         return Err(refuse(format!("`{bad:.200}` is not a name for an environment variable")));
     }
     let environment = environment(spec, layout);
-    let program = find(name, &environment["PATH"]).ok_or_else(|| {
+    let program = find(name, &environment["PATH"], start_in).ok_or_else(|| {
         refuse(format!(
             "no program `{name:.200}` is on the sandbox's PATH ({:.1000})",
             environment["PATH"].to_string_lossy()
         ))
     })?;
     let mut command = Command::new(program);
-    command.arg0(name).args(arguments).env_clear().envs(environment).stdin(stdin).stdout(stdout).stderr(stderr);
-    command.spawn().map(|child| Pid::from_child(&child)).map_err(|error| match error.kind() {
-        ErrorKind::WouldBlock | ErrorKind::OutOfMemory if spec.limits.processes > 0 => Step::Start.failed(error),
+    command.arg0(name).args(arguments).env_clear().envs(environment);
+    Ok(command)
+}
+
+/// The arguments that start `command` where only three descriptors can be passed: the channel comes as stdin, and a
+/// shell moves it and opens `stdin` in its place. The shell reads none of the command.
+pub(crate) fn with_channel_on_stdin(command: &Command, stdin: &Path) -> Vec<OsString> {
+    let shell = ["/bin/sh", "-c", r#"exec "$@" 3<&0 <"$0""#].map(OsString::from);
+    let rest = [stdin.as_os_str(), command.get_program()].into_iter().chain(command.get_args());
+    shell.into_iter().chain(rest.map(Into::into)).collect()
+}
+
+/// Why the program never ran.
+pub(crate) fn explain(spec: &Spec, error: io::Error) -> SetupFailure {
+    let name = spec.command.first().map_or("", String::as_str);
+    match error.kind() {
+        ErrorKind::WouldBlock | ErrorKind::OutOfMemory => SetupFailure::Sandbox {
+            cause: format!("starting the tool failed: {error}"),
+            remedy: "Give the worker more memory or processes.".into(),
+        },
         ErrorKind::ArgumentListTooLong => refuse(
             "its arguments and environment are too long: each may have 128 KiB; pass large values on stdin".into(),
         ),
         ErrorKind::NotFound => refuse(format!("`{name:.200}`, or the interpreter it names, is not in the sandbox")),
         _ => refuse(format!("`{name:.200}`: {error}")),
-    })
+    }
+}
+
+fn refuse(reason: String) -> SetupFailure {
+    SetupFailure::Command { reason }
 }
 
 fn environment<'a>(spec: &'a Spec, layout: &Layout) -> BTreeMap<&'a str, OsString> {
     let mut variables: BTreeMap<_, OsString> =
-        [("PATH", SYSTEM_PATH.into()), ("HOME", layout.home.into()), ("LANG", "C.UTF-8".into())].into();
+        [("PATH", SYSTEM_PATH.into()), ("HOME", layout.home.clone().into()), ("LANG", "C.UTF-8".into())].into();
     variables.extend(spec.env.iter().map(|(name, value)| (name.as_str(), value.into())));
     let mut path = OsString::new();
     for runtime in &spec.runtime_dirs {
@@ -59,15 +77,17 @@ fn environment<'a>(spec: &'a Spec, layout: &Layout) -> BTreeMap<&'a str, OsStrin
         path.push(":");
     }
     path.push(&variables["PATH"]);
-    variables.extend([("PATH", path), ("TMPDIR", layout.scratch.into()), ("TOOLBUS_CONTEXT", layout.context.into())]);
+    variables.insert("PATH", path);
+    let own = [("TMPDIR", &layout.scratch), ("TOOLBUS_CONTEXT", &layout.context), ("TOOLBUS_OUT", &layout.out)];
+    variables.extend(own.map(|(name, path)| (name, path.into())));
     variables
 }
 
 /// Searching here lets the standard library use `posix_spawn`, which copies no page tables.
-fn find(name: &str, path: &OsString) -> Option<PathBuf> {
+fn find(name: &str, path: &OsString, start_in: &Path) -> Option<PathBuf> {
     if name.contains('/') {
         return Some(name.into());
     }
-    let mut candidates = std::env::split_paths(path).map(|folder| PathBuf::from(".").join(folder).join(name));
+    let mut candidates = std::env::split_paths(path).map(|folder| start_in.join(folder).join(name));
     candidates.find(|file| file.is_file() && access(file, Access::EXEC_OK).is_ok())
 }

@@ -1,32 +1,46 @@
 //! What a worker and the runner say to each other over the socket of one run.
 //!
 //! The worker writes one [`Spec`], then any number of [`Control`]s, and reads one [`Report`] up to the end of the
-//! stream. Both ends are the same binary, so the encoding has no version.
+//! stream. Both ends are the same binary, so the encoding has no version. A second socket, the channel, is the
+//! tool's descriptor 3.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::ops::Add;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::wire;
+use crate::{folder, wire};
+
+/// Of stderr, which is all that a report keeps.
+pub(crate) const STDERR_TAIL_BYTES: usize = 8 * 1024;
 
 /// One run of one program. It has no `Debug`, because its environment and input can hold secrets.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Spec {
+    pub tier: Tier,
+    pub role: Role,
     /// The program and its arguments. A bare name is looked up in the sandbox's `PATH`.
     pub command: Vec<String>,
-    /// Added to the sandbox's own variables. It may replace any but `TMPDIR` and `TOOLBUS_CONTEXT`.
+    /// Added to the sandbox's own variables. It may replace any but `TMPDIR` and those that name toolbus.
     pub env: Vec<(String, String)>,
-    /// Shown read-only at `/tool`. A root worker must make its contents readable by everyone.
+    /// An unpacked image, whose programs and libraries the tool sees in place of the host's.
+    pub image_dir: Option<PathBuf>,
+    /// Where the tool starts, read-only. A root worker must make its contents readable by everyone.
     pub files_dir: Option<PathBuf>,
     /// Shown read-only at their own paths, with each one's `bin` first on `PATH`.
     pub runtime_dirs: Vec<PathBuf>,
+    /// Shown read-only at its own path.
+    pub inputs_dir: Option<PathBuf>,
     pub mounts: Vec<Mount>,
     /// A mount must lie beneath one of these once links are resolved.
     pub allow_paths: Vec<PathBuf>,
+    /// At most [`MOST_DOORS`]. The worker gets their sockets from [`crate::receive_descriptors`].
+    pub doors: Vec<Door>,
     /// The contents of the file that `$TOOLBUS_CONTEXT` names.
     #[serde(skip)]
     pub context: Vec<u8>,
@@ -37,11 +51,49 @@ pub struct Spec {
     pub lease_until: Moment,
 }
 
+pub const MOST_DOORS: usize = 72;
+/// Of what a tool may leave in `$TOOLBUS_OUT`.
+pub const MOST_OUT_FILES: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tier {
+    /// No confinement at all.
+    None,
+    /// Uses nothing that came after `newest_version` of Landlock.
+    Landlock {
+        newest_version: u8,
+    },
+    Namespaces,
+    Gvisor {
+        runsc: PathBuf,
+    },
+}
+
+/// Both roles of a warm start need [`Tier::Namespaces`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Program,
+    /// A program that stays, and forks a child into each sandbox that is described to it on its channel.
+    Parent,
+    /// A sandbox for such a child. Its command and environment are the parent's.
+    Child,
+}
+
+/// A port on the sandbox's own loopback, whose connections the worker accepts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Door {
+    pub address: SocketAddrV4,
+    /// Resolves to the address inside the sandbox.
+    pub name: Option<String>,
+}
+
 /// A host file or folder that the tool sees at the same path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
     pub path: PathBuf,
     pub writable: bool,
+    /// It must also lie beneath every one of these once links are resolved.
+    pub within: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +106,8 @@ pub struct Limits {
     pub processes: u32,
     pub scratch_bytes: u64,
     pub stdout_bytes: u64,
+    /// Of the files in `$TOOLBUS_OUT` together.
+    pub out_bytes: u64,
 }
 
 /// A reading of `CLOCK_BOOTTIME`, which means the same in every process and keeps counting while the host sleeps.
@@ -76,9 +130,19 @@ pub struct Report {
     /// The last 8 KiB.
     #[serde(skip)]
     pub stderr_tail: Vec<u8>,
+    /// What a tool that succeeded left in `$TOOLBUS_OUT`.
+    pub out_files: Vec<OutFile>,
     pub cpu: Duration,
     pub memory_peak_bytes: u64,
     pub enforcement: Enforcement,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutFile {
+    /// Relative to the folder.
+    pub name: String,
+    #[serde(skip)]
+    pub content: Vec<u8>,
 }
 
 /// What holds a run to its memory, CPU and process limits.
@@ -88,6 +152,7 @@ pub enum Enforcement {
     Cgroup,
     /// The runner, which looks at intervals and treats CPU as a budget of time.
     Polled,
+    Nothing,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +174,7 @@ pub enum Limit {
     Processes,
     Scratch,
     Stdout,
+    OutFiles,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -122,9 +188,40 @@ pub enum SetupFailure {
     Command { reason: String },
     #[error("the lease lapsed before the tool started")]
     LeaseLapsed,
+    #[error("the warm parent is gone")]
+    ParentGone,
 }
 
 impl Spec {
+    /// A program that is given nothing, with small limits.
+    pub fn new(tier: Tier, command: Vec<String>, wall_time: Duration) -> Self {
+        Self {
+            tier,
+            role: Role::Program,
+            command,
+            env: Vec::new(),
+            image_dir: None,
+            files_dir: None,
+            runtime_dirs: Vec::new(),
+            inputs_dir: None,
+            mounts: Vec::new(),
+            allow_paths: Vec::new(),
+            doors: Vec::new(),
+            context: Vec::new(),
+            stdin: Vec::new(),
+            limits: Limits {
+                wall_time,
+                memory_bytes: 256 << 20,
+                cpu_millicores: 2000,
+                processes: 64,
+                scratch_bytes: 8 << 20,
+                stdout_bytes: 8 << 20,
+                out_bytes: 8 << 20,
+            },
+            lease_until: Moment::now() + wall_time.saturating_mul(10),
+        }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         // Only a path that is not UTF-8 has no JSON form. The empty header makes the runner refuse the run.
         let header = serde_json::to_vec(self).unwrap_or_default();
@@ -159,15 +256,33 @@ impl Control {
 impl Report {
     /// An error means that the runner died: the tool is stopped, but it may have run.
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
-        let Some(([header, stdout, stderr_tail], _)) = wire::split(bytes) else {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the sandbox runner ended without a report"));
-        };
-        Ok(Self { stdout: stdout.to_vec(), stderr_tail: stderr_tail.to_vec(), ..serde_json::from_slice(header)? })
+        let cut_short = || io::Error::new(io::ErrorKind::UnexpectedEof, "the sandbox runner ended without a report");
+        let ([header, stdout, stderr_tail], mut rest) = wire::split(bytes).ok_or_else(cut_short)?;
+        let mut report =
+            Self { stdout: stdout.to_vec(), stderr_tail: stderr_tail.to_vec(), ..serde_json::from_slice(header)? };
+        for file in &mut report.out_files {
+            let ([content], after) = wire::split(rest).ok_or_else(cut_short)?;
+            (file.content, rest) = (content.to_vec(), after);
+        }
+        Ok(report)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let header = serde_json::to_vec(self).expect("a report's only path came from JSON");
-        wire::join([&header, &self.stdout, &self.stderr_tail])
+        let mut message = wire::join([&header, &self.stdout, &self.stderr_tail]);
+        self.out_files.iter().for_each(|file| message.extend(wire::join([&file.content])));
+        message
+    }
+
+    /// Adds what a tool that succeeded has left in `out`. Call it once the tool's processes are gone.
+    pub(crate) fn collect(mut self, out: BorrowedFd, limit_bytes: u64) -> Self {
+        if self.end == End::Exited(0) {
+            match folder::read_files(out, limit_bytes) {
+                Ok(files) => self.out_files = files,
+                Err(_) => self.end = End::OverLimit(Limit::OutFiles),
+            }
+        }
+        self
     }
 
     pub(crate) fn not_started(failure: SetupFailure, enforcement: Enforcement) -> Self {
@@ -175,6 +290,7 @@ impl Report {
             end: End::NotStarted(failure),
             stdout: Vec::new(),
             stderr_tail: Vec::new(),
+            out_files: Vec::new(),
             cpu: Duration::ZERO,
             memory_peak_bytes: 0,
             enforcement,
@@ -184,7 +300,11 @@ impl Report {
 
 impl Moment {
     pub fn now() -> Self {
-        Self(clock_gettime(ClockId::Boottime).try_into().expect("the time since boot is not negative"))
+        #[cfg(target_os = "linux")]
+        let clock = ClockId::Boottime;
+        #[cfg(not(target_os = "linux"))]
+        let clock = ClockId::Monotonic;
+        Self(clock_gettime(clock).try_into().expect("the time since boot is not negative"))
     }
 
     /// Zero once the moment has passed.

@@ -5,7 +5,9 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use crate::artifact::Progress;
 use crate::manifest::SideEffects;
+use crate::nesting::{Limits, Scope};
 use crate::version::ToolStatus;
 use crate::{CallError, Code, Name, Response, Status, words};
 
@@ -50,6 +52,12 @@ pub struct NewKey {
     pub tools: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_in_seconds: Option<u32>,
+    /// The most that each of its calls may use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
+    /// The mounts and hosts that its calls' tools may have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permissions: Option<Scope>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -63,6 +71,10 @@ pub struct KeyInfo {
     pub agent_did: Option<String>,
     pub project_id: Option<String>,
     pub tools: Option<Vec<String>>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub permissions: Scope,
     pub created_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
     pub revoked_at: Option<DateTime<Utc>>,
@@ -125,9 +137,13 @@ pub struct History {
     pub agent_did: Option<String>,
     pub pool: String,
     /// Why a pending call is not simply in line: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`,
-    /// `idempotency_key`, `fallback`, `redis`, or `worker` where its pool has none.
+    /// `idempotency_key`, `fallback`, `redis`, `packages`, or `worker` where its pool has none.
     pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
+    /// What a running tool last reported.
+    pub progress: Option<Progress>,
+    /// The last 8 KiB of the last attempt's stderr. It is not kept for a tool with a sensitive parameter.
+    pub log: Option<String>,
 }
 
 /// The response so far, with its history. Read it as its two parts: serde cannot read raw JSON through `flatten`.

@@ -36,9 +36,11 @@ impl Code {
     pub const LOST_TOO_OFTEN: Self = Self(3113);
     pub const NOT_FOUND: Self = Self(3150);
     pub const ALREADY_FINISHED: Self = Self(3151);
+    pub const ARTIFACT_NOT_FOUND: Self = Self(3152);
     pub const INVALID_TOKEN: Self = Self(3201);
     pub const EXPIRED_TOKEN: Self = Self(3202);
     pub const FILESYSTEM_DENIED: Self = Self(3203);
+    pub const NETWORK_DENIED: Self = Self(3204);
     pub const NOT_ALLOWED: Self = Self(3209);
     pub const BREAKER_OPEN: Self = Self(3301);
     pub const UPSTREAM_TIMEOUT: Self = Self(3303);
@@ -65,7 +67,7 @@ impl Code {
 
     /// Whether admission can give this code. The others come only from waiting or running.
     pub fn is_refusal(self) -> bool {
-        matches!(self.0, 3001..=3009 | 3101 | 3102 | 3106 | 3200..=3299 | 3400..=3499 | 3901)
+        matches!(self.0, 3001..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3299 | 3400..=3499 | 3901)
     }
 
     /// The HTTP status of a request that is refused with this code.
@@ -73,7 +75,7 @@ impl Code {
         match self {
             Self::INVALID_TOKEN | Self::EXPIRED_TOKEN => 401,
             Self(3200..=3299) => 403,
-            Self::TOOL_NOT_FOUND | Self::VERSION_NOT_FOUND | Self::NOT_FOUND => 404,
+            Self::TOOL_NOT_FOUND | Self::VERSION_NOT_FOUND | Self::NOT_FOUND | Self::ARTIFACT_NOT_FOUND => 404,
             Self::TOOL_DISABLED | Self::VERSION_EXISTS | Self::ALREADY_FINISHED | Self::ID_REUSED => 409,
             Self::TOOL_REMOVED => 410,
             Self::TOO_LARGE => 413,

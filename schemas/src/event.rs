@@ -10,6 +10,7 @@ pub const CONTENT_TYPE: &str = "application/cloudevents+json";
 pub const STARTED: &str = "tool.execution.started";
 pub const COMPLETED: &str = "tool.execution.completed";
 pub const FAILED: &str = "tool.execution.failed";
+pub const PROGRESS: &str = "tool.execution.progress";
 pub const RETRYING: &str = "tool.execution.retrying";
 pub const BREAKER_OPENED: &str = "tool.breaker.opened";
 pub const BREAKER_CLOSED: &str = "tool.breaker.closed";
@@ -67,6 +68,9 @@ pub struct EventData {
     /// On `retrying`: the wait before the next attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_in_ms: Option<u64>,
+    /// On `progress`: from 0 to 100.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,6 +1,7 @@
 //! What toolbus says and decides: messages, manifests, error codes and the state machine. Nothing here does I/O.
 
 pub mod api;
+pub mod artifact;
 pub mod delay;
 mod error;
 pub mod event;
@@ -10,6 +11,8 @@ pub mod limits;
 pub mod machine;
 pub mod manifest;
 mod name;
+pub mod nesting;
+pub mod network;
 mod repair;
 pub mod request;
 pub mod response;

@@ -3,6 +3,10 @@
 pub const MIB: usize = 1 << 20;
 pub const REQUEST_BYTES: usize = 8 * MIB;
 pub const RESULT_BYTES: usize = 4 * MIB;
+/// One upload, one result, or what one run leaves in `$TOOLBUS_OUT`.
+pub const ARTIFACT_BYTES: usize = 50 * MIB;
+/// The artifacts in one call's parameters, together.
+pub const INPUT_BYTES: usize = 256 * MIB;
 pub const FILES_BYTES: usize = 32 * MIB;
 /// A manifest with its files, which grow when they are escaped or encoded.
 pub const MANIFEST_BYTES: usize = 96 * MIB;

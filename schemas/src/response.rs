@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::artifact::{Artifact, Source};
 use crate::{CallError, Json, words};
 
 words! {
@@ -39,8 +40,8 @@ pub struct Response {
     pub cached: bool,
     /// How often a worker started the tool.
     pub attempts: u32,
-    pub artifacts: Vec<Json>,
-    pub sources: Vec<Json>,
+    pub artifacts: Vec<Artifact>,
+    pub sources: Vec<Source>,
     pub execution_metadata: ExecutionMetadata,
     /// The request's own `metadata`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,7 +54,8 @@ impl Response {
     /// A response that names no call yet. It has no status but `pending` until there is an outcome.
     pub fn new(outcome: Option<Outcome>) -> Self {
         let status = outcome.as_ref().map_or(Status::Pending, Outcome::status);
-        let Outcome { result, error, cached, execution_metadata } = outcome.unwrap_or_default();
+        let Outcome { result, error, cached, artifacts, sources, execution_metadata, log: _ } =
+            outcome.unwrap_or_default();
         Self {
             invocation_id: None,
             tenant_id: None,
@@ -64,8 +66,8 @@ impl Response {
             error,
             cached,
             attempts: 0,
-            artifacts: Vec::new(),
-            sources: Vec::new(),
+            artifacts,
+            sources,
             execution_metadata,
             metadata: None,
             recorded: true,
@@ -90,9 +92,15 @@ pub struct ExecutionMetadata {
     pub memory_peak_mb: u64,
     /// The sandbox's tier. Null where no sandbox ran.
     pub isolation: Option<String>,
-    /// `cgroup`, or `polled` where the worker has no writable cgroup.
+    /// `cgroup`, `polled` where the worker has no writable cgroup, or `nothing` under the tier `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits_enforced_by: Option<String>,
+    /// Of a `python` tool: `warm`, or `cold: ` and the reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<String>,
+    /// The first hosts that the proxy refused the tool.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub network_denied: Vec<String>,
     /// JSON Pointers to the parameters that were repaired.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub repaired: Vec<String>,
@@ -113,7 +121,14 @@ pub struct Outcome {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<CallError>,
     pub cached: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub artifacts: Vec<Artifact>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<Source>,
     pub execution_metadata: ExecutionMetadata,
+    /// The end of the tool's stderr.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
 }
 
 impl Outcome {
@@ -121,8 +136,14 @@ impl Outcome {
         Self { result: Some(result), ..Self::default() }
     }
 
-    pub fn from_cache(result: Json) -> Self {
-        Self { cached: true, ..Self::success(result) }
+    /// What the cache keeps of a success, to be read by [`Self::from_cache`]. An artifact could expire before it.
+    pub fn for_cache(&self) -> Option<Json> {
+        Json::of(&(self.result.as_ref().filter(|_| self.artifacts.is_empty())?, &self.sources)).ok()
+    }
+
+    pub fn from_cache(kept: &Json) -> Option<Self> {
+        let (result, sources) = kept.parse().ok()?;
+        Some(Self { cached: true, sources, ..Self::success(result) })
     }
 
     pub fn status(&self) -> Status {

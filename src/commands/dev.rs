@@ -9,8 +9,8 @@ use anyhow::Context;
 use rustix::process::Signal;
 use toolbus_backplane::vault;
 use toolbus_client::Http;
-use toolbus_devstack::{Cache, Progress, Services};
-use toolbus_worker::Sandbox;
+use toolbus_devstack::Services;
+use toolbus_worker::sandbox::Sandbox;
 
 use super::{serve, tool_files};
 use crate::embedded::EXAMPLES;
@@ -22,8 +22,6 @@ use crate::settings::{DEFAULT_LISTEN, SandboxArgs, ServiceArgs};
 const TENANT: &str = "dev";
 const DRAIN_SECONDS: &str = "3";
 const STOP_GRACE: Duration = Duration::from_secs(15);
-/// Where a sandbox looks for programs.
-const SYSTEM_PYTHONS: [&str; 3] = ["/usr/local/bin/python3", "/usr/bin/python3", "/bin/python3"];
 
 #[derive(clap::Args)]
 #[command(after_help = "Every other TOOLBUS_* variable is passed on to the coordinator and the workers.")]
@@ -57,7 +55,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     local::write(&dir.join("keys"), &kept)?;
 
-    let inherited = inherited(&args, &env).await?;
+    let inherited = inherited(&args.sandbox.for_development().await?, &env);
     let mut members = vec![Member::start("coordinator", "coordinator".to_owned(), listen, &inherited, &dir)?];
     members[0].until_ready().await?;
     for number in 1..=args.workers {
@@ -68,7 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     kept.insert("TOOLBUS_KEY".to_owned(), key.clone());
     local::write(&dir.join("keys"), &kept)?;
     register_examples(&Http::new(&url, &key)?).await?;
-    if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config()).isolation() {
+    if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config()).tiers.choose(None) {
         note!("warning: sandboxed tools will be refused with {error}");
     }
     for worker in &members[1..] {
@@ -136,26 +134,16 @@ fn address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
 }
 
 /// The environment of the coordinator and the workers.
-async fn inherited(args: &Args, env: &Variables) -> anyhow::Result<Variables> {
+fn inherited(sandbox: &SandboxArgs, env: &Variables) -> Variables {
     let defaults = [("TOOLBUS_DEFAULT_TENANT", TENANT), ("TOOLBUS_DRAIN_SECONDS", DRAIN_SECONDS)];
     let mut variables: Variables =
         defaults.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
     let own =
         std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    variables.extend(own.filter(|(name, _)| name.starts_with("TOOLBUS_")));
+    variables.extend(own.filter(|(name, _)| name.starts_with("TOOLBUS_") || name.starts_with("AWS_")));
     variables.extend(env.clone());
-
-    let mut sandbox = args.sandbox.config();
-    let has_python = |dir: &PathBuf| dir.join("bin/python3").exists();
-    if !SYSTEM_PYTHONS.iter().any(|path| Path::new(path).exists()) && !sandbox.runtime_dirs.iter().any(has_python) {
-        note!("installing Python for the examples, since this machine has none");
-        sandbox.runtime_dirs.push(Cache::per_user().ensure(&["python=3.12"], Progress::Bar).await?);
-    }
-    let list = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(",");
-    variables.insert("TOOLBUS_ALLOW_PATHS".to_owned(), list(&sandbox.allow_paths));
-    variables.insert("TOOLBUS_RUNTIME_DIRS".to_owned(), list(&sandbox.runtime_dirs));
-    variables.insert("TOOLBUS_MIN_ISOLATION".to_owned(), format!("{:?}", sandbox.min_isolation).to_lowercase());
-    Ok(variables)
+    variables.extend(sandbox.variables());
+    variables
 }
 
 /// The key of the last start, unless it has been revoked or belongs to another database.

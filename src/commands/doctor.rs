@@ -9,8 +9,10 @@ use toolbus_backplane::Endpoints;
 use toolbus_backplane::bus::{Broker, Link};
 use toolbus_backplane::state::SharedState;
 use toolbus_backplane::store::Store;
+use toolbus_sandbox_runner::protocol::{Enforcement, SetupFailure};
 use toolbus_schemas::Request;
-use toolbus_worker::Sandbox;
+use toolbus_schemas::manifest::Isolation;
+use toolbus_worker::sandbox::Sandbox;
 
 use crate::output::{Printer, exit_code, say};
 use crate::settings::{ClientArgs, SandboxArgs, ServiceArgs};
@@ -59,7 +61,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             "check TOOLBUS_KEY, and start `toolbus worker` for the pool `default`",
         ));
     }
-    findings.push(sandbox(&args.sandbox)?);
+    findings.extend(sandbox(&args.sandbox)?);
     let ok = findings.iter().all(|finding| finding.ok);
     printer.show(&json!({"ok": ok, "checks": findings}), |_| {
         for Finding { check, ok, detail, remedy } in &findings {
@@ -107,21 +109,36 @@ async fn call(client: &ClientArgs) -> anyhow::Result<String> {
 }
 
 /// Of this machine, which is what a worker started here would get.
-fn sandbox(args: &SandboxArgs) -> anyhow::Result<Finding> {
-    let sandbox = Sandbox::start(&std::env::current_exe()?, args.config());
-    Ok(match sandbox.isolation() {
-        Ok(tier) if sandbox.has_cgroup() => {
-            finding("sandbox", Ok(format!("tier `{tier}`, with limits held by a cgroup")), "")
-        }
-        Ok(tier) => Finding {
-            remedy: Some(
-                "for exact limits give the worker a writable cgroup, as systemd's Delegate=yes does".to_owned(),
-            ),
-            ..finding("sandbox", Ok(format!("tier `{tier}`, with limits polled")), "")
-        },
+fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
+    let tiers = Sandbox::start(&std::env::current_exe()?, args.config()).tiers;
+    let active = match tiers.choose(None) {
+        Ok(active) => active,
         Err(error) => {
             let detail = |name| error.details.get(name).and_then(|text| text.as_str()).unwrap_or(&error.message);
-            finding("sandbox", Err(anyhow!("{}", detail("cause"))), detail("remedy"))
+            return Ok(vec![finding("sandbox", Err(anyhow!("{}", detail("cause"))), detail("remedy"))]);
         }
-    })
+    };
+    let note = |check, detail, remedy| Finding { check, ok: true, detail, remedy };
+    let (limits, remedy) = match active.limits {
+        Enforcement::Cgroup => ("limits held by a cgroup", None),
+        Enforcement::Polled => (
+            "limits polled",
+            Some("for exact limits give the worker a writable cgroup, as systemd's Delegate=yes does"),
+        ),
+        Enforcement::Nothing => ("no confinement, and no limit but time and output", None),
+    };
+    let first = note("sandbox", format!("tier `{}`, with {limits}", active.isolation), remedy.map(String::from));
+    let stronger = [Isolation::Namespaces, Isolation::Gvisor].into_iter().filter(|tier| *tier > active.isolation);
+    let stronger = stronger.map(|tier| match tiers.offer(tier) {
+        Ok(_) => note(
+            tier.as_str(),
+            format!("works; a manifest's `isolation: {tier}` or TOOLBUS_MIN_ISOLATION asks for it"),
+            None,
+        ),
+        Err(SetupFailure::Sandbox { cause, remedy }) => {
+            note(tier.as_str(), format!("not available: {cause}"), Some(remedy))
+        }
+        Err(other) => note(tier.as_str(), format!("not available: {other}"), None),
+    });
+    Ok(std::iter::once(first).chain(stronger).collect())
 }

@@ -35,7 +35,7 @@ pub struct Args {
 enum Action {
     /// List calls, newest first (the default)
     List,
-    /// Show a call's outcome and timeline
+    /// Show a call's outcome, timeline and log
     Show { id: String },
     /// Cancel a waiting or a running call
     Cancel { id: String },
@@ -87,4 +87,7 @@ fn describe(Execution { response, history }: &Execution) {
     table(["TIME", "EVENT", "ATTEMPT", "CODE"], rows);
     response.error.iter().for_each(|error| say!("\n{error}"));
     response.result.iter().for_each(|result| say!("\n{}", pretty(result)));
+    response.artifacts.iter().for_each(|artifact| say!("{}", super::artifact::mention(artifact)));
+    history.progress.iter().for_each(|now| say!("\n{}% {}", now.progress, now.message.as_deref().unwrap_or_default()));
+    history.log.iter().for_each(|log| say!("\nThe end of its log:\n{}", log.trim_end()));
 }

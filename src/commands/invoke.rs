@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use toolbus_client::Http;
 use toolbus_schemas::api::History;
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
-use toolbus_schemas::request::ResourceLimits;
+use toolbus_schemas::nesting::Limits;
 use toolbus_schemas::{AgentContext, Json, Request, manifest};
 
 use crate::output::{Printer, exit_code, note, pretty, say};
@@ -56,9 +56,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         invocation_id: Some(id.clone()),
         tool_version: version.map(str::to_owned),
         agent_context: AgentContext { agent_did: args.agent, ..AgentContext::default() },
-        resource_limits: args
-            .timeout
-            .map(|seconds| ResourceLimits { timeout_seconds: Some(seconds), ..Default::default() }),
+        resource_limits: args.timeout.map(|seconds| Limits { timeout_seconds: Some(seconds), ..Default::default() }),
         idempotency_key: args.idempotency_key,
         priority: args.priority,
         expires_in_seconds: args.expires_in,
@@ -77,6 +75,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         (None, _) if !response.status.is_final() => say!("{}", response.invocation_id.as_deref().unwrap_or_default()),
         (None, result) => say!("{}", result.as_ref().map_or("null".to_owned(), pretty)),
     })?;
+    for artifact in response.artifacts.iter().filter(|_| !printer.json) {
+        note!("{}", super::artifact::mention(artifact));
+    }
     if let Some(error) = &response.error {
         note!("error: {error}");
     }

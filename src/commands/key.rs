@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use serde_json::json;
 use toolbus_schemas::Name;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
+use toolbus_schemas::nesting::{Limits, Scope};
 
 use crate::output::{Printer, note, or_dash, say, table, time};
 use crate::settings::{ClientArgs, OperatorArgs};
@@ -40,6 +41,12 @@ enum Action {
         tools: Option<Vec<String>>,
         #[arg(long, value_name = "SECONDS")]
         expires_in: Option<u32>,
+        /// The most that each call may use, as in a manifest: '{"memory_mb": 256}'
+        #[arg(long, value_name = "JSON", value_parser = from_json::<Limits>)]
+        limits: Option<Limits>,
+        /// The mounts and hosts that its tools may have, as in a manifest: '{"network": []}'
+        #[arg(long, value_name = "JSON", value_parser = from_json::<Scope>)]
+        permissions: Option<Scope>,
     },
     /// List the keys
     List,
@@ -51,7 +58,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let operator_key = args.operator.find(&args.client).filter(|_| args.tenant.is_some() || args.client.key().is_err());
     let http = operator_key.map_or_else(|| args.client.http(), |key| args.client.http_with(key))?;
     match args.action {
-        Action::Create { role, agent, project, tools, expires_in } => {
+        Action::Create { role, agent, project, tools, expires_in, limits, permissions } => {
             let new = NewKey {
                 tenant_id: args.tenant,
                 role,
@@ -59,6 +66,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 project_id: project,
                 tools,
                 expires_in_seconds: expires_in,
+                limits,
+                permissions,
             };
             printer.show(&http.create_key(&new).await?, |made| {
                 note!("Made key {} ({}, tenant {}). It is shown only now:", made.id, made.role, made.tenant_id);
@@ -74,6 +83,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         }
         Action::Revoke { id } => printer.show(&http.revoke_key(&id).await?, |key| say!("revoked {}", key.id)),
     }
+}
+
+fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text)
 }
 
 fn row(key: &KeyInfo) -> [String; 6] {

@@ -1,3 +1,4 @@
+pub mod artifact;
 pub mod bench;
 pub mod cache;
 pub mod chaos;
@@ -25,6 +26,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Tool(args) => tool::run(args, printer).await,
         Command::Key(args) => key::run(args, printer).await,
         Command::Executions(args) => executions::run(args, printer).await,
+        Command::Artifact(args) => artifact::run(args, printer).await,
         Command::Cache(args) => cache::run(args, printer).await,
         Command::Dead(args) => dead::run(args, printer).await,
         Command::Doctor(args) => doctor::run(args, printer).await,

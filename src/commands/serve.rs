@@ -8,6 +8,7 @@ use clap::value_parser;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use toolbus_backplane::artifacts::Keeping;
 use toolbus_backplane::store::Unusable;
 use toolbus_backplane::vault::Vault;
 use toolbus_backplane::{Backplane, Connections, Endpoints, telemetry};
@@ -16,7 +17,7 @@ use toolbus_schemas::Name;
 
 use crate::embedded;
 use crate::local::Variables;
-use crate::settings::{DEFAULT_LISTEN, OperatorArgs, SandboxArgs, ServiceArgs, TrustArgs, seconds};
+use crate::settings::{DEFAULT_LISTEN, OperatorArgs, ReachArgs, SandboxArgs, ServiceArgs, TrustArgs, seconds};
 
 const SHORTEST_ADMIN_KEY: usize = 24;
 
@@ -31,6 +32,12 @@ pub struct SharedArgs {
     /// How long running calls may take to finish after SIGTERM
     #[arg(long, env = "TOOLBUS_DRAIN_SECONDS", default_value = "30", value_parser = seconds::<0>)]
     drain_seconds: Duration,
+    /// s3://BUCKET/PREFIX, with the usual AWS_* variables [default: artifacts are kept in PostgreSQL]
+    #[arg(long, env = "TOOLBUS_ARTIFACT_URL")]
+    artifact_url: Option<String>,
+    /// How long an artifact is kept after it was last stored or passed to a tool
+    #[arg(long, env = "TOOLBUS_ARTIFACT_DAYS", default_value_t = 7, value_parser = value_parser!(u16).range(1..))]
+    artifact_days: u16,
     /// What is logged: a level, or levels by module
     #[arg(long, env = "TOOLBUS_LOG", default_value = "info")]
     log: String,
@@ -61,6 +68,8 @@ pub struct CoordinatorArgs {
     retention_days: u16,
     #[command(flatten)]
     shared: SharedArgs,
+    #[command(flatten)]
+    reach: ReachArgs,
 }
 
 #[derive(clap::Args)]
@@ -77,6 +86,9 @@ pub struct WorkerArgs {
     /// The most that one tenant's cached results may take in Redis
     #[arg(long, env = "TOOLBUS_CACHE_MB", default_value_t = 64)]
     cache_mb: u32,
+    /// How long packages and images stay on disk after their last use
+    #[arg(long, env = "TOOLBUS_EVICT_DAYS", default_value_t = 7)]
+    evict_days: u16,
     #[command(flatten)]
     shared: SharedArgs,
     #[command(flatten)]
@@ -87,10 +99,11 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
     let admin_key = args.operator.admin_key.as_deref().unwrap_or_default().trim();
     let is_short = admin_key.chars().count() < SHORTEST_ADMIN_KEY;
     let problem = is_short.then(|| format!("TOOLBUS_ADMIN_KEY must be set to {SHORTEST_ADMIN_KEY} characters or more"));
-    let (endpoints, vault) = args.shared.check(problem)?;
+    let (endpoints, vault, keeping) = args.shared.check(problem)?;
     let (listener, stop) = (bind(&args.listen).await?, on_signal()?);
     let connections = toolbus_coordinator::DATABASE_CONNECTIONS;
-    let (backplane, connections) = Backplane::start(&endpoints, vault, connections, Some(embedded::migrations()))?;
+    let (backplane, connections) =
+        Backplane::start(&endpoints, vault, keeping, connections, Some(embedded::migrations()))?;
     let config = toolbus_coordinator::Config {
         admin_key: admin_key.into(),
         bus_auth: args.bus_auth,
@@ -98,15 +111,17 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
         lease: args.shared.lease_seconds,
         drain: args.shared.drain_seconds,
         max_outstanding: args.max_outstanding,
-        retention: Duration::from_hours(24 * u64::from(args.retention_days)),
+        retention: days(args.retention_days),
+        environments: args.reach.environments(),
     };
     finish(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
 }
 
 pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
-    let (endpoints, vault) = args.shared.check(None)?;
+    let (endpoints, vault, keeping) = args.shared.check(None)?;
     let stop = on_signal()?;
-    let (backplane, connections) = Backplane::start(&endpoints, vault, toolbus_worker::DATABASE_CONNECTIONS, None)?;
+    let (backplane, connections) =
+        Backplane::start(&endpoints, vault, keeping, toolbus_worker::DATABASE_CONNECTIONS, None)?;
     let listener = match &args.listen {
         Some(listen) => Some(bind(listen).await?),
         None => None,
@@ -119,6 +134,7 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         lease: args.shared.lease_seconds,
         drain: args.shared.drain_seconds,
         cache_bytes_per_tenant: u64::from(args.cache_mb) << 20,
+        evict_after: days(args.evict_days),
         executable: std::env::current_exe()?,
         sandbox: args.sandbox.config(),
     };
@@ -127,7 +143,7 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
 
 impl SharedArgs {
     /// Reports every problem at once, and starts the log.
-    fn check(&self, problem: Option<String>) -> anyhow::Result<(Endpoints, Vault)> {
+    fn check(&self, problem: Option<String>) -> anyhow::Result<(Endpoints, Vault, Keeping)> {
         let mut problems: Vec<_> = problem.into_iter().collect();
         let vault = self.master_key.as_deref().and_then(Vault::new);
         if vault.is_none() {
@@ -140,12 +156,18 @@ impl SharedArgs {
             Ok(endpoints) => problems.extend(endpoints.problems().iter().map(ToString::to_string)),
             Err(error) => problems.push(format!("{error:#}")),
         }
-        let (Ok(endpoints), Some(vault), true) = (endpoints, vault, problems.is_empty()) else {
+        let keeping = Keeping::new(self.artifact_url.as_deref(), days(self.artifact_days));
+        problems.extend(keeping.as_ref().err().map(ToString::to_string));
+        let (Ok(endpoints), Some(vault), Ok(keeping), true) = (endpoints, vault, keeping, problems.is_empty()) else {
             bail!("the settings cannot be used:\n  {}", problems.join("\n  "));
         };
         telemetry::start(&self.log);
-        Ok((endpoints, vault))
+        Ok((endpoints, vault, keeping))
     }
+}
+
+fn days(count: u16) -> Duration {
+    Duration::from_hours(24 * u64::from(count))
 }
 
 async fn bind(address: &str) -> anyhow::Result<TcpListener> {

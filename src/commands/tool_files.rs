@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use toolbus_schemas::limits::{FILES_BYTES, MANIFEST_BYTES, MIB};
-use toolbus_schemas::manifest::{Files, Run};
+use toolbus_schemas::manifest::{Entry, Files, Program, Run};
 use toolbus_schemas::{CallError, Code, Manifest};
 
 use crate::output::note;
@@ -44,14 +44,19 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
         gather(&folder, &folder, files, &mut 0)?;
         manifest.check()?;
     }
-    if let Run::Process(process) = &manifest.run {
+    if let Run::Sandboxed(Program { entry: Entry::Handler(handler), files, .. }) = &manifest.run {
+        let file = handler.split(':').next().unwrap_or_default().trim_start_matches("./");
+        ensure!(
+            files.contains_key(file),
+            "its handler needs {file}, which must be in `run.files` or beside a tool.yaml"
+        );
+    }
+    if let Run::Sandboxed(Program { entry: Entry::Command { command, .. }, files, .. }) = &manifest.run {
         let is_left_behind = |word: &&String| {
             let name = word.trim_start_matches("./");
-            !name.starts_with('/')
-                && path.parent().unwrap_or(path).join(name).is_file()
-                && !process.files.contains_key(name)
+            !name.starts_with('/') && path.parent().unwrap_or(path).join(name).is_file() && !files.contains_key(name)
         };
-        if let Some(name) = process.command.iter().find(is_left_behind).filter(|_| !is_tool_manifest(path)) {
+        if let Some(name) = command.iter().find(is_left_behind).filter(|_| !is_tool_manifest(path)) {
             bail!("its command needs {name}, and only a manifest called tool.yaml brings the files beside it");
         }
     }

@@ -113,8 +113,8 @@ async fn local_and_recursive_references_validate_and_are_served_whole() {
 async fn what_is_too_large_is_refused_once_and_others_go_on() {
     let stack = Stack::start().await;
     let retried = json!({"side_effects": "pure", "retry": {}});
-    stack.tool("huge", "head -c 20971520 /dev/zero | tr '\\0' 7", retried.clone()).await;
-    let mut swelling = stack.manifest("swelling", "head -c 3145728 /dev/zero | tr '\\0' '\\1'", retried);
+    stack.tool("huge", "head -c 53000000 /dev/zero | tr '\\0' 7", retried.clone()).await;
+    let mut swelling = stack.manifest("swelling", "head -c 9000000 /dev/zero | tr '\\0' '\\1'", retried);
     swelling["run"]["output"] = json!("text");
     stack.register(swelling).await;
     let nested = |depth: usize| format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
@@ -122,7 +122,7 @@ async fn what_is_too_large_is_refused_once_and_others_go_on() {
         (raw("huge", "{}"), "E3404", 1),
         (raw("swelling", "{}"), "E3404", 1),
         (Request::new("echo", json!({"a": "x".repeat(9 << 20)})), "E3404", 0),
-        (Request::new("echo", json!({"a": "x".repeat(5 << 20)})), "E3404", 1),
+        (Request::new("echo", json!({"a": "x".repeat(5 << 20)})), "success", 1),
         (Request::new("echo", json!({"a": "x".repeat(3 << 20)})), "success", 1),
         (raw("echo", &nested(101)), "E3404", 0),
         (raw("echo", &nested(100_000)), "E3404", 0),

@@ -63,7 +63,7 @@ async fn each_way_of_failing_has_its_code() {
 
 #[tokio::test]
 async fn without_the_isolation_that_the_operator_demands_nothing_runs() {
-    let stack = Stack::with().set("TOOLBUS_MIN_ISOLATION", "gvisor").start().await;
+    let stack = Stack::with().set("TOOLBUS_MIN_ISOLATION", "gvisor").set("TOOLBUS_RUNSC", "/absent").start().await;
     stack.quick_tool("t", json!({})).await;
     let error = stack.call("t", json!({})).await.error.unwrap();
     assert_eq!(

@@ -10,6 +10,9 @@ parameters_schema:
 result_schema:
   type: object
   required: [greeting]
+examples:
+  - parameters: {name: world}
+    result: {greeting: "Hello, world!"}
 run:
   kind: process
   command: [python3, main.py]

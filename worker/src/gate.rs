@@ -8,7 +8,7 @@ use toolbus_backplane::bus::work::Ticket;
 use toolbus_backplane::state::guards::{Acquired, BreakerChange, Guards, Verdict};
 use toolbus_backplane::store::claims::Claim;
 use toolbus_schemas::machine::{Ending, Step, Wait};
-use toolbus_schemas::{CallError, Code, Outcome, delay};
+use toolbus_schemas::{CallError, Code, delay};
 use uuid::Uuid;
 
 use crate::Worker;
@@ -48,7 +48,7 @@ impl<'a> Gate<'a> {
             Ok(Acquired::Taken { by, turn_in }) => Self::Shut(wait(guards, ticket, by, turn_in)),
             Ok(Acquired::BreakerOpen { retry_after }) => pass(None, Some(breaker_open(retry_after))),
             Ok(Acquired::Cached(sealed)) => match guards.slot().and_then(|slot| slot.open(&backplane.vault, sealed)) {
-                Some(result) => pass(None, Some(Ending::Succeeded(Outcome::from_cache(result)))),
+                Some(outcome) => pass(None, Some(Ending::Succeeded(outcome))),
                 // The entry is not ours. It is passed over, with every guard that the call can do without.
                 None => Box::pin(Self::enter(worker, Guards { cache_key: None, ..guards }, claim, ticket)).await,
             },

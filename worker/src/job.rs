@@ -15,12 +15,14 @@ use toolbus_backplane::store::Store;
 use toolbus_backplane::store::claims::{self, Claim, Claimed};
 use toolbus_backplane::store::steps::Change;
 use toolbus_sandbox_runner::protocol::Moment;
-use toolbus_schemas::machine::Wait;
+use toolbus_schemas::machine::{Step, Wait};
 use uuid::Uuid;
 
 use crate::gate::{Gate, Pass};
 use crate::pool::Slot;
 use crate::{Worker, report, run};
+
+const INSTALL_RECHECK: Duration = Duration::from_secs(1);
 
 /// A call that this worker has claimed.
 pub(crate) struct Call<'a> {
@@ -40,7 +42,13 @@ pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) 
             return bus::ack(&delivery).await;
         }
     };
-    let program = run::prepare(&worker, &tool).await;
+    let Some(program) = run::prepare(&worker, &tool).await else {
+        let after = INSTALL_RECHECK.mul_f64(1.0 + fastrand::f64());
+        let wait =
+            |ticket| Change::of_ticket(ticket, Step::Wait { reason: Wait::Packages, after, on: None, limit: None });
+        worker.changes.submit(work.tickets.iter().map(wait).collect()).await;
+        return bus::ack(&delivery).await;
+    };
     let calls = claim(&worker, &work, &tool).await;
     bus::ack(&delivery).await;
     let mut ended = Vec::with_capacity(calls.len());

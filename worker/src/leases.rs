@@ -11,19 +11,11 @@ use toolbus_backplane::store::{Store, StoreError};
 use toolbus_sandbox_runner::protocol::Moment;
 use uuid::Uuid;
 
+use crate::sandbox::Standing;
+
 const TICK: Duration = Duration::from_millis(200);
 /// The tool is stopped this much before the record's lease ends, which leaves time to kill it.
 const MARGIN: Duration = Duration::from_millis(600);
-
-/// What a running call is told.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Standing {
-    /// The tool may run until then.
-    Until(Moment),
-    Cancelled,
-    /// The record has given the call to somebody else.
-    Lost,
-}
 
 #[derive(Default)]
 pub(crate) struct Leases(Mutex<HashMap<Uuid, Entry>>);

@@ -7,13 +7,13 @@ mod leases;
 mod pool;
 mod report;
 mod run;
+pub mod sandbox;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-pub use run::sandbox::{Isolation, Sandbox, SandboxConfig};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -29,6 +29,8 @@ use uuid::Uuid;
 
 use crate::breaker::Breakers;
 use crate::leases::Leases;
+use crate::run::stages::{self, Stages};
+use crate::sandbox::{Sandbox, SandboxConfig};
 
 /// Claims and outcomes are batched, so a few connections serve any number of slots.
 pub const DATABASE_CONNECTIONS: u32 = 4;
@@ -42,6 +44,8 @@ pub struct Config {
     pub lease: Duration,
     pub drain: Duration,
     pub cache_bytes_per_tenant: u64,
+    /// Packages and images that no tool has used for this long are removed.
+    pub evict_after: Duration,
     /// This binary, which is started again as the sandbox runner.
     pub executable: PathBuf,
     pub sandbox: SandboxConfig,
@@ -51,6 +55,7 @@ struct Worker {
     id: Uuid,
     config: Config,
     backplane: Arc<Backplane>,
+    stages: Stages,
     sandbox: Sandbox,
     leases: Leases,
     breakers: Breakers,
@@ -64,7 +69,7 @@ struct Worker {
 /// Works until `stop`, then drains.
 pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<TcpListener>, stop: CancellationToken) {
     let worker = Arc::new(Worker::new(config, backplane));
-    tracing::info!(worker = %worker.id, isolation = worker.sandbox.isolation().ok(), "starting");
+    tracing::info!(worker = %worker.id, isolation = worker.isolation(), "starting");
     let work = async {
         join_all(worker.config.pools.iter().map(|name| pool::serve(&worker, name, &stop))).await;
         worker.drain().await;
@@ -81,6 +86,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<Tcp
         () = work => {}
         never = report_health => never,
         never = worker.leases.keep(&worker.backplane.store, worker.config.lease) => match never {},
+        never = stages::keep_tidy(&worker) => match never {},
         never = worker.stay_present() => match never {},
     }
     let goodbye = async {
@@ -108,6 +114,7 @@ impl Worker {
             sandbox: Sandbox::start(&config.executable, config.sandbox.clone()),
             config,
             backplane,
+            stages: Stages::default(),
             leases: Leases::default(),
             breakers: Breakers::default(),
             claims,
@@ -115,6 +122,10 @@ impl Worker {
             tasks: TaskTracker::new(),
             interrupt: CancellationToken::new(),
         }
+    }
+
+    fn isolation(&self) -> Option<&'static str> {
+        self.sandbox.tiers.choose(None).ok().map(|offer| offer.isolation.as_str())
     }
 
     async fn drain(&self) {
@@ -136,7 +147,7 @@ impl Worker {
             worker_id: self.id,
             pools: self.config.pools.iter().map(Name::to_string).collect(),
             slots: self.config.concurrency,
-            isolation: self.sandbox.isolation().ok(),
+            isolation: self.isolation(),
         };
         let store = &self.backplane.store;
         loop {

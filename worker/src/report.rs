@@ -88,11 +88,11 @@ pub(crate) fn send_patiently(worker: &Worker, events: Vec<Message>) {
 
 async fn cache(worker: &Worker, pass: &Pass<'_>, outcome: &Outcome) {
     let (Some(slot), Some(policy)) = (pass.guards.slot(), pass.guards.tool.manifest.cache) else { return };
-    let (Some(result), Some(generation)) = (&outcome.result, &pass.generation) else { return };
+    let Some(generation) = &pass.generation else { return };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
     let terms = Terms { lifetime, tenant_bytes: worker.config.cache_bytes_per_tenant, generation };
     // The next call runs the tool again.
-    let _ = results::put(&worker.backplane.state, &worker.backplane.vault, slot, result, terms).await;
+    let _ = results::put(&worker.backplane.state, &worker.backplane.vault, slot, outcome, terms).await;
 }
 
 fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) -> Message {

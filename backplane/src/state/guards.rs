@@ -94,7 +94,7 @@ impl<'a> Guards<'a> {
             Wait::Concurrency => {
                 manifest.max_concurrency.map(|_| format!("{}:{}", self.tenant_id, manifest.tool_id).into())
             }
-            Wait::Retry | Wait::Rate | Wait::Leader | Wait::Fallback | Wait::Redis => None,
+            Wait::Retry | Wait::Rate | Wait::Leader | Wait::Fallback | Wait::Redis | Wait::Packages => None,
         }
     }
 

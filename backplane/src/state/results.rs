@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::Script;
-use toolbus_schemas::Json;
+use toolbus_schemas::Outcome;
 use toolbus_schemas::api::CacheStats;
 
 use super::{SharedState, StateError, milliseconds};
@@ -42,8 +42,8 @@ impl Slot<'_> {
     }
 
     /// Results are sealed to their slot, so whoever can reach Redis can neither read nor plant one.
-    pub fn open(&self, vault: &Vault, sealed: Vec<u8>) -> Option<Json> {
-        serde_json::from_slice(&vault.open_sealed(self.cache_key, sealed).ok()?).ok()
+    pub fn open(&self, vault: &Vault, sealed: Vec<u8>) -> Option<Outcome> {
+        Outcome::from_cache(&serde_json::from_slice(&vault.open_sealed(self.cache_key, sealed).ok()?).ok()?)
     }
 }
 
@@ -62,7 +62,7 @@ fn invoke<'a>(script: &'a Script, state: &SharedState, tenant_id: &str) -> redis
 }
 
 /// Looks each slot up, and counts the hit or the miss.
-pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Result<Vec<Option<Json>>, StateError> {
+pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Result<Vec<Option<Outcome>>, StateError> {
     let mut script = GET.prepare_invoke();
     for slot in slots {
         script.key(slot.key(state)).key(counts_key(state, slot.tenant_id));
@@ -83,12 +83,10 @@ pub async fn put(
     state: &SharedState,
     vault: &Vault,
     slot: Slot<'_>,
-    result: &Json,
+    outcome: &Outcome,
     terms: Terms<'_>,
 ) -> Result<(), StateError> {
-    if result.as_str().len() > ENTRY_BYTES {
-        return Ok(());
-    }
+    let Some(result) = outcome.for_cache().filter(|kept| kept.as_str().len() <= ENTRY_BYTES) else { return Ok(()) };
     let mut script = invoke(&PUT, state, slot.tenant_id);
     script.arg(slot.tool_id).arg(slot.name()).arg(vault.seal(slot.cache_key, result.as_str().into()));
     state.script(script.arg(milliseconds(terms.lifetime)).arg(terms.tenant_bytes).arg(terms.generation)).await

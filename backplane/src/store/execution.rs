@@ -2,15 +2,19 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use toolbus_schemas::artifact::Input;
 use toolbus_schemas::event::EventData;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::machine::{Progress, State, Wait};
-use toolbus_schemas::request::ResourceLimits;
+use toolbus_schemas::nesting::Bounds;
 use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status};
 use uuid::Uuid;
 
 use crate::bus::ReplyTo;
 use crate::vault::{Hash, Vault};
+
+/// Larger metadata is not repeated on each artifact, or the response could outgrow the broker.
+const REPEATED_METADATA_BYTES: usize = 16 * 1024;
 
 /// The columns of [`Execution`], on a table called `e`. The call and the outcome are large, and read only on demand.
 macro_rules! columns {
@@ -76,7 +80,10 @@ impl Execution {
 
     /// The response so far. It is final when there is an outcome.
     pub fn response(&self, outcome: Option<Outcome>) -> Response {
-        let response = Response::new(outcome);
+        let mut response = Response::new(outcome);
+        let metadata: Option<Json> = self.metadata.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok());
+        let repeated = metadata.as_ref().filter(|metadata| metadata.as_str().len() <= REPEATED_METADATA_BYTES);
+        response.artifacts.iter_mut().for_each(|artifact| artifact.metadata = repeated.cloned());
         Response {
             invocation_id: Some(self.invocation_id.clone()),
             tenant_id: Some(self.tenant_id.clone()),
@@ -84,7 +91,7 @@ impl Execution {
             tool_version: self.tool_version.clone(),
             status: self.state.status().unwrap_or(response.status),
             attempts: self.attempts.unsigned_abs(),
-            metadata: self.metadata.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok()),
+            metadata,
             ..response
         }
     }
@@ -104,6 +111,7 @@ impl Execution {
             cached: None,
             error: None,
             retry_in_ms: None,
+            progress: None,
         }
     }
 }
@@ -121,8 +129,14 @@ pub struct StoredCall {
     pub parameters: Json,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_context: Option<Json>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub resource_limits: Option<ResourceLimits>,
+    /// The artifacts whose stand-ins are in the parameters.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<Input>,
+    /// Of the caller, as they were at admission.
+    #[serde(default, skip_serializing_if = "Bounds::is_empty")]
+    pub agent_bounds: Bounds,
+    #[serde(default, skip_serializing_if = "Bounds::is_empty")]
+    pub request_bounds: Bounds,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub intent: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
+use toolbus_schemas::nesting::Bounds;
 use uuid::Uuid;
 
 use super::{Store, StoreError};
@@ -9,7 +10,7 @@ use crate::vault::Hash;
 
 macro_rules! columns {
     () => {
-        "id, tenant_id, role, agent_did, project_id, tools, created_at, expires_at, revoked_at"
+        "id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at"
     };
 }
 
@@ -22,6 +23,8 @@ pub struct Key {
     pub agent_did: Option<String>,
     pub project_id: Option<String>,
     pub tools: Option<Vec<String>>,
+    #[sqlx(json)]
+    pub bounds: Bounds,
     pub created_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
     pub revoked_at: Option<DateTime<Utc>>,
@@ -29,7 +32,7 @@ pub struct Key {
 
 impl From<Key> for KeyInfo {
     fn from(key: Key) -> Self {
-        let Key { id, tenant_id, role, agent_did, project_id, tools, created_at, expires_at, revoked_at } = key;
+        let Key { id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at } = key;
         Self {
             id: id.to_string(),
             key: None,
@@ -38,6 +41,8 @@ impl From<Key> for KeyInfo {
             agent_did,
             project_id,
             tools,
+            limits: bounds.limits,
+            permissions: bounds.permissions,
             created_at,
             expires_at,
             revoked_at,
@@ -49,13 +54,16 @@ impl From<Key> for KeyInfo {
 pub async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<Key, StoreError> {
     const CREATE: &str = concat!(
         "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
-        INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s') RETURNING ",
+        INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9) RETURNING ",
         columns!()
     );
     let query = sqlx::query_as(CREATE).bind(Uuid::now_v7()).bind(tenant_id).bind(hash).bind(key.role.as_str());
     let query = query.bind(&key.agent_did).bind(&key.project_id).bind(&key.tools);
-    store.first(query.bind(key.expires_in_seconds.map(f64::from))).await?.ok_or(sqlx::Error::RowNotFound.into())
+    let bounds =
+        Bounds { limits: key.limits.unwrap_or_default(), permissions: key.permissions.clone().unwrap_or_default() };
+    let query = query.bind(key.expires_in_seconds.map(f64::from)).bind(sqlx::types::Json(bounds));
+    store.first(query).await?.ok_or(sqlx::Error::RowNotFound.into())
 }
 
 pub async fn by_hash(store: &Store, hash: &Hash) -> Result<Option<Key>, StoreError> {

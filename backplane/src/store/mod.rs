@@ -3,6 +3,7 @@
 //! Every write is one statement that carries its own guard, so no transaction is ever open between two round trips
 //! and a dropped future cannot leave one behind. Losing a race is a return value. Times are the database's.
 
+pub mod artifacts;
 pub mod cancels;
 pub mod claims;
 pub mod due;

@@ -60,15 +60,20 @@ pub struct NewVersion<'a> {
     pub definition: &'a str,
     pub files: &'a [u8],
     pub files_hash: &'a Hash,
+    pub pinned: Option<&'a str>,
 }
 
 /// False where that version was registered meanwhile.
 pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreError> {
     const INSERT: &str = "
-        INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash) VALUES ($1, $2, $3, $4, $5, $6, $7)
+        INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash, pinned)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
         ON CONFLICT DO NOTHING RETURNING pg_notify('toolbus_changes', '')::text";
     let query = sqlx::query_as(INSERT).bind(new.id).bind(new.owner).bind(new.tool_id).bind(new.version.to_string());
-    Ok(store.first::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash)).await?.is_some())
+    Ok(store
+        .first::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash).bind(new.pinned))
+        .await?
+        .is_some())
 }
 
 /// A removed version stays removed, and loses its files.
@@ -93,4 +98,10 @@ pub(crate) async fn recent_definitions(store: &Store) -> Result<Vec<(Uuid, Strin
 pub async fn files(store: &Store, id: Uuid) -> Result<Option<Files>, StoreError> {
     let query = sqlx::query_as("SELECT files FROM tools WHERE id = $1 AND status <> 'removed'").bind(id);
     Ok(store.first::<(Vec<u8>,)>(query).await?.and_then(|(bytes,)| serde_json::from_slice(&bytes).ok()))
+}
+
+/// What the version's packages or image resolved to when it was registered.
+pub async fn pinned(store: &Store, id: Uuid) -> Result<Option<String>, StoreError> {
+    let query = sqlx::query_as("SELECT pinned FROM tools WHERE id = $1").bind(id);
+    Ok(store.first::<(Option<String>,)>(query).await?.and_then(|(pinned,)| pinned))
 }

@@ -131,7 +131,13 @@ pub(super) async fn show(State(app): State<App>, Member(key): Member, Id(id): Id
     let (pool, is_served) = workers::pool_of(&app.coordinator.backplane.store, execution.id).await?;
     let lacks_worker = response.status == Status::Pending && !is_served;
     let waiting_for = execution.waiting_for().map(Wait::as_str).or(lacks_worker.then_some("worker")).map(str::to_owned);
-    let history = History { agent_did: execution.agent_did.clone(), pool, waiting_for, timeline: found.timeline() };
+    let backplane = &app.coordinator.backplane;
+    let progress = match response.status {
+        Status::Running => status::progress(&backplane.state, &backplane.vault, execution).await,
+        _ => None,
+    };
+    let (timeline, log) = (found.timeline(), found.outcome().and_then(|outcome| outcome.log));
+    let history = History { agent_did: execution.agent_did.clone(), pool, waiting_for, timeline, progress, log };
     Ok(Json(Execution { response, history }))
 }
 
@@ -172,7 +178,7 @@ pub(super) async fn cancel(
         let found = executions::by_id(&coordinator.backplane.store, execution).await?.ok_or_else(not_found)?;
         let mut response = found.response();
         if !is_own(&found.execution) {
-            (response.result, response.metadata) = (None, None);
+            (response.result, response.metadata, response.artifacts, response.sources) = Default::default();
         }
         if response.status.is_final() || Instant::now() >= deadline {
             return Ok(answer(response));

@@ -36,6 +36,8 @@ pub(super) async fn create(State(app): State<App>, admin: Admin, body: Body) -> 
 }
 
 fn check(new: &NewKey) -> Result<(), CallError> {
+    new.limits.iter().try_for_each(|limits| limits.check(Code::MALFORMED))?;
+    new.permissions.iter().try_for_each(|permissions| permissions.check(Code::MALFORMED))?;
     for (field, id) in [("agent_did", &new.agent_did), ("project_id", &new.project_id)] {
         if id.as_ref().is_some_and(|id| !(1..=ID_BYTES).contains(&id.len()) || id.contains(char::is_control)) {
             return Err(CallError::at(

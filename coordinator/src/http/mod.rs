@@ -1,5 +1,6 @@
 //! The HTTP entrance. Handlers parse, check the role and call the same functions as the bus.
 
+mod artifacts;
 mod executions;
 mod extract;
 mod keys;
@@ -27,6 +28,8 @@ use crate::intake::{self, Recorded};
 use crate::{Coordinator, access};
 
 const LISTINGS_AT_ONCE: usize = 2;
+const TENANTS_REMEMBERED: u64 = 10_000;
+const UPLOADS_AT_ONCE: usize = 8;
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
 
@@ -36,6 +39,10 @@ struct App {
     recorder: Batcher<Admitted, Recorded>,
     /// A filtered list may scan a long history, and must leave the database connections to the calls.
     listings: Arc<Semaphore>,
+    /// An upload is held in memory until its hash is known.
+    uploads: Arc<Semaphore>,
+    /// So that one tenant's slow uploads cannot take every turn.
+    tenant_uploads: moka::sync::Cache<String, Arc<Semaphore>>,
 }
 
 pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener, stop: CancellationToken) {
@@ -60,10 +67,14 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
         .route("/v1/executions/{id}", get(executions::show))
         .route("/v1/executions/{id}/status", get(executions::status))
         .route("/v1/executions/{id}/cancel", post(executions::cancel))
+        .route("/v1/artifacts", post(artifacts::upload))
+        .route("/v1/artifacts/{id}", get(artifacts::download))
         .with_state(App {
             coordinator: Arc::clone(coordinator),
             recorder,
             listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
+            uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
+            tenant_uploads: moka::sync::Cache::new(TENANTS_REMEMBERED),
         })
         .merge(telemetry::routes(coordinator.backplane.health.clone()))
         .fallback(async || misrouted(StatusCode::NOT_FOUND, "there is no such route"))

@@ -6,6 +6,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use toolbus_backplane::environment;
 use toolbus_backplane::state::results;
 use toolbus_backplane::store::tools::SHARED;
 use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
@@ -90,6 +91,8 @@ pub(super) async fn show(
     let mut shown = json!(tool.manifest);
     if matches!(&reader, Principal::Key(key) if key.role != Role::Admin || found.is_shared) {
         shown["run"] = json!({"kind": tool.manifest.run.kind()});
+    } else if let Some(pinned) = environment::stored(&app.coordinator.backplane.store, found.id).await? {
+        shown["locked"] = json!(pinned.summary());
     }
     (shown["status"], shown["shared"], shown["versions"]) =
         (json!(found.status), json!(found.is_shared), json!(versions));

@@ -4,7 +4,7 @@ use toolbus_backplane::store::executions::{self, Found};
 use toolbus_backplane::store::steps::{self, Handover};
 use toolbus_backplane::store::{Execution, StoreError, StoredCall};
 use toolbus_schemas::machine::Step;
-use toolbus_schemas::{CallError, Code, Outcome};
+use toolbus_schemas::{CallError, Code, Outcome, artifact};
 
 use crate::Coordinator;
 use crate::access::unavailable;
@@ -31,12 +31,14 @@ async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), C
     let failed = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await.map_err(unavailable)??;
     let packed = executions::call(store, execution.id).await.map_err(unavailable)?;
     let call = StoredCall::unpack(&backplane.vault, execution.id, packed)?;
+    let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+    artifact::restore_references(&mut parameters, &call.inputs);
     let proposal = Proposal {
         tool_id: failed.manifest.fallback.as_deref().unwrap_or_default(),
         tool_version: None,
-        parameters: call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?,
+        parameters,
         tool_context: call.tool_context.as_ref(),
-        resource_limits: call.resource_limits,
+        bounds: &call.request_bounds,
         needs_sandbox: execution.reply_to().sandbox,
     };
     let caller = coordinator.access.caller_of(execution).await?;
@@ -44,6 +46,8 @@ async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), C
     let tool = &approved.tool;
     let call = StoredCall {
         parameters: approved.parameters,
+        inputs: approved.inputs,
+        agent_bounds: caller.bounds(),
         fallback_from: call.fallback_from.or_else(|| Some(execution.tool_id.clone())),
         is_sensitive: call.is_sensitive || tool.compiled.is_sensitive,
         ..call

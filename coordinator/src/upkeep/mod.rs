@@ -40,7 +40,8 @@ pub(crate) async fn keep_sweeping(coordinator: &Coordinator) -> Infallible {
     let store = &coordinator.backplane.store;
     loop {
         store.until_up().await;
-        let has_more = due::sweep(store, coordinator.config.retention).await.is_ok_and(|gone| gone > 0);
+        let calls_went = due::sweep(store, coordinator.config.retention).await.is_ok_and(|gone| gone > 0);
+        let has_more = coordinator.backplane.artifacts.sweep().await.is_ok_and(|gone| gone > 0) || calls_went;
         tokio::time::sleep(if has_more { SLOWEST } else { SWEEP_EVERY }).await;
     }
 }

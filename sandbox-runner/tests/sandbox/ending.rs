@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use toolbus_sandbox_runner::protocol::{Control, End, Enforcement, Moment, SetupFailure};
+use toolbus_sandbox_runner::protocol::{Control, End, Enforcement, Moment, SetupFailure, Tier};
 
 use crate::harness::*;
 
@@ -86,7 +86,7 @@ fn closing_the_socket_kills_the_run() {
 
 fn no_cgroup_or_folder_outlives_the_runner() {
     let (runner, sleeper) = (runner(), Sleeper::new());
-    let limits = runner.probe().unwrap().limits;
+    let limits = runner.probe(&Tier::Namespaces).unwrap().limits;
     let work_dir = runner.work_dir().to_owned();
     fs::write(work_dir.join("file"), "").unwrap();
     let run = Run::start(&runner, &shell(&sleeper.command()));

@@ -8,10 +8,13 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
 use tempfile::TempDir;
 use toolbus_packages::{Cache, Progress};
-use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{Control, End, Limits, Moment, Mount, Report, Spec};
+use toolbus_sandbox_runner::protocol::{Control, End, Mount, Report, Spec, Tier};
+use toolbus_sandbox_runner::{Opened, Runner};
 
 /// Longer than anything takes on a busy machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -23,26 +26,26 @@ pub fn runner() -> Runner {
     Runner::start(Path::new(THIS_BINARY)).unwrap()
 }
 
+pub fn runner_without_user_namespaces() -> Runner {
+    // As Docker's default profile does. A filter binds only its thread, and what that thread starts.
+    let start_filtered = || {
+        let flag = libc::CLONE_NEWUSER as u64;
+        let new_user = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
+        for (call, rules, errno) in [
+            (libc::SYS_clone, vec![SeccompRule::new(vec![new_user]).unwrap()], libc::EPERM),
+            (libc::SYS_clone3, vec![], libc::ENOSYS),
+        ] {
+            let (refuse, arch) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
+            let filter = SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, refuse, arch);
+            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        }
+        runner()
+    };
+    std::thread::spawn(start_filtered).join().unwrap()
+}
+
 pub fn command(words: &[&str]) -> Spec {
-    Spec {
-        command: words.iter().map(|&word| word.into()).collect(),
-        env: Vec::new(),
-        files_dir: None,
-        runtime_dirs: Vec::new(),
-        mounts: Vec::new(),
-        allow_paths: Vec::new(),
-        context: Vec::new(),
-        stdin: Vec::new(),
-        limits: Limits {
-            wall_time: PATIENCE,
-            memory_bytes: 256 * MIB,
-            cpu_millicores: 2000,
-            processes: 64,
-            scratch_bytes: 8 * MIB,
-            stdout_bytes: 8 * MIB,
-        },
-        lease_until: Moment::now() + PATIENCE * 10,
-    }
+    Spec::new(Tier::Namespaces, words.iter().map(|&word| word.into()).collect(), PATIENCE)
 }
 
 pub fn shell(script: &str) -> Spec {
@@ -60,32 +63,70 @@ pub const INTERPRETERS_VARIABLE: &str = "SANDBOX_TEST_INTERPRETERS";
 pub static INTERPRETERS: LazyLock<PathBuf> = LazyLock::new(|| {
     std::env::var_os(INTERPRETERS_VARIABLE).map(PathBuf::from).unwrap_or_else(|| {
         let (runtime, cache) = (tokio::runtime::Runtime::new().unwrap(), Cache::per_user());
-        runtime.block_on(cache.ensure(&["python=3.12", "nodejs=22"], Progress::Silent)).unwrap()
+        runtime.block_on(cache.ensure(&["python=3.12", "numpy", "nodejs=22", "curl"], Progress::Silent)).unwrap()
     })
 });
+
+/// [`INTERPRETERS`] where any user can reach them by their path.
+pub struct Interpreters {
+    pub path: PathBuf,
+    _copy: Option<Folder>,
+}
+
+impl Interpreters {
+    pub fn reachable() -> Self {
+        if !rustix::process::geteuid().is_root() {
+            return Self { path: INTERPRETERS.clone(), _copy: None };
+        }
+        let folder = Folder::reachable();
+        let copy = |how| {
+            Command::new("cp")
+                .args([how, "-T"])
+                .arg(&*INTERPRETERS)
+                .arg(&folder.path)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        };
+        assert!(copy("-al") || copy("-a"));
+        set_mode(&folder.path, 0o755);
+        Self { path: folder.path.clone(), _copy: Some(folder) }
+    }
+}
 
 pub fn interpreted(words: &[&str]) -> Spec {
     let runtime_dirs = vec![INTERPRETERS.clone()];
     Spec { runtime_dirs, ..command(words) }
 }
 
-pub struct Run(pub UnixStream);
+pub struct Run {
+    pub socket: UnixStream,
+    pub channel: UnixStream,
+}
 
 impl Run {
     pub fn start(runner: &Runner, spec: &Spec) -> Self {
-        let mut socket = runner.open().unwrap();
+        let Opened { mut socket, channel } = runner.open(&spec.tier, &[]).unwrap();
         socket.set_read_timeout(Some(PATIENCE * 2)).unwrap();
         socket.write_all(&spec.encode()).unwrap();
-        Self(socket)
+        Self { socket, channel }
+    }
+
+    pub fn until_it_speaks(&mut self) {
+        if self.channel.read(&mut [0]).unwrap() == 0 {
+            let report = Report::decode(&self.answer()).unwrap();
+            panic!("{:?} {}", report.end, String::from_utf8_lossy(&report.stderr_tail));
+        }
     }
 
     pub fn send(&mut self, control: Control) {
-        self.0.write_all(&control.encode()).unwrap();
+        self.socket.write_all(&control.encode()).unwrap();
     }
 
     pub fn answer(&mut self) -> Vec<u8> {
         let mut answer = Vec::new();
-        self.0.read_to_end(&mut answer).unwrap();
+        self.socket.read_to_end(&mut answer).unwrap();
         answer
     }
 
@@ -135,6 +176,13 @@ impl Folder {
         Self { path, private_parent }
     }
 
+    /// By any user, so that only a sandbox keeps a tool from it.
+    pub fn reachable() -> Self {
+        let folder = Self::new();
+        set_mode(folder.private_parent.path(), 0o755);
+        folder
+    }
+
     /// Through another process: a file open here while another test forks could not be run ("text file busy").
     pub fn write(&self, name: &str, contents: &str) {
         let mut writer = Command::new("sh");
@@ -154,7 +202,7 @@ impl Folder {
     pub fn mounted(&self, writable: bool, mut spec: Spec) -> Spec {
         spec.env.push(("SHARED".into(), self.path.to_str().unwrap().into()));
         spec.allow_paths.push(self.path.clone());
-        spec.mounts.push(Mount { path: self.path.clone(), writable });
+        spec.mounts.push(Mount { path: self.path.clone(), writable, within: Vec::new() });
         spec
     }
 }

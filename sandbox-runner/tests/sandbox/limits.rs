@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit};
+use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit, Tier};
 
 use crate::harness::*;
 
@@ -37,7 +37,7 @@ fn cpu_is_throttled_or_budgeted() {
     let program = "import time\nwhile time.process_time() < 0.2: pass";
     let runner = runner();
     let mut spec = python(program);
-    match runner.probe().unwrap().limits {
+    match runner.probe(&Tier::Namespaces).unwrap().limits {
         Enforcement::Cgroup => {
             spec.limits.cpu_millicores = 100;
             let began = Instant::now();
@@ -46,7 +46,7 @@ fn cpu_is_throttled_or_budgeted() {
             assert!(report.cpu >= Duration::from_millis(200), "{report:?}");
             assert!(began.elapsed() > Duration::from_millis(1200));
         }
-        Enforcement::Polled => {
+        Enforcement::Polled | Enforcement::Nothing => {
             spec = shell("while :; do :; done");
             spec.limits.cpu_millicores = 3;
             let report = Run::start(&runner, &spec).report();

@@ -2,12 +2,12 @@
 //!
 //! The runner is the calling binary started again, so this one needs a `main` of its own.
 
-mod cost;
 mod ending;
 mod harness;
 mod limits;
 mod mounts;
 mod streams;
+mod tiers;
 mod view;
 mod worker;
 
@@ -24,7 +24,6 @@ macro_rules! tests {
 fn main() {
     toolbus_sandbox_runner::run_if_asked();
     worker::act_if_asked();
-    cost::measure_if_asked();
     let tests = [ending::TESTS, limits::TESTS, mounts::TESTS, streams::TESTS, view::TESTS, worker::TESTS].concat();
     let trial = |(name, test): (&str, fn())| {
         Trial::test(name.trim_start_matches("sandbox::"), move || {
@@ -32,5 +31,5 @@ fn main() {
             Ok(())
         })
     };
-    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).collect()).exit();
+    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).chain(tiers::trials()).collect()).exit();
 }

@@ -35,7 +35,7 @@ fn a_mount_is_writable_only_if_asked() {
 fn a_read_only_mount_stays_so_inside_a_writable_one() {
     let shared = Folder::new();
     let mut spec = shell("touch $SHARED/outer && ! touch $SHARED/inner/file");
-    spec.mounts.push(Mount { path: shared.subfolder("inner"), writable: false });
+    spec.mounts.push(Mount { path: shared.subfolder("inner"), writable: false, within: Vec::new() });
     output(&shared.mounted(true, spec));
 }
 
@@ -118,7 +118,7 @@ fn a_path_that_is_not_text_is_refused() {
 /// Mounts `path` read-only and lists it.
 fn mounting(path: &Path, allow_paths: &[&Path]) -> Spec {
     let mut spec = command(&["ls", path.to_str().unwrap()]);
-    spec.mounts.push(Mount { path: path.into(), writable: false });
+    spec.mounts.push(Mount { path: path.into(), writable: false, within: Vec::new() });
     spec.allow_paths = allow_paths.iter().map(Into::into).collect();
     spec
 }

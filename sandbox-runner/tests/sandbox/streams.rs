@@ -60,6 +60,6 @@ fn late_controls_do_not_cost_the_report() {
 fn a_worker_that_has_finished_writing_still_gets_its_report() {
     let runner = runner();
     let run = Run::start(&runner, &shell("sleep 0.2"));
-    run.0.shutdown(Shutdown::Write).unwrap();
+    run.socket.shutdown(Shutdown::Write).unwrap();
     assert_eq!(run.report().end, End::Exited(0));
 }

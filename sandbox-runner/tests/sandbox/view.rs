@@ -36,7 +36,7 @@ fn the_environment_is_made_from_nothing() {
     spec.env = vec![("GIVEN".into(), "a=b".into()), ("TMPDIR".into(), "/elsewhere".into())];
     let output = output(&spec);
     let names: Vec<_> = output.lines().map(|line| line.split_once('=').unwrap().0).collect();
-    assert_eq!(names, ["GIVEN", "HOME", "LANG", "PATH", "TMPDIR", "TOOLBUS_CONTEXT"]);
+    assert_eq!(names, ["GIVEN", "HOME", "LANG", "PATH", "TMPDIR", "TOOLBUS_CONTEXT", "TOOLBUS_OUT"]);
     assert!(output.contains("GIVEN=a=b\n") && !output.contains("/elsewhere"), "{output}");
 }
 
@@ -59,7 +59,7 @@ fn the_hosts_files_and_processes_are_absent() {
          cat /proc/1/environ /proc/1/fd/2; echo /proc/[0-9]*; uname -n; ls /proc/$$/fd",
         host.private_parent.path().display()
     );
-    assert_eq!(output(&shell(&script)), "/proc/1 /proc/2\nsandbox\n0\n1\n2\n");
+    assert_eq!(output(&shell(&script)), "/proc/1 /proc/2\nsandbox\n0\n1\n2\n3\n");
 }
 
 fn the_network_is_a_loopback_of_its_own() {

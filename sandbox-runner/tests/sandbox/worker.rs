@@ -1,6 +1,5 @@
 //! The runner and the worker that owns it: who outlives whom, and on what kind of host.
 
-use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -8,11 +7,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, geteuid, getpid, kill_process, kill_process_group};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
 use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{Control, End, Moment, Report, SetupFailure};
+use toolbus_sandbox_runner::protocol::{Control, End, Moment, Report, SetupFailure, Tier};
 
 use crate::ending::run_cgroups;
 use crate::harness::*;
@@ -134,7 +130,7 @@ fn a_runner_that_died_is_started_again() {
     signal(chain.server, Signal::KILL);
     assert_eq!(chain.run.report().end, End::Killed);
     wait_until("the runner is reaped", || proc_file(chain.server, "stat").is_empty());
-    runner.probe().unwrap();
+    runner.probe(&Tier::Namespaces).unwrap();
     assert!(runner.work_dir().exists());
     assert!(cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
 }
@@ -187,26 +183,14 @@ fn leave_no_zombies() {
     let chain = Chain::start(&runner);
     signal(chain.server, Signal::KILL);
     wait_until("only the worker is left", || all_pids().count() == 1);
-    runner.probe().unwrap();
+    runner.probe(&Tier::Namespaces).unwrap();
 }
 
 fn a_host_that_refuses_namespaces_runs_nothing_and_is_told_why() {
-    // As Docker's default profile does. A filter binds only its thread, and what that thread starts.
-    let start_filtered = || {
-        let flag = libc::CLONE_NEWUSER as u64;
-        let new_user = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
-        for (call, rules, errno) in [
-            (libc::SYS_clone, vec![SeccompRule::new(vec![new_user]).unwrap()], libc::EPERM),
-            (libc::SYS_clone3, vec![], libc::ENOSYS),
-        ] {
-            let (refuse, arch) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
-            let filter = SeccompFilter::new(BTreeMap::from([(call, rules)]), SeccompAction::Allow, refuse, arch);
-            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-        }
-        runner()
+    let runner = runner_without_user_namespaces();
+    let Err(SetupFailure::Sandbox { cause, remedy }) = runner.probe(&Tier::Namespaces) else {
+        panic!("the probe passed")
     };
-    let runner = std::thread::spawn(start_filtered).join().unwrap();
-    let Err(SetupFailure::Sandbox { cause, remedy }) = runner.probe() else { panic!("the probe passed") };
     assert!(cause.contains("seccomp") && remedy.contains("deploy/seccomp.json"), "{cause}: {remedy}");
 
     let shared = Folder::new();
@@ -216,21 +200,20 @@ fn a_host_that_refuses_namespaces_runs_nothing_and_is_told_why() {
 
 fn a_program_that_is_no_runner_fails_the_probe() {
     assert!(Runner::start(Path::new("/no/such/program")).is_err());
-    assert!(matches!(Runner::start(Path::new("/bin/true")).unwrap().probe(), Err(SetupFailure::Sandbox { .. })));
+    assert!(matches!(
+        Runner::start(Path::new("/bin/true")).unwrap().probe(&Tier::Namespaces),
+        Err(SetupFailure::Sandbox { .. })
+    ));
 }
 
 /// Root has a cgroup and another user mostly has none, so under root this is also what tests polling.
 fn an_ordinary_user_gets_the_same_limits_and_view() {
     let mut command = Command::new(THIS_BINARY);
     command.args(["--skip", "worker::", "--skip", "ending::"]).env_remove("TMPDIR").current_dir("/");
-    let reachable = tempfile::tempdir_in("/tmp").unwrap();
+    let interpreters = Interpreters::reachable();
+    command.env(INTERPRETERS_VARIABLE, &interpreters.path);
     if geteuid().is_root() {
-        let copy = reachable.path().join("interpreters");
-        assert!(
-            Command::new("cp").arg("-a").arg(&*crate::harness::INTERPRETERS).arg(&copy).status().unwrap().success()
-        );
-        crate::harness::set_mode(reachable.path(), 0o755);
-        command.uid(ORDINARY_USER).gid(ORDINARY_USER).env(crate::harness::INTERPRETERS_VARIABLE, copy);
+        command.uid(ORDINARY_USER).gid(ORDINARY_USER);
     }
     let ran = command.output().unwrap();
     assert!(ran.status.success(), "{}{}", String::from_utf8_lossy(&ran.stdout), String::from_utf8_lossy(&ran.stderr));

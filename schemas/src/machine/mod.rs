@@ -52,6 +52,8 @@ words! {
         Fallback = "fallback",
         /// Redis holds its guards and is away.
         Redis = "redis",
+        /// A worker is installing the tool's packages or image.
+        Packages = "packages",
     }
 }
 

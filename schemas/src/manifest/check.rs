@@ -2,15 +2,16 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Manifest, Process, Run, Validate};
+use super::{Entry, Manifest, Program, Validate};
 use crate::json::Tree;
 use crate::limits::{FILES_BYTES, MIB, RUN_SECONDS};
 use crate::template::Template;
 use crate::validation::{Schema, Side, has_sensitive_field};
-use crate::{CallError, Code};
+use crate::{CallError, Code, nesting};
 
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
 const MOST_FILES: usize = 10_000;
+const MOST_PACKAGES: usize = 200;
 /// Linux takes no longer argument or variable.
 const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
@@ -37,8 +38,12 @@ impl Compiled {
     }
 
     pub fn accept_result(&self, result: &Tree) -> Result<(), CallError> {
-        let schema = self.result.as_ref().filter(|_| matches!(self.validate, Validate::Out | Validate::Both));
+        let schema = self.result.as_ref().filter(|_| self.checks_result());
         schema.map_or(Ok(()), |schema| schema.check(Side::Result, result))
+    }
+
+    pub fn checks_result(&self) -> bool {
+        self.result.is_some() && matches!(self.validate, Validate::Out | Validate::Both)
     }
 
     pub fn lock_name(&self, parameters: &Tree) -> Result<Option<String>, CallError> {
@@ -75,31 +80,22 @@ impl Manifest {
         require("fallback", self.fallback.as_ref() != Some(&self.tool_id), "must name another tool")?;
         // Refused and not ignored: the author counts on each of these.
         require("requires_approval", !self.requires_approval, "is not supported by this release")?;
-        require("permissions.network", self.permissions.network.is_empty(), "is not supported by this release")?;
         require(
             "permissions.credentials",
             self.permissions.credentials.is_empty(),
             "is not supported by this release",
         )?;
-        for mount in &self.permissions.filesystem {
-            let is_plain = mount.path.starts_with('/') && !mount.path.contains('\0');
-            require("permissions.filesystem.path", is_plain, "must be an absolute path")?;
-        }
+        nesting::check_lists(&self.permissions.filesystem, &self.permissions.network, Code::INVALID_MANIFEST)?;
+        self.limits.check(Code::INVALID_MANIFEST)?;
         self.check_numbers()?;
-        if let Run::Process(process) = &self.run {
-            check_process(process)?;
-        }
+        require("isolation", self.isolation.is_none() || self.run.program().is_some(), "is only for sandboxed tools")?;
+        self.run.program().map(check_program).transpose()?;
         self.compile().map(drop)
     }
 
     fn check_numbers(&self) -> Result<(), CallError> {
-        let (limits, retry, breaker, rate) = (self.limits, self.retry, self.circuit_breaker, self.rate_limit);
+        let (retry, breaker, rate) = (self.retry, self.circuit_breaker, self.rate_limit);
         let numbers: [(&str, Option<f64>, RangeInclusive<f64>); _] = [
-            ("limits.timeout_seconds", Some(limits.timeout_seconds), 0.001..=RUN_SECONDS),
-            ("limits.memory_mb", Some(limits.memory_mb.into()), 1.0..=1_048_576.0),
-            ("limits.cpu_millicores", Some(limits.cpu_millicores.into()), 1.0..=1_024_000.0),
-            ("limits.processes", Some(limits.processes.into()), 1.0..=32_768.0),
-            ("limits.scratch_mb", Some(limits.scratch_mb.into()), 1.0..=1_048_576.0),
             ("cache.ttl_seconds", self.cache.map(|cache| cache.ttl_seconds), 0.001..=YEAR_SECONDS),
             ("retry.max_retries", retry.map(|retry| retry.max_retries.into()), 0.0..=100.0),
             ("retry.backoff_base", retry.map(|retry| retry.backoff_base), 0.0..=RUN_SECONDS),
@@ -122,10 +118,27 @@ impl Manifest {
     }
 }
 
-fn check_process(process: &Process) -> Result<(), CallError> {
+fn check_program(process: &Program) -> Result<(), CallError> {
     let fits = |bytes: usize, text: &str| bytes + text.len() <= ARGUMENT_BYTES && !text.contains('\0');
     let problem = "must hold no NUL and nothing over 128 KiB; put long text in a file or the parameters";
-    require("run.command", process.command.iter().all(|argument| fits(0, argument)), problem)?;
+    match &process.entry {
+        Entry::Command { command, .. } => require("run.command", command.iter().all(|word| fits(0, word)), problem)?,
+        Entry::Handler(handler) => {
+            let is_path =
+                |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
+            let is_handler = handler.split_once(':').is_some_and(|(file, function)| is_path(file) && is_path(function));
+            require(
+                "run.handler",
+                is_handler && handler.len() <= 1024,
+                "must name a file and a function, like main.py:run",
+            )?;
+        }
+    }
+    let is_entry = |text: &String| (1..=512).contains(&text.trim().len()) && !text.contains(char::is_control);
+    let are_entries = process.packages.len() <= MOST_PACKAGES && process.packages.iter().all(is_entry);
+    require("run.packages", are_entries, &format!("may hold {MOST_PACKAGES} entries, such as numpy or `pip:six`"))?;
+    require("run.image", process.image.iter().all(is_entry), "must name an image in a registry, or an archive's path")?;
+    require("run.image", process.image.is_none() || process.packages.is_empty(), "cannot be given with `packages`")?;
     require("run.env", process.env.iter().all(|(name, value)| fits(name.len() + 1, value)), problem)?;
     let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
     require("run.env", process.env.keys().all(is_variable), "has a name that is empty or holds `=`")?;

@@ -6,14 +6,16 @@ mod read;
 mod run;
 
 pub use check::Compiled;
-pub use policy::{CachePolicy, CacheScope, CircuitBreaker, Limits, RateLimit, Retry};
+pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
 pub use read::decode;
-pub use run::{Builtin, FileContent, Files, Output, Process, Run};
+pub use run::{Builtin, Entry, FileContent, Files, Isolation, Output, Program, Run};
 use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::nesting::Limits;
+use crate::network::HostRule;
 use crate::{Name, words};
 
 /// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is refused.
@@ -51,8 +53,11 @@ pub struct Manifest {
     pub idempotent: bool,
     #[serde(default = "Name::default_pool")]
     pub pool: Name,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub limits: Limits,
+    /// The weakest tier of sandbox that may run it. The worker's own minimum holds too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub isolation: Option<Isolation>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub permissions: Permissions,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -104,6 +109,12 @@ pub struct Example {
     pub intent: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Option<Value>,
+    /// What `toolbus tool test` expects. An object may have more fields than are given here.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub result: Option<Value>,
+    /// The code that `toolbus tool test` expects, where the call should fail.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub error: Option<crate::Code>,
 }
 
 words! {
@@ -141,9 +152,9 @@ impl SideEffects {
 pub struct Permissions {
     /// Host folders that the tool sees at their own paths. Each must lie beneath `TOOLBUS_ALLOW_PATHS`.
     pub filesystem: Vec<Mount>,
-    /// Must be empty: tools have no network.
+    /// The hosts that the tool may reach, through the worker's proxy.
     #[serde(skip_serializing_if = "is_default")]
-    pub network: Vec<Value>,
+    pub network: Vec<HostRule>,
     /// Must be empty: tools are given no credentials.
     #[serde(skip_serializing_if = "is_default")]
     pub credentials: Vec<String>,
@@ -155,6 +166,12 @@ pub struct Mount {
     pub path: String,
     #[serde(default)]
     pub mode: MountMode,
+}
+
+impl std::fmt::Display for Mount {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{} ({})", self.path, self.mode)
+    }
 }
 
 words! {

@@ -3,47 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::request::ResourceLimits;
-use crate::{CallError, Code, words};
-
-/// The most that one run may use.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct Limits {
-    pub timeout_seconds: f64,
-    pub memory_mb: u32,
-    pub cpu_millicores: u32,
-    pub processes: u32,
-    pub scratch_mb: u32,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { timeout_seconds: 30.0, memory_mb: 1024, cpu_millicores: 1000, processes: 256, scratch_mb: 100 }
-    }
-}
-
-impl Limits {
-    pub fn narrowed(self, asked: Option<ResourceLimits>) -> Result<Self, CallError> {
-        let Some(asked) = asked else { return Ok(self) };
-        Ok(Self {
-            timeout_seconds: narrow("timeout_seconds", asked.timeout_seconds, self.timeout_seconds)?,
-            memory_mb: narrow("memory_mb", asked.memory_mb, self.memory_mb)?,
-            cpu_millicores: narrow("cpu_millicores", asked.cpu_millicores, self.cpu_millicores)?,
-            ..self
-        })
-    }
-}
-
-fn narrow<T: Copy + Into<f64>>(field: &str, asked: Option<T>, allowed: T) -> Result<T, CallError> {
-    let chosen = asked.unwrap_or(allowed);
-    let (wanted, most): (f64, f64) = (chosen.into(), allowed.into());
-    if wanted <= most {
-        return Ok(chosen);
-    }
-    let problem = format!("asks for {wanted}, and the tool allows {most}: a request can only tighten a limit");
-    Err(CallError::at(Code::RESOURCE_LIMIT, &format!("resource_limits.{field}"), problem))
-}
+use crate::words;
 
 /// Keeps results, for a `pure` or `read` tool.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -15,26 +15,41 @@ use crate::words;
 #[serde(try_from = "RunFields", into = "RunFields")]
 pub enum Run {
     Builtin(Builtin),
-    Process(Process),
+    Sandboxed(Program),
 }
 
 impl Run {
     pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Builtin(_) => Kind::Builtin.as_str(),
-            Self::Process(_) => Kind::Process.as_str(),
+        match self.program().map(|program| &program.entry) {
+            None => Kind::Builtin.as_str(),
+            Some(Entry::Command { .. }) => Kind::Process.as_str(),
+            Some(Entry::Handler(_)) => Kind::Python.as_str(),
         }
     }
 
-    pub fn is_sandboxed(&self) -> bool {
-        matches!(self, Self::Process(_))
+    pub fn program(&self) -> Option<&Program> {
+        match self {
+            Self::Builtin(_) => None,
+            Self::Sandboxed(program) => Some(program),
+        }
     }
 
     pub fn files_mut(&mut self) -> Option<&mut Files> {
         match self {
             Self::Builtin(_) => None,
-            Self::Process(process) => Some(&mut process.files),
+            Self::Sandboxed(program) => Some(&mut program.files),
         }
+    }
+}
+
+words! {
+    /// The tiers of sandbox, weakest first.
+    #[derive(PartialOrd, Ord)]
+    Isolation {
+        None = "none",
+        Landlock = "landlock",
+        Namespaces = "namespaces",
+        Gvisor = "gvisor",
     }
 }
 
@@ -45,13 +60,22 @@ words! {
     }
 }
 
-/// A program in a fresh sandbox: parameters on stdin, the result on stdout.
+/// What runs in a sandbox.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Process {
-    pub command: Vec<String>,
+pub struct Program {
+    pub entry: Entry,
     pub files: Files,
     pub env: BTreeMap<String, String>,
-    pub output: Output,
+    pub packages: Vec<String>,
+    pub image: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entry {
+    /// Parameters on stdin, the result on stdout.
+    Command { command: Vec<String>, output: Output },
+    /// A Python function, as `FILE:NAME`.
+    Handler(String),
 }
 
 words! {
@@ -97,6 +121,7 @@ words! {
     Kind {
         Builtin = "builtin",
         Process = "process",
+        Python = "python",
     }
 }
 
@@ -111,6 +136,15 @@ struct RunFields {
     /// For `process`: the program and its arguments. No shell reads them.
     #[serde(default, skip_serializing_if = "is_default")]
     command: Vec<String>,
+    /// For `python`: the function that is called, such as `main.py:run`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    handler: Option<String>,
+    /// From conda-forge, such as `python=3.12`, or wheels, such as `pip:six`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    packages: Vec<String>,
+    /// A container image in a registry, or the absolute path of an archive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    image: Option<String>,
     /// `toolbus tool add` fills this from the tool's folder.
     #[serde(default, skip_serializing_if = "is_default")]
     files: Files,
@@ -123,28 +157,37 @@ struct RunFields {
 impl TryFrom<RunFields> for Run {
     type Error = &'static str;
 
-    fn try_from(RunFields { kind, name, command, files, env, output }: RunFields) -> Result<Self, Self::Error> {
-        match (kind, name) {
-            (Kind::Builtin, Some(name)) if command.is_empty() && files.is_empty() && env.is_empty() => {
-                Ok(Self::Builtin(name))
+    fn try_from(fields: RunFields) -> Result<Self, Self::Error> {
+        let RunFields { kind, name, command, handler, packages, image, files, env, output } = fields;
+        let is_bare = packages.is_empty() && image.is_none() && files.is_empty() && env.is_empty();
+        let entry = match (kind, name, handler, command.is_empty()) {
+            (Kind::Builtin, Some(name), None, true) if is_bare => return Ok(Self::Builtin(name)),
+            (Kind::Builtin, ..) => return Err("a `builtin` takes a `name` and nothing else"),
+            (Kind::Process, None, None, false) => Entry::Command { command, output },
+            (Kind::Process, ..) => {
+                return Err("a `process` takes a `command`, such as [python3, main.py], and no `name` or `handler`");
             }
-            (Kind::Builtin, _) => Err("a `builtin` takes a `name` and nothing else"),
-            (Kind::Process, None) if !command.is_empty() => Ok(Self::Process(Process { command, files, env, output })),
-            (Kind::Process, _) => Err("a `process` takes a `command`, such as [python3, main.py], and no `name`"),
-        }
+            (Kind::Python, None, Some(handler), true) if output == Output::Json => Entry::Handler(handler),
+            (Kind::Python, ..) => {
+                return Err("a `python` tool takes a `handler`, such as main.py:run, and no `command` or `output`");
+            }
+        };
+        Ok(Self::Sandboxed(Program { entry, files, env, packages, image }))
     }
 }
 
 impl From<Run> for RunFields {
     fn from(run: Run) -> Self {
-        match run {
-            Run::Builtin(name) => {
-                let (command, files, env, output) = Default::default();
-                Self { kind: Kind::Builtin, name: Some(name), command, files, env, output }
-            }
-            Run::Process(Process { command, files, env, output }) => {
-                Self { kind: Kind::Process, name: None, command, files, env, output }
-            }
+        let (name, command, handler, packages, image, files, env, output) = Default::default();
+        let bare = Self { kind: Kind::Builtin, name, command, handler, packages, image, files, env, output };
+        let Program { entry, files, env, packages, image } = match run {
+            Run::Builtin(name) => return Self { name: Some(name), ..bare },
+            Run::Sandboxed(program) => program,
+        };
+        let shared = Self { packages, image, files, env, ..bare };
+        match entry {
+            Entry::Command { command, output } => Self { kind: Kind::Process, command, output, ..shared },
+            Entry::Handler(handler) => Self { kind: Kind::Python, handler: Some(handler), ..shared },
         }
     }
 }

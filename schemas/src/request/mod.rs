@@ -7,6 +7,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use crate::nesting::Limits as ResourceLimits;
+use crate::nesting::{Bounds, Scope};
 use crate::{CallError, Json};
 
 /// A request to run a tool. Unknown fields are ignored.
@@ -25,8 +27,12 @@ pub struct Request {
     pub parameters: Option<Json>,
     #[serde(default)]
     pub agent_context: AgentContext,
+    /// Limits tighter than the tool's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resource_limits: Option<ResourceLimits>,
+    /// Mounts and hosts narrower than the tool's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permissions: Option<Scope>,
     /// Calls with the same key share one run for 24 hours, whatever their ids.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idempotency_key: Option<String>,
@@ -51,6 +57,13 @@ pub struct Request {
 impl Request {
     pub fn new(tool_id: impl Into<String>, parameters: impl Into<Json>) -> Self {
         Self { tool_id: tool_id.into(), parameters: Some(parameters.into()), ..Self::default() }
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        Bounds {
+            limits: self.resource_limits.unwrap_or_default(),
+            permissions: self.permissions.clone().unwrap_or_default(),
+        }
     }
 
     pub fn with_id(self, invocation_id: impl Into<String>) -> Self {
@@ -97,17 +110,6 @@ impl fmt::Debug for Secret {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("<secret>")
     }
-}
-
-/// Limits tighter than the tool's own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct ResourceLimits {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub timeout_seconds: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory_mb: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cpu_millicores: Option<u32>,
 }
 
 /// A request to cancel a call, which may not have arrived yet.

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 
 use super::{AgentContext, Cancel, Malformed, Request, ResourceLimits, is_invocation_id};
+use crate::nesting::Scope;
 use crate::{CallError, Code, Json, excerpt};
 
 const INVOCATION_ID: &[&str] = &["invocation_id", "invocationId", "requestId", "request_id"];
@@ -29,6 +30,7 @@ impl Request {
                 parameters: fields.json(&["parameters"])?,
                 agent_context: agent_context(fields)?,
                 resource_limits: limits.as_ref().map(resource_limits).transpose()?,
+                permissions: fields.raw(&["permissions"])?.map(permissions).transpose()?,
                 idempotency_key: fields.id(&["idempotency_key", "idempotencyKey"])?,
                 priority: fields.whole(&["priority"], 10)?.map(|priority| priority as u8),
                 expires_in_seconds: fields.positive(expiry)?.map(|seconds| seconds.min(LONGEST_EXPIRY_SECONDS)),
@@ -100,7 +102,17 @@ fn resource_limits(fields: &Fields) -> Result<ResourceLimits, CallError> {
         timeout_seconds: fields.positive(&["timeout_seconds", "timeoutSeconds"])?,
         memory_mb: fields.whole(&["memory_mb", "memoryMb"], u32::MAX)?,
         cpu_millicores: fields.whole(&["cpu_millicores", "cpuMillicores"], u32::MAX)?,
+        processes: fields.whole(&["processes"], u32::MAX)?,
+        scratch_mb: fields.whole(&["scratch_mb", "scratchMb"], u32::MAX)?,
     })
+}
+
+/// Strictly, since a misspelt field would leave the call wider than its caller meant.
+fn permissions(raw: &RawValue) -> Result<Scope, CallError> {
+    let shape = r#"must look like {"filesystem": [{"path": "/data", "mode": "ro"}], "network": [{"host": "example.com", "port": 443}]}"#;
+    let scope = serde_json::from_str::<Scope>(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
+    let scope = scope.ok_or_else(|| malformed("permissions", shape))?;
+    scope.check(Code::MALFORMED).map(|()| scope)
 }
 
 fn malformed(field: &str, problem: &str) -> CallError {

@@ -127,6 +127,7 @@ fn answer(events_exchange: &str, delivery: &Delivery) -> anyhow::Result<Vec<Outg
             cached: None,
             error: None,
             retry_in_ms: None,
+            progress: None,
         };
         let event = Event::new(kind, format!("{invocation_id}.{status}"), chrono::Utc::now(), data);
         (events_exchange.to_owned(), kind.to_owned(), persistent.clone(), to_bytes(&event))

@@ -63,6 +63,11 @@ pub async fn python() -> PathBuf {
     PREFIX.get_or_init(install).await.clone()
 }
 
+/// curl, Python and Node.
+pub async fn clients() -> PathBuf {
+    Cache::per_user().ensure(&["python=3.12", "numpy", "nodejs=22", "curl"], Progress::Silent).await.unwrap()
+}
+
 #[derive(Default)]
 pub struct Setup {
     settings: Vec<(&'static str, String)>,

@@ -7,6 +7,7 @@ tags: [error]
 examples:
   - intent: see what a tool's failure looks like
     parameters: {message: out of paper}
+    error: E3108
 parameters_schema:
   type: object
   additionalProperties: false

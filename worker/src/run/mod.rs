@@ -1,8 +1,8 @@
 //! Runs one claimed call with its kind's module, and checks what comes back.
 
-mod files;
-mod process;
-pub(crate) mod sandbox;
+mod artifacts;
+mod sandboxed;
+pub(crate) mod stages;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,39 +11,43 @@ use tokio_util::sync::CancellationToken;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::guards::Verdict;
 use toolbus_backplane::store::{Execution, StoredCall};
-use toolbus_schemas::json::TreeError;
-use toolbus_schemas::limits::{MIB, RESULT_BYTES};
+use toolbus_schemas::limits::RESULT_BYTES;
 use toolbus_schemas::machine::Ending;
-use toolbus_schemas::manifest::{Builtin, Limits, Process, Run};
+use toolbus_schemas::manifest::{Builtin, Program, Run};
+use toolbus_schemas::nesting::{Bounds, Grant, nest};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Code, Json, Outcome, Status, event};
+use toolbus_schemas::{CallError, Status, event};
 
-use self::files::Folder;
 use crate::Worker;
 use crate::job::Call;
 use crate::report::{self, Ended};
+use crate::sandbox::{self, Leash, Stage};
 
 /// A tool that is ready to start.
-pub(crate) enum Program<'a> {
+pub(crate) enum Ready<'a> {
     Builtin(Builtin),
-    Process(&'a Process, Arc<Folder>),
+    Sandboxed(&'a Program, Arc<Stage>),
 }
 
 /// What every kind of tool is given.
 struct Input<'a> {
     execution: &'a Execution,
     call: &'a StoredCall,
-    limits: Limits,
+    grant: Grant,
     fencing_token: Option<i64>,
 }
 
 /// Does what a tool needs before any call of it is claimed, so that none of it counts against a lease or a timeout.
-pub(crate) async fn prepare<'a>(worker: &Worker, tool: &'a Definition) -> Result<Program<'a>, CallError> {
+/// `None` while that takes longer than a call should hold a slot.
+pub(crate) async fn prepare<'a>(
+    worker: &Arc<Worker>,
+    tool: &'a Arc<Definition>,
+) -> Option<Result<Ready<'a>, CallError>> {
     match &tool.manifest.run {
-        Run::Builtin(name) => Ok(Program::Builtin(*name)),
-        Run::Process(process) => {
-            Ok(Program::Process(process, worker.sandbox.folder(&worker.backplane.store, tool).await?))
+        Run::Builtin(name) => Some(Ok(Ready::Builtin(*name))),
+        Run::Sandboxed(program) => {
+            Some(stages::get(worker, tool, program).await?.map(|stage| Ready::Sandboxed(program, stage)))
         }
     }
 }
@@ -52,7 +56,7 @@ pub(crate) async fn prepare<'a>(worker: &Worker, tool: &'a Definition) -> Result
 pub(crate) async fn attempt<'a>(
     worker: &'a Worker,
     tool: &Definition,
-    program: &Result<Program<'_>, CallError>,
+    program: &Result<Ready<'_>, CallError>,
     call: Call<'a>,
 ) -> Ended<'a> {
     let Call { claim, claimed, leased_at, mut pass } = call;
@@ -68,7 +72,8 @@ pub(crate) async fn attempt<'a>(
     };
     let ready = claimed.tool_status.check(&tool.manifest.tool_id, &tool.version).and_then(|()| {
         let stored = stored.as_ref().map_err(Clone::clone)?;
-        Ok((program.as_ref().map_err(Clone::clone)?, stored, tool.manifest.limits.narrowed(stored.resource_limits)?))
+        let grant = nest(&worker.sandbox.config.bounds, &stored.agent_bounds, &tool.manifest, &stored.request_bounds)?;
+        Ok((program.as_ref().map_err(Clone::clone)?, stored, grant))
     });
     let ready = match (ready, pass.settled.take()) {
         _ if execution.cancel_requested => Err(Ending::HandedBack),
@@ -76,7 +81,7 @@ pub(crate) async fn attempt<'a>(
         (Ok(_), Some(settled)) => Err(*settled),
         (Ok(ready), None) => Ok(ready),
     };
-    let (program, call, limits) = match ready {
+    let (program, call, grant) = match ready {
         Ok(ready) => ready,
         Err(ending) => {
             let ending = annotate(ending, about);
@@ -92,19 +97,26 @@ pub(crate) async fn attempt<'a>(
         }
     };
 
-    let input = Input { execution: &execution, call, limits, fencing_token: claimed.fencing_token };
+    let input = Input { execution: &execution, call, grant, fencing_token: claimed.fencing_token };
     let mut started = Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running)));
     let (mut lease, began) = (None, Instant::now());
     let ending = match program {
-        Program::Builtin(Builtin::Echo) => accept(tool, call.parameters.clone()),
-        Program::Process(process, folder) => {
+        Ready::Builtin(Builtin::Echo) => match sandbox::accept(&tool.compiled, call.parameters.clone()) {
+            ending if call.parameters.as_str().len() <= RESULT_BYTES => ending,
+            ending => {
+                lease = Some(worker.leases.hold(&claim, leased_at));
+                Box::pin(artifacts::keep(worker, &execution.tenant_id, ending.into())).await
+            }
+        },
+        Ready::Sandboxed(program, stage) => {
             report::send_patiently(worker, started.take().into_iter().collect());
             announcer.note_status(&execution, Status::Running);
             let standing = lease.insert(worker.leases.hold(&claim, leased_at)).standing.clone();
             let done = CancellationToken::new();
             let run = async {
                 let _ends_the_renewals = done.clone().drop_guard();
-                process::run(worker, tool, (process, folder), &input, standing).await
+                let leash = Leash { standing, interrupt: worker.interrupt.clone() };
+                Box::pin(sandboxed::run(worker, tool, (program, stage), &input, leash)).await
             };
             tokio::join!(run, pass.keep(worker, &done)).0
         }
@@ -114,26 +126,10 @@ pub(crate) async fn attempt<'a>(
     metrics::histogram!("toolbus_queue_wait_seconds").record(waited);
     let ending =
         annotate(ending, |metadata| ExecutionMetadata { duration_ms: took.as_millis() as u64, ..about(metadata) });
-    let verdict = verdict(&ending, limits.timeout_seconds < tool.manifest.limits.timeout_seconds);
+    let has_own_pace =
+        |bounds: &Bounds| bounds.limits.timeout_seconds.is_some() || bounds.limits.cpu_millicores.is_some();
+    let verdict = verdict(&ending, has_own_pace(&call.request_bounds) || has_own_pace(&call.agent_bounds));
     Ended { execution, pass, ending, verdict, was_attempt: true, started, lease }
-}
-
-/// A result as the tool gave it, if it is within the limits and matches the tool's schema.
-fn accept(tool: &Definition, result: Json) -> Ending {
-    if result.as_str().len() > RESULT_BYTES {
-        return Ending::Rejected(result_too_large().into());
-    }
-    let checked = match result.tree() {
-        Ok(tree) => tool.compiled.accept_result(&tree),
-        Err(error @ TreeError::TooDeep) => Err(CallError::new(Code::TOO_LARGE, format!("the tool's result {error}"))),
-        Err(error) => Err(CallError::new(Code::TOOL_FAILED, format!("the tool's result {error}"))),
-    };
-    checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))
-}
-
-fn result_too_large() -> CallError {
-    let message = format!("the tool's result is over {} MiB as JSON: ask it for less", RESULT_BYTES / MIB);
-    CallError::new(Code::TOO_LARGE, message).with("side", "result")
 }
 
 fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> ExecutionMetadata) -> Ending {

@@ -1,0 +1,196 @@
+//! Stores files by tenant and content hash. PostgreSQL knows of each, and holds it unless a bucket does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStoreExt, RetryConfig};
+use toolbus_schemas::artifact::{self, Artifact, Input};
+use toolbus_schemas::limits::{INPUT_BYTES, MIB};
+use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
+
+use crate::BadSetting;
+pub use crate::store::artifacts::Stored;
+use crate::store::{Store, StoreError, artifacts as rows};
+use crate::vault::sha256;
+
+/// Content is written and read in parts of this size. Stored parts have it, so it cannot change.
+const PART_BYTES: usize = 2 * MIB;
+/// For one object, which a caller may be reading slowly.
+const TRANSFER_DEADLINE: &str = "120s";
+
+/// Where new artifacts go, and for how long.
+#[derive(Clone)]
+pub struct Keeping {
+    lifetime: Duration,
+    bucket: Option<Arc<(AmazonS3, Path)>>,
+}
+
+impl Keeping {
+    /// `url` is `s3://BUCKET/PREFIX`. Its address, region and keys come from the usual `AWS_*` variables.
+    pub fn new(url: Option<&str>, lifetime: Duration) -> Result<Self, BadSetting> {
+        let bad = |problem: String| BadSetting { variable: "TOOLBUS_ARTIFACT_URL", problem };
+        let open = |url: &str| {
+            let place = url.strip_prefix("s3://").filter(|place| !place.is_empty());
+            let place = place.ok_or_else(|| bad("must look like s3://BUCKET/PREFIX".into()))?;
+            let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+            let retry =
+                RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+            let built = AmazonS3Builder::from_env()
+                .with_bucket_name(bucket)
+                .with_retry(retry)
+                .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), TRANSFER_DEADLINE)
+                .build();
+            Ok(Arc::new((built.map_err(|error| bad(format!("cannot be used: {error}")))?, Path::from(prefix))))
+        };
+        Ok(Self { lifetime, bucket: url.filter(|url| !url.is_empty()).map(open).transpose()? })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ArtifactError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("the bucket: {0}")]
+    Bucket(#[from] object_store::Error),
+    #[error("the artifact is in a bucket, and TOOLBUS_ARTIFACT_URL is not set")]
+    NoBucket,
+}
+
+impl From<ArtifactError> for CallError {
+    fn from(error: ArtifactError) -> Self {
+        tracing::warn!(%error, "artifacts cannot be reached");
+        Self::unavailable(if matches!(error, ArtifactError::Store(_)) { "PostgreSQL" } else { "the artifact store" })
+    }
+}
+
+#[derive(Clone)]
+pub struct Artifacts {
+    store: Store,
+    keeping: Keeping,
+}
+
+impl Artifacts {
+    pub(crate) fn new(store: Store, keeping: Keeping) -> Self {
+        Self { store, keeping }
+    }
+
+    /// Content that the tenant already has is kept longer, and not stored again.
+    pub async fn put(&self, tenant_id: &str, media_type: &str, content: Bytes) -> Result<Artifact, ArtifactError> {
+        let (store, lifetime, hashed) = (&self.store, self.keeping.lifetime, content.clone());
+        let id =
+            tokio::task::spawn_blocking(move || hex::encode(sha256(&hashed))).await.map_err(|_| StoreError::Away)?;
+        let stored = match rows::prolong(store, tenant_id, &[&id], lifetime).await?.pop() {
+            Some(stored) => stored,
+            None => {
+                let new = Stored {
+                    copy: Uuid::now_v7(),
+                    tenant_id: tenant_id.to_owned(),
+                    id,
+                    bytes: content.len() as i64,
+                    media_type: media_type.to_owned(),
+                    in_bucket: self.keeping.bucket.is_some(),
+                    expires_at: Default::default(),
+                };
+                rows::begin(store, &new).await?;
+                self.write(&new, &content).await?;
+                metrics::counter!("toolbus_artifact_bytes_total").increment(content.len() as u64);
+                rows::finish(store, new.copy, lifetime).await?
+            }
+        };
+        Ok(Artifact {
+            id: stored.id,
+            name: None,
+            media_type: media_type.to_owned(),
+            bytes: content.len() as u64,
+            preview: artifact::preview(&content),
+            expires_at: stored.expires_at,
+            metadata: None,
+        })
+    }
+
+    pub async fn find(&self, tenant_id: &str, id: &str) -> Result<Option<Stored>, ArtifactError> {
+        Ok(rows::find(&self.store, tenant_id, id).await?)
+    }
+
+    /// Checks that a call's inputs exist, and gives them a new lifetime so that they outlast its wait.
+    pub async fn reserve(&self, tenant_id: &str, inputs: &[Input]) -> Result<(), CallError> {
+        if inputs.is_empty() {
+            return Ok(());
+        }
+        let ids: Vec<_> = inputs.iter().map(|input| input.id.as_str()).collect();
+        let found =
+            rows::prolong(&self.store, tenant_id, &ids, self.keeping.lifetime).await.map_err(ArtifactError::from)?;
+        let bytes = |id: &&str| {
+            found
+                .iter()
+                .find(|stored| stored.id == *id)
+                .map(|stored| stored.bytes)
+                .ok_or_else(|| artifact::not_found(id))
+        };
+        if ids.iter().map(bytes).sum::<Result<i64, _>>()? > INPUT_BYTES as i64 {
+            return Err(CallError::at(
+                Code::TOO_LARGE,
+                "parameters",
+                format!("name over {} MiB of artifacts", INPUT_BYTES / MIB),
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, stored: Stored) -> impl Stream<Item = Result<Bytes, ArtifactError>> + Send + use<> {
+        let artifacts = self.clone();
+        stream::once(async move { artifacts.open(&stored).await }).try_flatten()
+    }
+
+    /// Deletes some expired artifacts, and returns how many.
+    pub async fn sweep(&self) -> Result<usize, ArtifactError> {
+        let expired = rows::expired(&self.store, self.keeping.bucket.is_some()).await?;
+        for stored in &expired {
+            if let Some((bucket, path)) = self.place(stored)? {
+                match bucket.delete(&path).await {
+                    Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            rows::delete(&self.store, stored.copy).await?;
+        }
+        Ok(expired.len())
+    }
+
+    async fn write(&self, new: &Stored, content: &Bytes) -> Result<(), ArtifactError> {
+        if let Some((bucket, path)) = self.place(new)? {
+            return Ok(bucket.put(&path, content.clone().into()).await.map(drop)?);
+        }
+        for (number, part) in (0..).zip(content.chunks(PART_BYTES)) {
+            rows::put_part(&self.store, new.copy, number, part).await?;
+        }
+        Ok(())
+    }
+
+    async fn open(&self, stored: &Stored) -> Result<BoxStream<'static, Result<Bytes, ArtifactError>>, ArtifactError> {
+        if let Some((bucket, path)) = self.place(stored)? {
+            return Ok(bucket.get(&path).await?.into_stream().err_into().boxed());
+        }
+        let (store, copy, parts) = (self.store.clone(), stored.copy, (stored.bytes as usize).div_ceil(PART_BYTES));
+        let part = move |number| {
+            let store = store.clone();
+            async move { Ok(rows::part(&store, copy, number).await?.into()) }
+        };
+        Ok(stream::iter(0..parts as i32).then(part).boxed())
+    }
+
+    /// `None` for a copy in PostgreSQL.
+    fn place(&self, stored: &Stored) -> Result<Option<(&AmazonS3, Path)>, ArtifactError> {
+        if !stored.in_bucket {
+            return Ok(None);
+        }
+        let (bucket, prefix) = self.keeping.bucket.as_deref().ok_or(ArtifactError::NoBucket)?;
+        Ok(Some((bucket, Path::from(format!("{prefix}/{}/{}.{}", stored.tenant_id, stored.id, stored.copy)))))
+    }
+}

@@ -1,0 +1,109 @@
+//! Removes what no tool has used for a while. Never touches `prefixes/`, and never waits for a lock.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use crate::cache::{TURN, blocking};
+use crate::environment::{self, FILES, HELD};
+use crate::{Cache, Error, Result, tree};
+
+/// Far longer than pinning may take.
+const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
+
+impl Cache {
+    /// Removes tools' environments that nobody holds or has held for `unused_for`, and returns how many.
+    /// Unpacked packages that nothing else is made of go with them.
+    pub async fn evict(&self, unused_for: Duration) -> Result<usize> {
+        let root = self.path().to_owned();
+        blocking(move || {
+            let mut evicted = 0;
+            for dir in children(&root.join("environments")).filter(|dir| dir.is_dir()) {
+                match evict_environment(&dir, unused_for) {
+                    Ok(gone) => evicted += usize::from(gone),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => tracing::warn!(%error, dir = %dir.display(), "could not evict an environment"),
+                }
+            }
+            remove_abandoned_scratch(&root.join("scratch"));
+            remove_unused_packages(&root, unused_for).map_err(Error::file(&root.join("packages")))?;
+            Ok(evicted)
+        })
+        .await
+    }
+}
+
+fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
+    let held = environment::open_held(dir)?;
+    if !try_lock(&held)? {
+        // A holder that is killed cannot say when it stopped, so this is the last that will be known of it.
+        held.set_modified(SystemTime::now())?;
+        return Ok(false);
+    }
+    if !environment::is_current(&held, dir) || !is_older(&dir.join(HELD), unused_for) {
+        held.unlock()?;
+        return Ok(false);
+    }
+    let was_installed = dir.join(FILES).exists();
+    environment::clear(dir)?;
+    tree::remove(&dir.join(TURN))?;
+    fs::remove_file(dir.join(HELD))?;
+    // Fails if somebody has just begun to install it again.
+    let _ = fs::remove_dir(dir);
+    Ok(was_installed)
+}
+
+/// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed here.
+/// Only an install under way needs the package itself, and that has the turn.
+fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
+    let turn = match File::open(root.join("prefixes").join(TURN)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        turn => turn?,
+    };
+    if !try_lock(&turn)? {
+        return Ok(());
+    }
+    let used: HashSet<OsString> = children(&root.join("environments"))
+        .map(|dir| dir.join(FILES))
+        .chain(children(&root.join("prefixes")))
+        .flat_map(|prefix| children(&prefix.join("conda-meta")))
+        .filter_map(|record| Some(record.file_stem()?.to_owned()))
+        .collect();
+    // Renamed first: half a package under its own name would be taken for a whole one.
+    let doomed = root.join("packages/.evicted");
+    tree::remove(&doomed)?;
+    for package in children(&root.join("packages")).filter(|path| path.is_dir()) {
+        if package.file_name().is_some_and(|name| !used.contains(name)) && is_older(&package, unused_for) {
+            fs::rename(&package, &doomed)?;
+            tree::remove(&package.with_added_extension("lock"))?;
+            tree::remove(&doomed)?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn remove_abandoned_scratch(scratch: &Path) {
+    for dir in children(scratch).filter(|dir| is_older(dir, SCRATCH_LIFE)) {
+        let _ = tree::remove(&dir);
+    }
+}
+
+fn try_lock(file: &File) -> io::Result<bool> {
+    match file.try_lock() {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+fn is_older(path: &Path, age: Duration) -> bool {
+    let modified = fs::symlink_metadata(path).and_then(|metadata| metadata.modified());
+    modified.is_ok_and(|time| time.elapsed().unwrap_or_default() >= age)
+}
+
+fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}

@@ -1,0 +1,73 @@
+//! What a manifest asks for, and the exact files that it meant at registration.
+
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::cache::blocking;
+use crate::{Cache, DialRule, Error, PinnedArchive, PinnedImage, PinnedPackages, Result, evict};
+
+/// What a manifest asks for.
+#[derive(Clone, Copy, Debug)]
+pub enum Wanted<'a> {
+    /// Entries such as `python=3.12` and `pip:six==1.16.0`.
+    Packages(&'a [String]),
+    /// `[host[:port]/]name[:tag][@digest]`.
+    Image(&'a str),
+    /// A `docker save` or OCI layout tarball. The caller decides which paths may be read.
+    ImageArchive(&'a Path),
+}
+
+/// Stored as JSON and read by later releases: a field may be added with a default, but never renamed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pinned {
+    Packages(PinnedPackages),
+    Image(PinnedImage),
+    ImageArchive(PinnedArchive),
+}
+
+impl Pinned {
+    /// Hexadecimal, and the same for the same files.
+    pub fn id(&self) -> String {
+        match self {
+            Self::Packages(packages) => packages.id(),
+            Self::Image(image) => image.id(),
+            Self::ImageArchive(archive) => archive.id(),
+        }
+    }
+
+    /// One line for each package or image, for people.
+    pub fn summary(&self) -> Vec<String> {
+        match self {
+            Self::Packages(packages) => packages.summary(),
+            Self::Image(image) => vec![image.to_string()],
+            Self::ImageArchive(archive) => vec![archive.to_string()],
+        }
+    }
+}
+
+impl Cache {
+    /// Finds what `wanted` means now. Runs no code of any package that it names.
+    pub async fn pin_environment(&self, wanted: Wanted<'_>, may_dial: &DialRule) -> Result<Pinned> {
+        match wanted {
+            Wanted::Packages(entries) => PinnedPackages::pin(self, entries).await.map(Pinned::Packages),
+            Wanted::Image(reference) => PinnedImage::pin(reference, may_dial).await.map(Pinned::Image),
+            Wanted::ImageArchive(path) => {
+                let (path, scratch) = (path.to_owned(), self.scratch().await?);
+                blocking(move || PinnedArchive::pin(path, scratch.path())).await.map(Pinned::ImageArchive)
+            }
+        }
+    }
+
+    pub(crate) async fn scratch(&self) -> Result<TempDir> {
+        let dir = self.path().join("scratch");
+        blocking(move || {
+            evict::remove_abandoned_scratch(&dir);
+            fs::create_dir_all(&dir).and_then(|()| tempfile::tempdir_in(&dir)).map_err(Error::file(&dir))
+        })
+        .await
+    }
+}

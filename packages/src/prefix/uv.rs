@@ -1,0 +1,148 @@
+//! Runs `uv`, from conda-forge, to lock and unpack wheels. Never lets it build a source distribution.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, io};
+
+use pep440_rs::Version;
+use tokio::fs;
+use tokio::io::AsyncReadExt;
+use tokio::process::Command;
+use walkdir::WalkDir;
+
+use super::python::Python;
+use super::requirement::{self, Requirement, Wheel};
+use crate::cache::blocking;
+use crate::environment::Site;
+use crate::{Cache, Error, Lock, Progress, Result, tree};
+
+const LOCK_LIMIT: Duration = Duration::from_secs(300);
+const UNPACK_LIMIT: Duration = Duration::from_secs(20 * 60);
+const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_MESSAGE_BYTES: u64 = 16 << 10;
+const MAX_WHEELS: usize = 1000;
+const PASSED_ON: [&str; 12] = [
+    "ALL_PROXY",
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "NO_PROXY",
+    "all_proxy",
+    "https_proxy",
+    "http_proxy",
+    "no_proxy",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+];
+
+/// The wheels that `requirements` need on top of `conda`.
+pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requirement]) -> Result<Vec<Wheel>> {
+    let python = Python::of(conda)?;
+    let scratch = cache.scratch().await?;
+    let dir = scratch.path();
+    let provided = provided_by(conda);
+    write(dir, "wanted.in", requirements.iter().map(Requirement::to_string)).await?;
+    write(dir, "conda.in", provided.iter().map(|(name, version)| format!("{name}=={version}"))).await?;
+
+    let mut command = uv(cache, python, dir, "compile").await?;
+    command.args(["wanted.in", "--constraint", "conda.in", "--output-file", "locked.txt"]);
+    command.args(["--generate-hashes", "--no-header", "--no-annotate"]).stdin(Stdio::null());
+    command.args(conda.version_of("python").map(|version| format!("--python-version={version}")));
+    run(command, dir, LOCK_LIMIT, Error::WheelIndex).await?;
+
+    let locked = fs::read_to_string(dir.join("locked.txt")).await.map_err(Error::file(dir))?.replace("\\\n", " ");
+    let lines = locked.lines().filter(|line| !line.trim().is_empty());
+    let wheels = lines.map(|line| Wheel::try_from(line.to_owned()).map_err(Error::NoWheels));
+    let mut wheels = wheels.collect::<Result<Vec<_>>>()?;
+    wheels.retain(|wheel| !provided.contains_key(&wheel.name));
+    if wheels.len() > MAX_WHEELS {
+        return Err(Error::NoWheels(format!("it needs more than {MAX_WHEELS}")));
+    }
+    Ok(wheels)
+}
+
+/// Unpacks `wheels` into the empty prefix `stage`, whose scripts will name the stand-in Python.
+pub(super) async fn unpack(cache: &Cache, python: Python, wheels: &[Wheel], site: &Site, stage: &Path) -> Result<()> {
+    write(&site.scratch, "locked.txt", wheels.iter().cloned().map(String::from)).await?;
+    let mut command = uv(cache, python, &site.scratch, "install").await?;
+    command.args(["--requirement", "locked.txt", "--no-deps", "--require-hashes", "--prefix"]).arg(stage);
+    // With the turn as its input, a `uv` that outlives a killed worker keeps the next installer waiting.
+    command.stdin(site.turn.try_clone().map_err(Error::file(&site.scratch))?);
+    run(command, &site.scratch, UNPACK_LIMIT, Error::Install).await
+}
+
+/// The Python libraries in a lock, on the assumption that PyPI knows them by the same names.
+fn provided_by(conda: &Lock) -> BTreeMap<String, Version> {
+    (conda.records().iter().map(|record| &record.package_record))
+        .filter(|record| record.depends.iter().any(|spec| spec.split([' ', '>', '<', '=']).next() == Some("python")))
+        .filter_map(|record| {
+            Some((requirement::normalize(record.name.as_normalized())?, record.version.to_string().parse().ok()?))
+        })
+        .collect()
+}
+
+async fn write(dir: &Path, name: &str, lines: impl Iterator<Item = String>) -> Result<()> {
+    let text: String = lines.map(|line| line + "\n").collect();
+    fs::write(dir.join(name), text).await.map_err(Error::file(dir))
+}
+
+/// Everything that it writes stays in `dir`, its cache included.
+async fn uv(cache: &Cache, python: Python, dir: &Path, verb: &str) -> Result<Command> {
+    let mut command = Command::new(cache.ensure(&["uv"], Progress::Silent).await?.join("bin/uv"));
+    command.args(["pip", verb, "--only-binary", ":all:", "--no-config", "--no-python-downloads", "--quiet"]);
+    command.args(["--color", "never", "--cache-dir", "cache", "--python"]).arg(python.stand_in(cache).await?);
+    command.current_dir(dir).env_clear().env("HOME", dir).env("TMPDIR", dir);
+    command.envs(PASSED_ON.iter().filter_map(|name| Some((name, env::var_os(name)?))));
+    // The older and the newer name for trusting the system's certificates.
+    command.env("UV_NATIVE_TLS", "true").env("UV_SYSTEM_CERTS", "true");
+    command.env("UV_HTTP_TIMEOUT", "120").env("UV_NO_WRAP", "true");
+    Ok(command)
+}
+
+async fn run(
+    mut command: Command,
+    dir: &Path,
+    limit: Duration,
+    trouble: fn(Box<dyn std::error::Error + Send + Sync>) -> Error,
+) -> Result<()> {
+    command.stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn().map_err(|error| trouble(error.into()))?;
+    let ended = async {
+        let mut message = Vec::new();
+        if let Some(mut stderr) = child.stderr.take() {
+            (&mut stderr).take(MAX_MESSAGE_BYTES).read_to_end(&mut message).await?;
+            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
+        }
+        io::Result::Ok((child.wait().await?, String::from_utf8_lossy(&message).trim().to_owned()))
+    };
+    let error = tokio::select! {
+        ended = ended => match ended {
+            Ok((status, _)) if status.success() => return Ok(()),
+            Ok((_, message)) if message.contains("No solution found") => Error::NoWheels(message),
+            Ok((status, message)) => trouble(format!("uv ended with {status}: {message}").into()),
+            Err(error) => trouble(error.into()),
+        },
+        () = tokio::time::sleep(limit) => trouble(format!("uv took more than {} s", limit.as_secs()).into()),
+        () = outgrown(dir) => Error::NoWheels(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)),
+    };
+    let _ = child.kill().await;
+    Err(error)
+}
+
+/// Returns once uv's cache holds too much. What it installs are links to those files, or copies.
+async fn outgrown(dir: &Path) {
+    loop {
+        tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
+        let files = WalkDir::new(dir.join("cache"));
+        let size = blocking(|| {
+            let sizes = files.into_iter().flatten().filter_map(|file| Some(file.metadata().ok()?.len()));
+            Ok(sizes.fold(0, u64::saturating_add))
+        });
+        if size.await.is_ok_and(|size| size > tree::MAX_BYTES) {
+            return;
+        }
+    }
+}

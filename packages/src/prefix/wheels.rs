@@ -1,0 +1,98 @@
+//! Adds wheels to a prefix. They are unpacked elsewhere and moved in, and never replace or open a file that is there:
+//! it may be a hard link into the package cache, which every prefix shares.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use walkdir::WalkDir;
+
+use super::python::Python;
+use super::requirement::{self, Wheel};
+use super::uv;
+use crate::environment::Site;
+use crate::{Cache, Error, Result, tree};
+
+/// Older kernels read no more of a `#!` line.
+const MAX_SHEBANG_BYTES: usize = 127;
+const MAX_SCRIPT_BYTES: u64 = 16 << 20;
+
+pub(super) async fn install(cache: &Cache, python: Python, wheels: &[Wheel], site: &Arc<Site>) -> Result<()> {
+    let present = site.work(move |site| Ok(distributions(&site.files, python))).await?;
+    let (spare, wheels): (Vec<_>, Vec<_>) = wheels.iter().cloned().partition(|wheel| present.contains(&wheel.name));
+    for wheel in spare {
+        tracing::warn!(wheel = wheel.name, "left out a wheel that a conda package provides under another name");
+    }
+    if wheels.is_empty() {
+        return Ok(());
+    }
+    let stage = site.scratch.join("stage");
+    uv::unpack(cache, python, &wheels, site, &stage).await?;
+    let stand_in = python.stand_in(cache).await?;
+    site.work(move |site| {
+        let own = site.files.join("bin").join(python.name());
+        redirect_scripts(&stage.join("bin"), &stand_in, &own).map_err(Error::file(&stage))?;
+        move_in(&stage, &site.files).map_err(Error::file(&site.files))
+    })
+    .await
+}
+
+/// The names, as PyPI has them, of the libraries in a prefix.
+fn distributions(prefix: &Path, python: Python) -> HashSet<String> {
+    let listing = tree::resolve(prefix, &Path::new("lib").join(python.name()).join("site-packages"));
+    (listing.and_then(fs::read_dir).into_iter().flatten().flatten())
+        .filter_map(|entry| {
+            let name = entry.file_name().into_string().ok()?;
+            let stem = name.strip_suffix(".dist-info").or(name.strip_suffix(".egg-info"))?;
+            requirement::normalize(stem.split('-').next()?)
+        })
+        .collect()
+}
+
+fn redirect_scripts(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
+    // Only its folder's name is sure to appear unchanged: uv quotes the path, and may follow links in it.
+    let mark = stand_in.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    for entry in fs::read_dir(bin).into_iter().flatten() {
+        let entry = entry?;
+        if !entry.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_SCRIPT_BYTES) {
+            continue;
+        }
+        let mut script = Vec::new();
+        File::open(entry.path())?.read_to_end(&mut script)?;
+        // uv writes one line, or three that go through `sh` if the path is long or has spaces.
+        let lines = if script.starts_with(b"#!/bin/sh\n'''exec' ") { 3 } else { 1 };
+        let length = script.split_inclusive(|&byte| byte == b'\n').take(lines).map(<[u8]>::len).sum();
+        let (head, body) = script.split_at(length);
+        if head.starts_with(b"#!") && String::from_utf8_lossy(head).contains(&*mark) {
+            fs::write(entry.path(), [shebang(&own.to_string_lossy()).as_bytes(), body].concat())?;
+        }
+    }
+    Ok(())
+}
+
+fn shebang(python: &str) -> String {
+    if python.len() + "#!".len() <= MAX_SHEBANG_BYTES && !python.contains(char::is_whitespace) {
+        return format!("#!{python}\n");
+    }
+    // A command to `sh`, and a string to Python.
+    format!("#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''\n", python.replace('\'', "'\"'\"'"))
+}
+
+fn move_in(stage: &Path, prefix: &Path) -> io::Result<()> {
+    // Sorted, so that each folder is read in full before anything is moved out of it.
+    for entry in WalkDir::new(stage).sort_by_file_name() {
+        let entry = entry?;
+        let name = entry.path().strip_prefix(stage).map_err(io::Error::other)?;
+        if !entry.file_type().is_file() || name == Path::new(".lock") {
+            continue;
+        }
+        let target = tree::locate(prefix, name)?;
+        if tree::inspect(&target)?.is_none() {
+            fs::create_dir_all(target.parent().unwrap_or(prefix))?;
+            fs::rename(entry.path(), target)?;
+        }
+    }
+    Ok(())
+}

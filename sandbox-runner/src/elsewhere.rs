@@ -1,0 +1,24 @@
+//! Takes the place of `linux` on other systems, and refuses every sandbox.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+
+pub fn run_if_asked() {}
+
+pub fn receive_descriptors(_: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+#[derive(Debug)]
+pub(crate) struct Server;
+
+impl Server {
+    pub(crate) fn start(_: &Path, _: &Path) -> io::Result<Self> {
+        Ok(Self)
+    }
+
+    pub(crate) fn hand_over(&self, _: &[BorrowedFd]) -> io::Result<()> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "sandboxes need Linux"))
+    }
+}

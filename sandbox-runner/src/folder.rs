@@ -1,0 +1,148 @@
+//! Folders that a tool has written to. Nothing here follows a link, or trusts a depth, a mode or a size.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, chmodat, openat, renameat, statat, unlinkat};
+use rustix::io::Errno;
+
+use crate::NOBODY;
+use crate::command::Layout;
+use crate::protocol::{MOST_OUT_FILES, OutFile, Spec};
+
+const DEEPEST: u32 = 64;
+/// What a file counts as at the least, which bounds their number too.
+const BYTES_PER_FILE: u64 = 4096;
+
+/// A run's context and scratch space on the host's disk, for the tiers that have no root of their own.
+pub(crate) struct RunFolder {
+    pub(crate) path: PathBuf,
+}
+
+impl RunFolder {
+    pub(crate) fn create(work_dir: &Path, spec: &Spec, is_for_nobody: bool) -> io::Result<Self> {
+        let folder = Self { path: tempfile::Builder::new().prefix("run-").rand_bytes(22).tempdir_in(work_dir)?.keep() };
+        let Layout { home, scratch, out, context } = folder.layout();
+        fs::write(&context, &spec.context)?;
+        fs::set_permissions(&context, Permissions::from_mode(0o644))?;
+        fs::set_permissions(&folder.path, Permissions::from_mode(0o755))?;
+        for writable in [folder.writable(), home, scratch, out] {
+            fs::create_dir(&writable)?;
+            fs::set_permissions(&writable, Permissions::from_mode(0o755))?;
+            if is_for_nobody {
+                chown(&writable, Some(NOBODY), Some(NOBODY))?;
+            }
+        }
+        Ok(folder)
+    }
+
+    /// Holds every folder of the layout.
+    pub(crate) fn writable(&self) -> PathBuf {
+        self.path.join("rw")
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        let [home, scratch, out] = ["home", "tmp", "out"].map(|name| self.writable().join(name));
+        Layout { home, scratch, out, context: self.path.join("context.json") }
+    }
+}
+
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        // What is left goes with the runner's folder.
+        let _ = remove(&self.path);
+    }
+}
+
+pub(crate) fn open(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
+    openat(parent, name, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Whether a folder that may still be changing holds more than `limit` bytes. One that cannot be measured does.
+pub(crate) fn is_over(folder: BorrowedFd, limit: u64) -> bool {
+    fn take(folder: BorrowedFd, room: &mut u64, depth: u32) -> Option<()> {
+        for (name, stat) in entries(folder).ok()? {
+            *room = room.checked_sub((stat.st_blocks as u64 * 512).max(stat.st_size as u64).max(BYTES_PER_FILE))?;
+            match is(&stat, FileType::Directory).then(|| open(folder, &name)) {
+                None | Some(Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
+                Some(inner) => take(inner.ok()?.as_fd(), room, depth.checked_sub(1)?)?,
+            }
+        }
+        Some(())
+    }
+    // With room for the folders of the layout.
+    take(folder, &mut limit.saturating_add(3 * BYTES_PER_FILE), DEEPEST).is_none()
+}
+
+/// The regular files beneath a folder that nothing writes to any more, by name. Fails past the limits.
+pub(crate) fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
+    fn read(folder: BorrowedFd, prefix: &str, files: &mut Vec<OutFile>, room: &mut u64) -> io::Result<()> {
+        let too_much = || io::Error::from(io::ErrorKind::FileTooLarge);
+        for (name, stat) in entries(folder)? {
+            let shown = format!("{prefix}{}", name.to_string_lossy());
+            if shown.len() > 255 {
+                return Err(too_much());
+            } else if is(&stat, FileType::Directory) {
+                read(open_entry(folder, &name)?.as_fd(), &format!("{shown}/"), files, room)?;
+            } else if is(&stat, FileType::RegularFile) {
+                let left = room.checked_sub(stat.st_size as u64).filter(|_| files.len() < MOST_OUT_FILES);
+                *room = left.ok_or_else(too_much)?;
+                let mut content = Vec::new();
+                File::from(open_entry(folder, &name)?).take(stat.st_size as u64).read_to_end(&mut content)?;
+                files.push(OutFile { name: shown, content });
+            }
+        }
+        Ok(())
+    }
+    let mut files = Vec::new();
+    read(folder, "", &mut files, &mut { limit })?;
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(files)
+}
+
+/// Removes a folder that nothing writes to any more. Each subfolder is moved to the top before it is emptied, so
+/// any depth takes three descriptors.
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    let (top, mut lifted) = (open(CWD, path)?, 0_u64);
+    while let names = entries(top.as_fd())?.collect::<Vec<_>>()
+        && !names.is_empty()
+    {
+        for (name, stat) in names {
+            if !is(&stat, FileType::Directory) {
+                unlinkat(&top, &name, AtFlags::empty())?;
+                continue;
+            }
+            let _ = chmodat(&top, &name, Mode::RWXU, AtFlags::empty());
+            let folder = open(&top, &name)?;
+            for (inner, stat) in entries(folder.as_fd())?.collect::<Vec<_>>() {
+                if is(&stat, FileType::Directory) {
+                    lifted += 1;
+                    let _ = chmodat(&folder, &inner, Mode::RWXU, AtFlags::empty());
+                    renameat(&folder, &inner, &top, format!("lifted-{lifted}"))?;
+                } else {
+                    unlinkat(&folder, &inner, AtFlags::empty())?;
+                }
+            }
+            unlinkat(&top, &name, AtFlags::REMOVEDIR)?;
+        }
+    }
+    fs::remove_dir(path)
+}
+
+fn open_entry(folder: BorrowedFd, name: &CString) -> rustix::io::Result<OwnedFd> {
+    openat(folder, name, OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+}
+
+fn entries(folder: BorrowedFd) -> io::Result<impl Iterator<Item = (CString, Stat)>> {
+    let names = Dir::read_from(folder)?.map_while(Result::ok).map(|entry| entry.file_name().to_owned());
+    let names = names.filter(|name| ![c".", c".."].contains(&name.as_c_str()));
+    Ok(names.filter_map(move |name| statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW).ok().map(|stat| (name, stat))))
+}
+
+fn is(stat: &Stat, kind: FileType) -> bool {
+    FileType::from_raw_mode(stat.st_mode) == kind
+}

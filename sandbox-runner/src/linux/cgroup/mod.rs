@@ -1,0 +1,156 @@
+//! One run's cgroup, version 2 or 1: made with its limits, read for breaches, removed when dropped.
+
+mod location;
+mod parent;
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::time::Duration;
+
+pub(crate) use location::Place;
+use location::Version;
+pub(crate) use parent::Parent;
+
+use crate::protocol::{Enforcement, Limit, Limits};
+
+/// The kernel's default period, so that only the quota needs writing.
+const CPU_PERIOD_MICROS: u64 = 100_000;
+const CPU_QUOTA_MICROS: std::ops::RangeInclusive<u64> = 1_000..=1 << 40;
+const MAX_PIDS: u64 = 1 << 22;
+const REMOVAL_TRIES: u32 = 500;
+
+pub(crate) struct Cgroup(Place);
+
+/// How a sandbox's first process gets in. Both ways avoid moving a whole process, which takes a lock on every fork
+/// of the host and waits several milliseconds for it.
+pub(crate) enum Entrance {
+    /// The folder, to be born in.
+    Birth(File),
+    /// `tasks` files, to which it writes `0` itself. There are none without a cgroup.
+    Tasks(Vec<File>),
+}
+
+impl Entrance {
+    pub(crate) fn birthplace(&self) -> Option<BorrowedFd<'_>> {
+        if let Self::Birth(folder) = self { Some(folder.as_fd()) } else { None }
+    }
+
+    pub(crate) fn tasks(&self) -> &[File] {
+        if let Self::Tasks(files) = self { files } else { &[] }
+    }
+
+    /// From the new process.
+    pub(crate) fn pass(&self) -> io::Result<()> {
+        self.tasks().iter().try_for_each(|mut tasks| tasks.write_all(b"0"))
+    }
+}
+
+impl Cgroup {
+    pub(crate) fn create(place: Place, limits: &Limits) -> io::Result<Self> {
+        let cgroup = Self(place);
+        let Place { version, memory, pids, cpu } = &cgroup.0;
+        cgroup.0.folders().try_for_each(fs::create_dir)?;
+        let quota = u64::from(limits.cpu_millicores) * CPU_PERIOD_MICROS / 1000;
+        let quota = quota.clamp(*CPU_QUOTA_MICROS.start(), *CPU_QUOTA_MICROS.end());
+        set(pids, "pids.max", (u64::from(limits.processes) + 1).min(MAX_PIDS))?; // One more, for init.
+        match version {
+            Version::Two => {
+                set(memory, "memory.max", limits.memory_bytes)?;
+                tolerate(ErrorKind::NotFound, set(memory, "memory.swap.max", 0))?;
+                set(cpu, "cpu.max", quota)?;
+            }
+            Version::One => {
+                set(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
+                set(memory, "memory.memsw.limit_in_bytes", limits.memory_bytes)
+                    .or_else(|_| set(memory, "memory.swappiness", 0))?;
+                // Refused when the worker's own quota is smaller, and that one holds for the run too.
+                tolerate(ErrorKind::InvalidInput, set(cpu, "cpu.cfs_quota_us", quota))?;
+            }
+        }
+        Ok(cgroup)
+    }
+
+    pub(crate) fn entrance(&self) -> io::Result<Entrance> {
+        Ok(match self.0.version {
+            Version::Two => Entrance::Birth(File::open(&self.0.memory)?),
+            Version::One => Entrance::Tasks(self.late_entrance()?),
+        })
+    }
+
+    /// The files through which a process that is already running joins, by writing `0` to each.
+    pub(crate) fn late_entrance(&self) -> io::Result<Vec<File>> {
+        let name = self.pick("cgroup.procs", "tasks");
+        self.0.folders().map(|folder| OpenOptions::new().write(true).open(folder.join(name))).collect()
+    }
+
+    /// The limit for which the kernel has killed a process or refused a fork, if any.
+    pub(crate) fn breach(&self) -> Option<Limit> {
+        let happened = |folder: &Path, file, key| {
+            fs::read_to_string(folder.join(file)).is_ok_and(|events| counter(&events, key) > Some(0))
+        };
+        if happened(&self.0.memory, self.pick("memory.events", "memory.oom_control"), "oom_kill") {
+            Some(Limit::Memory)
+        } else {
+            happened(&self.0.pids, "pids.events", "max").then_some(Limit::Processes)
+        }
+    }
+
+    /// `None` for version 2 before Linux 5.19.
+    pub(crate) fn memory_peak_bytes(&self) -> Option<u64> {
+        let file = self.0.memory.join(self.pick("memory.peak", "memory.max_usage_in_bytes"));
+        fs::read_to_string(file).ok()?.trim().parse().ok()
+    }
+
+    pub(crate) fn lift_cpu_limit(&self) {
+        let _ = set(&self.0.cpu, self.pick("cpu.max", "cpu.cfs_quota_us"), self.pick("max", "-1"));
+    }
+
+    fn pick(&self, two: &'static str, one: &'static str) -> &'static str {
+        match self.0.version {
+            Version::Two => two,
+            Version::One => one,
+        }
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        for folder in self.0.folders() {
+            // A reaped process can stay counted for a moment. Whatever outlasts this goes with the parent.
+            for _ in 0..REMOVAL_TRIES {
+                match fs::remove_dir(folder) {
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                        std::thread::sleep(Duration::from_millis(1));
+                    }
+                    _ => break,
+                }
+            }
+        }
+    }
+}
+
+pub(crate) fn enforcement(has_cgroup: bool) -> Enforcement {
+    if has_cgroup { Enforcement::Cgroup } else { Enforcement::Polled }
+}
+
+/// The number after `key`, in a kernel file with a key at the start of each line.
+pub(crate) fn counter(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_ascii_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
+}
+
+fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+    let written = OpenOptions::new()
+        .write(true)
+        .open(folder.join(file))
+        .and_then(|mut file| file.write_all(value.to_string().as_bytes()));
+    written.map_err(|error| io::Error::new(error.kind(), format!("{file}: {error}")))
+}
+
+fn tolerate(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
+}

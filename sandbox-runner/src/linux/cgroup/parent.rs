@@ -1,0 +1,145 @@
+//! The cgroup that holds one runner's runs. It is made beneath the worker's own and never elsewhere, so whatever
+//! limits the worker also limits its tools.
+//!
+//! A runner keeps its folder locked. One that nobody has locked belongs to a dead runner, and the next to start or
+//! stop removes it.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::process::{Pid, getppid};
+
+use super::location::{Place, Version};
+use super::set;
+use crate::linux::usage::Stat;
+
+const RUNS_PREFIX: &str = "toolbus-runs-";
+/// Version 2 gives controllers only to the children of a cgroup without processes, so the worker moves in here.
+const WORKER_LEAF: &str = "toolbus-worker";
+const ENABLE: &str = "+memory +pids +cpu";
+const DISABLE: &str = "-memory -pids -cpu";
+
+pub(crate) struct Parent {
+    worker: Place,
+    runs: Place,
+    lock: Option<File>,
+}
+
+impl Parent {
+    /// `None` unless memory, processes and CPU can all be limited.
+    pub(crate) fn create() -> Option<Self> {
+        let read = |path| fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let mut worker = Place::find(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
+        if worker.version == Version::Two && worker.memory.ends_with(WORKER_LEAF) {
+            worker = Place::unified(worker.memory.parent()?.into());
+        }
+        // The time is there because runners in different PID namespaces can have the same id.
+        let started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let runs = worker.child(&format!("{RUNS_PREFIX}{}-{started:x}", std::process::id()));
+        let mut parent = Self { worker, runs, lock: None };
+        parent.claim().ok()?;
+        Some(parent)
+    }
+
+    pub(crate) fn place_for(&self, run: u64) -> Place {
+        self.runs.child(&run.to_string())
+    }
+
+    fn claim(&mut self) -> io::Result<()> {
+        let _turn = self.take_turn()?;
+        self.sweep();
+        self.runs.folders().try_for_each(fs::create_dir)?;
+        if self.worker.version == Version::Two {
+            self.delegate()?;
+            set(&self.runs.memory, "cgroup.subtree_control", ENABLE)?;
+        }
+        let lock = File::open(&self.runs.memory)?;
+        lock.lock()?;
+        self.lock = Some(lock);
+        Ok(())
+    }
+
+    /// Keeps other runners from sweeping a folder that is made but not yet locked.
+    fn take_turn(&self) -> io::Result<File> {
+        let turn = File::open(&self.worker.memory)?;
+        turn.lock()?;
+        Ok(turn)
+    }
+
+    fn delegate(&self) -> io::Result<()> {
+        let own = &self.worker.memory;
+        match set(own, "cgroup.subtree_control", ENABLE) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+            done => return done,
+        }
+        let members = members(own)?;
+        if !members.iter().all(|&pid| is_the_workers(pid)) {
+            return Err(io::Error::other("the worker shares its cgroup with processes that are not its own"));
+        }
+        fs::create_dir_all(own.join(WORKER_LEAF))?;
+        move_all(&members, &own.join(WORKER_LEAF));
+        set(own, "cgroup.subtree_control", ENABLE)
+    }
+
+    fn undelegate(&self) -> io::Result<()> {
+        let (own, leaf) = (&self.worker.memory, self.worker.memory.join(WORKER_LEAF));
+        let members = members(&leaf)?;
+        if subfolders(own).all(|folder| folder == leaf) {
+            let _ = set(own, "cgroup.subtree_control", DISABLE);
+            move_all(&members, own);
+            fs::remove_dir(leaf)?;
+        }
+        Ok(())
+    }
+
+    /// The kernel refuses to remove a cgroup that has a process in it, so this can never harm a run.
+    fn sweep(&self) {
+        for folder in self.worker.folders().flat_map(subfolders) {
+            let Some(name) = folder.file_name().and_then(|name| name.to_str()) else { continue };
+            let in_use = || File::open(self.worker.memory.join(name)).is_ok_and(|lock| lock.try_lock().is_err());
+            if name.starts_with(RUNS_PREFIX) && !in_use() {
+                subfolders(&folder).for_each(|run| _ = fs::remove_dir(run));
+                let _ = fs::remove_dir(&folder);
+            }
+        }
+    }
+}
+
+impl Drop for Parent {
+    fn drop(&mut self) {
+        let _turn = self.take_turn();
+        self.lock = None;
+        self.sweep();
+        if self.worker.version == Version::Two {
+            let _ = self.undelegate();
+        }
+    }
+}
+
+fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+}
+
+fn members(cgroup: &Path) -> io::Result<Vec<u64>> {
+    Ok(fs::read_to_string(cgroup.join("cgroup.procs"))?.lines().filter_map(|line| line.parse().ok()).collect())
+}
+
+/// A process that cannot be moved has exited, or makes the step after this one fail.
+fn move_all(pids: &[u64], cgroup: &Path) {
+    for pid in pids {
+        let _ = set(cgroup, "cgroup.procs", pid);
+    }
+}
+
+/// Whether `pid` is the worker, descends from it, or has exited.
+fn is_the_workers(mut pid: u64) -> bool {
+    let worker = Pid::as_raw(getppid()) as u64;
+    while pid != 0 && pid != worker {
+        let Ok(stat) = fs::read(format!("/proc/{pid}/stat")) else { return true };
+        pid = Stat::parse(&String::from_utf8_lossy(&stat)).map_or(0, |stat| stat.parent);
+    }
+    pid != 0
+}

@@ -1,0 +1,109 @@
+//! The seccomp filter: refuses the parts of the kernel that namespaces do not divide, or that no tool needs.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_int, c_long};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, sock_filter,
+};
+
+#[rustfmt::skip]
+const REFUSED: &[c_long] = &[
+    // Changing the sandbox.
+    libc::SYS_unshare, libc::SYS_mount, libc::SYS_umount2, libc::SYS_pivot_root, libc::SYS_chroot,
+    libc::SYS_open_tree, libc::SYS_move_mount, libc::SYS_mount_setattr, libc::SYS_fsopen, libc::SYS_fsconfig,
+    libc::SYS_fsmount, libc::SYS_fspick, libc::SYS_open_by_handle_at,
+    // Reaching into another process.
+    libc::SYS_ptrace, libc::SYS_process_vm_readv, libc::SYS_process_vm_writev, libc::SYS_pidfd_getfd, libc::SYS_kcmp,
+    // Shared with the host, or a common start of kernel exploits.
+    libc::SYS_keyctl, libc::SYS_add_key, libc::SYS_request_key, libc::SYS_bpf, libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd, libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register,
+    libc::SYS_syslog, libc::SYS_fanotify_init, libc::SYS_quotactl,
+    // Running the machine.
+    libc::SYS_init_module, libc::SYS_finit_module, libc::SYS_delete_module, libc::SYS_kexec_load, libc::SYS_reboot,
+    libc::SYS_swapon, libc::SYS_swapoff, libc::SYS_acct, libc::SYS_settimeofday, libc::SYS_clock_settime,
+];
+
+const NAMESPACE_FLAGS: [c_int; 7] = [
+    libc::CLONE_NEWUSER,
+    libc::CLONE_NEWNS,
+    libc::CLONE_NEWPID,
+    libc::CLONE_NEWNET,
+    libc::CLONE_NEWIPC,
+    libc::CLONE_NEWUTS,
+    libc::CLONE_NEWCGROUP,
+];
+
+/// Others, such as `AF_VSOCK`, can lead out of a network namespace.
+const SOCKET_FAMILIES: [c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+
+/// Calls from `setxattrat` on, which the lists above cannot know: one of them changes a mount. Those of x32 are here too.
+const FIRST_UNKNOWN: u32 = 463;
+
+pub(crate) struct Filter(BpfProgram);
+
+impl Filter {
+    /// A warm parent may enter the namespaces that it is handed.
+    pub(crate) fn compile(may_enter_namespaces: bool) -> io::Result<Self> {
+        let setns: &[_] = if may_enter_namespaces { &[] } else { &[libc::SYS_setns] };
+        let parts = [
+            load_call(),
+            unknown_from(FIRST_UNKNOWN),
+            // A filter cannot read this call's flags. Told that it does not exist, the C library uses `clone`.
+            answer(&[libc::SYS_clone3], fail(libc::ENOSYS)),
+            answer(&[REFUSED, setns].concat(), fail(libc::EPERM)),
+            by_argument().map_err(io::Error::other)?,
+        ];
+        Ok(Self(parts.concat()))
+    }
+
+    pub(crate) fn install(&self) -> io::Result<()> {
+        seccompiler::apply_filter(&self.0).map_err(io::Error::other)
+    }
+}
+
+fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+/// With 0, the call does nothing and succeeds.
+pub(crate) fn fail(errno: c_int) -> u32 {
+    libc::SECCOMP_RET_ERRNO | errno as u32
+}
+
+/// The start of a filter.
+pub(crate) fn load_call() -> BpfProgram {
+    vec![op(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0)]
+}
+
+/// Says that the calls from `first` on do not exist.
+fn unknown_from(first: u32) -> BpfProgram {
+    vec![op(BPF_JMP | BPF_JGE | BPF_K, first, 0, 1), op(BPF_RET | BPF_K, fail(libc::ENOSYS), 0, 0)]
+}
+
+/// Answers calls by their number alone, and falls through for the rest. Written by hand because `seccompiler` has one
+/// answer per filter and spends five instructions on a call, and every run pays the kernel to compile them.
+pub(crate) fn answer(calls: &[c_long], action: u32) -> BpfProgram {
+    // A match skips the later comparisons and lands on the answer; a miss of the last one skips the answer.
+    let compare = |(later, &call)| op(BPF_JMP | BPF_JEQ | BPF_K, call as u32, later, u8::from(later == 0));
+    let comparisons = (0..calls.len() as u8).rev().zip(calls).map(compare);
+    comparisons.chain((!calls.is_empty()).then(|| op(BPF_RET | BPF_K, action, 0, 0))).collect()
+}
+
+/// Also kills a process that makes the calls of another architecture.
+fn by_argument() -> Result<BpfProgram, BackendError> {
+    let first_argument = |op, value: c_int| SeccompCondition::new(0, SeccompCmpArgLen::Dword, op, value as u64);
+    let has_flag = |flag: c_int| SeccompRule::new(vec![first_argument(SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
+    let other_family = SOCKET_FAMILIES.into_iter().map(|family| first_argument(SeccompCmpOp::Ne, family));
+    let other_family = SeccompRule::new(other_family.collect::<Result<_, _>>()?)?;
+
+    let rules = BTreeMap::from([
+        (libc::SYS_clone, NAMESPACE_FLAGS.into_iter().map(has_flag).collect::<Result<_, _>>()?),
+        (libc::SYS_socket, vec![other_family.clone()]),
+        (libc::SYS_socketpair, vec![other_family]),
+    ]);
+    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
+}

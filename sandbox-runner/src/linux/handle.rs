@@ -1,0 +1,96 @@
+//! The worker's handle on the server process. Nothing here runs inside that process.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::io::retry_on_intr;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::{Pid, WaitOptions, waitpgid};
+
+use super::{RUNNER_FLAG, packet};
+
+/// How long a hand-over waits when hundreds of runs are already queued for the server.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Dropping it ends every run and waits until they are cleared away.
+#[derive(Debug)]
+pub(crate) struct Server {
+    exe: PathBuf,
+    work_dir: PathBuf,
+    process: Mutex<Process>,
+}
+
+impl Server {
+    pub(crate) fn start(exe: &Path, work_dir: &Path) -> io::Result<Self> {
+        let exe = std::path::absolute(exe)?;
+        Ok(Self { process: Mutex::new(Process::spawn(&exe, work_dir)?), exe, work_dir: work_dir.into() })
+    }
+
+    /// `run` is the run's socket, its channel, and then whatever it has of a parent.
+    pub(crate) fn hand_over(&self, run: &[BorrowedFd]) -> io::Result<()> {
+        let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
+        match process.hand_over(run) {
+            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
+                std::mem::replace(&mut *process, Process::spawn(&self.exe, &self.work_dir)?).abandon();
+                process.hand_over(run)
+            }
+            other => other,
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Process {
+    /// The runner lives as long as this is open. A parent-death signal would instead tie it to the starting thread.
+    requests: OwnedFd,
+    reaper: Option<JoinHandle<()>>,
+}
+
+impl Process {
+    fn spawn(exe: &Path, work_dir: &Path) -> io::Result<Self> {
+        let (requests, theirs) = packet::pair()?;
+        set_socket_timeout(&requests, Timeout::Send, Some(OPEN_TIMEOUT))?;
+        let child = Command::new(exe)
+            .arg0("toolbus")
+            .arg(RUNNER_FLAG)
+            .arg(std::path::absolute(work_dir)?)
+            .env_clear()
+            .current_dir("/")
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .process_group(0)
+            .spawn()?;
+        // The whole group, because a worker that is PID 1 inherits the supervisors of a runner that was killed.
+        let group = Pid::from_child(&child);
+        let reap = move || while retry_on_intr(|| waitpgid(group, WaitOptions::empty())).is_ok() {};
+        let reaper = thread::Builder::new().name("sandbox-reaper".into()).spawn(reap)?;
+        Ok(Self { requests, reaper: Some(reaper) })
+    }
+
+    fn hand_over(&self, run: &[BorrowedFd]) -> io::Result<()> {
+        packet::send(&self.requests, b"run", run)
+    }
+
+    /// Lets go of a dead runner without waiting for its runs to end.
+    fn abandon(mut self) {
+        self.reaper = None;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = shutdown(&self.requests, Shutdown::Both);
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while self.reaper.as_ref().is_some_and(|reaper| !reaper.is_finished()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+}

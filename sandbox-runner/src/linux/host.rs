@@ -1,0 +1,183 @@
+//! What every tier knows of the host: the parts that a tool is shown, and which others it may ask for.
+//!
+//! A part is opened once, and from then on only the descriptor is used: what was checked is what the tool gets,
+//! whatever happens to the path meanwhile.
+
+use std::fmt::Display;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use rustix::fs::{Access, CWD, FileType, Mode, OFlags, ResolveFlags, access, fstat, openat2};
+
+use crate::linux::confine::identity::Identity;
+use crate::linux::confine::syscalls::Filter;
+use crate::linux::namespaces::Obstacles;
+use crate::protocol::{Mount, SetupFailure};
+
+/// Each is mounted, or copied if it is a link.
+const PROGRAMS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+
+/// What programs need of `/etc`. The rest stays hidden, because a worker's own settings may be there.
+const SETTINGS: [&str; 12] = [
+    "/etc/alternatives",
+    "/etc/ld.so.cache",
+    "/etc/ssl/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/openssl.cnf",
+    "/etc/ca-certificates/extracted",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/pki/tls/certs",
+    "/etc/crypto-policies",
+    "/etc/fonts",
+    "/etc/mime.types",
+    "/etc/protocols",
+];
+
+pub(crate) const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+
+/// Nothing of the host is mounted at, above or beneath these.
+const RESERVED: [&str; 4] = ["/tool", "/run/tool", "/proc", "/dev"];
+
+/// What the sandbox makes for itself, and so does not take from an image.
+const NOT_FROM_IMAGES: [&str; 10] =
+    ["/dev", "/proc", "/sys", "/run", "/tmp", "/tool", "/etc", "/etc/hosts", "/etc/passwd", "/etc/group"];
+const MOST_IMAGE_PARTS: usize = 500;
+
+/// What is the same for every run, worked out once.
+pub(crate) struct Host {
+    pub(crate) work_dir: PathBuf,
+    pub(crate) identity: Identity,
+    pub(crate) obstacles: Obstacles,
+    pub(crate) system: System,
+    pub(crate) filter: Filter,
+}
+
+impl Host {
+    pub(crate) fn prepare(work_dir: &Path) -> io::Result<Self> {
+        Ok(Self {
+            work_dir: work_dir.into(),
+            identity: Identity::choose(),
+            obstacles: Obstacles::read(),
+            system: System::of_host(),
+            filter: Filter::compile(false)?,
+        })
+    }
+}
+
+/// The programs, libraries and settings that a tool sees.
+#[derive(Default)]
+pub(crate) struct System {
+    /// Where each is on the host, and where the tool sees it.
+    pub(crate) parts: Vec<(PathBuf, PathBuf)>,
+    /// Each link, and where it leads.
+    pub(crate) links: Vec<(PathBuf, PathBuf)>,
+}
+
+impl System {
+    fn of_host() -> Self {
+        let (mut parts, mut links) = (Vec::new(), Vec::new());
+        for path in PROGRAMS.map(PathBuf::from) {
+            match fs::read_link(&path) {
+                Ok(destination) => links.push((path, destination)),
+                Err(_) => parts.push(path),
+            }
+        }
+        parts.extend(SETTINGS.map(PathBuf::from));
+        // Distributions keep part of each Java runtime in /etc.
+        let settings = fs::read_dir("/etc").into_iter().flatten().flatten();
+        let java = settings.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
+        parts.extend(java.map(|entry| entry.path()));
+        Self { parts: parts.into_iter().filter(|path| path.exists()).map(|path| (path.clone(), path)).collect(), links }
+    }
+
+    /// Entry by entry, so that the sandbox can add its own beside them. An empty folder is left out, which lets a
+    /// mount be made beneath its name.
+    pub(crate) fn of_image(image: &Path) -> io::Result<Self> {
+        let mut system = Self::default();
+        let has_settings = image.join("etc").symlink_metadata().is_ok_and(|about| about.is_dir());
+        let settings = has_settings.then(|| fs::read_dir(image.join("etc"))).transpose()?;
+        for entry in fs::read_dir(image)?.chain(settings.into_iter().flatten()) {
+            let (path, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
+            let target = Path::new("/").join(path.strip_prefix(image).map_err(io::Error::other)?);
+            if NOT_FROM_IMAGES.iter().any(|own| target == Path::new(own)) {
+                continue;
+            } else if kind.is_symlink() {
+                system.links.push((target, fs::read_link(path)?));
+            } else if kind.is_file() || kind.is_dir() && fs::read_dir(&path)?.next().is_some() {
+                system.parts.push((path, target));
+            }
+            if system.parts.len() + system.links.len() > MOST_IMAGE_PARTS {
+                return Err(io::Error::other(format!("it has over {MOST_IMAGE_PARTS} entries in / and /etc")));
+            }
+        }
+        Ok(system)
+    }
+}
+
+/// Opens what a manifest asks for, if the worker and the mount's own bounds allow it.
+pub(crate) fn locate_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<OwnedFd> {
+    const NOT_ALLOWED: &str = "it is not beneath a path that this worker allows";
+    check_target(&mount.path)?;
+    // A tool could swap an allowed path that lies inside another for a link, so only the outermost count.
+    let is_outermost = |path: &&PathBuf| !allow_paths.iter().any(|outer| outer != *path && path.starts_with(outer));
+    let outermost = allow_paths.iter().filter(is_outermost);
+    let allowed: Vec<_> = outermost.filter_map(|path| fs::canonicalize(path).ok()).collect();
+    let is_beneath = |path: &Path, roots: &[PathBuf]| roots.iter().any(|root| path.starts_with(root));
+
+    let located = match locate(&mount.path) {
+        Ok(located) => located,
+        Err(error) if is_beneath(&mount.path, allow_paths) => return Err(error),
+        Err(_) => return Err(io::Error::other(NOT_ALLOWED)), // Whether it exists is not the tool's business.
+    };
+    let real = real_path(&located)?;
+    if !is_beneath(&real, &allowed) {
+        return Err(io::Error::other(NOT_ALLOWED));
+    }
+    match mount.within.iter().find(|bound| !fs::canonicalize(bound).is_ok_and(|bound| real.starts_with(bound))) {
+        Some(bound) => Err(io::Error::other(format!("a link leads it out of {}", bound.display()))),
+        None => is_folder(&located).map(|_| located),
+    }
+}
+
+pub(crate) fn check_target(path: &Path) -> io::Result<()> {
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        return Err(io::Error::other("the path must be absolute and without `..`"));
+    }
+    match RESERVED.iter().find(|own| path.starts_with(own) || Path::new(own).starts_with(path)) {
+        Some(own) => Err(io::Error::other(format!("it overlaps the sandbox's own {own}"))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
+    Ok(openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?)
+}
+
+pub(crate) fn real_path(located: &OwnedFd) -> io::Result<PathBuf> {
+    fs::read_link(format!("/proc/self/fd/{}", located.as_raw_fd()))
+}
+
+/// Fails for what is not a regular file either.
+pub(crate) fn is_folder(located: &OwnedFd) -> io::Result<bool> {
+    match FileType::from_raw_mode(fstat(located)?.st_mode) {
+        FileType::Directory => Ok(true),
+        FileType::RegularFile => Ok(false),
+        _ => Err(io::Error::other("it is neither a folder nor a regular file")),
+    }
+}
+
+/// Mounts keep their host permissions. Call this as the tool's user, with no capabilities.
+pub(crate) fn check_usable(path: &Path, is_folder: bool, is_writable: bool) -> Result<(), SetupFailure> {
+    let mut needed = Access::READ_OK;
+    needed.set(Access::EXEC_OK, is_folder);
+    needed.set(Access::WRITE_OK, is_writable);
+    let verb = if is_writable { "write to" } else { "read" };
+    access(path, needed).map_err(|error| {
+        unusable(path, format_args!("the tool's user (65534 if the worker is root) cannot {verb} it: {error}"))
+    })
+}
+
+pub(crate) fn unusable(path: &Path, reason: impl Display) -> SetupFailure {
+    SetupFailure::Mount { path: path.into(), reason: reason.to_string() }
+}

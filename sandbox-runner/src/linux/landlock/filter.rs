@@ -1,0 +1,132 @@
+//! The second seccomp filter of this tier: what namespaces would have divided, and Landlock does not cover.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use landlock::ABI;
+use libc::{c_int, c_long};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+use crate::linux::confine::syscalls::{answer, fail, load_call};
+use crate::linux::sys;
+
+pub(super) const SYS_FCHMODAT2: c_long = 452;
+
+#[rustfmt::skip]
+const REFUSED: &[c_long] = &[
+    // Every address is the host's.
+    libc::SYS_socket, libc::SYS_connect, libc::SYS_bind,
+    // So are these names.
+    libc::SYS_shmget, libc::SYS_shmat, libc::SYS_shmctl, libc::SYS_semget, libc::SYS_semop, libc::SYS_semtimedop,
+    libc::SYS_semctl, libc::SYS_msgget, libc::SYS_msgsnd, libc::SYS_msgrcv, libc::SYS_msgctl, libc::SYS_mq_open,
+    libc::SYS_mq_unlink,
+    // They need no right to open the file.
+    libc::SYS_fchown, libc::SYS_fchownat, libc::SYS_inotify_add_watch,
+    // They name another process.
+    libc::SYS_migrate_pages, libc::SYS_move_pages, libc::SYS_process_madvise, libc::SYS_get_robust_list,
+    libc::SYS_ioprio_set,
+];
+
+/// Programs take this answer to mean that the file system has no extended attributes.
+#[rustfmt::skip]
+const ATTRIBUTES: &[c_long] = &[
+    libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, libc::SYS_removexattr, libc::SYS_lremovexattr,
+    libc::SYS_fremovexattr, libc::SYS_getxattr, libc::SYS_lgetxattr, libc::SYS_listxattr, libc::SYS_llistxattr,
+];
+
+/// Their first argument is a process, and 0 is the caller.
+#[rustfmt::skip]
+const ON_ITSELF_ONLY: [c_long; 5] = [
+    libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setparam,
+    libc::SYS_sched_setattr,
+];
+
+const ASKED: &[c_long] = &[libc::SYS_setpgid, libc::SYS_fchmod, libc::SYS_fchmodat, SYS_FCHMODAT2, libc::SYS_utimensat];
+
+/// Their first argument is the target. From its sixth version Landlock rules on them itself.
+pub(super) const SIGNALS: &[c_long] =
+    &[libc::SYS_kill, libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
+
+/// The calls that newer architectures have left out.
+#[cfg(target_arch = "x86_64")]
+pub(super) mod old {
+    use libc::c_long;
+    pub(in super::super) const CHMOD: &[c_long] = &[libc::SYS_chmod];
+    pub(super) const OPEN: &[c_long] = &[libc::SYS_open];
+    pub(super) const REFUSED: &[c_long] =
+        &[libc::SYS_chown, libc::SYS_lchown, libc::SYS_utime, libc::SYS_utimes, libc::SYS_futimesat];
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) mod old {
+    use libc::c_long;
+    pub(in super::super) const CHMOD: &[c_long] = &[];
+    pub(super) const OPEN: &[c_long] = &[];
+    pub(super) const REFUSED: &[c_long] = &[];
+}
+
+/// `FIONREAD`, `FIONBIO`, `FIONCLEX`, `FIOCLEX`, and the questions that programs ask of a terminal. Others can change
+/// a file that is open only for reading, or aim signals at another process.
+const IOCTLS: [u32; 8] = [0x541b, 0x5421, 0x5450, 0x5451, 0x5401, 0x802c_542a, 0x540f, 0x5413];
+const F_SETOWN_EX: c_int = 15;
+
+/// Returns the descriptor on which init is asked.
+pub(super) fn install(version: ABI) -> io::Result<OwnedFd> {
+    let when = |holds: bool, calls: &'static [c_long]| if holds { calls } else { &[] };
+    let (has_scopes, has_truncate) = (version >= ABI::V6, version >= ABI::V3);
+    let absent = [when(!has_scopes, &[libc::SYS_pidfd_send_signal]), when(!has_truncate, &[libc::SYS_openat2])];
+    let refused = [REFUSED, old::REFUSED, when(!has_truncate, &[libc::SYS_truncate])];
+    let parts = [
+        load_call(),
+        answer(&absent.concat(), fail(libc::ENOSYS)),
+        answer(&refused.concat(), fail(libc::EPERM)),
+        answer(ATTRIBUTES, fail(libc::EOPNOTSUPP)),
+        // The session is how the tree is found, so nothing leaves it. Programs that try carry on as if they had.
+        answer(&[libc::SYS_setsid], fail(0)),
+        answer(&[ASKED, old::CHMOD, when(!has_scopes, SIGNALS)].concat(), libc::SECCOMP_RET_USER_NOTIF),
+        by_argument(has_truncate).map_err(io::Error::other)?,
+    ];
+    seccompiler::apply_filter(&ioctls().map_err(io::Error::other)?).map_err(io::Error::other)?;
+    sys::install_notifying_filter(&parts.concat())
+}
+
+fn argument(index: u8, op: SeccompCmpOp, value: u32) -> Result<SeccompCondition, BackendError> {
+    SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, value.into())
+}
+
+fn by_argument(has_truncate: bool) -> Result<BpfProgram, BackendError> {
+    let rule = |index, op, value: c_int| SeccompRule::new(vec![argument(index, op, value as u32)?]);
+    let not_zero = |index| rule(index, SeccompCmpOp::Ne, 0);
+    let mut rules = BTreeMap::from([
+        (libc::SYS_setpriority, vec![not_zero(0)?, not_zero(1)?]),
+        (libc::SYS_fcntl, vec![rule(1, SeccompCmpOp::Eq, libc::F_SETOWN)?, rule(1, SeccompCmpOp::Eq, F_SETOWN_EX)?]),
+    ]);
+    // A datagram socket of a pair can still be aimed at any path.
+    let kinds = [libc::SOCK_DGRAM, libc::SOCK_RAW].map(|kind| rule(1, SeccompCmpOp::MaskedEq(0xf), kind));
+    let other_family = rule(0, SeccompCmpOp::Ne, libc::AF_UNIX);
+    rules.insert(libc::SYS_socketpair, kinds.into_iter().chain([other_family]).collect::<Result<_, _>>()?);
+    for call in ON_ITSELF_ONLY {
+        rules.insert(call, vec![not_zero(0)?]);
+    }
+    let opens = old::OPEN.iter().map(|call| (*call, 1)).chain([(libc::SYS_openat, 2)]).filter(|_| !has_truncate);
+    for (call, flags) in opens {
+        // Before its third version, Landlock lets a file be emptied by an open that does not ask to write.
+        let mask = || SeccompCmpOp::MaskedEq((libc::O_ACCMODE | libc::O_TRUNC) as u64);
+        rules.insert(call, vec![rule(flags, mask(), libc::O_TRUNC)?, rule(flags, mask(), libc::O_TRUNC | 3)?]);
+    }
+    compile(rules, libc::EPERM)
+}
+
+fn ioctls() -> Result<BpfProgram, BackendError> {
+    let is_none_of = IOCTLS.into_iter().map(|request| argument(1, SeccompCmpOp::Ne, request));
+    compile([(libc::SYS_ioctl, vec![SeccompRule::new(is_none_of.collect::<Result<_, _>>()?)?])].into(), libc::ENOTTY)
+}
+
+fn compile(rules: BTreeMap<c_long, Vec<SeccompRule>>, errno: c_int) -> Result<BpfProgram, BackendError> {
+    let refuse = SeccompAction::Errno(errno as u32);
+    SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
+}

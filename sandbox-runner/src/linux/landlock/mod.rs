@@ -1,0 +1,209 @@
+//! The `landlock` tier, for hosts that refuse user namespaces. The tool runs on the host's own tree and process list.
+//!
+//! Landlock decides what it can open, a filter refuses what Landlock does not cover, and init rules on the few calls
+//! that depend on their target. What none of those can confine is refused.
+
+mod broker;
+mod filter;
+pub(crate) mod session;
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use landlock::ABI;
+use rustix::fs::{CWD, Mode};
+use rustix::process::{Pid, Resource, getpid, set_child_subreaper, setpgid, setsid, umask};
+use rustix::thread::CapabilitySet;
+
+use crate::command;
+use crate::folder::{self, RunFolder};
+use crate::linux::confine::files::{self, Grant, Rules};
+use crate::linux::confine::identity::Identity;
+use crate::linux::confine::privileges;
+use crate::linux::host::{self, DEVICES, locate, unusable};
+use crate::linux::packet;
+use crate::linux::sandbox::{Event, Order, Sandbox, Step, fork_ceiling};
+use crate::linux::sys::{self, Fork};
+use crate::protocol::{End, Moment, SetupFailure, Spec};
+
+/// What programs read to learn about the machine and their user. The rest of `/proc` tells of other processes.
+const ABOUT_THE_HOST: [&str; 6] =
+    ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/sys/devices/system/cpu", "/etc/passwd", "/etc/group"];
+/// How many tasks the tool's user may gain elsewhere during a run before the tool's forks fail.
+const OTHERS_HEADROOM: u64 = 2048;
+
+/// An error means that the tool never ran, and that no process is left.
+pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], newest_version: u8) -> Result<Sandbox, SetupFailure> {
+    let Order { host, spec, entrance, .. } = order;
+    check_confinable(spec)?;
+    let version = ABI::from(sys::landlock_version().min(newest_version.into())).min(files::VERSION);
+    if version == ABI::Unsupported {
+        return Err(Step::Landlock.failed(files::not_offered()));
+    }
+    let folder = RunFolder::create(&host.work_dir, spec, host.identity == Identity::Nobody);
+    let folder = folder.map_err(|error| Step::Scratch.failed(error))?;
+    let start = || {
+        // Whatever outlives init becomes ours, so that the end of the tree can be told from having no children.
+        set_child_subreaper(Some(getpid()))?;
+        let (events, inner) = packet::pair()?;
+        let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
+        let keep = keep.chain(entrance.tasks().iter().map(AsRawFd::as_raw_fd)).collect();
+        let init = Init { order, folder: &folder, events: inner.as_fd(), version };
+        let init = sys::fork(Fork { namespaces: 0, cgroup: entrance.birthplace(), keep }, || init.run(stdio))?;
+        io::Result::Ok((init, events))
+    };
+    let (init, events) = start().map_err(|error| Step::Start.failed(error))?;
+    Ok(Sandbox { init, events, on_host: Some(folder) })
+}
+
+fn check_confinable(spec: &Spec) -> Result<(), SetupFailure> {
+    let within_writable = |path: &Path| spec.mounts.iter().any(|outer| outer.writable && path.starts_with(&outer.path));
+    let what = if !spec.doors.is_empty() {
+        "confine a tool's network"
+    } else if spec.image_dir.is_some() {
+        "show a tool an image"
+    } else if spec.mounts.iter().any(|mount| !mount.writable && within_writable(&mount.path)) {
+        "keep a mount read-only inside a writable one"
+    } else {
+        return Ok(());
+    };
+    Err(needs_namespaces(format!("the tier `landlock` cannot {what}"), ""))
+}
+
+fn needs_namespaces(cause: String, or_else: &str) -> SetupFailure {
+    let remedy = format!("Run this tool on a worker with the tier `namespaces`; `toolbus doctor` says how.{or_else}");
+    SetupFailure::Sandbox { cause, remedy }
+}
+
+/// The leader of the tool's session. It has the tool's user and none of its restrictions.
+struct Init<'a> {
+    order: &'a Order<'a>,
+    folder: &'a RunFolder,
+    events: BorrowedFd<'a>,
+    version: ABI,
+}
+
+impl Init<'_> {
+    fn run(&self, stdio: [OwnedFd; 3]) {
+        match self.start(stdio) {
+            Ok((tool, listener, writable)) => broker::serve(tool, listener, &writable, self.events),
+            Err(failure) => self.give_up(failure),
+        }
+    }
+
+    fn give_up(&self, failure: SetupFailure) {
+        let _ = Event::Ended(End::NotStarted(failure)).send(self.events, &[]);
+    }
+
+    /// Returns the tool, where its questions arrive, and the real paths that it may write beneath.
+    fn start(&self, stdio: [OwnedFd; 3]) -> Result<(Pid, OwnedFd, Vec<PathBuf>), SetupFailure> {
+        let Order { host, entrance, .. } = self.order;
+        entrance.pass().map_err(|error| Step::Cgroup.failed(error))?;
+        detach().map_err(|error| Step::Start.failed(error))?;
+        let grants = self.open_grants()?; // While we are still the worker's user, who can reach them.
+        let views = [Path::new("/proc"), &self.folder.writable(), &self.folder.layout().out]
+            .map(|path| folder::open(CWD, path));
+        let views = views.into_iter().collect::<Result<Vec<_>, _>>().map_err(|error| Step::Scratch.failed(error))?;
+        let writable = grants.iter().filter(|(_, grant)| matches!(grant, Grant::Write));
+        let writable = writable.filter_map(|(located, _)| host::real_path(located).ok()).collect();
+        let grants: Vec<_> = grants.iter().map(|(located, grant)| (located.as_fd(), *grant)).collect();
+
+        host.identity.assume_on_host().map_err(|error| Step::User.failed(error))?;
+        let dropped = self.limit().and_then(|()| privileges::drop_all_but(CapabilitySet::empty()));
+        dropped.map_err(|error| Step::Privileges.failed(error))?;
+        self.check_reachable()?;
+
+        let started = |error| Step::Start.failed(error);
+        sys::relay_termination().map_err(started)?;
+        let (ours, theirs) = packet::pair().map_err(started)?;
+        let keep = stdio.iter().chain(&views).chain([&theirs]).map(AsRawFd::as_raw_fd);
+        let keep = keep.chain(grants.iter().map(|(located, _)| located.as_raw_fd())).chain([self.events.as_raw_fd()]);
+        let tool = sys::fork(Fork { keep: keep.collect(), ..Fork::default() }, || {
+            let Err(failure) = self.become_tool(&grants, &views, &theirs, stdio);
+            self.give_up(failure);
+        });
+        drop(theirs);
+        let tool = tool.map_err(started)?;
+        // Without an answer, the tool's process has already said what went wrong.
+        let listener = packet::receive(&ours).and_then(|mut packet| packet.descriptors.pop());
+        Ok((tool, listener.ok_or_else(|| Step::Seccomp.failed("the tool's process gave no answer"))?, writable))
+    }
+
+    fn become_tool(
+        &self,
+        grants: &[(BorrowedFd, Grant)],
+        views: &[OwnedFd],
+        to_init: &OwnedFd,
+        [stdin, stdout, stderr]: [OwnedFd; 3],
+    ) -> Result<std::convert::Infallible, SetupFailure> {
+        let Order { host, spec, .. } = self.order;
+        let start_in = spec.files_dir.as_ref().unwrap_or(&self.folder.path);
+        let mut tool = command::prepare(spec, &self.folder.layout(), start_in)?;
+        setpgid(None, None).map_err(|error| Step::Start.failed(error))?; // So that `kill(0, ..)` misses init.
+        Rules::new(grants, self.version).and_then(Rules::enforce).map_err(|error| Step::Landlock.failed(error))?;
+        let listener = host.filter.install().and_then(|()| filter::install(self.version));
+        let listener = listener.map_err(|error| Step::Seccomp.failed(error))?;
+        packet::send(to_init, b"l", &[listener.as_fd()]).map_err(|error| Step::Start.failed(error))?;
+        if Moment::now() >= spec.lease_until {
+            return Err(SetupFailure::LeaseLapsed);
+        }
+        let views: Vec<_> = views.iter().map(AsFd::as_fd).collect();
+        Event::Starting.send(self.events, &views).map_err(|error| Step::Start.failed(error))?;
+        Err(command::explain(spec, tool.current_dir(start_in).stdin(stdin).stdout(stdout).stderr(stderr).exec()))
+    }
+
+    fn open_grants(&self) -> Result<Vec<(OwnedFd, Grant)>, SetupFailure> {
+        let Order { host, spec, .. } = self.order;
+        let system = host.system.parts.iter().map(|(path, _)| path.as_path()).chain(ABOUT_THE_HOST.map(Path::new));
+        let system =
+            system.map(|path| (path, Grant::Read)).chain(DEVICES.map(|path| (Path::new(path), Grant::Devices)));
+        let mut grants: Vec<_> = system.filter_map(|(path, grant)| Some((locate(path).ok()?, grant))).collect();
+        let writable = self.folder.writable();
+        for (path, grant) in self.own_folders().map(|path| (path, Grant::Read)).chain([(&writable, Grant::Write)]) {
+            grants.push((locate(path).map_err(|error| unusable(path, error))?, grant));
+        }
+        for mount in &spec.mounts {
+            let located = host::locate_mount(mount, &spec.allow_paths).map_err(|error| unusable(&mount.path, error))?;
+            grants.push((located, if mount.writable { Grant::Write } else { Grant::Read }));
+        }
+        Ok(grants)
+    }
+
+    fn own_folders(&self) -> impl Iterator<Item = &PathBuf> {
+        let spec = self.order.spec;
+        [&self.folder.path].into_iter().chain(&spec.files_dir).chain(&spec.inputs_dir).chain(&spec.runtime_dirs)
+    }
+
+    /// With no root of its own, the tool gets to everything by the host's path.
+    fn check_reachable(&self) -> Result<(), SetupFailure> {
+        if let Some(hidden) = self.own_folders().find(|path| host::check_usable(path, true, false).is_err()) {
+            let cause = format!("the tool's user (65534 if the worker is root) cannot reach {}", hidden.display());
+            let or_else = " Or run the worker as an ordinary user, or move its TMPDIR and TOOLBUS_CACHE_DIR.";
+            return Err(needs_namespaces(cause, or_else));
+        }
+        let mut mounts = self.order.spec.mounts.iter();
+        mounts.try_for_each(|mount| host::check_usable(&mount.path, mount.path.is_dir(), mount.writable))
+    }
+
+    /// Bounds what a tool can do between two polls.
+    fn limit(&self) -> io::Result<()> {
+        let Order { spec, has_cgroup, .. } = self.order;
+        if !spec.mounts.iter().any(|mount| mount.writable) {
+            privileges::lower_limit(Resource::Fsize, spec.limits.scratch_bytes.saturating_add(4096))?;
+        }
+        // Here the kernel counts all of the user's tasks, which are at most all of the host's.
+        let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+        let tasks = load.split(['/', ' ']).nth(4).and_then(|tasks| tasks.parse::<u64>().ok()).filter(|_| !has_cgroup);
+        let ceiling = u64::from(fork_ceiling(spec.limits.processes)) + OTHERS_HEADROOM;
+        tasks.map_or(Ok(()), |tasks| privileges::lower_limit(Resource::Nproc, tasks + ceiling))
+    }
+}
+
+fn detach() -> io::Result<()> {
+    setsid()?;
+    set_child_subreaper(Some(getpid()))?;
+    umask(Mode::from_raw_mode(0o022));
+    fs::write("/proc/self/oom_score_adj", "1000")
+}

@@ -1,0 +1,41 @@
+//! A tool's processes where it has no PID namespace. They cannot leave the session that init leads, and once init is
+//! gone they cannot change their group either, so a signal to each group misses no fork.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpgid, getpid, kill_process_group, wait, waitid,
+};
+
+use crate::linux::sys;
+
+pub(crate) fn holds(session: Pid, process: Pid) -> bool {
+    sys::session_of(process) == Some(session)
+}
+
+/// The groups of the session, other than its leader's.
+pub(super) fn groups(session: Pid) -> HashSet<Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let all = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let members = all.filter(|process| holds(session, *process));
+    members.filter_map(|process| getpgid(Some(process)).ok()).filter(|group| *group != session).collect()
+}
+
+pub(super) fn signal(session: Pid, signal: Signal) {
+    groups(session).into_iter().for_each(|group| _ = kill_process_group(group, signal));
+}
+
+/// From the process that inherits the session's orphans. Returns once it has no children.
+pub(crate) fn end(session: Pid) {
+    // A child that has ended is left unreaped until its group has had the signal: it may be all that names the group.
+    while waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_ok() {
+        signal(session, Signal::KILL);
+        // The tool's first process has the leader's group until it starts the tool.
+        if session != getpid() {
+            let _ = kill_process_group(session, Signal::KILL);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+    }
+}

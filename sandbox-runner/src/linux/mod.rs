@@ -1,0 +1,56 @@
+//! The tiers that confine.
+//!
+//! ```text
+//! worker               holds a `Runner`, and two sockets per run
+//! └ server             this binary started again, with no environment; forks for each run it is handed
+//!   └ supervisor       holds the run's clock, lease, limits and pipes, from outside the sandbox
+//!     └ init           builds the sandbox, gives up its privileges, reaps
+//!       └ tool
+//! ```
+//!
+//! Each of the three in the middle has one thread, which is what makes forking them sound. Only `namespaces` and
+//! `landlock` know how a sandbox is built; the supervisor sees it through `sandbox`.
+
+mod cgroup;
+mod confine;
+mod handle;
+mod host;
+mod landlock;
+mod link;
+mod namespaces;
+mod packet;
+mod sandbox;
+mod server;
+mod streams;
+mod supervisor;
+mod sys;
+mod usage;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+
+pub(crate) use handle::Server;
+
+const RUNNER_FLAG: &str = "--sandbox-runner";
+
+/// Turns this process into the runner if it was started as one, and otherwise returns.
+/// Call it first in `main`, before any thread exists.
+pub fn run_if_asked() {
+    let mut arguments = std::env::args_os().skip(1);
+    let (Some(flag), Some(work_dir)) = (arguments.next(), arguments.next()) else { return };
+    if flag != RUNNER_FLAG {
+        return;
+    }
+    if let Err(error) = server::serve(Path::new(&work_dir)) {
+        eprintln!("toolbus: the sandbox runner stopped: {error}");
+        std::process::exit(1);
+    }
+    std::process::exit(0);
+}
+
+/// Takes the one message that comes on a run's channel before the tool starts, if its spec has doors or is a
+/// parent's: a listening socket for each door, or the parent's namespaces.
+pub fn receive_descriptors(channel: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
+    packet::receive_into(channel, &mut [0]).map(|(_, descriptors)| descriptors)
+}

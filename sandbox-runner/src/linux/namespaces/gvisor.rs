@@ -1,0 +1,91 @@
+//! The `gvisor` tier: `runsc` runs the tool on a kernel of its own, with the namespace sandbox's root as its root.
+//! So mounts, scratch, limits and the end of the tree work as they do there, and `runsc` itself sees no more.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::mount::{MountFlags, mount};
+use serde_json::{Value, json};
+
+use super::root::{self, TOOL};
+use super::sources::{Kind, Source};
+use crate::command;
+use crate::linux::sandbox::{Step, fork_ceiling};
+use crate::linux::sys;
+use crate::protocol::{End, SetupFailure, Spec};
+
+pub(super) const RUNSC: &str = "/run/tool/gvisor/runsc";
+const BUNDLE: &str = "/run/tool/gvisor";
+const STATE: &str = "/run/tool/gvisor/state";
+const STDIN: &str = "/run/tool/stdin";
+
+/// On the host, gVisor has one process for each of the tool's, and about this many of its own.
+pub(crate) const OWN_PROCESSES: u64 = 8;
+
+/// The host's threads that gVisor may need for a tool with this limit.
+pub(crate) fn host_tasks(processes: u32) -> u32 {
+    fork_ceiling(processes).saturating_mul(4).saturating_add(512)
+}
+
+/// From inside the root, before it is sealed.
+pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), SetupFailure> {
+    let layout = root::layout();
+    let tool = command::prepare(spec, &layout, Path::new("."))?;
+    let text = |word: &OsStr| word.to_string_lossy().into_owned();
+    let variables = tool.get_envs().map(|(name, value)| format!("{}={}", text(name), text(value.unwrap_or_default())));
+
+    let own = [&layout.home, Path::new("/dev/shm"), &layout.scratch, &layout.out];
+    let asked = requested.iter().filter(|source| source.kind == Kind::Writable).map(|source| source.target.as_path());
+    let bind = |path: &Path| json!({"type": "bind", "source": path, "destination": path, "options": ["rbind", "rw"]});
+    let mut mounts: Vec<Value> = own.into_iter().chain(asked).map(bind).collect();
+    mounts.push(json!({"type": "tmpfs", "source": "tmpfs", "destination": BUNDLE, "options": ["ro"]}));
+    let forks = fork_ceiling(spec.limits.processes);
+    let config = json!({
+        "ociVersion": "1.0.0",
+        "hostname": "sandbox",
+        // It is read-only already, and `runsc` may not remount it.
+        "root": {"path": "/", "readonly": false},
+        "mounts": mounts,
+        "process": {
+            // A rootless `runsc` knows its one host user by this id. It has no capabilities.
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": {},
+            "noNewPrivileges": true,
+            "cwd": TOOL,
+            "args": command::with_channel_on_stdin(&tool, Path::new(STDIN)).iter().map(|word| text(word)).collect::<Value>(),
+            "env": variables.collect::<Value>(),
+            "rlimits": [{"type": "RLIMIT_NPROC", "soft": forks, "hard": forks}],
+        },
+        "linux": {"namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "ipc"}, {"type": "uts"}]},
+    });
+    let write = || {
+        fs::metadata("/bin/sh").and_then(|_| fs::metadata(RUNSC))?;
+        ["/sys", STATE].into_iter().try_for_each(fs::create_dir_all)?;
+        mount("tmpfs", STATE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"size=4m")?;
+        fs::write(STDIN, &spec.stdin)?;
+        fs::write(Path::new(BUNDLE).join("config.json"), config.to_string())
+    };
+    write().map_err(|error| Step::Gvisor.failed(error))
+}
+
+pub(super) fn command(spec: &Spec, [_, stdout, stderr]: [OwnedFd; 3]) -> Result<Command, SetupFailure> {
+    // The host, here, is the sandbox's own network namespace, where the doors are.
+    let network = if spec.doors.is_empty() { "--network=none" } else { "--network=host" };
+    let channel = sys::channel().try_clone_to_owned().map_err(|error| Step::Start.failed(error))?;
+    let mut runsc = Command::new(RUNSC);
+    // Newer releases would otherwise hide writes to the root in an overlay.
+    runsc.args(["--rootless", "--ignore-cgroups", "--overlay2=none", network, "--root", STATE]);
+    runsc.args(["run", "--bundle", BUNDLE, "tool"]).env_clear().stdin(channel).stdout(stdout).stderr(stderr);
+    Ok(runsc)
+}
+
+/// `runsc` reports a signal as a shell would.
+pub(super) fn translate(end: End) -> End {
+    match end {
+        End::Exited(code @ 129..=192) => End::Signalled(code - 128),
+        end => end,
+    }
+}

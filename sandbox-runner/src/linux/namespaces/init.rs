@@ -1,0 +1,174 @@
+//! PID 1 of a sandbox: builds it in a straight line, starts the tool, and reaps until the tool is done.
+
+use std::fs;
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::Mode;
+use rustix::io::retry_on_intr;
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::process::{
+    Pid, Resource, Signal, WaitOptions, chdir, set_parent_process_death_signal, setsid, umask, wait,
+};
+use rustix::system::{setdomainname, sethostname};
+use rustix::thread::CapabilitySet;
+
+use super::root::{self, Root, TOOL};
+use super::sources::{self, Source};
+use super::{gvisor, warm};
+use crate::command;
+use crate::linux::confine::files::{self, Rules};
+use crate::linux::confine::privileges;
+use crate::linux::confine::syscalls::Filter;
+use crate::linux::host::{System, unusable};
+use crate::linux::sandbox::{self, Event, Order, Step};
+use crate::linux::{packet, sys};
+use crate::protocol::{Door, End, Moment, Role, SetupFailure, Tier};
+
+pub(super) struct Init<'a> {
+    pub(super) order: &'a Order<'a>,
+    pub(super) events: BorrowedFd<'a>,
+    /// Where the tool is the child of a warm parent.
+    pub(super) parent: Option<warm::Parent<'a>>,
+}
+
+impl Init<'_> {
+    pub(super) fn run(&self, stdio: [OwnedFd; 3]) {
+        if packet::receive(self.events).is_none() {
+            return; // The supervisor died before it had mapped our user.
+        }
+        let end = self.build().and_then(|(root, requested)| self.run_tool(&root, &requested, stdio));
+        let _ = Event::Ended(end.unwrap_or_else(End::NotStarted)).send(self.events, &[]);
+        // A launcher that dies of SIGTERM must not cut short the grace of the program it launched.
+        if !sys::is_terminating() {
+            sys::signal_namespace(Signal::KILL);
+        }
+        while retry_on_intr(|| wait(WaitOptions::empty())).is_ok() {}
+    }
+
+    /// Ends inside the new root, as the tool's user.
+    fn build(&self) -> Result<(Root, Vec<Source>), SetupFailure> {
+        let Order { host, spec, entrance, .. } = self.order;
+        let refused = |step| move |error| host.obstacles.explain(step, error);
+
+        entrance.pass().map_err(|error| Step::Cgroup.failed(error))?;
+        detach(spec.role).map_err(refused(Step::Root))?;
+        open_doors(&spec.doors).map_err(|error| Step::Doors.failed(error))?;
+        let image = spec.image_dir.as_ref().map(|image| System::of_image(image).map_err(|why| unusable(image, why)));
+        let image = image.transpose()?;
+        let system = image.as_ref().unwrap_or(&host.system);
+        let parts = sources::open_system(system, &spec.tier).map_err(refused(Step::Root))?;
+        let requested = sources::open_requested(spec)?; // While we are still the worker's user, who can reach them.
+        host.identity.assume().map_err(refused(Step::User))?;
+        // After the change of user, which clears it. A supervisor that died sooner makes `Starting` fail.
+        set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| Step::Start.failed(error))?;
+
+        let site = Root::furnish(system, &parts, spec).map_err(refused(Step::Root))?;
+        let root = site.mount_proc(&spec.tier).map_err(|error| Step::Proc.failed(error))?;
+        root.enter().map_err(refused(Step::Root))?;
+        requested.iter().try_for_each(|source| source.attach().map_err(|error| unusable(&source.target, error)))?;
+        chdir(TOOL).map_err(|error| unusable(Path::new(TOOL), error))?;
+        if let Tier::Gvisor { .. } = spec.tier {
+            gvisor::write_bundle(spec, &requested)?;
+        }
+        root.seal().map_err(refused(Step::Root))?;
+
+        let kept = if spec.role == Role::Parent { warm::TO_ENTER_NAMESPACES } else { CapabilitySet::empty() };
+        let dropped = self.limit_processes().and_then(|()| privileges::drop_all_but(kept));
+        dropped.map_err(|error| Step::Privileges.failed(error))?;
+        requested.iter().try_for_each(Source::check_usable)?;
+        Ok((root, requested))
+    }
+
+    fn run_tool(&self, root: &Root, requested: &[Source], stdio: [OwnedFd; 3]) -> Result<End, SetupFailure> {
+        let Order { host, spec, .. } = self.order;
+        let (landlock, seccomp) = (|error| Step::Landlock.failed(error), |error| Step::Seccomp.failed(error));
+        let rules = || Rules::new(&root.grants(requested), files::VERSION);
+        if let Some(parent) = &self.parent {
+            let rules = rules().and_then(Rules::into_descriptor).map_err(landlock)?;
+            self.announce(root)?;
+            return parent.run_child(rules, stdio, self.events);
+        }
+        if let Tier::Gvisor { .. } = spec.tier {
+            // It builds a sandbox of its own within this one, which Landlock and our filter would forbid.
+            self.announce(root)?;
+            return Ok(gvisor::translate(wait_for(self.spawn(gvisor::command(spec, stdio)?)?)));
+        }
+        if spec.role == Role::Parent {
+            // Landlock's rules would follow its children into their own roots, so each child applies its own.
+            warm::offer_namespaces().map_err(|error| Step::Start.failed(error))?;
+            Filter::compile(true).and_then(|filter| filter.install()).map_err(seccomp)?;
+        } else {
+            rules().and_then(Rules::enforce).map_err(landlock)?;
+            host.filter.install().map_err(seccomp)?; // Last: it forbids the calls above.
+        }
+        let (mut tool, [stdin, stdout, stderr]) = (command::prepare(spec, &root::layout(), Path::new("."))?, stdio);
+        tool.stdin(stdin).stdout(stdout).stderr(stderr);
+        self.announce(root)?;
+        Ok(wait_for(self.spawn(tool)?))
+    }
+
+    fn announce(&self, root: &Root) -> Result<(), SetupFailure> {
+        if Moment::now() >= self.order.spec.lease_until {
+            return Err(SetupFailure::LeaseLapsed);
+        }
+        let announced = sys::relay_termination().and_then(|()| Event::Starting.send(self.events, &root.views()));
+        announced.map_err(|error| Step::Start.failed(error))
+    }
+
+    fn spawn(&self, mut tool: std::process::Command) -> Result<Pid, SetupFailure> {
+        let tool = tool.spawn().map_err(|error| command::explain(self.order.spec, error))?;
+        if sys::is_terminating() {
+            sys::signal_namespace(Signal::TERM); // It may have come when there was nobody to pass it to.
+        }
+        Ok(Pid::from_child(&tool))
+    }
+
+    /// Keeps a fork bomb small between two polls, and is high enough for a poll to see the excess.
+    /// Since Linux 5.14 this limit counts within the user namespace, so other runs do not use it up.
+    fn limit_processes(&self) -> io::Result<()> {
+        let Order { spec, has_cgroup, .. } = self.order;
+        let processes = spec.limits.processes;
+        let most = match (&spec.tier, spec.role) {
+            _ if *has_cgroup => return Ok(()),
+            (Tier::Gvisor { .. }, _) => gvisor::host_tasks(processes),
+            (_, Role::Parent) => warm::SHARING_CHILDREN.saturating_mul(sandbox::fork_ceiling(processes)),
+            (_, Role::Program | Role::Child) => sandbox::fork_ceiling(processes),
+        };
+        privileges::lower_limit(Resource::Nproc, most.into())
+    }
+}
+
+/// Cuts the ties that new namespaces start out with.
+fn detach(role: Role) -> io::Result<()> {
+    setsid()?; // No terminal, and `kill(0, ..)` cannot reach the runner.
+    umask(Mode::from_raw_mode(0o022));
+    // When the host runs out of memory, tools go first. A tool must not inherit a worker's exemption.
+    if role != Role::Child {
+        fs::write("/proc/self/oom_score_adj", "1000")?;
+    }
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    sethostname(b"sandbox")?;
+    setdomainname(b"")?;
+    sys::bring_up_loopback()
+}
+
+/// A socket stays in the network namespace where it was made, whoever holds it.
+fn open_doors(doors: &[Door]) -> io::Result<()> {
+    let listeners = doors.iter().map(|door| TcpListener::bind(door.address)).collect::<io::Result<Vec<_>>>()?;
+    if listeners.is_empty() {
+        return Ok(());
+    }
+    packet::send(sys::channel(), b"d", &listeners.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+}
+
+fn wait_for(tool: Pid) -> End {
+    loop {
+        let reaped = retry_on_intr(|| wait(WaitOptions::empty())).expect("the tool is our child until it is reaped");
+        if let Some(end) = reaped.filter(|(pid, _)| *pid == tool).and_then(|(_, how)| sandbox::end_of(how)) {
+            return end;
+        }
+    }
+}

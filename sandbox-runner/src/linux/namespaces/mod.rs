@@ -1,0 +1,51 @@
+//! The `namespaces` tier, and `gvisor` inside it. This file is the half that stays outside; `init` goes in.
+
+mod gvisor;
+mod init;
+mod refusal;
+mod root;
+mod sources;
+mod warm;
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
+
+pub(crate) use gvisor::{OWN_PROCESSES as GVISOR_PROCESSES, host_tasks as gvisor_host_tasks};
+pub(crate) use refusal::Obstacles;
+use rustix::process::Signal;
+pub(crate) use warm::launch_child;
+
+use crate::linux::packet;
+use crate::linux::sandbox::{Order, Sandbox, Step};
+use crate::linux::sys::{self, Fork};
+use crate::protocol::SetupFailure;
+
+/// All but the user namespace, which a warm child shares with its parent.
+const OWN_NAMESPACES: i32 =
+    libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+
+/// An error means that the tool never ran, and that no process is left.
+pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3]) -> Result<Sandbox, SetupFailure> {
+    let Order { host, entrance, .. } = order;
+    let (events, inner) = packet::pair().map_err(|error| Step::Start.failed(error))?;
+    let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
+    let keep = keep.chain(entrance.tasks().iter().map(AsRawFd::as_raw_fd)).collect();
+    let options = Fork { namespaces: OWN_NAMESPACES | libc::CLONE_NEWUSER, cgroup: entrance.birthplace(), keep };
+    let init = init::Init { order, events: inner.as_fd(), parent: None };
+    let init = sys::fork(options, || init.run(stdio)).map_err(|error| host.obstacles.explain(Step::Start, error))?;
+
+    let sandbox = Sandbox { init, events, on_host: None };
+    let process = PathBuf::from(format!("/proc/{}", init.as_raw_pid()));
+    if let Err(error) = host.identity.map(&process) {
+        sandbox.signal(Signal::KILL);
+        let _ = sys::reap(init);
+        return Err(host.obstacles.explain(Step::User, error));
+    }
+    Ok(release(sandbox))
+}
+
+/// Lets init go on. If it is not there to hear this, the supervisor learns why as it would at any later moment.
+fn release(sandbox: Sandbox) -> Sandbox {
+    let _ = packet::send(&sandbox.events, b"go", &[]);
+    sandbox
+}

@@ -1,0 +1,95 @@
+//! Copies of the parts of the host's tree that a sandbox is shown, ready to be mounted in its root.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::CWD;
+use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+
+use super::gvisor::RUNSC;
+use super::root::TOOL;
+use crate::linux::host::{self, DEVICES, System, check_target, locate, locate_mount, unusable};
+use crate::linux::sys::{self, Depth};
+use crate::protocol::{SetupFailure, Spec, Tier};
+
+/// A copy of a part of the host's tree, restricted but not yet attached anywhere.
+pub(super) struct Source {
+    pub(super) target: PathBuf,
+    pub(super) tree: OwnedFd,
+    pub(super) kind: Kind,
+    is_folder: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    ReadOnly,
+    Writable,
+    Device,
+}
+
+pub(super) fn open_system(system: &System, tier: &Tier) -> io::Result<Vec<Source>> {
+    let runsc = if let Tier::Gvisor { runsc } = tier { Some((runsc.as_path(), Path::new(RUNSC))) } else { None };
+    let parts = system.parts.iter().map(|(path, target)| (path.as_path(), target.as_path())).chain(runsc);
+    let devices = DEVICES.iter().map(|path| (Path::new(path), Path::new(path), Kind::Device));
+    let all = parts.map(|(path, target)| (path, target, Kind::ReadOnly)).chain(devices);
+    let opened = all.map(|(path, target, kind)| Source::copy(&locate(path)?, target, kind));
+    // A package may have been removed since the runner started.
+    opened.filter(|source| !matches!(source, Err(error) if error.kind() == io::ErrorKind::NotFound)).collect()
+}
+
+/// The tool's files, its runtimes, its inputs and its mounts, in the order in which to attach them.
+pub(super) fn open_requested(spec: &Spec) -> Result<Vec<Source>, SetupFailure> {
+    let read_only = |path, target| Source::copy(&locate(path)?, target, Kind::ReadOnly);
+    let mut sources = Vec::new();
+    if let Some(files) = &spec.files_dir {
+        sources.push(read_only(files, Path::new(TOOL)).map_err(|error| unusable(files, error))?);
+    }
+    for folder in spec.runtime_dirs.iter().chain(&spec.inputs_dir) {
+        let source = check_target(folder).and_then(|()| read_only(folder, folder));
+        sources.push(source.map_err(|error| unusable(folder, error))?);
+    }
+    for mount in &spec.mounts {
+        let kind = if mount.writable { Kind::Writable } else { Kind::ReadOnly };
+        let source = locate_mount(mount, &spec.allow_paths).and_then(|found| Source::copy(&found, &mount.path, kind));
+        sources.push(source.map_err(|error| unusable(&mount.path, error))?);
+    }
+    // Parents before children; of two at one path, the read-only one ends up on top.
+    sources.sort_by_cached_key(|source| (source.target.clone(), source.kind == Kind::ReadOnly));
+    Ok(sources)
+}
+
+impl Source {
+    fn copy(located: &OwnedFd, target: &Path, kind: Kind) -> io::Result<Self> {
+        let is_folder = kind != Kind::Device && host::is_folder(located)?;
+        let how = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_EMPTY_PATH
+            | OpenTreeFlags::AT_RECURSIVE;
+        let tree = open_tree(located, "", how)?;
+        let mut attributes = MountAttrFlags::MOUNT_ATTR_NOSUID;
+        attributes.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != Kind::Device);
+        attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, kind != Kind::Writable);
+        sys::restrict_mount(tree.as_fd(), attributes, Depth::WholeTree)?;
+        Ok(Self { target: target.into(), tree, kind, is_folder })
+    }
+
+    /// Attaches it beneath the working folder, which is the new root. A target that a manifest chose must wait until
+    /// the old root is gone, so that no link on the way to it can lead outside.
+    pub(super) fn attach(&self) -> io::Result<()> {
+        let target = self.target.strip_prefix("/").map_err(io::Error::other)?;
+        if self.is_folder {
+            fs::create_dir_all(target)?;
+        } else if !target.exists() {
+            target.parent().map(fs::create_dir_all).transpose()?;
+            File::create_new(target)?;
+        }
+        let how = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        Ok(move_mount(&self.tree, "", CWD, target, how)?)
+    }
+
+    pub(super) fn check_usable(&self) -> Result<(), SetupFailure> {
+        host::check_usable(&self.target, self.is_folder, self.kind == Kind::Writable)
+    }
+}

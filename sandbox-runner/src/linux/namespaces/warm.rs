@@ -1,0 +1,142 @@
+//! Warm starts: a parent that has imported a tool forks each call's process into a sandbox built for that call.
+//!
+//! The call's sandbox is built like any other, by an init that the tool's code has never touched. Only its user
+//! namespace is the parent's, and its PID namespace lies within the parent's, which is what lets a child move in.
+//!
+//! Init sends the parent one byte with the PID namespace and a socket. The parent forks, and its child takes from that
+//! socket the other namespaces, Landlock's rules, descriptors 0 to 3, and the ways into the cgroup. So parameters
+//! never pass through the parent. It reaps the child, and writes a [`Reaped`] on the same socket.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::process::{DumpableBehavior, Pid, Signal, kill_process, set_dumpable_behavior};
+use rustix::thread::{CapabilitySet, move_into_link_name_space};
+use serde::Deserialize;
+
+use super::init::Init;
+use super::{OWN_NAMESPACES, release};
+use crate::linux::packet;
+use crate::linux::sandbox::{Event, Order, Sandbox};
+use crate::linux::sys::{self, Fork};
+use crate::protocol::{End, SetupFailure};
+
+/// They count only in the parent's own user namespace, where its filter refuses every other use that we know of.
+pub(super) const TO_ENTER_NAMESPACES: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
+/// Without a cgroup, children share their parent's ceiling on forks. It has room for this many at their own.
+pub(super) const SHARING_CHILDREN: u32 = 16;
+/// The parent can stop a process in its namespace, so a wait for one is bounded.
+const BIRTH_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Parent<'a> {
+    channel: BorrowedFd<'a>,
+    cgroup: &'a [File],
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reaped {
+    /// It could not enter the sandbox, and never read its parameters.
+    Refused,
+    /// `code` is negative for a signal.
+    Ended { code: i32, cpu_micros: u64, memory_bytes: u64 },
+}
+
+/// From a parent's init: hands the worker what a child's sandbox is built within.
+pub(super) fn offer_namespaces() -> io::Result<()> {
+    let (user, pid) = (File::open("/proc/self/ns/user")?, File::open("/proc/self/ns/pid")?);
+    packet::send(sys::channel(), b"p", &[user.as_fd(), pid.as_fd()])
+}
+
+/// The supervisor stays in the parent's user namespace afterwards, where it has every capability.
+pub(crate) fn launch_child(
+    order: &Order,
+    stdio: [OwnedFd; 3],
+    parent: Vec<OwnedFd>,
+    cgroup: &[File],
+) -> Result<Sandbox, SetupFailure> {
+    let [user, pid, channel] = <[OwnedFd; 3]>::try_from(parent).map_err(|_| SetupFailure::ParentGone)?;
+    let launch = || {
+        move_into_link_name_space(user.as_fd(), None)?;
+        move_into_link_name_space(pid.as_fd(), None)?;
+        // What is forked now is in the parent's sight, and still sees the host's files.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        let (events, inner) = packet::pair()?;
+        let keep = stdio.iter().chain([&inner, &channel]).map(AsRawFd::as_raw_fd);
+        let keep: Vec<_> = keep.chain(order.entrance.tasks().iter().chain(cgroup).map(AsRawFd::as_raw_fd)).collect();
+        let init = Init { order, events: inner.as_fd(), parent: Some(Parent { channel: channel.as_fd(), cgroup }) };
+        // A PID namespace can be made only from within the one around it, so a go-between forks init as our child.
+        let as_sibling = Fork { namespaces: OWN_NAMESPACES | libc::CLONE_PARENT, cgroup: None, keep: keep.clone() };
+        let go_between = sys::fork(Fork { namespaces: 0, cgroup: order.entrance.birthplace(), keep }, || {
+            let _ = sys::fork(as_sibling, || _ = introduce(init.events).map(|()| init.run(stdio)));
+        })?;
+        drop(inner);
+        let init = meet(&events);
+        let _ = kill_process(go_between, Signal::KILL);
+        sys::reap(go_between)?;
+        io::Result::Ok(Sandbox { init: init?, events, on_host: None })
+    };
+    launch().map(release).map_err(|_| SetupFailure::ParentGone)
+}
+
+/// The kernel tells whoever holds a socket which process made it, by the id that it has where the holder is.
+fn introduce(events: BorrowedFd) -> io::Result<()> {
+    packet::send(events, b"i", &[packet::pair()?.0.as_fd()])
+}
+
+fn meet(events: &OwnedFd) -> io::Result<Pid> {
+    set_socket_timeout(events, Timeout::Recv, Some(BIRTH_TIMEOUT))?;
+    let (_, sockets) = packet::receive_into(events, &mut [0])?;
+    Ok(socket_peercred(sockets.first().ok_or(Errno::PROTO)?)?.pid)
+}
+
+impl Parent<'_> {
+    /// From the call's init, which is finished with the sandbox.
+    pub(super) fn run_child(
+        &self,
+        rules: OwnedFd,
+        stdio: [OwnedFd; 3],
+        events: BorrowedFd,
+    ) -> Result<End, SetupFailure> {
+        sys::ignore(Signal::CHILD); // The kernel reaps the orphans.
+        let socket = self.invite(rules, stdio).map_err(|_| SetupFailure::ParentGone)?;
+        let mut answer = Vec::new();
+        // A reset means that the socket closed with the descriptors unread, so no child has had the parameters.
+        if socket.take(1024).read_to_end(&mut answer).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+        {
+            return Err(SetupFailure::ParentGone);
+        }
+        match serde_json::from_slice(&answer) {
+            Ok(Reaped::Refused) => Err(SetupFailure::ParentGone),
+            Ok(Reaped::Ended { code, cpu_micros, memory_bytes }) => {
+                let _ = Event::Used { cpu: Duration::from_micros(cpu_micros), memory_bytes }.send(events, &[]);
+                Ok(if code < 0 { End::Signalled(code.saturating_neg()) } else { End::Exited(code) })
+            }
+            Err(_) => Ok(End::Signalled(Signal::KILL.as_raw())),
+        }
+    }
+
+    fn invite(&self, rules: OwnedFd, stdio: [OwnedFd; 3]) -> io::Result<UnixStream> {
+        let open = |name| File::open(format!("/proc/self/ns/{name}"));
+        let (pid, others) = (open("pid")?, [open("mnt")?, open("net")?, open("ipc")?, open("uts")?]);
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut given: Vec<_> = others.iter().map(AsFd::as_fd).chain([rules.as_fd()]).collect();
+        given.extend(stdio.iter().map(AsFd::as_fd).chain([sys::channel()]).chain(self.cgroup.iter().map(AsFd::as_fd)));
+        packet::send(&ours, b"c", &given)?;
+        // The worker, which shares this socket, has made it non-blocking.
+        loop {
+            match packet::send(self.channel, b"f", &[pid.as_fd(), theirs.as_fd()]) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    retry_on_intr(|| poll(&mut [PollFd::new(&self.channel, PollFlags::OUT)], None))?;
+                }
+                sent => return sent.map(|()| ours),
+            }
+        }
+    }
+}

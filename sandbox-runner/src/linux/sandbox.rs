@@ -1,0 +1,133 @@
+//! What a supervisor knows of a sandbox, whichever tier built it: a first process, and the events it sends.
+
+use std::fmt::Display;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, WaitStatus, kill_process};
+use serde::{Deserialize, Serialize};
+
+use crate::folder::RunFolder;
+use crate::linux::cgroup::Entrance;
+use crate::linux::host::Host;
+use crate::linux::packet;
+use crate::protocol::{End, SetupFailure, Spec};
+
+/// What a tier is given to build one sandbox.
+pub(crate) struct Order<'a> {
+    pub(crate) host: &'a Host,
+    pub(crate) spec: &'a Spec,
+    pub(crate) entrance: Entrance,
+    pub(crate) has_cgroup: bool,
+}
+
+/// The first process passes `SIGTERM` on to the whole tree. As PID 1 it also takes the tree with it when it dies.
+pub(crate) struct Sandbox {
+    pub(crate) init: Pid,
+    pub(crate) events: OwnedFd,
+    /// Where there are no namespaces: the tree is the session of `init`, and this holds its scratch files.
+    pub(crate) on_host: Option<RunFolder>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Event {
+    /// Sent before the tool is spawned, so that its absence proves that the tool never ran.
+    /// Carries the sandbox's `/proc`, its scratch space and its `$TOOLBUS_OUT`.
+    Starting,
+    /// By a tool that is not init's child.
+    Used {
+        cpu: Duration,
+        memory_bytes: u64,
+    },
+    Ended(End),
+}
+
+pub(crate) enum Heard {
+    Nothing,
+    Event(Event, Vec<OwnedFd>),
+    Gone,
+}
+
+impl Sandbox {
+    /// Never waits.
+    pub(crate) fn listen(&self) -> Heard {
+        if poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&Timespec::default())) != Ok(1) {
+            return Heard::Nothing;
+        }
+        packet::receive(&self.events)
+            .and_then(|packet| Some(Heard::Event(serde_json::from_slice(&packet.bytes).ok()?, packet.descriptors)))
+            .unwrap_or(Heard::Gone)
+    }
+
+    /// The id cannot have been reused: the process is our child, and is reaped only after the last signal.
+    pub(crate) fn signal(&self, signal: Signal) {
+        let _ = kill_process(self.init, signal);
+    }
+}
+
+/// Where a run's processes are polled, forks fail past this many, which is enough for a poll to see the excess.
+pub(crate) fn fork_ceiling(processes: u32) -> u32 {
+    processes.saturating_mul(2).saturating_add(32)
+}
+
+pub(crate) fn end_of(status: WaitStatus) -> Option<End> {
+    status.exit_status().map(End::Exited).or(status.terminating_signal().map(End::Signalled))
+}
+
+impl Event {
+    pub(crate) fn send(&self, socket: BorrowedFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
+        packet::send(socket, &serde_json::to_vec(self)?, descriptors)
+    }
+}
+
+/// A stage of the set-up that the host can refuse.
+#[derive(Clone, Copy)]
+pub(crate) enum Step {
+    Start,
+    Cgroup,
+    User,
+    Root,
+    Proc,
+    Privileges,
+    Landlock,
+    Seccomp,
+    Scratch,
+    Doors,
+    Gvisor,
+}
+
+impl Step {
+    pub(crate) fn failed(self, error: impl Display) -> SetupFailure {
+        const KERNEL: &str = "Run the worker on Linux 5.15 or later, and look in the kernel's log for a denial.";
+        let (doing, remedy) = match self {
+            Self::Start => ("starting a process", "Give the worker more memory, processes or open files."),
+            Self::Cgroup => ("making the run's cgroup", "Let the worker write beneath its own cgroup, and restart it."),
+            Self::User => (
+                "switching to the tool's user",
+                "Run the worker as an ordinary user, or as a root that may become user and group 65534.",
+            ),
+            Self::Root => ("building the new root", KERNEL),
+            Self::Proc => (
+                "mounting /proc",
+                "The kernel refuses while parts of the worker's /proc are masked. In Docker, add \
+                 `--security-opt systempaths=unconfined`; under systemd, turn off ProtectKernelTunables, \
+                 ProtectKernelLogs and ProtectHostname.",
+            ),
+            Self::Privileges => ("giving up privileges", KERNEL),
+            Self::Landlock => (
+                "applying Landlock",
+                "Run the worker on Linux 5.15 or later, with `landlock` among the security modules (`lsm=` at boot).",
+            ),
+            Self::Seccomp => ("installing the seccomp filter", KERNEL),
+            Self::Scratch => (
+                "making the run's folder",
+                "Give the worker a $TMPDIR that it can write to, and that user 65534 can reach if the worker is root.",
+            ),
+            Self::Doors => ("opening the ports of the tool's network", KERNEL),
+            Self::Gvisor => ("preparing gVisor", "Install runsc, and give the tool a /bin/sh."),
+        };
+        SetupFailure::Sandbox { cause: format!("{doing} failed: {error}"), remedy: remedy.into() }
+    }
+}

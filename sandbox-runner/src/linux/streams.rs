@@ -1,0 +1,103 @@
+//! A tool's standard streams. Input is written while output is read, so neither side can stall the other.
+
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::OwnedFd;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::ioctl_fionbio;
+
+use crate::protocol::STDERR_TAIL_BYTES;
+
+const CHUNK_BYTES: usize = 64 * 1024;
+
+/// The supervisor's ends. Each is `None` once it is closed.
+pub(crate) struct Streams<'a> {
+    stdin: Option<PipeWriter>,
+    stdout: Option<PipeReader>,
+    stderr: Option<PipeReader>,
+    unsent: &'a [u8],
+    output: Output,
+    stdout_limit: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Output {
+    pub(crate) stdout: Vec<u8>,
+    pub(crate) stderr_tail: Vec<u8>,
+    pub(crate) overflowed: bool,
+}
+
+impl<'a> Streams<'a> {
+    /// Also returns the tool's descriptors 0, 1 and 2.
+    pub(crate) fn open(input: &'a [u8], stdout_limit: u64) -> io::Result<(Self, [OwnedFd; 3])> {
+        let (tool_stdin, stdin) = io::pipe()?;
+        let (stdout, tool_stdout) = io::pipe()?;
+        let (stderr, tool_stderr) = io::pipe()?;
+        ioctl_fionbio(&stdin, true)?;
+        ioctl_fionbio(&stdout, true)?;
+        ioctl_fionbio(&stderr, true)?;
+        let streams = Self {
+            stdin: Some(stdin),
+            stdout: Some(stdout),
+            stderr: Some(stderr),
+            unsent: input,
+            output: Output::default(),
+            stdout_limit: usize::try_from(stdout_limit).unwrap_or(usize::MAX),
+        };
+        Ok((streams, [tool_stdin.into(), tool_stdout.into(), tool_stderr.into()]))
+    }
+
+    pub(crate) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let writable = self.stdin.iter().map(|pipe| PollFd::new(pipe, PollFlags::OUT));
+        writable.chain(self.stdout.iter().chain(&self.stderr).map(|pipe| PollFd::new(pipe, PollFlags::IN)))
+    }
+
+    /// Moves at most one chunk of each stream, so that a flood cannot hold up the clock. True if any output came.
+    pub(crate) fn pump(&mut self) -> bool {
+        self.write_input();
+        let Output { stdout, stderr_tail, overflowed } = &mut self.output;
+        let mut buffer = [0; CHUNK_BYTES];
+
+        let chunk = read(&mut self.stdout, &mut buffer);
+        let had_stdout = !chunk.is_empty();
+        let room = self.stdout_limit - stdout.len();
+        *overflowed |= chunk.len() > room;
+        stdout.extend_from_slice(&chunk[..chunk.len().min(room)]);
+
+        let chunk = read(&mut self.stderr, &mut buffer);
+        stderr_tail.extend_from_slice(chunk);
+        stderr_tail.drain(..stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
+        had_stdout || !chunk.is_empty()
+    }
+
+    pub(crate) fn overflowed(&self) -> bool {
+        self.output.overflowed
+    }
+
+    /// Collects what is still in the pipes. Call it once every writer is dead.
+    pub(crate) fn finish(mut self) -> Output {
+        while self.pump() {}
+        self.output
+    }
+
+    fn write_input(&mut self) {
+        let Some(pipe) = &mut self.stdin else { return };
+        match pipe.write(self.unsent) {
+            Ok(written) => self.unsent = &self.unsent[written..],
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => self.unsent = &[], // A tool need not read its input.
+        }
+        if self.unsent.is_empty() {
+            self.stdin = None;
+        }
+    }
+}
+
+fn read<'b>(pipe: &mut Option<PipeReader>, buffer: &'b mut [u8]) -> &'b [u8] {
+    match pipe.as_mut().map(|pipe| pipe.read(buffer)) {
+        Some(Ok(length @ 1..)) => return &buffer[..length],
+        Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+        Some(_) | None => *pipe = None,
+    }
+    &[]
+}

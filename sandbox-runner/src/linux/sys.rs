@@ -1,0 +1,241 @@
+//! The system calls that have no safe wrapper. All of the project's unsafe code is here.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rustix::mount::MountAttrFlags;
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{Pid, Signal};
+use rustix::thread::CapabilitySet;
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const LAST_SIGNAL: c_int = 64;
+/// Always open in the runner's processes, so that nothing else is ever given this number.
+const CHANNEL: c_int = 3;
+
+static TERMINATING: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+pub(crate) struct Fork<'a> {
+    /// `CLONE_NEW*` flags, and `CLONE_PARENT`.
+    pub(crate) namespaces: c_int,
+    /// A version 2 cgroup for the child to be born in.
+    pub(crate) cgroup: Option<BorrowedFd<'a>>,
+    /// The only descriptors, besides the standard three and the channel, that stay open in the child.
+    pub(crate) keep: Vec<c_int>,
+}
+
+/// Runs `body` in a copy of this process, which must have one thread. `body` may use only the descriptors kept.
+pub(crate) fn fork(mut options: Fork, body: impl FnOnce()) -> io::Result<Pid> {
+    let (flags, exit_signal) = (options.namespaces as u64, libc::SIGCHLD as u64);
+    let pid = check(match options.cgroup {
+        Some(cgroup) => {
+            let arguments = [flags | CLONE_INTO_CGROUP, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup.as_raw_fd() as u64];
+            // SAFETY: the array has the layout of `struct clone_args`. No memory is shared, and with one thread
+            // no lock is held in the child's copy.
+            unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) }
+        }
+        // SAFETY: as above. This is the older call because container profiles refuse `clone3`.
+        None => unsafe { libc::syscall(libc::SYS_clone, flags | exit_signal, 0_usize, 0_usize, 0_usize, 0_usize) },
+    })?;
+    if let Some(child) = Pid::from_raw(pid as i32) {
+        return Ok(child);
+    }
+    let finished = close_all_except(&mut options.keep).is_ok() && catch_unwind(AssertUnwindSafe(body)).is_ok();
+    // SAFETY: always sound. It keeps the child from returning into frames that own the descriptors just closed.
+    unsafe { libc::_exit(c_int::from(!finished)) }
+}
+
+/// Closes whatever the worker left open across `exec`. Call it before opening anything.
+pub(crate) fn close_inherited() -> io::Result<()> {
+    close_all_except(&mut [])?;
+    // SAFETY: nothing owns the channel's number yet.
+    check(unsafe { libc::dup2(libc::STDOUT_FILENO, CHANNEL) }).map(drop)
+}
+
+/// Makes `socket` the descriptor 3 of this process and of every program that it starts.
+pub(crate) fn set_channel(socket: OwnedFd) -> io::Result<()> {
+    // SAFETY: the number is reserved for this, and stays open.
+    check(unsafe { libc::dup2(socket.as_raw_fd(), CHANNEL) }).map(drop)
+}
+
+pub(crate) fn channel() -> BorrowedFd<'static> {
+    // SAFETY: it is opened before anything else, and never closed.
+    unsafe { BorrowedFd::borrow_raw(CHANNEL) }
+}
+
+fn close_all_except(keep: &mut [c_int]) -> io::Result<()> {
+    keep.sort_unstable();
+    let mut first = CHANNEL as c_uint + 1;
+    for end in keep.iter().map(|&kept| kept as c_uint).chain([c_uint::MAX]) {
+        if first < end {
+            // SAFETY: both callers ensure that no owner of these descriptors is used or dropped afterwards.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) })?;
+        }
+        first = first.max(end.saturating_add(1));
+    }
+    Ok(())
+}
+
+pub(crate) fn ignore(signal: Signal) {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
+}
+
+pub(crate) fn restore(signal: Signal) {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
+}
+
+/// For init: resets every signal, since an ignored one stays ignored across `exec`, and from then on notes a
+/// `SIGTERM`. PID 1 heeds only one from outside its namespace, and passes it to every process inside.
+pub(crate) fn relay_termination() -> io::Result<()> {
+    extern "C" fn relay(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+        // SAFETY: under `SA_SIGINFO` the kernel passes a valid record. A sender outside the namespace has pid 0.
+        if unsafe { (*info).si_pid() } == 0 || !rustix::process::getpid().is_init() {
+            TERMINATING.store(true, Ordering::Relaxed);
+            signal_namespace(Signal::TERM);
+        }
+    }
+    for signal in 1..=LAST_SIGNAL {
+        // SAFETY: no handler is installed. The signals that cannot be changed only make the call fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: zeroes are a valid `sigaction` with an empty mask, and `relay` is async-signal-safe.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        check(libc::sigprocmask(libc::SIG_SETMASK, &action.sa_mask, null_mut()))?;
+        action.sa_sigaction = relay as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        check(libc::sigaction(libc::SIGTERM, &action, null_mut()))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn is_terminating() -> bool {
+    TERMINATING.load(Ordering::Relaxed)
+}
+
+/// Signals every other process of the caller's PID namespace. Does nothing unless the caller is its PID 1.
+pub(crate) fn signal_namespace(signal: Signal) {
+    if rustix::process::getpid().is_init() {
+        // SAFETY: `kill` touches no memory.
+        unsafe { libc::kill(-1, signal.as_raw()) };
+    }
+}
+
+/// How a process ended, and what it and the descendants it waited for used.
+pub(crate) struct Reaped {
+    pub(crate) status: ExitStatus,
+    pub(crate) cpu: Duration,
+    pub(crate) largest_process_bytes: u64,
+}
+
+pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
+    let mut status = 0;
+    // SAFETY: zeroes are a valid `rusage`, and both pointers outlive the call.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        check(libc::wait4(pid.as_raw_pid(), &mut status, 0, &mut usage))?;
+        usage
+    };
+    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    Ok(Reaped {
+        status: ExitStatus::from_raw(status),
+        cpu: duration(usage.ru_utime) + duration(usage.ru_stime),
+        largest_process_bytes: usage.ru_maxrss as u64 * 1024,
+    })
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Depth {
+    OneMount,
+    WholeTree,
+}
+
+/// Adds restrictions to a mount, and lifts none.
+pub(crate) fn restrict_mount(mount: BorrowedFd, attributes: MountAttrFlags, depth: Depth) -> io::Result<()> {
+    let change = [u64::from(attributes.bits()), 0, 0, 0];
+    let flags = match depth {
+        Depth::OneMount => libc::AT_EMPTY_PATH,
+        Depth::WholeTree => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+    };
+    let (fd, size) = (mount.as_raw_fd(), size_of_val(&change));
+    // SAFETY: the array has the layout of `struct mount_attr`, and the kernel only reads it.
+    check(unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, change.as_ptr(), size) })?;
+    Ok(())
+}
+
+pub(crate) fn bring_up_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: zeroes are a valid `ifreq`, which is what `SIOCSIFFLAGS` reads; the name stays terminated.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
+    }
+    Ok(())
+}
+
+/// Empties the bounding set but for `kept`, so that no program can grant another capability again.
+pub(crate) fn clear_capability_bounds(kept: CapabilitySet) -> io::Result<()> {
+    for capability in (0_usize..64).filter(|capability| kept.bits() >> capability & 1 == 0) {
+        // SAFETY: this option takes one integer.
+        match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0_usize, 0_usize, 0_usize) }) {
+            Err(error) if capability > 0 && error.raw_os_error() == Some(libc::EINVAL) => break,
+            result => result?,
+        };
+    }
+    Ok(())
+}
+
+/// `None` also for a kernel thread or a session from outside a container, which have the id 0.
+pub(crate) fn session_of(process: Pid) -> Option<Pid> {
+    // SAFETY: `getsid` touches no memory.
+    Pid::from_raw(unsafe { libc::getsid(process.as_raw_pid()) }.max(0))
+}
+
+/// 0 where the kernel has no Landlock.
+pub(crate) fn landlock_version() -> i32 {
+    const ASK_FOR_VERSION: c_uint = 1;
+    // SAFETY: with this flag the kernel reads no memory.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_FOR_VERSION) }.max(0) as i32
+}
+
+/// Installs a seccomp filter, and returns the descriptor on which its notifications arrive.
+pub(crate) fn install_notifying_filter(program: &[seccompiler::sock_filter]) -> io::Result<OwnedFd> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut().cast() };
+    let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    // SAFETY: both kinds of `sock_filter` have the kernel's layout, and it only reads them. The result is a new
+    // descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(check(libc::syscall(libc::SYS_seccomp, operation, flags, &program))? as c_int)) }
+}
+
+/// The next system call that waits for a ruling.
+pub(crate) fn receive_notification(listener: BorrowedFd) -> io::Result<libc::seccomp_notif> {
+    // SAFETY: zeroes are a valid record, and are what the kernel demands before it fills one in.
+    unsafe {
+        let mut call: libc::seccomp_notif = std::mem::zeroed();
+        check(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call))?;
+        Ok(call)
+    }
+}
+
+/// Fails if the caller has died or been interrupted meanwhile, which leaves nothing to do.
+pub(crate) fn answer_notification(listener: BorrowedFd, mut answer: libc::seccomp_notif_resp) {
+    // SAFETY: the kernel only reads the record.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };
+}
+
+fn check<T: Copy + Into<i64>>(result: T) -> io::Result<T> {
+    if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,162 @@
+//! Files that travel by reference, and what else a tool says while it runs.
+
+use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::json::Tree;
+use crate::{CallError, Code, Json};
+
+const KEY: &str = "$artifact";
+const PREVIEW_BYTES: usize = 1024;
+const MOST_INPUTS: usize = 32;
+
+/// A stored file. As a parameter, this object or just its `$artifact` reaches the tool as the file's path.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Artifact {
+    /// The SHA-256 of the content, in hex.
+    #[serde(rename = "$artifact")]
+    pub id: String,
+    /// Its path within `$TOOLBUS_OUT`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    pub media_type: String,
+    pub bytes: u64,
+    /// The beginning, if it is text.
+    pub preview: Option<String>,
+    pub expires_at: DateTime<Utc>,
+    /// The request's own `metadata`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Json>,
+}
+
+/// Something that a result rests on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Source {
+    pub title: Option<String>,
+    pub url: Option<String>,
+}
+
+/// How far a running tool says it has come.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Progress {
+    /// From 0 to 100.
+    pub progress: f64,
+    pub message: Option<String>,
+}
+
+/// A place in the parameters that names an artifact.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub id: String,
+    /// The reference's own `name` gives it, since many programs go by a file's extension.
+    pub file_name: String,
+}
+
+impl Input {
+    /// What schemas, locks and the cache see. The worker puts the file's real path in its place.
+    pub fn stand_in(&self) -> String {
+        format!("/$artifact/{}", self.file_name)
+    }
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+pub fn not_found(id: &str) -> CallError {
+    let problem = format!("names no artifact of this tenant, or one that has expired: {:?}", crate::excerpt(id, 80));
+    CallError::at(Code::ARTIFACT_NOT_FOUND, KEY, problem)
+}
+
+pub fn preview(content: &[u8]) -> Option<String> {
+    let start = &content[..content.len().min(PREVIEW_BYTES)];
+    let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    // Only a character that the cut has split may be left over.
+    let is_text = text.len() == start.len() || start.len() < content.len() && text.len() + 4 > start.len();
+    (is_text && !text.contains('\0')).then(|| text.to_owned())
+}
+
+/// Replaces each reference with its stand-in.
+pub fn take_inputs(parameters: &mut Tree) -> Result<Vec<Input>, CallError> {
+    let mut inputs = Vec::new();
+    visit(parameters, &mut |value| {
+        let Tree::Object(fields) = value else { return Ok(()) };
+        let Some(id) = fields.get(KEY) else { return Ok(()) };
+        let id = match id {
+            Tree::String(id) if is_id(id) => id.clone(),
+            other => return Err(not_found(other.to_json().as_str().trim_matches('"'))),
+        };
+        let name = if let Some(Tree::String(name)) = fields.get("name") { name.as_str() } else { "" };
+        let extension = name.rsplit_once('.').map(|(_, extension)| extension);
+        let extension = extension
+            .filter(|text| (1..=16).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+        let input = Input { file_name: extension.map_or(id.clone(), |extension| format!("{id}.{extension}")), id };
+        *value = Tree::String(input.stand_in());
+        if !inputs.contains(&input) {
+            inputs.push(input);
+        }
+        if inputs.len() > MOST_INPUTS {
+            return Err(CallError::at(Code::TOO_LARGE, "parameters", format!("may name {MOST_INPUTS} artifacts")));
+        }
+        Ok(())
+    })?;
+    Ok(inputs)
+}
+
+/// Replaces each stand-in with what `value` gives for its input.
+pub fn put_inputs(parameters: &mut Tree, inputs: &[Input], value: impl Fn(&Input) -> Tree) {
+    let stand_ins: Vec<_> = inputs.iter().map(|input| (Tree::String(input.stand_in()), input)).collect();
+    let _ = visit(parameters, &mut |place| {
+        if let Some((_, input)) = stand_ins.iter().find(|(stand_in, _)| stand_in == place) {
+            *place = value(input);
+        }
+        Ok(())
+    });
+}
+
+/// Undoes [`take_inputs`].
+pub fn restore_references(parameters: &mut Tree, inputs: &[Input]) {
+    let field = |name: &str, text: &String| (name.to_owned(), Tree::String(text.clone()));
+    put_inputs(parameters, inputs, |input| {
+        Tree::Object([field(KEY, &input.id), field("name", &input.file_name)].into())
+    });
+}
+
+fn visit(tree: &mut Tree, change: &mut impl FnMut(&mut Tree) -> Result<(), CallError>) -> Result<(), CallError> {
+    change(tree)?;
+    match tree {
+        Tree::Array(items) => items.iter_mut().try_for_each(|item| visit(item, change)),
+        Tree::Object(fields) => fields.values_mut().try_for_each(|value| visit(value, change)),
+        Tree::Null | Tree::Bool(_) | Tree::Number(_) | Tree::String(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_reference_becomes_a_plain_file_name_and_back() {
+        let id = "a".repeat(64);
+        let written = json!({"a": [{KEY: id, "name": "x/../y.csv"}], "b": {KEY: id, "name": "y./../z"}, "c": 1});
+        let mut tree = Json::from(written).tree().unwrap();
+        let inputs = take_inputs(&mut tree).unwrap();
+        assert_eq!(inputs.iter().map(|input| &input.file_name).collect::<Vec<_>>(), [&format!("{id}.csv"), &id]);
+        let taken = tree.clone();
+        restore_references(&mut tree, &inputs);
+        assert_eq!((take_inputs(&mut tree).unwrap(), tree), (inputs, taken));
+        for bad in [json!("../x"), json!(7)] {
+            let refusal = take_inputs(&mut Json::from(json!({"a": {KEY: bad}})).tree().unwrap()).unwrap_err();
+            assert_eq!(refusal.code, Code::ARTIFACT_NOT_FOUND);
+        }
+    }
+
+    #[test]
+    fn only_text_has_a_preview() {
+        assert_eq!(preview(format!("a{}", "é".repeat(600)).as_bytes()).unwrap().len(), PREVIEW_BYTES - 1);
+        assert_eq!([preview(b"\x89PNG"), preview(b"a\0"), preview(b"")], [None, None, Some(String::new())]);
+    }
+}

@@ -1,0 +1,142 @@
+//! `toolbus tool`.
+
+mod init;
+mod test;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Context;
+use serde_json::json;
+use toolbus_client::{Error, Http};
+use toolbus_schemas::api::Registered;
+use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::{CallError, excerpt};
+
+use super::tool_files;
+use crate::output::{Printer, exit_code, note, pretty, say, table};
+use crate::settings::{ClientArgs, OperatorArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Act on the tools that every tenant has, with the operator's key
+    #[arg(long, global = true)]
+    shared: bool,
+    #[command(flatten)]
+    operator: OperatorArgs,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a folder with a working tool in it, or write the manifest for a Python function
+    Init {
+        /// FOLDER, or FILE.py:FUNCTION. The tool is named after the folder
+        target: PathBuf,
+    },
+    /// Run a manifest's examples in the sandbox, with no services
+    Test(Box<test::Args>),
+    /// Register a manifest, a tool's folder, or a folder of those
+    Add {
+        #[arg(required = true)]
+        paths: Vec<PathBuf>,
+    },
+    /// List the tools
+    List,
+    /// Print a tool's manifest and versions
+    Show(Which),
+    /// Keep it running, but prefer any other version that a range allows
+    Deprecate(Which),
+    /// Refuse its calls, including those that are waiting
+    Disable(Which),
+    /// Undo `deprecate` or `disable`
+    Enable(Which),
+    /// Refuse its calls for good, and delete its files
+    Remove(Which),
+}
+
+#[derive(clap::Args)]
+struct Which {
+    /// NAME for the whole tool, or NAME@VERSION
+    tool: String,
+}
+
+impl Which {
+    fn parts(&self) -> (&str, Option<&str>) {
+        self.tool.split_once('@').map_or((&self.tool, None), |(id, version)| (id, Some(version)))
+    }
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = || match args.shared {
+        true => args.client.http_with(args.operator.find(&args.client).context("--shared needs TOOLBUS_ADMIN_KEY")?),
+        false => args.client.http(),
+    };
+    let (which, status) = match &args.action {
+        Action::Init { target } => return init::run(target, printer).await,
+        Action::Test(args) => return test::run(args, printer).await,
+        Action::Add { paths } => return add(&http()?, paths, printer).await,
+        Action::List => return list(&http()?, printer).await,
+        Action::Show(which) => {
+            let (tool_id, version) = which.parts();
+            return printer.show(&http()?.tool(tool_id, version).await?, |tool| say!("{}", pretty(tool)));
+        }
+        Action::Deprecate(which) => (which, ToolStatus::Deprecated),
+        Action::Disable(which) => (which, ToolStatus::Disabled),
+        Action::Enable(which) => (which, ToolStatus::Active),
+        Action::Remove(which) => (which, ToolStatus::Removed),
+    };
+    let (tool_id, version) = which.parts();
+    printer.show(&http()?.set_tool_status(tool_id, version, status).await?, |changed| {
+        changed.versions.iter().for_each(|each| say!("{} {} is {}", changed.tool_id, each.version, each.status));
+    })
+}
+
+/// One bad manifest does not keep the others out.
+async fn add(http: &Http, paths: &[PathBuf], printer: Printer) -> anyhow::Result<ExitCode> {
+    let (mut items, mut errors) = (Vec::new(), Vec::new());
+    for source in paths.iter().map(|path| tool_files::find(path)).collect::<Result<Vec<_>, _>>()?.concat() {
+        match register(http, &source).await {
+            Ok(registered) => items.push(registered),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => return Err(error),
+            Err(error) => {
+                note!("error: {}: {error:#}", source.display());
+                let detail = error
+                    .downcast_ref::<CallError>()
+                    .map_or_else(|| json!({"message": format!("{error:#}")}), |coded| json!(coded));
+                errors.push(json!({"path": source.to_string_lossy(), "error": detail}));
+            }
+        }
+    }
+    printer.show(&json!({"items": items, "errors": errors}), |_| {
+        for Registered { tool_id, version, status, created } in &items {
+            if *created {
+                say!("registered {tool_id} {version}")
+            } else {
+                say!("unchanged {tool_id} {version} ({status})")
+            }
+        }
+    })?;
+    Ok(exit_code(errors.is_empty()))
+}
+
+async fn register(http: &Http, source: &Path) -> anyhow::Result<Registered> {
+    http.register(&tool_files::load(source)?).await.map_err(|error| match error {
+        Error::Refused(refusal) => refusal.into(),
+        other => other.into(),
+    })
+}
+
+async fn list(http: &Http, printer: Printer) -> anyhow::Result<ExitCode> {
+    let tools = http.tools().await?;
+    printer.show(&json!({"items": tools, "next_cursor": null}), |_| {
+        let rows = tools.iter().map(|tool| {
+            let description = excerpt(tool.description.trim(), 70).into_owned();
+            [tool.tool_id.clone(), tool.version.to_string(), tool.status.to_string(), tool.kind.clone(), description]
+        });
+        table(["TOOL", "VERSION", "STATUS", "KIND", "DESCRIPTION"], rows);
+    })
+}

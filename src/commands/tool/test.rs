@@ -1,0 +1,181 @@
+//! `toolbus tool test`: a manifest's examples in the real sandbox, with no service.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, ensure};
+use serde::Serialize;
+use serde_json::{Value, json};
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::{Compiled, Example, Program};
+use toolbus_schemas::nesting::{Bounds, nest};
+use toolbus_schemas::{Json, Manifest, Outcome, excerpt};
+use toolbus_worker::sandbox::{Context, Job, Leash, Sandbox, Stage};
+
+use crate::commands::tool_files;
+use crate::output::{Printer, exit_code, note, say};
+use crate::settings::SandboxArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A manifest, a tool's folder, or a folder of those
+    path: PathBuf,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
+}
+
+#[derive(Serialize)]
+struct Trial {
+    tool_id: String,
+    example: usize,
+    ok: bool,
+    problem: Option<String>,
+    #[serde(flatten)]
+    outcome: Outcome,
+    /// The names of what it left in `$TOOLBUS_OUT`.
+    files: Vec<String>,
+}
+
+struct Subject<'a> {
+    sandbox: &'a Sandbox,
+    manifest: &'a Manifest,
+    compiled: Compiled,
+    program: &'a Program,
+    stage: Arc<Stage>,
+}
+
+pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let sandbox = Sandbox::start(&std::env::current_exe()?, args.sandbox.for_development().await?.config());
+    let mut trials = Vec::new();
+    for source in tool_files::find(&args.path)? {
+        let tried = async { try_tool(&sandbox, &tool_files::load(&source)?).await };
+        trials.extend(tried.await.with_context(|| source.display().to_string())?);
+    }
+    let passed = trials.iter().filter(|trial| trial.ok).count();
+    #[derive(Serialize)]
+    struct Report<'a> {
+        ok: bool,
+        items: &'a [Trial],
+    }
+    printer.show(&Report { ok: passed == trials.len(), items: &trials }, |_| {
+        trials.iter().for_each(describe);
+        say!("\n{passed} of {} passed", trials.len());
+    })?;
+    Ok(exit_code(passed == trials.len()))
+}
+
+async fn try_tool(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<Trial>> {
+    let program = manifest.run.program().context("only a sandboxed tool can be tested")?;
+    let examples: Vec<_> = (1..).zip(&manifest.examples).filter(|(_, example)| example.parameters.is_some()).collect();
+    ensure!(!examples.is_empty(), "it has no example to run: add `examples: [{{parameters: {{...}}, result: ...}}]`");
+    sandbox.tiers.choose(manifest.isolation)?;
+    if program.image.is_some() || !program.packages.is_empty() {
+        note!("preparing the packages or image of {}", manifest.tool_id);
+    }
+    let pinned = sandbox.environments.pin(Some(program)).await?;
+    let stage = sandbox.stage(program, program.files.clone(), pinned.as_ref()).await?.into();
+    let (subject, mut trials) =
+        (Subject { sandbox, manifest, compiled: manifest.compile()?, program, stage }, Vec::new());
+    for (number, example) in examples {
+        let (outcome, files) = subject.call(example).await?;
+        let problem = judge(example, &outcome);
+        trials.push(Trial {
+            tool_id: manifest.tool_id.to_string(),
+            example: number,
+            ok: problem.is_none(),
+            problem,
+            outcome,
+            files,
+        });
+    }
+    Ok(trials)
+}
+
+impl Subject<'_> {
+    async fn call(&self, example: &Example) -> anyhow::Result<(Outcome, Vec<String>)> {
+        let Self { sandbox, manifest, compiled, program, stage } = self;
+        let (mut parameters, unbound) = (Json::of(&example.parameters)?.tree()?, Bounds::default());
+        let admitted = compiled.accept_parameters(&mut parameters);
+        let grant = match admitted.and_then(|_| nest(&sandbox.config.bounds, &unbound, manifest, &unbound)) {
+            Ok(grant) => grant,
+            Err(refusal) => return Ok((refusal.into(), Vec::new())),
+        };
+        let (timeout, began) = (Duration::from_secs_f64(grant.timeout_seconds), Instant::now());
+        let (tool_id, deadline) = (&*manifest.tool_id, chrono::Utc::now() + timeout);
+        let job = Job {
+            manifest,
+            compiled,
+            program,
+            stage,
+            grant: &grant,
+            parameters: &parameters.to_json(),
+            inputs_dir: None,
+            context: Context {
+                invocation_id: "test",
+                tenant_id: "test",
+                tool_id,
+                attempt: 1,
+                deadline,
+                ..Context::default()
+            },
+            leash: Leash::slack(timeout + Duration::from_secs(60)),
+            progress: tokio::sync::watch::channel(None).0,
+        };
+        let ran = sandbox.run(&job).await;
+        let (Ending::Succeeded(mut outcome)
+        | Ending::Faulted(mut outcome)
+        | Ending::Rejected(mut outcome)
+        | Ending::NotStarted(mut outcome)) = ran.ending
+        else {
+            anyhow::bail!("the sandbox runner gave no report");
+        };
+        outcome.execution_metadata.duration_ms = began.elapsed().as_millis() as u64;
+        Ok((outcome, ran.files.into_iter().map(|file| file.name).collect()))
+    }
+}
+
+fn judge(example: &Example, outcome: &Outcome) -> Option<String> {
+    let result = outcome.result.as_ref().and_then(|result| result.parse().ok()).unwrap_or(json!(null));
+    match (example.error, &outcome.error, &example.result) {
+        (Some(expected), Some(error), _) if error.code == expected => None,
+        (Some(expected), None, _) => Some(format!("expected {expected}, and it succeeded")),
+        (_, Some(error), _) => Some(error.to_string()),
+        (None, None, Some(expected)) if !fits(expected, &result) => {
+            Some(format!("expected {expected}, and got {}", excerpt(&result.to_string(), 2000)))
+        }
+        (None, None, _) => None,
+    }
+}
+
+/// An object may have more fields than were expected, and `2` is `2.0`.
+fn fits(expected: &Value, found: &Value) -> bool {
+    match (expected, found) {
+        (Value::Object(expected), Value::Object(found)) => {
+            expected.iter().all(|(name, expected)| found.get(name).is_some_and(|found| fits(expected, found)))
+        }
+        (Value::Array(expected), Value::Array(found)) => {
+            expected.len() == found.len() && expected.iter().zip(found).all(|(expected, found)| fits(expected, found))
+        }
+        (Value::Number(one), Value::Number(other)) if one.is_f64() || other.is_f64() => one.as_f64() == other.as_f64(),
+        _ => expected == found,
+    }
+}
+
+fn describe(Trial { tool_id, example, ok, problem, outcome, files }: &Trial) {
+    let used = &outcome.execution_metadata;
+    let notes = [format!("{} ms", used.duration_ms), format!("{} MB", used.memory_peak_mb)];
+    let notes: Vec<_> = notes.into_iter().chain(used.isolation.clone()).chain(used.start.clone()).collect();
+    say!("{:4}  {tool_id}, example {example} ({})", if *ok { "ok" } else { "FAIL" }, notes.join(", "));
+    let result = outcome.result.as_ref().filter(|_| *ok).map(|result| excerpt(result.as_str(), 200).into_owned());
+    let log = outcome.log.clone().filter(|_| !ok && outcome.error.is_none());
+    let files = files.iter().map(|name| format!("artifact: {name}"));
+    problem
+        .clone()
+        .into_iter()
+        .chain(result)
+        .chain(log)
+        .chain(files)
+        .for_each(|line| say!("      {}", line.trim_end()));
+}

@@ -1,0 +1,24 @@
+//! A Python for the examples and for `tool init`, on a machine that may have none.
+
+use std::path::{Path, PathBuf};
+
+use toolbus_packages::{Cache, Progress};
+
+use crate::output::note;
+
+/// Where a sandbox looks for programs.
+const SYSTEM_DIRS: [&str; 3] = ["/usr/local", "/usr", "/"];
+
+pub fn find(runtime_dirs: &[PathBuf]) -> Option<PathBuf> {
+    let dirs = runtime_dirs.iter().map(PathBuf::as_path).chain(SYSTEM_DIRS.map(Path::new));
+    dirs.map(|dir| dir.join("bin/python3")).find(|python| python.exists())
+}
+
+/// Returns the folder that it installed.
+pub async fn install_if_missing(runtime_dirs: &[PathBuf]) -> anyhow::Result<Option<PathBuf>> {
+    if find(runtime_dirs).is_some() {
+        return Ok(None);
+    }
+    note!("using a Python of our own, since this machine has none");
+    Ok(Some(Cache::per_user().ensure(&["python=3.12"], Progress::Bar).await?))
+}

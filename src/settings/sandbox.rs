@@ -1,0 +1,142 @@
+//! What the operator allows tools.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use clap::value_parser;
+use toolbus_backplane::environment::Environments;
+use toolbus_schemas::manifest::Isolation;
+use toolbus_schemas::nesting::{Bounds, Limits, Scope};
+use toolbus_schemas::network::{HostRule, PrivateRule};
+use toolbus_worker::sandbox::SandboxConfig;
+
+use super::seconds;
+use crate::local::Variables;
+
+/// A coordinator needs these too, since it reads a tool's image to pin it.
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Sandbox")]
+pub struct ReachArgs {
+    /// Host folders beneath which a manifest may ask for mounts or an image's archive
+    #[arg(long, env = "TOOLBUS_ALLOW_PATHS", value_delimiter = ',', value_parser = folder)]
+    allow_paths: Vec<String>,
+    /// Names, addresses and ranges that are not public and may still be reached, each with an optional port
+    #[arg(long, env = "TOOLBUS_ALLOW_PRIVATE", value_delimiter = ',', value_parser = valid::<PrivateRule>)]
+    allow_private: Option<Vec<String>>,
+}
+
+impl ReachArgs {
+    pub fn environments(&self) -> Environments {
+        Environments::new(read(&self.allow_paths), self.allow_private())
+    }
+
+    fn allow_private(&self) -> Vec<PrivateRule> {
+        read(self.allow_private.as_deref().unwrap_or_default())
+    }
+}
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Sandbox")]
+pub struct SandboxArgs {
+    /// The weakest tier that may run a tool: none, landlock, namespaces or gvisor
+    #[arg(long, env = "TOOLBUS_MIN_ISOLATION", default_value = "landlock")]
+    min_isolation: Isolation,
+    /// gVisor's program
+    #[arg(long, env = "TOOLBUS_RUNSC", default_value = "runsc")]
+    runsc: String,
+    #[command(flatten)]
+    reach: ReachArgs,
+    /// The hosts that a manifest may list, as HOST, HOST:PORT or *.NAME [default: any]
+    #[arg(long, env = "TOOLBUS_ALLOW_HOSTS", value_delimiter = ',', value_parser = valid::<HostRule>)]
+    allow_hosts: Option<Vec<String>>,
+    /// Host folders that every tool sees read-only, with their `bin` first on its PATH
+    #[arg(long, env = "TOOLBUS_RUNTIME_DIRS", value_delimiter = ',', value_parser = folder)]
+    runtime_dirs: Vec<String>,
+    /// The longest timeout that a call may have
+    #[arg(long, env = "TOOLBUS_MAX_TIMEOUT_SECONDS", value_parser = seconds::<1>)]
+    max_timeout_seconds: Option<std::time::Duration>,
+    /// The most memory that a call may have
+    #[arg(long, env = "TOOLBUS_MAX_MEMORY_MB", value_parser = value_parser!(u32).range(1..))]
+    max_memory_mb: Option<u32>,
+    /// The most CPU that a call may have
+    #[arg(long, env = "TOOLBUS_MAX_CPU_MILLICORES", value_parser = value_parser!(u32).range(1..))]
+    max_cpu_millicores: Option<u32>,
+    /// The most processes and threads that a call may have
+    #[arg(long, env = "TOOLBUS_MAX_PROCESSES", value_parser = value_parser!(u32).range(1..))]
+    max_processes: Option<u32>,
+    /// The most scratch space that a call may have
+    #[arg(long, env = "TOOLBUS_MAX_SCRATCH_MB", value_parser = value_parser!(u32).range(1..))]
+    max_scratch_mb: Option<u32>,
+    /// The `python` tools that a worker keeps imported. With 0, every call starts cold
+    #[arg(long, env = "TOOLBUS_WARM_PARENTS", default_value_t = 16)]
+    warm_parents: u16,
+}
+
+impl SandboxArgs {
+    pub fn config(&self) -> SandboxConfig {
+        let limits = Limits {
+            timeout_seconds: self.max_timeout_seconds.map(|time| time.as_secs_f64()),
+            memory_mb: self.max_memory_mb,
+            cpu_millicores: self.max_cpu_millicores,
+            processes: self.max_processes,
+            scratch_mb: self.max_scratch_mb,
+        };
+        SandboxConfig {
+            min_isolation: self.min_isolation,
+            runsc: PathBuf::from(&self.runsc),
+            bounds: Bounds {
+                limits,
+                permissions: Scope { filesystem: None, network: self.allow_hosts.as_deref().map(read) },
+            },
+            allow_paths: read(&self.reach.allow_paths),
+            allow_private: self.reach.allow_private(),
+            runtime_dirs: read(&self.runtime_dirs),
+            warm_parents: self.warm_parents,
+        }
+    }
+
+    /// For an author's own machine: tools may reach its loopback, and have a Python if it has none.
+    pub async fn for_development(&self) -> anyhow::Result<Self> {
+        let mut args = self.clone();
+        args.reach.allow_private.get_or_insert_with(|| vec!["127.0.0.1".to_owned()]);
+        args.runtime_dirs.extend(
+            crate::python::install_if_missing(&self.config().runtime_dirs).await?.map(|dir| dir.display().to_string()),
+        );
+        Ok(args)
+    }
+
+    /// The same settings, for another process.
+    pub fn variables(&self) -> Variables {
+        let number = |value: Option<u32>| value.map(|value| value.to_string());
+        let variables = [
+            ("MIN_ISOLATION", Some(self.min_isolation.to_string())),
+            ("RUNSC", Some(self.runsc.clone())),
+            ("ALLOW_PATHS", Some(self.reach.allow_paths.join(","))),
+            ("ALLOW_PRIVATE", self.reach.allow_private.as_ref().map(|list| list.join(","))),
+            ("ALLOW_HOSTS", self.allow_hosts.as_ref().map(|list| list.join(","))),
+            ("RUNTIME_DIRS", Some(self.runtime_dirs.join(","))),
+            ("MAX_TIMEOUT_SECONDS", self.max_timeout_seconds.map(|time| time.as_secs_f64().to_string())),
+            ("MAX_MEMORY_MB", number(self.max_memory_mb)),
+            ("MAX_CPU_MILLICORES", number(self.max_cpu_millicores)),
+            ("MAX_PROCESSES", number(self.max_processes)),
+            ("MAX_SCRATCH_MB", number(self.max_scratch_mb)),
+            ("WARM_PARENTS", Some(self.warm_parents.to_string())),
+        ];
+        variables.into_iter().filter_map(|(name, value)| Some((format!("TOOLBUS_{name}"), value?))).collect()
+    }
+}
+
+/// An empty variable is an empty list.
+fn read<T: FromStr>(entries: &[String]) -> Vec<T> {
+    entries.iter().filter(|entry| !entry.is_empty()).flat_map(|entry| entry.parse()).collect()
+}
+
+fn valid<T: FromStr<Err = String>>(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    if text.is_empty() { Ok(String::new()) } else { text.parse::<T>().map(|_| text.to_owned()) }
+}
+
+fn folder(text: &str) -> Result<String, &'static str> {
+    let text = text.trim();
+    if text.is_empty() || text.starts_with('/') { Ok(text.into()) } else { Err("expected an absolute path") }
+}

@@ -1,0 +1,150 @@
+//! `python` tools: imported once, and forked for each call.
+
+use std::collections::HashSet;
+
+use futures::future::join_all;
+use serde_json::{Value, json};
+use toolbus_client::{Request, Response};
+
+use crate::support::{Stack, code, eventually, merge, python, result};
+
+async fn start() -> Stack {
+    Stack::with().set("TOOLBUS_RUNTIME_DIRS", python().await.display()).start().await
+}
+
+async fn register(stack: &Stack, source: &str, run: Value, more: Value) {
+    let usual = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}, "env": {"DIR": stack.effects.path()}});
+    stack.tool("t", "", merge(json!({"run": merge(usual, run)}), more)).await;
+}
+
+fn started(response: &Response) -> &str {
+    response.execution_metadata.start.as_deref().unwrap_or_default()
+}
+
+#[tokio::test]
+async fn each_child_has_its_own_memory_scratch_processes_and_seed() {
+    let stack = start().await;
+    let source = "import multiprocessing, os, random
+print('imported', file=open(os.environ['DIR'] + '/log', 'a'))
+seen, generator = [], random.Random()
+def run(parameters):
+    print('to the log')
+    seen.append(parameters)
+    scratch = os.listdir(os.environ['TMPDIR'])
+    open(os.environ['TMPDIR'] + '/left', 'w').close()
+    pids = sorted(filter(str.isdigit, os.listdir('/proc')))
+    status = dict(line.split(':\\t') for line in open('/proc/self/status').read().splitlines())
+    with multiprocessing.Pool(2) as pool: total = sum(pool.map(abs, [-1, -2]))
+    own = [len(seen), scratch, pids, int(status['CapPrm'], 16), os.getsid(0), total]
+    return {'own': own, 'random': [random.random(), generator.random()]}";
+    register(&stack, source, json!({}), json!({})).await;
+    let mut numbers = HashSet::new();
+    for response in join_all((0..8).map(|n| stack.call("t", json!({"n": n})))).await {
+        let found = result(&response);
+        assert_eq!((started(&response), &found["own"]), ("warm", &json!([1, [], ["1", "2"], 0, 2, 3])));
+        numbers.extend(found["random"].as_array().unwrap().iter().map(ToString::to_string));
+        let log = stack.http.execution(response.invocation_id.as_ref().unwrap()).await.unwrap().history.log;
+        assert_eq!(log.as_deref(), Some("to the log\n"));
+    }
+    assert_eq!((numbers.len(), stack.effects().len()), (16, 1));
+}
+
+#[tokio::test]
+async fn a_child_that_fails_or_is_stopped_leaves_its_parent_warm() {
+    let stack = start().await;
+    let source = "import os, sys, time
+def run(code): exec(code)";
+    let more = json!({"limits": {"memory_mb": 100, "processes": 8, "scratch_mb": 1, "timeout_seconds": 300}, "parameters_schema": {"properties": {"code": {}}}});
+    register(&stack, source, json!({}), more).await;
+    for (line, expected, said) in [
+        ("raise KeyError('lost')", "E3108", "KeyError: 'lost'"),
+        ("sys.exit('no good')", "E3108", "no good"),
+        ("os.kill(0, 9)", "E3107", "signal 9"),
+        ("held = b'x' * (400 << 20); time.sleep(60)", "E3102", "memory_mb"),
+        ("[os.fork() or time.sleep(60) for _ in range(20)]; time.sleep(60)", "E3102", "processes"),
+        ("open('/tmp/a', 'wb').write(bytes(9 << 20))", "E3102", "scratch_mb"),
+        (
+            "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(467); sys.exit(os.strerror(ctypes.get_errno()))",
+            "E3108",
+            "not implemented",
+        ),
+        ("open('/tool/main.py', 'w')", "E3108", "Read-only"),
+    ] {
+        let response = stack.call("t", json!({"code": line})).await;
+        assert_eq!((code(&response).as_str(), started(&response)), (expected, "warm"), "{response:?}");
+        assert!(response.error.as_ref().unwrap().message.contains(said), "{response:?}");
+    }
+    let waits = "print(file=open(os.environ['DIR'] + '/log', 'a')); time.sleep(600)";
+    let id = stack.begin(Request::new("t", json!({"code": waits}))).await;
+    stack.until_effects(1).await;
+    stack.http.cancel(&id).await.unwrap();
+    assert_eq!(code(&stack.outcome(&id).await), "E3110");
+    let unclosed = "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
+    assert_eq!(stack.call("t", json!({"code": unclosed})).await.artifacts[0].bytes, 5);
+    assert_eq!(stack.call("t", json!({"other": 1})).await.error.unwrap().details["exit_code"], 64);
+}
+
+#[tokio::test]
+async fn an_import_that_leaves_something_behind_means_cold_starts() {
+    let stack = start().await;
+    for (import, why) in [
+        ("import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()", "threads"),
+        ("file = open(__file__)", "open files"),
+        ("import mmap; shared = mmap.mmap(-1, 10)", "shared memory"),
+        ("open('/tmp/made', 'w').close()", "scratch files"),
+    ] {
+        register(&stack, &format!("{import}\nasync def run(): return 1"), json!({}), json!({})).await;
+        let response = stack.call("t", json!({})).await;
+        assert_eq!(
+            (result(&response), started(&response)),
+            (json!(1), format!("cold: its import leaves {why}").as_str())
+        );
+    }
+    register(&stack, "import absent", json!({}), json!({})).await;
+    assert!(stack.call("t", json!({})).await.error.unwrap().message.contains("No module named 'absent'"));
+}
+
+#[tokio::test]
+async fn a_parent_that_has_died_is_replaced() {
+    let stack = start().await;
+    let source = "import os, signal
+signal.signal(signal.SIGALRM, lambda *_: os.path.exists(os.environ['DIR'] + '/gate') and (os.remove(os.environ['DIR'] + '/gate'), os._exit(1)))
+signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+def run(): return 1";
+    register(&stack, source, json!({}), json!({})).await;
+    assert_eq!(started(&stack.call("t", json!({})).await), "warm");
+    stack.open_gate();
+    eventually("a call finds it gone", async || {
+        started(&stack.call("t", json!({})).await) == "cold: its parent had ended"
+    })
+    .await;
+    let response = stack.call("t", json!({})).await;
+    assert_eq!((result(&response), started(&response)), (json!(1), "warm"));
+}
+
+#[tokio::test]
+async fn packages_are_installed_outside_the_timeout_and_their_values_serialise() {
+    let stack = Stack::start().await;
+    let source = "import numpy, os, pandas, six
+generator = numpy.random.default_rng()
+def run():
+    table = pandas.DataFrame({'a': [1.5, None], 'at': pandas.to_datetime(['2020-01-02', None])})
+    return {'values': [numpy.arange(2), numpy.float32(0.5), numpy.bool_(1), table, table['a'], table.groupby('a').size(),
+        {numpy.int64(1): numpy.nan}, os.access(numpy.__path__[0], os.W_OK)], 'random': [generator.random(), numpy.random.rand()]}";
+    register(&stack, source, json!({"packages": ["python=3.12", "pandas", "pip:six"]}), json!({})).await;
+    let call =
+        async || stack.bus.invoke(Request::new("t", json!({})), std::time::Duration::from_secs(900)).await.unwrap();
+    let (first, second) = (call().await, call().await);
+    let table = json!([{"a": 1.5, "at": "2020-01-02T00:00:00"}, {"a": null, "at": null}]);
+    assert_eq!(
+        result(&first)["values"],
+        json!([[0, 1], 0.5, true, table, [1.5, null], {"1.5": 1}, {"1": null}, false])
+    );
+    assert_eq!((started(&first), first.attempts), ("warm", 1));
+    assert!((0..2).all(|index| result(&first)["random"][index] != result(&second)["random"][index]));
+
+    let unknown = json!({"kind": "process", "command": ["true"], "packages": ["no-such-package-anywhere"]});
+    let (status, body) =
+        stack.route(&stack.key, "POST", "/v1/tools", stack.manifest("u", "", json!({"run": unknown}))).await;
+    assert_eq!((status, &body["error"]["details"]["field"]), (422, &json!("run.packages")));
+}

@@ -1,0 +1,114 @@
+//! Brings a call's input files to its sandbox, and stores the files that come out.
+
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use futures::TryStreamExt;
+use tokio::io::AsyncWriteExt;
+use toolbus_backplane::artifacts::ArtifactError;
+use toolbus_backplane::store::StoredCall;
+use toolbus_schemas::artifact::{self, Artifact, Input};
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::RESULT_BYTES;
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::{CallError, Code, Json, Outcome};
+
+use crate::Worker;
+use crate::sandbox::{Folder, Ran};
+
+/// How long a store that is away is waited for. PostgreSQL's outages do not count, since nothing can be recorded then.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// The folder that holds the inputs, and the parameters with their paths.
+pub(super) async fn fetch(worker: &Worker, tenant_id: &str, call: &StoredCall) -> Result<(Folder, Json), CallError> {
+    let folder = worker.sandbox.new_folder()?;
+    for input in &call.inputs {
+        patiently(worker, || download(worker, tenant_id, input, &folder)).await??;
+    }
+    let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+    let path = |input: &Input| Tree::String(folder.0.join(&input.file_name).to_string_lossy().into_owned());
+    artifact::put_inputs(&mut parameters, &call.inputs, path);
+    Ok((folder, parameters.to_json()))
+}
+
+/// The inner error is one that another try would not mend.
+async fn download(
+    worker: &Worker,
+    tenant_id: &str,
+    input: &Input,
+    folder: &Folder,
+) -> Result<Result<(), CallError>, ArtifactError> {
+    let (artifacts, path) = (&worker.backplane.artifacts, folder.0.join(&input.file_name));
+    let Some(stored) = artifacts.find(tenant_id, &input.id).await? else {
+        return Ok(Err(artifact::not_found(&input.id)));
+    };
+    let (mut parts, mut written) = (std::pin::pin!(artifacts.read(stored)), tokio::fs::File::create(&path).await);
+    while let Ok(file) = &mut written
+        && let Some(part) = parts.try_next().await?
+    {
+        if let Err(error) = async { file.write_all(&part).await.and(file.flush().await) }.await {
+            written = Err(error);
+        }
+    }
+    Ok(written.and_then(|_| Folder::open_up(&path)).map_err(Folder::unwritable))
+}
+
+/// Stores a success's files, and its result if that is past the inline limit.
+pub(super) async fn keep(worker: &Worker, tenant_id: &str, Ran { ending, files }: Ran) -> Ending {
+    let Ending::Succeeded(mut outcome) = ending else { return ending };
+    let stored = async {
+        for file in files {
+            let media_type = mime_guess::from_path(&file.name).first_raw().unwrap_or("application/octet-stream");
+            outcome.artifacts.push(put(worker, tenant_id, (file.name, media_type), file.content).await?);
+        }
+        if let Some(result) = outcome.result.take_if(|result| result.as_str().len() > RESULT_BYTES) {
+            let (name, media_type, content) = match result.parse::<String>() {
+                Ok(text) => ("result.txt", "text/plain", text.into_bytes()),
+                Err(_) => ("result.json", "application/json", result.as_str().into()),
+            };
+            let reference = put(worker, tenant_id, (name.to_owned(), media_type), content).await?;
+            outcome.result = Json::of(&reference).ok();
+            outcome.artifacts.push(reference);
+        }
+        Ok(())
+    };
+    match stored.await {
+        Ok(()) => Ending::Succeeded(outcome),
+        Err(CallError { code, .. }) => {
+            let error = CallError::new(code, "the tool succeeded, but the artifact store did not take its files");
+            Ending::Faulted(Outcome { result: None, error: Some(error), artifacts: Vec::new(), ..outcome })
+        }
+    }
+}
+
+async fn put(
+    worker: &Worker,
+    tenant_id: &str,
+    (name, media_type): (String, &str),
+    content: Vec<u8>,
+) -> Result<Artifact, CallError> {
+    let content = Bytes::from(content);
+    let stored = patiently(worker, || worker.backplane.artifacts.put(tenant_id, media_type, content.clone())).await?;
+    Ok(Artifact { name: Some(name), ..stored })
+}
+
+async fn patiently<T, F>(worker: &Worker, mut operation: impl FnMut() -> F) -> Result<T, CallError>
+where
+    F: Future<Output = Result<T, ArtifactError>>,
+{
+    let (store, mut since) = (&worker.backplane.store, Instant::now());
+    loop {
+        match operation().await {
+            Ok(done) => return Ok(done),
+            Err(error) if since.elapsed() > PATIENCE || matches!(error, ArtifactError::NoBucket) => {
+                return Err(error.into());
+            }
+            Err(_) => tokio::time::sleep(PAUSE).await,
+        }
+        if !store.is_up() {
+            store.until_up().await;
+            since = Instant::now();
+        }
+    }
+}

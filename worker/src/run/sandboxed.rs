@@ -1,0 +1,97 @@
+//! Joins one claimed call to the sandbox: its inputs, its context, its progress and its artifacts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::state::status;
+use toolbus_backplane::store::Execution;
+use toolbus_schemas::artifact::Progress;
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::Program;
+
+use super::{Input, artifacts};
+use crate::Worker;
+use crate::sandbox::{Context, Job, Leash, Stage};
+
+/// A tool may report as often as it likes. Its latest word is passed on this often.
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const PROGRESS_DEADLINE: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(
+    worker: &Worker,
+    tool: &Definition,
+    (program, stage): (&Program, &Arc<Stage>),
+    input: &Input<'_>,
+    leash: Leash,
+) -> Ending {
+    let Input { execution, call, grant, fencing_token } = input;
+    let mut inputs = None;
+    if !call.inputs.is_empty() {
+        tokio::select! {
+            fetched = artifacts::fetch(worker, &execution.tenant_id, call) => match fetched {
+                Ok(fetched) => inputs = Some(fetched),
+                Err(error) => return Ending::NotStarted(error.into()),
+            },
+            () = leash.clone().pulled() => return Ending::HandedBack,
+        }
+    }
+    let context = Context {
+        invocation_id: &execution.invocation_id,
+        tenant_id: &execution.tenant_id,
+        agent_did: execution.agent_did.as_deref(),
+        user_id: execution.user_id.as_deref(),
+        session_id: execution.session_id.as_deref(),
+        project_id: execution.project_id.as_deref(),
+        tool_id: &execution.tool_id,
+        tool_version: execution.tool_version.as_deref(),
+        attempt: execution.attempts,
+        deadline: Utc::now() + Duration::from_secs_f64(grant.timeout_seconds),
+        tool_context: call.tool_context.as_ref(),
+        fencing_token: *fencing_token,
+    };
+    let ((progress, reported), over) = (watch::channel(None), CancellationToken::new());
+    let job = Job {
+        manifest: &tool.manifest,
+        compiled: &tool.compiled,
+        program,
+        stage,
+        grant,
+        parameters: inputs.as_ref().map_or(&call.parameters, |(_, parameters)| parameters),
+        inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
+        context,
+        leash,
+        progress,
+    };
+    let run = async {
+        let (job, _ends_the_pauses) = (job, over.clone().drop_guard());
+        worker.sandbox.run(&job).await
+    };
+    let (ran, ()) = tokio::join!(run, pass_on(worker, execution, reported, &over));
+    artifacts::keep(worker, &execution.tenant_id, ran).await
+}
+
+/// Progress is not recorded, so an outage loses it.
+async fn pass_on(
+    worker: &Worker,
+    execution: &Execution,
+    mut reported: watch::Receiver<Option<Progress>>,
+    over: &CancellationToken,
+) {
+    let (backplane, mut number) = (&worker.backplane, 0);
+    while reported.changed().await.is_ok() {
+        let Some(progress) = reported.borrow_and_update().clone() else { continue };
+        number += 1;
+        let events = [backplane.announcer.progress_event(execution, number, progress.progress)];
+        let tell = async {
+            let _ = status::put_progress(&backplane.state, &backplane.vault, execution, &progress).await;
+            backplane.publisher.publish(&events).await
+        };
+        let _ = timeout(PROGRESS_DEADLINE, tell).await;
+        over.run_until_cancelled(sleep(PROGRESS_EVERY)).await;
+    }
+}

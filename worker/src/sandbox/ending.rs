@@ -1,0 +1,166 @@
+//! Says what a run's report means for its call, in words that a model can act on.
+
+use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit, MOST_OUT_FILES, Report, SetupFailure};
+use toolbus_schemas::json::TreeError;
+use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB, RESULT_BYTES};
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::{Compiled, Entry, Isolation, Output};
+use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::{CallError, Code, Json, Outcome};
+
+use super::exchange::Exchanged;
+use super::{Job, Ran};
+
+/// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count against the breaker.
+const BAD_INPUT_EXIT: i32 = 64;
+/// What programs print when they are refused `/dev/shm`.
+const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
+
+pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, exchanged: Exchanged) -> Ran {
+    let mut ending = decide(job, isolation, &exchanged);
+    let Exchanged { report, sources, denials } = exchanged;
+    if let Ending::Succeeded(outcome) | Ending::Faulted(outcome) | Ending::Rejected(outcome) = &mut ending {
+        let enforced_by = match report.enforcement {
+            Enforcement::Cgroup => "cgroup",
+            Enforcement::Polled => "polled",
+            Enforcement::Nothing => "nothing",
+        };
+        outcome.execution_metadata = ExecutionMetadata {
+            cpu_ms: report.cpu.as_millis() as u64,
+            memory_peak_mb: report.memory_peak_bytes.div_ceil(MIB as u64),
+            isolation: Some(isolation.to_string()),
+            limits_enforced_by: Some(enforced_by.to_owned()),
+            start,
+            network_denied: denials.into_iter().map(|denial| denial.target).collect(),
+            ..ExecutionMetadata::default()
+        };
+        outcome.sources = sources;
+        let is_kept = !report.stderr_tail.is_empty() && !job.compiled.is_sensitive;
+        outcome.log = is_kept.then(|| String::from_utf8_lossy(&report.stderr_tail).into_owned());
+    }
+    Ran { ending, files: report.out_files }
+}
+
+fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
+    let (Exchanged { report, denials, .. }, grant) = (exchanged, job.grant);
+    let log = String::from_utf8_lossy(&report.stderr_tail);
+    let failure = |code, what: String| match log.trim() {
+        "" => CallError::new(code, what),
+        _ if job.compiled.is_sensitive => {
+            CallError::new(code, format!("{what}; its stderr is not kept, since it has a sensitive parameter"))
+        }
+        log => CallError::new(code, format!("{what}: {log}")),
+    };
+    let over = |limit: &str, value: u32| {
+        let error = CallError::new(Code::RESOURCE_LIMIT, format!("the tool went over its `{limit}` of {value}"));
+        Ending::Rejected(error.with("limit", limit).with("value", value).into())
+    };
+    match report.end {
+        End::Exited(0) => read_result(job, report).map_or_else(
+            |error| {
+                let what = format!("the tool's output is not JSON ({error}), and it has no `output: text`");
+                Ending::Faulted(failure(Code::TOOL_FAILED, what).into())
+            },
+            |result| accept(job.compiled, result),
+        ),
+        End::Exited(code) => {
+            let exited = |kind, after: &str| {
+                failure(kind, format!("{after}the tool exited with code {code}")).with("exit_code", code)
+            };
+            let wants_memory =
+                || log.contains("Permission") && SHARED_MEMORY_SIGNS.iter().any(|sign| log.contains(sign));
+            if let Some(denial) = denials.last() {
+                let error = exited(Code::NETWORK_DENIED, &format!("{}. After that refusal ", denial.reason));
+                Ending::Rejected(error.with("host", denial.target.as_str()).into())
+            } else if isolation == Isolation::Landlock && wants_memory() {
+                let why =
+                    "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to get `namespaces`. Without it ";
+                Ending::Rejected(exited(Code::NO_SANDBOX, why).into())
+            } else if code == BAD_INPUT_EXIT {
+                Ending::Rejected(exited(Code::TOOL_FAILED, "").into())
+            } else {
+                Ending::Faulted(exited(Code::TOOL_FAILED, "").into())
+            }
+        }
+        End::Signalled(signal) => Ending::Faulted(
+            failure(Code::SIGNALLED, format!("the tool was killed by signal {signal}")).with("signal", signal).into(),
+        ),
+        End::TimedOut => timed_out(job, failure),
+        End::OverLimit(Limit::Stdout) => {
+            too_large(format!("the tool's result is over {} MiB", ARTIFACT_BYTES / MIB), "result")
+        }
+        End::OverLimit(Limit::OutFiles) => too_large(
+            format!(
+                "$TOOLBUS_OUT must hold at most {MOST_OUT_FILES} readable files of {} MiB in all",
+                ARTIFACT_BYTES / MIB
+            ),
+            "artifacts",
+        ),
+        End::OverLimit(Limit::Memory) => over("memory_mb", grant.memory_mb),
+        End::OverLimit(Limit::Cpu) => over("cpu_millicores", grant.cpu_millicores),
+        End::OverLimit(Limit::Processes) => over("processes", grant.processes),
+        End::OverLimit(Limit::Scratch) => over("scratch_mb", grant.scratch_mb),
+        End::Killed | End::LeaseLapsed => job.leash.why_stopped(),
+        End::NotStarted(SetupFailure::LeaseLapsed) => Ending::HandedBack,
+        End::NotStarted(ref failure) => Ending::NotStarted(refusal(failure.clone()).into()),
+    }
+}
+
+pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) -> Ending {
+    let seconds = job.grant.timeout_seconds;
+    let error = failure(Code::TIMEOUT, format!("the tool did not finish within {seconds} s"));
+    Ending::Faulted(error.with("timeout_seconds", seconds).into())
+}
+
+fn read_result(job: &Job, Report { stdout, .. }: &Report) -> serde_json::Result<Json> {
+    match job.program.entry {
+        Entry::Command { output: Output::Text, .. } => Json::of(&String::from_utf8_lossy(stdout)),
+        _ if stdout.trim_ascii().is_empty() => Json::of(&()),
+        _ => serde_json::from_slice(stdout.strip_prefix("\u{feff}".as_bytes()).unwrap_or(stdout)),
+    }
+}
+
+/// A result as the tool gave it, if it is within the limits and matches the tool's schema.
+pub(crate) fn accept(compiled: &Compiled, result: Json) -> Ending {
+    let check = || match result.tree() {
+        Ok(tree) => compiled.accept_result(&tree),
+        Err(error @ TreeError::TooDeep) => Err(CallError::new(Code::TOO_LARGE, format!("the tool's result {error}"))),
+        Err(error) => Err(CallError::new(Code::TOOL_FAILED, format!("the tool's result {error}"))),
+    };
+    let checked = match result.as_str().len() {
+        bytes if bytes > ARTIFACT_BYTES => {
+            return too_large(format!("the tool's result is over {} MiB as JSON", ARTIFACT_BYTES / MIB), "result");
+        }
+        bytes if bytes <= RESULT_BYTES => check(),
+        // It will be stored as a file, so only a schema is a reason to take it apart.
+        _ if compiled.checks_result() => tokio::task::block_in_place(check),
+        _ => Ok(()),
+    };
+    checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))
+}
+
+fn too_large(what: String, side: &str) -> Ending {
+    Ending::Rejected(CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less")).with("side", side).into())
+}
+
+/// The error for a tool that provably never started.
+pub(super) fn refusal(failure: SetupFailure) -> CallError {
+    match failure {
+        SetupFailure::Sandbox { cause, remedy } => {
+            CallError::new(Code::NO_SANDBOX, format!("the worker cannot build a sandbox: {cause}. Remedy: {remedy}"))
+                .with("cause", cause)
+                .with("remedy", remedy)
+        }
+        SetupFailure::Mount { path, reason } => CallError::at(
+            Code::FILESYSTEM_DENIED,
+            "permissions.filesystem",
+            format!("asks for {}: {reason} (see the worker's TOOLBUS_ALLOW_PATHS)", path.display()),
+        ),
+        SetupFailure::Command { reason } => {
+            CallError::at(Code::TOOL_FAILED, "run.command", format!("did not start: {reason}"))
+        }
+        SetupFailure::LeaseLapsed | SetupFailure::ParentGone => {
+            CallError::new(Code::NO_SANDBOX, "the sandbox was not ready in time")
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Sees one run through: sends its spec, passes on renewals and stops, serves its channel and doors, reads its report.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use futures::future::pending;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use toolbus_sandbox_runner::protocol::{Control, Report, SetupFailure, Spec, Tier};
+use toolbus_schemas::CallError;
+use toolbus_schemas::artifact::Source;
+use toolbus_schemas::machine::Ending;
+
+use super::ending::refusal;
+use super::proxy::{Denial, Proxy};
+use super::{Job, Leash, Sandbox, channel};
+
+/// How long past the tool's timeout the runner has to report.
+const REPORT_GRACE: Duration = Duration::from_secs(30);
+/// How long after the report the channel has to close.
+const LAST_LINES: Duration = Duration::from_secs(1);
+
+pub(super) struct Exchanged {
+    pub report: Report,
+    pub sources: Vec<Source>,
+    pub denials: Vec<Denial>,
+}
+
+impl Sandbox {
+    /// Fails where there is no report.
+    pub(super) async fn exchange(
+        &self,
+        job: &Job<'_>,
+        mut spec: Spec,
+        parent: &[BorrowedFd<'_>],
+    ) -> Result<Exchanged, Ending> {
+        let mut leash = job.leash.clone();
+        spec.lease_until = leash.until().ok_or(Ending::HandedBack)?;
+        let (socket, channel) = self.open(&spec.tier, parent).map_err(|error| Ending::NotStarted(error.into()))?;
+        let (proxy, mut sources) = (Proxy::new(&job.grant.network, &self.config.allow_private), Vec::new());
+        let over = CancellationToken::new();
+        let run = async {
+            let _ends_the_rest = over.clone().drop_guard();
+            timeout(spec.limits.wall_time + REPORT_GRACE, converse(socket, &spec, leash)).await
+        };
+        let serve = async {
+            let listeners =
+                if spec.doors.is_empty() { Vec::new() } else { descriptors(&channel).await.unwrap_or_default() };
+            let listen = channel::listen(channel, &job.progress, &mut sources);
+            tokio::join!(listen, over.run_until_cancelled(proxy.serve(listeners)))
+        };
+        let serve = async {
+            tokio::select! {
+                _ = serve => {}
+                () = async { over.cancelled().await; sleep(LAST_LINES).await } => {}
+            }
+        };
+        let (Ok(Ok(report)), ()) = tokio::join!(run, serve) else {
+            tracing::error!(invocation = job.context.invocation_id, "the sandbox runner gave no report");
+            return Err(Ending::Lost);
+        };
+        Ok(Exchanged { report, sources, denials: proxy.denials() })
+    }
+
+    /// A run's socket and its channel. Dropping the socket kills the run.
+    pub(super) fn open(&self, tier: &Tier, parent: &[BorrowedFd]) -> Result<(UnixStream, UnixStream), CallError> {
+        let adopt = |socket: std::os::unix::net::UnixStream| {
+            socket.set_nonblocking(true)?;
+            UnixStream::from_std(socket)
+        };
+        let opened = self.tiers.runner()?.open(tier, parent);
+        opened.and_then(|opened| Ok((adopt(opened.socket)?, adopt(opened.channel)?))).map_err(|error| {
+            let remedy = "Check the worker's limits on processes and open files.".to_owned();
+            refusal(SetupFailure::Sandbox { cause: format!("the sandbox runner cannot be reached: {error}"), remedy })
+        })
+    }
+}
+
+pub(super) async fn descriptors(channel: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    channel.async_io(Interest::READABLE, || toolbus_sandbox_runner::receive_descriptors(channel.as_fd())).await
+}
+
+async fn converse(mut socket: UnixStream, spec: &Spec, mut leash: Leash) -> io::Result<Report> {
+    let (mut from_runner, mut to_runner) = socket.split();
+    let control = async {
+        to_runner.write_all(&spec.encode()).await?;
+        while let Some(moment) = leash.next().await {
+            to_runner.write_all(&Control::ExtendLease(moment).encode()).await?;
+        }
+        to_runner.write_all(&Control::Kill.encode()).await
+    };
+    // A failed write means that the run is over, which the report tells.
+    let control = async {
+        let _ = control.await;
+        pending().await
+    };
+    let mut report = Vec::new();
+    tokio::select! {
+        read = from_runner.read_to_end(&mut report) => read?,
+        never = control => never,
+    };
+    Report::decode(&report)
+}

@@ -1,0 +1,186 @@
+//! Runs one call of a sandboxed tool. It needs no service, so `toolbus tool test` runs tools exactly as a worker does.
+
+mod channel;
+mod doors;
+mod ending;
+mod exchange;
+mod proxy;
+mod python;
+mod spec;
+mod stage;
+mod tiers;
+mod warm;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+pub(crate) use ending::accept;
+use serde::Serialize;
+pub(crate) use stage::Folder;
+pub use stage::Stage;
+pub use tiers::{Offer, Tiers};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use toolbus_backplane::environment::Environments;
+use toolbus_sandbox_runner::protocol::{Moment, OutFile};
+use toolbus_schemas::artifact::Progress;
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::{Compiled, Entry, Isolation, Program};
+use toolbus_schemas::nesting::{Bounds, Grant};
+use toolbus_schemas::network::PrivateRule;
+use toolbus_schemas::{Json, Manifest};
+
+#[derive(Clone, Debug)]
+pub struct SandboxConfig {
+    pub min_isolation: Isolation,
+    /// A name on the PATH, or a path.
+    pub runsc: PathBuf,
+    /// The operator's, around every call.
+    pub bounds: Bounds,
+    /// A manifest may ask for mounts beneath these.
+    pub allow_paths: Vec<PathBuf>,
+    pub allow_private: Vec<PrivateRule>,
+    /// Read-only in every sandbox without an image, with their `bin` first on the path.
+    pub runtime_dirs: Vec<PathBuf>,
+    pub warm_parents: u16,
+}
+
+pub struct Sandbox {
+    pub config: SandboxConfig,
+    pub environments: Environments,
+    // Declared before `tiers`, so that the parents end before their runner.
+    parents: warm::Parents,
+    pub tiers: Tiers,
+}
+
+/// One call of a tool.
+pub struct Job<'a> {
+    pub manifest: &'a Manifest,
+    pub compiled: &'a Compiled,
+    pub program: &'a Program,
+    pub stage: &'a Arc<Stage>,
+    pub grant: &'a Grant,
+    pub parameters: &'a Json,
+    /// Holds the files that the parameters name.
+    pub inputs_dir: Option<&'a Path>,
+    pub context: Context<'a>,
+    pub leash: Leash,
+    pub progress: watch::Sender<Option<Progress>>,
+}
+
+/// The file that `$TOOLBUS_CONTEXT` names.
+#[derive(Default, Serialize)]
+pub struct Context<'a> {
+    pub invocation_id: &'a str,
+    pub tenant_id: &'a str,
+    pub agent_did: Option<&'a str>,
+    pub user_id: Option<&'a str>,
+    pub session_id: Option<&'a str>,
+    pub project_id: Option<&'a str>,
+    pub tool_id: &'a str,
+    pub tool_version: Option<&'a str>,
+    pub attempt: i32,
+    pub deadline: DateTime<Utc>,
+    pub tool_context: Option<&'a Json>,
+    pub fencing_token: Option<i64>,
+}
+
+/// What a running call is told.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// The tool may run until then.
+    Until(Moment),
+    Cancelled,
+    /// The record has given the call to somebody else.
+    Lost,
+}
+
+/// The two ways in which a call is stopped from outside.
+#[derive(Clone)]
+pub struct Leash {
+    pub standing: watch::Receiver<Standing>,
+    pub interrupt: CancellationToken,
+}
+
+pub struct Ran {
+    /// A success's result may be past the inline limit.
+    pub ending: Ending,
+    pub files: Vec<OutFile>,
+}
+
+impl From<Ending> for Ran {
+    fn from(ending: Ending) -> Self {
+        Self { ending, files: Vec::new() }
+    }
+}
+
+impl Sandbox {
+    /// Starts the runner and builds a real sandbox with it. A failure refuses every sandboxed call.
+    pub fn start(executable: &Path, config: SandboxConfig) -> Self {
+        Self {
+            environments: Environments::new(config.allow_paths.clone(), config.allow_private.clone()),
+            parents: warm::Parents::new(config.warm_parents),
+            tiers: Tiers::probe(executable, &config),
+            config,
+        }
+    }
+
+    pub async fn run(&self, job: &Job<'_>) -> Ran {
+        let offer = match self.tiers.choose(job.manifest.isolation) {
+            Ok(offer) => offer,
+            Err(error) => return Ending::NotStarted(error.into()).into(),
+        };
+        let spec = self.spec(job, &offer);
+        let (exchanged, start) = match job.program.entry {
+            Entry::Command { .. } => (self.exchange(job, spec, &[]).await, None),
+            Entry::Handler(_) => self.run_handler(job, &offer, spec).await,
+        };
+        exchanged.map_or_else(Ran::from, |exchanged| ending::interpret(job, offer.isolation, start, exchanged))
+    }
+
+    /// Lets go of the warm parents that have been idle.
+    pub(crate) fn tidy(&self) {
+        self.parents.tidy();
+    }
+}
+
+impl Leash {
+    /// For a call that has no lease, and ends within `time`.
+    pub fn slack(time: Duration) -> Self {
+        Self { standing: watch::channel(Standing::Until(Moment::now() + time)).1, interrupt: CancellationToken::new() }
+    }
+
+    /// `None` if the tool must not start or go on.
+    fn until(&mut self) -> Option<Moment> {
+        match *self.standing.borrow_and_update() {
+            Standing::Until(moment) if !self.interrupt.is_cancelled() => Some(moment),
+            Standing::Until(_) | Standing::Cancelled | Standing::Lost => None,
+        }
+    }
+
+    /// Waits for a renewal or a stop.
+    async fn next(&mut self) -> Option<Moment> {
+        if let Some(Err(_)) = self.interrupt.run_until_cancelled(self.standing.changed()).await {
+            self.interrupt.cancelled().await;
+        }
+        self.until()
+    }
+
+    pub(crate) async fn pulled(mut self) {
+        let mut until = self.until();
+        while until.is_some() {
+            until = self.next().await;
+        }
+    }
+
+    /// What it means that the tool was killed.
+    fn why_stopped(&self) -> Ending {
+        match *self.standing.borrow() {
+            Standing::Cancelled => Ending::Cancelled,
+            Standing::Until(_) if self.interrupt.is_cancelled() => Ending::Interrupted,
+            Standing::Until(_) | Standing::Lost => Ending::Lost,
+        }
+    }
+}

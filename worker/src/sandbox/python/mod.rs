@@ -1,0 +1,23 @@
+//! The commands that host a `python` tool. The host's source travels as arguments, so it needs no file in any image.
+
+use serde_json::json;
+use toolbus_schemas::Manifest;
+
+const CALL: [&str; 2] = ["toolbus_call", include_str!("toolbus_call.py")];
+const PARENT: [&str; 2] = ["toolbus_parent", include_str!("toolbus_parent.py")];
+
+pub(super) fn cold(handler: &str, manifest: &Manifest) -> Vec<String> {
+    command(handler, manifest, &CALL)
+}
+
+pub(super) fn parent(handler: &str, manifest: &Manifest) -> Vec<String> {
+    command(handler, manifest, &[CALL, PARENT].concat())
+}
+
+fn command(handler: &str, manifest: &Manifest, modules: &[&str]) -> Vec<String> {
+    let properties = manifest.parameters_schema["properties"].as_object();
+    let names: Vec<_> = properties.into_iter().flat_map(|properties| properties.keys()).take(256).collect();
+    let start =
+        ["python3", "-u", "-B", "-c", include_str!("boot.py"), &json!([handler, names]).to_string()].map(String::from);
+    start.into_iter().chain(modules.iter().map(ToString::to_string)).collect()
+}

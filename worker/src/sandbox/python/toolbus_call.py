@@ -1,0 +1,118 @@
+"""Imports a tool's function and calls it once: parameters from stdin, the result to stdout, prints to stderr."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import math
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+BAD_INPUT = 64
+
+
+class Tool:
+    def __init__(self, description: str) -> None:
+        handler, properties = json.loads(description)
+        file, name = handler.split(":")
+        folder, file = os.path.split(os.path.abspath(file))
+        sys.path[:0] = dict.fromkeys([folder, os.getcwd()])
+        module = os.path.splitext(file)[0]
+        # A tool may well be called json.py.
+        sys.modules.pop(module, None)
+        self.function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+        self.signature = inspect.signature(self.function)
+        first = next(iter(self.signature.parameters.values()), None)
+        self.takes_whole = (
+            first is not None
+            and first.kind is not first.VAR_KEYWORD
+            and first.name not in properties
+            and (len(self.signature.parameters) == 1 or first.name == "parameters")
+        )
+
+    def call(self, result_descriptor: int) -> None:
+        with open(0, "rb", closefd=False) as stdin:
+            parameters = json.load(stdin)
+        try:
+            bound = self.signature.bind(parameters) if self.takes_whole else self.signature.bind(**parameters)
+        except TypeError as error:
+            print(f"the parameters do not fit {self.signature}: {error}", file=sys.stderr)
+            sys.exit(BAD_INPUT)
+        result = self.function(*bound.args, **bound.kwargs)
+        if inspect.iscoroutine(result):
+            result = importlib.import_module("asyncio").run(result)
+        with open(result_descriptor, "wb") as stdout:
+            stdout.write(encode(result))
+
+
+def encode(result: object) -> bytes:
+    try:
+        text = json.dumps(result, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    except (TypeError, ValueError):
+        text = json.dumps(plain(result), ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace")
+
+
+def plain(value: Any) -> object:
+    """Goes by names and methods, so that it imports none of the libraries that it knows."""
+    kinds = {kind.__name__ for kind in type(value).__mro__}
+    if value is None or kinds & {"NAType", "NaTType"}:
+        return None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(plain(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set, frozenset, range)):
+        return [plain(item) for item in value]
+    return plain(simpler(value, kinds))
+
+
+def simpler(value: Any, kinds: set[str]) -> object:
+    if kinds & {"DataFrame", "Series"} and hasattr(value, "index"):
+        is_labelled = any(value.index.names) or value.index.dtype.kind != "i"
+        if "Series" in kinds:
+            return value.to_dict() if is_labelled else value.tolist()
+        return (value.reset_index() if is_labelled else value).to_dict("records")
+    if hasattr(value, "isoformat") and "timedelta" not in kinds:
+        return value.isoformat()
+    if hasattr(value, "tolist") and "longdouble" not in kinds:
+        # In nanoseconds, times would come out as bare integers.
+        unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(getattr(getattr(value, "dtype", None), "kind", ""))
+        return (value.astype(unit) if unit else value).tolist()
+    if "timedelta" in kinds:
+        return value.total_seconds()
+    if kinds & {"Decimal", "UUID", "PurePath", "Period", "Interval"}:
+        return str(value)
+    if "Enum" in kinds:
+        return value.value
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    raise TypeError(f"the result holds a {type(value).__name__}, which has no JSON form")
+
+
+def divert_stdout() -> int:
+    """Returns what stdout was."""
+    result_descriptor = os.dup(1)
+    os.dup2(2, 1)
+    return result_descriptor
+
+
+def show_error(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """Leaves out the host's own frames."""
+    while trace and not trace.tb_frame.f_code.co_filename.startswith("/"):
+        trace = trace.tb_next
+    traceback.print_exception(kind, error, trace)
+
+
+def main(description: str) -> None:
+    sys.excepthook = show_error
+    result_descriptor = divert_stdout()
+    Tool(description).call(result_descriptor)

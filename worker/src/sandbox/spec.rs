@@ -1,0 +1,76 @@
+//! Describes one call's sandbox to the runner.
+
+use std::time::Duration;
+
+use toolbus_packages::EnvironmentKind;
+use toolbus_sandbox_runner::protocol::{Limits, Mount, Spec};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
+use toolbus_schemas::manifest::Entry;
+use toolbus_schemas::nesting::{Grant, GrantedMount};
+
+use super::{Job, Offer, Sandbox, doors, python};
+
+/// Left alone, these libraries start a thread for each core of the host, whatever the tool's limits.
+const THREAD_COUNTS: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
+
+impl Sandbox {
+    pub(super) fn spec(&self, job: &Job, offer: &Offer) -> Spec {
+        let Job { program, stage, grant, .. } = job;
+        let command = match &program.entry {
+            Entry::Command { command, .. } => command.clone(),
+            Entry::Handler(handler) => python::cold(handler, job.manifest),
+        };
+        let (image_dir, runtime_dirs) = match stage.environment.as_ref().map(|found| (found.kind, &found.path)) {
+            Some((EnvironmentKind::Root, image)) => (Some(image.clone()), Vec::new()),
+            Some((EnvironmentKind::Prefix, prefix)) => {
+                (None, [std::slice::from_ref(prefix), &self.config.runtime_dirs[..]].concat())
+            }
+            None => (None, self.config.runtime_dirs.clone()),
+        };
+        let limits = limits(grant);
+        Spec {
+            env: variables(job, grant.cpu_millicores),
+            image_dir,
+            files_dir: Some(stage.folder.0.clone()),
+            runtime_dirs,
+            inputs_dir: job.inputs_dir.map(Into::into),
+            mounts: grant.mounts.iter().map(mount).collect(),
+            allow_paths: self.config.allow_paths.clone(),
+            doors: doors::of(&grant.network).into_iter().map(|(door, _)| door).collect(),
+            context: to_bytes(&job.context),
+            stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
+            limits,
+            ..Spec::new(offer.tier.clone(), command, limits.wall_time)
+        }
+    }
+}
+
+pub(super) fn limits(grant: &Grant) -> Limits {
+    Limits {
+        wall_time: Duration::from_secs_f64(grant.timeout_seconds),
+        memory_bytes: u64::from(grant.memory_mb) * MIB as u64,
+        cpu_millicores: grant.cpu_millicores,
+        processes: grant.processes,
+        scratch_bytes: u64::from(grant.scratch_mb) * MIB as u64,
+        // Room for a line ending after a result of exactly the limit.
+        stdout_bytes: ARTIFACT_BYTES as u64 + 2,
+        out_bytes: ARTIFACT_BYTES as u64,
+    }
+}
+
+/// A later one replaces an earlier one, so the manifest has the last word.
+pub(super) fn variables(job: &Job, cpu_millicores: u32) -> Vec<(String, String)> {
+    let mut variables = THREAD_COUNTS.map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string())).to_vec();
+    variables.extend(job.stage.environment.iter().flat_map(|environment| environment.env.clone()));
+    if !job.grant.network.is_empty() {
+        variables.extend(doors::variables());
+    }
+    variables.extend(job.program.env.clone());
+    variables
+}
+
+fn mount(granted: &GrantedMount) -> Mount {
+    let GrantedMount { path, is_writable, within } = granted;
+    Mount { path: path.into(), writable: *is_writable, within: within.iter().map(Into::into).collect() }
+}

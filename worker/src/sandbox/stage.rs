@@ -1,0 +1,82 @@
+//! What a tool needs on this machine's disk: its files, and its packages or image.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use toolbus_packages::{Environment, Pinned};
+use toolbus_schemas::manifest::{Files, Program};
+use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
+
+use super::Sandbox;
+
+const BYTES_PER_FILE: usize = 4096;
+
+/// While this lives its files stay, and its environment is not evicted.
+pub struct Stage {
+    pub(super) folder: Folder,
+    pub(super) environment: Option<Environment>,
+    /// Of the tool's own files.
+    pub(crate) bytes: u32,
+}
+
+/// Removed when it is dropped.
+pub(crate) struct Folder(pub PathBuf);
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // What is left goes with the runner's folder.
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+impl Sandbox {
+    pub async fn stage(&self, program: &Program, files: Files, pinned: Option<&Pinned>) -> Result<Stage, CallError> {
+        let folder = self.new_folder()?;
+        let written = tokio::task::spawn_blocking(move || folder.fill(&files).map(|bytes| (folder, bytes)));
+        let (folder, bytes) = written.await.map_err(io::Error::other).flatten().map_err(Folder::unwritable)?;
+        let environment = match pinned {
+            Some(pinned) => Some(self.environments.install(program, pinned).await?),
+            None => None,
+        };
+        Ok(Stage { folder, environment, bytes })
+    }
+
+    pub(crate) fn new_folder(&self) -> Result<Folder, CallError> {
+        let path = self.tiers.runner()?.work_dir().join(Uuid::new_v4().to_string());
+        fs::create_dir(&path).and_then(|()| Folder::open_up(&path)).map_err(Folder::unwritable)?;
+        Ok(Folder(path))
+    }
+}
+
+impl Stage {
+    /// A cleaner of temporary files may have removed it.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.folder.0.is_dir() && self.environment.iter().all(|environment| environment.path.is_dir())
+    }
+}
+
+impl Folder {
+    fn fill(&self, files: &Files) -> io::Result<u32> {
+        let mut total = BYTES_PER_FILE;
+        for (name, content) in files {
+            let (path, bytes) = (self.0.join(name), content.bytes().map_err(io::Error::other)?);
+            path.parent().map(fs::create_dir_all).transpose()?;
+            fs::write(&path, &bytes)?;
+            path.ancestors().take_while(|each| *each != self.0).try_for_each(Self::open_up)?;
+            total += bytes.len() + BYTES_PER_FILE;
+        }
+        Ok(total as u32)
+    }
+
+    /// Whatever the umask: the tool runs as another user, and any file may be its command.
+    pub(crate) fn open_up(path: &Path) -> io::Result<()> {
+        fs::set_permissions(path, Permissions::from_mode(0o755))
+    }
+
+    pub(crate) fn unwritable(error: io::Error) -> CallError {
+        CallError::new(Code::NO_SANDBOX, format!("the worker cannot write the tool's files to its $TMPDIR: {error}"))
+    }
+}

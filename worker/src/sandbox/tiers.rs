@@ -1,0 +1,85 @@
+//! Which tiers this host offers, found by running a program in each, and which of them a tool gets.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use toolbus_sandbox_runner::Runner;
+use toolbus_sandbox_runner::protocol::{Enforcement, SetupFailure, Tier};
+use toolbus_schemas::CallError;
+use toolbus_schemas::manifest::Isolation;
+
+use super::SandboxConfig;
+use super::ending::refusal;
+
+/// A tier that works here.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub isolation: Isolation,
+    pub limits: Enforcement,
+    pub(super) tier: Tier,
+}
+
+type Probed = Result<Offer, SetupFailure>;
+
+pub struct Tiers {
+    least: Isolation,
+    runsc: PathBuf,
+    runner: Result<Runner, SetupFailure>,
+    /// Weakest first. Each is probed when it is first needed.
+    probed: [OnceLock<Probed>; 4],
+}
+
+impl Tiers {
+    pub(super) fn probe(executable: &Path, config: &SandboxConfig) -> Self {
+        let runner = Runner::start(executable).map_err(|error| SetupFailure::Sandbox {
+            cause: format!("the sandbox runner did not start: {error}"),
+            remedy: "Make $TMPDIR writable.".into(),
+        });
+        let tiers =
+            Self { least: config.min_isolation, runsc: config.runsc.clone(), runner, probed: Default::default() };
+        match (tiers.choose(None), tiers.probed[Isolation::Namespaces as usize].get()) {
+            (Err(error), _) => tracing::error!(%error, "sandboxed tools will be refused"),
+            (Ok(offer), Some(Err(why))) => tracing::warn!(%why, "falling back to the tier `{}`", offer.isolation),
+            (Ok(_), _) => {}
+        }
+        tiers
+    }
+
+    /// The tier for a tool that asks for at least `asked`. It is `gvisor` only where somebody asks for that.
+    pub fn choose(&self, asked: Option<Isolation>) -> Result<Offer, CallError> {
+        let least = asked.unwrap_or(Isolation::None).max(self.least);
+        let best = self.offer(least.max(Isolation::Namespaces));
+        let weaker = [Isolation::Landlock, Isolation::None].into_iter().filter(|tier| *tier >= least);
+        best.or_else(|why| weaker.into_iter().find_map(|tier| self.offer(tier).ok()).ok_or(why))
+            .map_err(|why| refusal(why).with("isolation", least.as_str()))
+    }
+
+    /// Whether a tier works here, whatever the settings say of its use.
+    pub fn offer(&self, isolation: Isolation) -> Probed {
+        let probe = || {
+            let tier = match isolation {
+                Isolation::None => Tier::None,
+                Isolation::Landlock => Tier::Landlock { newest_version: u8::MAX },
+                Isolation::Namespaces => Tier::Namespaces,
+                Isolation::Gvisor => Tier::Gvisor { runsc: find_runsc(&self.runsc)? },
+            };
+            let limits = self.runner.as_ref().map_err(Clone::clone)?.probe(&tier)?.limits;
+            Ok(Offer { isolation, limits, tier })
+        };
+        let known = &self.probed[isolation as usize];
+        known.get().unwrap_or_else(|| tokio::task::block_in_place(|| known.get_or_init(probe))).clone()
+    }
+
+    pub(super) fn runner(&self) -> Result<&Runner, CallError> {
+        self.runner.as_ref().map_err(|why| refusal(why.clone()))
+    }
+}
+
+fn find_runsc(name: &Path) -> Result<PathBuf, SetupFailure> {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&folders).find_map(|folder| folder.join(name).canonicalize().ok());
+    found.ok_or_else(|| SetupFailure::Sandbox {
+        cause: format!("the tier `gvisor` needs `{}`, which was not found", name.display()),
+        remedy: "Install gVisor (Debian's package is runsc), or set TOOLBUS_RUNSC to its path.".into(),
+    })
+}

@@ -1,0 +1,183 @@
+//! Keeps a parent for each `python` tool in use, and falls back to a cold start where there can be none.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+use toolbus_sandbox_runner::protocol::{End, Limits, Role, SetupFailure, Spec};
+use toolbus_schemas::CallError;
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::{Entry, Isolation};
+use toolbus_schemas::nesting::{Bounds, GrantedMount, nest};
+use toolbus_schemas::network::HostRule;
+
+use super::exchange::{Exchanged, descriptors};
+use super::{Job, Offer, Sandbox, Stage, ending, python, spec};
+
+const IDLE: Duration = Duration::from_mins(10);
+/// A parent is replaced at this age, and a tool that started cold gets another try.
+const AGE: Duration = Duration::from_hours(1);
+/// Longer than a parent's age and its last child's run together.
+const WALL_TIME: Duration = Duration::from_hours(24 * 30);
+/// A child counts against its parent until it has entered its own sandbox.
+const CHILDREN_ON_THE_WAY: u32 = 256;
+
+/// Tenant, the tool's files, and permissions.
+type Key = (String, std::path::PathBuf, Vec<GrantedMount>, Vec<HostRule>);
+/// A parent, or why there is none.
+type Birth = Shared<BoxFuture<'static, Result<Arc<Parent>, String>>>;
+
+pub(super) struct Parents(Cache<Key, Birth>);
+
+/// It ends when the cache and its last running child have let go of it.
+struct Parent {
+    _run: UnixStream,
+    channel: UnixStream,
+    namespaces: Vec<OwnedFd>,
+    _stage: Arc<Stage>,
+}
+
+impl Parents {
+    pub(super) fn new(most: u16) -> Self {
+        let cache = Cache::builder().max_capacity(most.into()).eviction_policy(EvictionPolicy::lru());
+        Self(cache.time_to_idle(IDLE).time_to_live(AGE).build())
+    }
+
+    pub(super) fn tidy(&self) {
+        self.0.run_pending_tasks();
+    }
+}
+
+impl Sandbox {
+    /// Also says how the call started. A wait for the import counts against the timeout, as it does in a cold start.
+    pub(super) async fn run_handler(
+        &self,
+        job: &Job<'_>,
+        offer: &Offer,
+        mut spec: Spec,
+    ) -> (Result<Exchanged, Ending>, Option<String>) {
+        let (began, wall_time) = (Instant::now(), spec.limits.wall_time);
+        let key = (
+            job.context.tenant_id.to_owned(),
+            job.stage.folder.0.clone(),
+            job.grant.mounts.clone(),
+            job.grant.network.clone(),
+        );
+        let born = async {
+            match (offer.isolation, self.config.warm_parents) {
+                (_, 0) => Err("TOOLBUS_WARM_PARENTS is 0".to_owned()),
+                (Isolation::Namespaces, _) => self.parent(&key, job, &spec).await,
+                (other, _) => Err(format!("the tier `{other}` has no warm starts")),
+            }
+        };
+        let born = tokio::select! {
+            born = timeout(wall_time, born) => born,
+            () = job.leash.clone().pulled() => return (Err(Ending::HandedBack), None),
+        };
+        let Ok(born) = born else {
+            return (
+                Err(ending::timed_out(job, |code, what| {
+                    CallError::new(code, format!("{what}: its import is too slow"))
+                })),
+                None,
+            );
+        };
+        spec.limits.wall_time = wall_time.saturating_sub(began.elapsed());
+        let why_cold = match born {
+            Err(why) => why,
+            Ok(parent) => {
+                let handed: Vec<_> =
+                    parent.namespaces.iter().map(AsFd::as_fd).chain([parent.channel.as_fd()]).collect();
+                let exchanged = self.exchange(job, Spec { role: Role::Child, ..spec.clone() }, &handed).await;
+                let is_gone =
+                    exchanged.as_ref().is_ok_and(|done| done.report.end == End::NotStarted(SetupFailure::ParentGone));
+                if is_gone || matches!(exchanged, Err(Ending::Lost)) {
+                    self.parents.0.invalidate(&key);
+                }
+                if !is_gone {
+                    count("warm");
+                    return (exchanged, Some("warm".to_owned()));
+                }
+                "its parent had ended".to_owned()
+            }
+        };
+        count("cold");
+        spec.limits.wall_time = wall_time.saturating_sub(began.elapsed());
+        (self.exchange(job, spec, &[]).await, Some(format!("cold: {why_cold}")))
+    }
+
+    fn parent(&self, key: &Key, job: &Job, call: &Spec) -> Birth {
+        let mut is_new = false;
+        let birth = self.parents.0.get_with_by_ref(key, || {
+            is_new = true;
+            let (spec, import_time) = self.parent_spec(job, call);
+            let (opened, stage) = (self.open(&spec.tier, &[]), Arc::clone(job.stage));
+            // In a task of its own, so that it goes on when the first caller gives up.
+            let task = tokio::spawn(async move {
+                let opened = opened.map_err(|error| error.message)?;
+                let late = "its import took longer than its timeout".to_owned();
+                timeout(import_time, Parent::start(opened, spec, stage)).await.unwrap_or(Err(late))
+            });
+            task.map(|joined| joined.unwrap_or_else(|error| Err(error.to_string()))).boxed().shared()
+        });
+        if is_new {
+            self.parents.tidy();
+        }
+        birth
+    }
+
+    /// Nothing of a call is in it: no parameters, no context, no network, and the tool's limits in place of the caller's.
+    fn parent_spec(&self, job: &Job, call: &Spec) -> (Spec, Duration) {
+        let own = nest(&self.config.bounds, &Bounds::default(), job.manifest, &Bounds::default());
+        let limits = spec::limits(own.as_ref().unwrap_or(job.grant));
+        let command = match &job.program.entry {
+            Entry::Handler(handler) => python::parent(handler, job.manifest),
+            Entry::Command { command, .. } => command.clone(),
+        };
+        let spec = Spec {
+            role: Role::Parent,
+            env: spec::variables(job, limits.cpu_millicores),
+            image_dir: call.image_dir.clone(),
+            files_dir: call.files_dir.clone(),
+            runtime_dirs: call.runtime_dirs.clone(),
+            mounts: call.mounts.clone(),
+            allow_paths: call.allow_paths.clone(),
+            limits: Limits { wall_time: WALL_TIME, processes: limits.processes + CHILDREN_ON_THE_WAY, ..limits },
+            ..Spec::new(call.tier.clone(), command, WALL_TIME)
+        };
+        (spec, limits.wall_time)
+    }
+}
+
+impl Parent {
+    /// After its import a parent writes one line: empty, or why it must not be forked.
+    async fn start(
+        (mut run, mut channel): (UnixStream, UnixStream),
+        spec: Spec,
+        stage: Arc<Stage>,
+    ) -> Result<Arc<Self>, String> {
+        let mut line = String::new();
+        let greeted = async {
+            run.write_all(&spec.encode()).await?;
+            let namespaces = descriptors(&channel).await?;
+            BufReader::new((&mut channel).take(256)).read_line(&mut line).await?;
+            std::io::Result::Ok(namespaces)
+        };
+        match (greeted.await, line.strip_suffix('\n')) {
+            (Ok(namespaces), Some("")) => Ok(Self { _run: run, channel, namespaces, _stage: stage }.into()),
+            (Ok(_), Some(why)) => Err(why.to_owned()),
+            _ => Err("its import failed in a parent, which has no network and no context".to_owned()),
+        }
+    }
+}
+
+fn count(start: &'static str) {
+    metrics::counter!("toolbus_python_starts_total", "start" => start).increment(1);
+}
