@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{artifact, bench, cache, chaos, dead, dev, doctor, executions, invoke, key, serve, tool};
+use crate::commands::{artifact, bench, cache, dead, doctor, executions, invoke, key, serve, tool};
 
 /// The tool-execution layer for AI agents
 #[derive(Parser)]
@@ -18,7 +18,8 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Install and start private services, a coordinator and workers
-    Dev(dev::Args),
+    #[cfg(target_os = "linux")]
+    Dev(crate::commands::dev::Args),
     /// Admit and dispatch calls from the bus and HTTP
     Coordinator(serve::CoordinatorArgs),
     /// Run tools
@@ -44,5 +45,6 @@ pub enum Command {
     /// Measure a running system beside a bare relay, or beside bubblewrap
     Bench(bench::Args),
     /// Break a private stack under load, and count broken promises
-    Chaos(chaos::Args),
+    #[cfg(target_os = "linux")]
+    Chaos(crate::commands::chaos::Args),
 }

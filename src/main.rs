@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod embedded;
+#[cfg(target_os = "linux")]
 mod fleet;
 mod local;
 mod output;
@@ -19,6 +20,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() -> ExitCode {
     // Both fork, so they branch off before any thread exists.
     toolbus_sandbox_runner::run_if_asked();
+    #[cfg(target_os = "linux")]
     toolbus_devstack::run_if_asked();
 
     let cli = cli::Cli::parse();

@@ -1,8 +1,10 @@
 pub mod artifact;
 pub mod bench;
 pub mod cache;
+#[cfg(target_os = "linux")]
 pub mod chaos;
 pub mod dead;
+#[cfg(target_os = "linux")]
 pub mod dev;
 pub mod doctor;
 pub mod executions;
@@ -19,6 +21,7 @@ use crate::output::Printer;
 
 pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode> {
     match command {
+        #[cfg(target_os = "linux")]
         Command::Dev(args) => dev::run(args).await,
         Command::Coordinator(args) => serve::coordinator(args).await,
         Command::Worker(args) => serve::worker(args).await,
@@ -31,6 +34,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Dead(args) => dead::run(args, printer).await,
         Command::Doctor(args) => doctor::run(args, printer).await,
         Command::Bench(args) => bench::run(args, printer).await,
+        #[cfg(target_os = "linux")]
         Command::Chaos(args) => chaos::run(args, printer).await,
     }
 }

@@ -94,7 +94,11 @@ async fn keys_are_made_listed_and_revoked() {
 #[tokio::test]
 async fn doctor_names_what_is_wrong_and_its_remedy() {
     let stack = Stack::start().await;
-    assert_eq!(stack.command_json(&["doctor"]).await["checks"].as_array().unwrap().len(), 6);
+    let checks = stack.command_json(&["doctor"]).await["checks"].clone();
+    assert!(
+        checks[5]["detail"].to_string().contains("tier `namespaces`") && checks[6]["check"] == "gvisor",
+        "{checks}"
+    );
     stack.wire(toolbus_devstack::Service::Redis).cut();
     let report = stack.command(&["doctor"]).await;
     assert!(

@@ -63,7 +63,7 @@ pub(super) async fn keep(worker: &Worker, tenant_id: &str, Ran { ending, files }
             outcome.artifacts.push(put(worker, tenant_id, (file.name, media_type), file.content).await?);
         }
         if let Some(result) = outcome.result.take_if(|result| result.as_str().len() > RESULT_BYTES) {
-            let (name, media_type, content) = match result.parse::<String>() {
+            let (name, media_type, content) = match tokio::task::block_in_place(|| result.parse::<String>()) {
                 Ok(text) => ("result.txt", "text/plain", text.into_bytes()),
                 Err(_) => ("result.json", "application/json", result.as_str().into()),
             };

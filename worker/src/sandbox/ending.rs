@@ -1,5 +1,6 @@
 //! Says what a run's report means for its call, in words that a model can act on.
 
+use tokio::task::block_in_place;
 use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit, MOST_OUT_FILES, Report, SetupFailure};
 use toolbus_schemas::json::TreeError;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB, RESULT_BYTES};
@@ -13,11 +14,14 @@ use super::{Job, Ran};
 
 /// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count against the breaker.
 const BAD_INPUT_EXIT: i32 = 64;
+/// Reading more than this on one of the runtime's own threads could hold up the renewal of leases.
+const QUICK_BYTES: usize = 256 * 1024;
 /// What programs print when they are refused `/dev/shm`.
 const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
 
 pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, exchanged: Exchanged) -> Ran {
-    let mut ending = decide(job, isolation, &exchanged);
+    let decide = || decide(job, isolation, &exchanged);
+    let mut ending = if exchanged.report.stdout.len() > QUICK_BYTES { block_in_place(decide) } else { decide() };
     let Exchanged { report, sources, denials } = exchanged;
     if let Ending::Succeeded(outcome) | Ending::Faulted(outcome) | Ending::Rejected(outcome) = &mut ending {
         let enforced_by = match report.enforcement {
@@ -133,7 +137,7 @@ pub(crate) fn accept(compiled: &Compiled, result: Json) -> Ending {
         }
         bytes if bytes <= RESULT_BYTES => check(),
         // It will be stored as a file, so only a schema is a reason to take it apart.
-        _ if compiled.checks_result() => tokio::task::block_in_place(check),
+        _ if compiled.checks_result() => block_in_place(check),
         _ => Ok(()),
     };
     checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))

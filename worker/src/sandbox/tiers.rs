@@ -59,6 +59,10 @@ impl Tiers {
         let probe = || {
             let tier = match isolation {
                 Isolation::None => Tier::None,
+                _ if cfg!(not(target_os = "linux")) => {
+                    let remedy = "To run tools with no sandbox at all, set TOOLBUS_MIN_ISOLATION=none.".into();
+                    return Err(SetupFailure::Sandbox { cause: "sandboxes need Linux".into(), remedy });
+                }
                 Isolation::Landlock => Tier::Landlock { newest_version: u8::MAX },
                 Isolation::Namespaces => Tier::Namespaces,
                 Isolation::Gvisor => Tier::Gvisor { runsc: find_runsc(&self.runsc)? },
