@@ -21,7 +21,7 @@ const ROWS: [Row; 11] = [
         (spec.limits.wall_time, spec.limits.cpu_millicores) = (Duration::from_secs(2), 8000);
         assert_eq!(scene.run(spec).end, End::TimedOut);
     }),
-    ("over_allocates", |scene| scene.is_stopped_for(Limit::Memory, "head -c 400M /dev/zero | tail; $SLEEP")),
+    ("over_allocates", |scene| scene.is_stopped_for(Limit::Memory, "dd if=/dev/zero of=/dev/null bs=400M")),
     ("forks_without_end", |scene| {
         scene.is_stopped_for(Limit::Processes, "for i in $(seq 300); do $SLEEP & done; wait")
     }),
