@@ -18,6 +18,7 @@ crate::tests![
     the_runner_outlives_its_starting_thread_and_ignores_sigterm,
     a_runner_that_died_is_started_again,
     a_tool_dies_with_its_supervisor,
+    a_runner_locks_its_cgroup_in_every_hierarchy,
     everything_goes_when_the_worker_is_killed,
     a_frozen_workers_tool_stops_with_its_lease,
     a_worker_that_is_pid_1_collects_no_zombies,
@@ -133,6 +134,14 @@ fn a_runner_that_died_is_started_again() {
     runner.probe(&Tier::Namespaces).unwrap();
     assert!(runner.work_dir().exists());
     assert!(cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
+}
+
+/// Another runner removes any that is not locked, and may have only one of the hierarchies in common with this one.
+fn a_runner_locks_its_cgroup_in_every_hierarchy() {
+    let runner = runner();
+    let chain = Chain::start(&runner);
+    let is_locked = |run: &PathBuf| std::fs::File::open(run.parent().unwrap()).unwrap().try_lock().is_err();
+    assert!(run_cgroups(chain.tool).iter().all(is_locked));
 }
 
 fn a_tool_dies_with_its_supervisor() {

@@ -92,7 +92,7 @@ def typed_dict(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> dict[str
 
 
 def parameters_of(arguments: ast.arguments, classes: dict[str, ast.ClassDef]) -> dict[str, Any]:
-    positional = arguments.posonlyargs + arguments.args
+    positional = arguments.args
     defaults = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults, *arguments.kw_defaults]
     every = positional + arguments.kwonlyargs
     if len(every) == 1 and (
@@ -147,6 +147,8 @@ def describe(file: Path, function: str, tool_id: str) -> str:
     functions = {each.name: each for each in module.body if isinstance(each, (ast.FunctionDef, ast.AsyncFunctionDef))}
     if function not in functions:
         sys.exit(f"{file} has no function `{function}`; it has: {', '.join(functions) or 'none'}")
+    if functions[function].args.posonlyargs:
+        sys.exit(f"parameters arrive as keywords, so `{function}` cannot have a `/` in its signature")
     classes = {each.name: each for each in module.body if isinstance(each, ast.ClassDef)}
     classes = {name: each for name, each in classes.items() if "TypedDict" in map(name_of, each.bases)}
     docstring = ast.get_docstring(functions[function]) or ""

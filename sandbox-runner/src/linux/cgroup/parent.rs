@@ -1,8 +1,8 @@
 //! The cgroup that holds one runner's runs. It is made beneath the worker's own and never elsewhere, so whatever
 //! limits the worker also limits its tools.
 //!
-//! A runner keeps its folder locked. One that nobody has locked belongs to a dead runner, and the next to start or
-//! stop removes it.
+//! A runner keeps its folders locked. One that nobody has locked belongs to a dead runner, and the next to start or
+//! stop removes it. On version 1 each has its own lock, since two workers may share one hierarchy's cgroup and not another's.
 
 use std::fs::{self, File};
 use std::io;
@@ -24,7 +24,7 @@ const DISABLE: &str = "-memory -pids -cpu";
 pub(crate) struct Parent {
     worker: Place,
     runs: Place,
-    lock: Option<File>,
+    locks: Vec<File>,
 }
 
 impl Parent {
@@ -38,7 +38,7 @@ impl Parent {
         // The time is there because runners in different PID namespaces can have the same id.
         let started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let runs = worker.child(&format!("{RUNS_PREFIX}{}-{started:x}", std::process::id()));
-        let mut parent = Self { worker, runs, lock: None };
+        let mut parent = Self { worker, runs, locks: Vec::new() };
         parent.claim().ok()?;
         Some(parent)
     }
@@ -55,17 +55,13 @@ impl Parent {
             self.delegate()?;
             set(&self.runs.memory, "cgroup.subtree_control", ENABLE)?;
         }
-        let lock = File::open(&self.runs.memory)?;
-        lock.lock()?;
-        self.lock = Some(lock);
+        self.locks = lock_all(&self.runs)?;
         Ok(())
     }
 
     /// Keeps other runners from sweeping a folder that is made but not yet locked.
-    fn take_turn(&self) -> io::Result<File> {
-        let turn = File::open(&self.worker.memory)?;
-        turn.lock()?;
-        Ok(turn)
+    fn take_turn(&self) -> io::Result<Vec<File>> {
+        lock_all(&self.worker)
     }
 
     fn delegate(&self) -> io::Result<()> {
@@ -98,7 +94,7 @@ impl Parent {
     fn sweep(&self) {
         for folder in self.worker.folders().flat_map(subfolders) {
             let Some(name) = folder.file_name().and_then(|name| name.to_str()) else { continue };
-            let in_use = || File::open(self.worker.memory.join(name)).is_ok_and(|lock| lock.try_lock().is_err());
+            let in_use = || File::open(&folder).is_ok_and(|lock| lock.try_lock().is_err());
             if name.starts_with(RUNS_PREFIX) && !in_use() {
                 subfolders(&folder).for_each(|run| _ = fs::remove_dir(run));
                 let _ = fs::remove_dir(&folder);
@@ -110,12 +106,16 @@ impl Parent {
 impl Drop for Parent {
     fn drop(&mut self) {
         let _turn = self.take_turn();
-        self.lock = None;
+        self.locks.clear();
         self.sweep();
         if self.worker.version == Version::Two {
             let _ = self.undelegate();
         }
     }
+}
+
+fn lock_all(place: &Place) -> io::Result<Vec<File>> {
+    place.folders().map(|folder| File::open(folder).and_then(|file| file.lock().map(|()| file))).collect()
 }
 
 fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import json
@@ -50,11 +51,10 @@ class Tool:
 
 
 def encode(result: object) -> bytes:
-    try:
-        text = json.dumps(result, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
-    except (TypeError, ValueError):
-        text = json.dumps(plain(result), ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="replace")
+    encoder = json.JSONEncoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    with contextlib.suppress(TypeError, ValueError):
+        return encoder.encode(result).encode(errors="replace")
+    return encoder.encode(plain(result)).encode(errors="replace")
 
 
 def plain(value: Any) -> object:
