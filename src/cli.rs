@@ -2,7 +2,10 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{artifact, bench, cache, dead, doctor, executions, invoke, key, serve, tool};
+use crate::commands::{
+    approvals, artifact, audit, bench, cache, credential, dead, doctor, executions, invoke, issuer, key, master_key,
+    policy, project, serve, tenant, token, tool,
+};
 
 /// The tool-execution layer for AI agents
 #[derive(Parser)]
@@ -30,6 +33,24 @@ pub enum Command {
     Tool(tool::Args),
     /// Make, list and revoke keys
     Key(key::Args),
+    /// Mint and revoke capability tokens
+    Token(token::Args),
+    /// Say whose capability tokens the tenant accepts
+    Issuer(issuer::Args),
+    /// Show or change the tenant's settings
+    Tenant(tenant::Args),
+    /// Manage projects: their tools, members, limits and usage
+    Project(project::Args),
+    /// Store and test Rego policies
+    Policy(policy::Args),
+    /// List, approve and reject the calls that wait for a decision
+    Approvals(approvals::Args),
+    /// Store the secrets that tools use
+    Credential(credential::Args),
+    /// Search, export and verify the audit trail
+    Audit(audit::Args),
+    /// Replace the master key without downtime
+    MasterKey(master_key::Args),
     /// List, show and cancel calls
     #[command(alias = "execution")]
     Executions(executions::Args),

@@ -103,6 +103,8 @@ pub async fn new_admin_key(operator: &Http, tenant_id: &str) -> anyhow::Result<S
         role: Role::Admin,
         agent_did: None,
         project_id: None,
+        user_id: None,
+        act_for_users: false,
         tools: None,
         expires_in_seconds: None,
         limits: None,

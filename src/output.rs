@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 use serde_json::json;
+use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::{CallError, Json};
 
 /// Prints a line. A reader that has gone away is no reason to stop.
@@ -45,6 +46,20 @@ impl Printer {
             for_people(value)
         }
         Ok(ExitCode::SUCCESS)
+    }
+
+    /// A whole list, in the shape of a page or as a table.
+    pub fn list<T: Serialize, const N: usize>(
+        self,
+        items: Vec<T>,
+        header: [&str; N],
+        row: impl Fn(&T) -> [String; N],
+    ) -> anyhow::Result<ExitCode> {
+        self.show(&Page { items, next_cursor: None }, |page| table(header, page.items.iter().map(row)))
+    }
+
+    pub fn removed(self, removed: &Removed) -> anyhow::Result<ExitCode> {
+        self.show(removed, |removed| say!("removed {}", removed.removed))
     }
 
     pub fn failure(self, error: &anyhow::Error) -> ExitCode {

@@ -99,6 +99,12 @@ impl Announcer {
         self.event(kind, id, time, data)
     }
 
+    /// Each tool that the execution is given to may need its own.
+    pub fn approval_event(&self, execution: &Execution) -> Message {
+        let id = format!("{}.approval_required.{}", execution.id, execution.fallbacks);
+        self.event(event::APPROVAL_REQUIRED, id, execution.created_at, execution.event_data(Status::PendingApproval))
+    }
+
     /// The `number`th of the execution's current attempt.
     pub fn progress_event(&self, execution: &Execution, number: u64, progress: f64) -> Message {
         let data = EventData { progress: Some(progress), ..execution.event_data(Status::Running) };

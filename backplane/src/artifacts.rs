@@ -1,11 +1,11 @@
 //! Stores files by tenant and content hash. PostgreSQL knows of each, and holds it unless a bucket does.
+//! Either way the content is sealed, part by part.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use futures::stream::BoxStream;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStoreExt, RetryConfig};
@@ -17,11 +17,11 @@ use uuid::Uuid;
 use crate::BadSetting;
 pub use crate::store::artifacts::Stored;
 use crate::store::{Store, StoreError, artifacts as rows};
-use crate::vault::sha256;
+use crate::vault::{SEALING_BYTES, Unopenable, sha256};
 
 /// Content is written and read in parts of this size. Stored parts have it, so it cannot change.
 const PART_BYTES: usize = 2 * MIB;
-/// For one object, which a caller may be reading slowly.
+/// For one object.
 const TRANSFER_DEADLINE: &str = "120s";
 
 /// Where new artifacts go, and for how long.
@@ -60,6 +60,8 @@ pub enum ArtifactError {
     Bucket(#[from] object_store::Error),
     #[error("the artifact is in a bucket, and TOOLBUS_ARTIFACT_URL is not set")]
     NoBucket,
+    #[error(transparent)]
+    Damaged(#[from] Unopenable),
 }
 
 impl From<ArtifactError> for CallError {
@@ -95,6 +97,7 @@ impl Artifacts {
                     bytes: content.len() as i64,
                     media_type: media_type.to_owned(),
                     in_bucket: self.keeping.bucket.is_some(),
+                    is_sealed: true,
                     expires_at: Default::default(),
                 };
                 rows::begin(store, &new).await?;
@@ -144,8 +147,8 @@ impl Artifacts {
     }
 
     pub fn read(&self, stored: Stored) -> impl Stream<Item = Result<Bytes, ArtifactError>> + Send + use<> {
-        let artifacts = self.clone();
-        stream::once(async move { artifacts.open(&stored).await }).try_flatten()
+        let (artifacts, parts) = (self.clone(), (stored.bytes as usize).div_ceil(PART_BYTES));
+        stream::iter(0..parts).then(move |number| artifacts.clone().read_part(stored.clone(), number))
     }
 
     /// Deletes some expired artifacts, and returns how many.
@@ -164,25 +167,28 @@ impl Artifacts {
     }
 
     async fn write(&self, new: &Stored, content: &Bytes) -> Result<(), ArtifactError> {
+        let seal = |(number, part): (usize, &[u8])| self.store.vault.seal(&context(new, number), part.to_vec());
+        let parts = content.chunks(PART_BYTES).enumerate().map(seal);
         if let Some((bucket, path)) = self.place(new)? {
-            return Ok(bucket.put(&path, content.clone().into()).await.map(drop)?);
+            return Ok(bucket.put(&path, parts.map(Bytes::from).collect()).await.map(drop)?);
         }
-        for (number, part) in (0..).zip(content.chunks(PART_BYTES)) {
-            rows::put_part(&self.store, new.copy, number, part).await?;
+        for (number, part) in (0..).zip(parts) {
+            rows::put_part(&self.store, new.copy, number, &part).await?;
         }
         Ok(())
     }
 
-    async fn open(&self, stored: &Stored) -> Result<BoxStream<'static, Result<Bytes, ArtifactError>>, ArtifactError> {
-        if let Some((bucket, path)) = self.place(stored)? {
-            return Ok(bucket.get(&path).await?.into_stream().err_into().boxed());
-        }
-        let (store, copy, parts) = (self.store.clone(), stored.copy, (stored.bytes as usize).div_ceil(PART_BYTES));
-        let part = move |number| {
-            let store = store.clone();
-            async move { Ok(rows::part(&store, copy, number).await?.into()) }
+    async fn read_part(self, stored: Stored, number: usize) -> Result<Bytes, ArtifactError> {
+        let part = match self.place(&stored)? {
+            Some((bucket, path)) => {
+                let added = if stored.is_sealed { SEALING_BYTES } else { 0 };
+                let start = number * (PART_BYTES + added);
+                let end = start + (stored.bytes as usize - number * PART_BYTES).min(PART_BYTES) + added;
+                bucket.get_range(&path, start as u64..end as u64).await?.into()
+            }
+            None => rows::part(&self.store, stored.copy, number as i32).await?,
         };
-        Ok(stream::iter(0..parts as i32).then(part).boxed())
+        Ok(if stored.is_sealed { self.store.vault.open_sealed(&context(&stored, number), part)? } else { part }.into())
     }
 
     /// `None` for a copy in PostgreSQL.
@@ -193,4 +199,8 @@ impl Artifacts {
         let (bucket, prefix) = self.keeping.bucket.as_deref().ok_or(ArtifactError::NoBucket)?;
         Ok(Some((bucket, Path::from(format!("{prefix}/{}/{}.{}", stored.tenant_id, stored.id, stored.copy)))))
     }
+}
+
+fn context(stored: &Stored, part: usize) -> Vec<u8> {
+    format!("artifact {} {} {part}", stored.tenant_id, stored.id).into()
 }

@@ -47,7 +47,7 @@ impl Catalog {
             count("memory").increment(1);
             return Ok(Ok(definition));
         }
-        if let Ok(Some(text)) = definitions::get(&self.state, id).await
+        if let Ok(Some(text)) = definitions::get(&self.state, &self.store.vault, id).await
             && let Ok(definition) = self.keep(id, &text)
         {
             count("redis").increment(1);
@@ -63,7 +63,7 @@ impl Catalog {
     /// Puts a definition from the record into both caches.
     pub async fn share(&self, id: Uuid, text: &str) -> Loaded {
         // Without Redis the next process reads the record instead.
-        let _ = definitions::put(&self.state, id, text).await;
+        let _ = definitions::put(&self.state, &self.store.vault, id, text).await;
         self.keep(id, text)
     }
 

@@ -9,6 +9,7 @@ pub mod bus;
 pub mod catalog;
 pub mod environment;
 pub mod health;
+pub mod outside;
 pub mod state;
 pub mod store;
 pub mod telemetry;
@@ -44,7 +45,7 @@ pub struct Endpoints {
 impl Endpoints {
     /// Every URL that cannot be used. Nothing is connected to find out.
     pub fn problems(&self) -> Vec<BadSetting> {
-        [Broker::new(self).err(), Store::new(self, 1).err(), SharedState::new(self).err()]
+        [Broker::new(self).err(), store::connect_options(self).err(), SharedState::new(self).err()]
             .into_iter()
             .flatten()
             .collect()
@@ -95,12 +96,12 @@ impl Backplane {
         migrations: Option<Vec<Migration>>,
     ) -> Result<(Arc<Self>, Connections), BadSetting> {
         let health = Health::default();
-        let store = Store::new(endpoints, database_connections)?;
+        let store = Store::new(endpoints, database_connections, vault.clone())?;
         let state = SharedState::new(endpoints)?;
         let broker = Broker::new(endpoints)?;
         let publisher = Publisher::default();
         let mut tasks = JoinSet::new();
-        tasks.spawn(store.clone().monitor(health.check("postgres"), vault.check_value(), migrations));
+        tasks.spawn(store.clone().monitor(health.check("postgres"), migrations));
         let forever = |never| match never {};
         tasks.spawn(futures::FutureExt::map(state.clone().monitor(health.check("redis")), forever));
         let publishing = publisher.clone().maintain(broker.clone(), health.check("publishing"));

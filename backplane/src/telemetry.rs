@@ -1,6 +1,6 @@
 //! Logs, metrics, and the routes that both kinds of process serve without a key.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use axum::{Json, Router};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use toolbus_schemas::{Json as RawJson, masking};
 use tracing_subscriber::EnvFilter;
 
 use crate::health::Health;
@@ -23,7 +24,7 @@ static METRICS: OnceLock<PrometheusHandle> = OnceLock::new();
 pub fn start(filter: &str) {
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(format!("{filter},{QUIET_LIBRARIES}")))
-        .with_writer(std::io::stderr);
+        .with_writer(|| MaskedStderr);
     if std::io::stderr().is_terminal() {
         logs.init()
     } else {
@@ -38,6 +39,27 @@ pub fn start(filter: &str) {
             handle.run_upkeep();
         }
     });
+}
+
+/// Each write is one whole event.
+struct MaskedStderr;
+
+impl Write for MaskedStderr {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(event);
+        let masked = match text.parse::<RawJson>() {
+            Ok(mut json) => {
+                masking::json(&mut json, &masking::clean);
+                format!("{}\n", json.as_str()).into()
+            }
+            Err(_) => masking::personal(&text),
+        };
+        io::stderr().write_all(masked.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
 }
 
 pub fn routes(health: Health) -> Router {

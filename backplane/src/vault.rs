@@ -1,23 +1,53 @@
-//! Everything derived from the master key: sealed bytes, and hashes that reveal nothing to a reader of the stores.
+//! Everything that rests on the master key: sealed bytes, and hashes that reveal nothing to a reader of the stores.
+//!
+//! Data is sealed under the keys of a [`Ring`]. The first ring is derived from the first master key. A rotation stores
+//! the ring sealed under the new master key, so processes with either key seal and hash alike.
 
 use std::sync::Arc;
 
-use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::{digest, hmac, rand};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::json::to_bytes;
 
-/// The first byte of sealed data. No JSON text starts with it.
-const SEALED: u8 = 1;
+/// The first byte of sealed data, with which no JSON text starts. It is followed by a nonce, for the first generation's
+/// own key. This is only read.
+const WITH_NONCE: u8 = 1;
+/// Followed by a generation and a salt. Each message has a key of its own, so no number of them wears a key out.
+const WITH_SALT: u8 = 2;
+const SALT_BYTES: usize = 24;
+/// What sealing adds: the header and the tag.
+pub const SEALING_BYTES: usize = 3 + SALT_BYTES + 16;
+/// The longest life of a minted token, and so how long a superseded generation still verifies one.
+pub const TOKEN_SECONDS: u32 = 86_400;
+const RING: &[u8] = b"ring";
 
 pub type Hash = Vec<u8>;
+type Secret = [u8; 32];
 
 #[derive(Clone)]
-pub struct Vault(Arc<Keys>);
+pub struct Vault(Arc<Inner>);
 
-struct Keys {
-    hashing: hmac::Key,
-    sealing: RandomizedNonceKey,
+struct Inner {
+    master: Secret,
+    ring: RwLock<(Ring, hmac::Key)>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Ring {
+    /// It never changes, since stored hashes must go on matching.
+    hashing: Secret,
+    generations: Vec<Generation>,
+    current: u16,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Generation {
+    secret: Secret,
+    superseded_at: Option<i64>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -27,45 +57,134 @@ pub struct Unopenable;
 impl Vault {
     /// `None` unless the key is 32 bytes in base64.
     pub fn new(master_key: &str) -> Option<Self> {
-        let master = BASE64_STANDARD.decode(master_key.trim()).ok().filter(|bytes| bytes.len() == 32)?;
-        let derive = |purpose: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &master), purpose.as_bytes());
-        let hashing = hmac::Key::new(hmac::HMAC_SHA256, derive("hashing").as_ref());
-        let sealing = RandomizedNonceKey::new(&AES_256_GCM, derive("sealing").as_ref()).ok()?;
-        Some(Self(Arc::new(Keys { hashing, sealing })))
+        let master: Secret = BASE64_STANDARD.decode(master_key.trim()).ok()?.try_into().ok()?;
+        let generations = vec![Generation { secret: derive(&master, b"sealing"), superseded_at: None }];
+        let ring = Ring { hashing: derive(&master, b"hashing"), generations, current: 0 };
+        Some(Self(Arc::new(Inner { master, ring: RwLock::new(ring.ready()) })))
     }
 
     /// A keyed hash of `parts`, whose boundaries count. Hashes for different purposes never collide.
     pub fn hash(&self, purpose: &str, parts: &[&[u8]]) -> Hash {
-        let mut context = hmac::Context::with_key(&self.0.hashing);
-        for part in std::iter::once(&purpose.as_bytes()).chain(parts) {
-            context.update(&(part.len() as u64).to_le_bytes());
-            context.update(part);
-        }
-        context.sign().as_ref()[..20].to_vec()
+        hash(&self.0.ring.read().1, purpose, parts)
     }
 
+    /// Tells this master key from another.
     pub fn check_value(&self) -> Hash {
-        self.hash("check", &[])
+        hash(&hmac::Key::new(hmac::HMAC_SHA256, &derive(&self.0.master, b"hashing")), "check", &[])
     }
 
     /// Encrypts `bytes` so that they open only beside the same `context`.
-    pub fn seal(&self, context: &[u8], mut bytes: Vec<u8>) -> Vec<u8> {
-        let nonce = self.0.sealing.seal_in_place_append_tag(Aad::from(context), &mut bytes);
-        [&[SEALED], nonce.expect("no message nears the cipher's limit").as_ref().as_slice(), &bytes].concat()
+    pub fn seal(&self, context: &[u8], bytes: Vec<u8>) -> Vec<u8> {
+        let (generation, secret) = self.current();
+        seal(generation, &secret, context, bytes)
     }
 
     /// Decrypts what was sealed, and passes plain JSON through.
     pub fn open(&self, context: &[u8], bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
-        if bytes.first() == Some(&SEALED) { self.open_sealed(context, bytes) } else { Ok(bytes) }
+        if matches!(bytes.first(), Some(&(WITH_NONCE | WITH_SALT))) {
+            self.open_sealed(context, bytes)
+        } else {
+            Ok(bytes)
+        }
     }
 
     /// Decrypts, and refuses plain bytes, which anybody could have written.
-    pub fn open_sealed(&self, context: &[u8], mut bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
-        let [SEALED, rest @ ..] = bytes.as_mut_slice() else { return Err(Unopenable) };
-        let (nonce, sealed) = rest.split_first_chunk_mut::<NONCE_LEN>().ok_or(Unopenable)?;
-        let plain = self.0.sealing.open_in_place(Nonce::from(&*nonce), Aad::from(context), sealed);
-        plain.map(|plain| plain.to_vec()).map_err(|_| Unopenable)
+    pub fn open_sealed(&self, context: &[u8], bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
+        open(|number| Some(self.0.ring.read().0.generations.get(usize::from(number))?.secret), context, bytes)
     }
+
+    /// The key that signs a minted token, with its generation.
+    pub fn signing_key(&self) -> (u16, Secret) {
+        let (generation, secret) = self.current();
+        (generation, derive(&secret, b"tokens"))
+    }
+
+    pub fn verifying_key(&self, generation: u16) -> Option<Secret> {
+        let found = self.0.ring.read().0.generations.get(usize::from(generation))?.clone();
+        let oldest = chrono::Utc::now().timestamp() - i64::from(TOKEN_SECONDS);
+        found.superseded_at.is_none_or(|at| at > oldest).then(|| derive(&found.secret, b"tokens"))
+    }
+
+    fn current(&self) -> (u16, Secret) {
+        let ring = &self.0.ring.read().0;
+        (ring.current, ring.generations[usize::from(ring.current)].secret)
+    }
+
+    pub(crate) fn ring(&self) -> Ring {
+        self.0.ring.read().0.clone()
+    }
+
+    pub(crate) fn wrap(&self, ring: &Ring) -> Vec<u8> {
+        seal(0, &derive(&self.0.master, RING), RING, to_bytes(ring))
+    }
+
+    /// Goes on with a ring that was wrapped under this master key.
+    pub(crate) fn load(&self, wrapped: Vec<u8>) -> Result<(), Unopenable> {
+        let plain = open(|_| Some(derive(&self.0.master, RING)), RING, wrapped)?;
+        *self.0.ring.write() = serde_json::from_slice::<Ring>(&plain).map_err(|_| Unopenable)?.ready();
+        Ok(())
+    }
+}
+
+impl Ring {
+    fn ready(self) -> (Self, hmac::Key) {
+        let hashing = hmac::Key::new(hmac::HMAC_SHA256, &self.hashing);
+        (self, hashing)
+    }
+
+    /// Adds a generation that nothing is sealed under yet.
+    pub(crate) fn grow(&mut self) {
+        self.generations.push(Generation { secret: random(), superseded_at: None });
+    }
+
+    /// Seals under the newest generation from now on, and returns its number.
+    pub(crate) fn advance(&mut self) -> u16 {
+        self.current = (self.generations.len() - 1) as u16;
+        for older in &mut self.generations[..usize::from(self.current)] {
+            older.superseded_at.get_or_insert(chrono::Utc::now().timestamp());
+        }
+        self.current
+    }
+}
+
+fn derive(secret: &Secret, purpose: &[u8]) -> Secret {
+    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), purpose);
+    tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")
+}
+
+fn hash(key: &hmac::Key, purpose: &str, parts: &[&[u8]]) -> Hash {
+    let mut context = hmac::Context::with_key(key);
+    for part in std::iter::once(&purpose.as_bytes()).chain(parts) {
+        context.update(&(part.len() as u64).to_le_bytes());
+        context.update(part);
+    }
+    context.sign().as_ref()[..20].to_vec()
+}
+
+fn cipher(secret: &Secret) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(&AES_256_GCM, secret).expect("the key has 32 bytes"))
+}
+
+fn seal(generation: u16, secret: &Secret, context: &[u8], mut bytes: Vec<u8>) -> Vec<u8> {
+    let (salt, nonce) = (&random()[..SALT_BYTES], Nonce::assume_unique_for_key([0; NONCE_LEN]));
+    let sealed = cipher(&derive(secret, salt)).seal_in_place_append_tag(nonce, Aad::from(context), &mut bytes);
+    sealed.expect("no message nears the cipher's limit");
+    [&[WITH_SALT][..], &generation.to_be_bytes(), salt, &bytes].concat()
+}
+
+fn open(secret: impl Fn(u16) -> Option<Secret>, context: &[u8], mut bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
+    let parts = match bytes.as_mut_slice() {
+        [WITH_NONCE, rest @ ..] => {
+            rest.split_first_chunk_mut().and_then(|(nonce, sealed)| Some((secret(0)?, *nonce, sealed)))
+        }
+        [WITH_SALT, high, low, rest @ ..] => rest.split_at_mut_checked(SALT_BYTES).and_then(|(salt, sealed)| {
+            Some((derive(&secret(u16::from_be_bytes([*high, *low]))?, salt), [0; NONCE_LEN], sealed))
+        }),
+        _ => None,
+    };
+    let (key, nonce, sealed) = parts.ok_or(Unopenable)?;
+    let plain = cipher(&key).open_in_place(Nonce::assume_unique_for_key(nonce), Aad::from(context), sealed);
+    plain.map(|plain| plain.to_vec()).map_err(|_| Unopenable)
 }
 
 pub fn sha256(bytes: &[u8]) -> Hash {
@@ -101,5 +220,25 @@ mod tests {
         assert!(vault.open(b"row", sealed[..5].to_vec()).is_err());
         assert!(other.open(b"row", sealed).is_err());
         assert_ne!(vault.hash("p", &[b"ab", b"c"]), vault.hash("p", &[b"a", b"bc"]));
+    }
+
+    #[test]
+    fn a_new_master_key_opens_everything_and_the_old_one_nothing_new() {
+        let [old, new] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
+        let mut with_nonce = b"first".to_vec();
+        let nonce = Nonce::assume_unique_for_key([7; NONCE_LEN]);
+        cipher(&old.current().1).seal_in_place_append_tag(nonce, Aad::from(b"row"), &mut with_nonce).unwrap();
+        let earlier = [[&[WITH_NONCE][..], &[7; NONCE_LEN], &with_nonce].concat(), old.seal(b"row", b"first".into())];
+        let mut ring = old.ring();
+        ring.grow();
+        ring.advance();
+        assert!(old.load(new.wrap(&ring)).is_err());
+        new.load(new.wrap(&ring)).unwrap();
+
+        assert!(earlier.into_iter().all(|sealed| new.open(b"row", sealed).unwrap() == b"first"));
+        assert!(old.open(b"row", new.seal(b"row", b"second".into())).is_err());
+        assert_eq!(new.hash("p", &[]), old.hash("p", &[]));
+        assert_eq!(new.verifying_key(0), Some(old.signing_key().1));
+        assert_eq!(new.seal(b"row", Vec::new()).len(), SEALING_BYTES);
     }
 }

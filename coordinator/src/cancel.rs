@@ -7,7 +7,7 @@ use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
 use crate::Coordinator;
-use crate::access::{Caller, require_role, unavailable};
+use crate::access::{CALLERS, Caller, unavailable};
 
 pub(crate) async fn from_bus(coordinator: &Coordinator, cancel: &Cancel) -> Result<(), CallError> {
     let caller = coordinator.access.identify(&cancel.agent_context, None).await?;
@@ -27,7 +27,7 @@ pub(crate) async fn request(
     is_also_own: impl Fn(&Execution) -> bool,
 ) -> Result<Uuid, CallError> {
     let (store, tenant_id) = (&coordinator.backplane.store, &caller.tenant_id);
-    caller.key.as_ref().map(|key| require_role(key, &[Role::Agent, Role::Admin], "cancel calls")).transpose()?;
+    caller.bearer.as_ref().map(|bearer| bearer.require_role(CALLERS, "cancel calls")).transpose()?;
     let find = async || executions::by_invocation(store, tenant_id, invocation_id).await.map_err(unavailable);
     let mut found = find().await?;
     if found.is_none() {
@@ -35,7 +35,7 @@ pub(crate) async fn request(
         cancels::remember(store, tenant_id, invocation_id, identity).await.map_err(unavailable)?;
         found = find().await?;
     }
-    let is_admin = caller.key.as_ref().is_some_and(|key| key.role == Role::Admin);
+    let is_admin = caller.bearer.as_ref().is_some_and(|bearer| bearer.role() == Role::Admin);
     let own = found.map(|found| found.execution).filter(|call| is_admin || caller.made(call) || is_also_own(call));
     let Some(execution) = own else {
         let problem = "names no call of yours; if you send one under this id within a day, it is cancelled";

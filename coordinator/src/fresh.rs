@@ -46,6 +46,16 @@ impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Fre
         Ok(value)
     }
 
+    pub(crate) async fn get_or<E>(&self, key: &K, read: impl Future<Output = Result<V, E>>) -> Result<V, E>
+    where
+        K: Clone,
+    {
+        match self.get(key) {
+            Some(copy) => Ok(copy),
+            None => Box::pin(self.load(key.clone(), read)).await,
+        }
+    }
+
     /// For a change made by this process, which must hold before it answers.
     pub(crate) fn expire_all(&self) {
         self.epoch.advance();

@@ -4,6 +4,8 @@
 
 mod access;
 mod admission;
+mod approval;
+mod audit;
 mod cancel;
 mod dispatch;
 mod fresh;
@@ -18,14 +20,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use access::BusAuth;
+pub use http::routes::{Route, routes};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::Backplane;
 use toolbus_backplane::environment::Environments;
+use toolbus_backplane::outside::Outside;
 use toolbus_schemas::Name;
 use toolbus_schemas::request::Secret;
 
 use crate::access::Access;
+use crate::access::rules::Rules;
+use crate::audit::Auditor;
 use crate::dispatch::Dispatcher;
 use crate::fresh::Epoch;
 use crate::intake::waiters::Waiters;
@@ -48,12 +54,17 @@ pub struct Config {
     pub retention: Duration,
     /// Where registration resolves packages and images.
     pub environments: Environments,
+    /// How issuers' keys are fetched.
+    pub outside: Outside,
 }
 
 struct Coordinator {
     config: Config,
     backplane: Arc<Backplane>,
+    epoch: Epoch,
     access: Access,
+    rules: Rules,
+    auditor: Arc<Auditor>,
     registry: Registry,
     dispatcher: Dispatcher,
     outstanding: Outstanding,
@@ -66,21 +77,25 @@ struct Coordinator {
 /// Serves the bus and `listener` until `stop`, then drains.
 pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListener, stop: CancellationToken) {
     let epoch = Epoch::default();
+    let auditor = Arc::new(Auditor::new(backplane.store.clone(), backplane.vault.clone()));
     let coordinator = Arc::new(Coordinator {
-        access: Access::new(&config, Arc::clone(&backplane), epoch.clone()),
+        access: Access::new(&config, Arc::clone(&backplane), Arc::clone(&auditor), &epoch),
+        rules: Rules::new(backplane.store.clone(), &epoch),
+        auditor,
         registry: Registry::new(Arc::clone(&backplane), epoch.clone(), config.environments.clone()),
         dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
         outstanding: Outstanding::new(config.max_outstanding),
         waiters: Waiters::default(),
         upkeep: Rhythm::default(),
         hurry: CancellationToken::new(),
+        epoch,
         config,
         backplane,
     });
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     let serve = async {
         tokio::join!(http::serve(&coordinator, listener, stop.clone()), intake::bus::serve(&coordinator, &stop));
-        backplane.announcer.flush().await;
+        tokio::join!(backplane.announcer.flush(), coordinator.auditor.flush());
     };
     let deadline = async {
         stop.cancelled().await;
@@ -93,9 +108,10 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         () = serve => {}
         () = deadline => tracing::warn!("the drain's deadline has passed; what is unanswered will be delivered again"),
         () = coordinator.waiters.listen(backplane) => {}
-        never = store.watch_changes(|| epoch.advance()) => match never {},
+        never = store.watch_changes(|| coordinator.epoch.advance()) => match never {},
         never = coordinator.dispatcher.keep_releasing() => match never {},
         never = coordinator.outstanding.keep_counting(store, &coordinator.dispatcher) => match never {},
+        never = coordinator.auditor.keep_sealing() => match never {},
         never = upkeep::keep_up(&coordinator) => match never {},
         never = upkeep::keep_sweeping(&coordinator) => match never {},
     }

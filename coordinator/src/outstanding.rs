@@ -84,15 +84,18 @@ impl Outstanding {
         let mut counts = self.counts.lock();
         counts.rest_until = (took > CHEAP).then(|| began + took * REST_FACTOR);
         counts.by_tenant.clear();
-        let mut by_pool: HashMap<_, _> = counts.pools.iter().map(|pool| (pool.clone(), (0, 0))).collect();
+        let mut by_pool: HashMap<_, _> = counts.pools.iter().map(|pool| (pool.clone(), (0, 0, 0))).collect();
         for lane in census {
-            *counts.by_tenant.entry(lane.lane.tenant_id).or_default() += (lane.waiting + lane.running) as u32;
-            let (waiting, running) = by_pool.entry(lane.lane.pool).or_default();
-            (*waiting, *running) = (*waiting + lane.waiting, *running + lane.running);
+            *counts.by_tenant.entry(lane.lane.tenant_id).or_default() +=
+                (lane.waiting + lane.running + lane.undecided) as u32;
+            let (waiting, running, undecided) = by_pool.entry(lane.lane.pool).or_default();
+            (*waiting, *running, *undecided) =
+                (*waiting + lane.waiting, *running + lane.running, *undecided + lane.undecided);
         }
-        for (pool, (waiting, running)) in by_pool {
+        for (pool, (waiting, running, undecided)) in by_pool {
             metrics::gauge!("toolbus_backlog", "pool" => pool.clone()).set(waiting as f64);
             metrics::gauge!("toolbus_running", "pool" => pool.clone()).set(running as f64);
+            metrics::gauge!("toolbus_awaiting_approval", "pool" => pool.clone()).set(undecided as f64);
             counts.pools.insert(pool);
         }
         Ok(())

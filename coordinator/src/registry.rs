@@ -66,15 +66,37 @@ impl Registry {
         tool_id: &str,
         wanted: Option<&str>,
     ) -> Result<ToolVersion, CallError> {
+        self.find_among(tenant_id, tool_id, wanted, |_| true).await
+    }
+
+    /// The same, among the versions that a caller may call.
+    pub(crate) async fn find_among(
+        &self,
+        tenant_id: &str,
+        tool_id: &str,
+        wanted: Option<&str>,
+        allows: impl Fn(&ToolVersion) -> bool,
+    ) -> Result<ToolVersion, CallError> {
+        let pick = |versions: &[ToolVersion]| {
+            let best = choose(tool_id, wanted, versions)?;
+            if allows(&best) {
+                return Ok(best);
+            }
+            let allowed: Vec<_> = versions.iter().filter(|each| allows(each)).cloned().collect();
+            choose(tool_id, wanted, &allowed).map_err(|_| {
+                let problem = format!("means {} of {tool_id}, which is outside the caller's ranges", best.version);
+                CallError::at(Code::NOT_ALLOWED, "tool_version", problem)
+            })
+        };
         let key = (tenant_id.to_owned(), tool_id.to_owned());
-        let copy = self.listings.get(&key).and_then(|versions| choose(tool_id, wanted, &versions).ok());
+        let copy = self.listings.get(&key).and_then(|versions| pick(&versions).ok());
         let source = if copy.is_some() { "memory" } else { "postgres" };
         metrics::counter!("toolbus_version_lookups_total", "source" => source).increment(1);
         match copy {
             Some(found) => Ok(found),
             None => {
                 let read = async { self.versions(tenant_id, tool_id).await.map(Arc::new) };
-                choose(tool_id, wanted, &self.listings.load(key, read).await?)
+                pick(&self.listings.load(key, read).await?)
             }
         }
     }

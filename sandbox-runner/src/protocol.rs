@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::{folder, wire};
 
 /// Of stderr, which is all that a report keeps.
-pub(crate) const STDERR_TAIL_BYTES: usize = 8 * 1024;
+pub const STDERR_TAIL_BYTES: usize = 8 * 1024;
 
 /// One run of one program. It has no `Debug`, because its environment and input can hold secrets.
 #[derive(Clone, Serialize, Deserialize)]

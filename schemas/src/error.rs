@@ -41,9 +41,13 @@ impl Code {
     pub const EXPIRED_TOKEN: Self = Self(3202);
     pub const FILESYSTEM_DENIED: Self = Self(3203);
     pub const NETWORK_DENIED: Self = Self(3204);
+    pub const CREDENTIAL_DENIED: Self = Self(3205);
     pub const NOT_ALLOWED: Self = Self(3209);
+    pub const NOT_APPROVED: Self = Self(3210);
     pub const BREAKER_OPEN: Self = Self(3301);
+    pub const RATE_LIMITED: Self = Self(3302);
     pub const UPSTREAM_TIMEOUT: Self = Self(3303);
+    pub const CREDENTIAL_MISSING: Self = Self(3305);
     pub const SCHEMA_VIOLATION: Self = Self(3401);
     pub const TOO_LARGE: Self = Self(3404);
     pub const MALFORMED: Self = Self(3405);
@@ -67,20 +71,20 @@ impl Code {
 
     /// Whether admission can give this code. The others come only from waiting or running.
     pub fn is_refusal(self) -> bool {
-        matches!(self.0, 3001..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3299 | 3400..=3499 | 3901)
+        matches!(self.0, 3001..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3209 | 3302 | 3305 | 3400..=3499 | 3901)
     }
 
     /// The HTTP status of a request that is refused with this code.
     pub fn http_status(self) -> u16 {
         match self {
             Self::INVALID_TOKEN | Self::EXPIRED_TOKEN => 401,
-            Self(3200..=3299) => 403,
+            Self(3200..=3299) | Self::CREDENTIAL_MISSING => 403,
             Self::TOOL_NOT_FOUND | Self::VERSION_NOT_FOUND | Self::NOT_FOUND | Self::ARTIFACT_NOT_FOUND => 404,
             Self::TOOL_DISABLED | Self::VERSION_EXISTS | Self::ALREADY_FINISHED | Self::ID_REUSED => 409,
             Self::TOOL_REMOVED => 410,
             Self::TOO_LARGE => 413,
             Self::SCHEMA_VIOLATION | Self::INVALID_MANIFEST | Self::RESOURCE_LIMIT | Self::NO_SANDBOX => 422,
-            Self::TOO_MANY_CALLS => 429,
+            Self::TOO_MANY_CALLS | Self::RATE_LIMITED => 429,
             Self::UNAVAILABLE => 503,
             Self(_) => 400,
         }

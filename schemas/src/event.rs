@@ -12,6 +12,7 @@ pub const COMPLETED: &str = "tool.execution.completed";
 pub const FAILED: &str = "tool.execution.failed";
 pub const PROGRESS: &str = "tool.execution.progress";
 pub const RETRYING: &str = "tool.execution.retrying";
+pub const APPROVAL_REQUIRED: &str = "tool.execution.approval_required";
 pub const BREAKER_OPENED: &str = "tool.breaker.opened";
 pub const BREAKER_CLOSED: &str = "tool.breaker.closed";
 

@@ -122,6 +122,15 @@ impl Tree {
         text
     }
 
+    /// The part that a JSON Pointer names.
+    pub fn at_mut(&mut self, pointer: &str) -> Option<&mut Self> {
+        pointer.split('/').skip(1).try_fold(self, |tree, step| match tree {
+            Self::Object(fields) => fields.get_mut(&step.replace("~1", "/").replace("~0", "~")),
+            Self::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
+            _ => None,
+        })
+    }
+
     /// The value with its numbers rounded, for a validator to look at. It is never sent anywhere.
     pub(crate) fn approximate(&self) -> Value {
         match self {

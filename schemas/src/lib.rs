@@ -2,6 +2,9 @@
 
 pub mod api;
 pub mod artifact;
+pub mod audit;
+pub mod capability;
+pub mod credential;
 pub mod delay;
 mod error;
 pub mod event;
@@ -10,12 +13,14 @@ pub mod json;
 pub mod limits;
 pub mod machine;
 pub mod manifest;
+pub mod masking;
 mod name;
 pub mod nesting;
 pub mod network;
 mod repair;
 pub mod request;
 pub mod response;
+pub mod sensitive;
 pub mod template;
 pub mod topology;
 pub mod validation;
@@ -25,7 +30,7 @@ pub use error::{CallError, Code};
 pub use event::Event;
 pub use json::Json;
 pub use manifest::Manifest;
-pub use name::{Name, excerpt, nearest};
+pub use name::{Name, check_id, excerpt, nearest};
 pub use request::{AgentContext, Request};
 pub use response::{Outcome, Response, Status};
 

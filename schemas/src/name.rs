@@ -6,6 +6,10 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::{CallError, Code};
+
+const ID_BYTES: usize = 512;
+
 /// 1 to 64 letters, digits, `_` or `-`: safe in a routing key, a Redis key, a path and every model API.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
@@ -58,6 +62,15 @@ impl fmt::Display for Name {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(&self.0)
     }
+}
+
+/// For the id of an agent, a user, a project or a token, where there is one.
+pub fn check_id(field: &str, id: Option<&str>) -> Result<(), CallError> {
+    if id.is_some_and(|id| !(1..=ID_BYTES).contains(&id.len()) || id.contains(char::is_control)) {
+        let problem = format!("must be 1 to {ID_BYTES} bytes with no control character");
+        return Err(CallError::at(Code::MALFORMED, field, problem));
+    }
+    Ok(())
 }
 
 /// The start of `text`, cut at a character so that it holds at most `bytes` and an ellipsis.

@@ -104,6 +104,20 @@ impl Bounds {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+
+    /// Refuses whatever these ask for beyond a key's.
+    pub fn check_within(&self, key: &Self) -> Result<(), CallError> {
+        for ((name, ..), (wanted, most)) in
+            LIMITS.into_iter().zip(self.limits.values().into_iter().zip(key.limits.values()))
+        {
+            if let Some((wanted, most)) = wanted.zip(most).filter(|(wanted, most)| wanted > most) {
+                return Err(over_limit(&format!("limits.{name}"), wanted, KEY, most));
+            }
+        }
+        let (own, key) = (&self.permissions, &key.permissions);
+        nest_mounts(own.filesystem.as_deref().unwrap_or_default(), &[(KEY, key.filesystem.as_ref())])?;
+        nest_hosts(own.network.as_deref().unwrap_or_default(), &[(KEY, key.network.as_ref())]).map(drop)
+    }
 }
 
 /// What one call gets.
@@ -126,31 +140,40 @@ pub struct GrantedMount {
     pub within: Vec<String>,
 }
 
-/// A call asks for what its innermost level says, and that must fit every level around it.
-pub fn nest(operator: &Bounds, agent: &Bounds, tool: &Manifest, request: &Bounds) -> Result<Grant, CallError> {
+/// A call asks for what its innermost level says, and that must fit every level around it. An agent is bounded by
+/// its key and by its token.
+pub fn nest(
+    operator: &Bounds,
+    [key, token]: [&Bounds; 2],
+    tool: &Manifest,
+    request: &Bounds,
+) -> Result<Grant, CallError> {
     let mut granted = [0.0; 5];
     for (index, (name, default, ..)) in LIMITS.into_iter().enumerate() {
-        let [operator, agent, tool, request] =
-            [&operator.limits, &agent.limits, &tool.limits, &request.limits].map(|limits| limits.values()[index]);
-        let fitting_default = [operator, agent].into_iter().flatten().fold(default, f64::min);
+        let [operator, key, token, tool, request] =
+            [&operator.limits, &key.limits, &token.limits, &tool.limits, &request.limits]
+                .map(|limits| limits.values()[index]);
+        let fitting_default = [operator, key, token].into_iter().flatten().fold(default, f64::min);
         let wanted = request.or(tool).unwrap_or(fitting_default);
-        for (whose, most) in [(TOOL, tool.or(Some(default))), (AGENT, agent), (OPERATOR, operator)] {
+        for (whose, most) in [(TOOL, tool.or(Some(default))), (TOKEN, token), (KEY, key), (OPERATOR, operator)] {
             if let Some(most) = most.filter(|most| wanted > *most) {
                 let field = format!("{}.{name}", if request.is_some() { "resource_limits" } else { "limits" });
-                let problem = format!("asks for {wanted}, and {whose} allows {most}: a limit can only be tightened");
-                return Err(CallError::at(Code::RESOURCE_LIMIT, &field, problem)
-                    .with("asked", wanted)
-                    .with("allowed", most));
+                return Err(over_limit(&field, wanted, whose, most));
             }
         }
         granted[index] = wanted;
     }
     let [timeout_seconds, memory_mb, cpu_millicores, processes, scratch_mb] = granted;
-    let (own, [operator, agent, request]) =
-        (&tool.permissions, [operator, agent, request].map(|level| &level.permissions));
-    let outer_paths = [(TOOL, Some(&own.filesystem)), (AGENT, agent.filesystem.as_ref())];
-    let outer_hosts =
-        [(TOOL, Some(&own.network)), (AGENT, agent.network.as_ref()), (OPERATOR, operator.network.as_ref())];
+    let (own, [operator, key, token, request]) =
+        (&tool.permissions, [operator, key, token, request].map(|level| &level.permissions));
+    let outer_paths =
+        [(TOOL, Some(&own.filesystem)), (TOKEN, token.filesystem.as_ref()), (KEY, key.filesystem.as_ref())];
+    let outer_hosts = [
+        (TOOL, Some(&own.network)),
+        (TOKEN, token.network.as_ref()),
+        (KEY, key.network.as_ref()),
+        (OPERATOR, operator.network.as_ref()),
+    ];
     Ok(Grant {
         timeout_seconds,
         memory_mb: memory_mb as u32,
@@ -163,10 +186,16 @@ pub fn nest(operator: &Bounds, agent: &Bounds, tool: &Manifest, request: &Bounds
 }
 
 const TOOL: &str = "the tool";
-const AGENT: &str = "the caller's key";
+const TOKEN: &str = "the caller's token";
+const KEY: &str = "the caller's key";
 const OPERATOR: &str = "the worker";
 
 type Levels<'a, T> = [(&'a str, Option<&'a Vec<T>>)];
+
+fn over_limit(field: &str, wanted: f64, whose: &str, most: f64) -> CallError {
+    let problem = format!("asks for {wanted}, and {whose} allows {most}: a limit can only be tightened");
+    CallError::at(Code::RESOURCE_LIMIT, field, problem).with("asked", wanted).with("allowed", most)
+}
 
 fn nest_mounts(wanted: &[Mount], outer: &Levels<Mount>) -> Result<Vec<GrantedMount>, CallError> {
     let is_beneath = |inner: &Mount, outer: &Mount| Path::new(&inner.path).starts_with(&outer.path);
@@ -220,7 +249,7 @@ mod tests {
         (tool["tool_id"], tool["description"]) = (json!("t"), json!("d"));
         tool["run"] = json!({"kind": "process", "command": ["true"]});
         let [operator, agent, request] = [operator, agent, request].map(|level| serde_json::from_value(level).unwrap());
-        nest(&operator, &agent, &serde_json::from_value(tool).unwrap(), &request)
+        nest(&operator, [&agent, &Bounds::default()], &serde_json::from_value(tool).unwrap(), &request)
     }
 
     fn paths(list: &str) -> Value {

@@ -99,6 +99,11 @@ impl HostRule {
     pub fn covers(&self, inner: &Self) -> bool {
         self.host.covers(&inner.host) && (self.port.is_none() || self.port == inner.port)
     }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let ports_meet = self.port.zip(other.port).is_none_or(|(own, other)| own == other);
+        ports_meet && (self.host.covers(&other.host) || other.host.covers(&self.host))
+    }
 }
 
 impl fmt::Display for HostRule {

@@ -90,17 +90,6 @@ fn describe(error: ValidationError) -> (String, String) {
     }
 }
 
-/// Whether any field of the schema is marked `"x-sensitive": true`.
-pub fn has_sensitive_field(schema: &Value) -> bool {
-    match schema {
-        Value::Object(fields) => {
-            fields.get("x-sensitive") == Some(&Value::Bool(true)) || fields.values().any(has_sensitive_field)
-        }
-        Value::Array(items) => items.iter().any(has_sensitive_field),
-        _ => false,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

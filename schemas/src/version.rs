@@ -60,7 +60,7 @@ pub fn select<'a, T>(
 }
 
 /// A bare version means itself and `1.2` means `1.2.x`, as in npm. Comparators are joined by commas or spaces.
-fn range(text: &str) -> Result<VersionReq, CallError> {
+pub(crate) fn range(text: &str) -> Result<VersionReq, CallError> {
     let mut comparators: Vec<String> = Vec::new();
     for word in text.split([' ', ',']).filter(|word| !word.is_empty()).map(|word| word.trim_start_matches('v')) {
         match comparators.last_mut() {

@@ -8,26 +8,19 @@ use serde_json::json;
 use toolbus_backplane::bus::dead::{DeadLetter, DeadReader};
 use toolbus_backplane::bus::{Broker, Link, Publisher};
 use toolbus_backplane::health::Health;
-use toolbus_backplane::vault::Vault;
-use toolbus_schemas::excerpt;
+use toolbus_backplane::store::keyring::Keyring;
+use toolbus_schemas::{excerpt, masking};
 use uuid::Uuid;
 
 use crate::output::{Printer, note, say, table, time};
-use crate::settings::{ClientArgs, ServiceArgs};
-
-const KEY_PREFIX: &str = "tbk_";
+use crate::settings::MasterArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
-    /// The key that the messages were sealed with [default: that of the local `dev`]
-    #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true, global = true)]
-    master_key: Option<String>,
     #[command(flatten)]
-    services: ServiceArgs,
-    #[command(flatten)]
-    client: ClientArgs,
+    master: MasterArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -65,10 +58,11 @@ struct Which {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let local = args.client.local();
-    let vault = args.master_key.as_ref().or(local.get("TOOLBUS_MASTER_KEY")).and_then(|key| Vault::new(key));
-    let vault = vault.context("TOOLBUS_MASTER_KEY must be set to the coordinators' master key")?;
-    let broker = Broker::new(&args.services.endpoints(&args.client.trust, &local)?)?;
+    let (endpoints, vault) = args.master.read()?;
+    if let Err(error) = Keyring::open(&endpoints, &vault).await {
+        note!("warning: what was sealed after a rotation of the master key cannot be opened: {error}");
+    }
+    let broker = Broker::new(&endpoints)?;
     let link = Link::open(&broker, "dead queue").await?;
     let reader = DeadReader::new(&link, broker.topology(), vault).await?;
     let outcome = match args.action {
@@ -122,7 +116,7 @@ async fn show(mut reader: DeadReader, id: Uuid, reveal: bool, printer: Printer) 
     while let Some(entry) = reader.next().await? {
         let Some(letter) = entry.letter.filter(|letter| letter.id == id) else { continue };
         let body = String::from_utf8_lossy(&letter.body);
-        let body = if reveal { body.into_owned() } else { hide_keys(&body) };
+        let body = if reveal { body.into_owned() } else { masking::keys(&body) };
         let mut shown = json!(letter);
         shown["body"] = json!(body);
         return printer.show(&shown, |_| {
@@ -152,11 +146,4 @@ async fn remove(
     }
     ensure!(which.all || count > 0, "the dead queue holds no message {}", which.id.unwrap_or_default());
     printer.show(&json!({verb: count}), |_| say!("{verb} {count}"))
-}
-
-/// The body may not be JSON, so keys are found by how they begin.
-fn hide_keys(body: &str) -> String {
-    let mut parts = body.split(KEY_PREFIX);
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |text, part| text + "<key>" + part.trim_start_matches(|letter: char| letter.is_ascii_hexdigit()))
 }

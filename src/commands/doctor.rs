@@ -8,7 +8,7 @@ use serde_json::json;
 use toolbus_backplane::Endpoints;
 use toolbus_backplane::bus::{Broker, Link};
 use toolbus_backplane::state::SharedState;
-use toolbus_backplane::store::Store;
+use toolbus_backplane::store::describe_server;
 use toolbus_sandbox_runner::protocol::{Enforcement, SetupFailure};
 use toolbus_schemas::Request;
 use toolbus_schemas::manifest::Isolation;
@@ -78,7 +78,7 @@ async fn rabbitmq(endpoints: &Endpoints) -> anyhow::Result<String> {
 }
 
 async fn postgres(endpoints: &Endpoints) -> anyhow::Result<String> {
-    let (version, pgvector) = Store::new(endpoints, 1)?.describe_server().await?;
+    let (version, pgvector) = describe_server(endpoints).await?;
     let major = version.split(|letter: char| !letter.is_ascii_digit()).next().and_then(|major| major.parse().ok());
     ensure!(major >= Some(OLDEST_POSTGRES), "version {version} is too old");
     Ok(format!(

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use toolbus_schemas::Status;
 use toolbus_schemas::api::{Execution, ExecutionSummary};
+use toolbus_schemas::{Status, masking};
 
 use crate::output::{Printer, note, or_dash, pretty, say, table, time};
 use crate::settings::ClientArgs;
@@ -85,6 +85,11 @@ fn describe(Execution { response, history }: &Execution) {
     let rows = moments
         .map(|moment| [time(moment.at), moment.event.clone(), or_dash(moment.attempt), or_dash(moment.error_code)]);
     table(["TIME", "EVENT", "ATTEMPT", "CODE"], rows);
+    history
+        .parameters
+        .iter()
+        .for_each(|parameters| say!("\nCalled with:\n{}", masking::spell_out(&pretty(parameters))));
+    history.approval_reasons.iter().for_each(|reason| say!("Approval needed: {reason}"));
     response.error.iter().for_each(|error| say!("\n{error}"));
     response.result.iter().for_each(|result| say!("\n{}", pretty(result)));
     response.artifacts.iter().for_each(|artifact| say!("{}", super::artifact::mention(artifact)));

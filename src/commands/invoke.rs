@@ -20,18 +20,13 @@ const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The tool, as NAME or NAME@VERSION
-    tool: String,
-    /// One JSON value, `-` to read it from stdin, or any of: name=text, name:=JSON, name=@FILE
-    parameters: Vec<String>,
+    #[command(flatten)]
+    call: CallArgs,
     /// The invocation's id. The same id again gets the same outcome and no second run
     #[arg(long)]
     id: Option<String>,
     #[arg(long)]
     idempotency_key: Option<String>,
-    /// The agent that the call is made as
-    #[arg(long)]
-    agent: Option<String>,
     /// 1 to 10, 10 first
     #[arg(long)]
     priority: Option<u8>,
@@ -48,19 +43,50 @@ pub struct Args {
     client: ClientArgs,
 }
 
+/// What is called, and by whom.
+#[derive(clap::Args)]
+pub struct CallArgs {
+    /// The tool, as NAME or NAME@VERSION
+    tool: String,
+    /// One JSON value, `-` to read it from stdin, or any of: name=text, name:=JSON, name=@FILE
+    parameters: Vec<String>,
+    /// The agent that the call is made as
+    #[arg(long)]
+    agent: Option<String>,
+    /// The user that the call is made for
+    #[arg(long)]
+    user: Option<String>,
+    /// The project that the call is made in
+    #[arg(long)]
+    project: Option<String>,
+}
+
+impl CallArgs {
+    pub fn request(self) -> anyhow::Result<Request> {
+        let (tool_id, version) =
+            self.tool.split_once('@').map_or((&*self.tool, None), |(id, version)| (id, Some(version)));
+        Ok(Request {
+            tool_version: version.map(str::to_owned),
+            agent_context: AgentContext {
+                agent_did: self.agent,
+                user_id: self.user,
+                project_id: self.project,
+                ..AgentContext::default()
+            },
+            ..Request::new(tool_id, parameters(&self.parameters)?)
+        })
+    }
+}
+
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (tool_id, version) =
-        args.tool.split_once('@').map_or((args.tool.as_str(), None), |(id, version)| (id, Some(version)));
     let id = args.id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
     let request = Request {
         invocation_id: Some(id.clone()),
-        tool_version: version.map(str::to_owned),
-        agent_context: AgentContext { agent_did: args.agent, ..AgentContext::default() },
         resource_limits: args.timeout.map(|seconds| Limits { timeout_seconds: Some(seconds), ..Default::default() }),
         idempotency_key: args.idempotency_key,
         priority: args.priority,
         expires_in_seconds: args.expires_in,
-        ..Request::new(tool_id, parameters(&args.parameters)?)
+        ..args.call.request()?
     };
     let http = args.client.http()?;
     let call = async {
@@ -90,6 +116,7 @@ async fn explain_the_wait(http: &Http, id: &str) -> Infallible {
     if let Ok(History { waiting_for: Some(reason), pool, .. }) = http.execution(id).await.map(|found| found.history) {
         match reason.as_str() {
             "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
+            "approval" => note!("{id} is waiting for approval: with another key, run `toolbus approvals approve {id}`"),
             _ => note!("{id} is waiting for: {reason}"),
         }
     }
@@ -119,7 +146,8 @@ fn parameters(words: &[String]) -> anyhow::Result<Json> {
     Ok(Json::of(&fields)?)
 }
 
-fn read_text(path: &str) -> anyhow::Result<String> {
+/// A file as people save it, or stdin for `-`.
+pub fn read_text(path: &str) -> anyhow::Result<String> {
     // A shell leaves a `~` alone in the middle of a word.
     let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
     let file = in_home.unwrap_or_else(|| path.into());

@@ -2,13 +2,13 @@
 
 use std::process::ExitCode;
 
-use serde_json::json;
 use toolbus_schemas::Name;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
+use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::nesting::{Limits, Scope};
 
-use crate::output::{Printer, note, or_dash, say, table, time};
-use crate::settings::{ClientArgs, OperatorArgs};
+use crate::output::{Printer, note, or_dash, say, time};
+use crate::settings::{ClientArgs, OperatorArgs, from_json};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,23 +30,11 @@ enum Action {
         /// agent, viewer, approver or admin
         #[arg(long, default_value = "agent")]
         role: Role,
-        /// Bind the key to one agent
+        /// Let its calls name any user, and so use that user's credentials and memberships
         #[arg(long)]
-        agent: Option<String>,
-        /// Bind the key to one project
-        #[arg(long)]
-        project: Option<String>,
-        /// A tool that the key may call, or a pattern such as `crm_*`; repeat it for more [default: all]
-        #[arg(long = "tool", value_name = "TOOL")]
-        tools: Option<Vec<String>>,
-        #[arg(long, value_name = "SECONDS")]
-        expires_in: Option<u32>,
-        /// The most that each call may use, as in a manifest: '{"memory_mb": 256}'
-        #[arg(long, value_name = "JSON", value_parser = from_json::<Limits>)]
-        limits: Option<Limits>,
-        /// The mounts and hosts that its tools may have, as in a manifest: '{"network": []}'
-        #[arg(long, value_name = "JSON", value_parser = from_json::<Scope>)]
-        permissions: Option<Scope>,
+        act_for_users: bool,
+        #[command(flatten)]
+        grant: Box<GrantArgs>,
     },
     /// List the keys
     List,
@@ -54,17 +42,46 @@ enum Action {
     Revoke { id: String },
 }
 
+/// What a key or a token is confined to.
+#[derive(clap::Args)]
+pub struct GrantArgs {
+    /// Bind it to one agent
+    #[arg(long)]
+    pub agent: Option<String>,
+    /// Bind it to one user
+    #[arg(long)]
+    pub user: Option<String>,
+    /// Bind it to one project
+    #[arg(long)]
+    pub project: Option<String>,
+    /// A tool that it may call, as `csv_parser`, `crm_*` or `refund@^2`; repeat it for more [default: all]
+    #[arg(long = "tool", value_name = "TOOL")]
+    pub tools: Option<Vec<ToolRule>>,
+    /// [default: never for a key, 900 for a token]
+    #[arg(long, value_name = "SECONDS")]
+    pub expires_in: Option<u32>,
+    /// The most that each call may use, as in a manifest: '{"memory_mb": 256}'
+    #[arg(long, value_name = "JSON", value_parser = from_json::<Limits>)]
+    pub limits: Option<Limits>,
+    /// The mounts and hosts that its tools may have, as in a manifest: '{"network": []}'
+    #[arg(long, value_name = "JSON", value_parser = from_json::<Scope>)]
+    pub permissions: Option<Scope>,
+}
+
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let operator_key = args.operator.find(&args.client).filter(|_| args.tenant.is_some() || args.client.key().is_err());
     let http = operator_key.map_or_else(|| args.client.http(), |key| args.client.http_with(key))?;
     match args.action {
-        Action::Create { role, agent, project, tools, expires_in, limits, permissions } => {
+        Action::Create { role, act_for_users, grant } => {
+            let GrantArgs { agent, user, project, tools, expires_in, limits, permissions } = *grant;
             let new = NewKey {
                 tenant_id: args.tenant,
                 role,
                 agent_did: agent,
                 project_id: project,
-                tools,
+                user_id: user,
+                act_for_users,
+                tools: tools.map(|rules| rules.into_iter().map(Into::into).collect()),
                 expires_in_seconds: expires_in,
                 limits,
                 permissions,
@@ -77,16 +94,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::List => {
             let mut keys = http.keys().await?;
             keys.retain(|key| args.tenant.as_deref().is_none_or(|tenant| key.tenant_id == tenant));
-            printer.show(&json!({"items": keys, "next_cursor": null}), |_| {
-                table(["ID", "TENANT", "ROLE", "AGENT", "TOOLS", "ENDS"], keys.iter().map(row));
-            })
+            printer.list(keys, ["ID", "TENANT", "ROLE", "AGENT", "TOOLS", "ENDS"], row)
         }
         Action::Revoke { id } => printer.show(&http.revoke_key(&id).await?, |key| say!("revoked {}", key.id)),
     }
-}
-
-fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text)
 }
 
 fn row(key: &KeyInfo) -> [String; 6] {

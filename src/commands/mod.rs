@@ -1,16 +1,25 @@
+pub mod approvals;
 pub mod artifact;
+pub mod audit;
 pub mod bench;
 pub mod cache;
 #[cfg(target_os = "linux")]
 pub mod chaos;
+pub mod credential;
 pub mod dead;
 #[cfg(target_os = "linux")]
 pub mod dev;
 pub mod doctor;
 pub mod executions;
 pub mod invoke;
+pub mod issuer;
 pub mod key;
+pub mod master_key;
+pub mod policy;
+pub mod project;
 pub mod serve;
+pub mod tenant;
+pub mod token;
 pub mod tool;
 mod tool_files;
 
@@ -28,6 +37,15 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Invoke(args) => invoke::run(args, printer).await,
         Command::Tool(args) => tool::run(args, printer).await,
         Command::Key(args) => key::run(args, printer).await,
+        Command::Token(args) => token::run(args, printer).await,
+        Command::Issuer(args) => issuer::run(args, printer).await,
+        Command::Tenant(args) => tenant::run(args, printer).await,
+        Command::Project(args) => project::run(args, printer).await,
+        Command::Policy(args) => policy::run(args, printer).await,
+        Command::Approvals(args) => approvals::run(args, printer).await,
+        Command::Credential(args) => credential::run(args, printer).await,
+        Command::Audit(args) => audit::run(args, printer).await,
+        Command::MasterKey(args) => master_key::run(args, printer).await,
         Command::Executions(args) => executions::run(args, printer).await,
         Command::Artifact(args) => artifact::run(args, printer).await,
         Command::Cache(args) => cache::run(args, printer).await,

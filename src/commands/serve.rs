@@ -9,11 +9,13 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::artifacts::Keeping;
+use toolbus_backplane::outside::Outside;
 use toolbus_backplane::store::Unusable;
 use toolbus_backplane::vault::Vault;
 use toolbus_backplane::{Backplane, Connections, Endpoints, telemetry};
 use toolbus_coordinator::BusAuth;
 use toolbus_schemas::Name;
+use toolbus_worker::sandbox::SandboxConfig;
 
 use crate::embedded;
 use crate::local::Variables;
@@ -113,6 +115,7 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
         max_outstanding: args.max_outstanding,
         retention: days(args.retention_days),
         environments: args.reach.environments(),
+        outside: Outside { allow_private: args.reach.allow_private(), trusted_roots: endpoints.trusted_roots },
     };
     finish(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
 }
@@ -136,7 +139,7 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         cache_bytes_per_tenant: u64::from(args.cache_mb) << 20,
         evict_after: days(args.evict_days),
         executable: std::env::current_exe()?,
-        sandbox: args.sandbox.config(),
+        sandbox: SandboxConfig { trusted_roots: endpoints.trusted_roots, ..args.sandbox.config() },
     };
     finish(toolbus_worker::run(config, backplane, listener, stop), connections).await
 }

@@ -9,6 +9,7 @@ use anyhow::Context;
 use clap::CommandFactory;
 pub use sandbox::{ReachArgs, SandboxArgs};
 use toolbus_backplane::Endpoints;
+use toolbus_backplane::vault::Vault;
 use toolbus_client::Http;
 use toolbus_schemas::topology::Topology;
 use toolbus_schemas::{Name, nearest};
@@ -97,7 +98,7 @@ pub struct ClientArgs {
     /// The coordinator [default: that of the local `dev`]
     #[arg(long, env = "TOOLBUS_URL", global = true)]
     pub url: Option<String>,
-    /// The caller's key [default: that of the local `dev`]
+    /// The caller's key or token [default: that of the local `dev`]
     #[arg(long, env = "TOOLBUS_KEY", hide_env_values = true, global = true)]
     pub key: Option<String>,
     /// The folder of the local `dev`
@@ -148,6 +149,30 @@ impl OperatorArgs {
     pub fn find(&self, client: &ClientArgs) -> Option<String> {
         self.admin_key.clone().or_else(|| client.local().swap_remove("TOOLBUS_ADMIN_KEY"))
     }
+}
+
+#[derive(clap::Args, Clone)]
+pub struct MasterArgs {
+    /// The coordinators' master key [default: that of the local `dev`]
+    #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true, global = true)]
+    master_key: Option<String>,
+    #[command(flatten)]
+    services: ServiceArgs,
+    #[command(flatten)]
+    pub client: ClientArgs,
+}
+
+impl MasterArgs {
+    pub fn read(&self) -> anyhow::Result<(Endpoints, Vault)> {
+        let local = self.client.local();
+        let vault = self.master_key.as_ref().or(local.get("TOOLBUS_MASTER_KEY")).and_then(|key| Vault::new(key));
+        let vault = vault.context("TOOLBUS_MASTER_KEY must be set to the coordinators' master key")?;
+        Ok((self.services.endpoints(&self.client.trust, &local)?, vault))
+    }
+}
+
+pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text)
 }
 
 fn bus_name(text: &str) -> Result<String, &'static str> {

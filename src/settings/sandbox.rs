@@ -30,7 +30,7 @@ impl ReachArgs {
         Environments::new(read(&self.allow_paths), self.allow_private())
     }
 
-    fn allow_private(&self) -> Vec<PrivateRule> {
+    pub fn allow_private(&self) -> Vec<PrivateRule> {
         read(self.allow_private.as_deref().unwrap_or_default())
     }
 }
@@ -92,6 +92,7 @@ impl SandboxArgs {
             allow_private: self.reach.allow_private(),
             runtime_dirs: read(&self.runtime_dirs),
             warm_parents: self.warm_parents,
+            trusted_roots: None,
         }
     }
 

@@ -1,14 +1,19 @@
 //! Keys, roles and tenants.
 
-use serde_json::json;
-use toolbus_client::{AgentContext, Request};
+use std::sync::Arc;
 
-use crate::support::{OPERATOR_KEY, Stack, code, eventually, merge};
+use futures::StreamExt;
+use serde_json::json;
+use toolbus_client::{Bus, Request};
+
+use crate::support::{Amqp, OPERATOR_KEY, PATIENCE, Stack, blocking, code, eventually, merge};
 
 #[tokio::test]
 async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
     let stack = Stack::start().await;
     let bound = stack.new_key(json!({"agent_did": "agent:1", "project_id": "p"})).await;
+    stack.command_json(&["project", "set", "p"]).await;
+    stack.command_json(&["project", "allow", "p", "echo"]).await;
     let ask = async |context| {
         stack
             .amqp
@@ -96,34 +101,56 @@ async fn tenants_and_agents_see_only_their_own() {
 }
 
 #[tokio::test]
-async fn no_key_or_sensitive_parameter_is_stored_or_logged_in_the_clear() {
-    let stack = Stack::with().set("TOOLBUS_LOG", "debug").start().await;
-    let schema = json!({"properties": {"password": {"type": "string", "x-sensitive": true}}});
-    let more =
-        json!({"parameters_schema": schema, "lock": "${parameters.password}", "side_effects": "pure", "cache": {}});
-    stack.tool("login", "wc -c", more).await;
-    let agent_context = AgentContext { capability_token: Some(stack.key.as_str().into()), ..Default::default() };
-    let response =
-        stack.send(Request { agent_context, ..Request::new("login", json!({"password": "canary-77"})) }).await;
-    assert_eq!(code(&response), "success");
-    stack.amqp.ask("tool.execute.request", format!(r#"{{"capability_token": "{}""#, stack.key)).await;
+async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
+    let stack = Stack::start().await;
+    let namespace = &stack.topology.namespace;
+    let manual = include_str!("../../docs/security.md").replace("toolbus\\.", &format!("{namespace}\\."));
+    for line in manual
+        .replace(" toolbus.", &format!(" {namespace}."))
+        .lines()
+        .filter_map(|line| line.strip_prefix("rabbitmqctl "))
+    {
+        let (words, services) = (line.replace('\'', "").replace("PASSWORD", "secret"), Arc::clone(&stack.services));
+        blocking(move || services.rabbitmqctl(&words.split_whitespace().collect::<Vec<_>>()).unwrap()).await;
+    }
+    let url = |user: &str| format!("amqp://{user}:secret@{}", stack.amqp.url.split_once('@').unwrap().1);
+    let bus = |user| Bus::new(&url(user), stack.topology.clone()).unwrap().with_key(&stack.key);
+    let channel = async |user| Amqp::new(&url(user), &stack.topology).channel().await;
+    let may_publish = async |user, exchange: &str, key: &str| {
+        let body = json!({"invocation_id": user, "tool_id": "echo", "capability_token": stack.key}).to_string();
+        let channel = channel(user).await;
+        let sent =
+            channel.basic_publish(exchange.into(), key.into(), Default::default(), body.as_bytes(), Default::default());
+        async { sent.await?.await }.await.is_ok_and(|confirm| confirm.is_ack())
+    };
 
-    let dump = "SELECT concat((SELECT string_agg(e::text, '') FROM executions e), (SELECT string_agg(k::text, '') FROM keys k))";
-    let rows: String = sqlx::query_scalar(dump).fetch_one(&mut stack.database().await).await.unwrap();
-    let dead = stack
-        .amqp
-        .channel()
-        .await
-        .basic_get(stack.topology.dead_queue().into(), Default::default())
-        .await
-        .unwrap()
-        .unwrap();
-    let seen = [rows, stack.redis_keys("").await.concat(), stack.coordinator.log(), stack.workers[0].log()].concat()
-        + &String::from_utf8_lossy(&dead.data);
-    let password = stack.services.urls().amqp.split([':', '@']).nth(2).unwrap();
-    for secret in ["canary-77", &stack.key, OPERATOR_KEY, password] {
-        let hex: String = secret.bytes().map(|byte| format!("{byte:02x}")).collect();
-        assert!(!seen.contains(secret) && !seen.contains(&hex), "{secret} was found");
+    let dashboard = bus("dashboard");
+    let mut events = Box::pin(dashboard.events(Some("acme")).await.unwrap());
+    let other = stack.new_key(json!({"tenant_id": "other"})).await;
+    assert_eq!(code(&stack.call_as(&other, "echo", json!({})).await), "success");
+    assert!(may_publish("publisher", &stack.topology.requests_exchange, "tool.execute.request").await);
+    assert_eq!(code(&bus("caller").invoke(Request::new("echo", json!({})), PATIENCE).await.unwrap()), "success");
+    for _ in 0..4 {
+        assert_eq!(events.next().await.unwrap().data.tenant_id, "acme");
+    }
+
+    assert!(!may_publish("dashboard", &stack.topology.requests_exchange, "tool.execute.request").await);
+    for (user, tenant) in
+        [("dashboard", None), ("dashboard", Some("other")), ("dashboard", Some("*")), ("caller", Some("acme"))]
+    {
+        assert!(bus(user).events(tenant).await.is_err(), "{user} follows {tenant:?}");
+    }
+    for user in ["publisher", "caller", "dashboard"] {
+        let topology = &stack.topology;
+        for exchange in ["", &topology.events_exchange, &topology.responses_exchange, &topology.work_exchange()] {
+            assert!(!may_publish(user, exchange, "x").await, "{user} publishes to {exchange:?}");
+        }
+        for queue in [topology.requests_queue(), topology.dead_queue(), topology.work_queue("default", true)] {
+            assert!(
+                channel(user).await.basic_get(queue.as_str().into(), Default::default()).await.is_err(),
+                "{user} reads {queue}"
+            );
+        }
     }
 }
 

@@ -31,7 +31,7 @@ async fn a_malformed_message_is_kept_and_can_be_inspected_mended_and_replayed() 
     }
     let letters = list().await;
     let id = letters.iter().find(|letter| letter["bytes"] == broken.len()).unwrap()["id"].as_str().unwrap();
-    assert_eq!(stack.command_json(&["dead", "show", id]).await["body"], r#"{"capability_token": "<key>", "tool":"#);
+    assert_eq!(stack.command_json(&["dead", "show", id]).await["body"], r#"{"capability_token": "[key]", "tool":"#);
     assert_eq!(stack.command_json(&["dead", "show", id, "--reveal"]).await["body"], broken);
 
     let mended = json!({"capability_token": stack.key, "tool_id": "echo", "parameters": {"mended": true}});

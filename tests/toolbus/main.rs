@@ -1,24 +1,32 @@
 //! The built binary against real RabbitMQ, PostgreSQL and Redis, which these tests install and start themselves.
 
 mod access;
+mod approval;
 mod artifacts;
+mod audit;
 mod authoring;
 mod broker;
 mod cache;
 mod calls;
 mod cancel;
 mod commands;
+mod credentials;
 mod dev;
 mod duplicates;
 mod fairness;
 mod guards;
+mod matrix;
 mod nesting;
 mod network;
 mod outages;
 mod parameters;
+mod policy;
 mod processes;
+mod projects;
 mod python;
 mod recovery;
 mod registry;
 mod retries;
+mod secrets;
 mod support;
+mod tokens;

@@ -72,7 +72,7 @@ async fn claim<'a>(worker: &Worker, work: &'a Work, tool: &'a Definition) -> Vec
     for ticket in &work.tickets {
         let claim = Claim { id: ticket.id, revision: ticket.revision, token: Uuid::new_v4(), lease };
         let (lock_key, cache_key) = (ticket.lock_key.as_deref(), ticket.cache_key.as_deref());
-        let guards = Guards { tenant_id: &work.tenant_id, tool, lock_key, cache_key };
+        let guards = Guards { tenant_id: &work.tenant_id, tool, lock_key, cache_key, share: ticket.share.as_ref() };
         match Gate::enter(worker, guards, &claim, ticket).await {
             Gate::Shut(step) => waits.push(Change::of_ticket(ticket, step)),
             Gate::Open(pass) if lock_key.is_none() => batched.push((claim, pass)),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use toolbus_schemas::capability::Share;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::topology::Topology;
 use uuid::Uuid;
@@ -27,6 +28,9 @@ pub struct Ticket {
     pub lock_key: Option<Hash>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cache_key: Option<Hash>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[sqlx(json(nullable))]
+    pub share: Option<Share>,
     /// How often it has found a guard taken.
     #[serde(default)]
     pub waits: i32,

@@ -1,11 +1,13 @@
 //! The fleet-wide guards of one call: its lock, its share of a cacheable run, its slot, its place in the rate limit,
-//! and its tool's breaker. They are taken all together or not at all, so no two calls can deadlock, and each is a
+//! its part of its agent's memory and CPU, and its tool's breaker.
+//! They are taken all together or not at all, so no two calls can deadlock, and each is a
 //! lease, so a dead worker's come back by themselves.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Script, ScriptInvocation};
+use toolbus_schemas::capability::Share;
 use toolbus_schemas::machine::Wait;
 use uuid::Uuid;
 
@@ -25,6 +27,8 @@ static RELEASE: LazyLock<Script> = script!("scripts/release.lua");
 
 /// Calls that waited for an identical one can all be answered from its result.
 const SHARERS_WOKEN: u32 = 1000;
+/// One large call may make room for several small ones.
+const SIBLINGS_WOKEN: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Guards<'a> {
@@ -32,6 +36,7 @@ pub struct Guards<'a> {
     pub tool: &'a Definition,
     pub lock_key: Option<&'a [u8]>,
     pub cache_key: Option<&'a [u8]>,
+    pub share: Option<&'a Share>,
 }
 
 #[derive(Debug)]
@@ -77,6 +82,7 @@ impl<'a> Guards<'a> {
     /// Whether the call may not run without them. The others only save work.
     pub fn are_binding(&self) -> bool {
         self.lock_key.is_some()
+            || self.share.is_some()
             || self.tool.manifest.max_concurrency.is_some()
             || self.tool.manifest.rate_limit.is_some()
     }
@@ -94,13 +100,22 @@ impl<'a> Guards<'a> {
             Wait::Concurrency => {
                 manifest.max_concurrency.map(|_| format!("{}:{}", self.tenant_id, manifest.tool_id).into())
             }
-            Wait::Retry | Wait::Rate | Wait::Leader | Wait::Fallback | Wait::Redis | Wait::Packages => None,
+            Wait::Share => self.share.map(|share| share.agent.clone().into()),
+            Wait::Approval
+            | Wait::Retry
+            | Wait::Rate
+            | Wait::Leader
+            | Wait::Fallback
+            | Wait::Redis
+            | Wait::Packages => None,
         }
     }
 
     /// Wakes the calls that wait for what this one held. Any that is missed looks again by itself.
     pub async fn wake_waiters(&self, store: &Store) {
-        for (reason, most) in [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::SameCall, SHARERS_WOKEN)] {
+        for (reason, most) in
+            [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::Share, SIBLINGS_WOKEN), (Wait::SameCall, SHARERS_WOKEN)]
+        {
             if let Some(key) = self.waits_on(reason) {
                 let _ = steps::wake(store, &key, most).await;
             }
@@ -121,6 +136,8 @@ impl<'a> Guards<'a> {
         script.key(self.slot().map(|slot| slot.key(state)).unwrap_or_default());
         script.key(results::counts_key(state, self.tenant_id));
         script.arg(manifest.max_concurrency.unwrap_or(0)).arg(rate).arg(had_turn).arg(manifest.tool_id.as_str());
+        let most = self.share.map_or([None; 2], |share| [share.most_memory_mb, share.most_cpu_millicores]);
+        script.arg(&most.map(|most| most.unwrap_or(u32::MAX)));
         let (answer, detail): (String, Vec<u8>) = state.script(&script).await?;
         let text = || String::from_utf8_lossy(&detail).into_owned();
         let span = || text().parse().ok().map(Duration::from_millis);
@@ -179,7 +196,9 @@ impl<'a> Guards<'a> {
             "breaker",
             manifest.circuit_breaker.map(|_| format!("{}:{}", manifest.tool_id, self.tool.version)),
         ));
-        invocation.arg(token.to_string()).arg(milliseconds(lease));
+        invocation.key(key("agent", self.share.map(|share| share.agent.clone())));
+        let part = self.share.map(|share| format!("{} {} {token}", share.memory_mb, share.cpu_millicores));
+        invocation.arg(token.to_string()).arg(milliseconds(lease)).arg(part.unwrap_or_default());
         invocation
     }
 }

@@ -16,12 +16,13 @@ pub struct Stored {
     pub bytes: i64,
     pub media_type: String,
     pub in_bucket: bool,
+    pub is_sealed: bool,
     pub expires_at: DateTime<Utc>,
 }
 
 macro_rules! columns {
     () => {
-        "copy, tenant_id, id, bytes, media_type, in_bucket, expires_at"
+        "copy, tenant_id, id, bytes, media_type, in_bucket, is_sealed, expires_at"
     };
 }
 
@@ -54,9 +55,9 @@ pub(crate) async fn prolong(
 /// A copy that is never finished is swept an hour later.
 pub(crate) async fn begin(store: &Store, new: &Stored) -> Result<(), StoreError> {
     const BEGIN: &str =
-        concat!("INSERT INTO artifacts (", columns!(), ") VALUES ($1, $2, $3, $4, $5, $6, now() + interval '1 h')");
+        concat!("INSERT INTO artifacts (", columns!(), ") VALUES ($1, $2, $3, $4, $5, $6, $7, now() + interval '1 h')");
     let query = sqlx::query_as(BEGIN).bind(new.copy).bind(&new.tenant_id).bind(&new.id).bind(new.bytes);
-    store.run(query.bind(&new.media_type).bind(new.in_bucket)).await
+    store.run(query.bind(&new.media_type).bind(new.in_bucket).bind(new.is_sealed)).await
 }
 
 pub(crate) async fn finish(store: &Store, copy: Uuid, lifetime: Duration) -> Result<Stored, StoreError> {

@@ -47,17 +47,19 @@ pub async fn take(
             coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
     );
     let query = sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
-    store.all(query.bind(may_announce)).await
+    let taken: Vec<Taken> = store.all(query.bind(may_announce)).await?;
+    Ok(taken.into_iter().map(|row| Taken { found: row.found.opened(store), ..row }).collect())
 }
 
 /// Deletes some executions that finished more than `retention` ago, with old cancels and the rows of dead workers.
-/// Returns how many executions went.
+/// None goes while the audit is behind. Returns how many executions went.
 pub async fn sweep(store: &Store, retention: Duration) -> Result<i64, StoreError> {
     const SWEEP: &str = "
         WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
         cancels AS (DELETE FROM cancellations WHERE created_at < now() - interval '24 h'),
         gone AS (DELETE FROM executions WHERE id = ANY(ARRAY(SELECT id FROM executions
             WHERE id < $1 AND due_at IS NULL AND finished_at < now() - $2 * interval '1 s'
+                AND NOT EXISTS (SELECT FROM audit_pending WHERE ready_at < now() - interval '1 h')
             ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED)) RETURNING id)
         SELECT count(*) FROM gone";
     // An id begins with the time of its making, so the primary key also finds the old rows.

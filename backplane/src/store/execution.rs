@@ -3,11 +3,13 @@
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use toolbus_schemas::artifact::Input;
+use toolbus_schemas::capability::{Share, Token};
 use toolbus_schemas::event::EventData;
-use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::machine::{Progress, State, Wait};
+use toolbus_schemas::masking::Mask;
 use toolbus_schemas::nesting::Bounds;
-use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status};
+use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status, sensitive};
 use uuid::Uuid;
 
 use crate::bus::ReplyTo;
@@ -21,7 +23,7 @@ macro_rules! columns {
     () => {
         "e.id, e.revision, e.state, e.tenant_id, e.invocation_id, e.key_id, e.agent_did, e.user_id, e.session_id,
         e.project_id, e.tool_id, e.tool_version, e.tool_ref, e.attempts, e.retries, e.losses, e.fallbacks,
-        e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.reply, e.metadata, e.created_at, e.started_at,
+        e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.share, e.reply, e.metadata, e.created_at, e.started_at,
         e.finished_at"
     };
 }
@@ -52,6 +54,8 @@ pub struct Execution {
     pub wait: Option<String>,
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
+    #[sqlx(json(nullable))]
+    pub share: Option<Share>,
     pub reply: Vec<u8>,
     pub metadata: Option<Vec<u8>>,
     pub created_at: DateTime<Utc>,
@@ -74,6 +78,11 @@ impl Execution {
         self.wait.as_ref().filter(|_| self.state == State::Delayed)?.parse().ok()
     }
 
+    /// `None` once it has an outcome.
+    pub fn status(&self) -> Option<Status> {
+        if self.waiting_for() == Some(Wait::Approval) { Some(Status::PendingApproval) } else { self.state.status() }
+    }
+
     pub fn reply_to(&self) -> ReplyTo {
         serde_json::from_slice(&self.reply).unwrap_or_default()
     }
@@ -89,7 +98,7 @@ impl Execution {
             tenant_id: Some(self.tenant_id.clone()),
             tool_id: Some(self.tool_id.clone()),
             tool_version: self.tool_version.clone(),
-            status: self.state.status().unwrap_or(response.status),
+            status: self.status().unwrap_or(response.status),
             attempts: self.attempts.unsigned_abs(),
             metadata,
             ..response
@@ -116,7 +125,16 @@ impl Execution {
     }
 }
 
-/// Reads a stored outcome. A damaged one still ends the call, as an error.
+pub(super) fn seal_outcome(vault: &Vault, execution: Uuid, outcome: &Outcome) -> Vec<u8> {
+    vault.seal(&[execution.as_bytes(), &b"outcome"[..]].concat(), to_bytes(outcome))
+}
+
+/// Empty where it is damaged.
+pub(super) fn open_outcome(vault: &Vault, execution: Uuid, stored: Vec<u8>) -> Vec<u8> {
+    vault.open(&[execution.as_bytes(), &b"outcome"[..]].concat(), stored).unwrap_or_default()
+}
+
+/// Reads an opened outcome. A damaged one still ends the call, as an error.
 pub(super) fn read_outcome(bytes: &[u8]) -> Outcome {
     serde_json::from_slice(bytes)
         .unwrap_or_else(|_| CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into())
@@ -132,7 +150,7 @@ pub struct StoredCall {
     /// The artifacts whose stand-ins are in the parameters.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inputs: Vec<Input>,
-    /// Of the caller, as they were at admission.
+    /// Of the caller's key.
     #[serde(default, skip_serializing_if = "Bounds::is_empty")]
     pub agent_bounds: Bounds,
     #[serde(default, skip_serializing_if = "Bounds::is_empty")]
@@ -143,14 +161,41 @@ pub struct StoredCall {
     pub repaired: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallback_from: Option<String>,
-    /// Some tool that these parameters were meant for has a sensitive field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<Token>,
+    /// Points at each parameter that some tool which it was meant for marks as sensitive.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sensitive: Vec<String>,
+    /// For each of the tool's credentials, the user whose it is. Empty for the tenant's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub credential_owners: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approval_reasons: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_sensitive: bool,
+    pub masks_results: bool,
 }
 
 impl StoredCall {
+    pub fn token_bounds(&self) -> Bounds {
+        self.token.as_ref().map(|token| token.bounds.clone()).unwrap_or_default()
+    }
+
+    /// The parameters, with the sensitive ones masked.
+    pub fn shown_parameters(&self) -> Json {
+        let mut parameters = self.parameters.tree().unwrap_or(Tree::Null);
+        sensitive::take(&mut parameters, &self.sensitive);
+        parameters.to_json()
+    }
+
+    /// Hides the values of the sensitive parameters.
+    pub fn mask(&self) -> impl Mask + use<> {
+        let parameters =
+            Some(&self.parameters).filter(|_| !self.sensitive.is_empty()).and_then(|json| json.tree().ok());
+        sensitive::mask(parameters.unwrap_or(Tree::Null), &self.sensitive)
+    }
+
     pub fn pack(&self, vault: &Vault, execution: Uuid) -> Vec<u8> {
-        if self.is_sensitive { vault.seal(execution.as_bytes(), to_bytes(self)) } else { to_bytes(self) }
+        vault.seal(execution.as_bytes(), to_bytes(self))
     }
 
     pub fn unpack(vault: &Vault, execution: Uuid, bytes: Vec<u8>) -> Result<Self, CallError> {

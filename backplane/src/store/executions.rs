@@ -7,8 +7,8 @@ use toolbus_schemas::machine::State;
 use toolbus_schemas::{Outcome, Response, Status};
 use uuid::Uuid;
 
-use super::execution::{columns, read_outcome};
-use super::{Execution, Store, StoreError};
+use super::execution::{columns, open_outcome, read_outcome};
+use super::{Execution, Store, StoreError, StoredCall};
 use crate::vault::Hash;
 
 #[derive(Clone, Debug, sqlx::FromRow)]
@@ -23,6 +23,11 @@ pub struct Found {
 }
 
 impl Found {
+    /// Every statement that reads one calls this.
+    pub(super) fn opened(self, store: &Store) -> Self {
+        Self { outcome: self.outcome.map(|stored| open_outcome(&store.vault, self.execution.id, stored)), ..self }
+    }
+
     /// How it ended, once it has.
     pub fn outcome(&self) -> Option<Outcome> {
         self.outcome.as_deref().filter(|_| self.execution.state == State::Finished).map(read_outcome)
@@ -64,24 +69,28 @@ pub async fn by_invocation(store: &Store, tenant_id: &str, invocation_id: &str) 
         WHERE (e.tenant_id, e.invocation_id) >= ($1, $2) ORDER BY e.tenant_id, e.invocation_id LIMIT 1"
     );
     let next: Option<Found> = store.first(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id)).await?;
-    Ok(next.filter(|next| next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id))
+    let is_it = |next: &Found| next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id;
+    Ok(next.filter(is_it).map(|found| found.opened(store)))
 }
 
 pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<Found>, StoreError> {
     const FIND: &str = concat!("SELECT ", columns!(), ", e.fingerprint, e.outcome FROM executions e WHERE e.id = $1");
-    store.first(sqlx::query_as(FIND).bind(id)).await
+    Ok(store.first::<Found>(sqlx::query_as(FIND).bind(id)).await?.map(|found| found.opened(store)))
 }
 
-/// The packed [`super::StoredCall`].
-pub async fn call(store: &Store, id: Uuid) -> Result<Vec<u8>, StoreError> {
+/// `None` for a call that was refused, or that shares another's outcome.
+pub async fn call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreError> {
     let query = sqlx::query_as("SELECT call FROM executions WHERE id = $1").bind(id);
-    Ok(store.first::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0).unwrap_or_default())
+    let packed = store.first::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0);
+    Ok(packed.and_then(|packed| StoredCall::unpack(&store.vault, id, packed).ok()))
 }
 
 /// Each field that is set must match.
 #[derive(Debug, Default)]
 pub struct Filter {
     pub agent_did: Option<String>,
+    /// Empty for the calls without one.
+    pub user_id: Option<String>,
     pub key_id: Option<Uuid>,
     pub tool_id: Option<String>,
     pub status: Option<Status>,
@@ -111,12 +120,14 @@ pub async fn list(
     limit: u32,
 ) -> Result<Vec<(Uuid, ExecutionSummary)>, StoreError> {
     const LIST: &str = "
-        SELECT * FROM (SELECT id, invocation_id, tool_id, tool_version, agent_did, key_id, error_code, attempts,
+        SELECT * FROM (SELECT id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, error_code, attempts,
                 created_at, finished_at,
-                coalesce(status, CASE state WHEN 'running' THEN 'running' ELSE 'pending' END) AS status
+                coalesce(status, CASE WHEN state = 'running' THEN 'running'
+                    WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval' ELSE 'pending' END) AS status
             FROM executions WHERE tenant_id = $1 AND id < $2) e
         WHERE ($3::text IS NULL OR agent_did = $3) AND ($4::uuid IS NULL OR key_id = $4)
             AND ($5::text IS NULL OR tool_id = $5) AND ($6::text IS NULL OR status = $6)
+            AND ($8::text IS NULL OR coalesce(user_id, '') = $8)
         ORDER BY id DESC LIMIT $7";
     let query = sqlx::query_as(LIST)
         .bind(tenant_id)
@@ -125,7 +136,8 @@ pub async fn list(
         .bind(filter.key_id)
         .bind(&filter.tool_id)
         .bind(filter.status.map(Status::as_str))
-        .bind(i64::from(limit));
+        .bind(i64::from(limit))
+        .bind(&filter.user_id);
     let summarise = |row: Listed| {
         let Listed { id, invocation_id, tool_id, tool_version, agent_did, status, created_at, finished_at, .. } = row;
         let (error_code, attempts) =

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use toolbus_schemas::Outcome;
-use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::machine::State;
 use uuid::Uuid;
 
-use super::execution::columns;
+use super::execution::{columns, seal_outcome};
 use super::executions::Found;
 use super::{Execution, Store, StoreError, column};
 use crate::vault::Hash;
@@ -20,6 +19,7 @@ const SECONDS_PER_PRIORITY: f64 = 30.0;
 #[derive(Clone, Debug)]
 pub struct NewExecution {
     pub execution: Execution,
+    pub token_id: Option<String>,
     pub pool: String,
     pub priority: u8,
     pub expires_in_seconds: Option<f64>,
@@ -49,17 +49,17 @@ pub async fn all(
     dispatch_timeout: Duration,
 ) -> Result<Vec<Inserted>, StoreError> {
     const INSERT: &str = "
-        INSERT INTO executions (id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
+        WITH inserted AS (INSERT INTO executions (id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
             tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash, expects_twin, lock_key,
             cache_key, reply, call, metadata, wait, waits_on, rank_at, expires_at, cancel_requested, state, outcome,
-            status, error_code, finished_at, due_at)
+            status, error_code, token_id, share, finished_at, due_at)
         SELECT id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
             tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash, expects_twin, lock_key,
             cache_key, reply, call, metadata, wait, waits_on, now() - head_start * interval '1 s', x.expires_at, x.cancel,
             CASE WHEN x.cancel THEN 'held' ELSE state END,
             CASE WHEN NOT x.cancel THEN outcome END,
             CASE WHEN NOT x.cancel THEN status END,
-            error_code,
+            error_code, token_id, share,
             CASE WHEN NOT x.cancel AND state = 'finished' THEN now() END,
             CASE WHEN x.cancel THEN now()
                 WHEN state = 'held' THEN coalesce(x.expires_at, 'infinity')
@@ -68,11 +68,11 @@ pub async fn all(
         FROM unnest($1::uuid[], $2::text[], $3::text[], $4::uuid[], $5::text[], $6::text[], $7::text[], $8::text[],
             $9::text[], $10::text[], $11::uuid[], $12::text[], $13::bytea[], $14::bytea[], $15::bytea[], $16::bool[],
             $17::bytea[], $18::bytea[], $19::bytea[], $20::bytea[], $21::bytea[], $22::text[], $23::bytea[],
-            $24::float8[], $25::float8[], $26::text[], $27::bytea[], $28::text[], $29::text[])
+            $24::float8[], $25::float8[], $26::text[], $27::bytea[], $28::text[], $29::text[], $32::text[], $33::jsonb[])
             AS n(id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
             tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash, expects_twin,
             lock_key, cache_key, reply, call, metadata, wait, waits_on,
-            head_start, expires_in, state, outcome, status, error_code),
+            head_start, expires_in, state, outcome, status, error_code, token_id, share),
         LATERAL (SELECT now() + n.expires_in * interval '1 s' AS expires_at,
             n.error_code IS NULL AND (SELECT true FROM cancellations c
                 WHERE (c.tenant_id, c.invocation_id, c.agent_did, c.user_id)
@@ -80,7 +80,9 @@ pub async fn all(
             ) IS NOT NULL AS cancel OFFSET 0) x
         WHERE (SELECT count(pg_advisory_xact_lock(hash)) FROM unnest($31::bigint[]) AS hash) >= 0
         ON CONFLICT DO NOTHING
-        RETURNING id, state, created_at";
+        RETURNING id, state, created_at),
+        audited AS (INSERT INTO audit_pending (execution_id) SELECT id FROM inserted WHERE state = 'finished')
+        SELECT * FROM inserted";
     // Two batches that meet the same ids in opposite orders would deadlock.
     let mut rows = rows.to_vec();
     rows.sort_by_key(|row| (&row.execution.tenant_id, &row.execution.invocation_id));
@@ -115,11 +117,13 @@ pub async fn all(
         .bind(column(&rows, |row| f64::from(row.priority) * SECONDS_PER_PRIORITY))
         .bind(column(&rows, |row| row.expires_in_seconds))
         .bind(column(&heads, |head| head.state.as_str()))
-        .bind(column(&rows, |row| row.outcome.as_ref().map(to_bytes)))
+        .bind(column(&rows, |row| Some(seal_outcome(&store.vault, row.execution.id, row.outcome.as_ref()?))))
         .bind(column(&rows, |row| row.outcome.as_ref().map(|outcome| outcome.status().as_str())))
         .bind(column(&rows, |row| Some(row.outcome.as_ref()?.error.as_ref()?.code.to_string())))
         .bind(dispatch_timeout.as_secs_f64())
-        .bind(Vec::from_iter(hashes));
+        .bind(Vec::from_iter(hashes))
+        .bind(column(&rows, |row| row.token_id.as_deref()))
+        .bind(column(&heads, |head| head.share.as_ref().map(sqlx::types::Json)));
     store.all(query).await
 }
 
@@ -133,7 +137,7 @@ pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<Fou
         ", e.fingerprint, e.outcome FROM executions e
         WHERE e.idempotency_hash = $1 AND NOT EXISTS (SELECT FROM lapsed)"
     );
-    store.first(sqlx::query_as(HOLDER).bind(hash)).await
+    Ok(store.first::<Found>(sqlx::query_as(HOLDER).bind(hash)).await?.map(|found| found.opened(store)))
 }
 
 /// The execution that a request without an id is a copy of: one with the same hash, where either delivery is marked
@@ -157,5 +161,5 @@ pub async fn twin(store: &Store, row: &NewExecution) -> Result<Option<Found>, St
     }
     let query = sqlx::query_as(TWIN).bind(&row.delivery_hash).bind(row.is_redelivered).bind(row.execution.id);
     let holder: Option<Holder> = store.first(query).await?;
-    Ok(holder.filter(|holder| holder.is_twin).map(|holder| holder.found))
+    Ok(holder.filter(|holder| holder.is_twin).map(|holder| holder.found.opened(store)))
 }

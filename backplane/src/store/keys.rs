@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
+use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::nesting::Bounds;
 use uuid::Uuid;
 
@@ -10,7 +11,8 @@ use crate::vault::Hash;
 
 macro_rules! columns {
     () => {
-        "id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at"
+        "id, tenant_id, role, agent_did, project_id, user_id, act_for_users, to_jsonb(tools) AS tools, bounds,
+        created_at, expires_at, revoked_at"
     };
 }
 
@@ -22,7 +24,10 @@ pub struct Key {
     pub role: Role,
     pub agent_did: Option<String>,
     pub project_id: Option<String>,
-    pub tools: Option<Vec<String>>,
+    pub user_id: Option<String>,
+    pub act_for_users: bool,
+    #[sqlx(json(nullable))]
+    pub tools: Option<Vec<ToolRule>>,
     #[sqlx(json)]
     pub bounds: Bounds,
     pub created_at: DateTime<Utc>,
@@ -32,7 +37,9 @@ pub struct Key {
 
 impl From<Key> for KeyInfo {
     fn from(key: Key) -> Self {
-        let Key { id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at } = key;
+        let Key {
+            id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at, ..
+        } = key;
         Self {
             id: id.to_string(),
             key: None,
@@ -40,7 +47,9 @@ impl From<Key> for KeyInfo {
             role,
             agent_did,
             project_id,
-            tools,
+            user_id: key.user_id,
+            act_for_users: key.act_for_users,
+            tools: tools.map(|rules| rules.into_iter().map(Into::into).collect()),
             limits: bounds.limits,
             permissions: bounds.permissions,
             created_at,
@@ -54,8 +63,8 @@ impl From<Key> for KeyInfo {
 pub async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<Key, StoreError> {
     const CREATE: &str = concat!(
         "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
-        INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9) RETURNING ",
+        INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds, user_id, act_for_users)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9, $10, $11) RETURNING ",
         columns!()
     );
     let query = sqlx::query_as(CREATE).bind(Uuid::now_v7()).bind(tenant_id).bind(hash).bind(key.role.as_str());
@@ -63,7 +72,7 @@ pub async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -
     let bounds =
         Bounds { limits: key.limits.unwrap_or_default(), permissions: key.permissions.clone().unwrap_or_default() };
     let query = query.bind(key.expires_in_seconds.map(f64::from)).bind(sqlx::types::Json(bounds));
-    store.first(query).await?.ok_or(sqlx::Error::RowNotFound.into())
+    store.first(query.bind(&key.user_id).bind(key.act_for_users)).await?.ok_or(sqlx::Error::RowNotFound.into())
 }
 
 pub async fn by_hash(store: &Store, hash: &Hash) -> Result<Option<Key>, StoreError> {

@@ -71,7 +71,7 @@ pub async fn release(
                 LIMIT greatest(0, l.size - (SELECT count(*) FROM executions
                     WHERE state IN ('queued', 'running') AND pool = l.pool AND tenant_id = l.tenant_id))
                 FOR UPDATE SKIP LOCKED) first))
-        RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, waits, rank_at,
+        RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits, rank_at,
             wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn,
             coalesce(octet_length(call), 0) + coalesce(octet_length(metadata), 0) AS bytes)
         SELECT * FROM released ORDER BY rank_at, id";
@@ -90,13 +90,17 @@ pub struct Unfinished {
     pub lane: LaneId,
     pub waiting: i64,
     pub running: i64,
+    /// Those that wait for approval, which no number of workers would start.
+    pub undecided: i64,
 }
 
 /// Counts every unfinished call, so its cost grows with the backlog.
 pub async fn census(store: &Store) -> Result<Vec<Unfinished>, StoreError> {
     const CENSUS: &str = "
-        SELECT pool, tenant_id, count(*) - count(claim) AS waiting, count(claim) AS running
-        FROM (SELECT pool, tenant_id, claim FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0) e
+        SELECT pool, tenant_id, count(*) - count(claim) - count(undecided) AS waiting, count(claim) AS running,
+            count(undecided) AS undecided
+        FROM (SELECT pool, tenant_id, claim, CASE WHEN wait = 'approval' THEN true END AS undecided
+            FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0) e
         GROUP BY pool, tenant_id";
     store.all(sqlx::query_as(CENSUS)).await
 }

@@ -3,25 +3,32 @@
 //! Every write is one statement that carries its own guard, so no transaction is ever open between two round trips
 //! and a dropped future cannot leave one behind. Losing a race is a return value. Times are the database's.
 
+pub mod approvals;
 pub mod artifacts;
+pub mod audit;
 pub mod cancels;
 pub mod claims;
+pub mod credentials;
 pub mod due;
 mod execution;
 pub mod executions;
 pub mod insert;
+pub mod issuers;
+pub mod keyring;
 pub mod keys;
 pub mod lanes;
 mod monitor;
+pub mod projects;
 pub mod replies;
 pub mod steps;
+pub mod tenants;
 pub mod tools;
 pub mod workers;
 
 use std::time::{Duration, Instant};
 
 pub use execution::{Execution, StoredCall};
-pub use monitor::{Migration, Unusable};
+pub use monitor::{Migration, Unusable, describe_server};
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions, PgRow};
 use sqlx::query::QueryAs;
@@ -29,6 +36,7 @@ use sqlx::{ConnectOptions, Connection, FromRow, PgPool, Postgres};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::vault::Vault;
 use crate::{BadSetting, Endpoints, Pacer};
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -51,6 +59,8 @@ pub enum StoreError {
     TimedOut,
     #[error("PostgreSQL is away")]
     Away,
+    #[error(transparent)]
+    Setting(#[from] BadSetting),
 }
 
 impl StoreError {
@@ -81,29 +91,20 @@ pub struct Store {
     pool: PgPool,
     reach: watch::Sender<Reach>,
     deadline: Duration,
+    pub(crate) vault: Vault,
 }
 
 type Query<'q, T> = QueryAs<'q, Postgres, T, PgArguments>;
 
 impl Store {
-    pub fn new(endpoints: &Endpoints, connections: u32) -> Result<Self, BadSetting> {
-        let has_scheme =
-            ["postgres://", "postgresql://"].iter().any(|scheme| endpoints.postgres_url.starts_with(scheme));
-        let options = endpoints.postgres_url.parse::<PgConnectOptions>().ok().filter(|_| has_scheme);
-        let mut options = options.ok_or_else(|| BadSetting {
-            variable: "POSTGRES_URL",
-            problem: "must look like postgres://USER:PASSWORD@HOST:5432/DATABASE".to_owned(),
-        })?;
-        if let Some(roots) = &endpoints.trusted_roots {
-            options = options.ssl_root_cert_from_pem(roots.clone().into_bytes());
-        }
-        let options = options.application_name("toolbus").disable_statement_logging();
-        Ok(Self { pool: pool(options, connections), reach: watch::Sender::new(Reach::Starting), deadline: DEADLINE })
+    pub(crate) fn new(endpoints: &Endpoints, connections: u32, vault: Vault) -> Result<Self, BadSetting> {
+        let pool = pool(connect_options(endpoints)?, connections);
+        Ok(Self { pool, reach: watch::Sender::new(Reach::Starting), deadline: DEADLINE, vault })
     }
 
     /// A store with one connection of its own, which no other work can hold up.
     pub fn dedicated(&self, deadline: Duration) -> Self {
-        Self { pool: pool((*self.pool.connect_options()).clone(), 1), reach: self.reach.clone(), deadline }
+        Self { pool: pool((*self.pool.connect_options()).clone(), 1), deadline, ..self.clone() }
     }
 
     pub fn is_up(&self) -> bool {
@@ -189,6 +190,24 @@ impl Drop for Lent {
             self.connection.close_on_drop();
         }
     }
+}
+
+pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions, BadSetting> {
+    let has_scheme = ["postgres://", "postgresql://"].iter().any(|scheme| endpoints.postgres_url.starts_with(scheme));
+    let options = endpoints.postgres_url.parse::<PgConnectOptions>().ok().filter(|_| has_scheme);
+    let mut options = options.ok_or_else(|| BadSetting {
+        variable: "POSTGRES_URL",
+        problem: "must look like postgres://USER:PASSWORD@HOST:5432/DATABASE".to_owned(),
+    })?;
+    if let Some(roots) = &endpoints.trusted_roots {
+        options = options.ssl_root_cert_from_pem(roots.clone().into_bytes());
+    }
+    Ok(options.application_name("toolbus").disable_statement_logging())
+}
+
+/// One connection outside the pool.
+async fn connect(options: &PgConnectOptions) -> Result<sqlx::PgConnection, StoreError> {
+    Ok(timeout(DEADLINE, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
 }
 
 fn pool(options: PgConnectOptions, connections: u32) -> PgPool {

@@ -1,16 +1,16 @@
-//! Prepares the database, watches whether it can be reached, and hears of changes to keys and tools.
+//! Prepares the database, watches whether it can be reached, and hears of changes to who may call what.
 
 use std::time::{Duration, Instant};
 
 use sqlx::migrate::{MigrateError, MigrationType, Migrator};
 use sqlx::postgres::PgListener;
-use sqlx::{Connection, PgConnection, SqlSafeStr};
+use sqlx::{PgConnection, SqlSafeStr};
 use tokio::time::{sleep, timeout};
 
-use super::{DEADLINE, Reach, Store, StoreError};
-use crate::Pacer;
+use super::{DEADLINE, Reach, Store, StoreError, connect, connect_options, keyring};
 use crate::health::Check;
 use crate::vault::Hash;
+use crate::{Endpoints, Pacer};
 
 const PING_EVERY: Duration = Duration::from_secs(1);
 const PING_DEADLINE: Duration = Duration::from_secs(3);
@@ -29,7 +29,7 @@ pub struct Migration {
 /// Why a process cannot go on, however long it waits.
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
-    #[error("TOOLBUS_MASTER_KEY is not the key that this database was set up with")]
+    #[error("TOOLBUS_MASTER_KEY is not the key that this database was set up with, or was rotated to")]
     OtherMasterKey,
     #[error("the database cannot be migrated: {0}")]
     Migration(MigrateError),
@@ -53,10 +53,10 @@ impl<E: Into<StoreError>> From<E> for Trouble {
 }
 
 impl Store {
-    pub(crate) async fn monitor(self, check: Check, master: Hash, mut migrations: Option<Vec<Migration>>) -> Unusable {
+    pub(crate) async fn monitor(self, check: Check, mut migrations: Option<Vec<Migration>>) -> Unusable {
         let mut pacer = Pacer::default();
         loop {
-            let Err(trouble) = self.watch(&check, &master, &mut migrations).await;
+            let Err(trouble) = self.watch(&check, &mut migrations).await;
             if self.is_up() {
                 self.reach.send_replace(Reach::Down);
                 pacer = Pacer::default();
@@ -72,10 +72,11 @@ impl Store {
     async fn watch(
         &self,
         check: &Check,
-        master: &Hash,
         migrations: &mut Option<Vec<Migration>>,
     ) -> Result<std::convert::Infallible, Trouble> {
-        let mut connection = self.connect().await?;
+        let master = &self.vault.check_value();
+        let mut connection =
+            connect(&(*self.pool.connect_options()).clone().application_name(&keyring::user_name(master))).await?;
         if let Some(files) = migrations {
             timeout(MIGRATION_DEADLINE, migrate(&mut connection, files, master))
                 .await
@@ -83,9 +84,8 @@ impl Store {
             *migrations = None;
         }
         loop {
-            let ping =
-                sqlx::query_scalar::<_, Hash>("SELECT master_check FROM installation").fetch_one(&mut connection);
-            if timeout(PING_DEADLINE, ping).await.map_err(|_| StoreError::TimedOut)?? != *master {
+            let ping = keyring::refresh(&mut connection, &self.vault);
+            if !timeout(PING_DEADLINE, ping).await.map_err(|_| StoreError::TimedOut)?? {
                 return Err(Trouble::Lasting(Unusable::OtherMasterKey));
             }
             if !self.is_up() {
@@ -97,22 +97,7 @@ impl Store {
         }
     }
 
-    async fn connect(&self) -> Result<PgConnection, StoreError> {
-        let options = self.pool.connect_options();
-        Ok(timeout(DEADLINE, PgConnection::connect_with(&options)).await.map_err(|_| StoreError::TimedOut)??)
-    }
-
-    /// The server's version and the version of pgvector that it offers. It needs no tables.
-    pub async fn describe_server(&self) -> Result<(String, Option<String>), StoreError> {
-        const DESCRIBE: &str = "SELECT current_setting('server_version'),
-            (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";
-        let mut connection = self.connect().await?;
-        Ok(timeout(DEADLINE, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
-            .await
-            .map_err(|_| StoreError::TimedOut)??)
-    }
-
-    /// Calls `changed` whenever a key or a tool changes, and whenever such a change may have been missed.
+    /// Calls `changed` whenever a key, a tool or a rule changes, and whenever such a change may have been missed.
     pub async fn watch_changes(&self, changed: impl Fn()) -> std::convert::Infallible {
         let pool = self.dedicated(DEADLINE).pool;
         let listen = async || -> sqlx::Result<()> {
@@ -130,6 +115,16 @@ impl Store {
             }
         }
     }
+}
+
+/// The server's version and the version of pgvector that it offers. It needs no tables.
+pub async fn describe_server(endpoints: &Endpoints) -> Result<(String, Option<String>), StoreError> {
+    const DESCRIBE: &str = "SELECT current_setting('server_version'),
+        (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";
+    let mut connection = connect(&connect_options(endpoints)?).await?;
+    Ok(timeout(DEADLINE, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
+        .await
+        .map_err(|_| StoreError::TimedOut)??)
 }
 
 async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Hash) -> Result<(), Trouble> {

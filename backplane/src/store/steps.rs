@@ -1,13 +1,15 @@
 //! Writes the state machine's steps. Each holds only if the row is still at the revision that it was decided on.
 
 use chrono::{DateTime, Utc};
-use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::capability::Share;
 use toolbus_schemas::machine::{self, Move, State, Step, Wait};
 use toolbus_schemas::{Code, Outcome};
 use uuid::Uuid;
 
+use super::execution::seal_outcome;
 use super::{Execution, Store, StoreError, column};
 use crate::bus::work::Ticket;
+use crate::catalog::Definition;
 use crate::vault::Hash;
 
 #[derive(Clone, Debug)]
@@ -103,7 +105,7 @@ pub async fn apply(store: &Store, changes: &[Change]) -> Vec<Option<Applied>> {
 async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreError> {
     // A finished row stays due for a moment, in case its writer dies before announcing it.
     const APPLY: &str = "
-        UPDATE executions e SET state = c.state, revision = e.revision + 1, claim = NULL,
+        WITH applied AS (UPDATE executions e SET state = c.state, revision = e.revision + 1, claim = NULL,
             attempts = e.attempts - c.never_started::int,
             retries = e.retries + (c.event IS NOT DISTINCT FROM 'retrying')::int,
             losses = e.losses + (c.event IS NOT DISTINCT FROM 'worker_lost')::int,
@@ -128,7 +130,9 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
             AS c(id, revision, state, never_started, event, wait, delay, waits_on,
             wait_limit, outcome, status, code, is_retryable)
         WHERE e.id = c.id AND e.revision = c.revision
-        RETURNING e.id, e.revision, e.state, e.attempts, e.finished_at";
+        RETURNING e.id, e.revision, e.state, e.attempts, e.finished_at),
+        audited AS (INSERT INTO audit_pending (execution_id) SELECT id FROM applied WHERE state = 'finished')
+        SELECT * FROM applied";
     let next = |change: &Change| machine::transition(change.from, Move::Take(&change.step)).ok();
     let mut changes: Vec<_> = changes.iter().filter(|change| next(change).is_some()).collect();
     if changes.is_empty() {
@@ -148,7 +152,7 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
             Step::Wait { limit, .. } => limit.map(|limit| limit.as_secs_f64()),
             _ => None,
         }))
-        .bind(column(&changes, |change| change.outcome().map(to_bytes)))
+        .bind(column(&changes, |change| Some(seal_outcome(&store.vault, change.id, change.outcome()?))))
         .bind(column(&changes, |change| change.final_outcome().map(|outcome| outcome.status().as_str())))
         .bind(column(&changes, |change| change.code().map(String::from)))
         .bind(column(&changes, |change| {
@@ -157,28 +161,35 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
     store.all(query).await
 }
 
-/// The fallback tool that takes an execution over.
-pub struct Handover<'a> {
-    pub tool_id: &'a str,
-    pub tool_version: String,
-    pub tool_ref: Uuid,
-    pub pool: &'a str,
+/// What admission has settled about a call, as the record keeps it.
+pub struct Terms {
     pub call: Vec<u8>,
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
+    pub share: Option<Share>,
+    pub needs_approval: bool,
 }
 
-pub async fn hand_over(store: &Store, execution: &Execution, to: &Handover<'_>) -> Result<(), StoreError> {
+/// Gives the execution to its fallback tool.
+pub async fn hand_over(
+    store: &Store,
+    execution: &Execution,
+    tool: &Definition,
+    terms: &Terms,
+) -> Result<(), StoreError> {
     const HAND_OVER: &str = "
-        UPDATE executions SET state = 'held', revision = revision + 1, tool_id = $3, tool_version = $4, tool_ref = $5,
-            pool = $6, call = $7, lock_key = $8, cache_key = $9, fallbacks = fallbacks + 1, retries = 0, losses = 0,
-            outcome = NULL, wait = NULL, fencing_token = NULL,
-            due_at = CASE WHEN cancel_requested THEN now()
+        UPDATE executions SET revision = revision + 1, tool_id = $3, tool_version = $4, tool_ref = $5,
+            pool = $6, call = $7, lock_key = $8, cache_key = $9, share = $10, fallbacks = fallbacks + 1, retries = 0,
+            losses = 0, outcome = NULL, fencing_token = NULL, wait_until = NULL,
+            state = CASE WHEN $11 THEN 'delayed' ELSE 'held' END, wait = CASE WHEN $11 THEN 'approval' END,
+            due_at = CASE WHEN cancel_requested OR $11 THEN now()
                 ELSE least('infinity', CASE WHEN attempts = 0 THEN expires_at END) END
         WHERE id = $1 AND revision = $2";
     let query = sqlx::query_as(HAND_OVER).bind(execution.id).bind(execution.revision);
-    let query = query.bind(to.tool_id).bind(&to.tool_version).bind(to.tool_ref).bind(to.pool);
-    store.run(query.bind(&to.call).bind(&to.lock_key).bind(&to.cache_key)).await
+    let query =
+        query.bind(&*tool.manifest.tool_id).bind(tool.version.to_string()).bind(tool.id).bind(&*tool.manifest.pool);
+    let query = query.bind(&terms.call).bind(&terms.lock_key).bind(&terms.cache_key);
+    store.run(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.needs_approval)).await
 }
 
 /// Puts back into line the first `most` calls that wait on `key`.

@@ -10,14 +10,12 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
-use toolbus_schemas::api::Role;
 use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::limits::ARTIFACT_BYTES;
 use toolbus_schemas::{CallError, Code};
 
 use super::extract::{Id, Member, Query, read_body};
 use super::{Answer, App};
-use crate::access::require_role;
 
 const TURN_DEADLINE: Duration = Duration::from_secs(30);
 const UPLOADS_PER_TENANT: usize = 3;
@@ -35,7 +33,6 @@ pub(super) async fn upload(
     headers: HeaderMap,
     body: Body,
 ) -> Answer<(StatusCode, Json<Artifact>)> {
-    require_role(&key, &[Role::Agent, Role::Admin], "upload artifacts")?;
     let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let media_type = media_type.unwrap_or("application/octet-stream");
     for (field, text) in [("name", name.as_deref().unwrap_or_default()), ("Content-Type", media_type)] {

@@ -1,27 +1,23 @@
-//! Routes that call tools and follow the calls.
+//! Routes that call tools and cancel the calls.
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
-use toolbus_backplane::state::status;
-use toolbus_backplane::store::executions::{self, Filter, Found};
-use toolbus_backplane::store::keys::Key;
-use toolbus_backplane::store::workers;
-use toolbus_schemas::api::{Execution, ExecutionSummary, History, Page, Role, StatusOnly};
+use toolbus_backplane::store::executions;
 use toolbus_schemas::limits::REQUEST_BYTES;
-use toolbus_schemas::machine::Wait;
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, Status};
 use uuid::Uuid;
 
 use super::extract::{Id, Member, Query, read_body};
-use super::{Answer, App, page, page_size, refusal};
-use crate::access::sees;
+use super::guard::Change;
+use super::history::{self, not_found};
+use super::{Answer, App, refusal};
 use crate::admission::{self, Submission};
 use crate::intake::{Recorded, unrecorded};
 
@@ -63,17 +59,17 @@ pub(super) async fn submit(
     let away = || CallError::unavailable("PostgreSQL");
     let record = async {
         let admitted = admission::admit(coordinator, &submission).await?;
-        let so_far = admitted.row.execution.response(None);
+        let (so_far, is_undecided) = (admitted.row.execution.response(None), admitted.row.execution.wait.is_some());
         let recorded = if store.is_up() { app.recorder.submit(vec![admitted]).await.pop() } else { None };
-        Ok((recorded.ok_or_else(away)?, Response { status: Status::Pending, ..so_far }))
+        Ok((recorded.ok_or_else(away)?, Response { status: Status::Pending, ..so_far }, is_undecided))
     };
-    let (id, so_far) = match timeout(RECORD_DEADLINE, record).await.unwrap_or_else(|_| Err(away())) {
-        Ok((Recorded::Pending(id), so_far)) => (id, so_far),
-        Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => return Ok(answer(*response)),
+    let (id, so_far, is_undecided) = match timeout(RECORD_DEADLINE, record).await.unwrap_or_else(|_| Err(away())) {
+        Ok((Recorded::Pending(id), so_far, is_undecided)) => (id, so_far, is_undecided),
+        Ok((Recorded::Announced(response) | Recorded::Answer(response), ..)) => return Ok(answer(*response)),
         Err(error) => return Ok(answer(unrecorded(Some(invocation_id), error))),
     };
     drop((submission, body));
-    if wait.is_zero() {
+    if wait.is_zero() && !is_undecided {
         return Ok(answer(so_far));
     }
     Ok(answer(match coordinator.hurry.run_until_cancelled(timeout(wait, waiter.outcome(store, id))).await {
@@ -85,69 +81,12 @@ pub(super) async fn submit(
 /// A call that was refused gets the status of its code. One that ran, or waited and ended, gets 200 however it ended.
 fn answer(response: Response) -> axum::response::Response {
     let never_ran = response.attempts == 0 && response.execution_metadata.isolation.is_none();
-    let refused = response.error.as_ref().map(|error| error.code).filter(|code| never_ran && code.is_refusal());
+    let refused = response.error.clone().filter(|error| never_ran && error.code.is_refusal());
     match refused {
-        Some(code) => refusal(code, Json(response)),
+        Some(error) => refusal(&error, Json(response)),
         None if response.status.is_final() => Json(response).into_response(),
         None => (StatusCode::ACCEPTED, Json(response)).into_response(),
     }
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct ListQuery {
-    tool_id: Option<String>,
-    status: Option<Status>,
-    agent_did: Option<String>,
-    cursor: Option<Uuid>,
-    limit: Option<u32>,
-}
-
-pub(super) async fn list(
-    State(app): State<App>,
-    Member(key): Member,
-    Query(query): Query<ListQuery>,
-) -> Answer<Json<Page<ExecutionSummary>>> {
-    let ListQuery { tool_id, status, agent_did, cursor, limit } = query;
-    let mut filter = Filter { agent_did, key_id: None, tool_id, status, before: cursor };
-    match (key.role, &key.agent_did) {
-        (Role::Agent, Some(own)) if filter.agent_did.get_or_insert_with(|| own.clone()) != own => {
-            return Ok(Json(Page { items: Vec::new(), next_cursor: None }));
-        }
-        (Role::Agent, None) => filter.key_id = Some(key.id),
-        _ => {}
-    }
-    let size = page_size(limit);
-    let _turn =
-        timeout(RECORD_DEADLINE, app.listings.acquire()).await.map_err(|_| CallError::unavailable("the list"))?;
-    let rows = executions::list(&app.coordinator.backplane.store, &key.tenant_id, &filter, size + 1).await?;
-    let Page { items, next_cursor } = page(rows, size, |(id, _)| id.to_string());
-    Ok(Json(Page { items: items.into_iter().map(|(_, summary)| summary).collect(), next_cursor }))
-}
-
-pub(super) async fn show(State(app): State<App>, Member(key): Member, Id(id): Id) -> Answer<Json<Execution>> {
-    let found = find(&app, &key, &id).await?;
-    let (execution, response) = (&found.execution, found.response());
-    let (pool, is_served) = workers::pool_of(&app.coordinator.backplane.store, execution.id).await?;
-    let lacks_worker = response.status == Status::Pending && !is_served;
-    let waiting_for = execution.waiting_for().map(Wait::as_str).or(lacks_worker.then_some("worker")).map(str::to_owned);
-    let backplane = &app.coordinator.backplane;
-    let progress = match response.status {
-        Status::Running => status::progress(&backplane.state, &backplane.vault, execution).await,
-        _ => None,
-    };
-    let (timeline, log) = (found.timeline(), found.outcome().and_then(|outcome| outcome.log));
-    let history = History { agent_did: execution.agent_did.clone(), pool, waiting_for, timeline, progress, log };
-    Ok(Json(Execution { response, history }))
-}
-
-/// For callers that poll: Redis answers where it can.
-pub(super) async fn status(State(app): State<App>, Member(key): Member, Id(id): Id) -> Answer<Json<StatusOnly>> {
-    let status = match status::get(&app.coordinator.backplane.state, &key.tenant_id, &id).await {
-        Ok(Some((status, made_with, agent_did))) if sees(&key, made_with, agent_did.as_deref()) => status,
-        _ => find(&app, &key, &id).await?.response().status,
-    };
-    Ok(Json(StatusOnly { invocation_id: id, status }))
 }
 
 /// Whom a cancel binds, if it comes before its request.
@@ -170,29 +109,15 @@ pub(super) async fn cancel(
     }
     let context = AgentContext { agent_did: query.agent_did, user_id: query.user_id, ..AgentContext::default() };
     let caller = coordinator.access.identify(&context, Some(&key)).await?;
-    let is_own = |call: &toolbus_backplane::store::Execution| sees(&key, call.key_id, call.agent_did.as_deref());
-    let execution = crate::cancel::request(coordinator, &caller, &id, is_own).await?;
+    let execution = crate::cancel::request(coordinator, &caller, &id, |call| key.sees(call)).await?;
     let deadline = Instant::now() + CANCEL_WAIT;
     loop {
         sleep(CANCEL_POLL).await;
         let found = executions::by_id(&coordinator.backplane.store, execution).await?.ok_or_else(not_found)?;
-        let mut response = found.response();
-        if !is_own(&found.execution) {
-            (response.result, response.metadata, response.artifacts, response.sources) = Default::default();
-        }
-        if response.status.is_final() || Instant::now() >= deadline {
-            return Ok(answer(response));
+        if found.execution.finished_at.is_some() || Instant::now() >= deadline {
+            let change =
+                Change { subject: Some(found.execution.tool_id.clone()), invocation_id: Some(id), ..Change::default() };
+            return Ok((Extension(change), answer(history::response_for(&app, &key, &found).await?)).into_response());
         }
     }
-}
-
-async fn find(app: &App, key: &Key, id: &str) -> Answer<Found> {
-    let found = executions::by_invocation(&app.coordinator.backplane.store, &key.tenant_id, id).await?;
-    Ok(found
-        .filter(|found| sees(key, found.execution.key_id, found.execution.agent_did.as_deref()))
-        .ok_or_else(not_found)?)
-}
-
-fn not_found() -> CallError {
-    CallError::at(Code::NOT_FOUND, "invocation_id", "names no execution that this key can see")
 }

@@ -5,91 +5,117 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
-use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
-use toolbus_backplane::store::keys::Key;
 use toolbus_backplane::store::tools::SHARED;
-use toolbus_schemas::api::Role;
-use toolbus_schemas::{CallError, Code, excerpt};
+use toolbus_schemas::{CallError, Code, Name, check_id, excerpt};
 
 use super::{Answer, App, Failure};
-use crate::access::{Principal, require_role};
+use crate::access::{Bearer, Principal};
 
+const JSON_BYTES: usize = 256 * 1024;
 const BODY_DEADLINE: Duration = Duration::from_secs(120);
 /// This much of an oversized body is read and dropped, so that its sender gets to read the refusal.
 const BYTES_DRAINED: usize = 64 << 20;
 
+/// Only the guard provides it, so a route without one serves nobody.
 impl FromRequestParts<App> for Principal {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
-        let header = parts.headers.get(AUTHORIZATION).and_then(|value| std::str::from_utf8(value.as_bytes()).ok());
-        let bearer = header
-            .and_then(|header| header.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let (_, token) =
-            bearer.ok_or_else(|| CallError::new(Code::INVALID_TOKEN, "send a key as `Authorization: Bearer KEY`"))?;
-        Ok(app.coordinator.access.authenticate(token.trim()).await?)
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+        Ok(parts
+            .extensions
+            .get()
+            .cloned()
+            .ok_or_else(|| CallError::new(Code::NOT_ALLOWED, "this route has no rule"))?)
     }
 }
 
-/// Any key of a tenant.
-pub(super) struct Member(pub Arc<Key>);
+impl Principal {
+    pub(super) fn tenant_id(&self) -> Option<&str> {
+        if let Self::Member(bearer) = self { Some(&bearer.tenant_id) } else { None }
+    }
+
+    /// Whose tools it reads and manages.
+    pub(super) fn owner(&self) -> &str {
+        self.tenant_id().unwrap_or(SHARED)
+    }
+}
+
+/// A key or a token of a tenant.
+pub(super) struct Member(pub Arc<Bearer>);
 
 impl FromRequestParts<App> for Member {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
         match Principal::from_request_parts(parts, app).await? {
-            Principal::Key(key) => Ok(Self(key)),
-            Principal::Operator => Err(CallError::new(
-                Code::NOT_ALLOWED,
-                "the operator's key has no tenant: make a tenant's key and use that",
-            )
-            .into()),
+            Principal::Member(bearer) => Ok(Self(bearer)),
+            Principal::Operator => Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant").into()),
         }
     }
 }
 
-/// A tenant's admin, or the operator.
-pub(super) struct Admin(pub Option<Arc<Key>>);
-
-impl Admin {
-    pub(super) fn tenant_id(&self) -> Option<&str> {
-        self.0.as_ref().map(|key| key.tenant_id.as_str())
-    }
-
-    /// Whose tools it manages.
-    pub(super) fn owner(&self) -> &str {
-        self.tenant_id().unwrap_or(SHARED)
-    }
-}
-
-impl FromRequestParts<App> for Admin {
-    type Rejection = Failure;
-
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
-        let Principal::Key(key) = Principal::from_request_parts(parts, app).await? else { return Ok(Self(None)) };
-        require_role(&key, &[Role::Admin], "manage the tenant")?;
-        Ok(Self(Some(key)))
-    }
-}
-
-/// The one parameter of the path, which holds no control character.
+/// The one parameter of the path.
 pub(super) struct Id(pub String);
+
+/// The same, where it must be a [`Name`].
+pub(super) struct Named(pub String);
+
+/// The two parameters of the path.
+pub(super) struct Ids(pub String, pub String);
+
+async fn path<const N: usize>(parts: &mut Parts, app: &App) -> Answer<[String; N]> {
+    let ids = axum::extract::Path::<Vec<String>>::from_request_parts(parts, app).await.ok();
+    let ids: Option<[String; N]> = ids.and_then(|path| path.0.try_into().ok());
+    let ids = ids.ok_or_else(|| CallError::at(Code::MALFORMED, "id", "in the path must be UTF-8"))?;
+    ids.iter().try_for_each(|id| check_id("id", Some(id)))?;
+    Ok(ids)
+}
 
 impl FromRequestParts<App> for Id {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
-        let id = axum::extract::Path::<String>::from_request_parts(parts, app).await.ok();
-        let id = id.map(|path| path.0).filter(|id| !id.contains(char::is_control));
-        Ok(Self(id.ok_or_else(|| {
-            CallError::at(Code::MALFORMED, "id", "in the path must be UTF-8 with no control character")
-        })?))
+        path(parts, app).await.map(|[id]| Self(id))
     }
+}
+
+impl FromRequestParts<App> for Named {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        let [name] = path(parts, app).await?;
+        Ok(Self(Name::try_from(name).map_err(|problem| CallError::new(Code::MALFORMED, problem))?.to_string()))
+    }
+}
+
+impl FromRequestParts<App> for Ids {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        path(parts, app).await.map(|[first, second]| Self(first, second))
+    }
+}
+
+/// A small JSON body. An empty one is `{}`.
+pub(super) struct Given<T>(pub T);
+
+impl<T: DeserializeOwned> axum::extract::FromRequest<App> for Given<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: axum::extract::Request, _: &App) -> Answer<Self> {
+        Ok(Self(parse(&read_body(request.into_body(), JSON_BYTES).await?)?))
+    }
+}
+
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, CallError> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
+    let mut reader = serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { body });
+    let read = serde_path_to_error::deserialize(&mut reader).map_err(|error| error.to_string());
+    let read = read.and_then(|value| reader.end().map(|()| value).map_err(|error| error.to_string()));
+    read.map_err(|problem| CallError::new(Code::MALFORMED, excerpt(&problem, 400)))
 }
 
 pub(super) struct Query<T>(pub T);

@@ -1,28 +1,36 @@
-//! The HTTP entrance. Handlers parse, check the role and call the same functions as the bus.
+//! The HTTP entrance. Each route's rule is checked before its handler, which calls the same functions as the bus.
 
+mod approvals;
 mod artifacts;
+mod audit;
+mod credentials;
 mod executions;
 mod extract;
+mod guard;
+mod history;
 mod keys;
+mod policies;
+mod projects;
+pub(crate) mod routes;
+mod tokens;
 mod tools;
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::batch::Batcher;
 use toolbus_backplane::store::StoreError;
 use toolbus_backplane::telemetry;
-use toolbus_schemas::api::{ErrorBody, Page};
-use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::api::{ErrorBody, Page, Removed};
 use toolbus_schemas::{CallError, Code};
 
+use self::guard::{Changed, changed};
 use crate::admission::Admitted;
 use crate::intake::{self, Recorded};
 use crate::{Coordinator, access};
@@ -30,6 +38,7 @@ use crate::{Coordinator, access};
 const LISTINGS_AT_ONCE: usize = 2;
 const TENANTS_REMEMBERED: u64 = 10_000;
 const UPLOADS_AT_ONCE: usize = 8;
+const TURN_DEADLINE: std::time::Duration = std::time::Duration::from_secs(15);
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
 
@@ -39,6 +48,8 @@ struct App {
     recorder: Batcher<Admitted, Recorded>,
     /// A filtered list may scan a long history, and must leave the database connections to the calls.
     listings: Arc<Semaphore>,
+    /// Each reads a whole audit trail.
+    verifications: Arc<Semaphore>,
     /// An upload is held in memory until its hash is known.
     uploads: Arc<Semaphore>,
     /// So that one tenant's slow uploads cannot take every turn.
@@ -52,30 +63,15 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
         async move { intake::record(&coordinator, batch).await }
     };
     let recorder = Batcher::new(2, |admitted: &Admitted| intake::bytes(&admitted.row), record);
-    let to = |status| move |app, admin, id, query| tools::set_status(app, admin, id, query, status);
-    let routes = Router::new()
-        .route("/v1/keys", post(keys::create).get(keys::list))
-        .route("/v1/keys/{id}", delete(keys::revoke))
-        .route("/v1/tools", post(tools::register).get(tools::list))
-        .route("/v1/tools/{id}", get(tools::show).delete(to(ToolStatus::Removed)))
-        .route("/v1/tools/{id}/deprecate", post(to(ToolStatus::Deprecated)))
-        .route("/v1/tools/{id}/disable", post(to(ToolStatus::Disabled)))
-        .route("/v1/tools/{id}/enable", post(to(ToolStatus::Active)))
-        .route("/v1/tools/{id}/cache", delete(tools::clear_cache))
-        .route("/v1/cache", get(tools::cache_stats))
-        .route("/v1/executions", post(executions::submit).get(executions::list))
-        .route("/v1/executions/{id}", get(executions::show))
-        .route("/v1/executions/{id}/status", get(executions::status))
-        .route("/v1/executions/{id}/cancel", post(executions::cancel))
-        .route("/v1/artifacts", post(artifacts::upload))
-        .route("/v1/artifacts/{id}", get(artifacts::download))
-        .with_state(App {
-            coordinator: Arc::clone(coordinator),
-            recorder,
-            listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
-            uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
-            tenant_uploads: moka::sync::Cache::new(TENANTS_REMEMBERED),
-        })
+    let app = App {
+        coordinator: Arc::clone(coordinator),
+        recorder,
+        listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
+        verifications: Semaphore::new(LISTINGS_AT_ONCE).into(),
+        uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
+        tenant_uploads: moka::sync::Cache::new(TENANTS_REMEMBERED),
+    };
+    let routes = routes::router(app)
         .merge(telemetry::routes(coordinator.backplane.health.clone()))
         .fallback(async || misrouted(StatusCode::NOT_FOUND, "there is no such route"))
         .method_not_allowed_fallback(async || {
@@ -109,20 +105,40 @@ impl From<StoreError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        refusal(self.0.code, Json(ErrorBody { error: self.0 }))
+        refusal(&self.0, (axum::Extension(self.0.clone()), Json(ErrorBody { error: self.0.clone() })))
     }
 }
 
-fn refusal(code: Code, body: impl IntoResponse) -> Response {
-    let status = StatusCode::from_u16(code.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
+fn refusal(error: &CallError, body: impl IntoResponse) -> Response {
+    let status = StatusCode::from_u16(error.code.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
     let mut response = (status, body).into_response();
-    let hint = match status {
-        StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
+    let retry_after_ms = error.details.get("retry_after_ms").and_then(|ms| ms.as_u64()).unwrap_or(1);
+    response.headers_mut().extend(match status {
+        StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            Some((header::RETRY_AFTER, retry_after_ms.div_ceil(1000).into()))
+        }
         _ => None,
-    };
-    response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    });
     response
+}
+
+async fn turn(turns: &Semaphore) -> Answer<SemaphorePermit<'_>> {
+    let turn = tokio::time::timeout(TURN_DEADLINE, turns.acquire()).await.ok().and_then(Result::ok);
+    Ok(turn.ok_or_else(|| CallError::unavailable("the list"))?)
+}
+
+fn no_such(thing: &str) -> Failure {
+    CallError::at(Code::NOT_FOUND, "id", format!("names no {thing}")).into()
+}
+
+fn removed(was_there: bool, thing: &str, name: String) -> Answer<Changed<Removed>> {
+    if was_there { Ok(changed(name.clone(), Removed { removed: name })) } else { Err(no_such(thing)) }
+}
+
+/// For a list that is short by its own limit.
+fn whole<T>(items: impl IntoIterator<Item = T>) -> Json<Page<T>> {
+    Json(Page { items: items.into_iter().collect(), next_cursor: None })
 }
 
 fn page_size(limit: Option<u32>) -> u32 {

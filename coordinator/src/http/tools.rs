@@ -8,26 +8,29 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_backplane::environment;
 use toolbus_backplane::state::results;
-use toolbus_backplane::store::tools::SHARED;
 use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
 use toolbus_schemas::limits::MANIFEST_BYTES;
 use toolbus_schemas::version::{self, ToolStatus};
 use toolbus_schemas::{CallError, Code, Manifest};
 
-use super::extract::{Admin, Id, Member, Query, read_body};
+use super::extract::{Id, Member, Query, read_body};
+use super::guard::{Changed, changed};
 use super::{Answer, App, page, page_size};
-use crate::access::{Principal, lists_tool, require_role};
+use crate::access::Principal;
 
 pub(super) async fn register(
     State(app): State<App>,
-    admin: Admin,
+    admin: Principal,
     body: Body,
-) -> Answer<(StatusCode, Json<Registered>)> {
+) -> Answer<(StatusCode, Changed<Registered>)> {
     let body = read_body(body, MANIFEST_BYTES).await?;
     let read = tokio::task::spawn_blocking(move || Manifest::read(&body)).await;
     let manifest = read.map_err(|_| CallError::new(Code::INVALID_MANIFEST, "the manifest cannot be read"))??;
     let registered = app.coordinator.registry.register(admin.owner(), manifest).await?;
-    Ok((if registered.created { StatusCode::CREATED } else { StatusCode::OK }, Json(registered)))
+    Ok((
+        if registered.created { StatusCode::CREATED } else { StatusCode::OK },
+        changed(registered.tool_id.clone(), registered),
+    ))
 }
 
 #[derive(Deserialize)]
@@ -44,7 +47,7 @@ pub(super) async fn list(
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<Page<ToolSummary>>> {
     let (registry, size) = (&app.coordinator.registry, page_size(query.limit));
-    let found = page(registry.page(owner(&reader), &query.cursor, size + 1).await?, size, |tool| tool.tool_id.clone());
+    let found = page(registry.page(reader.owner(), &query.cursor, size + 1).await?, size, |tool| tool.tool_id.clone());
     let mut items = Vec::new();
     for found in found.items.iter().filter(|tool| may_see(&reader, &tool.tool_id)) {
         let manifest = registry.definition(found).await?.manifest.clone();
@@ -81,15 +84,15 @@ pub(super) async fn show(
         return Err(CallError::at(Code::NOT_ALLOWED, "tool_id", "is not among this key's tools").into());
     }
     let registry = &app.coordinator.registry;
-    let found = registry.find(owner(&reader), &id, query.version.as_deref()).await?;
+    let found = registry.find(reader.owner(), &id, query.version.as_deref()).await?;
     let tool = registry.definition(&found).await?;
-    let mut versions = registry.versions(owner(&reader), &id).await?;
+    let mut versions = registry.versions(reader.owner(), &id).await?;
     versions.sort_by(|a, b| b.version.cmp(&a.version));
     let versions: Vec<_> =
         versions.into_iter().map(|each| VersionInfo { version: each.version, status: each.status }).collect();
 
     let mut shown = json!(tool.manifest);
-    if matches!(&reader, Principal::Key(key) if key.role != Role::Admin || found.is_shared) {
+    if matches!(&reader, Principal::Member(bearer) if bearer.role() != Role::Admin || found.is_shared) {
         shown["run"] = json!({"kind": tool.manifest.run.kind()});
     } else if let Some(pinned) = environment::stored(&app.coordinator.backplane.store, found.id).await? {
         shown["locked"] = json!(pinned.summary());
@@ -101,40 +104,35 @@ pub(super) async fn show(
 
 pub(super) async fn set_status(
     State(app): State<App>,
-    admin: Admin,
+    admin: Principal,
     Id(tool_id): Id,
     Query(query): Query<VersionQuery>,
     status: ToolStatus,
-) -> Answer<Json<StatusChanged>> {
+) -> Answer<Changed<StatusChanged>> {
     let only = query.version.as_deref().map(version::parse).transpose();
     let only = only.map_err(|problem| CallError::at(Code::MALFORMED, "version", format!("is wrong: {problem}")))?;
     let versions = app.coordinator.registry.set_status(admin.owner(), &tool_id, only.as_ref(), status).await?;
-    Ok(Json(StatusChanged { tool_id, versions }))
+    Ok(changed(tool_id.clone(), StatusChanged { tool_id, versions }))
 }
 
-pub(super) async fn clear_cache(State(app): State<App>, Member(key): Member, Id(id): Id) -> Answer<Json<CacheCleared>> {
-    require_role(&key, &[Role::Admin], "clear the cache")?;
+pub(super) async fn clear_cache(
+    State(app): State<App>,
+    Member(key): Member,
+    Id(id): Id,
+) -> Answer<Changed<CacheCleared>> {
     app.coordinator.registry.find(&key.tenant_id, &id, None).await?;
     let removed = results::clear(&app.coordinator.backplane.state, &key.tenant_id, &id).await;
-    Ok(Json(CacheCleared { removed: removed.map_err(|_| CallError::unavailable("Redis"))? }))
+    Ok(changed(id, CacheCleared { removed: removed.map_err(|_| CallError::unavailable("Redis"))? }))
 }
 
 pub(super) async fn cache_stats(State(app): State<App>, Member(key): Member) -> Answer<Json<CacheStats>> {
-    require_role(&key, &[Role::Viewer, Role::Approver, Role::Admin], "read the tenant's statistics")?;
     let stats = results::stats(&app.coordinator.backplane.state, &key.tenant_id).await;
     Ok(Json(stats.map_err(|_| CallError::unavailable("Redis"))?))
-}
-
-fn owner(reader: &Principal) -> &str {
-    match reader {
-        Principal::Operator => SHARED,
-        Principal::Key(key) => &key.tenant_id,
-    }
 }
 
 fn may_see(reader: &Principal, tool_id: &str) -> bool {
     match reader {
         Principal::Operator => true,
-        Principal::Key(key) => lists_tool(key, tool_id),
+        Principal::Member(bearer) => bearer.lists_tool(tool_id),
     }
 }

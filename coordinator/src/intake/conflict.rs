@@ -5,12 +5,12 @@ use toolbus_backplane::Pacer;
 use toolbus_backplane::store::executions::{self, Found};
 use toolbus_backplane::store::insert::{self, Inserted, NewExecution};
 use toolbus_backplane::store::lanes::Released;
-use toolbus_backplane::store::{Store, StoreError, replies};
+use toolbus_backplane::store::{StoreError, replies};
 use toolbus_schemas::machine::{State, Wait};
-use toolbus_schemas::{CallError, Code, Outcome, Response};
+use toolbus_schemas::{CallError, Code, Outcome, Response, Status};
 use uuid::Uuid;
 
-use crate::Coordinator;
+use crate::{Coordinator, audit};
 
 /// A larger outcome goes through the upkeep, so that a batch of small requests cannot hold gigabytes of answers.
 const BYTES_ANSWERED_AT_ONCE: usize = 64 * 1024;
@@ -35,7 +35,7 @@ pub(super) async fn settle(coordinator: &Coordinator, inserted: Option<Inserted>
             Ok(Some(settled)) => return settled,
             Err(error) if error.is_about_the_data() => {
                 tracing::error!(execution = %row.execution.id, %error, "the record refused a request");
-                return refuse(&row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
+                return refuse(coordinator, &row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
             }
             Err(_) => coordinator.backplane.store.until_up().await,
             // Another request took the place in between.
@@ -53,13 +53,13 @@ async fn try_settle(coordinator: &Coordinator, row: &mut NewExecution) -> Result
     }
     if let Some(existing) = existing {
         coordinator.upkeep.nudge();
-        return join(store, row, existing).await.map(Some);
+        return join(coordinator, row, existing).await.map(Some);
     }
     if let Some(hash) = &row.idempotency_hash
         && let Some(leader) = insert::idempotency_holder(store, hash).await?
     {
         if leader.fingerprint != row.fingerprint {
-            return Ok(Some(refuse(row, reused("idempotency_key"))));
+            return Ok(Some(refuse(coordinator, row, reused("idempotency_key"))));
         }
         follow(row, &leader);
     }
@@ -73,14 +73,18 @@ async fn try_settle(coordinator: &Coordinator, row: &mut NewExecution) -> Result
     Ok(Some(Settled::New(row.clone().into(), inserted)))
 }
 
-async fn join(store: &Store, row: &NewExecution, existing: Found) -> Result<Settled, StoreError> {
+async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) -> Result<Settled, StoreError> {
     if existing.fingerprint != row.fingerprint {
-        return Ok(refuse(row, reused("invocation_id")));
+        return Ok(refuse(coordinator, row, reused("invocation_id")));
     }
     // The same agent under a key that may not make this call may not read its outcome either.
-    let denial = |outcome: Option<Outcome>| outcome?.error.filter(|error| error.code == Code::NOT_ALLOWED);
-    if let (Some(error), None) = (denial(row.outcome.clone()), denial(existing.outcome())) {
-        return Ok(refuse(row, error));
+    let is_denial =
+        |error: &CallError| error.code.status() == Status::PermissionDenied || error.code == Code::CREDENTIAL_MISSING;
+    let denial = |outcome: Option<Outcome>| outcome?.error.filter(is_denial);
+    if let Some(error) = denial(row.outcome.clone())
+        && (existing.execution.attempts > 0 || denial(existing.outcome()).is_none())
+    {
+        return Ok(refuse(coordinator, row, error));
     }
     let execution = &existing.execution;
     let is_finished = execution.state == State::Finished;
@@ -90,7 +94,7 @@ async fn join(store: &Store, row: &NewExecution, existing: Found) -> Result<Sett
     let is_same_delivery =
         execution.id == row.execution.id || (row.is_redelivered && execution.reply == row.execution.reply);
     if is_finished || !is_same_delivery {
-        replies::wait_for(store, execution.id, Some(&row.execution.reply_to())).await?;
+        replies::wait_for(&coordinator.backplane.store, execution.id, Some(&row.execution.reply_to())).await?;
     }
     // Whoever recorded it may have died before dispatching it.
     let may_be_stranded = is_same_delivery && execution.state == State::Queued && execution.revision == 0;
@@ -116,7 +120,12 @@ fn reused(field: &str) -> CallError {
     CallError::at(Code::ID_REUSED, field, "belongs to a call with another tool, parameters or caller: use a new one")
 }
 
-fn refuse(row: &NewExecution, error: CallError) -> Settled {
+fn refuse(coordinator: &Coordinator, row: &NewExecution, error: CallError) -> Settled {
+    coordinator.auditor.refusal(
+        &row.execution.tenant_id,
+        audit::about(&row.execution, row.token_id.as_deref()),
+        &error,
+    );
     let own = row.execution.response(None);
     let refusal = super::unrecorded(own.invocation_id, error);
     Settled::Answer(

@@ -12,13 +12,13 @@ use toolbus_backplane::bus::work::Ticket;
 use toolbus_backplane::store::Execution;
 use toolbus_backplane::store::insert::{self, Inserted, NewExecution};
 use toolbus_backplane::store::lanes::{LaneId, Released};
-use toolbus_schemas::machine::State;
+use toolbus_schemas::machine::{State, Wait};
 use toolbus_schemas::{CallError, Response};
 use uuid::Uuid;
 
 use self::conflict::Settled;
-use crate::Coordinator;
-use crate::admission::{self, Admitted};
+use crate::admission::{self, Admitted, meter};
+use crate::{Coordinator, approval};
 
 const CONFLICTS_AT_ONCE: usize = 4;
 
@@ -36,8 +36,11 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
     if batch.is_empty() {
         return Vec::new();
     }
+    let store = &coordinator.backplane.store;
+    meter::enforce(store, &mut batch).await;
+    let metered: Vec<_> = batch.iter_mut().map(|admitted| admitted.metered.take()).collect();
     admission::answer_from_cache(coordinator, &mut batch).await;
-    coordinator.outstanding.enforce(&coordinator.backplane.store, &mut batch).await;
+    coordinator.outstanding.enforce(store, &mut batch).await;
     let rows = place(coordinator, batch);
     let mut inserted = insert_all(coordinator, &rows).await;
     let settling: Vec<_> =
@@ -45,7 +48,9 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
     let settled: Vec<_> = futures::stream::iter(settling).buffered(CONFLICTS_AT_ONCE).collect().await;
 
     let (mut queued, mut finished, mut recorded) = (Vec::new(), Vec::new(), Vec::new());
-    for settled in settled {
+    let (mut undecided, mut copies) = (Vec::new(), Vec::new());
+    for (settled, metered) in settled.into_iter().zip(metered) {
+        copies.extend(metered.filter(|_| !matches!(&settled, Settled::New(row, _) if row.call.is_some())));
         recorded.push(match settled {
             Settled::Answer(response) => Recorded::Answer(response),
             Settled::Joined { id, resend } => {
@@ -56,6 +61,9 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
                 queued.extend((state == State::Queued).then(|| work_for(&row, &row.execution)).flatten());
                 if state == State::Delayed || state != row.execution.state {
                     coordinator.upkeep.nudge();
+                }
+                if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Approval) {
+                    undecided.push(Execution { created_at, ..row.execution.clone() });
                 }
                 match row.outcome.filter(|_| state == State::Finished) {
                     None => Recorded::Pending(id),
@@ -73,6 +81,8 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
     coordinator.dispatcher.rhythm.nudge();
     // What the broker does not take stays due in the record.
     let _ = tokio::join!(coordinator.dispatcher.send(queued), coordinator.backplane.announcer.finished(&[], &finished));
+    approval::ask(coordinator, &undecided).await;
+    meter::give_back(store, copies).await;
     recorded
 }
 
@@ -80,7 +90,7 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
 fn place(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
     let mut hashes = HashSet::new();
     let place = |Admitted { mut row, .. }| {
-        if row.outcome.is_none() && coordinator.dispatcher.has_room(&lane(&row)) {
+        if row.execution.state == State::Held && coordinator.dispatcher.has_room(&lane(&row)) {
             row.execution.state = State::Queued;
         }
         // Identical first deliveries are separate calls, and one of them is enough for a redelivery to find.
@@ -108,7 +118,7 @@ fn work_for(row: &NewExecution, execution: &Execution) -> Option<Released> {
     Some(Released {
         lane: lane(row),
         tool_ref: execution.tool_ref.filter(|_| execution.tool_ref == row.execution.tool_ref)?,
-        ticket: Ticket { id, revision, lock_key, cache_key, waits: 0, had_turn: false },
+        ticket: Ticket { id, revision, lock_key, cache_key, share: execution.share.clone(), waits: 0, had_turn: false },
         bytes: bytes(row) as i32,
     })
 }

@@ -15,7 +15,7 @@ use toolbus_schemas::machine::{self, Due, Rules, Step, Wait};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
-use crate::Coordinator;
+use crate::{Coordinator, approval};
 
 const SLOWEST: Duration = Duration::from_millis(250);
 /// A call that shares another's outcome is woken by it, and looks by itself this often.
@@ -52,12 +52,16 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
     let (may_reap, may_announce) = (backplane.store.has_been_up_for(lease), backplane.publisher.is_ready());
     let taken = due::take(&backplane.store, may_reap, may_announce, lease).await?;
     let (count, mut room) = (taken.len(), BYTES_AT_ONCE);
-    let (mut finished, mut changed, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut finished, mut changed, mut changes, mut undecided) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for row in taken {
         if let Some(outcome) = row.found.outcome() {
             metrics::counter!("toolbus_announcements_repeated_total").increment(1);
             finished.push((row.found.execution, outcome));
         } else if let Some(step) = decide(coordinator, &row, &mut room).await? {
+            if matches!(step, Step::Wait { reason: Wait::Approval, .. }) {
+                undecided.push(row.found.execution);
+                continue;
+            }
             changes.push(Change::of(&row.found.execution, step));
             changed.push((row.found.execution, row.claim));
         }
@@ -80,6 +84,7 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
     }
     // What the broker does not take stays due.
     let _ = backplane.announcer.finished(&events, &finished).await;
+    approval::ask(coordinator, &undecided).await;
     Ok(count)
 }
 
@@ -124,7 +129,8 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
     metrics::counter!("toolbus_leases_reaped_total").increment(1);
     let Ok(Ok(tool)) = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await else { return };
     let (lock_key, cache_key) = (execution.lock_key.as_deref(), execution.cache_key.as_deref());
-    let guards = Guards { tenant_id: &execution.tenant_id, tool: &tool, lock_key, cache_key };
+    let guards =
+        Guards { tenant_id: &execution.tenant_id, tool: &tool, lock_key, cache_key, share: execution.share.as_ref() };
     if guards.exist() && guards.release(&backplane.state, claim, Verdict::Neutral).await.is_ok() {
         guards.wake_waiters(&backplane.store).await;
     }

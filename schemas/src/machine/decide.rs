@@ -1,5 +1,7 @@
 //! What happens to an execution next. Never starts an unrepeatable tool again once it may have acted.
 
+use std::time::Duration;
+
 use super::{State, Step, Wait};
 use crate::limits::{FALLBACKS, LOST_WORKERS};
 use crate::manifest::Retry;
@@ -97,10 +99,11 @@ pub struct Due {
     pub wait: Option<Wait>,
     /// Its `expires_in_seconds` has passed.
     pub is_expired: bool,
-    /// It has waited for its lock as long as it may.
+    /// It has waited for its lock or its approval as long as it may.
     pub is_out_of_patience: bool,
 }
 
+/// Only a decision puts a call that waits for approval into line.
 pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
     let end = |code, message| Step::Finish(CallError::new(code, message).into());
     if due.state == State::Running {
@@ -111,6 +114,10 @@ pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
         end(Code::EXPIRED, "the call was not started within `expires_in_seconds`")
     } else if due.is_out_of_patience && matches!(due.wait, Some(Wait::Lock | Wait::Redis)) {
         end(Code::LOCK_NOT_OBTAINED, "the call's lock did not come free within the tool's `lock_wait_seconds`")
+    } else if due.wait == Some(Wait::Approval) && due.is_out_of_patience {
+        end(Code::NOT_APPROVED, "nobody approved the call in time, and it did not run")
+    } else if due.wait == Some(Wait::Approval) {
+        Step::Wait { reason: Wait::Approval, after: Duration::ZERO, on: None, limit: None }
     } else {
         Step::Requeue
     }

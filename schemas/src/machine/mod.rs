@@ -54,6 +54,10 @@ words! {
         Redis = "redis",
         /// A worker is installing the tool's packages or image.
         Packages = "packages",
+        /// Nobody has approved or rejected it yet.
+        Approval = "approval",
+        /// The agent's running calls have the memory or CPU that its token allows.
+        Share = "agent_limits",
     }
 }
 

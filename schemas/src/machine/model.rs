@@ -211,3 +211,17 @@ fn a_repeatable_call_is_recovered_five_times() {
         Step::Finish(Outcome { error: Some(CallError { code: Code::LOST_TOO_OFTEN, .. }), .. })
     ));
 }
+
+#[test]
+fn no_due_time_puts_an_unapproved_call_into_line() {
+    for flags in 0..16 {
+        let [is_expired, is_out_of_patience, is_cancelled, has_run] = [1, 2, 4, 8].map(|bit| flags & bit != 0);
+        let due = Due { state: State::Delayed, wait: Some(Wait::Approval), is_expired, is_out_of_patience };
+        let step =
+            when_due(due, Rules::default(), Progress { is_cancelled, attempts: has_run.into(), ..Progress::default() });
+        assert!(matches!(
+            step,
+            Step::Finish(Outcome { error: Some(_), .. }) | Step::Wait { reason: Wait::Approval, .. }
+        ));
+    }
+}

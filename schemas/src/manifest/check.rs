@@ -6,8 +6,8 @@ use super::{Entry, Manifest, Program, Validate};
 use crate::json::Tree;
 use crate::limits::{FILES_BYTES, MIB, RUN_SECONDS};
 use crate::template::Template;
-use crate::validation::{Schema, Side, has_sensitive_field};
-use crate::{CallError, Code, nesting};
+use crate::validation::{Schema, Side};
+use crate::{CallError, Code, Name, nesting, sensitive};
 
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
 const MOST_FILES: usize = 10_000;
@@ -23,7 +23,7 @@ pub struct Compiled {
     lock: Option<Template>,
     validate: Validate,
     coerce: bool,
-    /// The record must not hold this tool's parameters in the clear.
+    /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
 }
 
@@ -68,7 +68,7 @@ impl Manifest {
                 .map_err(|problem| invalid("lock", problem))?,
             validate: self.validate,
             coerce: self.coerce,
-            is_sensitive: has_sensitive_field(&self.parameters_schema),
+            is_sensitive: sensitive::is_marked_anywhere(&self.parameters_schema),
         })
     }
 
@@ -78,19 +78,26 @@ impl Manifest {
         let may_cache = self.cache.is_none() || self.side_effects.only_reads();
         require("cache", may_cache, "needs `side_effects: pure` or `read`, since a cached call does not run")?;
         require("fallback", self.fallback.as_ref() != Some(&self.tool_id), "must name another tool")?;
-        // Refused and not ignored: the author counts on each of these.
-        require("requires_approval", !self.requires_approval, "is not supported by this release")?;
-        require(
-            "permissions.credentials",
-            self.permissions.credentials.is_empty(),
-            "is not supported by this release",
-        )?;
+        self.check_credentials()?;
         nesting::check_lists(&self.permissions.filesystem, &self.permissions.network, Code::INVALID_MANIFEST)?;
         self.limits.check(Code::INVALID_MANIFEST)?;
         self.check_numbers()?;
         require("isolation", self.isolation.is_none() || self.run.program().is_some(), "is only for sandboxed tools")?;
         self.run.program().map(check_program).transpose()?;
         self.compile().map(drop)
+    }
+
+    fn check_credentials(&self) -> Result<(), CallError> {
+        let (field, uses) = ("permissions.credentials", &self.permissions.credentials);
+        require(field, uses.is_empty() || self.run.program().is_some(), "is only for sandboxed tools")?;
+        let most = nesting::MOST_PERMISSIONS;
+        require(field, uses.len() <= most, &format!("may list {most}"))?;
+        let variables: std::collections::HashSet<_> = uses.iter().map(|each| each.variable()).collect();
+        require(field, variables.len() == uses.len(), "gives two credentials the same variable")?;
+        let is_variable = |name: &String| Name::is_valid(name) && !name.contains('-');
+        require(field, variables.iter().all(is_variable), "needs an `env` of up to 64 letters, digits or `_`")?;
+        let has_way_out = !self.permissions.network.is_empty() || uses.iter().all(|each| each.is_exposed());
+        require(field, has_way_out, "needs the credential's hosts in `permissions.network`")
     }
 
     fn check_numbers(&self) -> Result<(), CallError> {

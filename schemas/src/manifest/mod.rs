@@ -14,6 +14,7 @@ use semver::Version;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::credential::CredentialUse;
 use crate::nesting::Limits;
 use crate::network::HostRule;
 use crate::{Name, words};
@@ -36,7 +37,7 @@ pub struct Manifest {
     pub tags: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub examples: Vec<Example>,
-    /// A JSON Schema. `"x-sensitive": true` on any field keeps the parameters encrypted in the record.
+    /// A JSON Schema. `"x-sensitive": true` marks a field whose value nobody but the tool may see.
     #[serde(default = "any_object")]
     pub parameters_schema: Value,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -80,8 +81,12 @@ pub struct Manifest {
     /// How long a silent worker keeps a call of this tool, in place of the worker's own setting.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease_seconds: Option<f64>,
+    /// Each call waits until an approver has decided on it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requires_approval: bool,
+    /// Masks personal data in results and errors, and removes control and invisible characters.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mask_results: bool,
     /// The tool that gets the same parameters when this one fails and cannot have acted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fallback: Option<Name>,
@@ -155,9 +160,9 @@ pub struct Permissions {
     /// The hosts that the tool may reach, through the worker's proxy.
     #[serde(skip_serializing_if = "is_default")]
     pub network: Vec<HostRule>,
-    /// Must be empty: tools are given no credentials.
+    /// The tenant's or the user's credentials that the tool may use.
     #[serde(skip_serializing_if = "is_default")]
-    pub credentials: Vec<String>,
+    pub credentials: Vec<CredentialUse>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,5 +1,6 @@
 //! `toolbus bench`: `echo` through a running system, and the same load through a bare relay on the same broker.
 
+mod governed;
 mod relay;
 mod sandbox;
 mod subject;
@@ -12,6 +13,7 @@ use serde_json::json;
 use toolbus_backplane::Endpoints;
 use toolbus_client::Topology;
 
+use self::governed::Governed;
 use self::relay::Relay;
 use self::subject::{Figures, Load, Subject};
 use crate::output::{Printer, note, say, table};
@@ -45,6 +47,8 @@ pub struct Args {
 enum Suite {
     /// `echo` beside a bare relay
     Echo,
+    /// The same in a project with a rate limit and a quota, under a policy. It makes both as `bench`, and removes them
+    Governed,
     /// Sandboxed tools beside bubblewrap, and a warm Python beside a cold one. It registers three `bench_*` tools
     Sandbox,
 }
@@ -56,11 +60,22 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     let (key, calls) = (args.client.key()?, args.calls.unwrap_or(CALLS));
     let relay = Relay::start(&endpoints).await.context("cannot start the relay")?;
+    let mut governed = None;
+    let measure = async {
+        if args.suite == Suite::Governed {
+            governed = Some(Governed::set_up(args.client.http()?).await?);
+        }
+        let key = governed.as_ref().map_or(&key, |governed| &governed.key);
+        compare(&args, calls, &endpoints, key, relay.topology.clone()).await
+    };
     let measured = tokio::select! {
-        measured = compare(&args, calls, &endpoints, &key, relay.topology.clone()) => measured,
+        measured = measure => measured,
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
     };
     relay.remove().await?;
+    if let Some(governed) = governed {
+        governed.remove().await?;
+    }
     let [toolbus, relay] = measured?;
     let share = toolbus.calls_per_second / relay.calls_per_second;
     let report = json!({"toolbus": toolbus, "relay": relay, "share_of_relay": share, "calls": calls, "in_flight": args.in_flight});

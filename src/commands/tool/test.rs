@@ -98,7 +98,7 @@ impl Subject<'_> {
         let Self { sandbox, manifest, compiled, program, stage } = self;
         let (mut parameters, unbound) = (Json::of(&example.parameters)?.tree()?, Bounds::default());
         let admitted = compiled.accept_parameters(&mut parameters);
-        let grant = match admitted.and_then(|_| nest(&sandbox.config.bounds, &unbound, manifest, &unbound)) {
+        let grant = match admitted.and_then(|_| nest(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound)) {
             Ok(grant) => grant,
             Err(refusal) => return Ok((refusal.into(), Vec::new())),
         };
@@ -111,6 +111,7 @@ impl Subject<'_> {
             stage,
             grant: &grant,
             parameters: &parameters.to_json(),
+            credentials: &[],
             inputs_dir: None,
             context: Context {
                 invocation_id: "test",

@@ -2,6 +2,7 @@
 
 mod amqp;
 mod tools;
+mod vendor;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ use tempfile::TempDir;
 use toolbus_client::{Bus, Http, Request, Response, Topology};
 use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, Supervised, Wire};
 pub use tools::{GATE, LOG, merge, processes_named};
+pub use vendor::Vendor;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
 pub const OPERATOR_KEY: &str = "the operator's key, long enough";
@@ -236,7 +238,29 @@ impl Stack {
     pub async fn route(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
         let request = web().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
         let response = request.bearer_auth(key).body(body.to_string()).send().await.unwrap();
-        (response.status().as_u16(), response.json().await.unwrap())
+        let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
+        (status, serde_json::from_str(&text).unwrap_or(text.into()))
+    }
+
+    /// What a route that must succeed answers the admin.
+    pub async fn admin(&self, method: &str, path: &str, body: Value) -> Value {
+        let (status, answer) = self.route(&self.key, method, path, body).await;
+        assert!(status < 300, "{method} {path}: {answer}");
+        answer
+    }
+
+    /// Over the bus, with `secret` as the key or token and `more` in the request.
+    pub async fn call_as(&self, secret: &str, tool_id: &str, more: Value) -> Response {
+        let request = merge(json!({"tool_id": tool_id, "capability_token": secret}), more);
+        self.send(Request::read(request.to_string().as_bytes()).unwrap()).await
+    }
+
+    pub async fn put_policy(&self, name: &str, rules: &str) {
+        self.http.put_policy(name, format!("package toolbus\n{rules}")).await.unwrap();
+    }
+
+    pub async fn sql(&self, statements: &str) {
+        sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.database().await).await.unwrap();
     }
 
     pub async fn command(&self, arguments: &[&str]) -> Output {

@@ -1,6 +1,7 @@
 //! Runs one claimed call with its kind's module, and checks what comes back.
 
 mod artifacts;
+mod masks;
 mod sandboxed;
 pub(crate) mod stages;
 
@@ -19,6 +20,7 @@ use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Status, event};
 
+use self::masks::Masks;
 use crate::Worker;
 use crate::job::Call;
 use crate::report::{self, Ended};
@@ -72,7 +74,8 @@ pub(crate) async fn attempt<'a>(
     };
     let ready = claimed.tool_status.check(&tool.manifest.tool_id, &tool.version).and_then(|()| {
         let stored = stored.as_ref().map_err(Clone::clone)?;
-        let grant = nest(&worker.sandbox.config.bounds, &stored.agent_bounds, &tool.manifest, &stored.request_bounds)?;
+        let agent = [&stored.agent_bounds, &stored.token_bounds()];
+        let grant = nest(&worker.sandbox.config.bounds, agent, &tool.manifest, &stored.request_bounds)?;
         Ok((program.as_ref().map_err(Clone::clone)?, stored, grant))
     });
     let ready = match (ready, pass.settled.take()) {
@@ -101,13 +104,15 @@ pub(crate) async fn attempt<'a>(
     let mut started = Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running)));
     let (mut lease, began) = (None, Instant::now());
     let ending = match program {
-        Ready::Builtin(Builtin::Echo) => match sandbox::accept(&tool.compiled, call.parameters.clone()) {
-            ending if call.parameters.as_str().len() <= RESULT_BYTES => ending,
-            ending => {
+        Ready::Builtin(Builtin::Echo) => {
+            let ran = Masks::new(call, &[]).apply(sandbox::accept(&tool.compiled, call.parameters.clone()).into());
+            if call.parameters.as_str().len() <= RESULT_BYTES {
+                ran.ending
+            } else {
                 lease = Some(worker.leases.hold(&claim, leased_at));
-                Box::pin(artifacts::keep(worker, &execution.tenant_id, ending.into())).await
+                Box::pin(artifacts::keep(worker, &execution.tenant_id, ran)).await
             }
-        },
+        }
         Ready::Sandboxed(program, stage) => {
             report::send_patiently(worker, started.take().into_iter().collect());
             announcer.note_status(&execution, Status::Running);
@@ -128,7 +133,10 @@ pub(crate) async fn attempt<'a>(
         annotate(ending, |metadata| ExecutionMetadata { duration_ms: took.as_millis() as u64, ..about(metadata) });
     let has_own_pace =
         |bounds: &Bounds| bounds.limits.timeout_seconds.is_some() || bounds.limits.cpu_millicores.is_some();
-    let verdict = verdict(&ending, has_own_pace(&call.request_bounds) || has_own_pace(&call.agent_bounds));
+    let verdict = verdict(
+        &ending,
+        [&call.request_bounds, &call.agent_bounds, &call.token_bounds()].into_iter().any(has_own_pace),
+    );
     Ended { execution, pass, ending, verdict, was_attempt: true, started, lease }
 }
 

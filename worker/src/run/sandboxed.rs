@@ -1,4 +1,4 @@
-//! Joins one claimed call to the sandbox: its inputs, its context, its progress and its artifacts.
+//! Joins one claimed call to the sandbox: its inputs, its credentials, its context, its progress and its artifacts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +10,16 @@ use tokio_util::sync::CancellationToken;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::status;
 use toolbus_backplane::store::Execution;
+use toolbus_backplane::store::credentials::{self, Place};
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::Program;
+use toolbus_schemas::{CallError, credential};
 
+use super::masks::Masks;
 use super::{Input, artifacts};
 use crate::Worker;
-use crate::sandbox::{Context, Job, Leash, Stage};
+use crate::sandbox::{Context, Job, Leash, Lent, Stage};
 
 /// A tool may report as often as it likes. Its latest word is passed on this often.
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
@@ -30,16 +33,21 @@ pub(super) async fn run(
     leash: Leash,
 ) -> Ending {
     let Input { execution, call, grant, fencing_token } = input;
-    let mut inputs = None;
-    if !call.inputs.is_empty() {
-        tokio::select! {
-            fetched = artifacts::fetch(worker, &execution.tenant_id, call) => match fetched {
-                Ok(fetched) => inputs = Some(fetched),
-                Err(error) => return Ending::NotStarted(error.into()),
-            },
-            () = leash.clone().pulled() => return Ending::HandedBack,
+    let fetch = async {
+        let credentials = borrow_credentials(worker, tool, input).await?;
+        if call.inputs.is_empty() {
+            return Ok((credentials, None));
         }
-    }
+        Ok::<_, CallError>((credentials, Some(artifacts::fetch(worker, &execution.tenant_id, call).await?)))
+    };
+    let (credentials, inputs) = tokio::select! {
+        biased;
+        fetched = fetch => match fetched {
+            Ok(fetched) => fetched,
+            Err(error) => return Ending::NotStarted(error.into()),
+        },
+        () = leash.clone().pulled() => return Ending::HandedBack,
+    };
     let context = Context {
         invocation_id: &execution.invocation_id,
         tenant_id: &execution.tenant_id,
@@ -62,6 +70,7 @@ pub(super) async fn run(
         stage,
         grant,
         parameters: inputs.as_ref().map_or(&call.parameters, |(_, parameters)| parameters),
+        credentials: &credentials,
         inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
         context,
         leash,
@@ -71,20 +80,40 @@ pub(super) async fn run(
         let (job, _ends_the_pauses) = (job, over.clone().drop_guard());
         worker.sandbox.run(&job).await
     };
-    let (ran, ()) = tokio::join!(run, pass_on(worker, execution, reported, &over));
-    artifacts::keep(worker, &execution.tenant_id, ran).await
+    let masks = Masks::new(call, &credentials);
+    let (ran, ()) = tokio::join!(run, pass_on(worker, execution, &masks, reported, &over));
+    masks.apply_to_references(artifacts::keep(worker, &execution.tenant_id, masks.apply(ran)).await)
+}
+
+/// As they are now, so one that was replaced or removed while the call waited is not used.
+async fn borrow_credentials(worker: &Worker, tool: &Definition, input: &Input<'_>) -> Result<Vec<Lent>, CallError> {
+    let (store, permissions, mut lent) = (&worker.backplane.store, &tool.manifest.permissions, Vec::new());
+    for (asked, owner) in permissions.credentials.iter().zip(&input.call.credential_owners) {
+        let place = Place {
+            tenant_id: input.execution.tenant_id.clone(),
+            name: asked.name().to_owned(),
+            user_id: owner.clone(),
+        };
+        let stored = store.persist(|| credentials::get(store, &place)).await.ok().flatten();
+        let credential = stored.ok_or_else(|| credential::missing(asked.name()))?.credential;
+        credential.check(asked, &permissions.network)?;
+        lent.push(Lent { asked: asked.clone(), credential });
+    }
+    Ok(lent)
 }
 
 /// Progress is not recorded, so an outage loses it.
 async fn pass_on(
     worker: &Worker,
     execution: &Execution,
+    masks: &Masks<'_>,
     mut reported: watch::Receiver<Option<Progress>>,
     over: &CancellationToken,
 ) {
     let (backplane, mut number) = (&worker.backplane, 0);
     while reported.changed().await.is_ok() {
-        let Some(progress) = reported.borrow_and_update().clone() else { continue };
+        let Some(mut progress) = reported.borrow_and_update().clone() else { continue };
+        progress.message = progress.message.map(|message| masks.fully(&message));
         number += 1;
         let events = [backplane.announcer.progress_event(execution, number, progress.progress)];
         let tell = async {

@@ -1,7 +1,11 @@
 //! Says what a run's report means for its call, in words that a model can act on.
 
+use std::borrow::Cow;
+
 use tokio::task::block_in_place;
-use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit, MOST_OUT_FILES, Report, SetupFailure};
+use toolbus_sandbox_runner::protocol::{
+    End, Enforcement, Limit, MOST_OUT_FILES, Report, STDERR_TAIL_BYTES, SetupFailure,
+};
 use toolbus_schemas::json::TreeError;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB, RESULT_BYTES};
 use toolbus_schemas::machine::Ending;
@@ -39,20 +43,26 @@ pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, 
             ..ExecutionMetadata::default()
         };
         outcome.sources = sources;
-        let is_kept = !report.stderr_tail.is_empty() && !job.compiled.is_sensitive;
-        outcome.log = is_kept.then(|| String::from_utf8_lossy(&report.stderr_tail).into_owned());
+        outcome.log = Some(log(job, &report).into_owned()).filter(|log| !log.is_empty());
     }
     Ran { ending, files: report.out_files }
 }
 
+/// Where the start is cut off it may hold the end of a secret, which no mask would find, so that line goes.
+fn log<'a>(job: &Job, Report { stderr_tail: tail, .. }: &'a Report) -> Cow<'a, str> {
+    let is_risky = tail.len() >= STDERR_TAIL_BYTES && (job.compiled.is_sensitive || !job.credentials.is_empty());
+    String::from_utf8_lossy(if is_risky {
+        tail.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default()
+    } else {
+        tail
+    })
+}
+
 fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
     let (Exchanged { report, denials, .. }, grant) = (exchanged, job.grant);
-    let log = String::from_utf8_lossy(&report.stderr_tail);
+    let log = log(job, report);
     let failure = |code, what: String| match log.trim() {
         "" => CallError::new(code, what),
-        _ if job.compiled.is_sensitive => {
-            CallError::new(code, format!("{what}; its stderr is not kept, since it has a sensitive parameter"))
-        }
         log => CallError::new(code, format!("{what}: {log}")),
     };
     let over = |limit: &str, value: u32| {
@@ -74,7 +84,7 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
             let wants_memory =
                 || log.contains("Permission") && SHARED_MEMORY_SIGNS.iter().any(|sign| log.contains(sign));
             if let Some(denial) = denials.last() {
-                let error = exited(Code::NETWORK_DENIED, &format!("{}. After that refusal ", denial.reason));
+                let error = exited(denial.code, &format!("{}. After that refusal ", denial.reason));
                 Ending::Rejected(error.with("host", denial.target.as_str()).into())
             } else if isolation == Isolation::Landlock && wants_memory() {
                 let why =

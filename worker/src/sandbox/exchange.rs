@@ -40,7 +40,9 @@ impl Sandbox {
         let mut leash = job.leash.clone();
         spec.lease_until = leash.until().ok_or(Ending::HandedBack)?;
         let (socket, channel) = self.open(&spec.tier, parent).map_err(|error| Ending::NotStarted(error.into()))?;
-        let (proxy, mut sources) = (Proxy::new(&job.grant.network, &self.config.allow_private), Vec::new());
+        let proxy =
+            Proxy::new(&job.grant.network, &self.config.allow_private, job.credentials, self.authority.lock().clone());
+        let mut sources = Vec::new();
         let over = CancellationToken::new();
         let run = async {
             let _ends_the_rest = over.clone().drop_guard();

@@ -17,6 +17,9 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 pub(crate) use ending::accept;
+use parking_lot::Mutex;
+pub use proxy::Lent;
+pub(crate) use proxy::Scrubber;
 use serde::Serialize;
 pub(crate) use stage::Folder;
 pub use stage::Stage;
@@ -45,11 +48,14 @@ pub struct SandboxConfig {
     /// Read-only in every sandbox without an image, with their `bin` first on the path.
     pub runtime_dirs: Vec<PathBuf>,
     pub warm_parents: u16,
+    /// More roots for a credential's hosts, as PEM.
+    pub trusted_roots: Option<String>,
 }
 
 pub struct Sandbox {
     pub config: SandboxConfig,
     pub environments: Environments,
+    authority: Mutex<Option<Arc<proxy::authority::Authority>>>,
     // Declared before `tiers`, so that the parents end before their runner.
     parents: warm::Parents,
     pub tiers: Tiers,
@@ -63,6 +69,7 @@ pub struct Job<'a> {
     pub stage: &'a Arc<Stage>,
     pub grant: &'a Grant,
     pub parameters: &'a Json,
+    pub credentials: &'a [Lent],
     /// Holds the files that the parameters name.
     pub inputs_dir: Option<&'a Path>,
     pub context: Context<'a>,
@@ -121,6 +128,7 @@ impl Sandbox {
     pub fn start(executable: &Path, config: SandboxConfig) -> Self {
         Self {
             environments: Environments::new(config.allow_paths.clone(), config.allow_private.clone()),
+            authority: Mutex::default(),
             parents: warm::Parents::new(config.warm_parents),
             tiers: Tiers::probe(executable, &config),
             config,
@@ -128,14 +136,14 @@ impl Sandbox {
     }
 
     pub async fn run(&self, job: &Job<'_>) -> Ran {
-        let offer = match self.tiers.choose(job.manifest.isolation) {
-            Ok(offer) => offer,
+        let ready = self.tiers.choose(job.manifest.isolation).and_then(|offer| Ok((self.spec(job, &offer)?, offer)));
+        let (spec, offer) = match ready {
+            Ok(ready) => ready,
             Err(error) => return Ending::NotStarted(error.into()).into(),
         };
-        let spec = self.spec(job, &offer);
-        let (exchanged, start) = match job.program.entry {
+        let (exchanged, start) = match &job.program.entry {
             Entry::Command { .. } => (self.exchange(job, spec, &[]).await, None),
-            Entry::Handler(_) => self.run_handler(job, &offer, spec).await,
+            Entry::Handler(handler) => self.run_handler(job, &offer, handler, spec).await,
         };
         exchanged.map_or_else(Ran::from, |exchanged| ending::interpret(job, offer.isolation, start, exchanged))
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use toolbus_packages::EnvironmentKind;
 use toolbus_sandbox_runner::protocol::{Limits, Mount, Spec};
+use toolbus_schemas::CallError;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
 use toolbus_schemas::manifest::Entry;
@@ -15,13 +16,13 @@ use super::{Job, Offer, Sandbox, doors, python};
 const THREAD_COUNTS: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
 
 impl Sandbox {
-    pub(super) fn spec(&self, job: &Job, offer: &Offer) -> Spec {
+    pub(super) fn spec(&self, job: &Job, offer: &Offer) -> Result<Spec, CallError> {
         let Job { program, stage, grant, .. } = job;
         let command = match &program.entry {
             Entry::Command { command, .. } => command.clone(),
             Entry::Handler(handler) => python::cold(handler, job.manifest),
         };
-        let (image_dir, runtime_dirs) = match stage.environment.as_ref().map(|found| (found.kind, &found.path)) {
+        let (image_dir, mut runtime_dirs) = match stage.environment.as_ref().map(|found| (found.kind, &found.path)) {
             Some((EnvironmentKind::Root, image)) => (Some(image.clone()), Vec::new()),
             Some((EnvironmentKind::Prefix, prefix)) => {
                 (None, [std::slice::from_ref(prefix), &self.config.runtime_dirs[..]].concat())
@@ -29,8 +30,9 @@ impl Sandbox {
             None => (None, self.config.runtime_dirs.clone()),
         };
         let limits = limits(grant);
-        Spec {
-            env: variables(job, grant.cpu_millicores),
+        runtime_dirs.extend(self.authority(job)?.map(|authority| authority.folder()));
+        Ok(Spec {
+            env: self.variables(job, grant.cpu_millicores),
             image_dir,
             files_dir: Some(stage.folder.0.clone()),
             runtime_dirs,
@@ -42,7 +44,24 @@ impl Sandbox {
             stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
             limits,
             ..Spec::new(offer.tier.clone(), command, limits.wall_time)
+        })
+    }
+
+    /// A later one replaces an earlier one, so the manifest has the last word.
+    pub(super) fn variables(&self, job: &Job, cpu_millicores: u32) -> Vec<(String, String)> {
+        let mut variables =
+            THREAD_COUNTS.map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string())).to_vec();
+        variables.extend(job.stage.environment.iter().flat_map(|environment| environment.env.clone()));
+        if !job.grant.network.is_empty() {
+            variables.extend(doors::variables());
         }
+        variables.extend(self.authority(job).ok().flatten().iter().flat_map(|authority| authority.variables()));
+        variables
+            .extend(job.manifest.permissions.credentials.iter().map(|asked| (asked.variable(), asked.placeholder())));
+        let exposed = job.credentials.iter().filter(|lent| lent.asked.is_exposed());
+        variables.extend(exposed.map(|lent| (lent.asked.variable(), lent.credential.value.reveal().to_owned())));
+        variables.extend(job.program.env.clone());
+        variables
     }
 }
 
@@ -57,17 +76,6 @@ pub(super) fn limits(grant: &Grant) -> Limits {
         stdout_bytes: ARTIFACT_BYTES as u64 + 2,
         out_bytes: ARTIFACT_BYTES as u64,
     }
-}
-
-/// A later one replaces an earlier one, so the manifest has the last word.
-pub(super) fn variables(job: &Job, cpu_millicores: u32) -> Vec<(String, String)> {
-    let mut variables = THREAD_COUNTS.map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string())).to_vec();
-    variables.extend(job.stage.environment.iter().flat_map(|environment| environment.env.clone()));
-    if !job.grant.network.is_empty() {
-        variables.extend(doors::variables());
-    }
-    variables.extend(job.program.env.clone());
-    variables
 }
 
 fn mount(granted: &GrantedMount) -> Mount {

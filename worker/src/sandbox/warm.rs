@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use toolbus_sandbox_runner::protocol::{End, Limits, Role, SetupFailure, Spec};
 use toolbus_schemas::CallError;
 use toolbus_schemas::machine::Ending;
-use toolbus_schemas::manifest::{Entry, Isolation};
+use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::nesting::{Bounds, GrantedMount, nest};
 use toolbus_schemas::network::HostRule;
 
@@ -61,6 +61,7 @@ impl Sandbox {
         &self,
         job: &Job<'_>,
         offer: &Offer,
+        handler: &str,
         mut spec: Spec,
     ) -> (Result<Exchanged, Ending>, Option<String>) {
         let (began, wall_time) = (Instant::now(), spec.limits.wall_time);
@@ -73,7 +74,10 @@ impl Sandbox {
         let born = async {
             match (offer.isolation, self.config.warm_parents) {
                 (_, 0) => Err("TOOLBUS_WARM_PARENTS is 0".to_owned()),
-                (Isolation::Namespaces, _) => self.parent(&key, job, &spec).await,
+                _ if job.credentials.iter().any(|lent| lent.asked.is_exposed()) => {
+                    Err("it is given a credential's value".to_owned())
+                }
+                (Isolation::Namespaces, _) => self.parent(&key, job, handler, &spec).await,
                 (other, _) => Err(format!("the tier `{other}` has no warm starts")),
             }
         };
@@ -113,11 +117,11 @@ impl Sandbox {
         (self.exchange(job, spec, &[]).await, Some(format!("cold: {why_cold}")))
     }
 
-    fn parent(&self, key: &Key, job: &Job, call: &Spec) -> Birth {
+    fn parent(&self, key: &Key, job: &Job, handler: &str, call: &Spec) -> Birth {
         let mut is_new = false;
         let birth = self.parents.0.get_with_by_ref(key, || {
             is_new = true;
-            let (spec, import_time) = self.parent_spec(job, call);
+            let (spec, import_time) = self.parent_spec(job, handler, call);
             let (opened, stage) = (self.open(&spec.tier, &[]), Arc::clone(job.stage));
             // In a task of its own, so that it goes on when the first caller gives up.
             let task = tokio::spawn(async move {
@@ -134,16 +138,13 @@ impl Sandbox {
     }
 
     /// Nothing of a call is in it: no parameters, no context, no network, and the tool's limits in place of the caller's.
-    fn parent_spec(&self, job: &Job, call: &Spec) -> (Spec, Duration) {
-        let own = nest(&self.config.bounds, &Bounds::default(), job.manifest, &Bounds::default());
+    fn parent_spec(&self, job: &Job, handler: &str, call: &Spec) -> (Spec, Duration) {
+        let own = nest(&self.config.bounds, [&Bounds::default(); 2], job.manifest, &Bounds::default());
         let limits = spec::limits(own.as_ref().unwrap_or(job.grant));
-        let command = match &job.program.entry {
-            Entry::Handler(handler) => python::parent(handler, job.manifest),
-            Entry::Command { command, .. } => command.clone(),
-        };
+        let command = python::parent(handler, job.manifest);
         let spec = Spec {
             role: Role::Parent,
-            env: spec::variables(job, limits.cpu_millicores),
+            env: self.variables(job, limits.cpu_millicores),
             image_dir: call.image_dir.clone(),
             files_dir: call.files_dir.clone(),
             runtime_dirs: call.runtime_dirs.clone(),

@@ -1,6 +1,6 @@
-local result, counts = KEYS[7], KEYS[8]
-local most, calls, period = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-local had_turn, tool = ARGV[6] == '1', ARGV[7]
+local result, counts = KEYS[8], KEYS[9]
+local most, calls, period = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+local had_turn, tool = ARGV[7] == '1', ARGV[8]
 
 local cached = result ~= '' and redis.call('GET', result)
 if cached then
@@ -27,6 +27,19 @@ if slots ~= '' then
   redis.call('ZREMRANGEBYSCORE', slots, '-inf', whole(now))
   if not redis.call('ZSCORE', slots, token) and redis.call('ZCARD', slots) >= most then
     return { 'max_concurrency', '' }
+  end
+end
+
+if agent ~= '' and not redis.call('ZSCORE', agent, part) then
+  redis.call('ZREMRANGEBYSCORE', agent, '-inf', whole(now))
+  local parts, memory_left, cpu_left = redis.call('ZRANGE', agent, 0, -1), tonumber(ARGV[9]), tonumber(ARGV[10])
+  table.insert(parts, part)
+  for _, each in ipairs(parts) do
+    local memory, cpu = each:match('^(%d+) (%d+)')
+    memory_left, cpu_left = memory_left - memory, cpu_left - cpu
+  end
+  if memory_left < 0 or cpu_left < 0 then
+    return { 'agent_limits', '' }
   end
 end
 

@@ -1,5 +1,5 @@
-local verdict, window, needed = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
-local failure_rate, open_for = tonumber(ARGV[6]), tonumber(ARGV[7])
+local verdict, window, needed = ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
+local failure_rate, open_for = tonumber(ARGV[7]), tonumber(ARGV[8])
 local day = 86400000
 
 for _, key in ipairs({ lock, flight }) do
@@ -9,6 +9,9 @@ for _, key in ipairs({ lock, flight }) do
 end
 if slots ~= '' then
   redis.call('ZREM', slots, token)
+end
+if agent ~= '' then
+  redis.call('ZREM', agent, part)
 end
 if starts ~= '' and verdict == 'Unused' then
   redis.call('ZREM', starts, token)

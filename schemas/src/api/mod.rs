@@ -1,5 +1,8 @@
 //! The bodies of the HTTP routes, other than requests, responses and manifests.
 
+mod access;
+
+pub use access::*;
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use semver::Version;
@@ -29,7 +32,7 @@ words! {
         Agent = "agent",
         /// Reads the tenant's tools and executions.
         Viewer = "viewer",
-        /// Reads, like a viewer.
+        /// Reads, and decides approvals.
         Approver = "approver",
         /// Does all of that and manages the tenant.
         Admin = "admin",
@@ -47,7 +50,13 @@ pub struct NewKey {
     pub agent_did: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project_id: Option<String>,
-    /// The tools that it may call, each a name or a pattern such as `github__*`. All when absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_id: Option<String>,
+    /// Whatever `user_id` its calls name counts for credentials and membership.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub act_for_users: bool,
+    /// The tools that it may call, each a name or a pattern such as `github__*`, with an optional `@RANGE`. All when
+    /// absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,6 +79,10 @@ pub struct KeyInfo {
     pub role: Role,
     pub agent_did: Option<String>,
     pub project_id: Option<String>,
+    #[serde(default)]
+    pub user_id: Option<String>,
+    #[serde(default)]
+    pub act_for_users: bool,
     pub tools: Option<Vec<String>>,
     #[serde(default)]
     pub limits: Limits,
@@ -137,13 +150,19 @@ pub struct History {
     pub agent_did: Option<String>,
     pub pool: String,
     /// Why a pending call is not simply in line: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`,
-    /// `idempotency_key`, `fallback`, `redis`, `packages`, or `worker` where its pool has none.
+    /// `idempotency_key`, `fallback`, `redis`, `packages`, `approval`, `agent_limits`, or `worker` where its pool has none.
     pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
     /// What a running tool last reported.
     pub progress: Option<Progress>,
-    /// The last 8 KiB of the last attempt's stderr. It is not kept for a tool with a sensitive parameter.
+    /// The last 8 KiB of the last attempt's stderr, with secrets and personal data masked.
     pub log: Option<String>,
+    /// With sensitive ones masked, and personal data too unless the call waits for approval.
+    #[serde(default)]
+    pub parameters: Option<crate::Json>,
+    /// Why it needs or needed approval.
+    #[serde(default)]
+    pub approval_reasons: Vec<String>,
 }
 
 /// The response so far, with its history. Read it as its two parts: serde cannot read raw JSON through `flatten`.
@@ -158,7 +177,7 @@ pub struct Execution {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Moment {
     pub at: DateTime<Utc>,
-    /// `admitted`, `started`, `retrying`, `worker_lost`, `handed_back`, `fell_back` or `finished`.
+    /// `admitted`, `approved`, `started`, `retrying`, `worker_lost`, `handed_back`, `fell_back` or `finished`.
     pub event: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempt: Option<u32>,

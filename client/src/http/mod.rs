@@ -1,5 +1,7 @@
 //! The client over a coordinator's HTTP routes.
 
+mod access;
+
 use std::time::{Duration, Instant};
 
 use reqwest::{Method, RequestBuilder};
@@ -122,7 +124,7 @@ impl Http {
     }
 
     pub async fn tools(&self) -> Result<Vec<ToolSummary>, Error> {
-        self.every_page("tools").await
+        self.every_page(&["tools"], &()).await
     }
 
     /// The manifest's fields, with `status`, `shared` and `versions`.
@@ -159,7 +161,7 @@ impl Http {
     }
 
     pub async fn keys(&self) -> Result<Vec<KeyInfo>, Error> {
-        self.every_page("keys").await
+        self.every_page(&["keys"], &()).await
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<KeyInfo, Error> {
@@ -171,10 +173,16 @@ impl Http {
         serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
     }
 
-    async fn every_page<T: DeserializeOwned>(&self, things: &str) -> Result<Vec<T>, Error> {
+    async fn every_page<T: DeserializeOwned>(
+        &self,
+        things: &[&str],
+        query: &impl serde::Serialize,
+    ) -> Result<Vec<T>, Error> {
         let (mut items, mut cursor) = (Vec::new(), None);
         loop {
-            let page: Page<T> = send(self.to(Method::GET, &["v1", things]).query(&[("cursor", &cursor)])).await?;
+            let page: Page<T> =
+                send(self.to(Method::GET, &[&["v1"], things].concat()).query(query).query(&[("cursor", &cursor)]))
+                    .await?;
             items.extend(page.items);
             if page.next_cursor.is_none() || page.next_cursor == cursor {
                 return Ok(items);
@@ -208,5 +216,9 @@ async fn accepted(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
     if (200..300).contains(&status) {
         return Ok((status, body));
     }
-    Err(serde_json::from_slice(&body).map_or(Error::Unexpected(status), |ErrorBody { error }| error.into()))
+    Err(refusal(status, &body))
+}
+
+fn refusal(status: u16, body: &[u8]) -> Error {
+    serde_json::from_slice(body).map_or(Error::Unexpected(status), |ErrorBody { error }| error.into())
 }

@@ -1,4 +1,11 @@
 //! One call's way out. It checks each host against the call's rules, and each address just before it dials it.
+//!
+//! It reads only what goes to a credential's hosts, and tunnels the rest.
+
+pub(super) mod authority;
+mod forward;
+mod lend;
+mod scrub;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -10,22 +17,25 @@ use axum::body::Body;
 use futures::future::{join_all, pending};
 use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
-use hyper::header::{HOST, HeaderValue};
 use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+pub use lend::Lent;
 use parking_lot::Mutex;
-use tokio::io::copy_bidirectional;
+pub(crate) use scrub::Scrubber;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 use toolbus_schemas::Code;
 use toolbus_schemas::network::{Host, HostRule, PrivateRule, may_dial};
 
+use self::authority::Authority;
+use self::forward::Upstream;
 use super::doors;
 
+const TLS_HANDSHAKE: u8 = 0x16;
 const MOST_CONNECTIONS: usize = 64;
 const MOST_DENIALS: usize = 8;
 const MOST_ADDRESSES: usize = 8;
@@ -34,12 +44,16 @@ const DIAL_DEADLINE: Duration = Duration::from_secs(10);
 pub(super) struct Proxy {
     rules: Vec<HostRule>,
     allow_private: Vec<PrivateRule>,
+    /// Those that the tool has placeholders for.
+    lent: Vec<Lent>,
+    authority: Option<Arc<Authority>>,
     connections: Arc<Semaphore>,
     denials: Mutex<Vec<Denial>>,
 }
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Denial {
+    pub code: Code,
     pub target: String,
     pub reason: String,
 }
@@ -48,15 +62,29 @@ type Refusal = (StatusCode, String);
 
 /// What must outlive the answer to a request.
 enum Afterwards {
-    Tunnel(OnUpgrade, TcpStream),
-    Body { _upstream: AbortOnDropHandle<hyper::Result<()>> },
+    Tunnel(OnUpgrade, HostRule, TcpStream),
+    Body { _upstream: Upstream },
 }
 
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+
 impl Proxy {
-    pub(super) fn new(rules: &[HostRule], allow_private: &[PrivateRule]) -> Arc<Self> {
-        let (rules, allow_private) = (rules.to_vec(), allow_private.to_vec());
-        Self { rules, allow_private, connections: Semaphore::new(MOST_CONNECTIONS).into(), denials: Mutex::default() }
-            .into()
+    pub(super) fn new(
+        rules: &[HostRule],
+        allow_private: &[PrivateRule],
+        lent: &[Lent],
+        authority: Option<Arc<Authority>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            rules: rules.to_vec(),
+            allow_private: allow_private.to_vec(),
+            lent: lent.iter().filter(|each| !each.asked.is_exposed()).cloned().collect(),
+            authority,
+            connections: Semaphore::new(MOST_CONNECTIONS).into(),
+            denials: Mutex::default(),
+        })
     }
 
     pub(super) fn denials(&self) -> Vec<Denial> {
@@ -78,7 +106,7 @@ impl Proxy {
         listener.set_nonblocking(true)?;
         let (listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
         loop {
-            let Ok((mut tool, _)) = listener.accept().await else {
+            let Ok((tool, _)) = listener.accept().await else {
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
@@ -89,8 +117,9 @@ impl Proxy {
             connections.spawn(async move {
                 let _turn = turn;
                 let Some((host, port)) = leads_to else { return proxy.speak_http(tool).await };
-                if let Ok(mut upstream) = proxy.dial(host, port).await {
-                    let _ = copy_bidirectional(&mut tool, &mut upstream).await;
+                let target = HostRule { host, port: Some(port) };
+                if let Ok(upstream) = proxy.dial(&target).await {
+                    proxy.connect(tool, &target, upstream).await;
                 }
             });
         }
@@ -101,58 +130,75 @@ impl Proxy {
         let service = hyper::service::service_fn(|request| async {
             Ok::<_, Infallible>(self.answer(request, &afterwards).await.unwrap_or_else(refuse))
         });
-        let mut server = hyper::server::conn::http1::Builder::new();
-        server.preserve_header_case(true).auto_date_header(false).half_close(true);
-        let _ = server.serve_connection(TokioIo::new(tool), service).with_upgrades().await;
-        if let Some(Afterwards::Tunnel(tool, mut upstream)) = afterwards.into_inner()
+        let _ = server().serve_connection(TokioIo::new(tool), service).with_upgrades().await;
+        if let Some(Afterwards::Tunnel(tool, target, upstream)) = afterwards.into_inner()
             && let Ok(tool) = tool.await
         {
-            let _ = copy_bidirectional(&mut TokioIo::new(tool), &mut upstream).await;
+            self.connect(TokioIo::new(tool), &target, upstream).await;
         }
+    }
+
+    /// Joins the tool to a host. A credential's host gets the tool's requests one by one, if they are HTTP or HTTPS.
+    async fn connect(&self, tool: impl Stream, target: &HostRule, mut upstream: TcpStream) {
+        let mut tool = BufReader::new(tool);
+        if let Some(authority) = self.authority.as_ref().filter(|_| self.lent_for(target).next().is_some()) {
+            let first = tokio::select! {
+                read = tool.fill_buf() => read.ok().and_then(|bytes| bytes.first().copied()),
+                // In neither of those does the host speak first.
+                _ = upstream.readable() => None,
+            };
+            match first {
+                Some(TLS_HANDSHAKE) => {
+                    if let Ok(tool) = authority.accept(&target.host, tool).await {
+                        self.relay(tool, target, upstream, Some(authority)).await;
+                    }
+                    return;
+                }
+                Some(b'A'..=b'Z') => return self.relay(tool, target, upstream, None).await,
+                _ => {}
+            }
+        }
+        let _ = copy_bidirectional(&mut tool, &mut upstream).await;
+    }
+
+    fn lent_for(&self, target: &HostRule) -> impl Iterator<Item = &Lent> {
+        self.lent.iter().filter(|each| each.credential.is_for(target))
     }
 
     async fn answer(
         &self,
-        mut request: Request<Incoming>,
+        request: Request<Incoming>,
         afterwards: &Mutex<Option<Afterwards>>,
     ) -> Result<Response<Body>, Refusal> {
         let (uri, is_tunnel) = (request.uri().clone(), request.method() == Method::CONNECT);
         let host = uri.host().and_then(Host::exact).filter(|_| is_tunnel || uri.scheme_str() == Some("http"));
         let host = host
             .ok_or((StatusCode::BAD_REQUEST, "this proxy takes http:// URLs, and CONNECT for the rest".to_owned()))?;
-        let upstream = self.dial(host, uri.port_u16().unwrap_or(if is_tunnel { 443 } else { 80 })).await?;
+        let target = HostRule { host, port: uri.port_u16().or(Some(if is_tunnel { 443 } else { 80 })) };
+        let stream = self.dial(&target).await?;
         if is_tunnel {
-            *afterwards.lock() = Some(Afterwards::Tunnel(hyper::upgrade::on(request), upstream));
+            *afterwards.lock() = Some(Afterwards::Tunnel(hyper::upgrade::on(request), target, stream));
             return Ok(Response::default());
         }
-        // Otherwise the header could pick another site at the same address.
-        let authority = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
-        if let Some(authority) = authority.and_then(|text| HeaderValue::from_str(text).ok()) {
-            request.headers_mut().insert(HOST, authority);
-        }
-        ["proxy-connection", "proxy-authorization"].into_iter().for_each(|name| _ = request.headers_mut().remove(name));
-        *request.uri_mut() = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-        let broken = |error| (StatusCode::BAD_GATEWAY, format!("the host gave no usable answer: {error}"));
-        let handshake =
-            hyper::client::conn::http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(upstream));
-        let (mut sender, connection) = handshake.await.map_err(broken)?;
-        *afterwards.lock() = Some(Afterwards::Body { _upstream: AbortOnDropHandle::new(tokio::spawn(connection)) });
-        Ok(sender.send_request(request).await.map_err(broken)?.map(Body::new))
+        let mut upstream = Upstream::open(&target, stream, None).await?;
+        let response = self.forward(request, &target, &mut upstream).await;
+        *afterwards.lock() = Some(Afterwards::Body { _upstream: upstream });
+        response
     }
 
     /// A name is resolved once, so the address that was checked is the one that is dialled.
-    async fn dial(&self, host: Host, port: u16) -> Result<TcpStream, Refusal> {
-        let target = HostRule { host, port: Some(port) };
-        if !self.rules.iter().any(|rule| rule.covers(&target)) {
+    async fn dial(&self, target: &HostRule) -> Result<TcpStream, Refusal> {
+        if !self.rules.iter().any(|rule| rule.covers(target)) {
             let listed = self.rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
             return Err(self.deny(
-                &target,
+                Code::NETWORK_DENIED,
+                target,
                 format!("{target} is not in the tool's `permissions.network`, which allows only {listed}"),
             ));
         }
         let unreachable =
             |why: &dyn std::fmt::Display| (StatusCode::BAD_GATEWAY, format!("{target} cannot be reached: {why}"));
-        let found = timeout(DIAL_DEADLINE, lookup_host((target.host.as_str(), port))).await;
+        let found = timeout(DIAL_DEADLINE, lookup_host((target.host.as_str(), target.port.unwrap_or_default()))).await;
         let found = found.map_err(|late| unreachable(&late))?.map_err(|error| unreachable(&error))?;
         let is_allowed = |address: &SocketAddr| may_dial(&self.allow_private, target.host.as_str(), *address);
         let mut refusal = None;
@@ -167,21 +213,28 @@ impl Proxy {
         }
         Err(refusal.unwrap_or_else(|| {
             self.deny(
-                &target,
+                Code::NETWORK_DENIED,
+                target,
                 format!("{target} has no public address, and the worker's TOOLBUS_ALLOW_PRIVATE does not list it"),
             )
         }))
     }
 
-    fn deny(&self, target: &HostRule, reason: String) -> Refusal {
+    fn deny(&self, code: Code, target: &HostRule, reason: String) -> Refusal {
         metrics::counter!("toolbus_network_denials_total").increment(1);
-        let (denial, mut denials) = (Denial { target: target.to_string(), reason }, self.denials.lock());
-        let refusal = (StatusCode::FORBIDDEN, format!("{}: {}", Code::NETWORK_DENIED, denial.reason));
+        let (denial, mut denials) = (Denial { code, target: target.to_string(), reason }, self.denials.lock());
+        let refusal = (StatusCode::FORBIDDEN, format!("{code}: {}", denial.reason));
         if denials.len() < MOST_DENIALS && !denials.contains(&denial) {
             denials.push(denial);
         }
         refusal
     }
+}
+
+fn server() -> hyper::server::conn::http1::Builder {
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server.preserve_header_case(true).auto_date_header(false).half_close(true);
+    server
 }
 
 /// The reason is in the status line too, since that is all that most clients show of a refused tunnel.

@@ -1,0 +1,44 @@
+//! A tenant's settings and policies.
+
+use chrono::{DateTime, Utc};
+use sqlx::types::Json;
+use toolbus_schemas::api::{PolicyInfo, TenantSettings};
+
+use super::{Store, StoreError};
+
+/// A tenant that the broker vouches for may have no row.
+pub async fn settings(store: &Store, tenant_id: &str) -> Result<TenantSettings, StoreError> {
+    let query = sqlx::query_as("SELECT settings FROM tenants WHERE id = $1").bind(tenant_id);
+    Ok(store.first(query).await?.map(|(Json(settings),)| settings).unwrap_or_default())
+}
+
+pub async fn set(store: &Store, tenant_id: &str, settings: &TenantSettings) -> Result<(), StoreError> {
+    store
+        .run(sqlx::query_as("UPDATE tenants SET settings = $2 WHERE id = $1").bind(tenant_id).bind(Json(settings)))
+        .await
+}
+
+pub async fn policies(store: &Store, tenant_id: &str) -> Result<Vec<PolicyInfo>, StoreError> {
+    let query = sqlx::query_as("SELECT name, rego, updated_at FROM policies WHERE tenant_id = $1 ORDER BY name");
+    let rows = store.all(query.bind(tenant_id)).await?;
+    Ok(rows.into_iter().map(|(name, rego, updated_at)| PolicyInfo { name, rego, updated_at }).collect())
+}
+
+/// `None` where the tenant has `most` others.
+pub async fn put_policy(
+    store: &Store,
+    tenant_id: &str,
+    (name, rego): (&str, &str),
+    most: i64,
+) -> Result<Option<DateTime<Utc>>, StoreError> {
+    const PUT: &str = "
+        INSERT INTO policies (tenant_id, name, rego)
+        SELECT $1, $2, $3 WHERE (SELECT count(*) FROM policies WHERE tenant_id = $1 AND name <> $2) < $4
+        ON CONFLICT (tenant_id, name) DO UPDATE SET rego = $3, updated_at = now() RETURNING updated_at";
+    Ok(store.first(sqlx::query_as(PUT).bind(tenant_id).bind(name).bind(rego).bind(most)).await?.map(|(at,)| at))
+}
+
+pub async fn remove_policy(store: &Store, tenant_id: &str, name: &str) -> Result<bool, StoreError> {
+    let query = sqlx::query_as("DELETE FROM policies WHERE tenant_id = $1 AND name = $2 RETURNING 1");
+    Ok(store.first::<()>(query.bind(tenant_id).bind(name)).await?.is_some())
+}

@@ -1,0 +1,160 @@
+//! The routes that say who may call what.
+
+use std::time::Duration;
+
+use reqwest::Method;
+use serde::Serialize;
+use toolbus_schemas::api::{
+    Approval, DryRun, IssuerInfo, Judgement, Member, Minted, NewIssuer, NewPolicy, NewToken, Page, PolicyInfo,
+    ProjectInfo, ProjectSettings, ProjectTool, Removed, Ruling, TenantSettings, Usage,
+};
+use toolbus_schemas::audit::{Sealed, Verification};
+use toolbus_schemas::credential::{CredentialInfo, NewCredential};
+
+use super::{Http, refusal, send};
+use crate::{Error, Response};
+
+/// For reading a whole audit trail.
+const TRAIL_DEADLINE: Duration = Duration::from_secs(6 * 3600);
+
+impl Http {
+    pub async fn mint_token(&self, token: &NewToken) -> Result<Minted, Error> {
+        send(self.to(Method::POST, &["v1", "tokens"]).json(token)).await
+    }
+
+    pub async fn revoke_token(&self, id: &str) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "tokens", id])).await
+    }
+
+    pub async fn issuers(&self) -> Result<Vec<IssuerInfo>, Error> {
+        self.every_page(&["issuers"], &()).await
+    }
+
+    pub async fn put_issuer(&self, name: &str, issuer: &NewIssuer) -> Result<IssuerInfo, Error> {
+        send(self.to(Method::PUT, &["v1", "issuers", name]).json(issuer)).await
+    }
+
+    pub async fn remove_issuer(&self, name: &str) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "issuers", name])).await
+    }
+
+    pub async fn tenant_settings(&self) -> Result<TenantSettings, Error> {
+        send(self.to(Method::GET, &["v1", "tenant"])).await
+    }
+
+    pub async fn put_tenant_settings(&self, settings: &TenantSettings) -> Result<TenantSettings, Error> {
+        send(self.to(Method::PUT, &["v1", "tenant"]).json(settings)).await
+    }
+
+    pub async fn projects(&self) -> Result<Vec<ProjectInfo>, Error> {
+        self.every_page(&["projects"], &()).await
+    }
+
+    pub async fn project(&self, id: &str) -> Result<ProjectInfo, Error> {
+        send(self.to(Method::GET, &["v1", "projects", id])).await
+    }
+
+    pub async fn put_project(&self, id: &str, settings: &ProjectSettings) -> Result<ProjectInfo, Error> {
+        send(self.to(Method::PUT, &["v1", "projects", id]).json(settings)).await
+    }
+
+    pub async fn remove_project(&self, id: &str) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "projects", id])).await
+    }
+
+    pub async fn project_tools(&self, id: &str) -> Result<Vec<ProjectTool>, Error> {
+        self.every_page(&["projects", id, "tools"], &()).await
+    }
+
+    pub async fn add_project_tool(&self, id: &str, tool: &ProjectTool) -> Result<ProjectTool, Error> {
+        send(self.to(Method::POST, &["v1", "projects", id, "tools"]).json(tool)).await
+    }
+
+    pub async fn remove_project_tool(&self, id: &str, tool: &str) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "projects", id, "tools", tool])).await
+    }
+
+    pub async fn members(&self, project: &str) -> Result<Vec<Member>, Error> {
+        self.every_page(&["projects", project, "members"], &()).await
+    }
+
+    pub async fn add_member(&self, project: &str, member: &Member) -> Result<Member, Error> {
+        send(self.to(Method::POST, &["v1", "projects", project, "members"]).json(member)).await
+    }
+
+    pub async fn remove_member(&self, project: &str, member: &Member) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "projects", project, "members"]).query(member)).await
+    }
+
+    /// `since` is a day, as `2030-01-31`.
+    pub async fn usage(&self, project: &str, since: Option<&str>) -> Result<Vec<Usage>, Error> {
+        self.every_page(&["projects", project, "tools", "usage"], &[("since", since)]).await
+    }
+
+    pub async fn policies(&self) -> Result<Vec<PolicyInfo>, Error> {
+        self.every_page(&["policies"], &()).await
+    }
+
+    pub async fn policy(&self, name: &str) -> Result<PolicyInfo, Error> {
+        send(self.to(Method::GET, &["v1", "policies", name])).await
+    }
+
+    pub async fn put_policy(&self, name: &str, rego: String) -> Result<PolicyInfo, Error> {
+        send(self.to(Method::PUT, &["v1", "policies", name]).json(&NewPolicy { rego })).await
+    }
+
+    pub async fn remove_policy(&self, name: &str) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "policies", name])).await
+    }
+
+    pub async fn dry_run(&self, call: &DryRun) -> Result<Judgement, Error> {
+        send(self.to(Method::POST, &["v1", "dry-run"]).json(call)).await
+    }
+
+    /// Oldest first. `query` takes `limit` and `cursor`.
+    pub async fn approvals(&self, query: &impl Serialize) -> Result<Page<Approval>, Error> {
+        send(self.to(Method::GET, &["v1", "approvals"]).query(query)).await
+    }
+
+    /// The response is final, with an error, if the call's maker may no longer make it.
+    pub async fn approve(&self, invocation_id: &str, ruling: &Ruling) -> Result<Response, Error> {
+        send(self.to(Method::POST, &["v1", "executions", invocation_id, "approve"]).json(ruling)).await
+    }
+
+    pub async fn reject(&self, invocation_id: &str, ruling: &Ruling) -> Result<Response, Error> {
+        send(self.to(Method::POST, &["v1", "executions", invocation_id, "reject"]).json(ruling)).await
+    }
+
+    pub async fn credentials(&self) -> Result<Vec<CredentialInfo>, Error> {
+        self.every_page(&["credentials"], &()).await
+    }
+
+    pub async fn put_credential(&self, name: &str, credential: &NewCredential) -> Result<CredentialInfo, Error> {
+        send(self.to(Method::PUT, &["v1", "credentials", name]).json(credential)).await
+    }
+
+    pub async fn remove_credential(&self, name: &str, user_id: Option<&str>) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "credentials", name]).query(&[("user_id", user_id)])).await
+    }
+
+    /// Newest first. `query` takes an entry's fields, and `text`, `since`, `until`, `limit` and `cursor`.
+    pub async fn audit(&self, query: &impl Serialize) -> Result<Page<Sealed>, Error> {
+        send(self.to(Method::GET, &["v1", "audit"]).query(query)).await
+    }
+
+    /// `head` is from an earlier verification.
+    pub async fn verify_audit(&self, head: Option<&str>) -> Result<Verification, Error> {
+        send(self.to(Method::GET, &["v1", "audit", "verify"]).query(&[("head", head)]).timeout(TRAIL_DEADLINE)).await
+    }
+
+    /// Gives `write` the entries after the `after`th as JSON Lines, in pieces, for as long as it returns true.
+    pub async fn export_audit(&self, after: u64, mut write: impl FnMut(&[u8]) -> bool) -> Result<(), Error> {
+        let get = self.to(Method::GET, &["v1", "audit", "export"]).query(&[("after", after)]).timeout(TRAIL_DEADLINE);
+        let mut response = get.send().await.map_err(Error::Http)?;
+        if !response.status().is_success() {
+            return Err(refusal(response.status().as_u16(), &response.bytes().await.map_err(Error::Http)?));
+        }
+        while response.chunk().await.map_err(Error::Http)?.is_some_and(|piece| write(&piece)) {}
+        Ok(())
+    }
+}

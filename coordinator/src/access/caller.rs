@@ -1,0 +1,204 @@
+//! What a key or a token binds, and what its holder may call and see.
+
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use semver::Version;
+use toolbus_backplane::store::Execution;
+use toolbus_backplane::store::keys::Key;
+use toolbus_schemas::api::Role;
+use toolbus_schemas::capability::{Token, ToolRule};
+use toolbus_schemas::nesting::Bounds;
+use toolbus_schemas::{AgentContext, CallError, Code};
+use uuid::Uuid;
+
+use super::invalid;
+
+pub(crate) const CALLERS: &[Role] = &[Role::Agent, Role::Admin];
+
+/// A key, an issuer's token, or a token with the key that it was minted from. Whatever either forbids is forbidden.
+#[derive(Debug)]
+pub(crate) struct Bearer {
+    pub tenant_id: String,
+    pub key: Option<Key>,
+    pub token: Option<Token>,
+}
+
+/// The executions that somebody may read: those that match each field that is set.
+#[derive(Default)]
+pub(crate) struct Sight<'a> {
+    pub key_id: Option<Uuid>,
+    pub agent_did: Option<&'a str>,
+    /// Empty for the calls without one.
+    pub user_id: Option<&'a str>,
+}
+
+impl Bearer {
+    pub(crate) fn role(&self) -> Role {
+        self.key.as_ref().filter(|_| self.token.is_none()).map_or(Role::Agent, |key| key.role)
+    }
+
+    pub(crate) fn key_id(&self) -> Option<Uuid> {
+        self.key.as_ref().map(|key| key.id)
+    }
+
+    pub(crate) fn actor(&self) -> String {
+        crate::audit::actor(self.key_id(), self.token.as_ref().map(|token| token.id.as_str()))
+    }
+
+    pub(super) fn word(&self) -> &'static str {
+        if self.token.is_some() { "token" } else { "key" }
+    }
+
+    pub(super) fn expires_at(&self) -> Option<DateTime<Utc>> {
+        self.key.iter().filter_map(|key| key.expires_at).chain(self.token.iter().map(|token| token.expires_at)).min()
+    }
+
+    pub(crate) fn agent_did(&self) -> Option<&String> {
+        self.token.as_ref().map(|token| &token.agent_did).or_else(|| self.key.as_ref()?.agent_did.as_ref())
+    }
+
+    pub(crate) fn user_id(&self) -> Option<&String> {
+        self.token.as_ref().map_or_else(|| self.key.as_ref()?.user_id.as_ref(), |token| token.user_id.as_ref())
+    }
+
+    pub(crate) fn project_id(&self) -> Option<&String> {
+        self.token.as_ref().map_or_else(|| self.key.as_ref()?.project_id.as_ref(), |token| token.project_id.as_ref())
+    }
+
+    pub(crate) fn require_role(&self, roles: &[Role], action: &str) -> Result<(), CallError> {
+        if roles.contains(&self.role()) {
+            return Ok(());
+        }
+        let message = format!("a {} with the role `{}` may not {action}", self.word(), self.role());
+        Err(CallError::new(Code::NOT_ALLOWED, message))
+    }
+
+    fn tool_lists(&self) -> impl Iterator<Item = &Vec<ToolRule>> {
+        self.token.iter().map(|token| &token.tools).chain(self.key.iter().filter_map(|key| key.tools.as_ref()))
+    }
+
+    pub(crate) fn lists_tool(&self, tool_id: &str) -> bool {
+        self.tool_lists().all(|rules| rules.iter().any(|rule| rule.names(tool_id)))
+    }
+
+    /// An agent sees the executions of the agent that it is bound to, or else those made with its key.
+    pub(crate) fn sight(&self) -> Sight<'_> {
+        if self.role() != Role::Agent {
+            return Sight::default();
+        }
+        let unbound = self.key.as_ref().filter(|key| key.agent_did.is_none() && key.role == Role::Agent);
+        Sight {
+            key_id: unbound.map(|key| key.id),
+            agent_did: self.agent_did().map(String::as_str),
+            user_id: self.user_id().map(String::as_str).or(self.token.as_ref().map(|_| "")),
+        }
+    }
+
+    pub(crate) fn sees(&self, execution: &Execution) -> bool {
+        let sight = self.sight();
+        sight.takes_in(execution.key_id, execution.agent_did.as_deref())
+            && sight.user_id.is_none_or(|own| own == execution.user_id.as_deref().unwrap_or_default())
+            && self.sees_calls_of(&execution.tool_id)
+    }
+
+    /// A sub-agent's token must not read what its agent got from other tools.
+    pub(crate) fn sees_calls_of(&self, tool_id: &str) -> bool {
+        self.token.is_none() || self.lists_tool(tool_id)
+    }
+
+    pub(crate) fn caller(self: &Arc<Self>, context: &AgentContext) -> Result<Caller, CallError> {
+        let bind = |field, named: &Option<String>, bound: Option<&String>| match (named, bound) {
+            (Some(named), Some(bound)) if named != bound => {
+                Err(invalid(field, format!("contradicts the {}: leave it out", self.word())))
+            }
+            _ => Ok(named.as_ref().or(bound).cloned()),
+        };
+        bind("tenant_id", &context.tenant_id, Some(&self.tenant_id))?;
+        Ok(Caller {
+            tenant_id: self.tenant_id.clone(),
+            agent_did: bind("agent_did", &context.agent_did, self.agent_did())?,
+            user_id: bind("user_id", &context.user_id, self.user_id())?,
+            project_id: bind("project_id", &context.project_id, self.project_id())?,
+            bearer: Some(Arc::clone(self)),
+        })
+    }
+}
+
+impl Sight<'_> {
+    /// Leaves the user out of account.
+    pub(crate) fn takes_in(&self, made_with: Option<Uuid>, agent_did: Option<&str>) -> bool {
+        self.key_id.is_none_or(|own| made_with == Some(own)) && self.agent_did.is_none_or(|own| agent_did == Some(own))
+    }
+}
+
+/// The verified maker of a call.
+#[derive(Clone, Debug)]
+pub(crate) struct Caller {
+    pub tenant_id: String,
+    /// Absent where the broker vouches for the caller.
+    pub bearer: Option<Arc<Bearer>>,
+    pub agent_did: Option<String>,
+    /// Only a label, unless [`Self::verified_user`] gives it.
+    pub user_id: Option<String>,
+    pub project_id: Option<String>,
+}
+
+impl Caller {
+    pub(crate) fn key(&self) -> Option<&Key> {
+        self.bearer.as_ref()?.key.as_ref()
+    }
+
+    pub(crate) fn token(&self) -> Option<&Token> {
+        self.bearer.as_ref()?.token.as_ref()
+    }
+
+    pub(crate) fn key_bounds(&self) -> Bounds {
+        self.key().map(|key| key.bounds.clone()).unwrap_or_default()
+    }
+
+    /// The user whose credentials and memberships count.
+    pub(crate) fn verified_user(&self) -> Option<&str> {
+        let acts_for_users = self.token().is_none() && self.key().is_some_and(|key| key.act_for_users);
+        self.user_id
+            .as_deref()
+            .filter(|_| acts_for_users || self.bearer.as_ref().is_some_and(|bearer| bearer.user_id().is_some()))
+    }
+
+    /// Whether an admin or an issuer put it in its project. Whoever mints a token may name any.
+    pub(crate) fn was_placed_in_project(&self) -> bool {
+        match self.key() {
+            Some(key) => key.project_id.is_some(),
+            None => self.token().is_some_and(|token| token.project_id.is_some()),
+        }
+    }
+
+    pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
+        let Some(bearer) = &self.bearer else { return Ok(()) };
+        bearer.require_role(CALLERS, "call tools")?;
+        match bearer.tool_lists().find(|rules| !rules.iter().any(|rule| rule.names(tool_id))) {
+            Some(rules) => Err(not_among(&format!("this {}'s", bearer.word()), rules)),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn may_call_version(&self, tool_id: &str, version: &Version) -> bool {
+        let mut lists = self.bearer.iter().flat_map(|bearer| bearer.tool_lists());
+        lists.all(|rules| rules.iter().any(|rule| rule.allows(tool_id, version)))
+    }
+
+    /// The agent and the user, in a form that a hash can take.
+    pub(crate) fn identity(&self) -> [&[u8]; 2] {
+        [&self.agent_did, &self.user_id].map(|part| part.as_deref().unwrap_or_default().as_bytes())
+    }
+
+    pub(crate) fn made(&self, execution: &Execution) -> bool {
+        (&self.agent_did, &self.user_id) == (&execution.agent_did, &execution.user_id)
+    }
+}
+
+pub(super) fn not_among(whose: &str, rules: &[ToolRule]) -> CallError {
+    let allowed: Vec<_> = rules.iter().take(100).map(ToString::to_string).collect();
+    let allowed = if allowed.is_empty() { "none".to_owned() } else { allowed.join(", ") };
+    CallError::at(Code::NOT_ALLOWED, "tool_id", format!("is not among {whose} tools, which are: {allowed}"))
+}

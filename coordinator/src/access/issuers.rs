@@ -1,0 +1,181 @@
+//! The public keys of each tenant's issuers. Those behind an address are kept in the record, so that an issuer that is
+//! away stops nobody.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey};
+use serde_json::Value;
+use toolbus_backplane::outside::Outside;
+use toolbus_backplane::store::issuers::{self, Issuer};
+use toolbus_backplane::store::{Store, StoreError};
+use toolbus_backplane::vault::sha256;
+use toolbus_schemas::api::{IssuerInfo, NewIssuer};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::{CallError, Code, check_id};
+
+use super::unavailable;
+use crate::fresh::{Epoch, Fresh};
+
+pub(super) const AUDIENCE_PREFIX: &str = "toolbus:";
+const MOST_ISSUERS: i64 = 8;
+const MOST_KEYS: usize = 32;
+const COPY_LIFETIME: Duration = Duration::from_millis(1500);
+const FETCH_EVERY_SECONDS: f64 = 300.0;
+const TRUSTED_SECONDS: f64 = 86_400.0;
+const BETWEEN_TRIES: Duration = Duration::from_secs(10);
+/// For a key that is not known yet. Other requests may be waiting behind this one.
+const FETCH_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Issuers {
+    store: Store,
+    outside: Outside,
+    copies: Fresh<String, Vec<Arc<Trusted>>>,
+}
+
+pub(super) struct Trusted {
+    row: Issuer,
+    /// Changes with the registration, which ends the tokens that were accepted under the old one.
+    pub registration: String,
+    pub audience: String,
+    keys: Vec<(Option<String>, DecodingKey)>,
+}
+
+impl Issuers {
+    pub(super) fn new(store: Store, outside: Outside, epoch: Epoch) -> Self {
+        Self { store, outside, copies: Fresh::new(epoch, COPY_LIFETIME) }
+    }
+
+    pub(crate) async fn register(
+        &self,
+        tenant_id: &str,
+        name: String,
+        definition: NewIssuer,
+    ) -> Result<IssuerInfo, CallError> {
+        let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+        check_id("issuer", Some(&definition.issuer)).and(check_id("audience", definition.audience.as_deref()))?;
+        check_id("jwks_url", definition.jwks_url.as_deref())?;
+        let jwks = match (&definition.public_key, &definition.jwks_url) {
+            (Some(pem), None) if from_pem(pem).is_some() => None,
+            (Some(_), None) => return Err(bad("public_key", "must be an RSA, P-256 or Ed25519 public key, as PEM")),
+            (None, Some(url)) => Some(fetch(&self.outside, url).await.map_err(|problem| bad("jwks_url", &problem))?),
+            _ => return Err(bad("public_key", "or `jwks_url` is required, and not both")),
+        };
+        let row = Issuer {
+            tenant_id: tenant_id.to_owned(),
+            name,
+            definition,
+            jwks,
+            seconds_since_fetch: 0.0,
+            seconds_since_try: 0.0,
+        };
+        if !issuers::put(&self.store, &row, MOST_ISSUERS).await.map_err(unavailable)? {
+            return Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MOST_ISSUERS} issuers")));
+        }
+        Ok(info(row))
+    }
+
+    pub(super) async fn has(&self, tenant_id: &str, registration: &str) -> Result<bool, StoreError> {
+        Ok(self.of(tenant_id).await?.iter().any(|issuer| issuer.registration == registration))
+    }
+
+    /// The registrations of `iss`, with keys that are as new as can be had in time.
+    pub(super) async fn find(
+        &self,
+        tenant_id: &str,
+        iss: &str,
+        kid: Option<&str>,
+    ) -> Result<Vec<Arc<Trusted>>, StoreError> {
+        let is_named = |issuer: &Trusted| issuer.row.definition.issuer == iss;
+        for issuer in self.of(tenant_id).await? {
+            let (row, lacks_key) = (&issuer.row, !issuer.keys.iter().any(|(own, _)| fits(own.as_deref(), kid)));
+            let is_due =
+                is_named(&issuer) && row.jwks.is_some() && (lacks_key || row.seconds_since_fetch > FETCH_EVERY_SECONDS);
+            if is_due
+                && row.seconds_since_try > BETWEEN_TRIES.as_secs_f64()
+                && issuers::take_turn(&self.store, row, BETWEEN_TRIES).await?
+            {
+                let refreshing = tokio::spawn(refresh(self.store.clone(), self.outside.clone(), row.clone()));
+                if lacks_key {
+                    let _ = tokio::time::timeout(FETCH_PATIENCE, refreshing).await;
+                    self.copies.expire_all();
+                }
+            }
+        }
+        let mut found = self.of(tenant_id).await?;
+        found.retain(|issuer| is_named(issuer));
+        Ok(found)
+    }
+
+    async fn of(&self, tenant_id: &str) -> Result<Vec<Arc<Trusted>>, StoreError> {
+        let read = async {
+            Ok(issuers::all(&self.store, tenant_id).await?.into_iter().map(|row| Trusted::new(row).into()).collect())
+        };
+        self.copies.get_or(&tenant_id.to_owned(), read).await
+    }
+}
+
+impl Trusted {
+    fn new(row: Issuer) -> Self {
+        let mut keys: Vec<_> =
+            row.definition.public_key.iter().filter_map(|pem| Some((None, from_pem(pem)?))).collect();
+        keys.extend(
+            row.jwks.iter().filter(|_| row.seconds_since_fetch < TRUSTED_SECONDS).flat_map(|jwks| from_jwks(jwks)),
+        );
+        let registration = hex::encode(&sha256(&to_bytes(&(&row.name, &row.definition)))[..16]);
+        Self { registration, audience: info(row.clone()).audience, keys, row }
+    }
+
+    pub(super) fn keys_for(&self, algorithm: Algorithm, kid: Option<&str>) -> impl Iterator<Item = &DecodingKey> {
+        let fitting = self.keys.iter().filter(move |(own, _)| fits(own.as_deref(), kid)).map(|(_, key)| key);
+        fitting.filter(move |key| key.family().algorithms().contains(&algorithm))
+    }
+}
+
+pub(crate) fn info(Issuer { tenant_id, name, definition, .. }: Issuer) -> IssuerInfo {
+    let NewIssuer { issuer, audience, public_key, jwks_url } = definition;
+    IssuerInfo {
+        name,
+        issuer,
+        audience: audience.unwrap_or_else(|| format!("{AUDIENCE_PREFIX}{tenant_id}")),
+        public_key,
+        jwks_url,
+    }
+}
+
+fn fits(own: Option<&str>, asked: Option<&str>) -> bool {
+    own.zip(asked).is_none_or(|(own, asked)| own == asked)
+}
+
+async fn refresh(store: Store, outside: Outside, issuer: Issuer) {
+    match fetch(&outside, issuer.definition.jwks_url.as_deref().unwrap_or_default()).await {
+        Ok(jwks) => drop(issuers::keep_keys(&store, &issuer, &jwks).await),
+        Err(problem) => {
+            tracing::warn!(tenant = issuer.tenant_id, issuer = issuer.name, "the issuer's address {problem}")
+        }
+    }
+}
+
+async fn fetch(outside: &Outside, url: &str) -> Result<String, String> {
+    let jwks = outside.fetch(url).await?;
+    if from_jwks(&jwks).is_empty() { Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into()) } else { Ok(jwks) }
+}
+
+fn from_pem(pem: &str) -> Option<DecodingKey> {
+    let readers = [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem];
+    readers
+        .iter()
+        .find_map(|read| read(pem.as_bytes()).ok())
+        .filter(|_| !pem.contains("PRIVATE KEY") && !pem.contains('\0'))
+}
+
+/// A key that cannot be used does not spoil the others.
+fn from_jwks(jwks: &str) -> Vec<(Option<String>, DecodingKey)> {
+    let set: Value = serde_json::from_str(jwks).unwrap_or_default();
+    let listed =
+        set["keys"].as_array().into_iter().flatten().filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
+    let signing = listed.filter(|jwk| jwk.common.public_key_use != Some(PublicKeyUse::Encryption));
+    let read = signing.filter_map(|jwk| Some((jwk.common.key_id.clone(), DecodingKey::from_jwk(&jwk).ok()?)));
+    read.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).take(MOST_KEYS).collect()
+}

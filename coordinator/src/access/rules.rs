@@ -1,0 +1,169 @@
+//! What a tenant's admins have laid down: its settings, policies, projects and credentials, as admission reads them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use semver::Version;
+use toolbus_backplane::store::credentials::{self, Place, Stored};
+use toolbus_backplane::store::projects::{self, ProjectId};
+use toolbus_backplane::store::{Store, StoreError, tenants};
+use toolbus_backplane::vault::{Hash, sha256};
+use toolbus_schemas::api::{ProjectSettings, TenantSettings};
+use toolbus_schemas::capability::ToolRule;
+use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::{CallError, Code, credential};
+
+use super::caller::not_among;
+use super::policy::{self, Policy, Verdict};
+use super::{Caller, unavailable};
+use crate::fresh::{Epoch, Fresh};
+
+const COPY_LIFETIME: Duration = Duration::from_secs(2);
+const POLICIES_KEPT: u64 = 4096;
+/// A judgement that is quicker than this is not charged for.
+const QUICK: Duration = Duration::from_millis(5);
+/// A tenant's slow judgements get one part in this many of a core, after a burst of [`CREDIT`] of that.
+const SHARE_OF_A_CORE: u32 = 10;
+const CREDIT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Rules {
+    store: Store,
+    tenants: Fresh<String, Arc<Tenant>>,
+    projects: Fresh<ProjectId, Option<Arc<Project>>>,
+    credentials: Fresh<Place, Option<Stored>>,
+    compiled: Cache<Hash, Arc<Policy>>,
+    /// When each tenant will have paid for its slow judgements.
+    debts: Cache<String, Arc<Mutex<Instant>>>,
+}
+
+pub(crate) struct Tenant {
+    pub settings: TenantSettings,
+    pub policies: Vec<Arc<Policy>>,
+}
+
+pub(crate) struct Project {
+    pub id: ProjectId,
+    pub settings: ProjectSettings,
+    tools: Vec<ToolRule>,
+    agents: HashSet<String>,
+    users: HashSet<String>,
+}
+
+impl Rules {
+    pub(crate) fn new(store: Store, epoch: &Epoch) -> Self {
+        Self {
+            store,
+            tenants: Fresh::new(epoch.clone(), COPY_LIFETIME),
+            projects: Fresh::new(epoch.clone(), COPY_LIFETIME),
+            credentials: Fresh::new(epoch.clone(), COPY_LIFETIME),
+            compiled: Cache::new(POLICIES_KEPT),
+            debts: Cache::builder().time_to_idle(2 * CREDIT).build(),
+        }
+    }
+
+    pub(crate) async fn tenant(&self, tenant_id: &String) -> Result<Arc<Tenant>, CallError> {
+        self.tenants.get_or(tenant_id, async { Box::pin(self.read_tenant(tenant_id)).await }).await.map_err(unavailable)
+    }
+
+    async fn read_tenant(&self, tenant_id: &str) -> Result<Arc<Tenant>, StoreError> {
+        let (settings, stored) =
+            tokio::try_join!(tenants::settings(&self.store, tenant_id), tenants::policies(&self.store, tenant_id))?;
+        let compile = |name: &str, rego: &str| {
+            self.compiled.get_with(sha256(&to_bytes(&(name, rego))), || Policy::stored(name, rego).into())
+        };
+        Ok(Tenant { settings, policies: stored.iter().map(|policy| compile(&policy.name, &policy.rego)).collect() }
+            .into())
+    }
+
+    /// The caller's project, if it may act in it. A name that no project has is a label, unless the caller is bound to
+    /// it or the tenant requires a project.
+    pub(crate) async fn project_of(&self, caller: &Caller, tenant: &Tenant) -> Result<Option<Arc<Project>>, CallError> {
+        let refuse = |problem| Err(CallError::at(Code::NOT_ALLOWED, "agent_context.project_id", problem));
+        let Some(id) = caller.project_id.clone() else {
+            return if tenant.settings.require_project { refuse("is required by this tenant") } else { Ok(None) };
+        };
+        let id = ProjectId { tenant_id: caller.tenant_id.clone(), id };
+        let found =
+            self.projects.get_or(&id, async { Box::pin(self.read_project(&id)).await }).await.map_err(unavailable)?;
+        let is_bound = caller.bearer.as_ref().is_some_and(|bearer| bearer.project_id().is_some());
+        match found {
+            None if is_bound || tenant.settings.require_project => {
+                refuse("names no project: an admin must make it first")
+            }
+            Some(project) if !project.admits(caller) => refuse("names a project that this caller is not a member of"),
+            found => Ok(found),
+        }
+    }
+
+    async fn read_project(&self, id: &ProjectId) -> Result<Option<Arc<Project>>, StoreError> {
+        Ok(projects::get(&self.store, id).await?.map(|found| {
+            let (tools, settings) = (found.tools.iter().flat_map(|rule| rule.parse()).collect(), found.settings);
+            let (agents, users) = (found.agents.into_iter().collect(), found.users.into_iter().collect());
+            Project { id: id.clone(), settings, tools, agents, users }.into()
+        }))
+    }
+
+    /// The user's own, or else the tenant's, with whose it is.
+    pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(String, Stored), CallError> {
+        for user_id in caller.verified_user().into_iter().chain([""]) {
+            let place =
+                Place { tenant_id: caller.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };
+            let found = self.credentials.get_or(&place, credentials::get(&self.store, &place)).await;
+            if let Some(stored) = found.map_err(unavailable)? {
+                return Ok((place.user_id, stored));
+            }
+        }
+        Err(credential::missing(name))
+    }
+
+    /// Judging holds up every tenant's requests, so one whose policies are slow gets only a share of the time.
+    pub(crate) fn judge(
+        &self,
+        tenant_id: &str,
+        policies: &[Arc<Policy>],
+        about: serde_json::Value,
+        parameters: &Tree,
+    ) -> Result<Verdict, CallError> {
+        if self.debts.get(tenant_id).is_some_and(|paid_at| *paid_at.lock() > Instant::now() + CREDIT) {
+            return Err(CallError::new(
+                Code::TOO_MANY_CALLS,
+                "the tenant's policies are too slow for this many calls: call again later",
+            ));
+        }
+        let (verdict, took) = policy::judge(policies, about, parameters);
+        if took > QUICK {
+            let debt = self.debts.get_with_by_ref(tenant_id, || Mutex::new(Instant::now()).into());
+            let mut paid_at = debt.lock();
+            *paid_at = Instant::now().max(*paid_at) + took * SHARE_OF_A_CORE;
+        }
+        Ok(verdict)
+    }
+}
+
+impl Project {
+    fn admits(&self, caller: &Caller) -> bool {
+        self.settings.members_only != Some(true)
+            || caller.was_placed_in_project()
+            || caller.agent_did.as_ref().is_some_and(|agent| self.agents.contains(agent))
+            || caller.verified_user().is_some_and(|user| self.users.contains(user))
+    }
+
+    pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
+        if self.tools.iter().any(|rule| rule.names(tool_id)) {
+            Ok(())
+        } else {
+            Err(not_among("the project's", &self.tools))
+        }
+    }
+
+    pub(crate) fn may_call_version(&self, tool_id: &str, version: &Version) -> bool {
+        self.tools.iter().any(|rule| rule.allows(tool_id, version))
+    }
+
+    pub(crate) fn is_metered(&self) -> bool {
+        self.settings.rate_limit.is_some() || self.settings.daily_quota.is_some()
+    }
+}

@@ -1,0 +1,210 @@
+//! Capability tokens: verifies an issuer's, and mints and verifies those made from a key.
+
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use toolbus_backplane::store::StoreError;
+use toolbus_backplane::vault::{TOKEN_SECONDS, Vault, sha256};
+use toolbus_schemas::api::{Minted, NewToken};
+use toolbus_schemas::capability::{Token, ToolRule};
+use toolbus_schemas::nesting::{Bounds, Limits, Scope};
+use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
+use uuid::Uuid;
+
+use super::Bearer;
+use super::issuers::{AUDIENCE_PREFIX, Issuers};
+
+const TOKEN_BYTES: usize = 16 * 1024;
+const OWN_ISSUER: &str = "toolbus";
+const DEFAULT_SECONDS: u32 = 900;
+
+pub(super) struct Verified {
+    pub tenant_id: String,
+    /// Of the key that it was minted from.
+    pub key_id: Option<Uuid>,
+    pub token: Token,
+}
+
+/// Unknown claims are ignored.
+#[derive(Serialize, Deserialize)]
+struct Claims {
+    iss: String,
+    aud: Value,
+    sub: String,
+    exp: serde_json::Number,
+    jti: Option<String>,
+    tenant_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    project_id: Option<String>,
+    tools: Vec<ToolRule>,
+    #[serde(default)]
+    limits: Limits,
+    #[serde(default)]
+    permissions: Scope,
+    /// Believed only of a minted token.
+    key_id: Option<Value>,
+}
+
+/// Expiry and revocation are for the caller to check.
+pub(super) async fn verify(
+    vault: &Vault,
+    issuers: &Issuers,
+    text: &str,
+) -> Result<Result<Verified, CallError>, StoreError> {
+    let (header, tenant_id, claims) = match read(text) {
+        Ok(read) => read,
+        Err(error) => return Ok(Err(error)),
+    };
+    let signed_by = match header.alg {
+        Algorithm::HS256 => {
+            let secret = header.kid.and_then(|kid| vault.verifying_key(kid.parse().ok()?));
+            let key = secret.and_then(|secret| DecodingKey::from_secret(&secret).ok());
+            check(text, header.alg, key.iter(), &format!("{AUDIENCE_PREFIX}{tenant_id}")).map(|()| None)
+        }
+        Algorithm::RS256 | Algorithm::ES256 | Algorithm::EdDSA => {
+            let mut verdict = Err(unsigned());
+            for issuer in issuers.find(&tenant_id, &claims.iss, header.kid.as_deref()).await? {
+                let keys = issuer.keys_for(header.alg, header.kid.as_deref());
+                verdict = verdict.or_else(|_| {
+                    check(text, header.alg, keys, &issuer.audience).map(|()| Some(issuer.registration.clone()))
+                });
+            }
+            verdict
+        }
+        _ => Err(refuse("must be signed with RS256, ES256 or EdDSA")),
+    };
+    Ok(signed_by.and_then(|issuer| claims.accept(text, tenant_id, issuer)))
+}
+
+/// Nothing of this is believed until the signature has been checked.
+fn read(text: &str) -> Result<(Header, String, Claims), CallError> {
+    if text.len() > TOKEN_BYTES {
+        return Err(refuse(format!("is over {TOKEN_BYTES} bytes")));
+    }
+    let read =
+        jsonwebtoken::dangerous::insecure_decode::<Value>(text).map_err(|_| refuse("is not a key or a signed JWT"))?;
+    let claims: Claims = serde_path_to_error::deserialize(read.claims)
+        .map_err(|error| refuse(format!("has a wrong claim: {}", excerpt(&error.to_string(), 200))))?;
+    let audiences = claims.aud.as_array().map_or(std::slice::from_ref(&claims.aud), Vec::as_slice);
+    let addressed = audiences.iter().find_map(|audience| audience.as_str()?.strip_prefix(AUDIENCE_PREFIX));
+    let tenant_id = claims.tenant_id.as_deref().or(addressed).filter(|id| Name::is_valid(id));
+    let tenant_id = tenant_id.ok_or_else(|| refuse("needs the claim `tenant_id`, or the audience `toolbus:TENANT`"))?;
+    if read.header.crit.is_some() {
+        return Err(refuse("has a `crit` header, which is not understood"));
+    }
+    Ok((read.header, tenant_id.to_owned(), claims))
+}
+
+fn check<'a>(
+    text: &str,
+    algorithm: Algorithm,
+    keys: impl Iterator<Item = &'a DecodingKey>,
+    audience: &str,
+) -> Result<(), CallError> {
+    let mut validation = Validation::new(algorithm);
+    validation.set_audience(&[audience]);
+    validation.set_required_spec_claims(&["aud"]);
+    (validation.validate_exp, validation.validate_nbf) = (false, true);
+    for key in keys {
+        match jsonwebtoken::decode::<serde::de::IgnoredAny>(text, key, &validation).map_err(|error| error.into_kind()) {
+            Ok(_) => return Ok(()),
+            Err(ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_)) => {
+                return Err(refuse(format!("is not meant for the audience `{audience}`")));
+            }
+            Err(ErrorKind::ImmatureSignature) => return Err(refuse("is not valid yet")),
+            Err(_) => {}
+        }
+    }
+    Err(unsigned())
+}
+
+impl Claims {
+    fn accept(self, text: &str, tenant_id: String, issuer: Option<String>) -> Result<Verified, CallError> {
+        let Self { sub, exp, jti, user_id, project_id, tools, limits, permissions, key_id, .. } = self;
+        let (bounds, ids) =
+            (Bounds { limits, permissions }, [("jti", &jti), ("user_id", &user_id), ("project_id", &project_id)]);
+        check_id("sub", Some(&sub))
+            .and(ids.into_iter().try_for_each(|(claim, id)| check_id(claim, id.as_deref())))
+            .and(check_bounds(&bounds))
+            .map_err(|error| refuse(format!("has a wrong claim: {}", error.message)))?;
+        let expires_at = exp.as_f64().and_then(|seconds| DateTime::from_timestamp(seconds as i64, 0));
+        let expires_at = expires_at.ok_or_else(|| refuse("has an `exp` that is no time"))?;
+        let key_id = match issuer {
+            Some(_) => None,
+            None => Some(key_id.and_then(|id| id.as_str()?.parse().ok()).ok_or_else(unsigned)?),
+        };
+        // Without the signature, which can be rewritten into another valid one.
+        let signed = text.rsplit_once('.').map_or(text, |(signed, _)| signed);
+        let id = jti.unwrap_or_else(|| hex::encode(&sha256(signed.as_bytes())[..16]));
+        let token = Token { id, issuer, expires_at, agent_did: sub, user_id, project_id, tools, bounds };
+        Ok(Verified { tenant_id, key_id, token })
+    }
+}
+
+/// The token is no wider than the key, and is checked against it at every use as well.
+pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result<Minted, CallError> {
+    let forbid = |field, problem: &str| CallError::at(Code::NOT_ALLOWED, field, problem);
+    let (Some(key), None) = (&bearer.key, &bearer.token) else {
+        return Err(CallError::new(Code::NOT_ALLOWED, "only a key can mint a token"));
+    };
+    let NewToken { agent_did, user_id, project_id, tools, expires_in_seconds, limits, permissions } = new;
+    let (bounds, seconds) = (Bounds { limits, permissions }, expires_in_seconds.unwrap_or(DEFAULT_SECONDS));
+    let ids = [("agent_did", &agent_did), ("user_id", &user_id), ("project_id", &project_id)];
+    ids.into_iter().try_for_each(|(field, id)| check_id(field, id.as_deref()))?;
+    check_bounds(&bounds).and_then(|()| bounds.check_within(&key.bounds))?;
+    if !(1..=TOKEN_SECONDS).contains(&seconds) {
+        return Err(CallError::at(Code::MALFORMED, "expires_in_seconds", format!("must be from 1 to {TOKEN_SECONDS}")));
+    }
+    let caller = bearer.caller(&AgentContext { agent_did, user_id, project_id, ..AgentContext::default() });
+    let caller = caller.map_err(|error| CallError { code: Code::NOT_ALLOWED, ..error })?;
+    if caller.user_id.as_deref() != caller.verified_user() {
+        return Err(forbid("user_id", "needs a key with `act_for_users`"));
+    }
+    let own_tools = key.tools.clone().unwrap_or_else(|| "*".parse().into_iter().collect());
+    if let Some(wider) = tools.iter().flatten().find(|rule| !own_tools.iter().any(|own| own.covers(rule))) {
+        return Err(forbid("tools", &format!("holds {wider}, which is not among the key's tools")));
+    }
+    let asked = Utc::now().timestamp() + i64::from(seconds);
+    let (id, exp) = (Uuid::now_v7().to_string(), key.expires_at.map_or(asked, |at| at.timestamp().min(asked)));
+    let agent_did = caller.agent_did.unwrap_or_else(|| format!("token:{id}"));
+    let claims = Claims {
+        iss: OWN_ISSUER.to_owned(),
+        aud: format!("{AUDIENCE_PREFIX}{}", key.tenant_id).into(),
+        sub: agent_did.clone(),
+        exp: exp.into(),
+        jti: Some(id.clone()),
+        tenant_id: Some(key.tenant_id.clone()),
+        user_id: caller.user_id,
+        project_id: caller.project_id,
+        tools: tools.unwrap_or(own_tools),
+        limits: bounds.limits,
+        permissions: bounds.permissions,
+        key_id: Some(key.id.to_string().into()),
+    };
+    let (generation, secret) = vault.signing_key();
+    let header = Header { kid: Some(generation.to_string()), ..Header::new(Algorithm::HS256) };
+    let token = EncodingKey::from_secret(&secret).and_then(|key| jsonwebtoken::encode(&header, &claims, &key)).ok();
+    let token = token.filter(|token| token.len() <= TOKEN_BYTES).ok_or_else(|| {
+        CallError::new(Code::TOO_LARGE, format!("the token would be over {TOKEN_BYTES} bytes: list fewer tools"))
+    })?;
+    Ok(Minted { id, token, agent_did, expires_at: DateTime::from_timestamp(exp, 0).unwrap_or_default() })
+}
+
+fn check_bounds(bounds: &Bounds) -> Result<(), CallError> {
+    bounds.limits.check(Code::MALFORMED).and_then(|()| bounds.permissions.check(Code::MALFORMED))
+}
+
+/// The same for an unknown tenant, issuer or key, so that it tells a stranger nothing.
+fn unsigned() -> CallError {
+    refuse("is not signed by an issuer that its tenant has registered")
+}
+
+fn refuse(problem: impl std::fmt::Display) -> CallError {
+    CallError::new(Code::INVALID_TOKEN, format!("the token {problem}"))
+}

@@ -1,0 +1,285 @@
+//! Every check of one call, in one function: a new call's, a fallback's, an approved call's and a dry run's.
+
+use std::sync::Arc;
+
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::store::projects::ProjectId;
+use toolbus_backplane::store::steps::Terms;
+use toolbus_backplane::store::tools::ToolVersion;
+use toolbus_backplane::store::{Execution, StoredCall, executions};
+use toolbus_backplane::vault::{Hash, Vault};
+use toolbus_schemas::capability::Share;
+use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::manifest::CacheScope;
+use toolbus_schemas::nesting::{Bounds, Grant, nest};
+use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt, masking, sensitive};
+use uuid::Uuid;
+
+use crate::Coordinator;
+use crate::access::policy::{self, Policy};
+use crate::access::rules::Project;
+use crate::access::{Caller, unavailable};
+
+const REASON_BYTES: usize = 512;
+
+/// One tool and the parameters for it.
+pub(crate) struct Proposal<'a> {
+    pub tool_id: &'a str,
+    pub tool_version: Option<&'a str>,
+    pub parameters: Tree,
+    pub tool_context: Option<&'a Json>,
+    pub intent: Option<&'a str>,
+    pub bounds: Bounds,
+    pub needs_sandbox: bool,
+    /// What an earlier tool of the same call marked.
+    pub sensitive: &'a [String],
+    /// In place of the tenant's own.
+    pub policies: Option<&'a [Arc<Policy>]>,
+}
+
+impl<'a> Proposal<'a> {
+    pub(crate) fn of(request: &'a Request, parameters: Tree) -> Self {
+        Self {
+            tool_id: &request.tool_id,
+            tool_version: request.tool_version.as_deref(),
+            parameters,
+            tool_context: request.tool_context.as_ref(),
+            intent: request.intent.as_deref(),
+            bounds: request.bounds(),
+            needs_sandbox: false,
+            sensitive: &[],
+            policies: None,
+        }
+    }
+}
+
+/// A call that may run, once it is approved if it has `approval_reasons`.
+pub(crate) struct Cleared {
+    pub tool: Arc<Definition>,
+    pub is_deprecated: bool,
+    pub call: StoredCall,
+    pub metered: Option<ProjectId>,
+    lock_key: Option<Hash>,
+    cache_key: Option<Hash>,
+    share: Option<Share>,
+}
+
+impl Cleared {
+    pub(crate) fn terms(&self, vault: &Vault, execution: Uuid) -> Terms {
+        Terms {
+            call: self.call.pack(vault, execution),
+            lock_key: self.lock_key.clone(),
+            cache_key: self.cache_key.clone(),
+            share: self.share.clone(),
+            needs_approval: !self.call.approval_reasons.is_empty(),
+        }
+    }
+}
+
+pub(crate) struct Refusal {
+    pub error: CallError,
+    /// The version that refused, where it came to one.
+    pub tool: Option<Arc<Definition>>,
+}
+
+impl From<CallError> for Refusal {
+    fn from(error: CallError) -> Self {
+        Self { error, tool: None }
+    }
+}
+
+pub(crate) async fn check(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    proposal: Proposal<'_>,
+) -> Result<Cleared, Refusal> {
+    // First, so that a caller learns nothing about a tool that it may not call.
+    caller.may_call(proposal.tool_id)?;
+    let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
+    let project = coordinator.rules.project_of(caller, &tenant).await?;
+    let project = project.as_deref();
+    project.map(|project| project.may_call(proposal.tool_id)).transpose()?;
+    let version = resolve(coordinator, caller, project, &proposal).await?;
+    let tool = coordinator.registry.definition(&version).await?;
+    let policies = proposal.policies.unwrap_or(&tenant.policies);
+    let checking = Checking { coordinator, caller, project, tool: &tool };
+    checking.run(&version, policies, proposal).await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })
+}
+
+/// Checks a recorded call for a tool, with the rights that its maker has now.
+pub(crate) async fn check_again(
+    coordinator: &Coordinator,
+    execution: &Execution,
+    tool_id: &str,
+    tool_version: Option<&str>,
+) -> Result<Cleared, CallError> {
+    let call = executions::call(&coordinator.backplane.store, execution.id).await.map_err(unavailable)?;
+    let call = call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
+    let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+    artifact::restore_references(&mut parameters, &call.inputs);
+    let proposal = Proposal {
+        tool_id,
+        tool_version,
+        parameters,
+        tool_context: call.tool_context.as_ref(),
+        intent: call.intent.as_deref(),
+        bounds: call.request_bounds,
+        needs_sandbox: execution.reply_to().sandbox,
+        sensitive: &call.sensitive,
+        policies: None,
+    };
+    let caller = coordinator.access.caller_of(execution, call.token).await?;
+    let mut cleared = check(coordinator, &caller, proposal).await.map_err(|refusal| refusal.error)?;
+    (cleared.call.repaired, cleared.call.fallback_from) = (call.repaired, call.fallback_from);
+    if tool_id == execution.tool_id {
+        cleared.call.approval_reasons = call.approval_reasons;
+    }
+    Ok(cleared)
+}
+
+async fn resolve(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    project: Option<&Project>,
+    &Proposal { tool_id, tool_version, .. }: &Proposal<'_>,
+) -> Result<ToolVersion, CallError> {
+    let (registry, tenant_id) = (&coordinator.registry, &caller.tenant_id);
+    let allows = |each: &ToolVersion| {
+        caller.may_call_version(tool_id, &each.version)
+            && project.is_none_or(|project| project.may_call_version(tool_id, &each.version))
+    };
+    match registry.find_among(tenant_id, tool_id, tool_version, allows).await {
+        Err(mut error) if error.code == Code::TOOL_NOT_FOUND => {
+            let is_allowed = |name: &str| {
+                caller.may_call(name).is_ok() && project.is_none_or(|project| project.may_call(name).is_ok())
+            };
+            if let Some(meant) = registry.suggest(tenant_id, tool_id, is_allowed).await {
+                error.message.push_str(&format!("; did you mean `{meant}`?"));
+            }
+            Err(error)
+        }
+        found => found,
+    }
+}
+
+struct Checking<'a> {
+    coordinator: &'a Coordinator,
+    caller: &'a Caller,
+    project: Option<&'a Project>,
+    tool: &'a Arc<Definition>,
+}
+
+impl Checking<'_> {
+    async fn run(
+        &self,
+        version: &ToolVersion,
+        policies: &[Arc<Policy>],
+        proposal: Proposal<'_>,
+    ) -> Result<Cleared, CallError> {
+        let (Self { coordinator, caller, project, tool }, manifest) = (self, &self.tool.manifest);
+        let (vault, tenant_id) = (&coordinator.backplane.vault, &caller.tenant_id);
+        let Proposal { tool_id, mut parameters, tool_context, intent, bounds, needs_sandbox, sensitive, .. } = proposal;
+        version.status.check(tool_id, &version.version)?;
+        if needs_sandbox && manifest.run.program().is_none() {
+            let problem =
+                format!("names a `{}` tool, which runs in no sandbox: use tool.execute.request", manifest.run.kind());
+            return Err(CallError::at(Code::NO_SANDBOX, "tool_id", problem));
+        }
+        let inputs = manifest.run.program().map(|_| artifact::take_inputs(&mut parameters)).transpose()?;
+        let accepted = tool.compiled.accept_parameters(&mut parameters);
+        let mut sensitive = sensitive.to_vec();
+        if tool.compiled.is_sensitive {
+            sensitive.extend(sensitive::pointers(&manifest.parameters_schema, &parameters));
+            sensitive.sort_unstable();
+            sensitive.dedup();
+        }
+        let repaired = accepted.map_err(|mut error| {
+            masking::error(&mut error, &sensitive::mask(parameters.clone(), &sensitive));
+            error
+        })?;
+        let mut call = StoredCall {
+            parameters: parameters.to_json(),
+            tool_context: tool_context.cloned(),
+            inputs: inputs.unwrap_or_default(),
+            agent_bounds: caller.key_bounds(),
+            request_bounds: bounds,
+            intent: intent.map(str::to_owned),
+            repaired,
+            fallback_from: None,
+            token: caller.token().cloned(),
+            sensitive,
+            credential_owners: Vec::new(),
+            approval_reasons: Vec::new(),
+            masks_results: manifest.mask_results || project.is_some_and(|project| project.settings.mask_results),
+        };
+        // The worker adds the operator's bounds, which may differ from pool to pool.
+        let grant =
+            nest(&Bounds::default(), [&call.agent_bounds, &call.token_bounds()], manifest, &call.request_bounds)?;
+        let lock_name = tool.compiled.lock_name(&parameters)?;
+        call.approval_reasons = self.judge(policies, &call, &parameters)?;
+        let mut credentials = Vec::new();
+        for asked in &manifest.permissions.credentials {
+            let (owner, stored) = Box::pin(coordinator.rules.credential(caller, asked.name())).await?;
+            stored.credential.check(asked, &manifest.permissions.network)?;
+            call.credential_owners.push(owner);
+            credentials.push(stored.id);
+        }
+        coordinator.backplane.artifacts.reserve(tenant_id, &call.inputs).await?;
+        Ok(Cleared {
+            tool: Arc::clone(tool),
+            is_deprecated: version.status == ToolStatus::Deprecated,
+            metered: project.filter(|project| project.is_metered()).map(|project| project.id.clone()),
+            lock_key: lock_name.map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
+            cache_key: self.cache_key(&call, &parameters, &credentials),
+            share: self.share(&grant),
+            call,
+        })
+    }
+
+    /// Why the call needs approval. A reason may quote a parameter, so each is masked.
+    fn judge(&self, policies: &[Arc<Policy>], call: &StoredCall, parameters: &Tree) -> Result<Vec<String>, CallError> {
+        let mut reasons =
+            Vec::from_iter(self.tool.manifest.requires_approval.then(|| "the tool requires approval".to_owned()));
+        if policies.is_empty() {
+            return Ok(reasons);
+        }
+        let about = policy::about(self.caller, self.tool);
+        let verdict = self.coordinator.rules.judge(&self.caller.tenant_id, policies, about, parameters)?;
+        let shown = |reason: &String| excerpt(&call.mask()(reason), REASON_BYTES).into_owned();
+        if !verdict.denials.is_empty() {
+            let denials: Vec<_> = verdict.denials.iter().map(shown).collect();
+            let message = format!("a policy denies the call: {}", denials.join("; "));
+            return Err(CallError::new(Code::NOT_ALLOWED, message).with("reasons", denials));
+        }
+        reasons.extend(verdict.approval_reasons.iter().map(shown));
+        Ok(reasons)
+    }
+
+    fn cache_key(&self, call: &StoredCall, parameters: &Tree, credentials: &[Uuid]) -> Option<Hash> {
+        let ([agent, user], project) = match self.tool.manifest.cache?.scope {
+            CacheScope::Caller => (self.caller.identity(), self.caller.project_id.as_deref().unwrap_or_default()),
+            CacheScope::Tenant => Default::default(),
+        };
+        // The tool sees its context, so another context may give another result.
+        let context = call.tool_context.as_ref().and_then(|json| json.tree().ok()).map(|tree| tree.canonical());
+        // So may other files, hosts and credentials.
+        let scope = to_bytes(&(&call.request_bounds.permissions, &call.inputs, credentials, call.masks_results));
+        let (tenant, project, id) = (self.caller.tenant_id.as_bytes(), project.as_bytes(), self.tool.id.as_bytes());
+        let parts = [tenant, agent, user, project, id, &parameters.canonical(), &context.unwrap_or_default(), &scope];
+        Some(self.coordinator.backplane.vault.hash("cache", &parts))
+    }
+
+    fn share(&self, grant: &Grant) -> Option<Share> {
+        let token = self.caller.token().filter(|_| self.tool.manifest.run.program().is_some())?;
+        let (most_memory_mb, most_cpu_millicores) = (token.bounds.limits.memory_mb, token.bounds.limits.cpu_millicores);
+        most_memory_mb.or(most_cpu_millicores)?;
+        let agent = self
+            .coordinator
+            .backplane
+            .vault
+            .hash("agent", &[self.caller.tenant_id.as_bytes(), token.agent_did.as_bytes()]);
+        let Grant { memory_mb, cpu_millicores, .. } = *grant;
+        Some(Share { agent: hex::encode(agent), memory_mb, cpu_millicores, most_memory_mb, most_cpu_millicores })
+    }
+}

@@ -1,0 +1,211 @@
+//! Turns a request into a row to record. Every entrance comes through [`check`], and the cache is consulted only after.
+
+mod checks;
+pub(crate) mod meter;
+
+use std::sync::Arc;
+
+pub(crate) use checks::{Cleared, Proposal, check, check_again};
+use chrono::Utc;
+use toolbus_backplane::bus::ReplyTo;
+use toolbus_backplane::state::results::{self, Slot};
+use toolbus_backplane::store::Execution;
+use toolbus_backplane::store::insert::NewExecution;
+use toolbus_backplane::store::projects::ProjectId;
+use toolbus_backplane::store::steps::Terms;
+use toolbus_backplane::vault::Hash;
+use toolbus_schemas::json::{Tree, TreeError, to_bytes};
+use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
+use toolbus_schemas::machine::{State, Wait};
+use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::{CallError, Code, Json, Name, Outcome, Request};
+use uuid::Uuid;
+
+use self::checks::Refusal;
+use crate::Coordinator;
+use crate::access::{Bearer, Caller};
+
+const DEFAULT_PRIORITY: u8 = 5;
+
+/// A request as an entrance received it.
+pub(crate) struct Submission {
+    pub request: Request,
+    pub bytes: usize,
+    pub bearer: Option<Arc<Bearer>>,
+    pub reply_to: ReplyTo,
+    /// Set for a delivery without an id.
+    pub delivery_hash: Option<Hash>,
+    pub is_redelivered: bool,
+    /// Set where the entrance has given up on the request, which then gets this outcome.
+    pub doom: Option<CallError>,
+}
+
+/// A row to record. It already has its outcome if the call was refused.
+pub(crate) struct Admitted {
+    pub row: NewExecution,
+    /// The project whose rate limit and quota it counts against.
+    pub metered: Option<ProjectId>,
+    /// What a cached answer says about this call.
+    about: ExecutionMetadata,
+}
+
+/// The error is a refusal that claims no id: no identity, unreadable JSON, or a service that is away.
+pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) -> Result<Admitted, CallError> {
+    let (request, vault) = (&submission.request, &coordinator.backplane.vault);
+    let caller = coordinator.access.identify(&request.agent_context, submission.bearer.as_ref()).await?;
+    let parameters = match read_parameters(request, submission.bytes) {
+        Err(error) if error.code == Code::MALFORMED => return Err(error),
+        read => read,
+    };
+    let canonical = parameters.as_ref().map(Tree::canonical).unwrap_or_default();
+    let mut row = new_row(coordinator, submission, &caller, &canonical, parameters.is_ok());
+    let checked = match (parameters, submission.doom.clone()) {
+        (Err(error), _) | (_, Some(error)) => Err(error.into()),
+        (Ok(parameters), None) => {
+            let proposal = Proposal { needs_sandbox: submission.reply_to.sandbox, ..Proposal::of(request, parameters) };
+            check(coordinator, &caller, proposal).await
+        }
+    };
+    if let Some(tool) = checked.as_ref().map_or_else(|refusal| refusal.tool.as_ref(), |cleared| Some(&cleared.tool)) {
+        (row.execution.tool_ref, row.execution.tool_version) = (Some(tool.id), Some(tool.version.to_string()));
+        row.pool = tool.manifest.pool.to_string();
+    }
+    let cleared = match checked {
+        Ok(cleared) => cleared,
+        Err(Refusal { error, .. }) if error.code == Code::UNAVAILABLE => return Err(error),
+        Err(Refusal { error, .. }) => {
+            let mut refused = Admitted { row, metered: None, about: ExecutionMetadata::default() };
+            refused.refuse(error);
+            return Ok(refused);
+        }
+    };
+    let Terms { call, lock_key, cache_key, share, needs_approval } = cleared.terms(vault, row.execution.id);
+    (row.call, row.execution.lock_key, row.execution.share) = (Some(call), lock_key, share);
+    if needs_approval {
+        (row.execution.state, row.execution.wait) = (State::Delayed, Some(Wait::Approval.to_string()));
+    } else {
+        row.execution.cache_key = cache_key;
+    }
+    row.idempotency_hash = request
+        .idempotency_key
+        .as_ref()
+        .map(|key| vault.hash("idempotency", &[caller.tenant_id.as_bytes(), key.as_bytes()]));
+    let Cleared { call, is_deprecated, metered, .. } = cleared;
+    let about = ExecutionMetadata { repaired: call.repaired, deprecated: is_deprecated, ..Default::default() };
+    Ok(Admitted { row, metered, about })
+}
+
+/// Gives an outcome to each call whose result is cached. Without Redis they all run.
+pub(crate) async fn answer_from_cache(coordinator: &Coordinator, batch: &mut [Admitted]) {
+    let cacheable: Vec<_> = batch.iter_mut().filter(|each| each.row.execution.cache_key.is_some()).collect();
+    if cacheable.is_empty() {
+        return;
+    }
+    let slots: Vec<_> = cacheable.iter().filter_map(|each| slot(&each.row.execution)).collect();
+    let found =
+        results::get(&coordinator.backplane.state, &coordinator.backplane.vault, &slots).await.unwrap_or_default();
+    for (admitted, result) in cacheable.into_iter().zip(found) {
+        metrics::counter!("toolbus_result_cache_lookups_total", "result" => if result.is_some() { "hit" } else { "miss" }).increment(1);
+        if let Some(result) = result {
+            admitted.finish(Outcome { execution_metadata: admitted.about.clone(), ..result });
+        }
+    }
+}
+
+fn slot(execution: &Execution) -> Option<Slot<'_>> {
+    Some(Slot {
+        tenant_id: &execution.tenant_id,
+        tool_id: &execution.tool_id,
+        cache_key: execution.cache_key.as_ref()?,
+    })
+}
+
+impl Admitted {
+    /// A refused call keeps no parameters and binds no idempotency key.
+    pub(crate) fn refuse(&mut self, error: CallError) {
+        (self.row.call, self.row.idempotency_hash, self.metered) = (None, None, None);
+        (self.row.execution.cache_key, self.row.execution.wait) = (None, None);
+        self.finish(error.into());
+    }
+
+    fn finish(&mut self, outcome: Outcome) {
+        (self.row.execution.state, self.row.outcome) = (State::Finished, Some(outcome));
+    }
+}
+
+pub(crate) fn read_parameters(request: &Request, bytes: usize) -> Result<Tree, CallError> {
+    if bytes > REQUEST_BYTES {
+        return Err(request_too_large());
+    }
+    let tree = |field, json: &Option<Json>| {
+        json.as_ref().map(Json::tree).transpose().map_err(|error| {
+            CallError::at(if error == TreeError::TooDeep { Code::TOO_LARGE } else { Code::MALFORMED }, field, error)
+        })
+    };
+    tree("tool_context", &request.tool_context)?;
+    tree("metadata", &request.metadata)?;
+    Ok(tree("parameters", &request.parameters)?.unwrap_or_else(|| Tree::Object(Default::default())))
+}
+
+pub(crate) fn request_too_large() -> CallError {
+    CallError::new(
+        Code::TOO_LARGE,
+        format!("the request is over {} MiB: send less in `parameters`", REQUEST_BYTES / MIB),
+    )
+}
+
+fn new_row(
+    coordinator: &Coordinator,
+    submission: &Submission,
+    caller: &Caller,
+    canonical: &[u8],
+    is_within_limits: bool,
+) -> NewExecution {
+    let (request, id, [agent, user]) = (&submission.request, Uuid::now_v7(), caller.identity());
+    let execution = Execution {
+        id,
+        revision: 0,
+        state: State::Held,
+        tenant_id: caller.tenant_id.clone(),
+        invocation_id: request.invocation_id.clone().unwrap_or_else(|| id.to_string()),
+        key_id: caller.key().map(|key| key.id),
+        agent_did: caller.agent_did.clone(),
+        user_id: caller.user_id.clone(),
+        session_id: request.agent_context.session_id.clone(),
+        project_id: caller.project_id.clone(),
+        tool_id: request.tool_id.clone(),
+        tool_version: None,
+        tool_ref: None,
+        attempts: 0,
+        retries: 0,
+        losses: 0,
+        fallbacks: 0,
+        cancel_requested: false,
+        wait: None,
+        lock_key: None,
+        cache_key: None,
+        share: None,
+        reply: to_bytes(&submission.reply_to),
+        metadata: request.metadata.as_ref().filter(|_| is_within_limits).map(|json| json.as_str().into()),
+        created_at: Utc::now(),
+        started_at: None,
+        finished_at: None,
+    };
+    NewExecution {
+        execution,
+        token_id: caller.token().map(|token| token.id.clone()),
+        pool: Name::default_pool().to_string(),
+        priority: request.priority.unwrap_or(DEFAULT_PRIORITY),
+        expires_in_seconds: request.expires_in_seconds,
+        fingerprint: coordinator
+            .backplane
+            .vault
+            .hash("fingerprint", &[request.tool_id.as_bytes(), agent, user, canonical]),
+        idempotency_hash: None,
+        delivery_hash: submission.delivery_hash.clone(),
+        is_redelivered: submission.is_redelivered,
+        leader: None,
+        call: None,
+        outcome: None,
+    }
+}

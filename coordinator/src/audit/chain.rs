@@ -1,0 +1,216 @@
+//! Seals noted entries into one chain for each tenant, and verifies a chain.
+//!
+//! An entry's hash is keyed, and covers its tenant, its place and the entry before it. Whoever has the database and
+//! not the master key can therefore change, move or remove nothing unnoticed, short of going back to an earlier state.
+
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use serde_json::Value;
+use toolbus_backplane::store::StoreError;
+use toolbus_backplane::store::audit::{self, Head, Pending, ROWS_AT_ONCE, Row, Tally};
+use toolbus_backplane::vault::{Hash, Vault};
+use toolbus_schemas::audit::{Entry, Verification, time};
+use toolbus_schemas::json::to_bytes;
+
+use super::Auditor;
+
+const SEAL_EVERY: Duration = Duration::from_millis(500);
+const PASSES_BEFORE_A_READ: usize = 5;
+
+impl Auditor {
+    pub(crate) async fn keep_sealing(&self) -> Infallible {
+        loop {
+            self.store.until_up().await;
+            // A pass fails where another coordinator was quicker.
+            if !self.seal().await.is_ok_and(|sealed| sealed == ROWS_AT_ONCE) {
+                tokio::time::sleep(SEAL_EVERY).await;
+            }
+        }
+    }
+
+    /// Seals what is waiting, within reason, and gives the end of the tenant's chain.
+    pub(crate) async fn head(&self, tenant_id: &str) -> Result<Head, StoreError> {
+        for _ in 0..PASSES_BEFORE_A_READ {
+            if self.seal().await.is_ok_and(|sealed| sealed < ROWS_AT_ONCE) {
+                break;
+            }
+        }
+        audit::heads(&self.store, &[tenant_id]).await?.pop().ok_or(StoreError::Away)
+    }
+
+    async fn seal(&self) -> Result<usize, StoreError> {
+        let _alone = self.sealing.lock().await;
+        let pending = audit::pending(&self.store).await?;
+        let lag = pending.first().and_then(|oldest| (chrono::Utc::now() - oldest.at).to_std().ok());
+        metrics::gauge!("toolbus_audit_lag_seconds").set(lag.unwrap_or_default());
+        if pending.is_empty() {
+            return Ok(0);
+        }
+        let tenants = Vec::from_iter(pending.iter().map(|each| each.tenant_id.as_str()).collect::<BTreeSet<_>>());
+        let heads = audit::heads(&self.store, &tenants).await?;
+        let mut heads: HashMap<_, _> = heads.into_iter().map(|head| (head.tenant_id.clone(), head)).collect();
+        let (ids, usage, mut rows) = (Vec::from_iter(pending.iter().map(|each| each.id)), tally(&pending), Vec::new());
+        for mut noted in pending {
+            let head = heads.get_mut(&noted.tenant_id).ok_or(StoreError::Away)?;
+            let entry = noted.entry.take().unwrap_or_else(|| self.masked(self.of_call(noted)));
+            rows.push(append(&self.vault, head, serde_json::json!(entry)));
+        }
+        audit::seal(&self.store, &ids, &rows, &Vec::from_iter(heads.into_values()), &usage).await?;
+        Ok(ids.len())
+    }
+
+    fn of_call(&self, mut call: Pending) -> Entry {
+        Entry {
+            reason: call.take_refusal(&self.store).as_ref().and_then(super::reason),
+            at: time(call.at),
+            action: "call".to_owned(),
+            outcome: call.status.unwrap_or_else(|| "unknown".to_owned()),
+            actor: Some(super::actor(call.key_id, call.token_id.as_deref())),
+            agent_did: call.agent_did,
+            user_id: call.user_id,
+            project_id: call.project_id,
+            subject: call.tool_id,
+            tool_version: call.tool_version,
+            invocation_id: call.invocation_id,
+            code: call.error_code.and_then(|code| code.try_into().ok()),
+            details: None,
+        }
+    }
+
+    /// `earlier` is the place and the hash of an entry that the chain must still hold.
+    pub(crate) async fn verify(
+        &self,
+        tenant_id: &str,
+        earlier: Option<(i64, Hash)>,
+    ) -> Result<Verification, StoreError> {
+        let (end, mut walk) = (self.head(tenant_id).await?, Walk::new(tenant_id, earlier));
+        let problem = loop {
+            let rows = audit::range(&self.store, tenant_id, walk.head.seq, end.seq).await?;
+            if rows.is_empty() {
+                break walk.finish(&end).err();
+            }
+            if let Err(problem) = rows.into_iter().try_for_each(|row| walk.step(&self.vault, row)) {
+                break Some(problem);
+            }
+        };
+        let Walk { head: Head { seq, .. }, last_hash, .. } = walk;
+        Ok(Verification {
+            ok: problem.is_none(),
+            entries: seq,
+            head: (seq > 0).then(|| format!("{seq}:{}", hex::encode(last_hash))),
+            first_bad_seq: problem.map(|_| seq + 1),
+            problem: problem.map(|problem| format!("entry {} {problem}", seq + 1)),
+        })
+    }
+}
+
+fn append(vault: &Vault, head: &mut Head, mut entry: Value) -> Row {
+    // The database keeps fields in an order of its own.
+    entry.sort_all_objects();
+    head.seq += 1;
+    let hash =
+        vault.hash("audit", &[head.tenant_id.as_bytes(), &head.seq.to_be_bytes(), &head.link, &to_bytes(&entry)]);
+    head.link = vault.hash("audit link", &[&hash]);
+    Row { tenant_id: head.tenant_id.clone(), seq: head.seq, hash, entry }
+}
+
+/// Stands on the last entry that was found whole. Each problem is that of the next.
+struct Walk {
+    head: Head,
+    last_hash: Hash,
+    earlier: Option<(i64, Hash)>,
+}
+
+impl Walk {
+    fn new(tenant_id: &str, earlier: Option<(i64, Hash)>) -> Self {
+        Self {
+            head: Head { tenant_id: tenant_id.to_owned(), seq: 0, link: Hash::new() },
+            last_hash: Hash::new(),
+            earlier,
+        }
+    }
+
+    fn step(&mut self, vault: &Vault, row: Row) -> Result<(), &'static str> {
+        let mut head = self.head.clone();
+        let expected = append(vault, &mut head, row.entry);
+        if row.seq != expected.seq {
+            return Err("is missing");
+        }
+        if row.hash != expected.hash {
+            return Err("has been altered, or does not follow the one before it");
+        }
+        if self.earlier.as_ref().is_some_and(|(seq, hash)| *seq == row.seq && *hash != row.hash) {
+            return Err("is not the one that the given head names");
+        }
+        (self.head, self.last_hash) = (head, row.hash);
+        Ok(())
+    }
+
+    fn finish(&self, end: &Head) -> Result<(), &'static str> {
+        let is_cut = self.head != *end || self.earlier.as_ref().is_some_and(|(seq, _)| *seq > self.head.seq);
+        if is_cut { Err("is missing: the end of the trail has been cut") } else { Ok(()) }
+    }
+}
+
+fn tally(pending: &[Pending]) -> Vec<Tally> {
+    let mut tallies = HashMap::new();
+    for call in pending.iter().filter(|call| call.was_admitted) {
+        let (Some(project_id), Some(tool_id)) = (&call.project_id, &call.tool_id) else { continue };
+        let (day, agent_did) = (call.at.date_naive(), call.agent_did.as_deref().unwrap_or_default());
+        let tally = tallies.entry((&call.tenant_id, project_id, day, tool_id, agent_did)).or_insert_with(|| Tally {
+            tenant_id: call.tenant_id.clone(),
+            project_id: project_id.clone(),
+            day,
+            tool_id: tool_id.clone(),
+            agent_did: agent_did.to_owned(),
+            ..Tally::default()
+        });
+        tally.calls += 1;
+        tally.failed += i64::from(call.error_code.is_some());
+        tally.duration_ms += call.duration_ms;
+    }
+    tallies.into_values().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+    use toolbus_backplane::vault::new_master_key;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_first_entry_that_was_tampered_with_is_named(place in 0..8_usize, how in 0..5) {
+            let [vault, other] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
+            let (mut walk, mut end) = (Walk::new("t", None), Walk::new("t", None).head);
+            let mut rows = Vec::new();
+            for number in 0..8 {
+                let signer = if how == 0 && number >= place { &other } else { &vault };
+                rows.push(append(signer, &mut end, json!({"n": number})));
+            }
+            match how {
+                0 => {}
+                1 => rows[place].entry["n"] = json!("changed"),
+                2 => drop(rows.remove(place)),
+                3 => {
+                    rows.remove(place);
+                    rows[place..].iter_mut().for_each(|row| row.seq -= 1);
+                    end.seq -= 1;
+                }
+                _ => {
+                    rows.truncate(place);
+                    (end.seq, end.link) = (place as i64, rows.last().map_or(vec![0], |row| row.hash.clone()));
+                }
+            }
+            let walked = rows.into_iter().try_for_each(|row| walk.step(&vault, row)).and_then(|()| walk.finish(&end));
+            prop_assert_eq!((walked.is_err(), walk.head.seq), (true, place as i64));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The audit trail. A call is noted by the statement that ends it, and everything else here. Nothing that is noted
+//! holds a parameter, a result, a secret or personal data.
+
+pub(crate) mod chain;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use moka::sync::Cache;
+use toolbus_backplane::batch::Batcher;
+use toolbus_backplane::store::{Execution, Store, StoreError, audit};
+use toolbus_backplane::vault::Vault;
+use toolbus_schemas::audit::{Entry, time};
+use toolbus_schemas::{CallError, excerpt, masking};
+use uuid::Uuid;
+
+/// For what concerns no tenant.
+pub(crate) const OPERATOR_CHAIN: &str = "";
+/// Of one chain on one coordinator. Strangers can cause these, and must not be able to fill the disk quickly.
+const REFUSALS_PER_SECOND: u32 = 50;
+/// A change that has not said how it went by then is sealed as `unknown`.
+const CHANGE_PATIENCE: Duration = Duration::from_secs(60);
+const TEXT_BYTES: usize = 4096;
+
+pub(crate) struct Auditor {
+    store: Store,
+    vault: Vault,
+    refusals: Batcher<(String, Entry), ()>,
+    recent_refusals: Cache<String, Arc<AtomicU32>>,
+    sealing: tokio::sync::Mutex<()>,
+}
+
+impl Auditor {
+    pub(crate) fn new(store: Store, vault: Vault) -> Self {
+        let writer = store.clone();
+        let refusals = Batcher::new(
+            1,
+            |_| 0,
+            move |entries: Vec<_>| {
+                let store = writer.clone();
+                async move {
+                    let _ = store.persist(|| audit::note(&store, &entries)).await;
+                    Vec::new()
+                }
+            },
+        );
+        let recent_refusals = Cache::builder().time_to_live(Duration::from_secs(1)).build();
+        Self { store, vault, refusals, recent_refusals, sealing: Default::default() }
+    }
+
+    pub(crate) async fn note(&self, entries: Vec<(String, Entry)>) -> Result<(), StoreError> {
+        let masked: Vec<_> = entries.into_iter().map(|(tenant_id, entry)| (tenant_id, self.masked(entry))).collect();
+        audit::note(&self.store, &masked).await
+    }
+
+    /// For a refusal that no execution records. It waits for nothing.
+    pub(crate) fn refusal(&self, tenant_id: &str, entry: Entry, error: &CallError) {
+        let recent = self.recent_refusals.get_with_by_ref(tenant_id, Arc::default);
+        if recent.fetch_add(1, Ordering::Relaxed) >= REFUSALS_PER_SECOND {
+            return metrics::counter!("toolbus_audit_refusals_skipped_total").increment(1);
+        }
+        self.refusals.offer(vec![(tenant_id.to_owned(), self.masked(refused(entry, error)))]);
+    }
+
+    /// Before a change, so that none is made unnoted.
+    pub(crate) async fn foretell(&self, tenant_id: &str, entry: Entry) -> Result<i64, StoreError> {
+        let entry = self.masked(Entry { outcome: "unknown".to_owned(), ..entry });
+        audit::foretell(&self.store, tenant_id, &entry, CHANGE_PATIENCE).await
+    }
+
+    pub(crate) async fn conclude(&self, foretold: i64, tenant_id: &str, entry: Entry) {
+        if let Err(error) = audit::conclude(&self.store, foretold, tenant_id, &self.masked(entry)).await {
+            tracing::warn!(%error, "a change stays in the audit trail as `unknown`");
+        }
+    }
+
+    pub(crate) async fn flush(&self) {
+        self.refusals.flush().await;
+    }
+
+    /// An id that is personal data is masked, and keeps a keyed hash by which it can be told apart and searched for.
+    pub(crate) fn pseudonym(&self, id: String) -> String {
+        match masking::clean(&id) {
+            masked if masked == id => id,
+            masked => format!("{masked} {}", hex::encode(&self.vault.hash("pseudonym", &[id.as_bytes()])[..8])),
+        }
+    }
+
+    fn masked(&self, mut entry: Entry) -> Entry {
+        let Entry { actor, agent_did, user_id, project_id, subject, invocation_id, reason, details, .. } = &mut entry;
+        for id in [actor, agent_did, user_id, project_id, subject, invocation_id] {
+            *id = id.take().map(|id| shortened(self.pseudonym(id)));
+        }
+        for text in [reason, details].into_iter().flatten() {
+            *text = shortened(masking::clean(text).into_owned());
+        }
+        entry
+    }
+}
+
+fn shortened(text: String) -> String {
+    if text.len() <= TEXT_BYTES { text } else { excerpt(&text, TEXT_BYTES).into_owned() }
+}
+
+pub(crate) fn entry(action: &str) -> Entry {
+    Entry { at: time(chrono::Utc::now()), action: action.to_owned(), outcome: "done".to_owned(), ..Entry::default() }
+}
+
+pub(crate) fn actor(key_id: Option<Uuid>, token_id: Option<&str>) -> String {
+    match (token_id, key_id) {
+        (Some(id), _) => format!("token:{id}"),
+        (None, Some(id)) => format!("key:{id}"),
+        (None, None) => "broker".to_owned(),
+    }
+}
+
+pub(crate) fn about(execution: &Execution, token_id: Option<&str>) -> Entry {
+    let Execution { key_id, agent_did, user_id, project_id, tool_id, tool_version, invocation_id, .. } =
+        execution.clone();
+    let (actor, subject, invocation_id) = (Some(actor(key_id, token_id)), Some(tool_id), Some(invocation_id));
+    Entry { actor, agent_did, user_id, project_id, subject, tool_version, invocation_id, ..entry("call") }
+}
+
+pub(crate) fn refused(entry: Entry, error: &CallError) -> Entry {
+    Entry { outcome: "refused".to_owned(), code: Some(error.code), reason: reason(error), ..entry }
+}
+
+/// The message of a body that was wrong may quote that body.
+fn reason(error: &CallError) -> Option<String> {
+    use toolbus_schemas::Code;
+    let quotes_input =
+        [Code::SCHEMA_VIOLATION, Code::MALFORMED, Code::INVALID_MANIFEST, Code::TOOL_FAILED].contains(&error.code);
+    (!quotes_input).then(|| error.message.clone())
+}

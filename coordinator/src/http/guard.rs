@@ -1,0 +1,111 @@
+//! Stands before every route: finds who asks, checks the route's rule, and audits refusals and changes.
+
+use axum::extract::{Request, State};
+use axum::http::header::{AUTHORIZATION, CACHE_CONTROL};
+use axum::http::{HeaderMap, HeaderValue};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde::Serialize;
+use serde_json::json;
+use toolbus_schemas::api::Role;
+use toolbus_schemas::audit::Entry;
+use toolbus_schemas::{CallError, Code};
+
+use super::routes::Route;
+use super::{Answer, App};
+use crate::access::Principal;
+use crate::audit::{self, OPERATOR_CHAIN};
+
+/// What a handler says of the change that it made.
+#[derive(Clone, Default)]
+pub(super) struct Change {
+    /// Where the operator changed a tenant's things.
+    pub tenant_id: Option<String>,
+    pub subject: Option<String>,
+    pub invocation_id: Option<String>,
+    pub reason: Option<String>,
+    pub details: Option<String>,
+}
+
+pub(super) type Changed<T> = (Extension<Change>, Json<T>);
+
+/// The answer goes into the audit trail, so it must hold no secret.
+pub(super) fn changed<T: Serialize>(subject: String, answer: T) -> Changed<T> {
+    let change = Change { subject: Some(subject), details: Some(json!(answer).to_string()), ..Change::default() };
+    (Extension(change), Json(answer))
+}
+
+pub(super) async fn guard(
+    State((app, route)): State<(App, Route)>,
+    mut request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let (coordinator, auditor) = (&app.coordinator, &app.coordinator.auditor);
+    let principal = coordinator.access.authenticate(secret(request.headers())?).await?;
+    let path = request.uri().path().to_owned();
+    let (chain, entry) = (chain(&principal).to_owned(), || begin(&principal, &route, &path));
+    if let Err(error) = permit(&principal, &route) {
+        auditor.refusal(&chain, entry(), &error);
+        return Err(error.into());
+    }
+    request.extensions_mut().insert(principal.clone());
+    let foretold = match route.action {
+        Some(_) => Some(auditor.foretell(&chain, entry()).await?),
+        None => None,
+    };
+    let mut response = next.run(request).await;
+    if let Some(foretold) = foretold {
+        if route.roles == [Role::Admin] {
+            // An admin's change must hold here before it is answered. Other coordinators hear of it from the database.
+            coordinator.epoch.advance();
+        }
+        let Change { tenant_id, subject, invocation_id, reason, details } =
+            response.extensions_mut().remove().unwrap_or_default();
+        let entry = match (response.extensions().get::<CallError>(), entry()) {
+            (Some(error), entry) if error.code == Code::UNAVAILABLE => Entry { outcome: "unknown".to_owned(), ..entry },
+            (Some(error), entry) => audit::refused(entry, error),
+            (None, entry) => Entry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
+        };
+        auditor.conclude(foretold, &tenant_id.unwrap_or(chain), entry).await;
+    }
+    Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response())
+}
+
+/// The audit chain that its deeds go to, and that it reads.
+pub(super) fn chain(principal: &Principal) -> &str {
+    match principal {
+        Principal::Operator => OPERATOR_CHAIN,
+        Principal::Member(bearer) => &bearer.tenant_id,
+    }
+}
+
+fn secret(headers: &HeaderMap) -> Result<&str, CallError> {
+    let header = headers.get(AUTHORIZATION).and_then(|value| std::str::from_utf8(value.as_bytes()).ok());
+    let bearer =
+        header.and_then(|header| header.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    Ok(bearer.ok_or_else(|| CallError::new(Code::INVALID_TOKEN, "send a key as `Authorization: Bearer KEY`"))?.1.trim())
+}
+
+fn permit(principal: &Principal, route: &Route) -> Result<(), CallError> {
+    match principal {
+        Principal::Operator if route.is_for_operator => Ok(()),
+        Principal::Operator => {
+            Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant: make a tenant's key and use that"))
+        }
+        Principal::Member(bearer) => bearer.require_role(route.roles, &format!("use {} {}", route.method, route.path)),
+    }
+}
+
+fn begin(principal: &Principal, route: &Route, path: &str) -> Entry {
+    // Decoded, so that personal data in it is found.
+    let subject = Some(percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned());
+    let entry = Entry { subject, ..audit::entry(route.action.unwrap_or("request")) };
+    let Principal::Member(bearer) = principal else { return Entry { actor: Some("operator".to_owned()), ..entry } };
+    Entry {
+        actor: Some(bearer.actor()),
+        agent_did: bearer.agent_did().cloned(),
+        user_id: bearer.user_id().cloned(),
+        ..entry
+    }
+}

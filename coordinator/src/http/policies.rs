@@ -1,0 +1,116 @@
+//! Routes for a tenant's settings and policies, and the dry run that tries them.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use toolbus_backplane::store::tenants;
+use toolbus_schemas::api::{Decision, DryRun, Judgement, NewPolicy, Page, PolicyInfo, Removed, TenantSettings};
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::{CallError, Code, Request};
+
+use super::extract::{Given, Id, Member, Named, parse, read_body};
+use super::guard::{Changed, changed};
+use super::{Answer, App, no_such, removed, whole};
+use crate::access::policy::{MOST_POLICIES, Policy};
+use crate::admission::{self, Proposal};
+
+const LONGEST_APPROVAL_SECONDS: u32 = 30 * 86_400;
+
+pub(super) async fn settings(State(app): State<App>, Member(reader): Member) -> Answer<Json<TenantSettings>> {
+    Ok(Json(tenants::settings(&app.coordinator.backplane.store, &reader.tenant_id).await?))
+}
+
+pub(super) async fn put_settings(
+    State(app): State<App>,
+    Member(admin): Member,
+    Given(settings): Given<TenantSettings>,
+) -> Answer<Changed<TenantSettings>> {
+    if !(1..=LONGEST_APPROVAL_SECONDS).contains(&settings.approval_seconds) {
+        let problem = format!("must be from 1 to {LONGEST_APPROVAL_SECONDS}");
+        return Err(CallError::at(Code::MALFORMED, "approval_seconds", problem).into());
+    }
+    tenants::set(&app.coordinator.backplane.store, &admin.tenant_id, &settings).await?;
+    Ok(changed(admin.tenant_id.clone(), settings))
+}
+
+pub(super) async fn list(State(app): State<App>, Member(reader): Member) -> Answer<Json<Page<PolicyInfo>>> {
+    Ok(whole(tenants::policies(&app.coordinator.backplane.store, &reader.tenant_id).await?))
+}
+
+pub(super) async fn show(app: State<App>, reader: Member, Id(name): Id) -> Answer<Json<PolicyInfo>> {
+    list(app, reader)
+        .await?
+        .0
+        .items
+        .into_iter()
+        .find(|policy| policy.name == name)
+        .map(Json)
+        .ok_or_else(|| no_such("policy"))
+}
+
+pub(super) async fn put(
+    State(app): State<App>,
+    Member(admin): Member,
+    Named(name): Named,
+    Given(NewPolicy { rego }): Given<NewPolicy>,
+) -> Answer<Changed<PolicyInfo>> {
+    tokio::task::block_in_place(|| Policy::compile(&name, &rego))?;
+    let stored =
+        tenants::put_policy(&app.coordinator.backplane.store, &admin.tenant_id, (&name, &rego), MOST_POLICIES).await?;
+    Ok(changed(name.clone(), PolicyInfo { name, rego, updated_at: stored.ok_or_else(too_many)? }))
+}
+
+pub(super) async fn remove(State(app): State<App>, Member(admin): Member, Id(name): Id) -> Answer<Changed<Removed>> {
+    removed(tenants::remove_policy(&app.coordinator.backplane.store, &admin.tenant_id, &name).await?, "policy", name)
+}
+
+/// Makes every check of a call, and records and counts nothing.
+pub(super) async fn dry_run(State(app): State<App>, Member(admin): Member, body: Body) -> Answer<Json<Judgement>> {
+    let (coordinator, DryRun { request, policies: drafts }) =
+        (&app.coordinator, parse(&read_body(body, REQUEST_BYTES).await?)?);
+    let request = Request::read(request.as_str().as_bytes()).map_err(|malformed| malformed.error)?;
+    if drafts.len() > MOST_POLICIES as usize {
+        return Err(too_many().into());
+    }
+    let mut policies = coordinator.rules.tenant(&admin.tenant_id).await?.policies.clone();
+    for (name, rego) in &drafts {
+        policies.retain(|stored| stored.name != **name);
+        policies.push(Arc::new(tokio::task::block_in_place(|| Policy::compile(name, rego))?));
+    }
+    let checked = async {
+        let asker = request.agent_context.capability_token.is_none().then_some(&admin);
+        let caller = coordinator.access.identify(&request.agent_context, asker).await?;
+        if caller.tenant_id != admin.tenant_id {
+            return Err(
+                CallError::at(Code::INVALID_TOKEN, "agent_context.capability_token", "is another tenant's").into()
+            );
+        }
+        let proposal =
+            Proposal { policies: Some(&policies), ..Proposal::of(&request, admission::read_parameters(&request, 0)?) };
+        admission::check(coordinator, &caller, proposal).await
+    };
+    Ok(Json(match checked.await {
+        Ok(cleared) => {
+            let reasons = cleared.call.approval_reasons;
+            let decision = if reasons.is_empty() { Decision::Allow } else { Decision::RequireApproval };
+            Judgement { decision, reasons, tool_version: Some(cleared.tool.version.to_string()), error: None }
+        }
+        Err(refusal) if refusal.error.retryable => return Err(refusal.error.into()),
+        Err(refusal) => {
+            let listed =
+                refusal.error.details.get("reasons").and_then(|reasons| serde_json::from_value(reasons.clone()).ok());
+            Judgement {
+                decision: Decision::Deny,
+                reasons: listed.unwrap_or_else(|| vec![refusal.error.message.clone()]),
+                tool_version: refusal.tool.map(|tool| tool.version.to_string()),
+                error: Some(refusal.error),
+            }
+        }
+    }))
+}
+
+fn too_many() -> CallError {
+    CallError::new(Code::TOO_LARGE, format!("a tenant may have {MOST_POLICIES} policies"))
+}

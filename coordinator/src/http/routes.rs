@@ -1,0 +1,126 @@
+//! Every route that needs a key, with its rule. There is no other way to add one.
+
+use axum::Router;
+use axum::handler::Handler;
+use axum::http::Method;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{MethodFilter, MethodRouter, on};
+use toolbus_schemas::api::Role;
+use toolbus_schemas::version::ToolStatus;
+
+use super::extract::Ids;
+use super::{
+    App, approvals, artifacts, audit, credentials, executions, guard, history, keys, policies, projects, tokens, tools,
+};
+use crate::access::CALLERS;
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub method: Method,
+    pub path: &'static str,
+    /// A token has the role `agent`.
+    pub(super) roles: &'static [Role],
+    pub(super) is_for_operator: bool,
+    /// What the audit trail calls the change that it makes.
+    pub(super) action: Option<&'static str>,
+}
+
+type Who = (&'static [Role], bool);
+
+const ANY_MEMBER: Who = (&[Role::Agent, Role::Viewer, Role::Approver, Role::Admin], false);
+const CALLER: Who = (CALLERS, false);
+const READER: Who = (&[Role::Viewer, Role::Approver, Role::Admin], false);
+const APPROVER: Who = (&[Role::Approver, Role::Admin], false);
+const ADMIN: Who = (&[Role::Admin], false);
+
+const fn or_operator(who: Who) -> Who {
+    (who.0, true)
+}
+
+#[rustfmt::skip]
+fn table() -> Vec<(Route, MethodRouter<App>)> {
+    let to = |status| move |app, admin, id, query| tools::set_status(app, admin, id, query, status);
+    let remove_the_tool_usage = |app, member, super::extract::Id(id)| projects::remove_tool(app, member, Ids(id, "usage".into()));
+    let manager = or_operator(ADMIN);
+    vec![
+        row("POST /v1/keys", manager, Some("key.create"), keys::create),
+        row("GET /v1/keys", manager, None, keys::list),
+        row("DELETE /v1/keys/{id}", manager, Some("key.revoke"), keys::revoke),
+        row("POST /v1/tokens", CALLER, Some("token.mint"), tokens::mint),
+        row("DELETE /v1/tokens/{id}", ADMIN, Some("token.revoke"), tokens::revoke),
+        row("GET /v1/issuers", ADMIN, None, tokens::issuers),
+        row("PUT /v1/issuers/{name}", ADMIN, Some("issuer.put"), tokens::put_issuer),
+        row("DELETE /v1/issuers/{name}", ADMIN, Some("issuer.remove"), tokens::remove_issuer),
+        row("GET /v1/tenant", READER, None, policies::settings),
+        row("PUT /v1/tenant", ADMIN, Some("tenant.put"), policies::put_settings),
+
+        row("POST /v1/tools", manager, Some("tool.register"), tools::register),
+        row("GET /v1/tools", or_operator(ANY_MEMBER), None, tools::list),
+        row("GET /v1/tools/{id}", or_operator(ANY_MEMBER), None, tools::show),
+        row("DELETE /v1/tools/{id}", manager, Some("tool.remove"), to(ToolStatus::Removed)),
+        row("POST /v1/tools/{id}/deprecate", manager, Some("tool.deprecate"), to(ToolStatus::Deprecated)),
+        row("POST /v1/tools/{id}/disable", manager, Some("tool.disable"), to(ToolStatus::Disabled)),
+        row("POST /v1/tools/{id}/enable", manager, Some("tool.enable"), to(ToolStatus::Active)),
+        row("DELETE /v1/tools/{id}/cache", ADMIN, Some("cache.clear"), tools::clear_cache),
+        row("GET /v1/cache", READER, None, tools::cache_stats),
+
+        row("POST /v1/executions", CALLER, None, executions::submit),
+        row("GET /v1/executions", ANY_MEMBER, None, history::list),
+        row("GET /v1/executions/{id}", ANY_MEMBER, None, history::show),
+        row("GET /v1/executions/{id}/status", ANY_MEMBER, None, history::status),
+        row("POST /v1/executions/{id}/cancel", CALLER, Some("call.cancel"), executions::cancel),
+        row("POST /v1/executions/{id}/approve", APPROVER, Some("call.approve"), approvals::approve),
+        row("POST /v1/executions/{id}/reject", APPROVER, Some("call.reject"), approvals::reject),
+        row("GET /v1/approvals", APPROVER, None, approvals::list),
+        row("POST /v1/artifacts", CALLER, None, artifacts::upload),
+        row("GET /v1/artifacts/{id}", ANY_MEMBER, None, artifacts::download),
+
+        row("GET /v1/projects", READER, None, projects::list),
+        row("GET /v1/projects/{id}", READER, None, projects::show),
+        row("PUT /v1/projects/{id}", ADMIN, Some("project.put"), projects::put),
+        row("DELETE /v1/projects/{id}", ADMIN, Some("project.remove"), projects::remove),
+        row("GET /v1/projects/{id}/tools", READER, None, projects::tools),
+        row("POST /v1/projects/{id}/tools", ADMIN, Some("project.add_tool"), projects::add_tool),
+        row("DELETE /v1/projects/{id}/tools/{tool_id}", ADMIN, Some("project.remove_tool"), projects::remove_tool),
+        row("DELETE /v1/projects/{id}/tools/usage", ADMIN, Some("project.remove_tool"), remove_the_tool_usage),
+        row("GET /v1/projects/{id}/tools/usage", READER, None, projects::usage),
+        row("GET /v1/projects/{id}/members", READER, None, projects::members),
+        row("POST /v1/projects/{id}/members", ADMIN, Some("project.add_member"), projects::add_member),
+        row("DELETE /v1/projects/{id}/members", ADMIN, Some("project.remove_member"), projects::remove_member),
+
+        row("GET /v1/policies", READER, None, policies::list),
+        row("GET /v1/policies/{name}", READER, None, policies::show),
+        row("PUT /v1/policies/{name}", ADMIN, Some("policy.put"), policies::put),
+        row("DELETE /v1/policies/{name}", ADMIN, Some("policy.remove"), policies::remove),
+        row("POST /v1/dry-run", ADMIN, None, policies::dry_run),
+        row("GET /v1/credentials", ADMIN, None, credentials::list),
+        row("PUT /v1/credentials/{name}", ADMIN, Some("credential.put"), credentials::put),
+        row("DELETE /v1/credentials/{name}", ADMIN, Some("credential.remove"), credentials::remove),
+        row("GET /v1/audit", or_operator(READER), None, audit::search),
+        row("GET /v1/audit/export", or_operator(READER), None, audit::export),
+        row("GET /v1/audit/verify", or_operator(READER), None, audit::verify),
+    ]
+}
+
+fn row<T: 'static>(
+    line: &'static str,
+    (roles, is_for_operator): Who,
+    action: Option<&'static str>,
+    handler: impl Handler<T, App>,
+) -> (Route, MethodRouter<App>) {
+    let (method, path) = line.split_once(' ').expect("a row has a method and a path");
+    let method: Method = method.parse().expect("a row's method is a word");
+    let filter = MethodFilter::try_from(method.clone()).expect("a row's method is a usual one");
+    (Route { method, path, roles, is_for_operator, action }, on(filter, handler))
+}
+
+pub fn routes() -> Vec<Route> {
+    table().into_iter().map(|(route, _)| route).collect()
+}
+
+pub(super) fn router(app: App) -> Router {
+    let add = |router: Router<App>, (route, handler): (Route, MethodRouter<App>)| {
+        router.route(route.path, handler.route_layer(from_fn_with_state((app.clone(), route), guard::guard)))
+    };
+    table().into_iter().fold(Router::new(), add).with_state(app)
+}

@@ -1,0 +1,187 @@
+//! The bodies of the routes that say who may call what.
+
+use chrono::{DateTime, NaiveDate, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::capability::ToolRule;
+use crate::manifest::RateLimit;
+use crate::nesting::{Limits, Scope};
+use crate::{CallError, Json, words};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct TenantSettings {
+    /// Every call must name a project that exists.
+    pub require_project: bool,
+    /// How long a call waits for a decision.
+    pub approval_seconds: u32,
+}
+
+impl Default for TenantSettings {
+    fn default() -> Self {
+        Self { require_project: false, approval_seconds: 86_400 }
+    }
+}
+
+/// Whose tokens a tenant accepts. It has either a `public_key` or a `jwks_url`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewIssuer {
+    /// The tokens' `iss`.
+    pub issuer: String,
+    /// The tokens' `aud`. `toolbus:TENANT` when absent.
+    pub audience: Option<String>,
+    /// As PEM.
+    pub public_key: Option<String>,
+    pub jwks_url: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IssuerInfo {
+    pub name: String,
+    pub issuer: String,
+    pub audience: String,
+    pub public_key: Option<String>,
+    pub jwks_url: Option<String>,
+}
+
+/// What is absent is as the key has it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct NewToken {
+    pub agent_did: Option<String>,
+    pub user_id: Option<String>,
+    pub project_id: Option<String>,
+    pub tools: Option<Vec<ToolRule>>,
+    /// 900 when absent, and at most a day.
+    pub expires_in_seconds: Option<u32>,
+    pub limits: Limits,
+    pub permissions: Scope,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Minted {
+    pub id: String,
+    pub token: String,
+    pub agent_did: String,
+    pub expires_at: DateTime<Utc>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct ProjectSettings {
+    pub rate_limit: Option<RateLimit>,
+    /// Calls in one day of UTC.
+    pub daily_quota: Option<u32>,
+    /// As in a manifest, for each of the project's calls.
+    pub mask_results: bool,
+    /// Adding a member sets it, and removing the last does not clear it. Unchanged when absent.
+    pub members_only: Option<bool>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProjectInfo {
+    pub project_id: String,
+    pub rate_limit: Option<RateLimit>,
+    pub daily_quota: Option<u32>,
+    pub mask_results: bool,
+    pub members_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProjectTool {
+    pub tool_id: ToolRule,
+}
+
+/// An agent or a user, and not both.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Member {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_did: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_id: Option<String>,
+}
+
+/// A project's finished calls of one tool by one agent on one day of UTC.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub day: NaiveDate,
+    pub tool_id: String,
+    pub agent_did: Option<String>,
+    pub calls: i64,
+    pub failed: i64,
+    pub duration_ms: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewPolicy {
+    pub rego: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PolicyInfo {
+    pub name: String,
+    pub rego: String,
+    pub updated_at: DateTime<Utc>,
+}
+
+/// A call that is judged and not made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DryRun {
+    /// As for `POST /v1/executions`. A `capability_token` in it is the caller, in place of whoever asks.
+    pub request: Json,
+    /// Policies that stand beside the stored ones, or in place of those with the same names.
+    #[serde(default)]
+    pub policies: std::collections::BTreeMap<crate::Name, String>,
+}
+
+words! {
+    Decision {
+        Allow = "allow",
+        Deny = "deny",
+        RequireApproval = "require_approval",
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Judgement {
+    pub decision: Decision,
+    pub reasons: Vec<String>,
+    pub tool_version: Option<String>,
+    /// What the caller would be told.
+    pub error: Option<CallError>,
+}
+
+/// A call that waits for a decision.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Approval {
+    pub invocation_id: String,
+    pub tool_id: String,
+    pub tool_version: Option<String>,
+    pub agent_did: Option<String>,
+    pub user_id: Option<String>,
+    pub project_id: Option<String>,
+    /// Exactly what the tool will get, with sensitive ones masked.
+    pub parameters: Json,
+    pub tool_context: Option<Json>,
+    pub intent: Option<String>,
+    pub reasons: Vec<String>,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
+}
+
+/// The optional body of an approval or a rejection.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ruling {
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Removed {
+    pub removed: String,
+}

@@ -1,0 +1,144 @@
+//! What a key or a capability token lets its holder call.
+
+use std::fmt;
+
+use chrono::{DateTime, Utc};
+use semver::{Version, VersionReq};
+use serde::{Deserialize, Serialize};
+
+use crate::nesting::Bounds;
+use crate::{Name, excerpt, version};
+
+/// A tool's name or the start of some, with the versions allowed: `csv_parser@^1`, `github__*`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "String")]
+pub struct ToolRule {
+    pattern: String,
+    versions: Option<VersionReq>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "expected \"NAME\", \"NAME@RANGE\" or {tool_id, version}")]
+enum Written {
+    Text(String),
+    Parts { tool_id: String, version: Option<String> },
+}
+
+impl ToolRule {
+    pub fn names(&self, tool_id: &str) -> bool {
+        self.pattern.strip_suffix('*').map_or(self.pattern == tool_id, |start| tool_id.starts_with(start))
+    }
+
+    pub fn allows(&self, tool_id: &str, version: &Version) -> bool {
+        self.names(tool_id) && self.versions.as_ref().is_none_or(|range| range.matches(version))
+    }
+
+    /// Whether this names every tool that `inner` names, whatever the versions.
+    pub fn covers(&self, inner: &Self) -> bool {
+        self.names(&inner.pattern)
+    }
+}
+
+impl std::str::FromStr for ToolRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bad = || format!("{:?} must be a tool's name, with an optional `*` and then `@RANGE`", excerpt(text, 80));
+        let (pattern, range) = text.split_once('@').map_or((text, None), |(pattern, range)| (pattern, Some(range)));
+        if text.len() > 256 || pattern != "*" && !Name::is_valid(pattern.strip_suffix('*').unwrap_or(pattern)) {
+            return Err(bad());
+        }
+        Ok(Self { pattern: pattern.to_owned(), versions: range.map(version::range).transpose().map_err(|_| bad())? })
+    }
+}
+
+impl TryFrom<Written> for ToolRule {
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        match written {
+            Written::Text(text) | Written::Parts { tool_id: text, version: None } => text.parse(),
+            Written::Parts { tool_id, version: Some(range) } => format!("{tool_id}@{range}").parse(),
+        }
+    }
+}
+
+impl fmt::Display for ToolRule {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.pattern)?;
+        self.versions.iter().try_for_each(|range| write!(formatter, "@{range}"))
+    }
+}
+
+impl From<ToolRule> for String {
+    fn from(rule: ToolRule) -> Self {
+        rule.to_string()
+    }
+}
+
+/// The verified claims of a token. The record keeps these, and never the token.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub id: String,
+    /// Changes when the issuer's registration does. Absent for a token that was minted from a key.
+    pub issuer: Option<String>,
+    pub expires_at: DateTime<Utc>,
+    pub agent_did: String,
+    pub user_id: Option<String>,
+    pub project_id: Option<String>,
+    pub tools: Vec<ToolRule>,
+    pub bounds: Bounds,
+}
+
+/// What one call takes of the memory and CPU that its agent's running calls share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    /// A keyed hash of the tenant and the agent.
+    pub agent: String,
+    pub memory_mb: u32,
+    pub cpu_millicores: u32,
+    pub most_memory_mb: Option<u32>,
+    pub most_cpu_millicores: Option<u32>,
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_rule_allows_only_its_names_and_versions() {
+        for (rule, tool_id, version, expected) in [
+            ("a", "a", "9", true),
+            ("a", "ab", "1", false),
+            ("a*", "ab", "1", true),
+            ("a@^1", "a", "1.5", true),
+            ("a@^1", "a", "2", false),
+            ("*@1.2.0", "b", "1.2.1", false),
+        ] {
+            let allowed = rule.parse::<ToolRule>().unwrap().allows(tool_id, &version::parse(version).unwrap());
+            assert_eq!(allowed, expected, "{rule} for {tool_id} {version}");
+        }
+        for bad in ["", "*a", "a**", "a@", "a@newest", "a b"] {
+            assert!(bad.parse::<ToolRule>().is_err(), "{bad}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(1000))]
+
+        #[test]
+        fn a_covered_rule_names_nothing_more(outer in "[ab]{1,2}\\*?", inner in "[ab]{1,3}\\*?", tool in "[ab]{1,4}") {
+            let [outer, inner] = [outer, inner].map(|text| text.parse::<ToolRule>().unwrap());
+            prop_assert!(!outer.covers(&inner) || !inner.names(&tool) || outer.names(&tool));
+        }
+
+        #[test]
+        fn a_rule_reads_back_as_itself(text in "[a*]{1,2}(@[0-2.^~<>=x* ]{1,8})?") {
+            if let Ok(rule) = text.parse::<ToolRule>() {
+                prop_assert_eq!(rule.to_string().parse(), Ok(rule));
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! `toolbus approvals`.
+
+use std::process::ExitCode;
+
+use toolbus_schemas::api::{Approval, Ruling};
+use toolbus_schemas::{Json, masking};
+
+use crate::output::{Printer, exit_code, note, or_dash, pretty, say, time};
+use crate::settings::ClientArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Continue a list
+    #[arg(long, global = true)]
+    cursor: Option<String>,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show the calls that wait, oldest first, with their parameters (the default)
+    List,
+    /// Let a call run
+    Approve(Decided),
+    /// End a call without running it. Its caller is told the reason
+    Reject(Decided),
+}
+
+#[derive(clap::Args)]
+struct Decided {
+    id: String,
+    /// Kept in the audit trail
+    #[arg(long)]
+    reason: Option<String>,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = args.client.http()?;
+    match args.action {
+        None | Some(Action::List) => printer.show(&http.approvals(&[("cursor", args.cursor)]).await?, |page| {
+            page.items.iter().for_each(describe);
+            match &page.next_cursor {
+                Some(cursor) => note!("For later calls, add: --cursor {cursor}"),
+                None if page.items.is_empty() => note!("No call waits for approval."),
+                None => {}
+            }
+        }),
+        Some(Action::Approve(Decided { id, reason })) => {
+            let response = http.approve(&id, &Ruling { reason }).await?;
+            let refusal = response.error.as_ref().filter(|_| response.attempts == 0);
+            printer.show(&response, |_| match refusal {
+                Some(error) => note!("error: {id} was approved, but cannot run any more: {error}"),
+                None => say!("approved {id}"),
+            })?;
+            Ok(exit_code(refusal.is_none()))
+        }
+        Some(Action::Reject(Decided { id, reason })) => {
+            printer.show(&http.reject(&id, &Ruling { reason }).await?, |_| say!("rejected {id}"))
+        }
+    }
+}
+
+/// The caller's own text is quoted and its invisible characters spelled out, so that it cannot pose as anything else.
+fn describe(call: &Approval) {
+    let quoted = |text: &str| masking::spell_out(&serde_json::Value::from(text).to_string()).into_owned();
+    let shown = |json: &Json| masking::spell_out(&pretty(json)).replace('\n', "\n  ");
+    say!("{} calls {} {}", quoted(&call.invocation_id), call.tool_id, or_dash(call.tool_version.as_ref()));
+    let labels =
+        [("agent", &call.agent_did), ("user", &call.user_id), ("project", &call.project_id), ("intent", &call.intent)];
+    labels
+        .into_iter()
+        .filter_map(|(label, text)| Some((label, text.as_ref()?)))
+        .for_each(|(label, text)| say!("  {label}: {}", quoted(text)));
+    call.reasons.iter().for_each(|reason| say!("  because: {}", quoted(reason)));
+    call.tool_context.iter().for_each(|context| say!("  context: {}", shown(context)));
+    say!("  expires: {}\n  parameters: {}\n", or_dash(call.expires_at.map(time)), shown(&call.parameters));
+}

@@ -1,0 +1,51 @@
+//! `toolbus master-key`. It works on the database directly, so no master key crosses the HTTP API.
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use serde_json::json;
+use toolbus_backplane::store::keyring::Keyring;
+use toolbus_backplane::vault::Vault;
+
+use super::invoke::read_text;
+use crate::output::{Printer, note, say};
+use crate::settings::MasterArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    master: MasterArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Let processes run with a new master key as well as with TOOLBUS_MASTER_KEY
+    Add {
+        /// Holds 32 bytes in base64, as `openssl rand -base64 32` prints; `-` for stdin
+        file: String,
+    },
+    /// End every master key but TOOLBUS_MASTER_KEY, start a new data key, and encrypt the credentials under it
+    Rotate,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (endpoints, vault) = args.master.read()?;
+    let mut keyring = Keyring::open(&endpoints, &vault).await?;
+    match args.action {
+        Action::Add { file } => {
+            keyring.add(&Vault::new(&read_text(&file)?).context("the new key must be 32 bytes in base64")?).await?;
+            printer.show(&json!({"added": true}), |_| {
+                say!("Both keys work now. Restart each process with the new one, then run `toolbus master-key rotate` with it.");
+            })
+        }
+        Action::Rotate => {
+            note!("This takes about ten seconds, and calls go on meanwhile.");
+            let (generation, credentials) = keyring.rotate().await?;
+            printer.show(&json!({"generation": generation, "credentials": credentials}), |_| {
+                say!("Only this master key works now. Data key {generation} is in use, and holds {credentials} credentials.");
+            })
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! `toolbus project`.
+
+use std::process::ExitCode;
+
+use serde_json::json;
+use toolbus_client::{Code, Error, Http};
+use toolbus_schemas::api::{Member, ProjectInfo, ProjectSettings, ProjectTool};
+use toolbus_schemas::capability::ToolRule;
+use toolbus_schemas::manifest::RateLimit;
+
+use crate::output::{Printer, or_dash, say, table};
+use crate::settings::ClientArgs;
+
+const HEADER: [&str; 5] = ["PROJECT", "RATE", "DAILY QUOTA", "MASKS RESULTS", "MEMBERS ONLY"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a project, which allows no tool yet, or change the settings that are given
+    Set(Settings),
+    /// List the projects
+    List,
+    /// Show a project with its tools and members
+    Show { project: String },
+    /// Remove a project. Keys and tokens that are bound to it can then call nothing
+    Remove { project: String },
+    /// Allow tools, each as `csv_parser`, `github__*` or `refund@^2`
+    Allow {
+        project: String,
+        #[arg(required = true)]
+        tools: Vec<ToolRule>,
+    },
+    /// Take an entry off the allow-list
+    Disallow { project: String, tool: String },
+    /// Add an agent or a user. From then on the project is for members only
+    AddMember(Membership),
+    /// Remove an agent or a user
+    RemoveMember(Membership),
+    /// Count the finished calls by day, tool and agent
+    Usage {
+        project: String,
+        /// The first day, as 2030-01-31 [default: 30 days ago]
+        #[arg(long, value_name = "DAY")]
+        since: Option<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    project: String,
+    /// As 100/60, or `none`
+    #[arg(long, value_name = "CALLS/SECONDS", value_parser = |text: &str| or_none(text, rate))]
+    rate_limit: Option<Limit<RateLimit>>,
+    /// Calls in a day of UTC, or `none`
+    #[arg(long, value_name = "CALLS", value_parser = |text: &str| or_none(text, |text| text.parse::<u32>().ok()))]
+    daily_quota: Option<Limit<u32>>,
+    /// Whether personal data is masked in its calls' results
+    #[arg(long, value_name = "true|false", hide_possible_values = true)]
+    mask_results: Option<bool>,
+    /// Whether only its members may call in it
+    #[arg(long, value_name = "true|false", hide_possible_values = true)]
+    members_only: Option<bool>,
+}
+
+type Limit<T> = Option<T>;
+
+#[derive(clap::Args)]
+struct Membership {
+    project: String,
+    #[arg(long, required_unless_present = "user", conflicts_with = "user")]
+    agent: Option<String>,
+    #[arg(long)]
+    user: Option<String>,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = args.client.http()?;
+    match args.action {
+        Action::Set(given) => printer.show(&set(&http, given).await?, |project| table(HEADER, [row(project)])),
+        Action::List => printer.list(http.projects().await?, HEADER, row),
+        Action::Show { project } => show(&http, &project, printer).await,
+        Action::Remove { project } => printer.removed(&http.remove_project(&project).await?),
+        Action::Allow { project, tools } => {
+            for tool_id in tools {
+                http.add_project_tool(&project, &ProjectTool { tool_id }).await?;
+            }
+            show(&http, &project, printer).await
+        }
+        Action::Disallow { project, tool } => printer.removed(&http.remove_project_tool(&project, &tool).await?),
+        Action::AddMember(Membership { project, agent, user }) => {
+            http.add_member(&project, &Member { agent_did: agent, user_id: user }).await?;
+            show(&http, &project, printer).await
+        }
+        Action::RemoveMember(Membership { project, agent, user }) => {
+            printer.removed(&http.remove_member(&project, &Member { agent_did: agent, user_id: user }).await?)
+        }
+        Action::Usage { project, since } => {
+            let header = ["DAY", "TOOL", "AGENT", "CALLS", "FAILED", "RUN MS"];
+            printer.list(http.usage(&project, since.as_deref()).await?, header, |used| {
+                let [calls, failed, ms] = [used.calls, used.failed, used.duration_ms].map(|number| number.to_string());
+                [used.day.to_string(), used.tool_id.clone(), or_dash(used.agent_did.as_ref()), calls, failed, ms]
+            })
+        }
+    }
+}
+
+async fn set(http: &Http, given: Settings) -> Result<ProjectInfo, Error> {
+    let (rate_limit, daily_quota, mask_results) = match http.project(&given.project).await {
+        Err(Error::Refused(error)) if error.code == Code::NOT_FOUND => Default::default(),
+        found => found.map(|old| (old.rate_limit, old.daily_quota, old.mask_results))?,
+    };
+    let settings = ProjectSettings {
+        rate_limit: given.rate_limit.unwrap_or(rate_limit),
+        daily_quota: given.daily_quota.unwrap_or(daily_quota),
+        mask_results: given.mask_results.unwrap_or(mask_results),
+        members_only: given.members_only,
+    };
+    http.put_project(&given.project, &settings).await
+}
+
+async fn show(http: &Http, id: &str, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (project, tools, members) = tokio::try_join!(http.project(id), http.project_tools(id), http.members(id))?;
+    let (tools, mut shown): (Vec<_>, _) = (tools.iter().map(|tool| tool.tool_id.to_string()).collect(), json!(project));
+    (shown["tools"], shown["members"]) = (json!(tools), json!(members));
+    printer.show(&shown, |_| {
+        table(HEADER, [row(&project)]);
+        say!("\ntools: {}", if tools.is_empty() { "none".to_owned() } else { tools.join(", ") });
+        members.iter().flat_map(|member| &member.agent_did).for_each(|id| say!("agent: {id}"));
+        members.iter().flat_map(|member| &member.user_id).for_each(|id| say!("user: {id}"));
+    })
+}
+
+fn row(project: &ProjectInfo) -> [String; 5] {
+    let rate = or_dash(project.rate_limit.map(|rate| format!("{}/{}", rate.calls, rate.per_seconds)));
+    [
+        project.project_id.clone(),
+        rate,
+        or_dash(project.daily_quota),
+        project.mask_results.to_string(),
+        project.members_only.to_string(),
+    ]
+}
+
+fn or_none<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Result<Limit<T>, &'static str> {
+    if text == "none" { Ok(None) } else { read(text).map(Some).ok_or("expected that form, or `none`") }
+}
+
+fn rate(text: &str) -> Option<RateLimit> {
+    let (calls, seconds) = text.split_once('/')?;
+    Some(RateLimit {
+        calls: calls.parse().ok()?,
+        per_seconds: seconds.parse().ok().filter(|seconds: &f64| seconds.is_finite())?,
+    })
+}

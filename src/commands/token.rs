@@ -1,0 +1,52 @@
+//! `toolbus token`.
+
+use std::process::ExitCode;
+
+use toolbus_schemas::api::NewToken;
+
+use super::key::GrantArgs;
+use crate::output::{Printer, note, say, time};
+use crate::settings::ClientArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a short-lived token for a sub-agent. It can do no more than the key that mints it
+    Mint(Box<GrantArgs>),
+    /// End a token, by the id that `mint` shows or by an issuer's `jti`
+    Revoke { id: String },
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = args.client.http()?;
+    match args.action {
+        Action::Mint(grant) => {
+            let new = NewToken {
+                agent_did: grant.agent,
+                user_id: grant.user,
+                project_id: grant.project,
+                tools: grant.tools,
+                expires_in_seconds: grant.expires_in,
+                limits: grant.limits.unwrap_or_default(),
+                permissions: grant.permissions.unwrap_or_default(),
+            };
+            printer.show(&http.mint_token(&new).await?, |minted| {
+                note!(
+                    "Minted token {} for the agent {}, until {}:",
+                    minted.id,
+                    minted.agent_did,
+                    time(minted.expires_at)
+                );
+                say!("{}", minted.token);
+            })
+        }
+        Action::Revoke { id } => printer.show(&http.revoke_token(&id).await?, |_| say!("revoked {id}")),
+    }
+}

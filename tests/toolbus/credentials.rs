@@ -1,0 +1,190 @@
+//! Credentials on their way from the record to a vendor, past a tool that never holds them.
+
+use serde_json::{Value, json};
+use toolbus_backplane::vault::new_master_key;
+
+use crate::support::{Stack, Vendor, clients, code, eventually, merge, result};
+
+const VALUE: &str = "real-value-1";
+
+async fn start(vendor: &Vendor) -> Stack {
+    vendor.setup().set("TOOLBUS_RUNTIME_DIRS", clients().await.display()).start().await
+}
+
+async fn put(stack: &Stack, more: Value) {
+    stack
+        .admin(
+            "PUT",
+            "/v1/credentials/api",
+            merge(json!({"kind": "bearer", "value": VALUE, "hosts": ["localhost"]}), more),
+        )
+        .await;
+}
+
+/// A tool that runs `script` with the placeholder in `$KEY` and the vendor's address in `$AT`.
+async fn register(stack: &Stack, vendor: &Vendor, script: &str, more: Value) {
+    let network = json!([{"host": "localhost", "port": vendor.port}, {"host": "127.0.0.1", "port": vendor.port}]);
+    let env = json!({"AT": format!("localhost:{}", vendor.port), "PORT": vendor.port.to_string()});
+    let usual = json!({
+        "permissions": {"network": network, "credentials": [{"name": "api", "env": "KEY"}]},
+        "run": {"kind": "process", "command": ["sh", "-c", script], "output": "text", "env": env},
+    });
+    stack.tool("t", "", merge(usual, more)).await;
+}
+
+const FETCH: &str = r#"curl -sSf -H "Authorization: Bearer $KEY" "https://$AT/""#;
+
+#[tokio::test]
+async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value() {
+    let vendor = Vendor::start();
+    let stack = start(&vendor).await;
+    put(&stack, json!({})).await;
+    let python = "import os, urllib.request as web; headers = {'Authorization': 'Bearer ' + os.environ['KEY']}; \
+        print(web.urlopen(web.Request('https://' + os.environ['AT'], headers=headers)).read().decode())";
+    let node = "fetch('https://' + process.env.AT, {headers: {authorization: 'Bearer ' + process.env.KEY}}) \
+        .then(answer => answer.text()).then(console.log)";
+    for script in [
+        &format!(r#"{FETCH} "https://$AT/again" -i -H 'Host: another.example'"#),
+        &format!("{FETCH} --noproxy '*'"),
+        &FETCH.replace("https", "http"),
+        &format!("{} --proxytunnel", FETCH.replace("https", "http")),
+        &format!(r#"python3 -c "{python}""#),
+        &format!(r#"node -e "{node}""#),
+    ] {
+        // Reversed, so that only the proxy can have taken the value out.
+        register(
+            &stack,
+            &vendor,
+            &format!("{{ {script}; env; }} | python3 -c 'print(open(0).read()[::-1])'"),
+            json!({}),
+        )
+        .await;
+        let seen: String = result(&stack.call("t", json!({})).await).as_str().unwrap().chars().rev().collect();
+        assert!(
+            !seen.contains(VALUE)
+                && seen.contains("Bearer ************")
+                && seen.contains("KEY=toolbus.api.placeholder"),
+            "{script}: {seen}"
+        );
+        let got = vendor.take();
+        assert!(
+            got.contains(&format!("authorization: bearer {VALUE}\n")) && !got.contains("another.example"),
+            "{script}: {got}"
+        );
+    }
+    let handler = format!("def run(parameters):\n    {}", python.replace("print(", "return ("));
+    let env = json!({"AT": format!("localhost:{}", vendor.port)});
+    register(
+        &stack,
+        &vendor,
+        "",
+        json!({"run": {"kind": "python", "handler": "main.py:run", "files": {"main.py": handler}, "env": env}}),
+    )
+    .await;
+    let warm = stack.call("t", json!({})).await;
+    assert_eq!((code(&warm), warm.execution_metadata.start.as_deref()), ("success".into(), Some("warm")));
+    assert!(vendor.take().contains(VALUE));
+}
+
+#[tokio::test]
+async fn a_value_goes_only_to_its_place_at_its_hosts() {
+    let vendor = Vendor::start();
+    let stack = start(&vendor).await;
+    let everywhere =
+        r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
+    register(&stack, &vendor, everywhere, json!({})).await;
+    assert_eq!(code(&stack.call("t", json!({})).await), "E3305");
+    for (kind, expected) in [
+        (json!({"kind": "header", "name": "X-Key"}), "x-key: real-value-1\n"),
+        (json!({"kind": "query", "name": "key"}), "placeholder&key=real-value-1 "),
+        (json!({"kind": "basic", "username": "svc"}), "authorization: basic c3zjonjlywwtdmfsdwutmq==\n"),
+    ] {
+        put(&stack, kind).await;
+        let seen = result(&stack.call("t", json!({})).await).to_string();
+        let got = vendor.take();
+        assert!(got.contains(expected) && !got.replace(expected, "").contains(VALUE), "{got}");
+        assert!(seen.contains("****") && !seen.to_lowercase().contains(expected.trim()), "{seen}");
+    }
+    put(&stack, json!({})).await;
+    register(&stack, &vendor, &FETCH.replace("$AT", "127.0.0.1:$PORT"), json!({})).await;
+    assert!(result(&stack.call("t", json!({})).await).to_string().contains("Bearer toolbus.api.placeholder"));
+    assert!(!vendor.take().contains(VALUE));
+    register(&stack, &vendor, &FETCH.replace("$AT/", "$AT/gzip"), json!({})).await;
+    assert!(stack.call("t", json!({})).await.error.unwrap().message.contains("502"));
+
+    let untrusted = Vendor::start();
+    stack.workers[0].kill().await;
+    let _worker = stack.add("worker", &[("TOOLBUS_ALLOW_PRIVATE", &format!("127.0.0.1:{}", untrusted.port))]).await;
+    register(&stack, &untrusted, FETCH, json!({})).await;
+    assert_eq!((code(&stack.call("t", json!({})).await), untrusted.take()), ("E3108".into(), String::new()));
+    put(&stack, json!({"hosts": ["api.example"]})).await;
+    assert_eq!(code(&stack.call("t", json!({})).await), "E3205");
+}
+
+#[tokio::test]
+async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result() {
+    let vendor = Vendor::start();
+    let stack = start(&vendor).await;
+    register(&stack, &vendor, FETCH, json!({"side_effects": "read", "cache": {"scope": "tenant"}})).await;
+    put(&stack, json!({})).await;
+    std::fs::write(stack.dir.path().join("value"), "of-the-user\r\n").unwrap();
+    stack.command_json(&["credential", "set", "api", "--host", "localhost", "--user", "u7", "--file", "value"]).await;
+    let acting = stack.new_key(json!({"act_for_users": true})).await;
+    for (key, user, sent) in
+        [(&acting, "u7", Some("of-the-user\n")), (&stack.key, "u7", Some(VALUE)), (&acting, "u8", None)]
+    {
+        let (response, got) = (stack.call_as(key, "t", json!({"user_id": user})).await, vendor.take());
+        assert!(sent.map_or(response.cached, |sent| got.contains(sent)), "{user}: {got}");
+    }
+    let listed = stack.command_json(&["credential", "list"]).await.to_string();
+    assert!(listed.contains("u7") && !listed.contains(VALUE) && !listed.contains("of-the-user"));
+    stack.sql("UPDATE credentials SET user_id = 'u8' WHERE user_id = 'u7'").await;
+    stack.command_json(&["credential", "remove", "api"]).await;
+    assert_eq!(
+        code(&stack.call_as(&acting, "t", json!({"user_id": "u8"})).await),
+        "E3305",
+        "a moved row does not open"
+    );
+}
+
+#[tokio::test]
+async fn the_master_key_rotates_while_calls_go_on() {
+    let vendor = Vendor::start();
+    let mut stack = start(&vendor).await;
+    put(&stack, json!({})).await;
+    register(&stack, &vendor, FETCH, json!({"side_effects": "read"})).await;
+    let token = stack.http.mint_token(&Default::default()).await.unwrap().token;
+    let first = stack.call_as(&token, "t", json!({"invocation_id": "first"})).await;
+    let (old, new) = (stack.env["TOOLBUS_MASTER_KEY"].clone(), new_master_key());
+    std::fs::write(stack.dir.path().join("new"), format!("{new}\n")).unwrap();
+    stack.command_json(&["master-key", "add", "new"]).await;
+    stack.env.insert("TOOLBUS_MASTER_KEY".into(), new);
+
+    let (mut calls, mut replacements) = (0, Vec::new());
+    let keep_calling = async {
+        loop {
+            assert_eq!(code(&stack.call_as(&token, "t", json!({})).await), "success");
+            calls += 1;
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
+    };
+    let rotate = async {
+        replacements.extend([stack.add("coordinator", &[]).await, stack.add("worker", &[]).await]);
+        assert!(!stack.command(&["master-key", "rotate"]).await.status.success(), "the old key is still in use");
+        for node in [&stack.coordinator, &stack.workers[0]] {
+            node.signal(rustix::process::Signal::TERM);
+            node.exit().await;
+        }
+        eventually("it rotates", async || stack.command(&["master-key", "rotate"]).await.status.success()).await;
+    };
+    tokio::select! {
+        () = rotate => {}
+        () = keep_calling => {}
+    }
+    assert!(calls > 0 && vendor.take().matches(VALUE).count() > calls);
+    assert_eq!(stack.call_as(&token, "t", json!({"invocation_id": "first"})).await.result, first.result);
+    assert!(toolbus_client::Http::new(&replacements[0].url, &stack.key).unwrap().verify_audit(None).await.unwrap().ok);
+    assert!(!stack.spawn("worker", &[("TOOLBUS_MASTER_KEY", &old)]).exit().await.success());
+    let generation = "SELECT get_byte(sealed, 2) FROM credentials";
+    assert_eq!(sqlx::query_scalar::<_, i32>(generation).fetch_one(&mut stack.database().await).await.unwrap(), 1);
+}

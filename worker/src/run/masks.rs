@@ -1,0 +1,60 @@
+//! Takes out of what a tool wrote whatever must not be recorded or shown, before anything is stored.
+
+use std::borrow::Cow;
+
+use toolbus_backplane::store::StoredCall;
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::masking::{self, Secrets};
+
+use crate::sandbox::{Lent, Ran, Scrubber};
+
+pub(super) struct Masks<'a> {
+    call: &'a StoredCall,
+    lent: &'a [Lent],
+    credentials: Secrets,
+}
+
+impl<'a> Masks<'a> {
+    pub(super) fn new(call: &'a StoredCall, lent: &'a [Lent]) -> Self {
+        Self { call, lent, credentials: lent.iter().flat_map(|each| each.credential.spellings()).collect() }
+    }
+
+    /// For text that people other than the caller read.
+    pub(super) fn fully(&self, text: &str) -> String {
+        masking::clean(&self.call.mask()(&self.credentials.hide(text))).into_owned()
+    }
+
+    /// A result keeps the caller's own sensitive values, since only the caller gets it.
+    pub(super) fn apply(&self, mut ran: Ran) -> Ran {
+        let (Ending::Succeeded(outcome) | Ending::Faulted(outcome) | Ending::Rejected(outcome)) = &mut ran.ending
+        else {
+            return ran;
+        };
+        if self.call.masks_results || !self.lent.is_empty() || !self.call.sensitive.is_empty() {
+            tokio::task::block_in_place(|| {
+                masking::trouble(outcome, &self.call.mask());
+                if let Some(mut scrubber) = Scrubber::of(self.lent) {
+                    masking::outcome(outcome, &|text| self.credentials.hide(text));
+                    for file in &mut ran.files {
+                        (file.name, file.content) =
+                            (self.credentials.hide(&file.name).into_owned(), scrubber.whole(&file.content));
+                    }
+                }
+                if self.call.masks_results {
+                    masking::outcome(outcome, &masking::clean);
+                }
+            });
+        }
+        outcome.log = outcome.log.as_deref().map(masking::clean).map(Cow::into_owned);
+        ran
+    }
+
+    /// For the names and previews of artifacts, which exist only once those are stored.
+    pub(super) fn apply_to_references(&self, mut ending: Ending) -> Ending {
+        if let (Ending::Succeeded(outcome), true) = (&mut ending, self.call.masks_results) {
+            let texts = outcome.artifacts.iter_mut().flat_map(|artifact| [&mut artifact.name, &mut artifact.preview]);
+            texts.flatten().for_each(|text| *text = masking::clean(text).into_owned());
+        }
+        ending
+    }
+}

@@ -1,0 +1,128 @@
+//! The private authority under which the proxy opens HTTPS to a credential's hosts. Its key exists only in this
+//! process's memory, and only sandboxes with a placeholder trust it.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use moka::sync::Cache;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose,
+};
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use toolbus_schemas::CallError;
+use toolbus_schemas::network::Host;
+
+use super::Stream;
+use crate::sandbox::{Folder, Job, Sandbox};
+
+const HOSTS_KEPT: u64 = 1024;
+const BUNDLE: &str = "roots.pem";
+/// Where OpenSSL, Go, curl, Python, Node, git and the AWS libraries look for roots.
+const VARIABLES: [&str; 6] =
+    ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "AWS_CA_BUNDLE"];
+
+type Trouble = Box<dyn std::error::Error + Send + Sync>;
+
+pub(in crate::sandbox) struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    servers: Cache<Host, TlsAcceptor>,
+    client: TlsConnector,
+    folder: Folder,
+    /// The worker's own roots and this one, as PEM.
+    bundle: String,
+}
+
+impl Sandbox {
+    /// `None` for a call without a placeholder.
+    pub(in crate::sandbox) fn authority(&self, job: &Job) -> Result<Option<Arc<Authority>>, CallError> {
+        if job.credentials.iter().all(|lent| lent.asked.is_exposed()) {
+            return Ok(None);
+        }
+        let mut kept = self.authority.lock();
+        let authority = match &*kept {
+            Some(authority) => authority,
+            None => {
+                let made = Authority::new(self.new_folder()?, self.config.trusted_roots.as_deref());
+                kept.insert(made.map_err(|error| Folder::unwritable(io::Error::other(error)))?.into())
+            }
+        };
+        authority.publish().map_err(Folder::unwritable)?;
+        Ok(Some(Arc::clone(authority)))
+    }
+}
+
+impl Authority {
+    fn new(folder: Folder, more_roots: Option<&str>) -> Result<Self, Trouble> {
+        let mut own = CertificateParams::default();
+        own.distinguished_name.push(DnType::CommonName, "toolbus proxy");
+        (own.is_ca, own.key_usages) = (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+        let issuer = CertifiedIssuer::self_signed(own, KeyPair::generate()?)?;
+        let mut trusted = rustls_native_certs::load_native_certs().certs;
+        trusted.extend(CertificateDer::pem_slice_iter(more_roots.unwrap_or_default().as_bytes()).flatten());
+        let bundle = trusted.iter().chain([issuer.der()]).map(pem).collect();
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(trusted);
+        let client =
+            ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
+        let client = Arc::new(client.with_root_certificates(roots).with_no_client_auth()).into();
+        Ok(Self { issuer, servers: Cache::new(HOSTS_KEPT), client, folder, bundle })
+    }
+
+    /// Also after a cleaner of temporary files has been there.
+    fn publish(&self) -> io::Result<()> {
+        let path = self.folder.0.join(BUNDLE);
+        if !path.exists() {
+            std::fs::create_dir_all(&self.folder.0).and_then(|()| std::fs::write(&path, &self.bundle))?;
+            Folder::open_up(&self.folder.0).and_then(|()| Folder::open_up(&path))?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::sandbox) fn folder(&self) -> PathBuf {
+        self.folder.0.clone()
+    }
+
+    pub(in crate::sandbox) fn variables(&self) -> [(String, String); VARIABLES.len()] {
+        VARIABLES.map(|name| (name.to_owned(), self.folder.0.join(BUNDLE).to_string_lossy().into_owned()))
+    }
+
+    /// Stands in for `host` to the tool.
+    pub(super) async fn accept<S: Stream>(&self, host: &Host, tool: S) -> io::Result<server::TlsStream<S>> {
+        let acceptor = self
+            .servers
+            .try_get_with_by_ref(host, || self.server(host))
+            .map_err(|error| io::Error::other(error.to_string()))?;
+        acceptor.accept(tool).await
+    }
+
+    /// Verifies the real `host`.
+    pub(super) async fn connect(&self, host: &Host, stream: TcpStream) -> io::Result<client::TlsStream<TcpStream>> {
+        self.client.connect(ServerName::try_from(host.as_str().to_owned()).map_err(io::Error::other)?, stream).await
+    }
+
+    fn server(&self, host: &Host) -> Result<TlsAcceptor, Trouble> {
+        let (mut leaf, key) = (CertificateParams::new([host.as_str().to_owned()])?, KeyPair::generate()?);
+        (leaf.use_authority_key_identifier_extension, leaf.extended_key_usages) =
+            (true, vec![ExtendedKeyUsagePurpose::ServerAuth]);
+        let chain = vec![leaf.signed_by(&key, &self.issuer)?.der().clone()];
+        let config =
+            ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
+        let config =
+            config.with_no_client_auth().with_single_cert(chain, PrivateKeyDer::try_from(key.serialize_der())?)?;
+        Ok(Arc::new(config).into())
+    }
+}
+
+fn pem(certificate: &CertificateDer) -> String {
+    let lines: String = certificate.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk) + "\n").collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+}

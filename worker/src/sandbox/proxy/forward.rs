@@ -1,0 +1,111 @@
+//! Passes a tool's HTTP requests to one host, with credentials put in on the way out and taken out on the way back.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+
+use axum::body::Body;
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{Builder, SendRequest};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HOST, HeaderValue, UPGRADE};
+use hyper::{Request, Response, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+use toolbus_schemas::Code;
+use toolbus_schemas::network::HostRule;
+
+use super::authority::Authority;
+use super::{Proxy, Refusal, Scrubber, Stream, refuse, server};
+
+/// One connection to a host, which ends when this is dropped.
+pub(super) struct Upstream {
+    sender: SendRequest<Incoming>,
+    is_tls: bool,
+    is_loopback: bool,
+    _connection: AbortOnDropHandle<hyper::Result<()>>,
+}
+
+impl Upstream {
+    pub(super) async fn open(target: &HostRule, stream: TcpStream, tls: Option<&Authority>) -> Result<Self, Refusal> {
+        let is_loopback = stream.peer_addr().is_ok_and(|address| address.ip().is_loopback());
+        let stream: Box<dyn Stream> = match tls {
+            Some(authority) => Box::new(authority.connect(&target.host, stream).await.map_err(broken)?),
+            None => Box::new(stream),
+        };
+        let (sender, connection) =
+            Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream)).await.map_err(broken)?;
+        Ok(Self {
+            sender,
+            is_tls: tls.is_some(),
+            is_loopback,
+            _connection: AbortOnDropHandle::new(tokio::spawn(connection)),
+        })
+    }
+}
+
+impl Proxy {
+    /// Serves every request of one connection of the tool's.
+    pub(super) async fn relay(&self, tool: impl Stream, target: &HostRule, first: TcpStream, tls: Option<&Authority>) {
+        let link = Mutex::new((Some(first), None::<Upstream>));
+        let pass_on = async |request| {
+            let (unused, kept) = &mut *link.lock().await;
+            if let Some(upstream) = kept
+                && upstream.sender.ready().await.is_ok()
+            {
+                return self.forward(request, target, upstream).await;
+            }
+            let stream = match unused.take() {
+                Some(stream) => stream,
+                None => self.dial(target).await?,
+            };
+            self.forward(request, target, kept.insert(Upstream::open(target, stream, tls).await?)).await
+        };
+        let service = hyper::service::service_fn(|request| async {
+            Ok::<_, Infallible>(pass_on(request).await.unwrap_or_else(refuse))
+        });
+        let _ = server().serve_connection(TokioIo::new(tool), service).await;
+    }
+
+    pub(super) async fn forward(
+        &self,
+        mut request: Request<Incoming>,
+        target: &HostRule,
+        upstream: &mut Upstream,
+    ) -> Result<Response<Body>, Refusal> {
+        // Otherwise the header could pick another site at the same address.
+        let authority = target.to_string();
+        let authority = authority.strip_suffix(if upstream.is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
+        request.headers_mut().insert(HOST, HeaderValue::from_str(authority).map_err(broken)?);
+        ["proxy-connection", "proxy-authorization"].into_iter().for_each(|name| _ = request.headers_mut().remove(name));
+        *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        let (mut head, body) = request.into_parts();
+        let mut was_lent = false;
+        for lent in self.lent_for(target).filter(|lent| lent.put_into(&mut head)) {
+            if !(upstream.is_tls || upstream.is_loopback || lent.credential.allow_http) {
+                let reason = format!("the credential `{}` goes to {target} only over HTTPS", lent.asked.name());
+                return Err(self.deny(Code::CREDENTIAL_DENIED, target, reason));
+            }
+            was_lent = true;
+        }
+        let scrubber = Scrubber::of(self.lent_for(target));
+        if scrubber.is_some() {
+            head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            head.headers.remove(UPGRADE);
+        }
+        let response = upstream.sender.send_request(Request::from_parts(head, body)).await.map_err(broken)?;
+        if was_lent && response.headers().get_all(CONTENT_ENCODING).iter().any(|encoding| encoding != "identity") {
+            return Err(broken(
+                "it is compressed, though that was declined, and so cannot be checked for the credential",
+            ));
+        }
+        Ok(match scrubber {
+            Some(scrubber) => scrubber.response(response),
+            None => response.map(Body::new),
+        })
+    }
+}
+
+fn broken(error: impl Display) -> Refusal {
+    (StatusCode::BAD_GATEWAY, format!("the host gave no usable answer: {error}"))
+}

@@ -1,0 +1,105 @@
+//! Overwrites a credential in what a host sends back. The length stays, so every `Content-Length` holds.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use axum::body::{Body, Bytes};
+use hyper::Response;
+use hyper::body::{Body as _, Incoming};
+use hyper::ext::ReasonPhrase;
+use hyper::header::HeaderValue;
+use memchr::memmem;
+
+use super::Lent;
+
+const BLANK: u8 = b'*';
+
+pub(crate) struct Scrubber {
+    secrets: Vec<String>,
+    /// The end of what has come, as it came, where a secret may be about to begin.
+    held: Vec<u8>,
+    /// This much of that is the end of a secret.
+    covered: usize,
+}
+
+impl Scrubber {
+    pub(crate) fn of<'a>(lent: impl IntoIterator<Item = &'a Lent>) -> Option<Self> {
+        let secrets: Vec<_> = lent.into_iter().flat_map(|each| each.credential.spellings()).collect();
+        (!secrets.is_empty()).then_some(Self { secrets, held: Vec::new(), covered: 0 })
+    }
+
+    pub(crate) fn whole(&mut self, bytes: &[u8]) -> Vec<u8> {
+        self.take(bytes, true)
+    }
+
+    /// Gives back all that can no longer turn out to be a secret.
+    fn take(&mut self, chunk: &[u8], is_last: bool) -> Vec<u8> {
+        self.held.extend_from_slice(chunk);
+        let begun =
+            |secret: &String| (1..secret.len()).rev().find(|length| self.held.ends_with(&secret.as_bytes()[..*length]));
+        let kept = if is_last { 0 } else { self.secrets.iter().filter_map(begun).max().unwrap_or(0) };
+        let (mut shown, cut, mut covered) = (self.held.clone(), self.held.len() - kept, self.covered);
+        shown[..covered].fill(BLANK);
+        for secret in &self.secrets {
+            for start in memmem::find_iter(&self.held, secret).take_while(|start| *start < cut) {
+                shown[start..start + secret.len()].fill(BLANK);
+                covered = covered.max(start + secret.len());
+            }
+        }
+        self.held.drain(..cut);
+        self.covered = covered.saturating_sub(cut);
+        shown.truncate(cut);
+        shown
+    }
+
+    /// Trailers and the reason phrase are dropped.
+    pub(super) fn response(mut self, response: Response<Incoming>) -> Response<Body> {
+        let (mut head, mut body) = response.into_parts();
+        head.extensions.remove::<ReasonPhrase>();
+        for value in head.headers.values_mut() {
+            *value = HeaderValue::from_bytes(&self.whole(value.as_bytes())).unwrap_or(HeaderValue::from_static(""));
+        }
+        if body.is_end_stream() {
+            return Response::from_parts(head, Body::empty());
+        }
+        let mut is_over = false;
+        let chunks = futures::stream::poll_fn(move |context: &mut Context| {
+            if is_over {
+                return Poll::Ready(None);
+            }
+            let frame = ready!(Pin::new(&mut body).poll_frame(context)).transpose()?;
+            is_over = frame.is_none();
+            let chunk: Bytes = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+            Poll::Ready(Some(Ok::<_, hyper::Error>(self.take(&chunk, is_over))))
+        });
+        Response::from_parts(head, Body::from_stream(chunks))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_overwritten_wherever_the_chunks_end() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let secrets = ["abca", "bcab-long", "ab-l"].map(String::from).to_vec();
+            let text: String =
+                (0..8).map(|_| *random.choice(&["abca", "bcab-long", "ab", "c", " "]).unwrap()).collect();
+            let (mut scrubber, mut shown, mut left) =
+                (Scrubber { secrets, held: Vec::new(), covered: 0 }, Vec::new(), text.as_bytes());
+            while !left.is_empty() {
+                let (chunk, rest) = left.split_at(random.usize(..=left.len().min(6)));
+                shown.extend(scrubber.take(chunk, false));
+                left = rest;
+            }
+            let shown = String::from_utf8([shown, scrubber.take(&[], true)].concat()).unwrap();
+            assert!(
+                shown.len() == text.len() && !shown.contains("abca") && !shown.contains(['l', 'g']),
+                "{text}: {shown}"
+            );
+            assert_eq!(shown.matches(' ').count(), text.matches(' ').count());
+        }
+    }
+}
