@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStoreExt, RetryConfig};
+use tokio::io::AsyncReadExt;
+use tokio_util::io::StreamReader;
 use toolbus_schemas::artifact::{self, Artifact, Input};
 use toolbus_schemas::limits::{INPUT_BYTES, MIB};
 use toolbus_schemas::{CallError, Code};
@@ -21,8 +23,10 @@ use crate::vault::{SEALING_BYTES, Unopenable, sha256};
 
 /// Content is written and read in parts of this size. Stored parts have it, so it cannot change.
 const PART_BYTES: usize = 2 * MIB;
-/// For one object.
+/// For one object, which a caller may be reading slowly.
 const TRANSFER_DEADLINE: &str = "120s";
+
+type Parts = stream::BoxStream<'static, Result<Bytes, ArtifactError>>;
 
 /// Where new artifacts go, and for how long.
 #[derive(Clone)]
@@ -60,6 +64,8 @@ pub enum ArtifactError {
     Bucket(#[from] object_store::Error),
     #[error("the artifact is in a bucket, and TOOLBUS_ARTIFACT_URL is not set")]
     NoBucket,
+    #[error("the bucket: {0}")]
+    Cut(#[from] std::io::Error),
     #[error(transparent)]
     Damaged(#[from] Unopenable),
 }
@@ -147,8 +153,8 @@ impl Artifacts {
     }
 
     pub fn read(&self, stored: Stored) -> impl Stream<Item = Result<Bytes, ArtifactError>> + Send + use<> {
-        let (artifacts, parts) = (self.clone(), (stored.bytes as usize).div_ceil(PART_BYTES));
-        stream::iter(0..parts).then(move |number| artifacts.clone().read_part(stored.clone(), number))
+        let artifacts = self.clone();
+        stream::once(async move { artifacts.open(stored).await }).try_flatten()
     }
 
     /// Deletes some expired artifacts, and returns how many.
@@ -178,17 +184,33 @@ impl Artifacts {
         Ok(())
     }
 
-    async fn read_part(self, stored: Stored, number: usize) -> Result<Bytes, ArtifactError> {
-        let part = match self.place(&stored)? {
+    async fn open(self, stored: Stored) -> Result<Parts, ArtifactError> {
+        let (store, count) = (self.store.clone(), (stored.bytes as usize).div_ceil(PART_BYTES));
+        let parts: Parts = match self.place(&stored)? {
+            // In one request, since not every store serves ranges.
             Some((bucket, path)) => {
-                let added = if stored.is_sealed { SEALING_BYTES } else { 0 };
-                let start = number * (PART_BYTES + added);
-                let end = start + (stored.bytes as usize - number * PART_BYTES).min(PART_BYTES) + added;
-                bucket.get_range(&path, start as u64..end as u64).await?.into()
+                let size = PART_BYTES + if stored.is_sealed { SEALING_BYTES } else { 0 };
+                let object = StreamReader::new(bucket.get(&path).await?.into_stream().map_err(std::io::Error::other));
+                let next = move |mut object: StreamReader<_, _>| async move {
+                    let mut part = Vec::new();
+                    (&mut object).take(size as u64).read_to_end(&mut part).await?;
+                    Ok(Some((part.into(), object)))
+                };
+                stream::try_unfold(object, next).take(count).boxed()
             }
-            None => rows::part(&self.store, stored.copy, number as i32).await?,
+            None => {
+                let next = move |number| {
+                    let store = store.clone();
+                    async move { Ok(rows::part(&store, stored.copy, number).await?.into()) }
+                };
+                stream::iter(0..count as i32).then(next).boxed()
+            }
         };
-        Ok(if stored.is_sealed { self.store.vault.open_sealed(&context(&stored, number), part)? } else { part }.into())
+        let open = move |(number, part): (usize, Result<Bytes, ArtifactError>)| match stored.is_sealed {
+            true => Ok(self.store.vault.open_sealed(&context(&stored, number), part?.into())?.into()),
+            false => part,
+        };
+        Ok(parts.enumerate().map(open).boxed())
     }
 
     /// `None` for a copy in PostgreSQL.

@@ -11,6 +11,9 @@ use crate::Code;
 pub struct Entry {
     /// RFC 3339 in UTC with milliseconds, so that times compare as text.
     pub at: String,
+    /// Given by the coordinator that sealed it, and by nobody who has only the database.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sealed_at: Option<String>,
     /// `call`, or what a route does, such as `key.create`.
     pub action: String,
     /// A call's status, or `done`, `refused` or `unknown`.
@@ -62,6 +65,8 @@ pub struct Verification {
     pub entries: i64,
     /// `SEQ:HASH` of the last of those. Keep it elsewhere, and pass it to a later verification.
     pub head: Option<String>,
+    /// The longest that one of those waited to be sealed. Entries that were taken out and sealed anew show here.
+    pub longest_wait_seconds: i64,
     /// The first entry that is altered or missing.
     pub first_bad_seq: Option<i64>,
     pub problem: Option<String>,

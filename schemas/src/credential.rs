@@ -96,7 +96,7 @@ impl TryFrom<NewCredential> for Credential {
             }
             (Kind::Query, Some(name)) if (1..=64).contains(&name.len()) => name,
             (Kind::Header | Kind::Query, _) => {
-                return Err(bad("name", "must name the header or the query's parameter"));
+                return Err(bad("name", "must name the query's parameter, or a header other than Host and its kin"));
             }
         };
         check_id("username", username.as_deref().filter(|name| !name.is_empty()))?;

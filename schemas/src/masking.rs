@@ -10,6 +10,7 @@ use crate::{CallError, Json, Outcome};
 
 /// A shorter value would be found in ordinary text.
 pub const SHORTEST_SECRET: usize = 4;
+const TELLING_LINE_BYTES: usize = 16;
 pub const SECRET: &str = "[secret]";
 
 /// Controls but for tab and line ends, format characters, blank fillers, and the selectors that can carry hidden text.
@@ -28,7 +29,8 @@ const KINDS: [Kind; 6] = [
     ("[key]", KEYS, None),
     ("[email]", r"[\pL0-9._%+-]+@[\pL0-9-]+(\.[\pL0-9-]+)*\.\pL{2,}", None),
     ("[iban]", r"(?-u:\b)[A-Z]{2}[0-9]{2}( ?[A-Z0-9]){11,30}(?-u:\b)", Some(is_iban)),
-    ("[card]", r"(?-u:\b)[2-6]([ -]?[0-9]){12,18}(?-u:\b)", Some(is_card)),
+    // In groups of four digits or more, so that it cannot be made of neighbouring shorter numbers.
+    ("[card]", r"(?-u:\b)[2-6]([0-9]{12,18}|[0-9]{3}([ -][0-9]{4,6}){2,3}([ -][0-9]{1,3})?)(?-u:\b)", Some(is_card)),
     ("[ssn]", r"(?-u:\b)[0-8][0-9]{2}-[0-9]{2}-[0-9]{4}(?-u:\b)", None),
     (
         "[phone]",
@@ -113,6 +115,8 @@ pub fn spellings(value: &str) -> Vec<String> {
     let in_url: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
     let mut all =
         vec![value.to_owned(), in_json.to_owned(), in_json.replace('/', "\\/"), in_url.replace('+', "%20"), in_url];
+    // A log may begin in the middle of a value that has several lines.
+    all.extend(value.lines().filter(|line| line.len() >= TELLING_LINE_BYTES).map(str::to_owned));
     all.sort_unstable();
     all.dedup();
     all
@@ -125,8 +129,8 @@ pub struct Secrets(Vec<String>);
 impl FromIterator<String> for Secrets {
     fn from_iter<T: IntoIterator<Item = String>>(values: T) -> Self {
         let mut values: Vec<_> = values.into_iter().filter(|value| value.len() >= SHORTEST_SECRET).collect();
-        // One may be a part of another.
-        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        values.sort_unstable();
+        values.dedup();
         Self(values)
     }
 }
@@ -136,11 +140,19 @@ impl Secrets {
         self.0.is_empty()
     }
 
+    /// Looks only in the text as it was given, since one value may overlap another or be a part of the mask.
     pub fn hide<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let hide = |text: Cow<'a, str>, value: &String| {
-            if text.contains(value) { text.replace(value, SECRET).into() } else { text }
-        };
-        self.0.iter().fold(text.into(), hide)
+        let mut covered = Vec::new();
+        for (start, found) in self.0.iter().flat_map(|value| text.match_indices(value.as_str())) {
+            covered.resize(text.len(), false);
+            covered[start..start + found.len()].fill(true);
+        }
+        let mut at = 0;
+        let shown = covered.chunk_by(|a, b| a == b).map(|stretch| {
+            at += stretch.len();
+            if stretch[0] { SECRET } else { &text[at - stretch.len()..at] }
+        });
+        if covered.is_empty() { text.into() } else { shown.collect() }
     }
 }
 
@@ -226,7 +238,7 @@ mod tests {
             ("a\u{200b}b@exam\u{ad}ple.org\u{1b}\u{e0041}\n", "[email]\n"),
             ("4111 1111 1111 1111 123, 22 5555-5555-5555-4444, 378282246310005", "[card] 123, 22 [card], [card]"),
             ("DE89 3704 0044 0532 0130 00 EUR or GB82WEST12345698765432", "[iban] EUR or [iban]"),
-            ("078-05-1120", "[ssn]"),
+            ("415-555-2671 123-45-6789", "[phone] [ssn]"),
             ("+44 20 7946 0958, (202) 555-0143, 202-555-0143, 020 7946 0958", "[phone], [phone], [phone], [phone]"),
             (&format!("{key} eyJhbGciOiJub25lIn0.eyJzdWIiOiJhIn0.c2ln"), "[key] [key]"),
             ("-----BEGIN EC PRIVATE KEY-----\nabc\n-----END EC PRIVATE KEY----- then", "[key] then"),
@@ -249,6 +261,12 @@ mod tests {
         let secrets: Secrets = spellings("xy\"z").into_iter().collect();
         json(&mut value, &|text| clean(&secrets.hide(text)).into_owned().into());
         assert_eq!(value.as_str(), r#"{"[email]":1,"[email] 1":["[card]",18446744073709551617],"t":"[secret]"}"#);
+    }
+
+    #[test]
+    fn a_mask_is_never_masked_again_and_overlapping_secrets_go_whole() {
+        let secrets: Secrets = ["abcd", "cdef-gh", "[sec", "ret]"].map(String::from).into_iter().collect();
+        assert_eq!(secrets.hide("é abcdef-gh abcd."), "é [secret] [secret].");
     }
 
     proptest! {

@@ -78,7 +78,7 @@ impl TryFrom<String> for Host {
         };
         parsed.ok_or_else(|| {
             format!(
-                "{:?} is not a host: write a name, an address or `*.NAME`, without a scheme, port or path",
+                "{:?} is not a host: write a name, an address or `*.NAME`, without a scheme or a path",
                 excerpt(&text, 80)
             )
         })

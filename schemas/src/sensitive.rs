@@ -21,7 +21,8 @@ pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
 }
 
 fn is_marked(schema: &Value) -> bool {
-    schema["x-sensitive"] == true
+    // `"true"` or `1` is a slip, and was surely meant as a mark.
+    schema.get("x-sensitive").is_some_and(|mark| *mark != false && !mark.is_null())
 }
 
 /// A JSON Pointer to each sensitive part of `value`.

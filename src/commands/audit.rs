@@ -94,6 +94,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         true => args.client.http_with(args.operator.find(&args.client).context("TOOLBUS_ADMIN_KEY must be set")?)?,
         false => args.client.http()?,
     };
+    let has_filter =
+        serde_json::json!(args.search).as_object().is_some_and(|fields| fields.values().any(|value| value.is_string()));
+    anyhow::ensure!(
+        !has_filter || matches!(args.command, None | Some(Action::List)),
+        "only a list takes filters: a chain is exported and verified whole"
+    );
     match args.command.unwrap_or(Action::List) {
         Action::List => printer.show(&find(&http, args.search).await?, |page| {
             table(["SEQ", "TIME", "ACTION", "SUBJECT", "OUTCOME", "WHO", "WHY"], page.items.iter().map(row));
@@ -112,7 +118,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             let found = http.verify_audit(head.as_deref()).await?;
             printer.show(&found, |found| match &found.problem {
                 Some(problem) => say!("FAIL: {problem}"),
-                None => say!("ok: {} entries\nhead: {}", found.entries, or_dash(found.head.as_ref())),
+                None => say!(
+                    "ok: {} entries, each sealed within {} s\nhead: {}",
+                    found.entries,
+                    found.longest_wait_seconds + 1,
+                    or_dash(found.head.as_ref())
+                ),
             })?;
             Ok(exit_code(found.ok))
         }

@@ -94,14 +94,24 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::List => {
             let mut keys = http.keys().await?;
             keys.retain(|key| args.tenant.as_deref().is_none_or(|tenant| key.tenant_id == tenant));
-            printer.list(keys, ["ID", "TENANT", "ROLE", "AGENT", "TOOLS", "ENDS"], row)
+            printer.list(keys, ["ID", "TENANT", "ROLE", "AGENT", "USER", "PROJECT", "TOOLS", "ENDS"], row)
         }
         Action::Revoke { id } => printer.show(&http.revoke_key(&id).await?, |key| say!("revoked {}", key.id)),
     }
 }
 
-fn row(key: &KeyInfo) -> [String; 6] {
+fn row(key: &KeyInfo) -> [String; 8] {
     let tools = key.tools.as_ref().map_or("*".to_owned(), |tools| tools.join(","));
+    let user = or_dash(key.user_id.as_deref().or(key.act_for_users.then_some("any")));
     let ends = key.revoked_at.map(|_| "revoked".to_owned()).or(key.expires_at.map(time));
-    [key.id.clone(), key.tenant_id.clone(), key.role.to_string(), or_dash(key.agent_did.as_ref()), tools, or_dash(ends)]
+    [
+        key.id.clone(),
+        key.tenant_id.clone(),
+        key.role.to_string(),
+        or_dash(key.agent_did.as_ref()),
+        user,
+        or_dash(key.project_id.as_ref()),
+        tools,
+        or_dash(ends),
+    ]
 }

@@ -47,6 +47,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 say!("{}", minted.token);
             })
         }
-        Action::Revoke { id } => printer.show(&http.revoke_token(&id).await?, |_| say!("revoked {id}")),
+        Action::Revoke { id } => {
+            printer.show(&http.revoke_token(&id).await?, |_| say!("any token with the id {id} is refused from now on"))
+        }
     }
 }

@@ -23,6 +23,10 @@ async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
     stack.outcome("x").await;
     stack.route(key, "POST", "/v1/executions", json!({"tool_id": "absent"})).await;
     stack.route(key, "POST", "/v1/executions", json!({"tool_id": "echo", "invocation_id": "x"})).await;
+    stack.tool("dies", "echo a parameter >&2; kill -9 $$", json!({})).await;
+    for _ in 0..2 {
+        assert_eq!(crate::support::code(&stack.call_as(key, "dies", json!({"idempotency_key": "k"})).await), "E3107");
+    }
     stack.route(key, "PUT", "/v1/projects/p", "{}").await;
     stack.http.revoke_key(made["id"].as_str().unwrap()).await.unwrap();
     stack.route(key, "GET", "/v1/tools", "").await;

@@ -158,6 +158,7 @@ async fn the_master_key_rotates_while_calls_go_on() {
     let (old, new) = (stack.env["TOOLBUS_MASTER_KEY"].clone(), new_master_key());
     std::fs::write(stack.dir.path().join("new"), format!("{new}\n")).unwrap();
     stack.command_json(&["master-key", "add", "new"]).await;
+    assert!(!stack.command(&["master-key", "rotate"]).await.status.success(), "it would end the new key");
     stack.env.insert("TOOLBUS_MASTER_KEY".into(), new);
 
     let (mut calls, mut replacements) = (0, Vec::new());

@@ -98,7 +98,7 @@ async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocatio
     let [one, two] = ["one", "two"].map(|id| signer.sign(None, json!({"jti": id})));
     let works_there = async |token: &str| toolbus_client::Http::new(&second.url, token).unwrap().tools().await.is_ok();
     eventually("the other coordinator takes both", async || works_there(&one).await && works_there(&two).await).await;
-    stack.command_json(&["token", "revoke", "one"]).await;
+    stack.command_json(&["token", "revoke", "token:one"]).await;
     eventually("it is refused there", async || !works_there(&one).await).await;
     assert!(works_there(&two).await);
     stack.command_json(&["issuer", "remove", "login"]).await;

@@ -17,6 +17,9 @@ pub struct Found {
     pub execution: Execution,
     pub fingerprint: Hash,
     outcome: Option<Vec<u8>>,
+    /// Read where a request meets this execution.
+    #[sqlx(default)]
+    pub token_id: Option<String>,
     /// Read by [`by_invocation`] alone.
     #[sqlx(default)]
     history: Option<Json<Vec<Moment>>>,
@@ -65,7 +68,7 @@ pub async fn by_invocation(store: &Store, tenant_id: &str, invocation_id: &str) 
     const FIND: &str = concat!(
         "SELECT ",
         columns!(),
-        ", e.fingerprint, e.outcome, e.history FROM executions e
+        ", e.fingerprint, e.outcome, e.token_id, e.history FROM executions e
         WHERE (e.tenant_id, e.invocation_id) >= ($1, $2) ORDER BY e.tenant_id, e.invocation_id LIMIT 1"
     );
     let next: Option<Found> = store.first(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id)).await?;

@@ -27,6 +27,8 @@ pub struct NewExecution {
     pub idempotency_hash: Option<Hash>,
     pub delivery_hash: Option<Hash>,
     pub is_redelivered: bool,
+    /// It passed every check, though it may since have been refused for want of room.
+    pub is_cleared: bool,
     /// The execution whose outcome this one shares.
     pub leader: Option<Uuid>,
     pub call: Option<Vec<u8>>,
@@ -151,7 +153,7 @@ pub async fn twin(store: &Store, row: &NewExecution) -> Result<Option<Found>, St
         WHERE e.delivery_hash = $1
         RETURNING ",
         columns!(),
-        ", e.fingerprint, e.outcome, e.delivery_hash IS NOT NULL AS is_twin"
+        ", e.fingerprint, e.outcome, e.token_id, e.delivery_hash IS NOT NULL AS is_twin"
     );
     #[derive(sqlx::FromRow)]
     struct Holder {

@@ -19,6 +19,8 @@ pub enum RotationError {
     UnknownKey,
     #[error("{0} coordinators or workers still run with another master key: restart them with this one first")]
     OthersInUse(i64),
+    #[error("TOOLBUS_MASTER_KEY is the old key, and this would end the one that was added: run it with the new key")]
+    OldKey,
     #[error("another rotation is under way")]
     Busy,
     #[error(transparent)]
@@ -78,6 +80,11 @@ impl Keyring {
             UPDATE installation SET master_check = $1";
         self.take_turn().await?;
         let (own, mut ring) = (self.vault.clone(), self.vault.ring());
+        const IS_OLD: &str =
+            "SELECT master_check = $1 AND EXISTS (SELECT FROM keyring WHERE master_check <> $1) FROM installation";
+        if sqlx::query_scalar(IS_OLD).bind(own.check_value()).fetch_one(&mut self.connection).await? {
+            return Err(RotationError::OldKey);
+        }
         match sqlx::query_scalar(OTHERS).bind(user_name(&own.check_value())).fetch_one(&mut self.connection).await? {
             0 => {}
             others => return Err(RotationError::OthersInUse(others)),

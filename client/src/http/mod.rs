@@ -51,7 +51,7 @@ impl Http {
         // Plain HTTP needs no roots, and must work on a machine that has none.
         let roots = roots.unwrap_or_default();
         client = if base.scheme() == "http" { client.tls_certs_only(roots) } else { client.tls_certs_merge(roots) };
-        Ok(Self { client: client.build().map_err(Error::Http)?, base, key: key.into() })
+        Ok(Self { client: client.build().map_err(Error::Http)?, base, key: key.into().reveal().trim().into() })
     }
 
     /// Waits up to `patience` for the final response. It rides out a coordinator's restart by sending the same id
@@ -72,6 +72,7 @@ impl Http {
                     tokio::time::sleep(RETRY_AFTER).await;
                     continue;
                 }
+                Err(Error::Http(error)) if error.is_builder() => return Err(Error::BadAddress("key")),
                 Err(error @ (Error::Http(_) | Error::Unexpected(502..=504))) => error.to_string(),
                 Err(error) => return Err(error),
             };

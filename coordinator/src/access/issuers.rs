@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
-use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey};
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, DecodingKeyKind};
+use moka::sync::Cache;
 use serde_json::Value;
 use toolbus_backplane::outside::Outside;
 use toolbus_backplane::store::issuers::{self, Issuer};
@@ -32,6 +33,8 @@ pub(crate) struct Issuers {
     store: Store,
     outside: Outside,
     copies: Fresh<String, Vec<Arc<Trusted>>>,
+    /// The tenants that have had their one wait in [`BETWEEN_TRIES`].
+    waited_for: Cache<String, ()>,
 }
 
 pub(super) struct Trusted {
@@ -44,7 +47,12 @@ pub(super) struct Trusted {
 
 impl Issuers {
     pub(super) fn new(store: Store, outside: Outside, epoch: Epoch) -> Self {
-        Self { store, outside, copies: Fresh::new(epoch, COPY_LIFETIME) }
+        Self {
+            store,
+            outside,
+            copies: Fresh::new(epoch, COPY_LIFETIME),
+            waited_for: Cache::builder().time_to_live(BETWEEN_TRIES).build(),
+        }
     }
 
     pub(crate) async fn register(
@@ -58,7 +66,12 @@ impl Issuers {
         check_id("jwks_url", definition.jwks_url.as_deref())?;
         let jwks = match (&definition.public_key, &definition.jwks_url) {
             (Some(pem), None) if from_pem(pem).is_some() => None,
-            (Some(_), None) => return Err(bad("public_key", "must be an RSA, P-256 or Ed25519 public key, as PEM")),
+            (Some(_), None) => {
+                return Err(bad(
+                    "public_key",
+                    "must be a public key as PEM: RSA of 2048 bits or more, P-256 or Ed25519",
+                ));
+            }
             (None, Some(url)) => Some(fetch(&self.outside, url).await.map_err(|problem| bad("jwks_url", &problem))?),
             _ => return Err(bad("public_key", "or `jwks_url` is required, and not both")),
         };
@@ -97,7 +110,7 @@ impl Issuers {
                 && issuers::take_turn(&self.store, row, BETWEEN_TRIES).await?
             {
                 let refreshing = tokio::spawn(refresh(self.store.clone(), self.outside.clone(), row.clone()));
-                if lacks_key {
+                if lacks_key && self.waited_for.entry_by_ref(tenant_id).or_default().is_fresh() {
                     let _ = tokio::time::timeout(FETCH_PATIENCE, refreshing).await;
                     self.copies.expire_all();
                 }
@@ -162,11 +175,22 @@ async fn fetch(outside: &Outside, url: &str) -> Result<String, String> {
     if from_jwks(&jwks).is_empty() { Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into()) } else { Ok(jwks) }
 }
 
+/// Going by its size, which tells a short RSA key and another curve.
+fn is_usable(key: &DecodingKey) -> bool {
+    let (DecodingKeyKind::SecretOrDer(bytes) | DecodingKeyKind::RsaModulusExponent { n: bytes, .. }) = key.kind();
+    match key.family() {
+        AlgorithmFamily::Rsa => bytes.len() >= 256,
+        AlgorithmFamily::Ec => bytes.len() == 65,
+        AlgorithmFamily::Ed => bytes.len() == 32,
+        _ => false,
+    }
+}
+
 fn from_pem(pem: &str) -> Option<DecodingKey> {
     let readers = [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem];
     readers
         .iter()
-        .find_map(|read| read(pem.as_bytes()).ok())
+        .find_map(|read| read(pem.as_bytes()).ok().filter(is_usable))
         .filter(|_| !pem.contains("PRIVATE KEY") && !pem.contains('\0'))
 }
 
@@ -177,5 +201,5 @@ fn from_jwks(jwks: &str) -> Vec<(Option<String>, DecodingKey)> {
         set["keys"].as_array().into_iter().flatten().filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
     let signing = listed.filter(|jwk| jwk.common.public_key_use != Some(PublicKeyUse::Encryption));
     let read = signing.filter_map(|jwk| Some((jwk.common.key_id.clone(), DecodingKey::from_jwk(&jwk).ok()?)));
-    read.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).take(MOST_KEYS).collect()
+    read.filter(|(_, key)| is_usable(key)).take(MOST_KEYS).collect()
 }

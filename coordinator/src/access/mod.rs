@@ -117,7 +117,7 @@ impl Access {
         token: Option<Token>,
     ) -> Result<Known, StoreError> {
         let key = match key_id {
-            Some(id) => keys::by_id(&self.backplane.store, id).await?,
+            Some(id) => keys::by_id(&self.backplane.store, id).await?.filter(|key| key.tenant_id == tenant_id),
             None => None,
         };
         self.standing((key.is_some() == key_id.is_some()).then_some(Bearer { tenant_id, key, token })).await

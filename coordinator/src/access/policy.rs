@@ -11,7 +11,7 @@ use regorus::{Engine, Value};
 use rustix::time::{ClockId, clock_gettime};
 use toolbus_backplane::catalog::Definition;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::{CallError, Code, excerpt};
+use toolbus_schemas::{CallError, Code};
 
 use super::Caller;
 
@@ -143,7 +143,10 @@ fn value(tree: &Tree) -> anyhow::Result<Value> {
 }
 
 fn engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
-    ensure!(rego.len() <= POLICY_BYTES && !rego.contains('\0'), "it must be text of at most {POLICY_BYTES} bytes");
+    ensure!(
+        rego.len() <= POLICY_BYTES && !rego.contains('\0'),
+        "it must be text of at most {POLICY_BYTES} bytes, with no NUL"
+    );
     let (mut engine, path) = (Engine::new(), format!("{name}.rego"));
     engine.set_strict_builtin_errors(true);
     // Otherwise `print` would write parameters to the log.
@@ -191,12 +194,12 @@ fn range(arguments: Vec<Value>) -> anyhow::Result<Value> {
     Ok(values.into())
 }
 
-/// The line and the cause, without the engine's drawing of the source.
+/// The line and the cause, without the engine's drawing of the source or the value that it met.
 fn explain(error: &anyhow::Error) -> (Option<u32>, String) {
     let text = format!("{error:#}");
     let line = text.split_once(".rego:").and_then(|(_, place)| place.split(':').next()?.parse().ok());
     let cause = text.rsplit_once("\nerror: ").map_or(&*text, |(_, cause)| cause);
-    (line, excerpt(cause.trim(), 4096).into_owned())
+    (line, cause.split(" Got `").next().unwrap_or_default().trim().to_owned())
 }
 
 fn cpu_time() -> Duration {

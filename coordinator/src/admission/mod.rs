@@ -81,6 +81,7 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
     };
     let Terms { call, lock_key, cache_key, share, needs_approval } = cleared.terms(vault, row.execution.id);
     (row.call, row.execution.lock_key, row.execution.share) = (Some(call), lock_key, share);
+    row.is_cleared = true;
     if needs_approval {
         (row.execution.state, row.execution.wait) = (State::Delayed, Some(Wait::Approval.to_string()));
     } else {
@@ -191,19 +192,20 @@ fn new_row(
         started_at: None,
         finished_at: None,
     };
+    let mut identifying = vec![request.tool_id.as_bytes(), agent, user, canonical];
+    // Whoever merely names a user is not that user.
+    identifying.extend(caller.verified_user().map(str::as_bytes));
     NewExecution {
         execution,
         token_id: caller.token().map(|token| token.id.clone()),
         pool: Name::default_pool().to_string(),
         priority: request.priority.unwrap_or(DEFAULT_PRIORITY),
         expires_in_seconds: request.expires_in_seconds,
-        fingerprint: coordinator
-            .backplane
-            .vault
-            .hash("fingerprint", &[request.tool_id.as_bytes(), agent, user, canonical]),
+        fingerprint: coordinator.backplane.vault.hash("fingerprint", &identifying),
         idempotency_hash: None,
         delivery_hash: submission.delivery_hash.clone(),
         is_redelivered: submission.is_redelivered,
+        is_cleared: false,
         leader: None,
         call: None,
         outcome: None,

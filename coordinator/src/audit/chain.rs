@@ -1,12 +1,14 @@
 //! Seals noted entries into one chain for each tenant, and verifies a chain.
 //!
 //! An entry's hash is keyed, and covers its tenant, its place and the entry before it. Whoever has the database and
-//! not the master key can therefore change, move or remove nothing unnoticed, short of going back to an earlier state.
+//! not the master key can only go back to an earlier state of a chain and have entries sealed anew, which a head that
+//! was kept shows, as does the time of their sealing.
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::time::Duration;
 
+use chrono::DateTime;
 use serde_json::Value;
 use toolbus_backplane::store::StoreError;
 use toolbus_backplane::store::audit::{self, Head, Pending, ROWS_AT_ONCE, Row, Tally};
@@ -52,10 +54,11 @@ impl Auditor {
         let heads = audit::heads(&self.store, &tenants).await?;
         let mut heads: HashMap<_, _> = heads.into_iter().map(|head| (head.tenant_id.clone(), head)).collect();
         let (ids, usage, mut rows) = (Vec::from_iter(pending.iter().map(|each| each.id)), tally(&pending), Vec::new());
+        let now = time(chrono::Utc::now());
         for mut noted in pending {
             let head = heads.get_mut(&noted.tenant_id).ok_or(StoreError::Away)?;
             let entry = noted.entry.take().unwrap_or_else(|| self.masked(self.of_call(noted)));
-            rows.push(append(&self.vault, head, serde_json::json!(entry)));
+            rows.push(append(&self.vault, head, serde_json::json!(Entry { sealed_at: Some(now.clone()), ..entry })));
         }
         audit::seal(&self.store, &ids, &rows, &Vec::from_iter(heads.into_values()), &usage).await?;
         Ok(ids.len())
@@ -75,7 +78,7 @@ impl Auditor {
             tool_version: call.tool_version,
             invocation_id: call.invocation_id,
             code: call.error_code.and_then(|code| code.try_into().ok()),
-            details: None,
+            ..Entry::default()
         }
     }
 
@@ -95,10 +98,11 @@ impl Auditor {
                 break Some(problem);
             }
         };
-        let Walk { head: Head { seq, .. }, last_hash, .. } = walk;
+        let Walk { head: Head { seq, .. }, last_hash, longest_wait_seconds, .. } = walk;
         Ok(Verification {
             ok: problem.is_none(),
             entries: seq,
+            longest_wait_seconds,
             head: (seq > 0).then(|| format!("{seq}:{}", hex::encode(last_hash))),
             first_bad_seq: problem.map(|_| seq + 1),
             problem: problem.map(|problem| format!("entry {} {problem}", seq + 1)),
@@ -120,6 +124,7 @@ fn append(vault: &Vault, head: &mut Head, mut entry: Value) -> Row {
 struct Walk {
     head: Head,
     last_hash: Hash,
+    longest_wait_seconds: i64,
     earlier: Option<(i64, Hash)>,
 }
 
@@ -128,6 +133,7 @@ impl Walk {
         Self {
             head: Head { tenant_id: tenant_id.to_owned(), seq: 0, link: Hash::new() },
             last_hash: Hash::new(),
+            longest_wait_seconds: 0,
             earlier,
         }
     }
@@ -144,6 +150,10 @@ impl Walk {
         if self.earlier.as_ref().is_some_and(|(seq, hash)| *seq == row.seq && *hash != row.hash) {
             return Err("is not the one that the given head names");
         }
+        let [at, sealed_at] =
+            ["at", "sealed_at"].map(|field| DateTime::parse_from_rfc3339(expected.entry[field].as_str()?).ok());
+        let waited = at.zip(sealed_at).map_or(0, |(at, sealed_at)| (sealed_at - at).num_seconds());
+        self.longest_wait_seconds = self.longest_wait_seconds.max(waited);
         (self.head, self.last_hash) = (head, row.hash);
         Ok(())
     }

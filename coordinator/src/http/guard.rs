@@ -9,7 +9,7 @@ use axum::{Extension, Json};
 use serde::Serialize;
 use serde_json::json;
 use toolbus_schemas::api::Role;
-use toolbus_schemas::audit::Entry;
+use toolbus_schemas::audit::{Entry, time};
 use toolbus_schemas::{CallError, Code};
 
 use super::routes::Route;
@@ -41,35 +41,40 @@ pub(super) async fn guard(
     mut request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let (coordinator, auditor) = (&app.coordinator, &app.coordinator.auditor);
-    let principal = coordinator.access.authenticate(secret(request.headers())?).await?;
-    let path = request.uri().path().to_owned();
-    let (chain, entry) = (chain(&principal).to_owned(), || begin(&principal, &route, &path));
+    let principal = app.coordinator.access.authenticate(secret(request.headers())?).await?;
     if let Err(error) = permit(&principal, &route) {
-        auditor.refusal(&chain, entry(), &error);
+        app.coordinator.auditor.refusal(chain(&principal), begin(&principal, &route, request.uri().path()), &error);
         return Err(error.into());
     }
     request.extensions_mut().insert(principal.clone());
-    let foretold = match route.action {
-        Some(_) => Some(auditor.foretell(&chain, entry()).await?),
-        None => None,
+    let response = match route.action {
+        // In a task of its own, so that hanging up cannot keep a change out of the trail.
+        Some(_) => tokio::spawn(audited(app, principal, route, request, next))
+            .await
+            .map_err(|_| CallError::unavailable("the coordinator"))??,
+        None => next.run(request).await,
     };
-    let mut response = next.run(request).await;
-    if let Some(foretold) = foretold {
-        if route.roles == [Role::Admin] {
-            // An admin's change must hold here before it is answered. Other coordinators hear of it from the database.
-            coordinator.epoch.advance();
-        }
-        let Change { tenant_id, subject, invocation_id, reason, details } =
-            response.extensions_mut().remove().unwrap_or_default();
-        let entry = match (response.extensions().get::<CallError>(), entry()) {
-            (Some(error), entry) if error.code == Code::UNAVAILABLE => Entry { outcome: "unknown".to_owned(), ..entry },
-            (Some(error), entry) => audit::refused(entry, error),
-            (None, entry) => Entry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
-        };
-        auditor.conclude(foretold, &tenant_id.unwrap_or(chain), entry).await;
-    }
     Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response())
+}
+
+async fn audited(app: App, principal: Principal, route: Route, request: Request, next: Next) -> Answer<Response> {
+    let (auditor, entry) = (&app.coordinator.auditor, begin(&principal, &route, request.uri().path()));
+    let foretold = auditor.foretell(chain(&principal), entry.clone()).await?;
+    let mut response = next.run(request).await;
+    if route.roles == [Role::Admin] {
+        // An admin's change must hold here before it is answered. Other coordinators hear of it from the database.
+        app.coordinator.epoch.advance();
+    }
+    let Change { tenant_id, subject, invocation_id, reason, details } =
+        response.extensions_mut().remove().unwrap_or_default();
+    let entry = Entry { at: time(chrono::Utc::now()), ..entry };
+    let entry = match response.extensions().get::<CallError>() {
+        Some(error) if error.code == Code::UNAVAILABLE => Entry { outcome: "unknown".to_owned(), ..entry },
+        Some(error) => audit::refused(entry, error),
+        None => Entry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
+    };
+    auditor.conclude(foretold, tenant_id.as_deref().unwrap_or(chain(&principal)), entry).await;
+    Ok(response)
 }
 
 /// The audit chain that its deeds go to, and that it reads.

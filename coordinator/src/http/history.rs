@@ -93,9 +93,9 @@ pub(super) async fn response_for(app: &App, reader: &Bearer, found: &Found) -> A
                 .await?
                 .is_ok_and(|tool| tool.compiled.is_sensitive),
         };
-        if is_sensitive && outcome.result.is_some() {
-            (outcome.result, outcome.artifacts, outcome.sources) =
-                (toolbus_schemas::Json::of(&masking::SECRET).ok(), vec![], vec![]);
+        if is_sensitive {
+            let withheld = toolbus_schemas::Json::of(&masking::SECRET).ok().filter(|_| outcome.error.is_none());
+            (outcome.result, outcome.artifacts, outcome.sources) = (withheld, Vec::new(), Vec::new());
         }
         tokio::task::block_in_place(|| masking::outcome(outcome, &masking::clean));
     }

@@ -44,6 +44,9 @@ fn check(new: &NewKey) -> Result<(), CallError> {
     for (field, id) in [("agent_did", &new.agent_did), ("project_id", &new.project_id), ("user_id", &new.user_id)] {
         check_id(field, id.as_deref())?;
     }
+    if new.expires_in_seconds == Some(0) {
+        return Err(CallError::at(Code::MALFORMED, "expires_in_seconds", "must be 1 or more"));
+    }
     match new.tools.iter().flatten().find_map(|rule| rule.parse::<ToolRule>().err()) {
         Some(problem) => Err(CallError::at(Code::MALFORMED, "tools", format!("is wrong: {problem}"))),
         None => Ok(()),

@@ -160,5 +160,9 @@ async fn add(app: &App, id: ProjectId, list: List, entry: &str) -> Answer<()> {
 
 async fn take(app: &App, id: ProjectId, list: List, entry: String) -> Answer<Changed<Removed>> {
     let was_there = projects::remove_entry(&app.coordinator.backplane.store, &id, list, &entry).await?;
-    if was_there { Ok(changed(id.id, Removed { removed: entry })) } else { Err(no_such("entry of a project")) }
+    if was_there {
+        Ok(changed(id.id, Removed { removed: entry }))
+    } else {
+        Err(CallError::new(Code::NOT_FOUND, format!("the project does not list {entry:?}")).into())
+    }
 }

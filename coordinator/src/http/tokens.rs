@@ -29,7 +29,10 @@ pub(super) async fn revoke(State(app): State<App>, Member(admin): Member, Id(id)
     if masking::keys(&id) != id {
         return Err(CallError::at(Code::MALFORMED, "id", "must be the token's id, its `jti`, and not the token").into());
     }
-    issuers::revoke_token(&app.coordinator.backplane.store, &admin.tenant_id, &id).await?;
+    // The audit trail writes `token:ID`.
+    for id in [&*id].into_iter().chain(id.strip_prefix("token:")) {
+        issuers::revoke_token(&app.coordinator.backplane.store, &admin.tenant_id, id).await?;
+    }
     Ok(changed(format!("token:{id}"), Removed { removed: id }))
 }
 

@@ -7,7 +7,7 @@ use toolbus_backplane::store::insert::{self, Inserted, NewExecution};
 use toolbus_backplane::store::lanes::Released;
 use toolbus_backplane::store::{StoreError, replies};
 use toolbus_schemas::machine::{State, Wait};
-use toolbus_schemas::{CallError, Code, Outcome, Response, Status};
+use toolbus_schemas::{CallError, Code, Response, Status};
 use uuid::Uuid;
 
 use crate::{Coordinator, audit};
@@ -77,13 +77,7 @@ async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) ->
     if existing.fingerprint != row.fingerprint {
         return Ok(refuse(coordinator, row, reused("invocation_id")));
     }
-    // The same agent under a key that may not make this call may not read its outcome either.
-    let is_denial =
-        |error: &CallError| error.code.status() == Status::PermissionDenied || error.code == Code::CREDENTIAL_MISSING;
-    let denial = |outcome: Option<Outcome>| outcome?.error.filter(is_denial);
-    if let Some(error) = denial(row.outcome.clone())
-        && (existing.execution.attempts > 0 || denial(existing.outcome()).is_none())
-    {
+    if let Some(error) = why_not_told(row, &existing) {
         return Ok(refuse(coordinator, row, error));
     }
     let execution = &existing.execution;
@@ -101,6 +95,18 @@ async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) ->
     Ok(Settled::Joined { id: execution.id, resend: super::work_for(row, execution).filter(|_| may_be_stranded) })
 }
 
+/// Whoever may not make a call may not read its outcome either. Any failed check can hide a denial that comes after
+/// it, so then only the very key and token that made the call are told.
+fn why_not_told(row: &NewExecution, existing: &Found) -> Option<CallError> {
+    let error = row.outcome.as_ref().filter(|_| !row.is_cleared)?.error.as_ref()?;
+    let is_denial = error.code.status() == Status::PermissionDenied || error.code == Code::CREDENTIAL_MISSING;
+    let is_maker = (row.execution.key_id, &row.token_id) == (existing.execution.key_id, &existing.token_id);
+    let has_nothing_to_tell = existing.execution.attempts == 0
+        && existing.execution.wait.is_none()
+        && existing.outcome().is_some_and(|outcome| outcome.error.is_some());
+    (!has_nothing_to_tell && (is_denial || !is_maker)).then(|| CallError { retryable: false, ..error.clone() })
+}
+
 /// Makes `row` an execution of its own that runs nothing and ends as `leader` does.
 fn follow(row: &mut NewExecution, leader: &Found) {
     (row.idempotency_hash, row.call, row.expires_in_seconds) = (None, None, None);
@@ -108,11 +114,12 @@ fn follow(row: &mut NewExecution, leader: &Found) {
     row.execution.tool_id.clone_from(&leader.execution.tool_id);
     row.execution.tool_version.clone_from(&leader.execution.tool_version);
     row.outcome = (leader.bytes() <= BYTES_ANSWERED_AT_ONCE).then(|| leader.outcome()).flatten();
+    // Also where it ends at once, so that the leader's error is never taken for a refusal of its own.
+    row.execution.wait = Some(Wait::Leader.to_string());
     if row.outcome.is_some() {
         row.execution.state = State::Finished;
     } else {
-        (row.execution.state, row.execution.wait) = (State::Delayed, Some(Wait::Leader.to_string()));
-        row.leader = Some(leader.execution.id);
+        (row.execution.state, row.leader) = (State::Delayed, Some(leader.execution.id));
     }
 }
 

@@ -39,13 +39,14 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
     let _in_use = File::open(work_dir).inspect(|folder| _ = flock(folder, FlockOperation::NonBlockingLockShared));
 
     let host = Host::prepare(work_dir)?;
-    let cgroups = Parent::create();
+    let mut cgroups = Parent::create();
     let (lifeline, alive) = io::pipe()?;
     for number in 0_u64.. {
         let Some(request) = packet::receive(&requests) else { break };
         let keep = request.descriptors.iter().map(AsRawFd::as_raw_fd).chain([lifeline.as_raw_fd()]).collect();
         let mut handed = request.descriptors.into_iter();
         let (Some(socket), Some(channel)) = (handed.next().map(UnixStream::from), handed.next()) else { continue };
+        cgroups.iter_mut().for_each(Parent::mend);
         let forked = sys::fork(Fork { keep, ..Fork::default() }, || {
             sys::restore(Signal::CHILD);
             let place = cgroups.as_ref().map(|parent| parent.place_for(number));

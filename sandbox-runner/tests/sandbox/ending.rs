@@ -17,6 +17,7 @@ crate::tests![
     background_processes_end_with_the_tool,
     closing_the_socket_kills_the_run,
     no_cgroup_or_folder_outlives_the_runner,
+    cgroups_that_were_removed_are_made_again,
 ];
 
 fn the_wall_time_ends_a_run() {
@@ -101,6 +102,19 @@ fn no_cgroup_or_folder_outlives_the_runner() {
     assert_eq!(run.report().end, End::Killed);
     assert!(sleeper.is_gone() && !work_dir.exists());
     wait_until("the cgroups are gone", || cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
+}
+
+fn cgroups_that_were_removed_are_made_again() {
+    let (runner, sleeper) = (runner(), Sleeper::new());
+    let mut run = Run::start(&runner, &shell(&sleeper.command()));
+    let cgroups = run_cgroups(sleeper.wait_for_start());
+    run.send(Control::Kill);
+    let enforcement = run.report().enforcement;
+    for parent in cgroups.iter().map(|cgroup| cgroup.parent().unwrap()) {
+        wait_until("its folder is removed", || fs::remove_dir(parent).is_ok() || !parent.exists());
+    }
+    let report = Run::start(&runner, &shell("true")).report();
+    assert_eq!((report.end, report.enforcement), (End::Exited(0), enforcement));
 }
 
 /// The folders of the cgroups made for the run that `pid` is in.

@@ -112,6 +112,7 @@ impl Subject<'_> {
             grant: &grant,
             parameters: &parameters.to_json(),
             credentials: &[],
+            has_sensitive_parameters: false,
             inputs_dir: None,
             context: Context {
                 invocation_id: "test",

@@ -32,7 +32,6 @@ impl<'a> Masks<'a> {
         };
         if self.call.masks_results || !self.lent.is_empty() || !self.call.sensitive.is_empty() {
             tokio::task::block_in_place(|| {
-                masking::trouble(outcome, &self.call.mask());
                 if let Some(mut scrubber) = Scrubber::of(self.lent) {
                     masking::outcome(outcome, &|text| self.credentials.hide(text));
                     for file in &mut ran.files {
@@ -40,6 +39,8 @@ impl<'a> Masks<'a> {
                             (self.credentials.hide(&file.name).into_owned(), scrubber.whole(&file.content));
                     }
                 }
+                // Only now, or a caller could break a credential up by naming a part of it.
+                masking::trouble(outcome, &self.call.mask());
                 if self.call.masks_results {
                     masking::outcome(outcome, &masking::clean);
                 }

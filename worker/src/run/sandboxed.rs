@@ -14,7 +14,7 @@ use toolbus_backplane::store::credentials::{self, Place};
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::Program;
-use toolbus_schemas::{CallError, credential};
+use toolbus_schemas::{CallError, credential, excerpt};
 
 use super::masks::Masks;
 use super::{Input, artifacts};
@@ -23,6 +23,7 @@ use crate::sandbox::{Context, Job, Leash, Lent, Stage};
 
 /// A tool may report as often as it likes. Its latest word is passed on this often.
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const MESSAGE_BYTES: usize = 1024;
 const PROGRESS_DEADLINE: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(
@@ -71,6 +72,7 @@ pub(super) async fn run(
         grant,
         parameters: inputs.as_ref().map_or(&call.parameters, |(_, parameters)| parameters),
         credentials: &credentials,
+        has_sensitive_parameters: !call.sensitive.is_empty(),
         inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
         context,
         leash,
@@ -113,7 +115,7 @@ async fn pass_on(
     let (backplane, mut number) = (&worker.backplane, 0);
     while reported.changed().await.is_ok() {
         let Some(mut progress) = reported.borrow_and_update().clone() else { continue };
-        progress.message = progress.message.map(|message| masks.fully(&message));
+        progress.message = progress.message.map(|message| excerpt(&masks.fully(&message), MESSAGE_BYTES).into_owned());
         number += 1;
         let events = [backplane.announcer.progress_event(execution, number, progress.progress)];
         let tell = async {

@@ -11,7 +11,6 @@ use toolbus_schemas::artifact::{Progress, Source};
 use toolbus_schemas::excerpt;
 
 const LINE_BYTES: u64 = 16 * 1024;
-const MESSAGE_BYTES: usize = 1024;
 const MOST_SOURCES: usize = 100;
 const LINES_PER_PAUSE: u64 = 100;
 const PAUSE: Duration = Duration::from_millis(10);
@@ -57,7 +56,6 @@ pub(super) async fn listen(
 fn take(line: &[u8], latest: &watch::Sender<Option<Progress>>, sources: &mut Vec<Source>) -> Result<(), String> {
     match serde_json::from_slice(line).map_err(|error| excerpt(&error.to_string(), 200).into_owned())? {
         Line { progress: Some(progress @ 0.0..=100.0), message, source: None } => {
-            let message = message.map(|text| excerpt(&text, MESSAGE_BYTES).into_owned());
             latest.send_replace(Some(Progress { progress, message }));
         }
         Line { progress: None, message: None, source: Some(source) } if sources.contains(&source) => {}

@@ -50,7 +50,7 @@ pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, 
 
 /// Where the start is cut off it may hold the end of a secret, which no mask would find, so that line goes.
 fn log<'a>(job: &Job, Report { stderr_tail: tail, .. }: &'a Report) -> Cow<'a, str> {
-    let is_risky = tail.len() >= STDERR_TAIL_BYTES && (job.compiled.is_sensitive || !job.credentials.is_empty());
+    let is_risky = tail.len() >= STDERR_TAIL_BYTES && (job.has_sensitive_parameters || !job.credentials.is_empty());
     String::from_utf8_lossy(if is_risky {
         tail.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default()
     } else {

@@ -70,6 +70,7 @@ pub struct Job<'a> {
     pub grant: &'a Grant,
     pub parameters: &'a Json,
     pub credentials: &'a [Lent],
+    pub has_sensitive_parameters: bool,
     /// Holds the files that the parameters name.
     pub inputs_dir: Option<&'a Path>,
     pub context: Context<'a>,

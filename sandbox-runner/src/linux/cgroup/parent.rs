@@ -43,6 +43,14 @@ impl Parent {
         Some(parent)
     }
 
+    /// Makes the folders again if something has removed them. Where that fails, so does the run.
+    pub(crate) fn mend(&mut self) {
+        if !self.runs.folders().all(Path::exists) {
+            self.locks.clear();
+            let _ = self.claim();
+        }
+    }
+
     pub(crate) fn place_for(&self, run: u64) -> Place {
         self.runs.child(&run.to_string())
     }
@@ -50,7 +58,7 @@ impl Parent {
     fn claim(&mut self) -> io::Result<()> {
         let _turn = self.take_turn()?;
         self.sweep();
-        self.runs.folders().try_for_each(fs::create_dir)?;
+        self.runs.folders().try_for_each(fs::create_dir_all)?;
         if self.worker.version == Version::Two {
             self.delegate()?;
             set(&self.runs.memory, "cgroup.subtree_control", ENABLE)?;
