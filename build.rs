@@ -1,5 +1,6 @@
 fn main() {
-    // The binary embeds both folders, and a new file in either must rebuild it.
+    // The binary embeds these folders, and a new file in one must rebuild it.
     println!("cargo::rerun-if-changed=migrations");
     println!("cargo::rerun-if-changed=tools/examples");
+    println!("cargo::rerun-if-changed=tools/connectors");
 }

@@ -3,8 +3,8 @@
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    approvals, artifact, audit, bench, cache, credential, dead, doctor, executions, invoke, issuer, key, master_key,
-    policy, project, serve, tenant, token, tool,
+    approvals, artifact, audit, bench, cache, connect, credential, dead, doctor, executions, invoke, issuer, key,
+    master_key, policy, project, serve, tenant, token, tool,
 };
 
 /// The tool-execution layer for AI agents
@@ -31,6 +31,8 @@ pub enum Command {
     Invoke(invoke::Args),
     /// Make, test, register, list and retire tools
     Tool(tool::Args),
+    /// Register the tools of GitHub, Jira, Slack or Confluence, with a token or OAuth
+    Connect(connect::Args),
     /// Make, list and revoke keys
     Key(key::Args),
     /// Mint and revoke capability tokens

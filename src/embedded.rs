@@ -4,6 +4,7 @@ use include_dir::{Dir, include_dir};
 use toolbus_backplane::store::Migration;
 
 pub static EXAMPLES: Dir = include_dir!("$CARGO_MANIFEST_DIR/tools/examples");
+pub static CONNECTORS: Dir = include_dir!("$CARGO_MANIFEST_DIR/tools/connectors");
 static MIGRATIONS: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations");
 
 /// Each file is named `NUMBER_what_it_does.sql`.

@@ -9,11 +9,13 @@ pub mod bus;
 pub mod catalog;
 pub mod environment;
 pub mod health;
+pub mod oauth;
 pub mod outside;
 pub mod state;
 pub mod store;
 pub mod telemetry;
 pub mod vault;
+pub mod webhook;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -6,6 +6,7 @@ mod access;
 mod admission;
 mod approval;
 mod audit;
+mod callback;
 mod cancel;
 mod dispatch;
 mod fresh;
@@ -54,7 +55,9 @@ pub struct Config {
     pub retention: Duration,
     /// Where registration resolves packages and images.
     pub environments: Environments,
-    /// How issuers' keys are fetched.
+    /// Where people's browsers and webhooks' receivers reach the coordinators, without a slash at its end.
+    pub public_url: String,
+    /// How issuers and OAuth providers are reached.
     pub outside: Outside,
 }
 

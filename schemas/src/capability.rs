@@ -10,8 +10,9 @@ use crate::nesting::Bounds;
 use crate::{Name, excerpt, version};
 
 /// A tool's name or the start of some, with the versions allowed: `csv_parser@^1`, `github__*`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(try_from = "Written", into = "String")]
+#[schemars(with = "String")]
 pub struct ToolRule {
     pattern: String,
     versions: Option<VersionReq>,

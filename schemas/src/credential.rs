@@ -5,17 +5,17 @@ use base64::prelude::BASE64_STANDARD;
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use url::Url;
 use url::form_urlencoded::byte_serialize;
 
 use crate::masking::SHORTEST_SECRET;
 use crate::nesting::MOST_PERMISSIONS;
 use crate::network::HostRule;
 use crate::request::Secret;
-use crate::{CallError, Code, Name, check_id, words};
+use crate::upstream::{self, RESERVED_HEADERS};
+use crate::{CallError, Code, Manifest, Name, check_id, manifest, words};
 
 const SECRET_BYTES: usize = 16 * 1024;
-/// The proxy sets these, or they say where a message ends.
-const RESERVED_HEADERS: [&str; 4] = ["host", "content-length", "transfer-encoding", "connection"];
 
 words! {
     /// Where in a request the value belongs.
@@ -24,11 +24,15 @@ words! {
         Header = "header",
         Basic = "basic",
         Query = "query",
+        /// An access token goes where `bearer` does.
+        Oauth2 = "oauth2",
+        /// It signs, and is never sent.
+        Webhook = "webhook",
     }
 }
 
 /// The body of `PUT /v1/credentials/{name}`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewCredential {
     pub kind: Kind,
@@ -42,8 +46,91 @@ pub struct NewCredential {
     /// Of the header, or of the query's parameter.
     pub name: Option<String>,
     pub username: Option<String>,
-    #[serde(alias = "token", alias = "password")]
-    pub value: Secret,
+    /// Also called `token`, `password`, `secret` or `client_secret`.
+    #[serde(alias = "token", alias = "password", alias = "secret", alias = "client_secret")]
+    pub value: Option<Secret>,
+    pub token_url: Option<String>,
+    pub client_id: Option<String>,
+    /// Where a person consents. Without it or a `refresh_token`, the client's own credentials are the grant.
+    pub authorize_url: Option<String>,
+    pub refresh_token: Option<Secret>,
+    /// As the provider writes it.
+    pub scope: Option<String>,
+    /// Each user consents for themselves.
+    #[serde(default)]
+    pub per_user: bool,
+    #[serde(default)]
+    pub token_request: TokenRequest,
+}
+
+words! {
+    /// How the client shows itself to the token's address.
+    #[derive(Default)]
+    TokenRequest {
+        /// In a form.
+        #[default]
+        Form = "form",
+        /// By Basic, beside a form.
+        Basic = "basic",
+        Json = "json",
+    }
+}
+
+/// An OAuth client. Its secret is its credential's value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OauthClient {
+    pub token_url: String,
+    pub client_id: String,
+    pub authorize_url: Option<String>,
+    /// Used until a grant has replaced it.
+    pub refresh_token: Option<Secret>,
+    pub scope: Option<String>,
+    pub per_user: bool,
+    pub token_request: TokenRequest,
+}
+
+impl NewCredential {
+    fn oauth_client(&self) -> Result<Option<OauthClient>, CallError> {
+        let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+        let Self { token_url, client_id, authorize_url, refresh_token, scope, per_user, token_request, .. } =
+            self.clone();
+        if self.kind != Kind::Oauth2 {
+            let has_any = [&token_url, &client_id, &authorize_url, &scope].into_iter().any(Option::is_some)
+                || refresh_token.is_some()
+                || per_user;
+            return if has_any { Err(bad("kind", "must be `oauth2` for these fields")) } else { Ok(None) };
+        }
+        for (field, url) in [("token_url", &token_url), ("authorize_url", &authorize_url)] {
+            let is_safe = |url: &String| {
+                Url::parse(url)
+                    .is_ok_and(|url| upstream::target(&url).is_some() && (self.allow_http || is_private_way(&url)))
+            };
+            if !url.iter().all(is_safe) {
+                return Err(bad(field, "must be an https:// URL"));
+            }
+        }
+        if per_user && (authorize_url.is_none() || refresh_token.is_some() || self.user_id.is_some()) {
+            return Err(bad("per_user", "needs `authorize_url`, and no `refresh_token` or `user_id`"));
+        }
+        let (token_url, client_id) =
+            token_url.zip(client_id).ok_or_else(|| bad("token_url", "and `client_id` are required"))?;
+        Ok(Some(OauthClient { token_url, client_id, authorize_url, refresh_token, scope, per_user, token_request }))
+    }
+}
+
+/// Whether nobody on the way can read what is sent there.
+pub fn is_private_way(url: &Url) -> bool {
+    let is_loopback =
+        |rule: HostRule| rule.host.address().map_or(rule.host.as_str() == "localhost", |address| address.is_loopback());
+    url.scheme() == "https" || upstream::target(url).is_some_and(is_loopback)
+}
+
+/// A link at which a person gives an `oauth2` credential its grant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Consent {
+    pub consent_url: String,
+    /// What the provider must know as the client's.
+    pub redirect_uri: String,
 }
 
 /// What is sealed. The hosts are inside, so whoever can write to the database cannot aim the value elsewhere.
@@ -56,6 +143,8 @@ pub struct Credential {
     pub place: String,
     username: String,
     pub value: Secret,
+    #[serde(default)]
+    pub oauth: Option<OauthClient>,
 }
 
 /// All that can be read back.
@@ -73,7 +162,10 @@ impl TryFrom<NewCredential> for Credential {
 
     fn try_from(new: NewCredential) -> Result<Self, CallError> {
         let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
-        let NewCredential { kind, hosts, user_id, allow_http, name, username, value } = new;
+        let oauth = new.oauth_client()?;
+        let NewCredential { kind, hosts, user_id, allow_http, name, username, value, .. } = new;
+        // A public client has no secret.
+        let value = value.or(oauth.as_ref().map(|_| "".into())).ok_or_else(|| bad("value", "is required"))?;
         check_id("user_id", user_id.as_deref())?;
         let hosts =
             hosts.iter().map(|host| host.parse().map_err(|why: String| bad("hosts", &format!("is wrong: {why}"))));
@@ -82,13 +174,16 @@ impl TryFrom<NewCredential> for Credential {
             return Err(bad("hosts", &format!("must list 1 to {MOST_PERMISSIONS} hosts, and not `*`")));
         }
         let secret = value.reveal();
-        if !(SHORTEST_SECRET..=SECRET_BYTES).contains(&secret.len()) || secret.contains(char::is_control) {
+        let shortest = if oauth.is_some() { 0 } else { SHORTEST_SECRET };
+        if !(shortest..=SECRET_BYTES).contains(&secret.len()) || secret.contains(char::is_control) {
             let problem = format!("must be {SHORTEST_SECRET} to {SECRET_BYTES} bytes with no control character");
             return Err(bad("value", &problem));
         }
         let place = match (kind, name) {
-            (Kind::Bearer | Kind::Basic, None) => "authorization".to_owned(),
-            (Kind::Bearer | Kind::Basic, Some(_)) => return Err(bad("name", "is only for `header` and `query`")),
+            (Kind::Bearer | Kind::Basic | Kind::Oauth2 | Kind::Webhook, None) => "authorization".to_owned(),
+            (Kind::Bearer | Kind::Basic | Kind::Oauth2 | Kind::Webhook, Some(_)) => {
+                return Err(bad("name", "is only for `header` and `query`"));
+            }
             (Kind::Header, Some(name))
                 if Name::is_valid(&name) && !RESERVED_HEADERS.contains(&&*name.to_lowercase()) =>
             {
@@ -103,7 +198,11 @@ impl TryFrom<NewCredential> for Credential {
         if (kind == Kind::Basic) != username.as_ref().is_some_and(|name| !name.contains(':')) {
             return Err(bad("username", "is required for `basic` and for no other kind, and holds no `:`"));
         }
-        Ok(Self { kind, hosts, allow_http, place, username: username.unwrap_or_default(), value })
+        let credential = Self { kind, hosts, allow_http, place, username: username.unwrap_or_default(), value, oauth };
+        if kind == Kind::Webhook && !(24..=64).contains(&credential.signing_key().len()) {
+            return Err(bad("secret", "must be `whsec_` and 24 to 64 bytes in base64"));
+        }
+        Ok(credential)
     }
 }
 
@@ -113,10 +212,22 @@ impl Credential {
         let secret = self.value.reveal();
         match self.kind {
             Kind::Bearer => format!("Bearer {secret}"),
+            // Neither value is for the credential's hosts.
+            Kind::Oauth2 | Kind::Webhook => String::new(),
             Kind::Header => secret.to_owned(),
             Kind::Basic => format!("Basic {}", self.basic()),
             Kind::Query => byte_serialize(secret.as_bytes()).collect(),
         }
+    }
+
+    /// Of a webhook's.
+    pub fn signing_key(&self) -> Vec<u8> {
+        BASE64_STANDARD.decode(self.value.reveal().trim_start_matches("whsec_")).unwrap_or_default()
+    }
+
+    /// What an `oauth2` credential is while it has this access token.
+    pub fn bearing(self, access_token: Secret) -> Self {
+        Self { kind: Kind::Bearer, value: access_token, oauth: None, ..self }
     }
 
     /// The spellings in which a host may send it back.
@@ -131,12 +242,21 @@ impl Credential {
     }
 
     /// A placeholder must be of use at one of the tool's hosts. A tool that holds the value may reach no others.
-    pub fn check(&self, asked: &CredentialUse, network: &[HostRule]) -> Result<(), CallError> {
+    pub fn check(&self, asked: &CredentialUse, tool: &Manifest) -> Result<(), CallError> {
+        let (mut network, is_webhook) =
+            (tool.hosts(), tool.run.api().is_some_and(|api| api.kind == manifest::Kind::Webhook));
+        if tool.run.api().is_some() {
+            // It is sent only to the API's own.
+            network.truncate(1);
+        }
         let meets = |rule: &HostRule| self.hosts.iter().any(|host| host.overlaps(rule));
         let problem = match network.iter().find(|rule| !self.is_for(rule)) {
+            _ if is_webhook != (self.kind == Kind::Webhook) => {
+                "is of the wrong kind: `webhook` is for webhooks, and for nothing else".to_owned()
+            }
             Some(wider) if asked.is_exposed() => format!("may not be exposed to a tool that can reach {wider}"),
             _ if asked.is_exposed() || network.iter().any(meets) => return Ok(()),
-            _ => "is for none of the hosts in the tool's `permissions.network`".to_owned(),
+            _ => "is for none of the tool's hosts".to_owned(),
         };
         let message = format!("the credential `{}` {problem}", asked.name());
         Err(CallError::new(Code::CREDENTIAL_DENIED, message).with("credential", asked.name()))

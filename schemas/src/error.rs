@@ -47,7 +47,10 @@ impl Code {
     pub const BREAKER_OPEN: Self = Self(3301);
     pub const RATE_LIMITED: Self = Self(3302);
     pub const UPSTREAM_TIMEOUT: Self = Self(3303);
+    pub const CONNECTION_FAILED: Self = Self(3304);
     pub const CREDENTIAL_MISSING: Self = Self(3305);
+    pub const CREDENTIAL_REFUSED: Self = Self(3307);
+    pub const UPSTREAM_ERROR: Self = Self(3308);
     pub const SCHEMA_VIOLATION: Self = Self(3401);
     pub const TOO_LARGE: Self = Self(3404);
     pub const MALFORMED: Self = Self(3405);
@@ -85,6 +88,7 @@ impl Code {
             Self::TOO_LARGE => 413,
             Self::SCHEMA_VIOLATION | Self::INVALID_MANIFEST | Self::RESOURCE_LIMIT | Self::NO_SANDBOX => 422,
             Self::TOO_MANY_CALLS | Self::RATE_LIMITED => 429,
+            Self::CONNECTION_FAILED | Self::CREDENTIAL_REFUSED | Self::UPSTREAM_ERROR => 502,
             Self::UNAVAILABLE => 503,
             Self(_) => 400,
         }
@@ -153,6 +157,10 @@ impl CallError {
     pub fn with(mut self, detail: &str, value: impl Into<Value>) -> Self {
         self.details.insert(detail.to_owned(), value.into());
         self
+    }
+
+    pub fn retry_after(&self) -> Option<std::time::Duration> {
+        self.details.get("retry_after_ms")?.as_u64().map(std::time::Duration::from_millis)
     }
 
     /// Marks the error of a tool that is not repeatable and was started.

@@ -37,7 +37,12 @@ impl Json {
     }
 
     pub fn tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), at: 0 }.value(0)
+        Reader { text: self.as_str(), at: 0, is_lenient: false }.value(0)
+    }
+
+    /// For what cannot be sent back to be corrected: a repeated key's last value holds, and half a character is replaced.
+    pub fn lenient_tree(&self) -> Result<Tree, TreeError> {
+        Reader { text: self.as_str(), at: 0, is_lenient: true }.value(0)
     }
 }
 
@@ -108,7 +113,60 @@ pub enum TreeError {
     LoneSurrogate,
 }
 
+impl From<&Value> for Tree {
+    fn from(value: &Value) -> Self {
+        match value {
+            Value::Null => Self::Null,
+            Value::Bool(flag) => Self::Bool(*flag),
+            Value::Number(number) => Self::Number(number.to_string()),
+            Value::String(text) => Self::String(text.clone()),
+            Value::Array(items) => Self::Array(items.iter().map(Self::from).collect()),
+            Value::Object(fields) => {
+                Self::Object(fields.iter().map(|(key, field)| (key.clone(), field.into())).collect())
+            }
+        }
+    }
+}
+
+impl From<&str> for Tree {
+    fn from(text: &str) -> Self {
+        Self::String(text.to_owned())
+    }
+}
+
 impl Tree {
+    pub fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        Self::Object(fields.into_iter().map(|(key, field)| (key.to_owned(), field)).collect())
+    }
+
+    /// Null where there is no such field.
+    pub fn get(&self, key: &str) -> &Self {
+        if let Self::Object(fields) = self { fields.get(key).unwrap_or(&Self::Null) } else { &Self::Null }
+    }
+
+    /// Anything but an object first becomes an empty one.
+    pub fn set(&mut self, key: &str, field: Self) {
+        match self {
+            Self::Object(fields) => drop(fields.insert(key.to_owned(), field)),
+            _ => *self = Self::object([(key, field)]),
+        }
+    }
+
+    /// None unless it is an object.
+    pub fn fields(&self) -> impl Iterator<Item = (&String, &Self)> {
+        if let Self::Object(fields) = self { Some(fields) } else { None }.into_iter().flatten()
+    }
+
+    /// None unless it is an array.
+    pub fn items(&self) -> &[Self] {
+        if let Self::Array(items) = self { items } else { &[] }
+    }
+
+    /// A string as it is, and anything else as JSON.
+    pub fn text(&self) -> String {
+        if let Self::String(text) = self { text.clone() } else { self.to_json().as_str().to_owned() }
+    }
+
     pub fn to_json(&self) -> Json {
         let mut text = Vec::new();
         self.write(&mut text, false);
@@ -197,6 +255,7 @@ impl Serialize for Tree {
 struct Reader<'a> {
     text: &'a str,
     at: usize,
+    is_lenient: bool,
 }
 
 impl Reader<'_> {
@@ -217,7 +276,7 @@ impl Reader<'_> {
                 self.at += 1;
                 while self.next_token() != b'}' {
                     let key = self.string()?;
-                    if fields.contains_key(&key) {
+                    if !self.is_lenient && fields.contains_key(&key) {
                         return Err(TreeError::DuplicateKey(excerpt(&key, 64).into_owned()));
                     }
                     fields.insert(key, self.value(depth + 1)?);
@@ -248,10 +307,15 @@ impl Reader<'_> {
     }
 
     fn string(&mut self) -> Result<String, TreeError> {
-        let mut strings = serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<String>();
-        let text = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
+        // Read as bytes, a lone surrogate is no error.
+        let mut strings = serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<serde_bytes::ByteBuf>();
+        let bytes = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
         self.at += strings.byte_offset();
-        Ok(text)
+        String::from_utf8(bytes.into_vec()).or_else(|error| {
+            self.is_lenient
+                .then(|| String::from_utf8_lossy(error.as_bytes()).into_owned())
+                .ok_or(TreeError::LoneSurrogate)
+        })
     }
 }
 

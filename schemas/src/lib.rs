@@ -17,12 +17,14 @@ pub mod masking;
 mod name;
 pub mod nesting;
 pub mod network;
+pub mod openapi;
 mod repair;
 pub mod request;
 pub mod response;
 pub mod sensitive;
 pub mod template;
 pub mod topology;
+pub mod upstream;
 pub mod validation;
 pub mod version;
 

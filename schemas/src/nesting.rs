@@ -166,10 +166,11 @@ pub fn nest(
     let [timeout_seconds, memory_mb, cpu_millicores, processes, scratch_mb] = granted;
     let (own, [operator, key, token, request]) =
         (&tool.permissions, [operator, key, token, request].map(|level| &level.permissions));
+    let own_hosts = tool.hosts();
     let outer_paths =
         [(TOOL, Some(&own.filesystem)), (TOKEN, token.filesystem.as_ref()), (KEY, key.filesystem.as_ref())];
     let outer_hosts = [
-        (TOOL, Some(&own.network)),
+        (TOOL, Some(&own_hosts)),
         (TOKEN, token.network.as_ref()),
         (KEY, key.network.as_ref()),
         (OPERATOR, operator.network.as_ref()),
@@ -181,7 +182,7 @@ pub fn nest(
         processes: processes as u32,
         scratch_mb: scratch_mb as u32,
         mounts: nest_mounts(request.filesystem.as_ref().unwrap_or(&own.filesystem), &outer_paths)?,
-        network: nest_hosts(request.network.as_ref().unwrap_or(&own.network), &outer_hosts)?,
+        network: nest_hosts(request.network.as_ref().unwrap_or(&own_hosts), &outer_hosts)?,
     })
 }
 

@@ -4,10 +4,11 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use toolbus_schemas::credential::{Kind, NewCredential};
+use toolbus_schemas::credential::{Consent, Kind, NewCredential, TokenRequest};
+use toolbus_schemas::request::Secret;
 
 use super::invoke::read_text;
-use crate::output::{Printer, or_dash, say, time};
+use crate::output::{Printer, note, or_dash, say, time};
 use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
@@ -21,53 +22,117 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Store the value on stdin, or replace the one with that name and user
-    Set {
-        name: String,
-        /// Where it may be sent, as HOST, HOST:PORT or *.NAME; repeat it for more
-        #[arg(long = "host", value_name = "HOST", required = true)]
-        hosts: Vec<String>,
-        /// bearer, header, basic or query
-        #[arg(long, default_value = "bearer")]
-        kind: Kind,
-        /// For `header` and `query`: the header or the parameter that carries it
-        #[arg(long = "name", id = "place", value_name = "NAME")]
-        place: Option<String>,
-        /// For `basic`
-        #[arg(long)]
-        username: Option<String>,
-        /// Keep it for this user's calls alone
-        #[arg(long)]
-        user: Option<String>,
-        /// Let it travel without TLS
-        #[arg(long)]
-        allow_http: bool,
-        /// Read the value from this file
-        #[arg(long, default_value = "-")]
-        file: String,
-    },
+    Set(Box<Set>),
     /// List the credentials, without their values
     List,
     /// Remove the tenant's credential, or one user's
-    Remove {
-        name: String,
-        #[arg(long)]
-        user: Option<String>,
-    },
+    Remove(Whose),
+    /// Print the link at which a person connects an `oauth2` credential
+    Consent(Whose),
+    /// Forget an `oauth2` credential's grant
+    Disconnect(Whose),
+}
+
+#[derive(clap::Args)]
+struct Whose {
+    name: String,
+    #[arg(long)]
+    user: Option<String>,
+}
+
+#[derive(clap::Args)]
+struct Set {
+    name: String,
+    /// Where it may be sent, as HOST, HOST:PORT or *.NAME; repeat it for more
+    #[arg(long = "host", value_name = "HOST", required = true)]
+    hosts: Vec<String>,
+    /// bearer, header, basic, query, webhook, or oauth2, whose value is the client's secret
+    #[arg(long, default_value = "bearer")]
+    kind: Kind,
+    /// For `header` and `query`: the header or the parameter that carries it
+    #[arg(long = "name", id = "place", value_name = "NAME")]
+    place: Option<String>,
+    /// For `basic`
+    #[arg(long)]
+    username: Option<String>,
+    /// Keep it for this user's calls alone
+    #[arg(long)]
+    user: Option<String>,
+    /// Let it travel without TLS
+    #[arg(long)]
+    allow_http: bool,
+    /// Read the value from this file
+    #[arg(long, default_value = "-")]
+    file: String,
+    #[arg(long, help_heading = "OAuth")]
+    token_url: Option<String>,
+    #[arg(long, help_heading = "OAuth")]
+    client_id: Option<String>,
+    /// Where a person consents [default: the client's own credentials are the grant]
+    #[arg(long, help_heading = "OAuth")]
+    authorize_url: Option<String>,
+    /// Start from the refresh token in this file
+    #[arg(long, value_name = "FILE", help_heading = "OAuth")]
+    refresh_token: Option<String>,
+    #[arg(long, help_heading = "OAuth")]
+    scope: Option<String>,
+    /// Each user consents for themselves
+    #[arg(long, help_heading = "OAuth")]
+    per_user: bool,
+    /// How the client shows itself to the token's address: form, basic or json
+    #[arg(long, default_value = "form", help_heading = "OAuth")]
+    token_request: TokenRequest,
+}
+
+impl Set {
+    fn read(self) -> anyhow::Result<(String, NewCredential)> {
+        let new = NewCredential {
+            kind: self.kind,
+            hosts: self.hosts,
+            user_id: self.user,
+            allow_http: self.allow_http,
+            name: self.place,
+            username: self.username,
+            value: Some(read_secret(&self.file)?),
+            token_url: self.token_url,
+            client_id: self.client_id,
+            authorize_url: self.authorize_url,
+            refresh_token: self.refresh_token.as_deref().map(read_secret).transpose()?,
+            scope: self.scope,
+            per_user: self.per_user,
+            token_request: self.token_request,
+        };
+        Ok((self.name, new))
+    }
+}
+
+pub fn read_secret(file: &str) -> anyhow::Result<Secret> {
+    ensure!(file != "-" || !std::io::stdin().is_terminal(), "pipe the secret in, or give --file: typed, it would show");
+    Ok(read_text(file)?.trim_end_matches(['\r', '\n']).into())
+}
+
+pub fn show_consent(consent: &Consent) {
+    note!(
+        "The provider must know {} as the client's redirect address. Open this within an hour:",
+        consent.redirect_uri
+    );
+    say!("{}", consent.consent_url);
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        Action::Set { name, hosts, kind, place, username, user, allow_http, file } => {
-            ensure!(
-                file != "-" || !std::io::stdin().is_terminal(),
-                "pipe the value in, or give --file: typed, it would show"
-            );
-            let value = read_text(&file)?.trim_end_matches(['\r', '\n']).into();
-            let new = NewCredential { kind, hosts, user_id: user, allow_http, name: place, username, value };
+        Action::Set(set) => {
+            let (name, new) = set.read()?;
             printer.show(&http.put_credential(&name, &new).await?, |stored| {
                 say!("stored {name} for {}", stored.hosts.join(", "))
             })
+        }
+        Action::Consent(Whose { name, user }) => {
+            printer.show(&http.consent(&name, user.as_deref()).await?, show_consent)
+        }
+        Action::Disconnect(Whose { name, user }) => {
+            printer.show(&http.disconnect(&name, user.as_deref()).await?, |_| say!("disconnected {name}"))
         }
         Action::List => printer.list(http.credentials().await?, ["NAME", "USER", "KIND", "HOSTS", "UPDATED"], |each| {
             [
@@ -78,6 +143,6 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 time(each.updated_at),
             ]
         }),
-        Action::Remove { name, user } => printer.removed(&http.remove_credential(&name, user.as_deref()).await?),
+        Action::Remove(Whose { name, user }) => printer.removed(&http.remove_credential(&name, user.as_deref()).await?),
     }
 }

@@ -5,6 +5,7 @@ pub mod bench;
 pub mod cache;
 #[cfg(target_os = "linux")]
 pub mod chaos;
+pub mod connect;
 pub mod credential;
 pub mod dead;
 #[cfg(target_os = "linux")]
@@ -36,6 +37,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Worker(args) => serve::worker(args).await,
         Command::Invoke(args) => invoke::run(args, printer).await,
         Command::Tool(args) => tool::run(args, printer).await,
+        Command::Connect(args) => connect::run(args, printer).await,
         Command::Key(args) => key::run(args, printer).await,
         Command::Token(args) => token::run(args, printer).await,
         Command::Issuer(args) => issuer::run(args, printer).await,

@@ -19,7 +19,9 @@ use toolbus_worker::sandbox::SandboxConfig;
 
 use crate::embedded;
 use crate::local::Variables;
-use crate::settings::{DEFAULT_LISTEN, OperatorArgs, ReachArgs, SandboxArgs, ServiceArgs, TrustArgs, seconds};
+use crate::settings::{
+    DEFAULT_LISTEN, OperatorArgs, ReachArgs, SandboxArgs, ServiceArgs, TrustArgs, base_url, seconds,
+};
 
 const SHORTEST_ADMIN_KEY: usize = 24;
 
@@ -54,6 +56,9 @@ pub struct CoordinatorArgs {
     /// The HTTP address
     #[arg(long, env = "TOOLBUS_LISTEN", default_value = DEFAULT_LISTEN)]
     listen: String,
+    /// Where browsers and webhooks' receivers reach the coordinators [default: from the address]
+    #[arg(long, env = "TOOLBUS_PUBLIC_URL", value_parser = base_url)]
+    public_url: Option<String>,
     #[command(flatten)]
     operator: OperatorArgs,
     /// `token`: each request on the bus carries a key. `broker`: whoever may publish is trusted
@@ -115,7 +120,8 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
         max_outstanding: args.max_outstanding,
         retention: days(args.retention_days),
         environments: args.reach.environments(),
-        outside: Outside { allow_private: args.reach.allow_private(), trusted_roots: endpoints.trusted_roots },
+        outside: Outside::new(args.reach.allow_private(), endpoints.trusted_roots),
+        public_url: args.public_url.map_or_else(|| listener.local_addr().map(own_url), Ok)?,
     };
     finish(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
 }
@@ -139,6 +145,7 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         cache_bytes_per_tenant: u64::from(args.cache_mb) << 20,
         evict_after: days(args.evict_days),
         executable: std::env::current_exe()?,
+        outside: Outside::new(args.sandbox.config().allow_private, endpoints.trusted_roots.clone()),
         sandbox: SandboxConfig { trusted_roots: endpoints.trusted_roots, ..args.sandbox.config() },
     };
     finish(toolbus_worker::run(config, backplane, listener, stop), connections).await
@@ -167,6 +174,13 @@ impl SharedArgs {
         telemetry::start(&self.log);
         Ok((endpoints, vault, keeping))
     }
+}
+
+fn own_url(mut address: std::net::SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
 }
 
 fn days(count: u16) -> Duration {

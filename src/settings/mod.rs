@@ -175,6 +175,14 @@ pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Resu
     serde_json::from_str(text)
 }
 
+/// Without a slash at its end.
+pub fn base_url(text: &str) -> Result<String, &'static str> {
+    let is_valid = toolbus_schemas::upstream::origin(text).is_ok() && !text.contains(['?', '#', '$']);
+    is_valid
+        .then(|| text.trim_end_matches('/').to_owned())
+        .ok_or("expected an http:// or https:// URL, without a query")
+}
+
 fn bus_name(text: &str) -> Result<String, &'static str> {
     let is_valid = text.len() <= 100 && text.split('.').all(Name::is_valid) && !text.starts_with("amq.");
     if is_valid { Ok(text.to_owned()) } else { Err("expected up to 100 letters, digits, `_`, `-` or `.`") }

@@ -1,6 +1,7 @@
 //! The built binary against real RabbitMQ, PostgreSQL and Redis, which these tests install and start themselves.
 
 mod access;
+mod apis;
 mod approval;
 mod artifacts;
 mod audit;
@@ -10,6 +11,7 @@ mod cache;
 mod calls;
 mod cancel;
 mod commands;
+mod connectors;
 mod credentials;
 mod dev;
 mod duplicates;
@@ -18,6 +20,8 @@ mod guards;
 mod matrix;
 mod nesting;
 mod network;
+mod oauth;
+mod openapi;
 mod outages;
 mod parameters;
 mod policy;
@@ -30,3 +34,5 @@ mod retries;
 mod secrets;
 mod support;
 mod tokens;
+mod upstream_faults;
+mod webhooks;

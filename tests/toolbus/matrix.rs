@@ -8,7 +8,7 @@ use toolbus_client::Request;
 
 use crate::support::{OPERATOR_KEY, Stack};
 
-/// Who may use each route: (o)perator, (a)gent, (t)oken, (v)iewer, a(p)prover, ad(m)in. Then what another tenant's
+/// Who may use each route: (o)perator, (a)gent, (t)oken, (v)iewer, a(p)prover, ad(m)in, (-) no key. Then what another tenant's
 /// admin gets for the first tenant's thing, where `own` means that the route acts on the asker's own tenant.
 const RULES: &str = "
     POST   /v1/keys                           om      own
@@ -60,6 +60,11 @@ const RULES: &str = "
     GET    /v1/credentials                    m       own
     PUT    /v1/credentials/{name}             m       own
     DELETE /v1/credentials/{name}             m       404
+    POST   /v1/credentials/{name}/consent     m       404
+    DELETE /v1/credentials/{name}/consent     m       404
+    GET    /v1/oauth/callback                 -oatvpm open
+    POST   /v1/callbacks/{id}                 -oatvpm open
+    GET    /openapi.json                      -oatvpm open
     GET    /v1/audit                          ovpm    own
     GET    /v1/audit/export                   ovpm    own
     GET    /v1/audit/verify                   ovpm    own";
@@ -82,7 +87,7 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
     match (method, path.split('/').nth(2).unwrap(), path.rsplit('/').next().unwrap()) {
         ("POST", "keys", _) => json!({"role": "viewer", "agent_did": mark}),
         ("PUT", "issuers", _) => {
-            json!({"issuer": mark, "public_key": rcgen::KeyPair::generate().unwrap().public_key_pem()})
+            json!({"issuer": mark, "public_key": rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().public_key_pem()})
         }
         ("POST", "tools", "tools") => {
             json!({"tool_id": "more", "description": mark, "run": {"kind": "builtin", "name": "echo"}})
@@ -124,8 +129,9 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
 
     let snapshot = async || {
         let mut seen = Vec::new();
-        for [_, path, ..] in
-            rules().into_iter().filter(|[method, path, ..]| *method == "GET" && !path.contains("audit"))
+        for [_, path, ..] in rules()
+            .into_iter()
+            .filter(|[method, path, ..]| *method == "GET" && !path.contains("audit") && !path.contains("callback"))
         {
             let (status, answer) = stack.route(&stack.key, "GET", &fill(path, "thing"), "").await;
             assert_eq!(status, 200, "{path}: {answer}");
@@ -135,6 +141,7 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
     };
     let (before, other) = (snapshot().await, stack.new_key(json!({"tenant_id": "other", "role": "admin"})).await);
     let mut ordered = rules();
+    ordered.retain(|[.., expected]| *expected != "open");
     ordered.sort_by_key(|[method, ..]| *method == "PUT");
     for [method, path, _, expected] in ordered {
         let (status, answer) = stack.route(&other, method, &fill(path, "thing"), body(method, path, "other")).await;

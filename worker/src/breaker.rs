@@ -10,7 +10,7 @@ use toolbus_backplane::state::guards::{BreakerChange, Guards, Verdict};
 use toolbus_schemas::manifest::CircuitBreaker;
 use uuid::Uuid;
 
-pub(crate) struct Breakers(Cache<(String, Uuid), Arc<Mutex<Breaker>>>);
+pub(crate) struct Breakers(Cache<(String, Option<String>), Arc<Mutex<Breaker>>>);
 
 impl Default for Breakers {
     fn default() -> Self {
@@ -21,17 +21,17 @@ impl Default for Breakers {
 impl Breakers {
     /// The error is how long the breaker may stay shut.
     pub(crate) fn enter(&self, guards: Guards, token: Uuid) -> Result<(), Duration> {
-        let Some(policy) = guards.tool.manifest.circuit_breaker else { return Ok(()) };
+        let Some(policy) = guards.tool.manifest.breaker() else { return Ok(()) };
         self.of(guards).lock().enter(&policy, token, Instant::now())
     }
 
     pub(crate) fn record(&self, guards: Guards, token: Uuid, verdict: Verdict) -> Option<BreakerChange> {
-        let policy = guards.tool.manifest.circuit_breaker?;
+        let policy = guards.tool.manifest.breaker()?;
         self.of(guards).lock().record(&policy, token, verdict, Instant::now())
     }
 
     fn of(&self, guards: Guards) -> Arc<Mutex<Breaker>> {
-        self.0.get_with((guards.tenant_id.to_owned(), guards.tool.id), Arc::default)
+        self.0.get_with((guards.tenant_id.to_owned(), guards.breaker_name()), Arc::default)
     }
 }
 

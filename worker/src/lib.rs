@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use toolbus_backplane::batch::Batcher;
+use toolbus_backplane::outside::Outside;
 use toolbus_backplane::store::claims::{Claim, Claimed};
 use toolbus_backplane::store::steps::{self, Applied, Change};
 use toolbus_backplane::store::workers::{self, Presence};
@@ -49,6 +50,7 @@ pub struct Config {
     /// This binary, which is started again as the sandbox runner.
     pub executable: PathBuf,
     pub sandbox: SandboxConfig,
+    pub outside: Outside,
 }
 
 struct Worker {

@@ -56,8 +56,11 @@ pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ende
             events.push(breaker_event(worker, &execution, change));
         }
         let Some(applied) = applied else {
-            metrics::counter!("toolbus_leases_lost_total").increment(1);
-            tracing::warn!(execution = %execution.id, "the record has moved on; dropping this attempt's outcome");
+            // A callback often overtakes the answer to its webhook.
+            if !tool.manifest.run.api().is_some_and(|api| api.await_callback) {
+                metrics::counter!("toolbus_leases_lost_total").increment(1);
+                tracing::warn!(execution = %execution.id, "the record has moved on; dropping this attempt's outcome");
+            }
             continue;
         };
         let execution = applied.onto(execution);

@@ -76,7 +76,7 @@ pub enum BreakerChange {
 
 impl<'a> Guards<'a> {
     pub fn exist(&self) -> bool {
-        self.are_binding() || self.cache_key.is_some() || self.tool.manifest.circuit_breaker.is_some()
+        self.are_binding() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
     }
 
     /// Whether the call may not run without them. The others only save work.
@@ -85,6 +85,18 @@ impl<'a> Guards<'a> {
             || self.share.is_some()
             || self.tool.manifest.max_concurrency.is_some()
             || self.tool.manifest.rate_limit.is_some()
+    }
+
+    /// The tools of one API share a breaker. Any other has one for each version, so that a mended tool starts closed.
+    pub fn breaker_name(&self) -> Option<String> {
+        let Definition { manifest, compiled, version, .. } = self.tool;
+        manifest.breaker()?;
+        Some(
+            compiled
+                .plan
+                .as_ref()
+                .map_or_else(|| format!("{}:{version}", manifest.tool_id), |plan| format!("@{}", plan.origin)),
+        )
     }
 
     pub fn slot(&self) -> Option<Slot<'a>> {
@@ -107,7 +119,9 @@ impl<'a> Guards<'a> {
             | Wait::Leader
             | Wait::Fallback
             | Wait::Redis
-            | Wait::Packages => None,
+            | Wait::Packages
+            | Wait::Upstream
+            | Wait::Callback => None,
         }
     }
 
@@ -161,7 +175,7 @@ impl<'a> Guards<'a> {
         token: Uuid,
         verdict: Verdict,
     ) -> Result<Option<BreakerChange>, StateError> {
-        let breaker = self.tool.manifest.circuit_breaker.unwrap_or_default();
+        let breaker = self.tool.manifest.breaker().unwrap_or_default();
         let mut script = self.invoke(&RELEASE, state, token, Duration::ZERO);
         script.arg(format!("{verdict:?}")).arg(breaker.window).arg(breaker.runs_needed()).arg(breaker.failure_rate);
         let change: String =
@@ -191,11 +205,7 @@ impl<'a> Guards<'a> {
         invocation.key(key("slots", tool_if(manifest.max_concurrency.is_some())));
         invocation.key(key("starts", tool_if(manifest.rate_limit.is_some())));
         invocation.key(key("turn", tool_if(manifest.rate_limit.is_some())));
-        // By version, so that a mended tool does not inherit an open breaker.
-        invocation.key(key(
-            "breaker",
-            manifest.circuit_breaker.map(|_| format!("{}:{}", manifest.tool_id, self.tool.version)),
-        ));
+        invocation.key(key("breaker", self.breaker_name()));
         invocation.key(key("agent", self.share.map(|share| share.agent.clone())));
         let part = self.share.map(|share| format!("{} {} {token}", share.memory_mb, share.cpu_millicores));
         invocation.arg(token.to_string()).arg(milliseconds(lease)).arg(part.unwrap_or_default());

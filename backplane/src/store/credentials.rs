@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Store, StoreError};
 use crate::vault::Vault;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, sqlx::FromRow)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub tenant_id: String,
     pub name: String,
@@ -48,6 +48,7 @@ impl From<Listed> for CredentialInfo {
 
 pub async fn put(store: &Store, place: &Place, credential: &Credential) -> Result<CredentialInfo, StoreError> {
     const PUT: &str = "
+        WITH ended AS (DELETE FROM grants WHERE credential_id = (SELECT id FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3))
         INSERT INTO credentials (tenant_id, name, user_id, id, kind, hosts, sealed) VALUES ($1, $2, $3, $4, $5, $6, $7)
         ON CONFLICT (tenant_id, name, user_id) DO UPDATE SET id = $4, kind = $5, hosts = $6, sealed = $7, updated_at = now()
         RETURNING name, user_id, kind, hosts, updated_at";
@@ -83,8 +84,10 @@ pub async fn list(store: &Store, after: &Place, limit: u32) -> Result<Vec<Creden
 }
 
 pub async fn remove(store: &Store, place: &Place) -> Result<bool, StoreError> {
-    let query =
-        sqlx::query_as("DELETE FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3 RETURNING 1");
+    let query = sqlx::query_as(
+        "WITH gone AS (DELETE FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3 RETURNING id),
+        ended AS (DELETE FROM grants WHERE credential_id = (SELECT id FROM gone)) SELECT FROM gone",
+    );
     Ok(store.first::<()>(query.bind(&place.tenant_id).bind(&place.name).bind(&place.user_id)).await?.is_some())
 }
 

@@ -173,6 +173,15 @@ pub struct StoredCall {
     pub approval_reasons: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub masks_results: bool,
+    /// Where coordinators are reached, for a call that may need a consent link or a callback.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_url: Option<String>,
+    /// Its user may use that user's own grants.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_verified_user: bool,
+    /// Names its API and credential together, for which a pause holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause_key: Option<Hash>,
 }
 
 impl StoredCall {

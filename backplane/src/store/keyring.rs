@@ -5,7 +5,7 @@ use std::time::Duration;
 use sqlx::PgConnection;
 use toolbus_schemas::audit::{self, Entry};
 
-use super::{StoreError, connect, connect_options, credentials};
+use super::{StoreError, connect, connect_options, credentials, grants};
 use crate::Endpoints;
 use crate::vault::{Hash, Ring, Vault};
 
@@ -99,6 +99,7 @@ impl Keyring {
         tokio::time::sleep(EVERYONE_KNOWS).await;
         self.refresh().await?;
         let resealed = credentials::reseal(&mut self.connection, &own).await?;
+        grants::reseal(&mut self.connection, &own).await?;
         self.note("master_key.rotate").await.map(|()| (generation, resealed))
     }
 

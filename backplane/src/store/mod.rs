@@ -6,12 +6,14 @@
 pub mod approvals;
 pub mod artifacts;
 pub mod audit;
+pub mod callbacks;
 pub mod cancels;
 pub mod claims;
 pub mod credentials;
 pub mod due;
 mod execution;
 pub mod executions;
+pub mod grants;
 pub mod insert;
 pub mod issuers;
 pub mod keyring;

@@ -9,7 +9,7 @@ use toolbus_schemas::api::{
     ProjectInfo, ProjectSettings, ProjectTool, Removed, Ruling, TenantSettings, Usage,
 };
 use toolbus_schemas::audit::{Sealed, Verification};
-use toolbus_schemas::credential::{CredentialInfo, NewCredential};
+use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 
 use super::{Http, refusal, send};
 use crate::{Error, Response};
@@ -135,6 +135,15 @@ impl Http {
 
     pub async fn remove_credential(&self, name: &str, user_id: Option<&str>) -> Result<Removed, Error> {
         send(self.to(Method::DELETE, &["v1", "credentials", name]).query(&[("user_id", user_id)])).await
+    }
+
+    /// A link at which a person connects an `oauth2` credential.
+    pub async fn consent(&self, name: &str, user_id: Option<&str>) -> Result<Consent, Error> {
+        send(self.to(Method::POST, &["v1", "credentials", name, "consent"]).query(&[("user_id", user_id)])).await
+    }
+
+    pub async fn disconnect(&self, name: &str, user_id: Option<&str>) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "credentials", name, "consent"]).query(&[("user_id", user_id)])).await
     }
 
     /// Newest first. `query` takes an entry's fields, and `text`, `since`, `until`, `limit` and `cursor`.

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use semver::Version;
+use toolbus_backplane::oauth;
 use toolbus_backplane::store::credentials::{self, Place, Stored};
+use toolbus_backplane::store::grants::{self, Grant, GrantId};
 use toolbus_backplane::store::projects::{self, ProjectId};
 use toolbus_backplane::store::{Store, StoreError, tenants};
 use toolbus_backplane::vault::{Hash, sha256};
@@ -34,6 +36,7 @@ pub(crate) struct Rules {
     tenants: Fresh<String, Arc<Tenant>>,
     projects: Fresh<ProjectId, Option<Arc<Project>>>,
     credentials: Fresh<Place, Option<Stored>>,
+    grants: Fresh<GrantId, Grant>,
     compiled: Cache<Hash, Arc<Policy>>,
     /// When each tenant will have paid for its slow judgements.
     debts: Cache<String, Arc<Mutex<Instant>>>,
@@ -59,6 +62,7 @@ impl Rules {
             tenants: Fresh::new(epoch.clone(), COPY_LIFETIME),
             projects: Fresh::new(epoch.clone(), COPY_LIFETIME),
             credentials: Fresh::new(epoch.clone(), COPY_LIFETIME),
+            grants: Fresh::new(epoch.clone(), COPY_LIFETIME),
             compiled: Cache::new(POLICIES_KEPT),
             debts: Cache::builder().time_to_idle(2 * CREDIT).build(),
         }
@@ -106,17 +110,30 @@ impl Rules {
         }))
     }
 
-    /// The user's own, or else the tenant's, with whose it is.
-    pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(String, Stored), CallError> {
+    /// The user's own, or else the tenant's.
+    pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(Place, Stored), CallError> {
         for user_id in caller.verified_user().into_iter().chain([""]) {
             let place =
                 Place { tenant_id: caller.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };
             let found = self.credentials.get_or(&place, credentials::get(&self.store, &place)).await;
             if let Some(stored) = found.map_err(unavailable)? {
-                return Ok((place.user_id, stored));
+                return Ok((place, stored));
             }
         }
         Err(credential::missing(name))
+    }
+
+    /// Its id, which tells one consent's account from another's. A lack is always checked against the record.
+    pub(crate) async fn grant(&self, client: &oauth::Client) -> Result<uuid::Uuid, CallError> {
+        let grant = match self.grants.get(&client.grant).filter(|grant| !client.lacks_consent(grant)) {
+            Some(copy) => copy,
+            None => self
+                .grants
+                .load(client.grant.clone(), grants::get(&self.store, &client.grant))
+                .await
+                .map_err(unavailable)?,
+        };
+        if client.lacks_consent(&grant) { Err(client.needs_consent(&grant)) } else { Ok(grant.id) }
     }
 
     /// Judging holds up every tenant's requests, so one whose policies are slow gets only a share of the time.

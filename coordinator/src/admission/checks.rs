@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::oauth;
 use toolbus_backplane::store::projects::ProjectId;
 use toolbus_backplane::store::steps::Terms;
 use toolbus_backplane::store::tools::ToolVersion;
@@ -210,6 +211,9 @@ impl Checking<'_> {
             token: caller.token().cloned(),
             sensitive,
             credential_owners: Vec::new(),
+            public_url: None,
+            has_verified_user: caller.verified_user().is_some(),
+            pause_key: None,
             approval_reasons: Vec::new(),
             masks_results: manifest.mask_results || project.is_some_and(|project| project.settings.mask_results),
         };
@@ -219,11 +223,8 @@ impl Checking<'_> {
         let lock_name = tool.compiled.lock_name(&parameters)?;
         call.approval_reasons = self.judge(policies, &call, &parameters)?;
         let mut credentials = Vec::new();
-        for asked in &manifest.permissions.credentials {
-            let (owner, stored) = Box::pin(coordinator.rules.credential(caller, asked.name())).await?;
-            stored.credential.check(asked, &manifest.permissions.network)?;
-            call.credential_owners.push(owner);
-            credentials.push(stored.id);
+        if manifest.run.api().is_some() || !manifest.permissions.credentials.is_empty() {
+            credentials = Box::pin(self.prepare_for_outside(&mut call)).await?;
         }
         coordinator.backplane.artifacts.reserve(tenant_id, &call.inputs).await?;
         Ok(Cleared {
@@ -235,6 +236,28 @@ impl Checking<'_> {
             share: self.share(&grant),
             call,
         })
+    }
+
+    /// Finds the call's credentials, and gives their ids and their grants'.
+    async fn prepare_for_outside(&self, call: &mut StoredCall) -> Result<Vec<Uuid>, CallError> {
+        let (Self { coordinator, caller, tool, .. }, config, mut ids) = (self, &self.coordinator.config, Vec::new());
+        for asked in tool.manifest.credentials() {
+            let (place, stored) = coordinator.rules.credential(caller, asked.name()).await?;
+            stored.credential.check(&asked, &tool.manifest)?;
+            let reach = (&coordinator.backplane.store, &config.outside);
+            if let Some(client) =
+                oauth::Client::new(reach, (&place, &stored), caller.verified_user(), &config.public_url)?
+            {
+                ids.push(coordinator.rules.grant(&client).await?);
+            }
+            ids.push(stored.id);
+            call.credential_owners.push(place.user_id);
+        }
+        call.public_url = Some(config.public_url.clone());
+        call.pause_key = tool.compiled.plan.as_ref().map(|plan| {
+            coordinator.backplane.vault.hash("pause", &[caller.tenant_id.as_bytes(), &to_bytes(&(&plan.origin, &ids))])
+        });
+        Ok(ids)
     }
 
     /// Why the call needs approval. A reason may quote a parameter, so each is masked.

@@ -4,14 +4,16 @@ use axum::Json;
 use axum::extract::State;
 use serde::Deserialize;
 use serde_json::Value;
+use toolbus_backplane::oauth;
 use toolbus_backplane::store::credentials::{self, Place};
+use toolbus_backplane::store::grants;
 use toolbus_schemas::api::{Page, Removed};
-use toolbus_schemas::credential::{CredentialInfo, NewCredential};
+use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 use toolbus_schemas::{CallError, Code};
 
 use super::extract::{Given, Id, Member, Named, Query, parse};
 use super::guard::{Changed, changed};
-use super::{Answer, App, page, page_size, removed};
+use super::{Answer, App, no_such, page, page_size, removed};
 
 pub(super) async fn put(
     State(app): State<App>,
@@ -20,9 +22,9 @@ pub(super) async fn put(
     Given(body): Given<Value>,
 ) -> Answer<Changed<CredentialInfo>> {
     // The reader's own error would quote a value of the wrong type.
-    let wrong = ["value", "token", "password"]
+    let wrong = ["value", "token", "password", "secret", "client_secret", "refresh_token"]
         .into_iter()
-        .find(|field| body.get(field).is_some_and(|value| !value.is_string()));
+        .find(|field| body.get(field).is_some_and(|value| !value.is_string() && !value.is_null()));
     if let Some(field) = wrong.or((!body.is_object()).then_some("value")) {
         return Err(CallError::at(Code::MALFORMED, field, "must be a string in a JSON object").into());
     }
@@ -68,4 +70,48 @@ pub(super) async fn remove(
     let (mut change, answer) = removed(was_there, "credential", place.name)?;
     change.details = (!place.user_id.is_empty()).then(|| serde_json::json!({"user_id": place.user_id}).to_string());
     Ok((change, answer))
+}
+
+/// The link replaces whatever grant there is.
+pub(super) async fn consent(
+    State(app): State<App>,
+    admin: Member,
+    Id(name): Id,
+    Query(whose): Query<Whose>,
+) -> Answer<Changed<Consent>> {
+    let client = client(&app, admin, &name, whose).await?;
+    let consent = client.consent(&grants::get(&app.coordinator.backplane.store, &client.grant).await?);
+    let consent = consent.ok_or_else(|| {
+        CallError::new(Code::MALFORMED, "the credential has no `authorize_url`, and needs no consent")
+    })?;
+    Ok((changed(name, serde_json::json!({"user_id": client.grant.user_id})).0, Json(consent)))
+}
+
+pub(super) async fn disconnect(
+    State(app): State<App>,
+    admin: Member,
+    Id(name): Id,
+    Query(whose): Query<Whose>,
+) -> Answer<Changed<Removed>> {
+    let grant = client(&app, admin, &name, whose).await?.grant;
+    let (mut change, answer) = removed(grants::remove(&app.coordinator.backplane.store, &grant).await?, "grant", name)?;
+    change.details = Some(serde_json::json!({"user_id": grant.user_id}).to_string());
+    Ok((change, answer))
+}
+
+/// Of the user's own credential, or else of the tenant's.
+async fn client(app: &App, Member(admin): Member, name: &str, Whose { user_id }: Whose) -> Answer<oauth::Client> {
+    let (store, config) = (&app.coordinator.backplane.store, &app.coordinator.config);
+    for owner in [&*user_id, ""] {
+        let place = Place { tenant_id: admin.tenant_id.clone(), name: name.to_owned(), user_id: owner.to_owned() };
+        if let Some(stored) = credentials::get(store, &place).await? {
+            let user_id = Some(&*user_id).filter(|id| !id.is_empty());
+            let client = oauth::Client::new((store, &config.outside), (&place, &stored), user_id, &config.public_url);
+            let client = client.map_err(|_| {
+                CallError::at(Code::MALFORMED, "user_id", "is required, since each user has their own grant")
+            })?;
+            return client.ok_or_else(|| no_such("`oauth2` credential"));
+        }
+    }
+    Err(no_such("credential"))
 }

@@ -41,6 +41,9 @@ pub(super) async fn guard(
     mut request: Request,
     next: Next,
 ) -> Answer<Response> {
+    if route.is_open() {
+        return Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], next.run(request).await).into_response());
+    }
     let principal = app.coordinator.access.authenticate(secret(request.headers())?).await?;
     if let Err(error) = permit(&principal, &route) {
         app.coordinator.auditor.refusal(chain(&principal), begin(&principal, &route, request.uri().path()), &error);

@@ -3,12 +3,14 @@
 mod approvals;
 mod artifacts;
 mod audit;
+mod callbacks;
 mod credentials;
 mod executions;
 mod extract;
 mod guard;
 mod history;
 mod keys;
+mod openapi;
 mod policies;
 mod projects;
 pub(crate) mod routes;

@@ -1,4 +1,4 @@
-//! Every route that needs a key, with its rule. There is no other way to add one.
+//! Every route but those of health and metrics, with its rule. There is no other way to add one.
 
 use axum::Router;
 use axum::handler::Handler;
@@ -10,7 +10,8 @@ use toolbus_schemas::version::ToolStatus;
 
 use super::extract::Ids;
 use super::{
-    App, approvals, artifacts, audit, credentials, executions, guard, history, keys, policies, projects, tokens, tools,
+    App, approvals, artifacts, audit, callbacks, credentials, executions, guard, history, keys, openapi, policies,
+    projects, tokens, tools,
 };
 use crate::access::CALLERS;
 
@@ -25,8 +26,16 @@ pub struct Route {
     pub(super) action: Option<&'static str>,
 }
 
+impl Route {
+    /// It takes no key. Where it changes anything, its handler checks a signature.
+    pub(super) fn is_open(&self) -> bool {
+        (self.roles, self.is_for_operator) == OPEN
+    }
+}
+
 type Who = (&'static [Role], bool);
 
+const OPEN: Who = (&[], false);
 const ANY_MEMBER: Who = (&[Role::Agent, Role::Viewer, Role::Approver, Role::Admin], false);
 const CALLER: Who = (CALLERS, false);
 const READER: Who = (&[Role::Viewer, Role::Approver, Role::Admin], false);
@@ -96,6 +105,11 @@ fn table() -> Vec<(Route, MethodRouter<App>)> {
         row("GET /v1/credentials", ADMIN, None, credentials::list),
         row("PUT /v1/credentials/{name}", ADMIN, Some("credential.put"), credentials::put),
         row("DELETE /v1/credentials/{name}", ADMIN, Some("credential.remove"), credentials::remove),
+        row("POST /v1/credentials/{name}/consent", ADMIN, Some("credential.ask_consent"), credentials::consent),
+        row("DELETE /v1/credentials/{name}/consent", ADMIN, Some("credential.disconnect"), credentials::disconnect),
+        row("GET /v1/oauth/callback", OPEN, None, callbacks::consent),
+        row("POST /v1/callbacks/{id}", OPEN, None, callbacks::webhook),
+        row("GET /openapi.json", OPEN, None, openapi::serve),
         row("GET /v1/audit", or_operator(READER), None, audit::search),
         row("GET /v1/audit/export", or_operator(READER), None, audit::export),
         row("GET /v1/audit/verify", or_operator(READER), None, audit::verify),

@@ -10,7 +10,7 @@ use toolbus_backplane::announce;
 use toolbus_backplane::state::guards::{Guards, Verdict};
 use toolbus_backplane::store::due::{self, Taken};
 use toolbus_backplane::store::steps::{self, Change};
-use toolbus_backplane::store::{Execution, StoreError, executions, replies};
+use toolbus_backplane::store::{Execution, StoreError, callbacks, executions, replies};
 use toolbus_schemas::machine::{self, Due, Rules, Step, Wait};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
@@ -94,6 +94,11 @@ async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Res
     let wait = execution.waiting_for();
     match wait.filter(|_| !execution.cancel_requested) {
         Some(Wait::Leader) => return follow_leader(coordinator, row, room).await.map(Some),
+        Some(Wait::Callback)
+            if let Some(outcome) = callbacks::get(&coordinator.backplane.store, execution.id).await? =>
+        {
+            return Ok(Some(Step::Finish(outcome)));
+        }
         Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.found).await,
         _ => {}
     }

@@ -1,6 +1,7 @@
 //! The bodies of the routes that say who may call what.
 
 use chrono::{DateTime, NaiveDate, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::capability::ToolRule;
@@ -8,7 +9,7 @@ use crate::manifest::RateLimit;
 use crate::nesting::{Limits, Scope};
 use crate::{CallError, Json, words};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct TenantSettings {
     /// Every call must name a project that exists.
@@ -24,7 +25,7 @@ impl Default for TenantSettings {
 }
 
 /// Whose tokens a tenant accepts. It has either a `public_key` or a `jwks_url`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewIssuer {
     /// The tokens' `iss`.
@@ -46,7 +47,7 @@ pub struct IssuerInfo {
 }
 
 /// What is absent is as the key has it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct NewToken {
     pub agent_did: Option<String>,
@@ -67,7 +68,7 @@ pub struct Minted {
     pub expires_at: DateTime<Utc>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ProjectSettings {
     pub rate_limit: Option<RateLimit>,
@@ -88,14 +89,14 @@ pub struct ProjectInfo {
     pub members_only: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProjectTool {
     pub tool_id: ToolRule,
 }
 
 /// An agent or a user, and not both.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Member {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -115,7 +116,7 @@ pub struct Usage {
     pub duration_ms: i64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewPolicy {
     pub rego: String,
@@ -129,7 +130,7 @@ pub struct PolicyInfo {
 }
 
 /// A call that is judged and not made.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DryRun {
     /// As for `POST /v1/executions`. A `capability_token` in it is the caller, in place of whoever asks.
@@ -175,7 +176,7 @@ pub struct Approval {
 }
 
 /// The optional body of an approval or a rejection.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Ruling {
     pub reason: Option<String>,

@@ -150,7 +150,8 @@ pub struct History {
     pub agent_did: Option<String>,
     pub pool: String,
     /// Why a pending call is not simply in line: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`,
-    /// `idempotency_key`, `fallback`, `redis`, `packages`, `approval`, `agent_limits`, or `worker` where its pool has none.
+    /// `idempotency_key`, `fallback`, `redis`, `packages`, `approval`, `agent_limits`, `upstream`, `callback`,
+    /// or `worker` where its pool has none.
     pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
     /// What a running tool last reported.

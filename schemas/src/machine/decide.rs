@@ -45,6 +45,12 @@ pub enum Ending {
     Rejected(Outcome),
     /// The tool provably never started, for the reason in the outcome.
     NotStarted(Outcome),
+    /// An API was tried and provably did nothing: it was never reached, or it asked for a pause.
+    Unheard(Outcome),
+    /// The tool never started, because its API has asked for this pause.
+    Deferred(Duration),
+    /// A webhook was delivered, and its callback has this long to come.
+    Delivered(Duration),
     /// The tool provably never started, and nothing is wrong with the call.
     HandedBack,
     /// The tool was stopped because the call was cancelled.
@@ -53,6 +59,24 @@ pub enum Ending {
     Interrupted,
     /// The lease lapsed. The tool may have done anything.
     Lost,
+}
+
+impl Ending {
+    pub fn outcome_mut(&mut self) -> Option<&mut Outcome> {
+        match self {
+            Self::Succeeded(outcome)
+            | Self::Faulted(outcome)
+            | Self::Rejected(outcome)
+            | Self::NotStarted(outcome)
+            | Self::Unheard(outcome) => Some(outcome),
+            Self::Deferred(_)
+            | Self::Delivered(_)
+            | Self::HandedBack
+            | Self::Cancelled
+            | Self::Interrupted
+            | Self::Lost => None,
+        }
+    }
 }
 
 /// `jitter` is uniform in 0 to 1.
@@ -64,6 +88,10 @@ pub fn after_attempt(rules: Rules, progress: Progress, ending: Ending, jitter: f
         Ending::NotStarted(outcome) => give_up(outcome),
         Ending::HandedBack if progress.is_cancelled => Step::Finish(cancelled().into()),
         Ending::HandedBack => Step::Requeue,
+        Ending::Deferred(after) => Step::Wait { reason: Wait::Upstream, after, on: None, limit: None },
+        Ending::Delivered(limit) => {
+            Step::Wait { reason: Wait::Callback, after: Duration::ZERO, on: None, limit: Some(limit) }
+        }
 
         Ending::Faulted(outcome) | Ending::Rejected(outcome) if !rules.is_repeatable => {
             Step::Finish(Outcome { error: outcome.error.map(CallError::after_side_effect), ..outcome })
@@ -75,9 +103,10 @@ pub fn after_attempt(rules: Rules, progress: Progress, ending: Ending, jitter: f
         }
 
         Ending::Rejected(outcome) => Step::Finish(outcome),
-        Ending::Faulted(outcome) => match (rules.retry, &outcome.error) {
+        Ending::Faulted(outcome) | Ending::Unheard(outcome) => match (rules.retry, &outcome.error) {
             (Some(policy), Some(error)) if progress.retries < policy.max_retries && !progress.is_cancelled => {
-                Step::Retry { after: delay::before_retry(&policy, progress.retries, jitter), code: error.code }
+                let backoff = delay::before_retry(&policy, progress.retries, jitter);
+                Step::Retry { after: backoff.max(error.retry_after().unwrap_or_default()), code: error.code }
             }
             _ => give_up(outcome),
         },
@@ -99,7 +128,7 @@ pub struct Due {
     pub wait: Option<Wait>,
     /// Its `expires_in_seconds` has passed.
     pub is_expired: bool,
-    /// It has waited for its lock or its approval as long as it may.
+    /// It has waited for its lock, its approval or its callback as long as it may.
     pub is_out_of_patience: bool,
 }
 
@@ -108,6 +137,20 @@ pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
     let end = |code, message| Step::Finish(CallError::new(code, message).into());
     if due.state == State::Running {
         after_attempt(rules, progress, Ending::Lost, 0.0)
+    } else if due.wait == Some(Wait::Callback) {
+        let late = CallError::new(
+            Code::UPSTREAM_TIMEOUT,
+            "the webhook was delivered, and no callback came within the timeout",
+        );
+        match (progress.is_cancelled, due.is_out_of_patience) {
+            (true, _) => Step::Finish(cancelled().after_side_effect().into()),
+            (false, true) => Step::Finish(late.after_side_effect().into()),
+            // The limit that it already has ends this sooner.
+            (false, false) => {
+                let longest = Duration::from_secs_f64(crate::limits::RUN_SECONDS);
+                Step::Wait { reason: Wait::Callback, after: longest, on: None, limit: Some(longest) }
+            }
+        }
     } else if progress.is_cancelled {
         Step::Finish(cancelled().into())
     } else if due.is_expired && progress.attempts == 0 {

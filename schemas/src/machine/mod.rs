@@ -58,6 +58,10 @@ words! {
         Approval = "approval",
         /// The agent's running calls have the memory or CPU that its token allows.
         Share = "agent_limits",
+        /// An API has asked for a pause.
+        Upstream = "upstream",
+        /// A webhook has been delivered, and its receiver has yet to call back.
+        Callback = "callback",
     }
 }
 
@@ -106,7 +110,7 @@ pub fn transition(state: State, next: Move) -> Result<State, Refused> {
             Ok(Held)
         }
         (Running, Move::Take(Step::Retry { .. } | Step::FallBack(_))) => Ok(Delayed),
-        (Queued | Delayed, Move::Take(Step::Wait { .. })) => Ok(Delayed),
+        (Queued | Delayed | Running, Move::Take(Step::Wait { .. })) => Ok(Delayed),
         (Held | Queued | Delayed | Running | Finished, _) => Err(Refused(state)),
     }
 }

@@ -28,6 +28,7 @@ struct World {
     rules: Rules,
     is_guarded: bool,
     state: State,
+    wait: Option<Wait>,
     revision: u32,
     progress: Progress,
     messages: Vec<u32>,
@@ -46,6 +47,7 @@ impl World {
             rules,
             is_guarded,
             state,
+            wait: None,
             revision: 0,
             progress,
             messages,
@@ -74,7 +76,7 @@ impl World {
             }
             Action::Report(index, ending) => {
                 let Some(revision) = pick(&self.claims, index) else { return };
-                let never_started = matches!(*ending, Ending::NotStarted(_) | Ending::HandedBack);
+                let never_started = matches!(*ending, Ending::NotStarted(_) | Ending::HandedBack | Ending::Deferred(_));
                 let step = after_attempt(self.rules, self.progress, *ending, 0.5);
                 if self.write(revision, Move::Take(&step)) && never_started {
                     self.progress.attempts -= 1;
@@ -83,7 +85,7 @@ impl World {
             }
             Action::Take { is_expired } if self.state != State::Finished => {
                 self.revision += 1;
-                let due = Due { state: self.state, wait: None, is_expired, is_out_of_patience: false };
+                let due = Due { state: self.state, wait: self.wait, is_expired, is_out_of_patience: is_expired };
                 self.decisions.push((self.revision, when_due(due, self.rules, self.progress)));
             }
             Action::Decide(index) if !self.decisions.is_empty() => {
@@ -105,6 +107,7 @@ impl World {
             return false;
         };
         (self.state, self.revision) = (state, revision + 1);
+        self.wait = if let Move::Take(Step::Wait { reason, .. }) = next { Some(*reason) } else { None };
         match next {
             Move::Take(Step::Finish(outcome)) => self.outcomes.push(outcome.clone()),
             Move::Take(Step::Recover) => self.progress.losses += 1,
@@ -120,7 +123,7 @@ impl World {
         if self.state == State::Finished {
             return;
         }
-        self.act(Action::Take { is_expired: false });
+        self.act(Action::Take { is_expired: self.wait == Some(Wait::Callback) });
         let (revision, step) = self.decisions.pop().unwrap();
         self.write(revision, Move::Take(&step));
         if self.state == State::Delayed {
@@ -157,6 +160,8 @@ fn any_action() -> impl Strategy<Value = Action> {
         Ending::Rejected(failure(Code::TOOL_FAILED)),
         Ending::NotStarted(failure(Code::BREAKER_OPEN)),
         Ending::HandedBack,
+        Ending::Deferred(std::time::Duration::ZERO),
+        Ending::Delivered(std::time::Duration::ZERO),
         Ending::Cancelled,
         Ending::Interrupted,
         Ending::Lost,

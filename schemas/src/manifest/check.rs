@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use super::{Entry, Manifest, Program, Validate};
 use crate::json::Tree;
 use crate::limits::{FILES_BYTES, MIB, RUN_SECONDS};
-use crate::template::Template;
+use crate::template::{Template, Unfilled};
+use crate::upstream::Plan;
 use crate::validation::{Schema, Side};
 use crate::{CallError, Code, Name, nesting, sensitive};
 
@@ -25,6 +26,8 @@ pub struct Compiled {
     coerce: bool,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
+    /// Of a tool that calls an API.
+    pub plan: Option<Plan>,
 }
 
 impl Compiled {
@@ -47,10 +50,16 @@ impl Compiled {
     }
 
     pub fn lock_name(&self, parameters: &Tree) -> Result<Option<String>, CallError> {
-        self.lock.as_ref().map(|lock| lock.render(parameters)).transpose().map_err(|expression| {
-            let error = CallError::at(Code::SCHEMA_VIOLATION, expression, "is required: it names this call's lock");
-            error.with("side", Side::Parameters.as_str())
-        })
+        let Some(lock) = &self.lock else { return Ok(None) };
+        Ok(Some(lock.text(&Tree::object([("parameters", parameters.clone())])).map_err(|why| {
+            match why {
+                Unfilled::Missing(field) => {
+                    CallError::at(Code::SCHEMA_VIOLATION, &field, "is required: it names this call's lock")
+                        .with("side", Side::Parameters.as_str())
+                }
+                other => other.into(),
+            }
+        })?))
     }
 }
 
@@ -63,11 +72,12 @@ impl Manifest {
             lock: self
                 .lock
                 .as_deref()
-                .map(Template::compile)
+                .map(|lock| Template::compile(lock, &["parameters"]))
                 .transpose()
                 .map_err(|problem| invalid("lock", problem))?,
             validate: self.validate,
             coerce: self.coerce,
+            plan: self.run.api().map(Plan::compile).transpose()?,
             is_sensitive: sensitive::is_marked_anywhere(&self.parameters_schema),
         })
     }
@@ -82,6 +92,17 @@ impl Manifest {
         nesting::check_lists(&self.permissions.filesystem, &self.permissions.network, Code::INVALID_MANIFEST)?;
         self.limits.check(Code::INVALID_MANIFEST)?;
         self.check_numbers()?;
+        require(
+            "lock",
+            self.lock.as_ref().is_none_or(|lock| (1..=512).contains(&lock.len())),
+            "must be 1 to 512 bytes",
+        )?;
+        if let Some(api) = self.run.api() {
+            require("permissions.filesystem", self.permissions.filesystem.is_empty(), "is only for sandboxed tools")?;
+            require("run.paginate", api.paginate.is_none() || self.is_repeatable(), "needs `side_effects: read`")?;
+            let holds_nothing = self.lock.is_none() && self.cache.is_none();
+            require("run.await_callback", !api.await_callback || holds_nothing, "cannot have a `lock` or a `cache`")?;
+        }
         require("isolation", self.isolation.is_none() || self.run.program().is_some(), "is only for sandboxed tools")?;
         self.run.program().map(check_program).transpose()?;
         self.compile().map(drop)
@@ -89,7 +110,11 @@ impl Manifest {
 
     fn check_credentials(&self) -> Result<(), CallError> {
         let (field, uses) = ("permissions.credentials", &self.permissions.credentials);
-        require(field, uses.is_empty() || self.run.program().is_some(), "is only for sandboxed tools")?;
+        require(
+            field,
+            uses.is_empty() || self.run.program().is_some(),
+            "is only for sandboxed tools: an API takes `run.credential`",
+        )?;
         let most = nesting::MOST_PERMISSIONS;
         require(field, uses.len() <= most, &format!("may list {most}"))?;
         let variables: std::collections::HashSet<_> = uses.iter().map(|each| each.variable()).collect();

@@ -1,14 +1,16 @@
 //! A tool's manifest: what it is, what it may do and how it runs.
 
+mod api;
 mod check;
 mod policy;
 mod read;
 mod run;
 
+pub use api::{Api, Encoding, Paginate, Paging};
 pub use check::Compiled;
 pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
 pub use read::decode;
-pub use run::{Builtin, Entry, FileContent, Files, Isolation, Output, Program, Run};
+pub use run::{Builtin, Entry, FileContent, Files, Isolation, Kind, Output, Program, Run};
 use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
@@ -97,6 +99,23 @@ impl Manifest {
     /// Whether a second start can do no harm.
     pub fn is_repeatable(&self) -> bool {
         self.idempotent || self.side_effects.only_reads()
+    }
+
+    /// What it may reach: the hosts that it lists, and an API's own.
+    pub fn hosts(&self) -> Vec<HostRule> {
+        let own = self.run.api().and_then(|api| crate::upstream::origin(&api.url).ok());
+        own.into_iter().chain(self.permissions.network.iter().cloned()).collect()
+    }
+
+    /// A program's, or an API's one.
+    pub fn credentials(&self) -> Vec<CredentialUse> {
+        let own = self.run.api().and_then(|api| api.credential.clone());
+        own.map(CredentialUse::Named).into_iter().chain(self.permissions.credentials.iter().cloned()).collect()
+    }
+
+    /// An API has one unless its manifest gives other figures.
+    pub fn breaker(&self) -> Option<CircuitBreaker> {
+        self.circuit_breaker.or_else(|| self.run.api().map(|_| CircuitBreaker::default()))
     }
 
     /// One spelling for equal content, whatever its version and the order of its keys.

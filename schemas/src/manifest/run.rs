@@ -8,35 +8,42 @@ use base64::prelude::BASE64_STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
-use crate::words;
+use serde_json::Value;
+
+use super::{Api, Encoding, Paginate, is_default};
+use crate::{Name, words};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "RunFields", into = "RunFields")]
 pub enum Run {
     Builtin(Builtin),
     Sandboxed(Program),
+    Api(Box<Api>),
 }
 
 impl Run {
     pub fn kind(&self) -> &'static str {
         match self.program().map(|program| &program.entry) {
-            None => Kind::Builtin.as_str(),
+            None => self.api().map_or(Kind::Builtin, |api| api.kind).as_str(),
             Some(Entry::Command { .. }) => Kind::Process.as_str(),
             Some(Entry::Handler(_)) => Kind::Python.as_str(),
         }
     }
 
+    pub fn api(&self) -> Option<&Api> {
+        if let Self::Api(api) = self { Some(api) } else { None }
+    }
+
     pub fn program(&self) -> Option<&Program> {
         match self {
-            Self::Builtin(_) => None,
+            Self::Builtin(_) | Self::Api(_) => None,
             Self::Sandboxed(program) => Some(program),
         }
     }
 
     pub fn files_mut(&mut self) -> Option<&mut Files> {
         match self {
-            Self::Builtin(_) => None,
+            Self::Builtin(_) | Self::Api(_) => None,
             Self::Sandboxed(program) => Some(&mut program.files),
         }
     }
@@ -118,15 +125,20 @@ impl From<Vec<u8>> for FileContent {
 }
 
 words! {
+    #[derive(Default)]
     Kind {
+        #[default]
         Builtin = "builtin",
         Process = "process",
         Python = "python",
+        Http = "http",
+        Graphql = "graphql",
+        Webhook = "webhook",
     }
 }
 
 // One flat struct and not a tagged enum: serde buffers those, which loses line numbers and turns `1.10` into `1.1`.
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RunFields {
     kind: Kind,
@@ -152,24 +164,107 @@ struct RunFields {
     env: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
     output: Output,
+    /// For an API. Its scheme, host and port hold no expression.
+    #[serde(default, skip_serializing_if = "is_default")]
+    url: Option<String>,
+    /// GET, or POST where there is a `body`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    method: Option<String>,
+    /// For `http`: the fields of the query. For `graphql`: the document.
+    #[serde(default, skip_serializing_if = "is_default")]
+    query: Option<Value>,
+    /// For `graphql`. The parameters when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    variables: Option<Value>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    headers: Option<Value>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    body: Option<Value>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    encoding: Encoding,
+    #[serde(default, skip_serializing_if = "is_default")]
+    credential: Option<Name>,
+    /// Gets a value that is the same in every attempt of one call.
+    #[serde(default, skip_serializing_if = "is_default")]
+    idempotency_header: Option<Name>,
+    /// What is returned. The body when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    result: Option<Value>,
+    /// An expression that says that a reply is a failure, whatever its status.
+    #[serde(default, skip_serializing_if = "is_default")]
+    error_when: Option<String>,
+    /// An expression that finds a failure's message.
+    #[serde(default, skip_serializing_if = "is_default")]
+    error_message: Option<String>,
+    /// An expression that says that a reply means what 429 does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    rate_limited_when: Option<String>,
+    /// The pause where such a reply names none. 1 when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    rate_limited_seconds: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    paginate: Option<Paginate>,
+    /// For `webhook`: the call waits for a signed callback, whose body is its result.
+    #[serde(default, skip_serializing_if = "is_default")]
+    await_callback: bool,
+}
+
+impl Kind {
+    fn fields(self) -> &'static str {
+        match self {
+            Self::Builtin => "name",
+            Self::Process => "command output files env packages image",
+            Self::Python => "handler files env packages image",
+            Self::Http => {
+                "url method query headers body encoding credential idempotency_header result error_when error_message \
+                rate_limited_when rate_limited_seconds paginate"
+            }
+            Self::Graphql => {
+                "url query variables headers credential idempotency_header result rate_limited_when rate_limited_seconds"
+            }
+            Self::Webhook => "url credential headers body await_callback",
+        }
+    }
 }
 
 impl TryFrom<RunFields> for Run {
-    type Error = &'static str;
+    type Error = String;
 
-    fn try_from(fields: RunFields) -> Result<Self, Self::Error> {
-        let RunFields { kind, name, command, handler, packages, image, files, env, output } = fields;
-        let is_bare = packages.is_empty() && image.is_none() && files.is_empty() && env.is_empty();
-        let entry = match (kind, name, handler, command.is_empty()) {
-            (Kind::Builtin, Some(name), None, true) if is_bare => return Ok(Self::Builtin(name)),
-            (Kind::Builtin, ..) => return Err("a `builtin` takes a `name` and nothing else"),
-            (Kind::Process, None, None, false) => Entry::Command { command, output },
-            (Kind::Process, ..) => {
-                return Err("a `process` takes a `command`, such as [python3, main.py], and no `name` or `handler`");
+    fn try_from(fields: RunFields) -> Result<Self, String> {
+        let (kind, given) = (fields.kind, serde_json::json!(fields));
+        let is_its_own = |name: &String| name == "kind" || kind.fields().split(' ').any(|own| own == name);
+        if let Some(name) = given.as_object().into_iter().flat_map(|given| given.keys()).find(|name| !is_its_own(name))
+        {
+            return Err(format!("the kind `{kind}` takes no `{name}`, but only: {}", kind.fields().replace(' ', ", ")));
+        }
+        let RunFields { name, command, handler, packages, image, files, env, output, .. } = fields;
+        let entry = match kind {
+            Kind::Builtin => return Ok(Self::Builtin(name.ok_or("a `builtin` takes a `name`")?)),
+            Kind::Process if command.is_empty() => {
+                return Err("a `process` takes a `command`, such as [python3, main.py]".into());
             }
-            (Kind::Python, None, Some(handler), true) if output == Output::Json => Entry::Handler(handler),
-            (Kind::Python, ..) => {
-                return Err("a `python` tool takes a `handler`, such as main.py:run, and no `command` or `output`");
+            Kind::Process => Entry::Command { command, output },
+            Kind::Python => Entry::Handler(handler.ok_or("a `python` tool takes a `handler`, such as main.py:run")?),
+            Kind::Http | Kind::Graphql | Kind::Webhook => {
+                return Ok(Self::Api(Box::new(Api {
+                    kind,
+                    url: fields.url.ok_or_else(|| format!("the kind `{kind}` takes a `url`"))?,
+                    method: fields.method,
+                    query: fields.query,
+                    variables: fields.variables,
+                    headers: fields.headers,
+                    body: fields.body,
+                    encoding: fields.encoding,
+                    credential: fields.credential,
+                    idempotency_header: fields.idempotency_header,
+                    result: fields.result,
+                    error_when: fields.error_when,
+                    error_message: fields.error_message,
+                    rate_limited_when: fields.rate_limited_when,
+                    rate_limited_seconds: fields.rate_limited_seconds,
+                    paginate: fields.paginate,
+                    await_callback: fields.await_callback,
+                })));
             }
         };
         Ok(Self::Sandboxed(Program { entry, files, env, packages, image }))
@@ -178,16 +273,40 @@ impl TryFrom<RunFields> for Run {
 
 impl From<Run> for RunFields {
     fn from(run: Run) -> Self {
-        let (name, command, handler, packages, image, files, env, output) = Default::default();
-        let bare = Self { kind: Kind::Builtin, name, command, handler, packages, image, files, env, output };
         let Program { entry, files, env, packages, image } = match run {
-            Run::Builtin(name) => return Self { name: Some(name), ..bare },
+            Run::Builtin(name) => return Self { name: Some(name), ..Self::default() },
+            Run::Api(api) => return Self::of_api(*api),
             Run::Sandboxed(program) => program,
         };
-        let shared = Self { packages, image, files, env, ..bare };
+        let shared = Self { packages, image, files, env, ..Self::default() };
         match entry {
             Entry::Command { command, output } => Self { kind: Kind::Process, command, output, ..shared },
             Entry::Handler(handler) => Self { kind: Kind::Python, handler: Some(handler), ..shared },
+        }
+    }
+}
+
+impl RunFields {
+    fn of_api(api: Api) -> Self {
+        Self {
+            kind: api.kind,
+            url: Some(api.url),
+            method: api.method,
+            query: api.query,
+            variables: api.variables,
+            headers: api.headers,
+            body: api.body,
+            encoding: api.encoding,
+            credential: api.credential,
+            idempotency_header: api.idempotency_header,
+            result: api.result,
+            error_when: api.error_when,
+            error_message: api.error_message,
+            rate_limited_when: api.rate_limited_when,
+            rate_limited_seconds: api.rate_limited_seconds,
+            paginate: api.paginate,
+            await_callback: api.await_callback,
+            ..Self::default()
         }
     }
 }

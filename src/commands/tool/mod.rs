@@ -1,5 +1,6 @@
 //! `toolbus tool`.
 
+mod import;
 mod init;
 mod test;
 
@@ -44,6 +45,9 @@ enum Action {
         #[arg(required = true)]
         paths: Vec<PathBuf>,
     },
+    /// Write manifests from an API's description, and register them
+    #[command(subcommand)]
+    Import(Box<import::Source>),
     /// List the tools
     List,
     /// Print a tool's manifest and versions
@@ -79,6 +83,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::Init { target } => return init::run(target, printer).await,
         Action::Test(args) => return test::run(args, printer).await,
         Action::Add { paths } => return add(&http()?, paths, printer).await,
+        Action::Import(source) => return import::run(source, http, printer).await,
         Action::List => return list(&http()?, printer).await,
         Action::Show(which) => {
             let (tool_id, version) = which.parts();

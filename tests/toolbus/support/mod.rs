@@ -1,7 +1,9 @@
 //! A stack for each test: its own database, namespace and processes, on services that the tests share.
 
 mod amqp;
+mod partners;
 mod tools;
+mod upstream;
 mod vendor;
 
 use std::collections::BTreeMap;
@@ -11,6 +13,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 pub use amqp::{Amqp, Tap};
+pub use partners::{Partner, github_description};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -18,6 +21,7 @@ use tempfile::TempDir;
 use toolbus_client::{Bus, Http, Request, Response, Topology};
 use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, Supervised, Wire};
 pub use tools::{GATE, LOG, merge, processes_named};
+pub use upstream::{Seen, Upstream, answer, ok};
 pub use vendor::Vendor;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
@@ -307,7 +311,7 @@ pub async fn redis_at(url: &str) -> redis::aio::MultiplexedConnection {
     redis::Client::open(url).unwrap().get_multiplexed_async_connection_with_config(&config).await.unwrap()
 }
 
-fn web() -> reqwest::Client {
+pub fn web() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
 }
 

@@ -82,7 +82,7 @@ pub(super) async fn keep(worker: &Worker, tenant_id: &str, Ran { ending, files }
     }
 }
 
-async fn put(
+pub(super) async fn put(
     worker: &Worker,
     tenant_id: &str,
     (name, media_type): (String, &str),
@@ -91,6 +91,18 @@ async fn put(
     let content = Bytes::from(content);
     let stored = patiently(worker, || worker.backplane.artifacts.put(tenant_id, media_type, content.clone())).await?;
     Ok(Artifact { name: Some(name), ..stored })
+}
+
+/// A whole artifact, with its media type.
+pub(super) async fn read(worker: &Worker, tenant_id: &str, id: &str) -> Result<(String, Vec<u8>), CallError> {
+    let artifacts = &worker.backplane.artifacts;
+    let read = || async {
+        let Some(stored) = artifacts.find(tenant_id, id).await? else { return Ok(None) };
+        let (media_type, parts) = (stored.media_type.clone(), artifacts.read(stored).try_collect::<Vec<_>>().await?);
+        Ok(Some((media_type, parts.concat())))
+    };
+    let found = if artifact::is_id(id) { patiently(worker, read).await? } else { None };
+    found.ok_or_else(|| artifact::not_found(id))
 }
 
 async fn patiently<T, F>(worker: &Worker, mut operation: impl FnMut() -> F) -> Result<T, CallError>

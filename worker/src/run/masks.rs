@@ -26,10 +26,7 @@ impl<'a> Masks<'a> {
 
     /// A result keeps the caller's own sensitive values, since only the caller gets it.
     pub(super) fn apply(&self, mut ran: Ran) -> Ran {
-        let (Ending::Succeeded(outcome) | Ending::Faulted(outcome) | Ending::Rejected(outcome)) = &mut ran.ending
-        else {
-            return ran;
-        };
+        let Some(outcome) = ran.ending.outcome_mut() else { return ran };
         if self.call.masks_results || !self.lent.is_empty() || !self.call.sensitive.is_empty() {
             tokio::task::block_in_place(|| {
                 if let Some(mut scrubber) = Scrubber::of(self.lent) {

@@ -1,6 +1,8 @@
 //! Runs one claimed call with its kind's module, and checks what comes back.
 
+mod api;
 mod artifacts;
+mod credentials;
 mod masks;
 mod sandboxed;
 pub(crate) mod stages;
@@ -14,11 +16,12 @@ use toolbus_backplane::state::guards::Verdict;
 use toolbus_backplane::store::{Execution, StoredCall};
 use toolbus_schemas::limits::RESULT_BYTES;
 use toolbus_schemas::machine::Ending;
-use toolbus_schemas::manifest::{Builtin, Program, Run};
+use toolbus_schemas::manifest::{Api, Builtin, Program, Run};
 use toolbus_schemas::nesting::{Bounds, Grant, nest};
 use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::upstream::Plan;
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Status, event};
+use toolbus_schemas::{CallError, Code, Status, event};
 
 use self::masks::Masks;
 use crate::Worker;
@@ -30,6 +33,7 @@ use crate::sandbox::{self, Leash, Stage};
 pub(crate) enum Ready<'a> {
     Builtin(Builtin),
     Sandboxed(&'a Program, Arc<Stage>),
+    Api(&'a Api, &'a Plan),
 }
 
 /// What every kind of tool is given.
@@ -48,6 +52,7 @@ pub(crate) async fn prepare<'a>(
 ) -> Option<Result<Ready<'a>, CallError>> {
     match &tool.manifest.run {
         Run::Builtin(name) => Some(Ok(Ready::Builtin(*name))),
+        Run::Api(api) => tool.compiled.plan.as_ref().map(|plan| Ok(Ready::Api(api, plan))),
         Run::Sandboxed(program) => {
             Some(stages::get(worker, tool, program).await?.map(|stage| Ready::Sandboxed(program, stage)))
         }
@@ -82,7 +87,7 @@ pub(crate) async fn attempt<'a>(
         _ if execution.cancel_requested => Err(Ending::HandedBack),
         (Err(error), _) => Err(Ending::NotStarted(error.into())),
         (Ok(_), Some(settled)) => Err(*settled),
-        (Ok(ready), None) => Ok(ready),
+        (Ok(ready), None) => api::keep_pause(worker, ready.1, &ready.2).await.map_or(Ok(ready), Err),
     };
     let (program, call, grant) = match ready {
         Ok(ready) => ready,
@@ -113,7 +118,7 @@ pub(crate) async fn attempt<'a>(
                 Box::pin(artifacts::keep(worker, &execution.tenant_id, ran)).await
             }
         }
-        Ready::Sandboxed(program, stage) => {
+        Ready::Sandboxed(..) | Ready::Api(..) => {
             report::send_patiently(worker, started.take().into_iter().collect());
             announcer.note_status(&execution, Status::Running);
             let standing = lease.insert(worker.leases.hold(&claim, leased_at)).standing.clone();
@@ -121,7 +126,13 @@ pub(crate) async fn attempt<'a>(
             let run = async {
                 let _ends_the_renewals = done.clone().drop_guard();
                 let leash = Leash { standing, interrupt: worker.interrupt.clone() };
-                Box::pin(sandboxed::run(worker, tool, (program, stage), &input, leash)).await
+                match program {
+                    Ready::Sandboxed(program, stage) => {
+                        Box::pin(sandboxed::run(worker, tool, (program, stage), &input, leash)).await
+                    }
+                    Ready::Api(api, plan) => Box::pin(api::run(worker, tool, (api, plan), &input, leash)).await,
+                    Ready::Builtin(_) => Ending::HandedBack,
+                }
             };
             tokio::join!(run, pass.keep(worker, &done)).0
         }
@@ -141,11 +152,7 @@ pub(crate) async fn attempt<'a>(
 }
 
 fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> ExecutionMetadata) -> Ending {
-    if let Ending::Succeeded(outcome)
-    | Ending::Faulted(outcome)
-    | Ending::Rejected(outcome)
-    | Ending::NotStarted(outcome) = &mut ending
-    {
+    if let Some(outcome) = ending.outcome_mut() {
         outcome.execution_metadata = change(std::mem::take(&mut outcome.execution_metadata));
     }
     ending
@@ -154,10 +161,14 @@ fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> Execut
 /// Nothing that a caller chooses may open the breaker for the others, and that includes a short timeout.
 fn verdict(ending: &Ending, was_hurried: bool) -> Verdict {
     match ending {
-        Ending::Succeeded(_) => Verdict::Healthy,
+        Ending::Succeeded(_) | Ending::Delivered(_) => Verdict::Healthy,
+        Ending::Unheard(outcome) if outcome.error.as_ref().is_some_and(|error| error.code == Code::RATE_LIMITED) => {
+            Verdict::Neutral
+        }
+        Ending::Unheard(outcome) if was_hurried && outcome.status() == Status::Timeout => Verdict::Neutral,
         Ending::Faulted(outcome) if was_hurried && outcome.status() == Status::Timeout => Verdict::Neutral,
-        Ending::Faulted(_) => Verdict::Faulty,
+        Ending::Faulted(_) | Ending::Unheard(_) => Verdict::Faulty,
         Ending::Rejected(_) | Ending::Cancelled | Ending::Interrupted | Ending::Lost => Verdict::Neutral,
-        Ending::NotStarted(_) | Ending::HandedBack => Verdict::Unused,
+        Ending::NotStarted(_) | Ending::HandedBack | Ending::Deferred(_) => Verdict::Unused,
     }
 }

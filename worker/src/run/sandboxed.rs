@@ -10,16 +10,15 @@ use tokio_util::sync::CancellationToken;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::status;
 use toolbus_backplane::store::Execution;
-use toolbus_backplane::store::credentials::{self, Place};
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::Program;
-use toolbus_schemas::{CallError, credential, excerpt};
+use toolbus_schemas::{CallError, excerpt};
 
 use super::masks::Masks;
-use super::{Input, artifacts};
+use super::{Input, artifacts, credentials};
 use crate::Worker;
-use crate::sandbox::{Context, Job, Leash, Lent, Stage};
+use crate::sandbox::{Context, Job, Leash, Stage};
 
 /// A tool may report as often as it likes. Its latest word is passed on this often.
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
@@ -35,7 +34,8 @@ pub(super) async fn run(
 ) -> Ending {
     let Input { execution, call, grant, fencing_token } = input;
     let fetch = async {
-        let credentials = borrow_credentials(worker, tool, input).await?;
+        let credentials: Vec<_> =
+            credentials::borrow(worker, tool, input).await?.into_iter().map(|(lent, _)| lent).collect();
         if call.inputs.is_empty() {
             return Ok((credentials, None));
         }
@@ -85,23 +85,6 @@ pub(super) async fn run(
     let masks = Masks::new(call, &credentials);
     let (ran, ()) = tokio::join!(run, pass_on(worker, execution, &masks, reported, &over));
     masks.apply_to_references(artifacts::keep(worker, &execution.tenant_id, masks.apply(ran)).await)
-}
-
-/// As they are now, so one that was replaced or removed while the call waited is not used.
-async fn borrow_credentials(worker: &Worker, tool: &Definition, input: &Input<'_>) -> Result<Vec<Lent>, CallError> {
-    let (store, permissions, mut lent) = (&worker.backplane.store, &tool.manifest.permissions, Vec::new());
-    for (asked, owner) in permissions.credentials.iter().zip(&input.call.credential_owners) {
-        let place = Place {
-            tenant_id: input.execution.tenant_id.clone(),
-            name: asked.name().to_owned(),
-            user_id: owner.clone(),
-        };
-        let stored = store.persist(|| credentials::get(store, &place)).await.ok().flatten();
-        let credential = stored.ok_or_else(|| credential::missing(asked.name()))?.credential;
-        credential.check(asked, &permissions.network)?;
-        lent.push(Lent { asked: asked.clone(), credential });
-    }
-    Ok(lent)
 }
 
 /// Progress is not recorded, so an outage loses it.

@@ -184,6 +184,14 @@ impl Leash {
         }
     }
 
+    /// For a call that no runner watches: returns as soon as it must stop, which it must when its lease has passed.
+    pub(crate) async fn ends(mut self) -> Ending {
+        while let Some(left) = self.until().map(Moment::remaining).filter(|left| !left.is_zero()) {
+            let _ = tokio::time::timeout(left, self.next()).await;
+        }
+        self.why_stopped()
+    }
+
     /// What it means that the tool was killed.
     fn why_stopped(&self) -> Ending {
         match *self.standing.borrow() {

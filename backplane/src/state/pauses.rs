@@ -1,0 +1,23 @@
+//! The pauses that APIs have asked for, which every worker keeps.
+
+use std::time::Duration;
+
+use super::{SharedState, StateError, milliseconds};
+
+/// Never shortens one.
+const EXTEND: &str =
+    "if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]) end";
+
+pub async fn extend(state: &SharedState, key: &[u8], pause: Duration) -> Result<(), StateError> {
+    state.command(redis::cmd("EVAL").arg(EXTEND).arg(1).arg(name(state, key)).arg(milliseconds(pause))).await
+}
+
+/// `None` too while Redis is away.
+pub async fn left(state: &SharedState, key: &[u8]) -> Option<Duration> {
+    let left: i64 = state.command(redis::cmd("PTTL").arg(name(state, key))).await.ok()?;
+    left.try_into().ok().map(Duration::from_millis)
+}
+
+fn name(state: &SharedState, key: &[u8]) -> String {
+    state.key(format_args!("pause:{}", hex::encode(key)))
+}

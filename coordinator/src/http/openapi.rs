@@ -1,0 +1,191 @@
+//! The coordinator's own description, from the table of routes and the types that their bodies are read into.
+
+use axum::Json;
+use axum::extract::State;
+use schemars::SchemaGenerator;
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+use toolbus_schemas::api::{self, ErrorBody};
+use toolbus_schemas::credential::NewCredential;
+use toolbus_schemas::{Manifest, Request, Response};
+
+use super::App;
+use super::routes::{Route, routes};
+
+/// Each route with its operation's id, the fields of its query, and what it does.
+const OPERATIONS: &str = "
+    POST /v1/keys | create_key | | Make a key. It is shown once.
+    GET /v1/keys | list_keys | tenant_id cursor limit | List the keys.
+    DELETE /v1/keys/{id} | revoke_key | | End a key, and the tokens minted from it.
+    POST /v1/tokens | mint_token | | Mint a narrower, short-lived token from this key.
+    DELETE /v1/tokens/{id} | revoke_token | | End a token, by its id.
+    GET /v1/issuers | list_issuers | | List the issuers whose tokens are accepted.
+    PUT /v1/issuers/{name} | put_issuer | | Accept an issuer's tokens.
+    DELETE /v1/issuers/{name} | remove_issuer | | Stop accepting an issuer's tokens.
+    GET /v1/tenant | get_tenant | | Read the tenant's settings.
+    PUT /v1/tenant | put_tenant | | Replace the tenant's settings.
+    POST /v1/tools | register_tool | | Register a manifest.
+    GET /v1/tools | list_tools | cursor limit | List the tools that this key may call.
+    GET /v1/tools/{id} | get_tool | version | Read a tool's manifest and versions.
+    DELETE /v1/tools/{id} | remove_tool | version | Remove a tool or a version for good.
+    POST /v1/tools/{id}/deprecate | deprecate_tool | version | Deprecate a tool or a version.
+    POST /v1/tools/{id}/disable | disable_tool | version | Refuse the calls of a tool or a version.
+    POST /v1/tools/{id}/enable | enable_tool | version | Undo a deprecation or a disabling.
+    DELETE /v1/tools/{id}/cache | clear_cache | | Forget a tool's cached results.
+    GET /v1/cache | get_cache_stats | | Read the size and the hits of the result cache.
+    POST /v1/executions | call_tool | wait | Call a tool, and wait for its outcome.
+    GET /v1/executions | list_executions | tool_id status agent_did cursor limit | List calls, newest first.
+    GET /v1/executions/{id} | get_execution | | Read a call's response so far, with its history.
+    GET /v1/executions/{id}/status | get_status | | Read a call's status.
+    POST /v1/executions/{id}/cancel | cancel_execution | agent_did user_id | Cancel a waiting or a running call.
+    POST /v1/executions/{id}/approve | approve_execution | | Let a waiting call run.
+    POST /v1/executions/{id}/reject | reject_execution | | End a waiting call without running it.
+    GET /v1/approvals | list_approvals | cursor limit | List the calls that wait for a decision.
+    POST /v1/artifacts | upload_artifact | name | Store a file.
+    GET /v1/artifacts/{id} | get_artifact | | Fetch a file.
+    GET /v1/projects | list_projects | cursor limit | List the projects.
+    GET /v1/projects/{id} | get_project | | Read a project's settings.
+    PUT /v1/projects/{id} | put_project | | Make a project, or replace its settings.
+    DELETE /v1/projects/{id} | remove_project | | Remove a project.
+    GET /v1/projects/{id}/tools | list_project_tools | | List what a project allows.
+    POST /v1/projects/{id}/tools | add_project_tool | | Allow a tool or a pattern in a project.
+    DELETE /v1/projects/{id}/tools/{tool_id} | remove_project_tool | | Take an entry off a project's allow-list.
+    DELETE /v1/projects/{id}/tools/usage | remove_project_tool_usage | | Take the tool called usage off a project's allow-list.
+    GET /v1/projects/{id}/tools/usage | get_usage | since cursor limit | Count a project's calls by day, tool and agent.
+    GET /v1/projects/{id}/members | list_members | | List a project's members.
+    POST /v1/projects/{id}/members | add_member | | Add an agent or a user to a project.
+    DELETE /v1/projects/{id}/members | remove_member | agent_did user_id | Remove an agent or a user from a project.
+    GET /v1/policies | list_policies | | List the policies.
+    GET /v1/policies/{name} | get_policy | | Read a policy.
+    PUT /v1/policies/{name} | put_policy | | Store a Rego policy.
+    DELETE /v1/policies/{name} | remove_policy | | Remove a policy.
+    POST /v1/dry-run | dry_run | | Say what would happen to a call, and why.
+    GET /v1/credentials | list_credentials | cursor limit | List the credentials, without their values.
+    PUT /v1/credentials/{name} | put_credential | | Store a credential.
+    DELETE /v1/credentials/{name} | remove_credential | user_id | Remove a credential.
+    POST /v1/credentials/{name}/consent | ask_consent | user_id | Get a link at which a person connects an OAuth credential.
+    DELETE /v1/credentials/{name}/consent | disconnect | user_id | Forget an OAuth grant.
+    GET /v1/oauth/callback | finish_consent | state code error | Where an OAuth provider sends the browser back.
+    POST /v1/callbacks/{id} | call_back | | Where a webhook's receiver sends its signed result.
+    GET /openapi.json | get_description | | Read this description.
+    GET /v1/audit | search_audit | action outcome code actor agent_did user_id project_id subject invocation_id text since until cursor limit | Search the audit trail, newest first.
+    GET /v1/audit/export | export_audit | after | Read the audit trail as JSON Lines.
+    GET /v1/audit/verify | verify_audit | head | Check that no entry of the audit trail is altered or missing.";
+
+pub(super) async fn serve(State(app): State<App>) -> Json<Value> {
+    Json(description(&app.coordinator.config.public_url))
+}
+
+fn description(public_url: &str) -> Value {
+    let settings =
+        SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
+    let (mut types, mut paths) = (settings.into_generator(), json!({}));
+    for route in routes() {
+        let line = format!("{} {}", route.method, route.path);
+        let mut rows = OPERATIONS.lines().map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
+        if let Some(&[_, id, query, summary]) = rows.find(|row| row[0] == line).as_deref() {
+            paths[route.path][route.method.as_str().to_lowercase()] =
+                operation(&route, [id, query, summary], &mut types);
+        }
+    }
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "toolbus", "version": env!("CARGO_PKG_VERSION")},
+        "servers": [{"url": public_url}],
+        "security": [{"key": []}],
+        "paths": paths,
+        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}, "schemas": types.take_definitions(true)},
+    })
+}
+
+fn operation(route: &Route, [id, query, summary]: [&str; 3], types: &mut SchemaGenerator) -> Value {
+    let in_path =
+        route.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')).map(|name| (name, "path"));
+    let parameters = in_path.chain(query.split_whitespace().map(|name| (name, "query"))).map(|(name, place)| {
+        let kind = match name {
+            "limit" | "after" => "integer",
+            "wait" => "number",
+            _ => "string",
+        };
+        json!({"name": name, "in": place, "required": place == "path", "schema": {"type": kind}})
+    });
+    let as_json = |schema| json!({"application/json": {"schema": schema}});
+    let mut operation = json!({
+        "operationId": id,
+        "summary": summary,
+        "tags": [route.path.trim_start_matches("/v1").split('/').nth(1)],
+        "parameters": parameters.collect::<Value>(),
+        "responses": {
+            "2XX": {"description": "It was done."},
+            "default": {"description": "It was refused.", "content": as_json(types.subschema_for::<ErrorBody>())},
+        },
+    });
+    if let Some(schema) = body(id, types) {
+        operation["requestBody"] = json!({"content": as_json(schema)});
+    } else if id == "upload_artifact" {
+        operation["requestBody"] = json!({"required": true, "content": {"*/*": {}}});
+    }
+    if let Some(schema) = answer(id, types) {
+        operation["responses"]["2XX"]["content"] = as_json(schema);
+    }
+    if route.is_open() {
+        operation["security"] = json!([]);
+    }
+    operation
+}
+
+fn body(id: &str, types: &mut SchemaGenerator) -> Option<schemars::Schema> {
+    Some(match id {
+        "create_key" => types.subschema_for::<api::NewKey>(),
+        "mint_token" => types.subschema_for::<api::NewToken>(),
+        "put_issuer" => types.subschema_for::<api::NewIssuer>(),
+        "put_tenant" => types.subschema_for::<api::TenantSettings>(),
+        "register_tool" => types.subschema_for::<Manifest>(),
+        "call_tool" => types.subschema_for::<Request>(),
+        "approve_execution" | "reject_execution" => types.subschema_for::<api::Ruling>(),
+        "put_project" => types.subschema_for::<api::ProjectSettings>(),
+        "add_project_tool" => types.subschema_for::<api::ProjectTool>(),
+        "add_member" => types.subschema_for::<api::Member>(),
+        "put_policy" => types.subschema_for::<api::NewPolicy>(),
+        "dry_run" => types.subschema_for::<api::DryRun>(),
+        "put_credential" => types.subschema_for::<NewCredential>(),
+        "call_back" => types.subschema_for::<Value>(),
+        _ => return None,
+    })
+}
+
+fn answer(id: &str, types: &mut SchemaGenerator) -> Option<schemars::Schema> {
+    Some(match id {
+        "create_key" | "revoke_key" => types.subschema_for::<api::KeyInfo>(),
+        "list_keys" => types.subschema_for::<api::Page<api::KeyInfo>>(),
+        "register_tool" => types.subschema_for::<api::Registered>(),
+        "list_tools" => types.subschema_for::<api::Page<api::ToolSummary>>(),
+        "get_cache_stats" => types.subschema_for::<api::CacheStats>(),
+        "call_tool" | "cancel_execution" | "approve_execution" | "reject_execution" => {
+            types.subschema_for::<Response>()
+        }
+        "list_executions" => types.subschema_for::<api::Page<api::ExecutionSummary>>(),
+        "get_execution" => types.subschema_for::<api::Execution>(),
+        "get_status" => types.subschema_for::<api::StatusOnly>(),
+        "upload_artifact" => types.subschema_for::<toolbus_schemas::artifact::Artifact>(),
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_route_is_described() {
+        let paths = &description("http://a.example")["paths"];
+        for route in routes() {
+            assert!(
+                paths[route.path][route.method.as_str().to_lowercase()].is_object(),
+                "{} {}",
+                route.method,
+                route.path
+            );
+        }
+    }
+}

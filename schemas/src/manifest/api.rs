@@ -1,0 +1,77 @@
+//! How a tool calls an outside API: the `run` of the kinds `http`, `graphql` and `webhook`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::is_default;
+use super::run::Kind;
+use crate::{Name, words};
+
+/// Strings may hold `${...}`. A request's are over `parameters` and `context`, and a reply's over `body`, `status` and
+/// `headers` too.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Api {
+    pub kind: Kind,
+    pub url: String,
+    pub method: Option<String>,
+    pub query: Option<Value>,
+    pub variables: Option<Value>,
+    pub headers: Option<Value>,
+    pub body: Option<Value>,
+    pub encoding: Encoding,
+    pub credential: Option<Name>,
+    pub idempotency_header: Option<Name>,
+    pub result: Option<Value>,
+    pub error_when: Option<String>,
+    pub error_message: Option<String>,
+    pub rate_limited_when: Option<String>,
+    pub rate_limited_seconds: Option<u32>,
+    pub paginate: Option<Paginate>,
+    pub await_callback: bool,
+}
+
+words! {
+    #[derive(Default)]
+    Encoding {
+        #[default]
+        Json = "json",
+        Form = "form",
+        Multipart = "multipart",
+        /// A string or an artifact, as it is.
+        Raw = "raw",
+    }
+}
+
+words! {
+    Paging {
+        Link = "link",
+        Cursor = "cursor",
+        Offset = "offset",
+    }
+}
+
+/// Fetches page after page, and joins their items.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Paginate {
+    pub by: Paging,
+    /// Finds a page's items. `body` when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub items: Option<String>,
+    /// Finds the next link or cursor, or for `offset` whether more follows. For `link` it is the `Link` header when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub next: Option<String>,
+    /// Carries the cursor or the offset. With `link`, only this part of the link's query is used.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parameter: Option<String>,
+    /// The parameter is a field of the body, and not of the query.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_body: bool,
+    /// 10 when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_pages: Option<u32>,
+    /// A number, or an expression that gives one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_items: Option<Value>,
+}

@@ -1,0 +1,136 @@
+//! `toolbus connect`: registers a bundled connector's tools, and stores their credential.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use toolbus_schemas::{Manifest, Name, upstream};
+
+use super::credential::{read_secret, show_consent};
+use crate::embedded::CONNECTORS;
+use crate::output::{Printer, note, say};
+use crate::settings::{ClientArgs, base_url};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = ["confluence", "github", "jira", "slack"])]
+    vendor: String,
+    /// The API's address: a self-hosted edition's, or for Atlassian the site's
+    #[arg(long, value_parser = base_url)]
+    base_url: Option<String>,
+    /// The credential's name, and the tools' prefix [default: the vendor]
+    #[arg(long)]
+    name: Option<Name>,
+    /// Holds the token, or with --client-id the client's secret [default: stdin]
+    #[arg(long, default_value = "-", hide_default_value = true)]
+    file: String,
+    /// For an Atlassian API token: its owner's address
+    #[arg(long, conflicts_with = "client_id")]
+    email: Option<String>,
+    /// Register the tools, and leave the credential as it is
+    #[arg(long, conflicts_with_all = ["client_id", "email"])]
+    tools_only: bool,
+    /// Use OAuth, as this app
+    #[arg(long, help_heading = "OAuth")]
+    client_id: Option<String>,
+    /// Each user consents for themselves
+    #[arg(long, requires = "client_id", help_heading = "OAuth")]
+    per_user: bool,
+    /// For Atlassian: the site's id
+    #[arg(long, conflicts_with = "base_url", help_heading = "OAuth")]
+    cloud_id: Option<Name>,
+    /// In place of the vendor's usual origin for consent and tokens
+    #[arg(long, requires = "client_id", value_parser = base_url, help_heading = "OAuth")]
+    oauth_url: Option<String>,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+/// One file of `tools/connectors/`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Connector {
+    base_url: Option<String>,
+    /// The base of a site that is reached through OAuth, up to its id.
+    gateway_url: Option<String>,
+    oauth_url: String,
+    /// Fields of the credential. Its two addresses follow `oauth_url`.
+    oauth: Map<String, Value>,
+    /// What every tool has unless it says otherwise, at the top and under `run`.
+    every_tool: Map<String, Value>,
+    /// Holds the anchors that the tools refer to.
+    #[serde(rename = "parts")]
+    _parts: Value,
+    /// Manifests, whose names follow the prefix and whose addresses follow the base.
+    tools: Vec<Map<String, Value>>,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let text =
+        CONNECTORS.get_file(format!("{}.yaml", args.vendor)).and_then(|file| file.contents_utf8()).unwrap_or_default();
+    let (connector, name): (Connector, _) =
+        (serde_saphyr::from_str(text)?, args.name.as_deref().unwrap_or(&args.vendor));
+    let gateway =
+        connector.gateway_url.as_ref().zip(args.cloud_id.as_ref()).map(|(gateway, id)| format!("{gateway}/{id}"));
+    let base = args.base_url.clone().or(gateway).or(connector.base_url.clone());
+    let base = base.context("give the site as --base-url https://NAME.atlassian.net, or for OAuth its --cloud-id")?;
+    let manifests =
+        connector.tools.iter().map(|tool| connector.manifest(tool, name, &base)).collect::<anyhow::Result<Vec<_>>>()?;
+    let (http, mut consent, mut items) = (args.client.http()?, None, Vec::new());
+    if !args.tools_only {
+        ensure!(
+            args.file != "-" || !std::io::stdin().is_terminal(),
+            "pipe the token in, or give --file, --client-id or --tools-only"
+        );
+        http.put_credential(name, &serde_json::from_value(connector.credential(&args, &base)?)?).await?;
+    }
+    for manifest in &manifests {
+        items.push(http.register(manifest).await?);
+    }
+    if args.client_id.is_some() && !args.per_user {
+        consent = Some(http.consent(name, None).await?);
+    }
+    printer.show(&json!({"items": items, "consent": consent}), |_| {
+        items.iter().for_each(|tool| say!("{} {}", tool.tool_id, tool.version));
+        consent.iter().for_each(show_consent);
+        if args.per_user {
+            note!("Each user's first call gives a link for consent. `toolbus credential consent {name} --user ID` gives one now.");
+        }
+    })
+}
+
+impl Connector {
+    fn manifest(&self, tool: &Map<String, Value>, name: &str, base: &str) -> anyhow::Result<Manifest> {
+        let mut manifest = Value::Object(self.every_tool.clone().into_iter().chain(tool.clone()).collect());
+        let runs = [&self.every_tool, tool].into_iter().filter_map(|fields| fields.get("run")?.as_object().cloned());
+        manifest["run"] = runs.flatten().collect();
+        manifest["tool_id"] = format!("{name}__{}", manifest["tool_id"].as_str().unwrap_or_default()).into();
+        manifest["run"]["url"] = format!("{base}{}", manifest["run"]["url"].as_str().unwrap_or_default()).into();
+        (manifest["run"]["credential"], manifest["parameters_schema"]["type"]) = (name.into(), "object".into());
+        manifest["parameters_schema"]["additionalProperties"] = false.into();
+        Manifest::read(manifest.to_string().as_bytes()).with_context(|| manifest["tool_id"].to_string())
+    }
+
+    fn credential(&self, args: &Args, base: &str) -> anyhow::Result<Value> {
+        let (host, secret) =
+            (upstream::origin(base).map_err(anyhow::Error::msg)?.to_string(), read_secret(&args.file)?);
+        let Some(client_id) = &args.client_id else {
+            ensure!(
+                args.email.is_some() == self.gateway_url.is_some(),
+                "--email goes with an Atlassian API token, and with no other"
+            );
+            let kind = if args.email.is_some() { "basic" } else { "bearer" };
+            return Ok(json!({"kind": kind, "hosts": [host], "value": secret, "username": args.email}));
+        };
+        let mut credential = json!({"kind": "oauth2", "hosts": [host], "value": secret, "client_id": client_id, "per_user": args.per_user});
+        for (field, value) in &self.oauth {
+            credential[field] = match value.as_str().filter(|_| field.ends_with("_url")) {
+                Some(path) => format!("{}{path}", args.oauth_url.as_ref().unwrap_or(&self.oauth_url)).into(),
+                None => value.clone(),
+            };
+        }
+        Ok(credential)
+    }
+}

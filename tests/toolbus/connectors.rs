@@ -1,0 +1,164 @@
+//! Every operation of the bundled connectors, against replies written from each vendor's documentation.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::support::{Seen, Stack, Upstream, answer, code, github_description, ok, result};
+
+/// One entry of a file in `connectors/`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Case {
+    call: String,
+    with: Value,
+    exchanges: VecDeque<Exchange>,
+    gives: Option<Value>,
+    /// The error's code, and part of its message.
+    fails: Option<(String, String)>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Exchange {
+    /// The method and the path.
+    request: String,
+    query: Option<Value>,
+    sent: Option<Value>,
+    status: Option<u16>,
+    /// `HOST` stands for the mock's.
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    reply: Option<Value>,
+}
+
+async fn connect(stack: &Stack, api: &Upstream, vendor: &str, flags: &[&str]) -> Value {
+    std::fs::write(stack.dir.path().join("secret"), "the-token\n").unwrap();
+    stack.command_json(&[&["connect", vendor, "--base-url", &api.url, "--file", "secret"], flags].concat()).await
+}
+
+/// Gives every request that was sent.
+async fn play(vendor: &str, cases: &str, flags: &[&str], authorization: &str) -> Vec<Seen> {
+    let (api, cases): (_, Vec<Case>) =
+        (Upstream::start(|_| ok(json!({}))).await, serde_saphyr::from_str(cases).unwrap());
+    let (stack, mut all) = (api.setup().start().await, Vec::new());
+    let tools = connect(&stack, &api, vendor, flags).await;
+    let tools = tools["items"].as_array().unwrap().iter().map(|tool| tool["tool_id"].as_str().unwrap().to_owned());
+    let succeeding = cases.iter().filter(|case| case.gives.is_some()).map(|case| format!("{vendor}__{}", case.call));
+    assert_eq!(BTreeSet::from_iter(tools), succeeding.collect());
+
+    for Case { call, with, exchanges, gives, fails } in cases {
+        let mut script = exchanges.clone();
+        api.answer_with(move |seen| {
+            let Exchange { status, headers, reply, .. } = script.pop_front().unwrap();
+            let values: Vec<_> = headers.values().map(|value| value.replace("HOST", seen.header("host"))).collect();
+            let headers: Vec<_> = headers.keys().zip(&values).map(|(name, value)| (&**name, &**value)).collect();
+            answer(status.unwrap_or(200), &headers, reply.map(axum::Json).ok_or(()))
+        });
+        let (response, seen) = (stack.call(&format!("{vendor}__{call}"), with).await, api.take());
+        assert_eq!(seen.len(), exchanges.len(), "{call}: {response:?}");
+        for (seen, expected) in seen.iter().zip(exchanges) {
+            assert_eq!(format!("{} {}", seen.method, seen.uri.path()), expected.request);
+            assert_eq!(seen.query(), expected.query.unwrap_or(json!({})), "{call}");
+            assert_eq!(seen.json(), expected.sent.unwrap_or_default(), "{call}");
+            assert_eq!(seen.header("authorization"), authorization);
+            assert!(seen.body.is_empty() || seen.header("content-type").starts_with("application/json"));
+        }
+        match fails {
+            Some((expected, said)) => {
+                assert_eq!(code(&response), expected, "{call}");
+                assert!(response.error.as_ref().unwrap().message.contains(&said), "{response:?}");
+            }
+            None => assert_eq!(Some(result(&response)), gives, "{call}"),
+        }
+        all.extend(seen);
+    }
+    all
+}
+
+const ATLASSIAN: (&[&str], &str) = (&["--email", "me@example.org"], "Basic bWVAZXhhbXBsZS5vcmc6dGhlLXRva2Vu");
+
+#[tokio::test]
+async fn jira() {
+    play("jira", include_str!("connectors/jira.yaml"), ATLASSIAN.0, ATLASSIAN.1).await;
+}
+
+#[tokio::test]
+async fn confluence() {
+    play("confluence", include_str!("connectors/confluence.yaml"), ATLASSIAN.0, ATLASSIAN.1).await;
+}
+
+#[tokio::test]
+async fn slack() {
+    play("slack", include_str!("connectors/slack.yaml"), &[], "Bearer the-token").await;
+}
+
+#[tokio::test]
+async fn github_whose_requests_fit_its_own_description() {
+    let description: Value = serde_json::from_slice(&std::fs::read(github_description().await).unwrap()).unwrap();
+    let resolve =
+        |part: &Value| part["$ref"].as_str().map_or(part, |to| description.pointer(&to[1..]).unwrap()).clone();
+    for seen in play("github", include_str!("connectors/github.yaml"), &[], "Bearer the-token").await {
+        assert!(
+            seen.header("user-agent").starts_with("toolbus") && seen.header("x-github-api-version") == "2022-11-28"
+        );
+        let mut paths =
+            description["paths"].as_object().unwrap().iter().filter(|(path, _)| fits(path, seen.uri.path()));
+        let operation = paths.find_map(|(_, item)| item.get(seen.method.as_str().to_lowercase())).unwrap();
+        let mut query = seen.query().as_object().unwrap().clone();
+        for parameter in
+            operation["parameters"].as_array().unwrap().iter().map(resolve).filter(|one| one["in"] == "query")
+        {
+            match query.remove(parameter["name"].as_str().unwrap()) {
+                Some(text) => {
+                    let value = text.as_str().unwrap().parse::<u64>().map_or(text.clone(), Value::from);
+                    assert!(jsonschema::draft4::is_valid(&parameter["schema"], &value), "{parameter}");
+                }
+                None => assert_ne!(parameter["required"], true),
+            }
+        }
+        assert!(query.is_empty(), "{query:?} is not described");
+        let schema = &operation["requestBody"]["content"]["application/json"]["schema"];
+        if seen.body.is_empty() {
+            assert_ne!(operation["requestBody"]["required"], true);
+        } else {
+            let schema = crate::support::merge(schema.clone(), json!({"additionalProperties": false}));
+            assert!(jsonschema::draft4::is_valid(&schema, &seen.json()), "{seen:?}");
+        }
+    }
+}
+
+/// A file's path may hold slashes.
+fn fits(template: &str, path: &str) -> bool {
+    let (template, path): (Vec<_>, Vec<_>) = (template.split('/').collect(), path.split('/').collect());
+    let is_as_long = template.len() == path.len() || template.len() < path.len() && template.last() == Some(&"{path}");
+    is_as_long && template.iter().zip(path).all(|(expected, part)| expected.starts_with('{') || *expected == part)
+}
+
+#[tokio::test]
+async fn each_connector_sets_up_oauth_in_its_vendors_way() {
+    let api = Upstream::start(|seen| match seen.uri.path() {
+        "/login/oauth/access_token" => answer(200, &[], "access_token=granted&token_type=bearer"),
+        "/api/oauth.v2.access" => ok(json!({"ok": true, "access_token": "granted", "authed_user": {"id": "U1"}})),
+        "/oauth/token" if seen.json()["code"] == "c" => ok(json!({"access_token": "granted", "expires_in": 3600})),
+        _ => answer(404, &[], ()),
+    })
+    .await;
+    let stack = api.setup().start().await;
+    for (vendor, asks, tool, parameters) in [
+        ("github", "/login/oauth/authorize?", "get_repo", json!({"owner": "o", "repo": "r"})),
+        ("slack", "/oauth/v2/authorize?", "list_channels", json!({})),
+        ("jira", "/authorize?audience=api.atlassian.com&prompt=consent&", "list_projects", json!({})),
+        ("confluence", "/authorize?audience=api.atlassian.com&prompt=consent&", "list_spaces", json!({})),
+    ] {
+        let report = connect(&stack, &api, vendor, &["--client-id", "app", "--oauth-url", &api.url]).await;
+        let link = report["consent"]["consent_url"].as_str().unwrap();
+        assert!(link.starts_with(&format!("{}{asks}", api.url)), "{link}");
+        let back = format!("/v1/oauth/callback?code=c&state={}", link.split_once("state=").unwrap().1);
+        assert_eq!(stack.route("", "GET", &back, "").await.0, 200, "{vendor}");
+        api.take_one();
+        stack.call(&format!("{vendor}__{tool}"), parameters).await;
+        assert_eq!(api.take_one().header("authorization"), "Bearer granted");
+    }
+}

@@ -1,0 +1,184 @@
+//! OAuth against a real provider, and against mocks of the ways that providers go wrong.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use serde_json::{Value, json};
+use toolbus_client::Response;
+
+use crate::support::{Partner, Stack, Upstream, answer, code, eventually, merge, ok, result};
+
+/// With the tool `t`, which asks the provider's `path` who is calling.
+async fn with_provider(path: &str, more: Value) -> (Stack, Partner) {
+    let mut provider = Partner::reserve();
+    let stack = Stack::with().set("TOOLBUS_ALLOW_PRIVATE", &provider.host).workers(2).start().await;
+    provider.start("provider.mjs", &format!("{}/v1/oauth/callback", stack.coordinator.url)).await;
+    let mut client = json!({
+        "kind": "oauth2", "token_url": format!("{}/token", provider.url), "token_request": "basic",
+        "client_id": "toolbus", "client_secret": "a secret: of the +client",
+    });
+    if more.get("scope").is_some() {
+        client["authorize_url"] = format!("{}/auth", provider.url).into();
+    }
+    stack.credential(&provider.host, merge(client, more)).await;
+    let run = json!({"credential": "api"});
+    stack.api_tool("t", &format!("{}{path}", provider.url), run, json!({"side_effects": "read"})).await;
+    (stack, provider)
+}
+
+#[track_caller]
+fn consent_url(response: &Response) -> String {
+    assert_eq!(code(response), "E3305", "{response:?}");
+    response.error.as_ref().unwrap().details["consent_url"].as_str().unwrap().to_owned()
+}
+
+/// Signs in and consents as a browser would. Gives the last page.
+async fn consent(link: &str, login: &str) -> String {
+    let browser = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
+    let (browser, mut url) = (browser.build().unwrap(), url::Url::parse(link).unwrap());
+    let (mut cookies, mut form) = (BTreeMap::new(), None);
+    for _ in 0..20 {
+        let request = match form.take() {
+            Some(form) => {
+                browser.post(url.clone()).header("content-type", "application/x-www-form-urlencoded").body(form)
+            }
+            None => browser.get(url.clone()),
+        };
+        let jar: String = cookies.iter().map(|(name, value)| format!("{name}={value}; ")).collect();
+        let response = request.header("cookie", jar).send().await.unwrap();
+        for cookie in response.headers().get_all("set-cookie") {
+            let (name, value) = cookie.to_str().unwrap().split(';').next().unwrap().split_once('=').unwrap();
+            cookies.insert(name.to_owned(), value.to_owned());
+        }
+        if let Some(location) = response.headers().get("location") {
+            url = url.join(location.to_str().unwrap()).unwrap();
+            continue;
+        }
+        let page = response.text().await.unwrap();
+        match ["login", "consent"].iter().find(|prompt| page.contains(&format!(r#"name="prompt" value="{prompt}""#))) {
+            Some(prompt) => form = Some(format!("prompt={prompt}&login={login}&password=any")),
+            None => return page,
+        }
+    }
+    panic!("the consent never ended");
+}
+
+#[tokio::test]
+async fn a_client_gets_one_token_for_the_whole_fleet() {
+    let (stack, provider) = with_provider("/client", json!({})).await;
+    for response in join_all((0..10).map(|_| stack.call("t", json!({})))).await {
+        assert_eq!(result(&response), "toolbus");
+    }
+    assert_eq!(provider.get("/grants").await, json!(["client_credentials"]));
+}
+
+#[tokio::test]
+async fn a_tenant_consents_once_and_its_rotating_grant_is_kept_alive() {
+    let (stack, provider) = with_provider("/me", json!({"scope": "openid"})).await;
+    let link = consent_url(&stack.call("t", json!({})).await);
+    assert!(consent(&link, "u-1").await.contains("`api` is connected"));
+    assert!(consent(&link, "u-2").await.contains("expired or been used"));
+    for _ in 0..3 {
+        for response in join_all((0..10).map(|_| stack.call("t", json!({})))).await {
+            assert_eq!(result(&response), json!({"sub": "u-1"}));
+        }
+        provider.get("/expire").await;
+    }
+    assert_eq!(provider.get("/grants").await, json!(["authorization_code", "refresh_token", "refresh_token"]));
+    assert_eq!(stack.route("", "GET", "/v1/oauth/callback?code=a&state=forged", "").await.0, 400);
+    stack.command_json(&["credential", "disconnect", "api"]).await;
+    consent_url(&stack.call("t", json!({})).await);
+}
+
+#[tokio::test]
+async fn each_user_consents_for_themselves() {
+    let (stack, provider) = with_provider("/me", json!({"scope": "openid", "per_user": true})).await;
+    let cached = json!({"side_effects": "read", "cache": {}});
+    stack.api_tool("t", &format!("{}/me", provider.url), json!({"credential": "api"}), cached).await;
+    for user in ["u-1", "u-2"] {
+        let key = stack.new_key(json!({"user_id": user})).await;
+        consent(&consent_url(&stack.call_as(&key, "t", json!({})).await), user).await;
+        assert_eq!(result(&stack.call_as(&key, "t", json!({})).await), json!({"sub": user}));
+    }
+    let unverified = stack.call_as(&stack.new_key(json!({})).await, "t", json!({"user_id": "u-1"})).await;
+    assert_eq!(code(&unverified), "E3305");
+}
+
+/// With the tool `t`, and a grant that starts from the refresh token `refresh-0`.
+async fn with_mock(api: &Upstream) -> Stack {
+    let stack = api.setup().workers(2).start().await;
+    let client = json!({
+        "kind": "oauth2", "token_url": format!("{}/token", api.url),
+        "client_id": "id", "client_secret": "the-secret", "refresh_token": "refresh-0",
+    });
+    stack.credential(&api.host, client).await;
+    stack.api_tool("t", &api.url, json!({"credential": "api"}), json!({})).await;
+    stack
+}
+
+fn refreshes(api: &Upstream) -> Vec<Value> {
+    api.take().iter().filter(|seen| seen.uri == "/token").map(|seen| seen.form()["refresh_token"].clone()).collect()
+}
+
+#[tokio::test]
+async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_nothing() {
+    let api = Upstream::start(|_| answer(503, &[], "away")).await;
+    let stack = with_mock(&api).await;
+    assert_eq!(code(&stack.call("t", json!({})).await), "E3308");
+    assert_eq!(refreshes(&api), ["refresh-0"]);
+
+    let (mut round, mut is_revoked) = (0, false);
+    api.answer_with(move |seen| match seen.uri.path() {
+        "/token" if !is_revoked && seen.form()["refresh_token"] == format!("refresh-{round}") => {
+            round += 1;
+            ok(json!({"access_token": format!("access-{round}"), "refresh_token": format!("refresh-{round}")}))
+        }
+        "/token" => {
+            is_revoked = true;
+            answer(400, &[], r#"{"error": "invalid_grant"}"#)
+        }
+        _ if is_revoked || seen.header("authorization") != format!("Bearer access-{round}") => answer(401, &[], ()),
+        _ => ok(json!(round)),
+    });
+    api.hold(true);
+    let release = async {
+        eventually("all run", async || stack.count("state = 'running'").await == 20 && api.count() > 0).await;
+        api.hold(false);
+    };
+    let (responses, ()) = tokio::join!(join_all((0..20).map(|_| stack.call("t", json!({})))), release);
+    assert!(responses.iter().all(|response| result(response) == 1));
+    assert_eq!(refreshes(&api), ["refresh-0"]);
+
+    for worker in &stack.workers {
+        worker.kill().await;
+    }
+    let _heir = stack.add("worker", &[]).await;
+    api.answer_with(
+        |seen| if seen.uri == "/token" { ok(json!({"access_token": "access-2"})) } else { answer(401, &[], ()) },
+    );
+    assert_eq!(code(&stack.call("t", json!({})).await), "E3307");
+    assert_eq!(refreshes(&api), ["refresh-1"], "the rotated token outlives the worker that got it");
+}
+
+#[tokio::test]
+async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
+    let mut round = 0;
+    let api = Upstream::start(move |seen| {
+        round += usize::from(seen.uri == "/token");
+        ok(if seen.uri == "/token" {
+            json!({"access_token": format!("access-{round}"), "expires_in": 1})
+        } else {
+            json!(round)
+        })
+    })
+    .await;
+    let stack = with_mock(&api).await;
+    for round in 1..=4 {
+        assert_eq!(result(&stack.call("t", json!({})).await), round);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    assert_eq!(refreshes(&api), ["refresh-0"; 4]);
+    stack.command_json(&["credential", "disconnect", "api"]).await;
+    assert_eq!((code(&stack.call("t", json!({})).await), api.count()), ("E3305".into(), 0));
+}

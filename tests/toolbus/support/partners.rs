@@ -1,0 +1,70 @@
+//! Other people's software from npm, which the tests install and run as partners.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use tokio::process::{Child, Command};
+use toolbus_devstack::Port;
+
+use super::{clients, eventually};
+
+const PACKAGES: [&str; 3] = ["@octokit/openapi@24.0.0", "oidc-provider@9.16.1", "standardwebhooks@1.4.2"];
+
+async fn node(program: &str) -> Command {
+    let bin = clients().await.join("bin");
+    let mut command = Command::new(bin.join(program));
+    command.env("PATH", format!("{}:{}", bin.display(), std::env::var("PATH").unwrap())).kill_on_drop(true);
+    command
+}
+
+/// The folder with the packages, and a copy of the scripts that import them.
+async fn installed() -> &'static Path {
+    static DIR: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
+    let install = async || {
+        let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("partners");
+        let receipt = dir.join("installed");
+        if std::fs::read_to_string(&receipt).ok() != Some(PACKAGES.join(" ")) {
+            std::fs::create_dir_all(&dir).unwrap();
+            let mut npm = node("npm").await;
+            npm.args(["install", "--no-save", "--no-audit", "--ignore-scripts", "--prefix"]).arg(&dir).args(PACKAGES);
+            let output = npm.output().await.unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            std::fs::write(receipt, PACKAGES.join(" ")).unwrap();
+        }
+        std::fs::write(dir.join("provider.mjs"), include_str!("../../partners/provider.mjs")).unwrap();
+        std::fs::write(dir.join("receiver.mjs"), include_str!("../../partners/receiver.mjs")).unwrap();
+        dir
+    };
+    DIR.get_or_init(install).await
+}
+
+pub async fn github_description() -> PathBuf {
+    installed().await.join("node_modules/@octokit/openapi/generated/api.github.com.json")
+}
+
+/// A script of `tests/partners/` that serves on loopback. Its address is known before it starts.
+pub struct Partner {
+    pub host: String,
+    pub url: String,
+    port: Port,
+    process: Option<Child>,
+}
+
+impl Partner {
+    pub fn reserve() -> Self {
+        let port = Port::reserve().unwrap();
+        let host = format!("127.0.0.1:{}", port.number());
+        Self { url: format!("http://{host}"), host, port, process: None }
+    }
+
+    pub async fn start(&mut self, script: &str, argument: &str) {
+        let mut command = node("node").await;
+        command.arg(installed().await.join(script)).args([&self.port.number().to_string(), argument]);
+        self.process = Some(command.stdout(std::process::Stdio::null()).spawn().unwrap());
+        eventually("the partner listens", async || tokio::net::TcpStream::connect(&self.host).await.is_ok()).await;
+    }
+
+    pub async fn get(&self, path: &str) -> Value {
+        super::web().get(format!("{}{path}", self.url)).send().await.unwrap().json().await.unwrap()
+    }
+}

@@ -1,0 +1,135 @@
+//! An outside API on loopback that answers as its test says, and remembers what it was asked.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::Bytes;
+use axum::extract::{ConnectInfo, DefaultBodyLimit};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::{Setup, Stack, merge};
+
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub method: Method,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub peer: SocketAddr,
+    pub at: Instant,
+}
+
+impl Seen {
+    /// Empty if it is absent.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    /// Null if it is not JSON.
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    pub fn query(&self) -> Value {
+        fields(self.uri.query().unwrap_or_default().as_bytes())
+    }
+
+    pub fn form(&self) -> Value {
+        fields(&self.body)
+    }
+}
+
+fn fields(form: &[u8]) -> Value {
+    url::form_urlencoded::parse(form).map(|(name, value)| (name, value.into_owned())).collect()
+}
+
+pub fn answer(status: u16, headers: &[(&str, &str)], body: impl IntoResponse) -> Response {
+    let mut response = (StatusCode::from_u16(status).unwrap(), body).into_response();
+    for (name, value) in headers {
+        response.headers_mut().insert(name.parse::<axum::http::HeaderName>().unwrap(), value.parse().unwrap());
+    }
+    response
+}
+
+pub fn ok(body: Value) -> Response {
+    answer(200, &[], axum::Json(body))
+}
+
+type Handler = Box<dyn FnMut(&Seen) -> Response + Send>;
+
+pub struct Upstream {
+    pub host: String,
+    pub url: String,
+    seen: Arc<Mutex<Vec<Seen>>>,
+    handler: Arc<Mutex<Handler>>,
+    is_held: watch::Sender<bool>,
+}
+
+impl Upstream {
+    pub async fn start(handler: impl FnMut(&Seen) -> Response + Send + 'static) -> Self {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (host, is_held) = (listener.local_addr().unwrap().to_string(), watch::Sender::new(false));
+        let handler = Arc::new(Mutex::new(Box::new(handler) as Handler));
+        let upstream = Self { url: format!("http://{host}"), host, seen: Arc::default(), handler, is_held };
+        let (all, handler) = (Arc::clone(&upstream.seen), Arc::clone(&upstream.handler));
+        let mut is_held = upstream.is_held.subscribe();
+        let serve = move |ConnectInfo(peer), method, uri, headers, body| async move {
+            let seen = Seen { method, uri, headers, body, peer, at: Instant::now() };
+            all.lock().push(seen.clone());
+            drop(is_held.wait_for(|is_held| !is_held).await);
+            handler.lock()(&seen)
+        };
+        let routes = axum::Router::new().fallback(serve).layer(DefaultBodyLimit::disable());
+        tokio::spawn(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).into_future());
+        upstream
+    }
+
+    /// A stack that may reach it.
+    pub fn setup(&self) -> Setup {
+        Stack::with().set("TOOLBUS_ALLOW_PRIVATE", &self.host)
+    }
+
+    pub fn answer_with(&self, handler: impl FnMut(&Seen) -> Response + Send + 'static) {
+        *self.handler.lock() = Box::new(handler);
+    }
+
+    /// While it is held, requests are seen and wait for their answers.
+    pub fn hold(&self, is_held: bool) {
+        self.is_held.send_replace(is_held);
+    }
+
+    pub fn count(&self) -> usize {
+        self.seen.lock().len()
+    }
+
+    /// The requests since the last look.
+    pub fn take(&self) -> Vec<Seen> {
+        std::mem::take(&mut *self.seen.lock())
+    }
+
+    #[track_caller]
+    pub fn take_one(&self) -> Seen {
+        let [seen] = self.take().try_into().unwrap();
+        seen
+    }
+}
+
+impl Stack {
+    /// An `http` tool that is unrepeatable, unless `run` and `more` say otherwise.
+    pub async fn api_tool(&self, tool_id: &str, url: &str, run: Value, more: Value) {
+        let run = merge(json!({"kind": "http", "url": url}), run);
+        let usual =
+            json!({"tool_id": tool_id, "description": "For a test.", "limits": {"timeout_seconds": 300}, "run": run});
+        self.register(merge(usual, more)).await;
+    }
+
+    /// The credential `api`.
+    pub async fn credential(&self, host: &str, fields: Value) {
+        self.admin("PUT", "/v1/credentials/api", merge(json!({"kind": "bearer", "hosts": [host]}), fields)).await;
+    }
+}

@@ -1,0 +1,231 @@
+//! Runs one call of an `http`, `graphql` or `webhook` tool. It says of each failure whether the API can have acted.
+
+mod body;
+mod send;
+
+use std::time::{Duration, Instant};
+
+use chrono::Utc;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::oauth::Client;
+use toolbus_backplane::state::pauses;
+use toolbus_backplane::store::StoredCall;
+use toolbus_backplane::webhook;
+use toolbus_schemas::artifact::Artifact;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::ARTIFACT_BYTES;
+use toolbus_schemas::machine::Ending;
+use toolbus_schemas::manifest::Api;
+use toolbus_schemas::nesting::Grant;
+use toolbus_schemas::upstream::{Meaning, Outgoing, Pages, Plan, retry_after};
+use toolbus_schemas::{CallError, Code, Outcome, excerpt};
+
+use super::masks::Masks;
+use super::{Input, artifacts, credentials};
+use crate::Worker;
+use crate::sandbox::{self, Leash, Lent};
+
+const LONGEST_PAUSE: Duration = Duration::from_hours(1);
+const MESSAGE_BYTES: usize = 2000;
+
+/// What kind of ending an error is, and the error.
+type Stop = (fn(Outcome) -> Ending, CallError);
+
+struct Exchange<'a> {
+    worker: &'a Worker,
+    tool: &'a Definition,
+    api: &'a Api,
+    plan: &'a Plan,
+    input: &'a Input<'a>,
+    /// The last is in use. Earlier tokens are kept so that they are masked too.
+    lent: Vec<Lent>,
+    oauth: Option<Client>,
+    may_have_acted: bool,
+    /// For the replies of all pages together.
+    bytes_left: usize,
+    artifacts: Vec<Artifact>,
+}
+
+/// How a call ends without starting, while its API has asked for a pause.
+pub(super) async fn keep_pause(worker: &Worker, call: &StoredCall, grant: &Grant) -> Option<Ending> {
+    let left = pauses::left(&worker.backplane.state, call.pause_key.as_ref()?).await?;
+    Some(match left.as_secs_f64() <= grant.timeout_seconds {
+        true => Ending::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
+        false => Ending::NotStarted(rate_limited(left).into()),
+    })
+}
+
+pub(super) async fn run(
+    worker: &Worker,
+    tool: &Definition,
+    (api, plan): (&Api, &Plan),
+    input: &Input<'_>,
+    leash: Leash,
+) -> Ending {
+    let (began, timeout) = (Instant::now(), Duration::from_secs_f64(input.grant.timeout_seconds));
+    let mut exchange = Exchange {
+        worker,
+        tool,
+        api,
+        plan,
+        input,
+        lent: Vec::new(),
+        oauth: None,
+        may_have_acted: false,
+        bytes_left: ARTIFACT_BYTES,
+        artifacts: Vec::new(),
+    };
+    let ran = tokio::select! {
+        biased;
+        stopped = leash.ends() => return if exchange.may_have_acted { stopped } else { Ending::HandedBack },
+        ran = tokio::time::timeout(timeout, exchange.run()) => ran,
+    };
+    let late = |_| {
+        let message = format!("{} did not answer within {} s", plan.origin.host.as_str(), timeout.as_secs_f64());
+        let kind: fn(_) -> _ = if exchange.may_have_acted { Ending::Faulted } else { Ending::Unheard };
+        Err((kind, CallError::new(Code::UPSTREAM_TIMEOUT, message).with("timeout_seconds", timeout.as_secs_f64())))
+    };
+    let ending = match ran.unwrap_or_else(late) {
+        Ok(Ending::Succeeded(_)) if api.await_callback => {
+            return Ending::Delivered(timeout.saturating_sub(began.elapsed()));
+        }
+        Ok(Ending::Succeeded(outcome)) => {
+            Ending::Succeeded(Outcome { artifacts: std::mem::take(&mut exchange.artifacts), ..outcome })
+        }
+        Ok(other) => other,
+        Err((kind, error)) => match kind(error.into()) {
+            // As when a redirect after a POST cannot be followed.
+            Ending::Unheard(outcome) | Ending::NotStarted(outcome)
+                if exchange.may_have_acted && !tool.manifest.is_repeatable() =>
+            {
+                Ending::Rejected(outcome)
+            }
+            ending => ending,
+        },
+    };
+    let masks = Masks::new(input.call, &exchange.lent);
+    let mut ran = masks.apply(ending.into());
+    if let Some(error) = ran
+        .ending
+        .outcome_mut()
+        .and_then(|outcome| outcome.error.as_mut())
+        .filter(|error| error.code != Code::CREDENTIAL_MISSING)
+    {
+        error.message = excerpt(&error.message, MESSAGE_BYTES).into_owned();
+    }
+    masks.apply_to_references(artifacts::keep(worker, &input.execution.tenant_id, ran).await)
+}
+
+impl Exchange<'_> {
+    async fn run(&mut self) -> Result<Ending, Stop> {
+        let mut scope = self.scope().map_err(not_started)?;
+        let mut next = Some(self.plan.request(&scope).map_err(not_started)?);
+        for (lent, client) in credentials::borrow(self.worker, self.tool, self.input).await.map_err(without_token)? {
+            (self.lent, self.oauth) = (vec![lent], client);
+        }
+        let mut pages = Pages::default();
+        while let Some(request) = next {
+            self.ask(&request, &mut scope).await?;
+            next = self.plan.turn_page(&mut pages, &request, &mut scope).map_err(rejected)?;
+        }
+        if self.api.await_callback {
+            return Ok(Ending::Succeeded(Outcome::default()));
+        }
+        Ok(sandbox::accept(&self.tool.compiled, self.computing(|| self.plan.result(&scope)).map_err(rejected)?))
+    }
+
+    fn scope(&self) -> Result<Tree, CallError> {
+        let Input { execution, call, .. } = self.input;
+        let callback_url = call.public_url.as_ref().filter(|_| self.api.await_callback).map(|public_url| {
+            format!("{public_url}/v1/callbacks/{}", webhook::callback_id(&self.worker.backplane.vault, execution.id))
+        });
+        let mut context = Tree::from(&serde_json::json!({
+            "invocation_id": execution.invocation_id, "tenant_id": execution.tenant_id, "agent_did": execution.agent_did,
+            "user_id": execution.user_id, "session_id": execution.session_id, "project_id": execution.project_id,
+            "tool_id": execution.tool_id, "created_at": execution.created_at, "callback_url": callback_url,
+        }));
+        context.set("tool_context", call.tool_context.as_ref().and_then(|json| json.tree().ok()).unwrap_or(Tree::Null));
+        let parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+        Ok(Tree::object([("parameters", parameters), ("context", context)]))
+    }
+
+    /// Leaves a successful reply in `scope`.
+    async fn ask(&mut self, request: &Outgoing, scope: &mut Tree) -> Result<(), Stop> {
+        let mut has_renewed = false;
+        loop {
+            let (reply, was_redirected) = self.follow(request).await?;
+            reply.enter(scope);
+            let timeout_seconds = self.input.grant.timeout_seconds;
+            match self.computing(|| self.plan.judge(scope, Utc::now())) {
+                Meaning::Success => return Ok(()),
+                Meaning::RateLimited(asked) => {
+                    self.may_have_acted &= was_redirected;
+                    let pause = asked.unwrap_or(Duration::from_secs(self.api.rate_limited_seconds.unwrap_or(1).into()));
+                    if let Some(key) = &self.input.call.pause_key {
+                        // Without Redis each call finds out for itself.
+                        let _ = pauses::extend(&self.worker.backplane.state, key, pause.min(LONGEST_PAUSE)).await;
+                    }
+                    let kind: fn(_) -> _ =
+                        if pause.as_secs_f64() <= timeout_seconds { Ending::Unheard } else { Ending::NotStarted };
+                    return Err((kind, rate_limited(pause)));
+                }
+                Meaning::Fault(error) => {
+                    let asked = retry_after(
+                        &Tree::object([("retry-after", scope.get("headers").get("retry-after").clone())]),
+                        Utc::now(),
+                    );
+                    return Err(match asked.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
+                        Some(wait) => (Ending::Faulted, error.with("retry_after_ms", wait.as_millis() as u64)),
+                        None => (Ending::Faulted, error),
+                    });
+                }
+                Meaning::Refusal(error) => {
+                    let renewable = self.oauth.as_ref().zip(self.lent.last().cloned());
+                    let Some((client, lent)) =
+                        renewable.filter(|_| error.code == Code::CREDENTIAL_REFUSED && !has_renewed)
+                    else {
+                        return Err(rejected(error));
+                    };
+                    // A token may end before its time. The next call needs a new one even if this may not be sent again.
+                    let token =
+                        credentials::access_token(client, Some(&lent.credential.value)).await.map_err(without_token)?;
+                    if !self.tool.manifest.is_repeatable() {
+                        return Err(rejected(error));
+                    }
+                    self.lent.push(Lent { credential: lent.credential.bearing(token), ..lent });
+                    has_renewed = true;
+                }
+            }
+        }
+    }
+
+    /// Work on large replies must not hold up the renewal of leases.
+    fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
+        if ARTIFACT_BYTES - self.bytes_left > body::QUICK_BYTES { tokio::task::block_in_place(work) } else { work() }
+    }
+}
+
+fn rate_limited(pause: Duration) -> CallError {
+    let message =
+        format!("the API is limiting this credential's calls: call again in {} s", pause.as_secs_f64().ceil());
+    CallError::new(Code::RATE_LIMITED, message).with("retry_after_ms", pause.as_millis() as u64)
+}
+
+fn not_started(error: CallError) -> Stop {
+    (Ending::NotStarted, error)
+}
+
+fn rejected(error: CallError) -> Stop {
+    (Ending::Rejected, error)
+}
+
+fn without_token(error: CallError) -> Stop {
+    (
+        if [Code::CONNECTION_FAILED, Code::UPSTREAM_ERROR].contains(&error.code) {
+            Ending::Unheard
+        } else {
+            Ending::NotStarted
+        },
+        error,
+    )
+}
