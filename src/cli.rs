@@ -4,7 +4,7 @@ use clap::{Parser, Subcommand};
 
 use crate::commands::{
     approvals, artifact, audit, bench, cache, connect, credential, dead, doctor, executions, invoke, issuer, key,
-    master_key, policy, project, serve, tenant, token, tool,
+    master_key, mcp, policy, project, serve, tenant, token, tool,
 };
 
 /// The tool-execution layer for AI agents
@@ -33,6 +33,8 @@ pub enum Command {
     Tool(tool::Args),
     /// Register the tools of GitHub, Jira, Slack or Confluence, with a token or OAuth
     Connect(connect::Args),
+    /// Register MCP servers as tools, or serve every tool to an MCP client
+    Mcp(mcp::Args),
     /// Make, list and revoke keys
     Key(key::Args),
     /// Mint and revoke capability tokens

@@ -15,6 +15,7 @@ mod intake;
 mod outstanding;
 mod registry;
 mod rhythm;
+mod servers;
 mod upkeep;
 
 use std::sync::Arc;

@@ -194,6 +194,7 @@ impl Registry {
                 files,
                 files_hash,
                 pinned: pinned.as_deref(),
+                server: manifest.server_name(),
             };
             if tools::insert(&self.backplane.store, &new).await.map_err(unavailable)? {
                 self.listings.expire_all();

@@ -19,6 +19,9 @@ pub enum Error {
     #[error("there is no set of wheels for this request: {0}")]
     NoWheels(String),
     /// The request is wrong, and trying again will not help.
+    #[error("there is no set of npm packages for this request: {0}")]
+    NoModules(String),
+    /// The request is wrong, and trying again will not help.
     #[error("the image cannot be used: {0}")]
     BadImage(String),
     #[error("{host}:{port} is not an address that images may be fetched from")]
@@ -29,7 +32,7 @@ pub enum Error {
     #[error("could not read the package index of conda-forge")]
     Index(#[source] Cause),
     /// May pass.
-    #[error("could not read the index of wheels")]
+    #[error("could not read the index of wheels or of npm packages")]
     WheelIndex(#[source] Cause),
     /// May pass.
     #[error("could not fetch the image from its registry")]
@@ -49,6 +52,7 @@ impl Error {
             Self::BadSpec { .. }
             | Self::Unsatisfiable(_)
             | Self::NoWheels(_)
+            | Self::NoModules(_)
             | Self::BadImage(_)
             | Self::Denied { .. }
             | Self::UnsupportedSystem(_) => false,

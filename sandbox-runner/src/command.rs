@@ -9,7 +9,7 @@ use std::process::Command;
 
 use rustix::fs::{Access, access};
 
-use crate::protocol::{SetupFailure, Spec};
+use crate::protocol::{Role, SetupFailure, Spec};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 
@@ -40,8 +40,11 @@ pub(crate) fn prepare(spec: &Spec, layout: &Layout, start_in: &Path) -> Result<C
 }
 
 /// The arguments that start `command` where only three descriptors can be passed: the channel comes as stdin, and a
-/// shell moves it and opens `stdin` in its place. The shell reads none of the command.
-pub(crate) fn with_channel_on_stdin(command: &Command, stdin: &Path) -> Vec<OsString> {
+/// shell moves it and opens `stdin` in its place. The shell reads none of the command. A server has no channel.
+pub(crate) fn with_channel_on_stdin(role: Role, command: &Command, stdin: &Path) -> Vec<OsString> {
+    if role == Role::Server {
+        return [command.get_program()].into_iter().chain(command.get_args()).map(Into::into).collect();
+    }
     let shell = ["/bin/sh", "-c", r#"exec "$@" 3<&0 <"$0""#].map(OsString::from);
     let rest = [stdin.as_os_str(), command.get_program()].into_iter().chain(command.get_args());
     shell.into_iter().chain(rest.map(Into::into)).collect()

@@ -73,6 +73,8 @@ pub enum Tier {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Program,
+    /// A program that stays, and whose stdin and stdout are the worker's own pipes.
+    Server,
     /// A program that stays, and forks a child into each sandbox that is described to it on its channel.
     Parent,
     /// A sandbox for such a child. Its command and environment are the parent's.

@@ -49,12 +49,16 @@ impl Runner {
         Ok(Self { server: Server::start(exe, work_dir.path())?, work_dir })
     }
 
-    /// `parent` is empty, or for a child: the descriptors that its parent's channel brought, and then that channel.
-    pub fn open(&self, tier: &Tier, parent: &[BorrowedFd]) -> io::Result<Opened> {
+    /// `handed` is a server's stdin and stdout, or for a child the descriptors that its parent's channel brought and
+    /// then that channel. Other roles have none.
+    pub fn open(&self, tier: &Tier, handed: &[BorrowedFd]) -> io::Result<Opened> {
         let ((socket, their_socket), (channel, their_channel)) = (UnixStream::pair()?, UnixStream::pair()?);
         match tier {
-            Tier::None => unconfined::start(self.work_dir(), their_socket, their_channel)?,
-            _ => self.server.hand_over(&[&[their_socket.as_fd(), their_channel.as_fd()], parent].concat())?,
+            Tier::None => {
+                let handed = handed.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?;
+                unconfined::start(self.work_dir(), their_socket, their_channel, handed)?;
+            }
+            _ => self.server.hand_over(&[&[their_socket.as_fd(), their_channel.as_fd()], handed].concat())?,
         }
         Ok(Opened { socket, channel })
     }

@@ -21,7 +21,7 @@ use crate::{NOBODY, command};
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
-pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream) -> io::Result<()> {
+pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream, handed: Vec<OwnedFd>) -> io::Result<()> {
     let work_dir = work_dir.to_owned();
     socket.set_read_timeout(Some(LOOK_EVERY))?;
     let serve = move || {
@@ -33,7 +33,7 @@ pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream) ->
                 None => return,
             }
         };
-        let report = spec.and_then(|spec| run(&spec, &work_dir, &mut link, channel));
+        let report = spec.and_then(|spec| run(&spec, &work_dir, &mut link, channel, handed));
         let report = report.unwrap_or_else(|failure| Report::not_started(failure, Enforcement::Nothing));
         let _ = link.socket.write_all(&report.encode()).and_then(|()| link.socket.shutdown(Shutdown::Write));
         // Closing with a control unread would reset the connection under the worker.
@@ -61,7 +61,13 @@ impl Link {
     }
 }
 
-fn run(spec: &Spec, work_dir: &Path, link: &mut Link, channel: UnixStream) -> Result<Report, SetupFailure> {
+fn run(
+    spec: &Spec,
+    work_dir: &Path,
+    link: &mut Link,
+    channel: UnixStream,
+    handed: Vec<OwnedFd>,
+) -> Result<Report, SetupFailure> {
     let refuse = |cause: String, remedy: &str| SetupFailure::Sandbox { cause, remedy: remedy.into() };
     if spec.image_dir.is_some() || !spec.doors.is_empty() {
         let cause = "the tier `none` has neither images nor a proxy".into();
@@ -82,10 +88,11 @@ fn run(spec: &Spec, work_dir: &Path, link: &mut Link, channel: UnixStream) -> Re
 
     let start_in = spec.files_dir.as_ref().unwrap_or(&folder.path);
     let tool = command::prepare(spec, &folder.layout(), start_in)?;
-    let words = command::with_channel_on_stdin(&tool, &folder.path.join("stdin"));
+    let words = command::with_channel_on_stdin(spec.role, &tool, &folder.path.join("stdin"));
     let mut shell = Command::new(&words[0]);
     shell.args(&words[1..]).env_clear().envs(tool.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    shell.current_dir(start_in).process_group(0).stdin(OwnedFd::from(channel)).stdout(tool_stdout).stderr(tool_stderr);
+    let [stdin, tool_stdout] = handed.try_into().unwrap_or([channel.into(), tool_stdout.into()]);
+    shell.current_dir(start_in).process_group(0).stdin::<OwnedFd>(stdin).stdout(tool_stdout).stderr(tool_stderr);
     if is_root {
         shell.uid(NOBODY).gid(NOBODY);
     }
@@ -93,6 +100,8 @@ fn run(spec: &Spec, work_dir: &Path, link: &mut Link, channel: UnixStream) -> Re
         return Err(SetupFailure::LeaseLapsed);
     }
     let mut child = shell.spawn().map_err(|error| command::explain(spec, error))?;
+    // It holds a server's stdout open.
+    drop(shell);
 
     let length = |file: &File| file.metadata().map_or(0, |about| about.len());
     let breach = || {

@@ -245,7 +245,7 @@ impl Credential {
     pub fn check(&self, asked: &CredentialUse, tool: &Manifest) -> Result<(), CallError> {
         let (mut network, is_webhook) =
             (tool.hosts(), tool.run.api().is_some_and(|api| api.kind == manifest::Kind::Webhook));
-        if tool.run.api().is_some() {
+        if tool.run.endpoint().is_some() {
             // It is sent only to the API's own.
             network.truncate(1);
         }

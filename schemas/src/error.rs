@@ -23,6 +23,7 @@ impl Code {
     pub const TOOL_REMOVED: Self = Self(3004);
     pub const VERSION_EXISTS: Self = Self(3007);
     pub const INVALID_MANIFEST: Self = Self(3008);
+    pub const UPSTREAM_CHANGED: Self = Self(3009);
     pub const NO_SANDBOX: Self = Self(3101);
     pub const RESOURCE_LIMIT: Self = Self(3102);
     pub const TIMEOUT: Self = Self(3103);
@@ -34,6 +35,7 @@ impl Code {
     pub const LOCK_NOT_OBTAINED: Self = Self(3111);
     pub const EXPIRED: Self = Self(3112);
     pub const LOST_TOO_OFTEN: Self = Self(3113);
+    pub const SESSION_LOST: Self = Self(3114);
     pub const NOT_FOUND: Self = Self(3150);
     pub const ALREADY_FINISHED: Self = Self(3151);
     pub const ARTIFACT_NOT_FOUND: Self = Self(3152);
@@ -84,6 +86,7 @@ impl Code {
             Self(3200..=3299) | Self::CREDENTIAL_MISSING => 403,
             Self::TOOL_NOT_FOUND | Self::VERSION_NOT_FOUND | Self::NOT_FOUND | Self::ARTIFACT_NOT_FOUND => 404,
             Self::TOOL_DISABLED | Self::VERSION_EXISTS | Self::ALREADY_FINISHED | Self::ID_REUSED => 409,
+            Self::UPSTREAM_CHANGED => 409,
             Self::TOOL_REMOVED => 410,
             Self::TOO_LARGE => 413,
             Self::SCHEMA_VIOLATION | Self::INVALID_MANIFEST | Self::RESOURCE_LIMIT | Self::NO_SANDBOX => 422,

@@ -162,6 +162,10 @@ impl Tree {
         if let Self::Array(items) = self { items } else { &[] }
     }
 
+    pub fn as_str(&self) -> Option<&str> {
+        if let Self::String(text) = self { Some(text) } else { None }
+    }
+
     /// A string as it is, and anything else as JSON.
     pub fn text(&self) -> String {
         if let Self::String(text) = self { text.clone() } else { self.to_json().as_str().to_owned() }

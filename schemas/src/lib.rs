@@ -14,6 +14,8 @@ pub mod limits;
 pub mod machine;
 pub mod manifest;
 pub mod masking;
+pub mod mcp;
+pub mod model_api;
 mod name;
 pub mod nesting;
 pub mod network;

@@ -104,6 +104,9 @@ pub struct ExecutionMetadata {
     /// JSON Pointers to the parameters that were repaired.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub repaired: Vec<String>,
+    /// Set where an MCP server's reply held broken characters, which were replaced with U+FFFD.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub result_repaired: bool,
     /// The tool that was asked for, where a fallback answered in its place.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fallback_from: Option<String>,

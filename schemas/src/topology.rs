@@ -72,6 +72,11 @@ impl Topology {
         self.name(&format!("work.{pool}.{}", if express { "express" } else { "normal" }))
     }
 
+    /// The key under which one worker is passed the calls of its own MCP sessions.
+    pub fn worker_key(&self, id: &str, pool: &str) -> String {
+        self.name(&format!("work.{pool}.{id}"))
+    }
+
     /// Where one coordinator hears the outcomes that its HTTP callers wait for.
     pub fn coordinator_queue(&self, id: &str) -> String {
         self.name(&format!("coordinator.{id}"))

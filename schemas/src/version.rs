@@ -8,6 +8,8 @@ words! {
     /// Whether a version may be called.
     ToolStatus {
         Active = "active",
+        /// Its MCP server now defines it otherwise, and no admin has accepted that.
+        Held = "held",
         /// Still runs, but a range prefers any active version.
         Deprecated = "deprecated",
         Disabled = "disabled",
@@ -20,6 +22,12 @@ impl ToolStatus {
     pub fn check(self, tool_id: &str, version: &Version) -> Result<(), CallError> {
         let code = match self {
             Self::Active | Self::Deprecated => return Ok(()),
+            Self::Held => {
+                let problem = format!(
+                    "names {tool_id}, which its MCP server has changed: it is held until an admin accepts the change"
+                );
+                return Err(CallError::at(Code::UPSTREAM_CHANGED, "tool_id", problem));
+            }
             Self::Disabled => Code::TOOL_DISABLED,
             Self::Removed => Code::TOOL_REMOVED,
         };
@@ -47,6 +55,8 @@ pub fn select<'a, T>(
     let matching = known.iter().filter(|each| range.as_ref().is_none_or(|range| range.matches(describe(each).0)));
     let best = matching.max_by_key(|each| {
         let (version, status) = describe(each);
+        // An older version is no way around a hold.
+        let status = if status == ToolStatus::Held { ToolStatus::Active } else { status };
         let is_callable = matches!(status, ToolStatus::Active | ToolStatus::Deprecated);
         (is_callable, version.pre.is_empty(), std::cmp::Reverse(status as u8), version)
     });

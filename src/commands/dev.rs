@@ -180,9 +180,11 @@ fn greet(url: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
     if is_chosen_dir {
         setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));
     }
+    let snippet = serde_json::json!({"mcpServers": {"toolbus": {"command": executable.to_string_lossy(), "args": ["mcp", "serve", "--dir", dir.to_string_lossy()]}}});
     say!(
         "ready at {url}\n\nTry, in another terminal:\n{setup}  toolbus invoke csv_parser text=$'name,city\\nAda,London'\n  \
         toolbus tool list\n  toolbus tool init my_tool && toolbus tool add my_tool\n\n\
+        To give these tools to an MCP client, paste this into its settings, or point it at {url}/mcp with a key:\n  {snippet}\n\n\
         Addresses and keys are in {}, and logs in {}.\nCtrl-C stops everything and keeps the data.",
         dir.join("env").display(),
         dir.join("logs").display(),

@@ -16,6 +16,7 @@ pub mod invoke;
 pub mod issuer;
 pub mod key;
 pub mod master_key;
+pub mod mcp;
 pub mod policy;
 pub mod project;
 pub mod serve;
@@ -38,6 +39,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Invoke(args) => invoke::run(args, printer).await,
         Command::Tool(args) => tool::run(args, printer).await,
         Command::Connect(args) => connect::run(args, printer).await,
+        Command::Mcp(args) => mcp::run(args, printer).await,
         Command::Key(args) => key::run(args, printer).await,
         Command::Token(args) => token::run(args, printer).await,
         Command::Issuer(args) => issuer::run(args, printer).await,

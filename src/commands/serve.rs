@@ -96,6 +96,12 @@ pub struct WorkerArgs {
     /// How long packages and images stay on disk after their last use
     #[arg(long, env = "TOOLBUS_EVICT_DAYS", default_value_t = 7)]
     evict_days: u16,
+    /// The processes of MCP servers that are kept at once
+    #[arg(long, env = "TOOLBUS_MCP_SERVERS", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
+    mcp_servers: u16,
+    /// How long an MCP server is kept after its last call. A stateful one's session is kept six times as long
+    #[arg(long, env = "TOOLBUS_MCP_IDLE_SECONDS", default_value = "600", value_parser = seconds::<1>)]
+    mcp_idle_seconds: Duration,
     #[command(flatten)]
     shared: SharedArgs,
     #[command(flatten)]
@@ -144,6 +150,8 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         drain: args.shared.drain_seconds,
         cache_bytes_per_tenant: u64::from(args.cache_mb) << 20,
         evict_after: days(args.evict_days),
+        mcp_servers: args.mcp_servers,
+        mcp_idle: args.mcp_idle_seconds,
         executable: std::env::current_exe()?,
         outside: Outside::new(args.sandbox.config().allow_private, endpoints.trusted_roots.clone()),
         sandbox: SandboxConfig { trusted_roots: endpoints.trusted_roots, ..args.sandbox.config() },

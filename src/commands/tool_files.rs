@@ -40,8 +40,7 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
     );
     let mut manifest = Manifest::read(&fs::read(path)?)?;
     if let Some(files) = manifest.run.files_mut().filter(|_| is_tool_manifest(path)) {
-        let folder = std::path::absolute(path)?.parent().context("the manifest has no folder")?.canonicalize()?;
-        gather(&folder, &folder, files, &mut 0)?;
+        add_folder(std::path::absolute(path)?.parent().context("the manifest has no folder")?, files)?;
         manifest.check()?;
     }
     if let Run::Sandboxed(Program { entry: Entry::Handler(handler), files, .. }) = &manifest.run {
@@ -64,6 +63,11 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
         note!("warning: {} is never retried, since it is not `idempotent`, `pure` or `read`", manifest.tool_id);
     }
     Ok(manifest)
+}
+
+pub fn add_folder(folder: &Path, files: &mut Files) -> anyhow::Result<()> {
+    let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
+    gather(&folder, &folder, files, &mut 0)
 }
 
 fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> anyhow::Result<()> {

@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use crate::gate::{Gate, Pass};
 use crate::pool::Slot;
-use crate::{Worker, report, run};
+use crate::{Worker, mcp, report, run};
 
 const INSTALL_RECHECK: Duration = Duration::from_secs(1);
 
@@ -42,6 +42,9 @@ pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) 
             return bus::ack(&delivery).await;
         }
     };
+    if mcp::pass_to_its_session(&worker, &work, &tool).await {
+        return bus::ack(&delivery).await;
+    }
     let Some(program) = run::prepare(&worker, &tool).await else {
         let after = INSTALL_RECHECK.mul_f64(1.0 + fastrand::f64());
         let wait =

@@ -4,6 +4,7 @@ mod breaker;
 mod gate;
 mod job;
 mod leases;
+mod mcp;
 mod pool;
 mod report;
 mod run;
@@ -47,6 +48,10 @@ pub struct Config {
     pub cache_bytes_per_tenant: u64,
     /// Packages and images that no tool has used for this long are removed.
     pub evict_after: Duration,
+    /// The MCP servers' processes that it keeps.
+    pub mcp_servers: u16,
+    /// One that has had no call for this long is stopped.
+    pub mcp_idle: Duration,
     /// This binary, which is started again as the sandbox runner.
     pub executable: PathBuf,
     pub sandbox: SandboxConfig,
@@ -58,6 +63,8 @@ struct Worker {
     config: Config,
     backplane: Arc<Backplane>,
     stages: Stages,
+    // Declared before `sandbox`, so that the servers end before their runner.
+    servers: mcp::Servers,
     sandbox: Sandbox,
     leases: Leases,
     breakers: Breakers,
@@ -89,8 +96,10 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<Tcp
         never = report_health => never,
         never = worker.leases.keep(&worker.backplane.store, worker.config.lease) => match never {},
         never = stages::keep_tidy(&worker) => match never {},
+        never = worker.servers.keep_tidy() => match never {},
         never = worker.stay_present() => match never {},
     }
+    worker.servers.stop_all();
     let goodbye = async {
         worker.backplane.announcer.flush().await;
         // Otherwise the row lapses within a lease.
@@ -113,6 +122,7 @@ impl Worker {
         });
         Self {
             id,
+            servers: mcp::Servers::new(config.mcp_servers, config.mcp_idle),
             sandbox: Sandbox::start(&config.executable, config.sandbox.clone()),
             config,
             backplane,

@@ -39,12 +39,14 @@ async fn consume(
     let prefetch = (worker.config.concurrency / 4).clamp(2, 32);
     let busy = metrics::gauge!("toolbus_worker_slots_busy", "pool" => pool.to_owned());
     link.declare_pool(pool).await?;
+    let own_queue = link.declare_private_work(&topology.worker_key(&worker.id.to_string(), pool)).await?;
     let mut taken = 0u32;
     loop {
         check.pass();
         drop(slots.acquire().await);
         let mut express = link.consume(&topology.work_queue(pool, true), prefetch).await?;
         let mut normal = link.consume(&topology.work_queue(pool, false), prefetch).await?;
+        let mut own = link.consume(&own_queue, prefetch).await?;
         // A slot comes before a message, so that waiting work stays where any worker can get it.
         while let Ok(Ok(slot)) = timeout(PATIENCE, Arc::clone(slots).acquire_owned()).await {
             taken = taken.wrapping_add(1);
@@ -55,6 +57,7 @@ async fn consume(
             };
             let delivery = tokio::select! {
                 biased;
+                delivery = own.next() => delivery?,
                 delivery = first.next() => delivery?,
                 delivery = second.next() => delivery?,
             };
@@ -62,6 +65,7 @@ async fn consume(
         }
         express.close().await?;
         normal.close().await?;
+        own.close().await?;
     }
 }
 

@@ -88,7 +88,7 @@ async fn queue(channel: &Channel, name: &str, deliveries: i32, more: Arguments) 
     in_time(channel.queue_declare(name.into(), options, arguments)).await.map(drop)
 }
 
-async fn bind(channel: &Channel, queue: &str, exchange: &str, key: &str) -> Result<(), BusError> {
+pub(super) async fn bind(channel: &Channel, queue: &str, exchange: &str, key: &str) -> Result<(), BusError> {
     let options = QueueBindOptions::default();
     in_time(channel.queue_bind(queue.into(), exchange.into(), key.into(), options, FieldTable::default())).await
 }

@@ -89,6 +89,15 @@ impl Link {
         Inbox::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }).await
     }
 
+    /// Makes a queue for the work with this key, which goes with this link. Its name is new each time, since the broker
+    /// may still hold the last link's.
+    pub async fn declare_private_work(&self, key: &str) -> Result<String, BusError> {
+        let (channel, options) = (self.channel().await?, QueueDeclareOptions { exclusive: true, ..Default::default() });
+        let queue = format!("{key}.{}", uuid::Uuid::new_v4().simple());
+        in_time(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
+        declare::bind(&channel, &queue, &self.broker.topology().work_exchange(), key).await.map(|()| queue)
+    }
+
     pub(super) async fn channel(&self) -> Result<Channel, BusError> {
         in_time(self.connection.create_channel()).await
     }

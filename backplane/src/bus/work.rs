@@ -42,8 +42,11 @@ pub struct Ticket {
 impl Work {
     /// The broker drops the message after `lifetime`, when the record sends a new one anyway.
     pub fn to_message(&self, topology: &Topology, pool: &str, express: bool, lifetime: Duration) -> Message {
-        let queue = topology.work_queue(pool, express);
-        let message = Message::new(&topology.work_exchange(), &queue, "application/json", to_bytes(self));
+        self.with_key(topology, &topology.work_queue(pool, express), lifetime)
+    }
+
+    pub fn with_key(&self, topology: &Topology, key: &str, lifetime: Duration) -> Message {
+        let message = Message::new(&topology.work_exchange(), key, "application/json", to_bytes(self));
         Message { properties: message.properties.with_expiration(lifetime.as_millis().to_string().into()), ..message }
     }
 }

@@ -3,6 +3,7 @@
 
 pub(crate) mod definitions;
 pub mod guards;
+pub mod notes;
 pub mod pauses;
 pub mod results;
 pub mod status;

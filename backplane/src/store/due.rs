@@ -51,12 +51,13 @@ pub async fn take(
     Ok(taken.into_iter().map(|row| Taken { found: row.found.opened(store), ..row }).collect())
 }
 
-/// Deletes some executions that finished more than `retention` ago, with old cancels and the rows of dead workers.
+/// Deletes some executions that finished more than `retention` ago, with old cancels and sessions and the rows of dead workers.
 /// None goes while the audit is behind. Returns how many executions went.
 pub async fn sweep(store: &Store, retention: Duration) -> Result<i64, StoreError> {
     const SWEEP: &str = "
         WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
         cancels AS (DELETE FROM cancellations WHERE created_at < now() - interval '24 h'),
+        sessions AS (DELETE FROM mcp_sessions WHERE used_at < now() - interval '7 d'),
         gone AS (DELETE FROM executions WHERE id = ANY(ARRAY(SELECT id FROM executions
             WHERE id < $1 AND due_at IS NULL AND finished_at < now() - $2 * interval '1 s'
                 AND NOT EXISTS (SELECT FROM audit_pending WHERE ready_at < now() - interval '1 h')

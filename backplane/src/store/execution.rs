@@ -179,7 +179,7 @@ pub struct StoredCall {
     /// Its user may use that user's own grants.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_verified_user: bool,
-    /// Names its API and credential together, for which a pause holds.
+    /// Names its API and credential together, for which a pause holds and an MCP connection is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause_key: Option<Hash>,
 }

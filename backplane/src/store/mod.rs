@@ -22,6 +22,8 @@ pub mod lanes;
 mod monitor;
 pub mod projects;
 pub mod replies;
+pub mod servers;
+pub mod sessions;
 pub mod steps;
 pub mod tenants;
 pub mod tools;

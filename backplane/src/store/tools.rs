@@ -42,12 +42,14 @@ pub async fn versions(store: &Store, owner: &str, tool_id: &str) -> Result<Vec<T
     store.all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id)).await
 }
 
-/// Every version of the first `limit` tools whose ids follow `after`, in the order of their ids.
+/// Every version of the first `limit` tools whose ids follow `after`, in the order of their ids. An MCP
+/// server's own is left out.
 pub async fn page(store: &Store, owner: &str, after: &str, limit: u32) -> Result<Vec<ToolVersion>, StoreError> {
     const PAGE: &str = "
         SELECT id, owner, tool_id, version, status, files_hash FROM tools
         WHERE owner IN ($1, '') AND tool_id = ANY(ARRAY(SELECT DISTINCT tool_id FROM tools
-            WHERE owner IN ($1, '') AND tool_id > $2 AND status <> 'removed' ORDER BY tool_id LIMIT $3))
+            WHERE owner IN ($1, '') AND tool_id > $2 AND status <> 'removed'
+                AND tool_id IS DISTINCT FROM server || '__' ORDER BY tool_id LIMIT $3))
         ORDER BY tool_id";
     store.all(sqlx::query_as(PAGE).bind(owner).bind(after).bind(i64::from(limit))).await
 }
@@ -61,17 +63,18 @@ pub struct NewVersion<'a> {
     pub files: &'a [u8],
     pub files_hash: &'a Hash,
     pub pinned: Option<&'a str>,
+    pub server: Option<&'a str>,
 }
 
 /// False where that version was registered meanwhile.
 pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreError> {
     const INSERT: &str = "
-        INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash, pinned)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+        INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash, pinned, server)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
         ON CONFLICT DO NOTHING RETURNING pg_notify('toolbus_changes', '')::text";
     let query = sqlx::query_as(INSERT).bind(new.id).bind(new.owner).bind(new.tool_id).bind(new.version.to_string());
     Ok(store
-        .first::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash).bind(new.pinned))
+        .first::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash).bind(new.pinned).bind(new.server))
         .await?
         .is_some())
 }

@@ -1,6 +1,7 @@
 //! The client over a coordinator's HTTP routes.
 
 mod access;
+mod mcp;
 
 use std::time::{Duration, Instant};
 
@@ -107,7 +108,12 @@ impl Http {
 
     /// The response is not final if the call has not stopped within two seconds.
     pub async fn cancel(&self, invocation_id: &str) -> Result<Response, Error> {
-        send(self.to(Method::POST, &["v1", "executions", invocation_id, "cancel"])).await
+        self.cancel_as(invocation_id, &[]).await
+    }
+
+    /// `caller` takes `agent_did` and `user_id`, which say whose call is meant if it has yet to arrive.
+    pub async fn cancel_as(&self, invocation_id: &str, caller: &[(&str, String)]) -> Result<Response, Error> {
+        send(self.to(Method::POST, &["v1", "executions", invocation_id, "cancel"]).query(caller)).await
     }
 
     pub async fn register(&self, manifest: &Manifest) -> Result<Registered, Error> {
@@ -142,6 +148,12 @@ impl Http {
     ) -> Result<StatusChanged, Error> {
         let request = match status {
             ToolStatus::Active => self.to(Method::POST, &["v1", "tools", tool_id, "enable"]),
+            ToolStatus::Held => {
+                return Err(Error::Refused(crate::CallError::new(
+                    Code::MALFORMED,
+                    "only a change of its server holds a tool",
+                )));
+            }
             ToolStatus::Deprecated => self.to(Method::POST, &["v1", "tools", tool_id, "deprecate"]),
             ToolStatus::Disabled => self.to(Method::POST, &["v1", "tools", tool_id, "disable"]),
             ToolStatus::Removed => self.to(Method::DELETE, &["v1", "tools", tool_id]),

@@ -33,6 +33,8 @@ pub(crate) struct Proposal<'a> {
     pub intent: Option<&'a str>,
     pub bounds: Bounds,
     pub needs_sandbox: bool,
+    /// It lists an MCP server's tools for an admin, which no project, policy or list of tools governs.
+    pub is_listing: bool,
     /// What an earlier tool of the same call marked.
     pub sensitive: &'a [String],
     /// In place of the tenant's own.
@@ -49,6 +51,7 @@ impl<'a> Proposal<'a> {
             intent: request.intent.as_deref(),
             bounds: request.bounds(),
             needs_sandbox: false,
+            is_listing: false,
             sensitive: &[],
             policies: None,
         }
@@ -95,14 +98,26 @@ pub(crate) async fn check(
     caller: &Caller,
     proposal: Proposal<'_>,
 ) -> Result<Cleared, Refusal> {
+    if proposal.is_listing {
+        let version = coordinator.registry.find(&caller.tenant_id, proposal.tool_id, proposal.tool_version).await?;
+        let tool = coordinator.registry.definition(&version).await?;
+        return Ok(
+            Box::pin(Checking { coordinator, caller, project: None, tool: &tool }.run(&version, &[], proposal)).await?
+        );
+    }
     // First, so that a caller learns nothing about a tool that it may not call.
     caller.may_call(proposal.tool_id)?;
     let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
     let project = coordinator.rules.project_of(caller, &tenant).await?;
     let project = project.as_deref();
     project.map(|project| project.may_call(proposal.tool_id)).transpose()?;
-    let version = resolve(coordinator, caller, project, &proposal).await?;
+    let version = resolve(coordinator, caller, project, proposal.tool_id, proposal.tool_version).await?;
     let tool = coordinator.registry.definition(&version).await?;
+    if tool.manifest.run.server().is_some() {
+        return Err(
+            CallError::at(Code::TOOL_NOT_FOUND, "tool_id", "names an MCP server: add a tool's name to it").into()
+        );
+    }
     let policies = proposal.policies.unwrap_or(&tenant.policies);
     let checking = Checking { coordinator, caller, project, tool: &tool };
     checking.run(&version, policies, proposal).await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })
@@ -127,6 +142,7 @@ pub(crate) async fn check_again(
         intent: call.intent.as_deref(),
         bounds: call.request_bounds,
         needs_sandbox: execution.reply_to().sandbox,
+        is_listing: false,
         sensitive: &call.sensitive,
         policies: None,
     };
@@ -139,11 +155,12 @@ pub(crate) async fn check_again(
     Ok(cleared)
 }
 
-async fn resolve(
+pub(super) async fn resolve(
     coordinator: &Coordinator,
     caller: &Caller,
     project: Option<&Project>,
-    &Proposal { tool_id, tool_version, .. }: &Proposal<'_>,
+    tool_id: &str,
+    tool_version: Option<&str>,
 ) -> Result<ToolVersion, CallError> {
     let (registry, tenant_id) = (&coordinator.registry, &caller.tenant_id);
     let allows = |each: &ToolVersion| {
@@ -182,7 +199,7 @@ impl Checking<'_> {
         let (vault, tenant_id) = (&coordinator.backplane.vault, &caller.tenant_id);
         let Proposal { tool_id, mut parameters, tool_context, intent, bounds, needs_sandbox, sensitive, .. } = proposal;
         version.status.check(tool_id, &version.version)?;
-        if needs_sandbox && manifest.run.program().is_none() {
+        if needs_sandbox && !manifest.run.is_sandboxed() {
             let problem =
                 format!("names a `{}` tool, which runs in no sandbox: use tool.execute.request", manifest.run.kind());
             return Err(CallError::at(Code::NO_SANDBOX, "tool_id", problem));
@@ -223,7 +240,7 @@ impl Checking<'_> {
         let lock_name = tool.compiled.lock_name(&parameters)?;
         call.approval_reasons = self.judge(policies, &call, &parameters)?;
         let mut credentials = Vec::new();
-        if manifest.run.api().is_some() || !manifest.permissions.credentials.is_empty() {
+        if manifest.run.endpoint().is_some() || !manifest.permissions.credentials.is_empty() {
             credentials = Box::pin(self.prepare_for_outside(&mut call)).await?;
         }
         coordinator.backplane.artifacts.reserve(tenant_id, &call.inputs).await?;
@@ -254,8 +271,10 @@ impl Checking<'_> {
             call.credential_owners.push(place.user_id);
         }
         call.public_url = Some(config.public_url.clone());
-        call.pause_key = tool.compiled.plan.as_ref().map(|plan| {
-            coordinator.backplane.vault.hash("pause", &[caller.tenant_id.as_bytes(), &to_bytes(&(&plan.origin, &ids))])
+        let is_paced = tool.manifest.run.api().is_some() || tool.manifest.run.speaks_mcp();
+        call.pause_key = is_paced.then(|| {
+            let host = tool.manifest.hosts().into_iter().next();
+            coordinator.backplane.vault.hash("pause", &[caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))])
         });
         Ok(ids)
     }
@@ -294,7 +313,7 @@ impl Checking<'_> {
     }
 
     fn share(&self, grant: &Grant) -> Option<Share> {
-        let token = self.caller.token().filter(|_| self.tool.manifest.run.program().is_some())?;
+        let token = self.caller.token().filter(|_| self.tool.manifest.run.is_sandboxed())?;
         let (most_memory_mb, most_cpu_millicores) = (token.bounds.limits.memory_mb, token.bounds.limits.cpu_millicores);
         most_memory_mb.or(most_cpu_millicores)?;
         let agent = self

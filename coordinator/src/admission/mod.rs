@@ -2,6 +2,7 @@
 
 mod checks;
 pub(crate) mod meter;
+pub(crate) mod offer;
 
 use std::sync::Arc;
 
@@ -38,6 +39,8 @@ pub(crate) struct Submission {
     pub is_redelivered: bool,
     /// Set where the entrance has given up on the request, which then gets this outcome.
     pub doom: Option<CallError>,
+    /// An admin is registering the MCP server that it names.
+    pub is_listing: bool,
 }
 
 /// A row to record. It already has its outcome if the call was refused.
@@ -62,7 +65,8 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
     let checked = match (parameters, submission.doom.clone()) {
         (Err(error), _) | (_, Some(error)) => Err(error.into()),
         (Ok(parameters), None) => {
-            let proposal = Proposal { needs_sandbox: submission.reply_to.sandbox, ..Proposal::of(request, parameters) };
+            let (needs_sandbox, is_listing) = (submission.reply_to.sandbox, submission.is_listing);
+            let proposal = Proposal { needs_sandbox, is_listing, ..Proposal::of(request, parameters) };
             check(coordinator, &caller, proposal).await
         }
     };

@@ -8,22 +8,18 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use serde::Deserialize;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use toolbus_backplane::store::executions;
 use toolbus_schemas::limits::REQUEST_BYTES;
-use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, Status};
-use uuid::Uuid;
+use toolbus_schemas::{AgentContext, Request, Response};
 
 use super::extract::{Id, Member, Query, read_body};
 use super::guard::Change;
 use super::history::{self, not_found};
-use super::{Answer, App, refusal};
-use crate::admission::{self, Submission};
-use crate::intake::{Recorded, unrecorded};
+use super::{Answer, App, calls, refusal};
+use crate::intake::unrecorded;
 
 const DEFAULT_WAIT_SECONDS: f64 = 30.0;
-const LONGEST_WAIT_SECONDS: f64 = 3600.0;
-const RECORD_DEADLINE: Duration = Duration::from_secs(15);
 const CANCEL_WAIT: Duration = Duration::from_secs(2);
 const CANCEL_POLL: Duration = Duration::from_millis(50);
 
@@ -38,44 +34,18 @@ pub(super) async fn submit(
     Query(query): Query<WaitQuery>,
     body: Body,
 ) -> Answer<axum::response::Response> {
-    let wait = Duration::try_from_secs_f64(query.wait.unwrap_or(DEFAULT_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS));
-    let wait = wait.map_err(|_| CallError::at(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))?;
-    let (coordinator, store) = (&app.coordinator, &app.coordinator.backplane.store);
+    let wait = calls::patience(query.wait, DEFAULT_WAIT_SECONDS)?;
     let body = match read_body(body, REQUEST_BYTES).await {
         Ok(body) => body,
         Err(error) => return Ok(answer(unrecorded(None, error))),
     };
-    let mut request = match Request::read(&body) {
+    let request = match Request::read(&body) {
         Ok(request) => request,
         Err(malformed) => return Ok(answer(unrecorded(malformed.invocation_id, malformed.error))),
     };
-    // Made here, so that a caller who is told to send the id again knows it.
-    let invocation_id = request.invocation_id.get_or_insert_with(|| Uuid::now_v7().to_string()).clone();
-    let mut waiter = coordinator.waiters.register(&coordinator.backplane);
-    let (reply_to, bytes, bearer) = (waiter.reply_to.clone(), body.len(), Some(key));
-    let submission =
-        Submission { request, bytes, bearer, reply_to, delivery_hash: None, is_redelivered: false, doom: None };
-
-    let away = || CallError::unavailable("PostgreSQL");
-    let record = async {
-        let admitted = admission::admit(coordinator, &submission).await?;
-        let (so_far, is_undecided) = (admitted.row.execution.response(None), admitted.row.execution.wait.is_some());
-        let recorded = if store.is_up() { app.recorder.submit(vec![admitted]).await.pop() } else { None };
-        Ok((recorded.ok_or_else(away)?, Response { status: Status::Pending, ..so_far }, is_undecided))
-    };
-    let (id, so_far, is_undecided) = match timeout(RECORD_DEADLINE, record).await.unwrap_or_else(|_| Err(away())) {
-        Ok((Recorded::Pending(id), so_far, is_undecided)) => (id, so_far, is_undecided),
-        Ok((Recorded::Announced(response) | Recorded::Answer(response), ..)) => return Ok(answer(*response)),
-        Err(error) => return Ok(answer(unrecorded(Some(invocation_id), error))),
-    };
-    drop((submission, body));
-    if wait.is_zero() && !is_undecided {
-        return Ok(answer(so_far));
-    }
-    Ok(answer(match coordinator.hurry.run_until_cancelled(timeout(wait, waiter.outcome(store, id))).await {
-        Some(Ok(response)) => response,
-        _ => executions::by_id(store, id).await.ok().flatten().map_or(so_far, |found| found.response()),
-    }))
+    let begun = app.begin(&key, request, body.len(), false).await;
+    drop(body);
+    Ok(answer(begun.wait(wait).await))
 }
 
 /// A call that was refused gets the status of its code. One that ran, or waited and ended, gets 200 however it ended.

@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use toolbus_backplane::store::tools::SHARED;
-use toolbus_schemas::{CallError, Code, Name, check_id, excerpt};
+use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
 
 use super::{Answer, App, Failure};
 use crate::access::{Bearer, Principal};
@@ -131,6 +131,24 @@ impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
         Ok(Self(
             axum::extract::Query::try_from_uri(&parts.uri).map_err(|rejection| malformed(&rejection.body_text()))?.0,
         ))
+    }
+}
+
+/// Who is calling, from the query, for routes whose body is somebody else's format.
+pub(super) struct Context(pub AgentContext);
+
+impl FromRequestParts<App> for Context {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        let Query(context) = Query::<AgentContext>::from_request_parts(parts, app).await?;
+        let AgentContext { agent_did, session_id, project_id, user_id, .. } = &context;
+        for (field, id) in
+            [("agent_did", agent_did), ("session_id", session_id), ("project_id", project_id), ("user_id", user_id)]
+        {
+            check_id(field, id.as_deref())?;
+        }
+        Ok(Self(AgentContext { capability_token: None, ..context }))
     }
 }
 

@@ -7,7 +7,7 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 use toolbus_schemas::api::{self, ErrorBody};
 use toolbus_schemas::credential::NewCredential;
-use toolbus_schemas::{Manifest, Request, Response};
+use toolbus_schemas::{Manifest, Request, Response, mcp, model_api};
 
 use super::App;
 use super::routes::{Route, routes};
@@ -25,7 +25,7 @@ const OPERATIONS: &str = "
     GET /v1/tenant | get_tenant | | Read the tenant's settings.
     PUT /v1/tenant | put_tenant | | Replace the tenant's settings.
     POST /v1/tools | register_tool | | Register a manifest.
-    GET /v1/tools | list_tools | cursor limit | List the tools that this key may call.
+    GET /v1/tools | list_tools | cursor limit format agent_did user_id project_id | List the tools that this key may call, or give them in a model API's shape.
     GET /v1/tools/{id} | get_tool | version | Read a tool's manifest and versions.
     DELETE /v1/tools/{id} | remove_tool | version | Remove a tool or a version for good.
     POST /v1/tools/{id}/deprecate | deprecate_tool | version | Deprecate a tool or a version.
@@ -33,6 +33,13 @@ const OPERATIONS: &str = "
     POST /v1/tools/{id}/enable | enable_tool | version | Undo a deprecation or a disabling.
     DELETE /v1/tools/{id}/cache | clear_cache | | Forget a tool's cached results.
     GET /v1/cache | get_cache_stats | | Read the size and the hits of the result cache.
+    POST /v1/mcp-servers | register_mcp_server | | Register an MCP server and its tools.
+    GET /v1/mcp-servers | list_mcp_servers | cursor limit | List the MCP servers.
+    GET /v1/mcp-servers/{name} | get_mcp_server | | Read an MCP server's tools, and the changes that hold any of them.
+    POST /v1/mcp-servers/{name}/accept | accept_change | | Accept a held tool's change as a new version.
+    DELETE /v1/mcp-servers/{name} | remove_mcp_server | | Remove an MCP server and its tools.
+    POST /mcp | speak_mcp | agent_did user_id project_id session_id | Send one MCP message.
+    POST /v1/tool-calls | run_tool_calls | wait reply_id agent_did user_id project_id session_id | Run the tool calls of a model's reply, and get the messages to append.
     POST /v1/executions | call_tool | wait | Call a tool, and wait for its outcome.
     GET /v1/executions | list_executions | tool_id status agent_did cursor limit | List calls, newest first.
     GET /v1/executions/{id} | get_execution | | Read a call's response so far, with its history.
@@ -149,7 +156,9 @@ fn body(id: &str, types: &mut SchemaGenerator) -> Option<schemars::Schema> {
         "put_policy" => types.subschema_for::<api::NewPolicy>(),
         "dry_run" => types.subschema_for::<api::DryRun>(),
         "put_credential" => types.subschema_for::<NewCredential>(),
-        "call_back" => types.subschema_for::<Value>(),
+        "register_mcp_server" => types.subschema_for::<mcp::NewServer>(),
+        "accept_change" => types.subschema_for::<mcp::Acceptance>(),
+        "call_back" | "speak_mcp" | "run_tool_calls" => types.subschema_for::<Value>(),
         _ => return None,
     })
 }
@@ -160,6 +169,9 @@ fn answer(id: &str, types: &mut SchemaGenerator) -> Option<schemars::Schema> {
         "list_keys" => types.subschema_for::<api::Page<api::KeyInfo>>(),
         "register_tool" => types.subschema_for::<api::Registered>(),
         "list_tools" => types.subschema_for::<api::Page<api::ToolSummary>>(),
+        "register_mcp_server" | "get_mcp_server" | "accept_change" => types.subschema_for::<mcp::ServerInfo>(),
+        "list_mcp_servers" => types.subschema_for::<api::Page<mcp::ServerInfo>>(),
+        "run_tool_calls" => types.subschema_for::<model_api::ToolResults>(),
         "get_cache_stats" => types.subschema_for::<api::CacheStats>(),
         "call_tool" | "cancel_execution" | "approve_execution" | "reject_execution" => {
             types.subschema_for::<Response>()

@@ -10,8 +10,8 @@ use toolbus_schemas::version::ToolStatus;
 
 use super::extract::Ids;
 use super::{
-    App, approvals, artifacts, audit, callbacks, credentials, executions, guard, history, keys, openapi, policies,
-    projects, tokens, tools,
+    App, approvals, artifacts, audit, callbacks, credentials, executions, guard, history, keys, mcp, model_api,
+    openapi, policies, projects, servers, tokens, tools,
 };
 use crate::access::CALLERS;
 
@@ -73,6 +73,13 @@ fn table() -> Vec<(Route, MethodRouter<App>)> {
         row("DELETE /v1/tools/{id}/cache", ADMIN, Some("cache.clear"), tools::clear_cache),
         row("GET /v1/cache", READER, None, tools::cache_stats),
 
+        row("POST /v1/mcp-servers", ADMIN, Some("mcp_server.register"), servers::register),
+        row("GET /v1/mcp-servers", ADMIN, None, servers::list),
+        row("GET /v1/mcp-servers/{name}", ADMIN, None, servers::show),
+        row("POST /v1/mcp-servers/{name}/accept", ADMIN, Some("mcp_server.accept"), servers::accept),
+        row("DELETE /v1/mcp-servers/{name}", ADMIN, Some("mcp_server.remove"), servers::remove),
+        row("POST /mcp", CALLER, None, mcp::serve),
+        row("POST /v1/tool-calls", CALLER, None, model_api::run),
         row("POST /v1/executions", CALLER, None, executions::submit),
         row("GET /v1/executions", ANY_MEMBER, None, history::list),
         row("GET /v1/executions/{id}", ANY_MEMBER, None, history::show),

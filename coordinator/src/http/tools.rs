@@ -4,19 +4,22 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_backplane::environment;
 use toolbus_backplane::state::results;
 use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
 use toolbus_schemas::limits::MANIFEST_BYTES;
+use toolbus_schemas::model_api::Format;
 use toolbus_schemas::version::{self, ToolStatus};
 use toolbus_schemas::{CallError, Code, Manifest};
 
-use super::extract::{Id, Member, Query, read_body};
+use super::extract::{Context, Id, Member, Query, read_body};
 use super::guard::{Changed, changed};
-use super::{Answer, App, page, page_size};
+use super::{Answer, App, LARGEST_PAGE, page, page_size};
 use crate::access::Principal;
+use crate::admission::offer;
 
 pub(super) async fn register(
     State(app): State<App>,
@@ -38,14 +41,29 @@ pub(super) struct ListQuery {
     #[serde(default)]
     cursor: String,
     limit: Option<u32>,
+    format: Option<Format>,
 }
 
 /// A page may be short where the key lists only some tools.
 pub(super) async fn list(
     State(app): State<App>,
     reader: Principal,
+    Context(context): Context,
     Query(query): Query<ListQuery>,
-) -> Answer<Json<Page<ToolSummary>>> {
+) -> Answer<Response> {
+    if let Some(format) = query.format {
+        let Principal::Member(bearer) = &reader else {
+            return Err(
+                CallError::at(Code::NOT_ALLOWED, "format", "lists what a tenant's key may call: use one").into()
+            );
+        };
+        let caller = app.coordinator.access.identify(&context, Some(bearer)).await?;
+        let Page { items, next_cursor } =
+            offer::page(&app.coordinator, &caller, &query.cursor, page_size(query.limit.or(Some(LARGEST_PAGE))))
+                .await?;
+        let items = items.iter().filter_map(|tool| format.definition(&tool.manifest)).collect();
+        return Ok(Json(Page { items, next_cursor }).into_response());
+    }
     let (registry, size) = (&app.coordinator.registry, page_size(query.limit));
     let found = page(registry.page(reader.owner(), &query.cursor, size + 1).await?, size, |tool| tool.tool_id.clone());
     let mut items = Vec::new();
@@ -65,7 +83,7 @@ pub(super) async fn list(
             parameters_schema: manifest.parameters_schema,
         });
     }
-    Ok(Json(Page { items, next_cursor: found.next_cursor }))
+    Ok(Json(Page { items, next_cursor: found.next_cursor }).into_response())
 }
 
 #[derive(Deserialize)]

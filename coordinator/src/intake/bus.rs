@@ -155,6 +155,7 @@ impl<'a> Sender<'a> {
             .then(|| CallError::new(Code::LOST_TOO_OFTEN, "every coordinator that took this request was lost"));
         outbox.dead.extend(doom.clone().map(|error| self.bury(error)));
         let submission = Submission {
+            is_listing: false,
             bytes: delivery.data.len(),
             bearer: None,
             reply_to: self.reply_to.clone(),

@@ -1,6 +1,8 @@
-//! A tool's prefix: conda-forge packages, with wheels on top.
+//! A tool's prefix: conda-forge packages, with wheels and npm packages on top.
 //! Never starts a program from it. Even its Python would run what packages have put in `.pth` files.
 
+mod installer;
+mod npm;
 mod python;
 mod requirement;
 mod uv;
@@ -31,18 +33,21 @@ const MAX_VARIABLE_FILE_BYTES: u64 = 8 << 10;
 pub struct PinnedPackages {
     conda: Lock,
     wheels: Vec<Wheel>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    npm: Option<npm::Locked>,
 }
 
 impl PinnedPackages {
     pub(crate) async fn pin(cache: &Cache, entries: &[String]) -> Result<Self> {
-        let (specs, requirements) = parse(entries)?;
+        let Entries { specs, requirements, modules } = parse(entries)?;
         let conda = cache.resolve(&specs).await?;
         let sizes = conda.records().iter().filter_map(|record| record.package_record.size);
         if sizes.fold(0, u64::saturating_add) > tree::MAX_BYTES {
             return Err(Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)));
         }
         let wheels = if requirements.is_empty() { Vec::new() } else { uv::lock(cache, &conda, &requirements).await? };
-        Ok(Self { conda, wheels })
+        let npm = if modules.is_empty() { None } else { Some(npm::lock(cache, modules).await?) };
+        Ok(Self { conda, wheels, npm })
     }
 
     pub(crate) async fn install(&self, cache: &Cache, site: &Arc<Site>) -> Result<()> {
@@ -60,6 +65,9 @@ impl PinnedPackages {
         if !self.wheels.is_empty() {
             wheels::install(cache, Python::of(&self.conda)?, &self.wheels, site).await?;
         }
+        if let Some(locked) = &self.npm {
+            locked.install(cache, site).await?;
+        }
         if let Ok(python) = Python::of(&self.conda)
             && let Err(error) = python.compile(cache, site).await
         {
@@ -69,7 +77,12 @@ impl PinnedPackages {
     }
 
     pub(crate) fn id(&self) -> String {
-        short_digest([self.conda.id()].into_iter().chain(self.wheels.iter().cloned().map(String::from)))
+        short_digest(
+            [self.conda.id()]
+                .into_iter()
+                .chain(self.wheels.iter().cloned().map(String::from))
+                .chain(self.npm.iter().map(npm::Locked::text)),
+        )
     }
 
     pub(crate) fn summary(&self) -> Vec<String> {
@@ -77,15 +90,24 @@ impl PinnedPackages {
         conda
             .map(|record| format!("{}={}", record.name.as_normalized(), record.version))
             .chain(self.wheels.iter().map(|wheel| format!("pip:{}=={}", wheel.name, wheel.version)))
+            .chain(self.npm.iter().flat_map(npm::Locked::summary))
             .collect()
     }
 }
 
-fn parse(entries: &[String]) -> Result<(Vec<&str>, Vec<Requirement>)> {
+struct Entries<'a> {
+    specs: Vec<&'a str>,
+    requirements: Vec<Requirement>,
+    /// Each npm package with its range.
+    modules: BTreeMap<String, String>,
+}
+
+fn parse(entries: &[String]) -> Result<Entries<'_>> {
     if entries.is_empty() || entries.len() > MAX_ENTRIES {
         return Err(Error::Unsatisfiable(format!("name between 1 and {MAX_ENTRIES} packages")));
     }
     let (mut specs, mut requirements, mut has_python) = (Vec::new(), Vec::new(), false);
+    let (mut modules, mut has_node) = (BTreeMap::new(), false);
     for entry in entries.iter().map(|entry| entry.trim()) {
         let refuse = |reason: &str| Error::BadSpec {
             spec: entry[..entry.floor_char_boundary(MAX_ENTRY_BYTES)].to_owned(),
@@ -97,16 +119,24 @@ fn parse(entries: &[String]) -> Result<(Vec<&str>, Vec<Requirement>)> {
             requirements.push(Requirement::parse(text).ok_or_else(|| {
                 refuse("give a name, extras and versions, as in `pip:name[extra]>=1.2`, and no address, path or option")
             })?);
+        } else if let Some(text) = entry.strip_prefix("npm:") {
+            let wrong =
+                || refuse("give a name and a version or a range, as in `npm:@scope/name@1.2`, and no address or path");
+            modules.extend([npm::parse(text).ok_or_else(wrong)?]);
         } else {
             let spec = resolve::parse(entry)?;
-            has_python |= spec.name.as_exact().ok_or_else(|| refuse("give one name"))?.as_normalized() == "python";
+            let name = spec.name.as_exact().ok_or_else(|| refuse("give one name"))?.as_normalized();
+            (has_python, has_node) = (has_python || name == "python", has_node || name == "nodejs");
             specs.push(entry);
         }
     }
     if !requirements.is_empty() && !has_python {
         specs.push(DEFAULT_PYTHON);
     }
-    Ok((specs, requirements))
+    if !modules.is_empty() && !has_node {
+        specs.push(npm::NODE);
+    }
+    Ok(Entries { specs, requirements, modules })
 }
 
 /// `CONDA_PREFIX`, and the variables that packages declare as plain JSON. Activation scripts are not run.
@@ -123,5 +153,8 @@ pub(crate) fn variables(prefix: &Path) -> Vec<(String, String)> {
         .filter(|(name, value)| !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'))
         .collect();
     variables.insert("CONDA_PREFIX".to_owned(), prefix.to_string_lossy().into_owned());
+    if prefix.join(npm::MODULES).is_dir() {
+        variables.insert("NODE_PATH".to_owned(), prefix.join(npm::MODULES).to_string_lossy().into_owned());
+    }
     variables.into_iter().collect()
 }

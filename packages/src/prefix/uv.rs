@@ -3,40 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Stdio;
-use std::time::Duration;
-use std::{env, io};
 
 use pep440_rs::Version;
 use tokio::fs;
-use tokio::io::AsyncReadExt;
 use tokio::process::Command;
-use walkdir::WalkDir;
 
+use super::installer::{self, LOCK_LIMIT, UNPACK_LIMIT, run};
 use super::python::Python;
 use super::requirement::{self, Requirement, Wheel};
-use crate::cache::blocking;
 use crate::environment::Site;
-use crate::{Cache, Error, Lock, Progress, Result, tree};
+use crate::{Cache, Error, Lock, Progress, Result};
 
-const LOCK_LIMIT: Duration = Duration::from_secs(300);
-const UNPACK_LIMIT: Duration = Duration::from_secs(20 * 60);
-const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
-const MAX_MESSAGE_BYTES: u64 = 16 << 10;
 const MAX_WHEELS: usize = 1000;
-const PASSED_ON: [&str; 12] = [
-    "ALL_PROXY",
-    "HTTPS_PROXY",
-    "HTTP_PROXY",
-    "NO_PROXY",
-    "all_proxy",
-    "https_proxy",
-    "http_proxy",
-    "no_proxy",
-    "SSL_CERT_DIR",
-    "SSL_CERT_FILE",
-    "UV_DEFAULT_INDEX",
-    "UV_INDEX",
-];
 
 /// The wheels that `requirements` need on top of `conda`.
 pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requirement]) -> Result<Vec<Wheel>> {
@@ -91,58 +69,11 @@ async fn write(dir: &Path, name: &str, lines: impl Iterator<Item = String>) -> R
 
 /// Everything that it writes stays in `dir`, its cache included.
 async fn uv(cache: &Cache, python: Python, dir: &Path, verb: &str) -> Result<Command> {
-    let mut command = Command::new(cache.ensure(&["uv"], Progress::Silent).await?.join("bin/uv"));
+    let mut command = installer::command(cache.ensure(&["uv"], Progress::Silent).await?.join("bin/uv"), dir);
     command.args(["pip", verb, "--only-binary", ":all:", "--no-config", "--no-python-downloads", "--quiet"]);
     command.args(["--color", "never", "--cache-dir", "cache", "--python"]).arg(python.stand_in(cache).await?);
-    command.current_dir(dir).env_clear().env("HOME", dir).env("TMPDIR", dir);
-    command.envs(PASSED_ON.iter().filter_map(|name| Some((name, env::var_os(name)?))));
     // The older and the newer name for trusting the system's certificates.
     command.env("UV_NATIVE_TLS", "true").env("UV_SYSTEM_CERTS", "true");
     command.env("UV_HTTP_TIMEOUT", "120").env("UV_NO_WRAP", "true");
     Ok(command)
-}
-
-async fn run(
-    mut command: Command,
-    dir: &Path,
-    limit: Duration,
-    trouble: fn(Box<dyn std::error::Error + Send + Sync>) -> Error,
-) -> Result<()> {
-    command.stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| trouble(error.into()))?;
-    let ended = async {
-        let mut message = Vec::new();
-        if let Some(mut stderr) = child.stderr.take() {
-            (&mut stderr).take(MAX_MESSAGE_BYTES).read_to_end(&mut message).await?;
-            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
-        }
-        io::Result::Ok((child.wait().await?, String::from_utf8_lossy(&message).trim().to_owned()))
-    };
-    let error = tokio::select! {
-        ended = ended => match ended {
-            Ok((status, _)) if status.success() => return Ok(()),
-            Ok((_, message)) if message.contains("No solution found") => Error::NoWheels(message),
-            Ok((status, message)) => trouble(format!("uv ended with {status}: {message}").into()),
-            Err(error) => trouble(error.into()),
-        },
-        () = tokio::time::sleep(limit) => trouble(format!("uv took more than {} s", limit.as_secs()).into()),
-        () = outgrown(dir) => Error::NoWheels(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)),
-    };
-    let _ = child.kill().await;
-    Err(error)
-}
-
-/// Returns once uv's cache holds too much. What it installs are links to those files, or copies.
-async fn outgrown(dir: &Path) {
-    loop {
-        tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
-        let files = WalkDir::new(dir.join("cache"));
-        let size = blocking(|| {
-            let sizes = files.into_iter().flatten().filter_map(|file| Some(file.metadata().ok()?.len()));
-            Ok(sizes.fold(0, u64::saturating_add))
-        });
-        if size.await.is_ok_and(|size| size > tree::MAX_BYTES) {
-            return;
-        }
-    }
 }

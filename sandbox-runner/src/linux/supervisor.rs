@@ -19,7 +19,7 @@ use crate::protocol::{Control, End, Limit, Moment, Report, Role, SetupFailure, S
 /// From `SIGTERM` to `SIGKILL`.
 const GRACE: Duration = Duration::from_millis(500);
 
-/// `parent` is what the worker has handed over of a warm parent.
+/// `parent` is what the worker has handed over of a warm parent, or a server's pipes.
 pub(crate) fn serve(mut link: Link, host: &Host, place: Option<Place>, parent: Vec<OwnedFd>) {
     let enforcement = cgroup::enforcement(place.is_some());
     let Some(spec) = link.read_spec() else { return };
@@ -72,22 +72,25 @@ fn launch(
     spec: &Spec,
     host: &Host,
     cgroup: Option<&Cgroup>,
-    stdio: [OwnedFd; 3],
-    parent: Vec<OwnedFd>,
+    mut stdio: [OwnedFd; 3],
+    mut parent: Vec<OwnedFd>,
 ) -> Result<(Sandbox, Census), SetupFailure> {
+    if spec.role == Role::Server {
+        stdio.iter_mut().zip(parent.drain(..)).for_each(|(own, handed)| *own = handed);
+    }
     let no_cgroup = |error| Step::Cgroup.failed(error);
     let entrance = cgroup.map_or(Ok(Entrance::Tasks(Vec::new())), Cgroup::entrance).map_err(no_cgroup)?;
     let order = Order { host, spec, entrance, has_cgroup: cgroup.is_some() };
     host.identity.hand_over(&stdio).map_err(|error| Step::User.failed(error))?;
     match (&spec.tier, spec.role) {
-        (Tier::Namespaces, Role::Program) => Ok((namespaces::launch(&order, stdio)?, Census::Namespace)),
+        (Tier::Namespaces, Role::Program | Role::Server) => Ok((namespaces::launch(&order, stdio)?, Census::Namespace)),
         (Tier::Namespaces, Role::Parent) => Ok((namespaces::launch(&order, stdio)?, Census::WithoutChildren)),
         (Tier::Namespaces, Role::Child) => {
             let cgroup = cgroup.map_or(Ok(Vec::new()), Cgroup::late_entrance).map_err(no_cgroup)?;
             Ok((namespaces::launch_child(&order, stdio, parent, &cgroup)?, Census::Namespace))
         }
-        (Tier::Gvisor { .. }, Role::Program) => Ok((namespaces::launch(&order, stdio)?, Census::Gvisor)),
-        (Tier::Landlock { newest_version }, Role::Program) => {
+        (Tier::Gvisor { .. }, Role::Program | Role::Server) => Ok((namespaces::launch(&order, stdio)?, Census::Gvisor)),
+        (Tier::Landlock { newest_version }, Role::Program | Role::Server) => {
             let sandbox = landlock::launch(&order, stdio, *newest_version)?;
             let census = Census::Session(sandbox.init);
             Ok((sandbox, census))

@@ -24,6 +24,8 @@ pub struct Compiled {
     lock: Option<Template>,
     validate: Validate,
     coerce: bool,
+    /// The result's schema is for its `structuredContent`.
+    is_mcp: bool,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
     /// Of a tool that calls an API.
@@ -41,6 +43,7 @@ impl Compiled {
     }
 
     pub fn accept_result(&self, result: &Tree) -> Result<(), CallError> {
+        let result = if self.is_mcp { result.get("structuredContent") } else { result };
         let schema = self.result.as_ref().filter(|_| self.checks_result());
         schema.map_or(Ok(()), |schema| schema.check(Side::Result, result))
     }
@@ -77,6 +80,7 @@ impl Manifest {
                 .map_err(|problem| invalid("lock", problem))?,
             validate: self.validate,
             coerce: self.coerce,
+            is_mcp: self.run.mcp().is_some(),
             plan: self.run.api().map(Plan::compile).transpose()?,
             is_sensitive: sensitive::is_marked_anywhere(&self.parameters_schema),
         })
@@ -97,13 +101,15 @@ impl Manifest {
             self.lock.as_ref().is_none_or(|lock| (1..=512).contains(&lock.len())),
             "must be 1 to 512 bytes",
         )?;
-        if let Some(api) = self.run.api() {
+        if self.run.endpoint().is_some() {
             require("permissions.filesystem", self.permissions.filesystem.is_empty(), "is only for sandboxed tools")?;
+        }
+        if let Some(api) = self.run.api() {
             require("run.paginate", api.paginate.is_none() || self.is_repeatable(), "needs `side_effects: read`")?;
             let holds_nothing = self.lock.is_none() && self.cache.is_none();
             require("run.await_callback", !api.await_callback || holds_nothing, "cannot have a `lock` or a `cache`")?;
         }
-        require("isolation", self.isolation.is_none() || self.run.program().is_some(), "is only for sandboxed tools")?;
+        require("isolation", self.isolation.is_none() || self.run.is_sandboxed(), "is only for sandboxed tools")?;
         self.run.program().map(check_program).transpose()?;
         self.compile().map(drop)
     }
@@ -112,7 +118,7 @@ impl Manifest {
         let (field, uses) = ("permissions.credentials", &self.permissions.credentials);
         require(
             field,
-            uses.is_empty() || self.run.program().is_some(),
+            uses.is_empty() || self.run.is_sandboxed(),
             "is only for sandboxed tools: an API takes `run.credential`",
         )?;
         let most = nesting::MOST_PERMISSIONS;

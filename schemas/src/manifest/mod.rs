@@ -2,14 +2,17 @@
 
 mod api;
 mod check;
+mod mcp;
 mod policy;
 mod read;
 mod run;
 
 pub use api::{Api, Encoding, Paginate, Paging};
 pub use check::Compiled;
+pub use mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
 pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
 pub use read::decode;
+pub(crate) use read::parse;
 pub use run::{Builtin, Entry, FileContent, Files, Isolation, Kind, Output, Program, Run};
 use schemars::JsonSchema;
 use semver::Version;
@@ -92,6 +95,9 @@ pub struct Manifest {
     /// The tool that gets the same parameters when this one fails and cannot have acted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fallback: Option<Name>,
+    /// When a client of `/mcp` gets a task in place of the result.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mcp_tasks: McpTasks,
     pub run: Run,
 }
 
@@ -103,19 +109,27 @@ impl Manifest {
 
     /// What it may reach: the hosts that it lists, and an API's own.
     pub fn hosts(&self) -> Vec<HostRule> {
-        let own = self.run.api().and_then(|api| crate::upstream::origin(&api.url).ok());
+        let own = self.run.endpoint().and_then(|(url, _)| crate::upstream::origin(url).ok());
         own.into_iter().chain(self.permissions.network.iter().cloned()).collect()
     }
 
     /// A program's, or an API's one.
     pub fn credentials(&self) -> Vec<CredentialUse> {
-        let own = self.run.api().and_then(|api| api.credential.clone());
+        let own = self.run.endpoint().and_then(|(_, credential)| credential.cloned());
         own.map(CredentialUse::Named).into_iter().chain(self.permissions.credentials.iter().cloned()).collect()
     }
 
-    /// An API has one unless its manifest gives other figures.
+    /// An API and an MCP tool have one unless the manifest gives other figures.
     pub fn breaker(&self) -> Option<CircuitBreaker> {
-        self.circuit_breaker.or_else(|| self.run.api().map(|_| CircuitBreaker::default()))
+        self.circuit_breaker.or_else(|| matches!(self.run, Run::Api(_) | Run::Mcp(_)).then(CircuitBreaker::default))
+    }
+
+    /// The MCP server that it is, or is a tool of.
+    pub fn server_name(&self) -> Option<&str> {
+        self.run
+            .mcp()
+            .map(|tool| tool.server.as_str())
+            .or(self.run.server().map(|_| self.tool_id.trim_end_matches('_')))
     }
 
     /// One spelling for equal content, whatever its version and the order of its keys.
@@ -208,7 +222,7 @@ words! {
 }
 
 /// An unused field is left out of the stored form, so that a worker from before the field can still read the tool.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use semver::Version;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
@@ -21,15 +22,24 @@ impl Manifest {
     /// Reads and checks YAML or JSON, in UTF-8 or marked UTF-16.
     pub fn read(bytes: &[u8]) -> Result<Self, CallError> {
         let text = decode(bytes)?;
-        let manifest = match serde_json::from_str::<Versioned>(&text) {
-            Ok(versioned) => from_json(&versioned.quoted_in(&text))?,
-            Err(_) => from_yaml(&text)?,
-        };
+        let manifest: Self = parse(&text)?;
+        if manifest.run.speaks_mcp() {
+            let problem = "is made by registering an MCP server: use `toolbus mcp add` or POST /v1/mcp-servers";
+            return Err(CallError::at(Code::INVALID_MANIFEST, "run.kind", problem));
+        }
         manifest.check().map_err(|error| {
             let line = error.details.get("field").and_then(|field| line_of(&text, field.as_str()?));
             on_line(line, error)
         })?;
         Ok(manifest)
+    }
+}
+
+/// YAML or JSON.
+pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, CallError> {
+    match serde_json::from_str::<Versioned>(text) {
+        Ok(versioned) => from_json(&versioned.quoted_in(text)),
+        Err(_) => from_yaml(text),
     }
 }
 
@@ -71,12 +81,12 @@ impl Versioned<'_> {
     }
 }
 
-fn from_json(text: &str) -> Result<Manifest, CallError> {
+fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, CallError> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
         .map_err(|error| refusal(Some(error.inner().line()), &error.path().to_string(), &error.inner().to_string()))
 }
 
-fn from_yaml(text: &str) -> Result<Manifest, CallError> {
+fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, CallError> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
@@ -84,7 +94,7 @@ fn from_yaml(text: &str) -> Result<Manifest, CallError> {
     };
     let mut track = serde_path_to_error::Track::new();
     let read = serde_saphyr::with_deserializer_from_str_with_options(text, options, |deserializer| {
-        Manifest::deserialize(serde_path_to_error::Deserializer::new(deserializer, &mut track))
+        T::deserialize(serde_path_to_error::Deserializer::new(deserializer, &mut track))
     });
     read.map_err(|error| {
         let field = track.path().to_string();

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use serde_json::Value;
 
-use super::{Api, Encoding, Paginate, is_default};
+use uuid::Uuid;
+
+use super::{Api, Encoding, McpTool, Paginate, Remote, Server, ToolSettings, is_default};
 use crate::{Name, words};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -19,32 +21,69 @@ pub enum Run {
     Builtin(Builtin),
     Sandboxed(Program),
     Api(Box<Api>),
+    Server(Box<Server>),
+    Mcp(Box<McpTool>),
 }
 
 impl Run {
     pub fn kind(&self) -> &'static str {
-        match self.program().map(|program| &program.entry) {
-            None => self.api().map_or(Kind::Builtin, |api| api.kind).as_str(),
-            Some(Entry::Command { .. }) => Kind::Process.as_str(),
-            Some(Entry::Handler(_)) => Kind::Python.as_str(),
-        }
+        let kind = match self {
+            Self::Builtin(_) => Kind::Builtin,
+            Self::Sandboxed(Program { entry: Entry::Command { .. }, .. }) => Kind::Process,
+            Self::Sandboxed(Program { entry: Entry::Handler(_), .. }) => Kind::Python,
+            Self::Api(api) => api.kind,
+            Self::Server(_) => Kind::McpServer,
+            Self::Mcp(_) => Kind::Mcp,
+        };
+        kind.as_str()
     }
 
     pub fn api(&self) -> Option<&Api> {
         if let Self::Api(api) = self { Some(api) } else { None }
     }
 
+    pub fn mcp(&self) -> Option<&McpTool> {
+        if let Self::Mcp(tool) = self { Some(tool) } else { None }
+    }
+
+    pub fn server(&self) -> Option<&Server> {
+        if let Self::Server(server) = self { Some(server) } else { None }
+    }
+
+    /// Whether it is an MCP server, or a tool of one.
+    pub fn speaks_mcp(&self) -> bool {
+        matches!(self, Self::Server(_) | Self::Mcp(_))
+    }
+
+    /// The URL that the worker itself calls, and the credential for it.
+    pub fn endpoint(&self) -> Option<(&str, Option<&Name>)> {
+        let remote = match self {
+            Self::Builtin(_) | Self::Sandboxed(_) => return None,
+            Self::Api(api) => return Some((&api.url, api.credential.as_ref())),
+            Self::Server(server) => &server.remote,
+            Self::Mcp(tool) => &tool.remote,
+        };
+        remote.as_ref().map(|remote| (remote.url.as_str(), remote.credential.as_ref()))
+    }
+
+    pub fn is_sandboxed(&self) -> bool {
+        !matches!(self, Self::Builtin(_)) && self.endpoint().is_none()
+    }
+
+    /// An MCP tool has none of its own.
     pub fn program(&self) -> Option<&Program> {
         match self {
-            Self::Builtin(_) | Self::Api(_) => None,
+            Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) => None,
             Self::Sandboxed(program) => Some(program),
+            Self::Server(server) => server.program.as_ref(),
         }
     }
 
     pub fn files_mut(&mut self) -> Option<&mut Files> {
         match self {
-            Self::Builtin(_) | Self::Api(_) => None,
+            Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) => None,
             Self::Sandboxed(program) => Some(&mut program.files),
+            Self::Server(server) => server.program.as_mut().map(|program| &mut program.files),
         }
     }
 }
@@ -134,6 +173,8 @@ words! {
         Http = "http",
         Graphql = "graphql",
         Webhook = "webhook",
+        Mcp = "mcp",
+        McpServer = "mcp_server",
     }
 }
 
@@ -207,6 +248,24 @@ struct RunFields {
     /// For `webhook`: the call waits for a signed callback, whose body is its result.
     #[serde(default, skip_serializing_if = "is_default")]
     await_callback: bool,
+    /// For `mcp`. Registering a server makes that kind and `mcp_server`, and no manifest may have either.
+    #[serde(default, skip_serializing_if = "is_default")]
+    server: Option<Name>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    tool: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
+    server_ref: Option<Uuid>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    annotations: Option<Value>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    stateful: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    trust_annotations: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    only: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    tools: ToolSettings,
 }
 
 impl Kind {
@@ -223,6 +282,8 @@ impl Kind {
                 "url query variables headers credential idempotency_header result rate_limited_when rate_limited_seconds"
             }
             Self::Webhook => "url credential headers body await_callback",
+            Self::Mcp => "server tool server_ref url credential stateful trust_annotations annotations",
+            Self::McpServer => "command files env packages image url credential stateful trust_annotations only tools",
         }
     }
 }
@@ -238,7 +299,31 @@ impl TryFrom<RunFields> for Run {
             return Err(format!("the kind `{kind}` takes no `{name}`, but only: {}", kind.fields().replace(' ', ", ")));
         }
         let RunFields { name, command, handler, packages, image, files, env, output, .. } = fields;
+        let RunFields { stateful, trust_annotations, annotations, only, tools, .. } = fields;
+        let remote = || fields.url.clone().map(|url| Remote { url, credential: fields.credential.clone() });
         let entry = match kind {
+            Kind::Mcp => {
+                let named = fields.server.zip(fields.tool).zip(fields.server_ref);
+                let ((server, tool), server_ref) = named.ok_or("an `mcp` tool is made by `toolbus mcp add`")?;
+                let tool =
+                    McpTool { server, tool, server_ref, remote: remote(), stateful, trust_annotations, annotations };
+                return Ok(Self::Mcp(tool.into()));
+            }
+            Kind::McpServer => {
+                let program = (!command.is_empty()).then_some(Program {
+                    entry: Entry::Command { command, output },
+                    files,
+                    env,
+                    packages,
+                    image,
+                });
+                if program.is_some() == fields.url.is_some() {
+                    return Err("a server takes either a `command` or a `url`".into());
+                }
+                return Ok(Self::Server(
+                    Server { program, remote: remote(), stateful, trust_annotations, only, tools }.into(),
+                ));
+            }
             Kind::Builtin => return Ok(Self::Builtin(name.ok_or("a `builtin` takes a `name`")?)),
             Kind::Process if command.is_empty() => {
                 return Err("a `process` takes a `command`, such as [python3, main.py]".into());
@@ -276,6 +361,8 @@ impl From<Run> for RunFields {
         let Program { entry, files, env, packages, image } = match run {
             Run::Builtin(name) => return Self { name: Some(name), ..Self::default() },
             Run::Api(api) => return Self::of_api(*api),
+            Run::Server(server) => return Self::of_server(*server),
+            Run::Mcp(tool) => return Self::of_mcp_tool(*tool),
             Run::Sandboxed(program) => program,
         };
         let shared = Self { packages, image, files, env, ..Self::default() };
@@ -287,6 +374,28 @@ impl From<Run> for RunFields {
 }
 
 impl RunFields {
+    fn of_remote(remote: Remote) -> Self {
+        Self { url: Some(remote.url), credential: remote.credential, ..Self::default() }
+    }
+
+    fn of_server(Server { program, remote, stateful, trust_annotations, only, tools }: Server) -> Self {
+        let way = program.map(|program| Run::Sandboxed(program).into()).or(remote.map(Self::of_remote));
+        Self { kind: Kind::McpServer, stateful, trust_annotations, only, tools, ..way.unwrap_or_default() }
+    }
+
+    fn of_mcp_tool(tool: McpTool) -> Self {
+        Self {
+            kind: Kind::Mcp,
+            server: Some(tool.server),
+            tool: Some(tool.tool),
+            server_ref: Some(tool.server_ref),
+            stateful: tool.stateful,
+            trust_annotations: tool.trust_annotations,
+            annotations: tool.annotations,
+            ..tool.remote.map(Self::of_remote).unwrap_or_default()
+        }
+    }
+
     fn of_api(api: Api) -> Self {
         Self {
             kind: api.kind,

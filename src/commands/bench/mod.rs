@@ -1,6 +1,7 @@
 //! `toolbus bench`: `echo` through a running system, and the same load through a bare relay on the same broker.
 
 mod governed;
+mod mcp;
 mod relay;
 mod sandbox;
 mod subject;
@@ -16,7 +17,7 @@ use toolbus_client::Topology;
 use self::governed::Governed;
 use self::relay::Relay;
 use self::subject::{Figures, Load, Subject};
-use crate::output::{Printer, note, say, table};
+use crate::output::{Printer, note, percentile, say, table};
 use crate::settings::{ClientArgs, ServiceArgs};
 
 const ECHO: Load = Load { tool_id: "echo", echoes: true };
@@ -28,7 +29,7 @@ const WARM_UP_CALLS: u32 = 4000;
 pub struct Args {
     #[arg(value_enum, default_value_t = Suite::Echo)]
     suite: Suite,
-    /// Calls in each round [default: 20000, or 2000 for `sandbox`]
+    /// Calls in each round [default: 20000, 2000 for `sandbox`, 200 for `mcp`]
     #[arg(long, value_parser = value_parser!(u32).range(1..=10_000_000))]
     calls: Option<u32>,
     /// Calls that are unanswered at any moment
@@ -51,12 +52,16 @@ enum Suite {
     Governed,
     /// Sandboxed tools beside bubblewrap, and a warm Python beside a cold one. It registers three `bench_*` tools
     Sandbox,
+    /// One call at a time to a stdio MCP server, beside a direct call and the relay. It registers `bench`, and removes it
+    Mcp,
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let endpoints = args.services.endpoints(&args.client.trust, &args.client.local())?;
-    if args.suite == Suite::Sandbox {
-        return sandbox::run(&args, &endpoints, printer).await;
+    match args.suite {
+        Suite::Sandbox => return sandbox::run(&args, &endpoints, printer).await,
+        Suite::Mcp => return mcp::run(&args, &endpoints, printer).await,
+        Suite::Echo | Suite::Governed => {}
     }
     let (key, calls) = (args.client.key()?, args.calls.unwrap_or(CALLS));
     let relay = Relay::start(&endpoints).await.context("cannot start the relay")?;
@@ -118,4 +123,13 @@ async fn compare(
         rounds.sort_by(|a, b| a.calls_per_second.total_cmp(&b.calls_per_second));
         rounds[(rounds.len() - 1) / 2]
     }))
+}
+
+/// Of each column.
+fn medians<const N: usize>(rounds: &[[f64; N]]) -> [f64; N] {
+    std::array::from_fn(|column| {
+        let mut values: Vec<_> = rounds.iter().map(|round| round[column]).collect();
+        values.sort_by(f64::total_cmp);
+        percentile(&values, 50)
+    })
 }

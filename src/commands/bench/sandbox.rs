@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use toolbus_backplane::Endpoints;
 use toolbus_schemas::{Json, Manifest};
 
-use super::Args;
 use super::subject::{Load, Subject};
-use crate::output::{Printer, note, percentile, say, table};
+use super::{Args, medians};
+use crate::output::{Printer, note, say, table};
 
 const CALLS: u32 = 2000;
 const PYTHON_CALLS: u32 = 30;
@@ -39,11 +39,7 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
         note!("round {number}: {round:.1?}");
         rounds.push(round);
     }
-    let [ours, bwrap, warm_ms, process_ms] = std::array::from_fn(|column| {
-        let mut values: Vec<_> = rounds.iter().map(|round| round[column]).collect();
-        values.sort_by(f64::total_cmp);
-        percentile(&values, 50)
-    });
+    let [ours, bwrap, warm_ms, process_ms] = medians(&rounds);
     let report =
         json!({"true_per_second": ours, "bwrap_per_second": bwrap, "warm_ms": warm_ms, "process_ms": process_ms});
     printer.show(&report, |_| {

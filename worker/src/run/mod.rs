@@ -4,12 +4,14 @@ mod api;
 mod artifacts;
 mod credentials;
 mod masks;
+mod mcp;
 mod sandboxed;
 pub(crate) mod stages;
 
 use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::guards::Verdict;
@@ -34,6 +36,7 @@ pub(crate) enum Ready<'a> {
     Builtin(Builtin),
     Sandboxed(&'a Program, Arc<Stage>),
     Api(&'a Api, &'a Plan),
+    Mcp(mcp::Server),
 }
 
 /// What every kind of tool is given.
@@ -53,6 +56,7 @@ pub(crate) async fn prepare<'a>(
     match &tool.manifest.run {
         Run::Builtin(name) => Some(Ok(Ready::Builtin(*name))),
         Run::Api(api) => tool.compiled.plan.as_ref().map(|plan| Ok(Ready::Api(api, plan))),
+        Run::Server(_) | Run::Mcp(_) => Some(mcp::Server::of(worker, tool).await?.map(Ready::Mcp)),
         Run::Sandboxed(program) => {
             Some(stages::get(worker, tool, program).await?.map(|stage| Ready::Sandboxed(program, stage)))
         }
@@ -106,7 +110,14 @@ pub(crate) async fn attempt<'a>(
     };
 
     let input = Input { execution: &execution, call, grant, fencing_token: claimed.fencing_token };
-    let mut started = Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running)));
+    let started =
+        Mutex::new(Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running))));
+    let begin = || {
+        if let Some(event) = started.lock().take() {
+            report::send_patiently(worker, vec![event]);
+            announcer.note_status(&execution, Status::Running);
+        }
+    };
     let (mut lease, began) = (None, Instant::now());
     let ending = match program {
         Ready::Builtin(Builtin::Echo) => {
@@ -118,9 +129,10 @@ pub(crate) async fn attempt<'a>(
                 Box::pin(artifacts::keep(worker, &execution.tenant_id, ran)).await
             }
         }
-        Ready::Sandboxed(..) | Ready::Api(..) => {
-            report::send_patiently(worker, started.take().into_iter().collect());
-            announcer.note_status(&execution, Status::Running);
+        Ready::Sandboxed(..) | Ready::Api(..) | Ready::Mcp(_) => {
+            if !matches!(program, Ready::Mcp(_)) {
+                begin();
+            }
             let standing = lease.insert(worker.leases.hold(&claim, leased_at)).standing.clone();
             let done = CancellationToken::new();
             let run = async {
@@ -131,6 +143,7 @@ pub(crate) async fn attempt<'a>(
                         Box::pin(sandboxed::run(worker, tool, (program, stage), &input, leash)).await
                     }
                     Ready::Api(api, plan) => Box::pin(api::run(worker, tool, (api, plan), &input, leash)).await,
+                    Ready::Mcp(server) => Box::pin(mcp::run(worker, tool, server, &input, leash, &begin)).await,
                     Ready::Builtin(_) => Ending::HandedBack,
                 }
             };
@@ -148,7 +161,9 @@ pub(crate) async fn attempt<'a>(
         &ending,
         [&call.request_bounds, &call.agent_bounds, &call.token_bounds()].into_iter().any(has_own_pace),
     );
-    Ended { execution, pass, ending, verdict, was_attempt: true, started, lease }
+    let started = started.into_inner();
+    let was_attempt = started.is_none() || matches!(program, Ready::Builtin(_));
+    Ended { execution, pass, ending, verdict, was_attempt, started: started.filter(|_| was_attempt), lease }
 }
 
 fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> ExecutionMetadata) -> Ending {

@@ -88,7 +88,7 @@ pub(super) async fn run(
 }
 
 /// Progress is not recorded, so an outage loses it.
-async fn pass_on(
+pub(super) async fn pass_on(
     worker: &Worker,
     execution: &Execution,
     masks: &Masks<'_>,

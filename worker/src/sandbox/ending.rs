@@ -43,14 +43,14 @@ pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, 
             ..ExecutionMetadata::default()
         };
         outcome.sources = sources;
-        outcome.log = Some(log(job, &report).into_owned()).filter(|log| !log.is_empty());
+        outcome.log = Some(log(job.has_secrets(), &report).into_owned()).filter(|log| !log.is_empty());
     }
     Ran { ending, files: report.out_files }
 }
 
 /// Where the start is cut off it may hold the end of a secret, which no mask would find, so that line goes.
-fn log<'a>(job: &Job, Report { stderr_tail: tail, .. }: &'a Report) -> Cow<'a, str> {
-    let is_risky = tail.len() >= STDERR_TAIL_BYTES && (job.has_sensitive_parameters || !job.credentials.is_empty());
+pub(super) fn log(has_secrets: bool, Report { stderr_tail: tail, .. }: &Report) -> Cow<'_, str> {
+    let is_risky = tail.len() >= STDERR_TAIL_BYTES && has_secrets;
     String::from_utf8_lossy(if is_risky {
         tail.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default()
     } else {
@@ -60,7 +60,7 @@ fn log<'a>(job: &Job, Report { stderr_tail: tail, .. }: &'a Report) -> Cow<'a, s
 
 fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
     let (Exchanged { report, denials, .. }, grant) = (exchanged, job.grant);
-    let log = log(job, report);
+    let log = log(job.has_secrets(), report);
     let failure = |code, what: String| match log.trim() {
         "" => CallError::new(code, what),
         log => CallError::new(code, format!("{what}: {log}")),

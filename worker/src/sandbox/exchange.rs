@@ -85,7 +85,7 @@ pub(super) async fn descriptors(channel: &UnixStream) -> io::Result<Vec<OwnedFd>
     channel.async_io(Interest::READABLE, || toolbus_sandbox_runner::receive_descriptors(channel.as_fd())).await
 }
 
-async fn converse(mut socket: UnixStream, spec: &Spec, mut leash: Leash) -> io::Result<Report> {
+pub(super) async fn converse(mut socket: UnixStream, spec: &Spec, mut leash: Leash) -> io::Result<Report> {
     let (mut from_runner, mut to_runner) = socket.split();
     let control = async {
         to_runner.write_all(&spec.encode()).await?;

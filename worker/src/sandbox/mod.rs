@@ -6,6 +6,7 @@ mod ending;
 mod exchange;
 mod proxy;
 mod python;
+mod resident;
 mod spec;
 mod stage;
 mod tiers;
@@ -20,6 +21,7 @@ pub(crate) use ending::accept;
 use parking_lot::Mutex;
 pub use proxy::Lent;
 pub(crate) use proxy::Scrubber;
+pub(crate) use resident::Resident;
 use serde::Serialize;
 pub(crate) use stage::Folder;
 pub use stage::Stage;
@@ -76,6 +78,12 @@ pub struct Job<'a> {
     pub context: Context<'a>,
     pub leash: Leash,
     pub progress: watch::Sender<Option<Progress>>,
+}
+
+impl Job<'_> {
+    fn has_secrets(&self) -> bool {
+        self.has_sensitive_parameters || !self.credentials.is_empty()
+    }
 }
 
 /// The file that `$TOOLBUS_CONTEXT` names.

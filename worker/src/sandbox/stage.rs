@@ -41,6 +41,12 @@ impl Sandbox {
             Some(pinned) => Some(self.environments.install(program, pinned).await?),
             None => None,
         };
+        if let Some(modules) =
+            environment.as_ref().map(|found| found.path.join("node_modules")).filter(|path| path.is_dir())
+        {
+            // `import` looks nowhere else. A tool that brings its own keeps that.
+            let _ = std::os::unix::fs::symlink(modules, folder.0.join("node_modules"));
+        }
         Ok(Stage { folder, environment, bytes })
     }
 

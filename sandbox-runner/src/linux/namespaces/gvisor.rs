@@ -15,7 +15,7 @@ use super::sources::{Kind, Source};
 use crate::command;
 use crate::linux::sandbox::{Step, fork_ceiling};
 use crate::linux::sys;
-use crate::protocol::{End, SetupFailure, Spec};
+use crate::protocol::{End, Role, SetupFailure, Spec};
 
 pub(super) const RUNSC: &str = "/run/tool/gvisor/runsc";
 const BUNDLE: &str = "/run/tool/gvisor";
@@ -55,7 +55,7 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), Setu
             "capabilities": {},
             "noNewPrivileges": true,
             "cwd": TOOL,
-            "args": command::with_channel_on_stdin(&tool, Path::new(STDIN)).iter().map(|word| text(word)).collect::<Value>(),
+            "args": command::with_channel_on_stdin(spec.role, &tool, Path::new(STDIN)).iter().map(|word| text(word)).collect::<Value>(),
             "env": variables.collect::<Value>(),
             "rlimits": [{"type": "RLIMIT_NPROC", "soft": forks, "hard": forks}],
         },
@@ -71,14 +71,15 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), Setu
     write().map_err(|error| Step::Gvisor.failed(error))
 }
 
-pub(super) fn command(spec: &Spec, [_, stdout, stderr]: [OwnedFd; 3]) -> Result<Command, SetupFailure> {
+pub(super) fn command(spec: &Spec, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Command, SetupFailure> {
     // The host, here, is the sandbox's own network namespace, where the doors are.
     let network = if spec.doors.is_empty() { "--network=none" } else { "--network=host" };
     let channel = sys::channel().try_clone_to_owned().map_err(|error| Step::Start.failed(error))?;
+    let stdin = if spec.role == Role::Server { stdin } else { channel };
     let mut runsc = Command::new(RUNSC);
     // Newer releases would otherwise hide writes to the root in an overlay.
     runsc.args(["--rootless", "--ignore-cgroups", "--overlay2=none", network, "--root", STATE]);
-    runsc.args(["run", "--bundle", BUNDLE, "tool"]).env_clear().stdin(channel).stdout(stdout).stderr(stderr);
+    runsc.args(["run", "--bundle", BUNDLE, "tool"]).env_clear().stdin(stdin).stdout(stdout).stderr(stderr);
     Ok(runsc)
 }
 

@@ -135,7 +135,7 @@ impl Init<'_> {
             _ if *has_cgroup => return Ok(()),
             (Tier::Gvisor { .. }, _) => gvisor::host_tasks(processes),
             (_, Role::Parent) => warm::SHARING_CHILDREN.saturating_mul(sandbox::fork_ceiling(processes)),
-            (_, Role::Program | Role::Child) => sandbox::fork_ceiling(processes),
+            (_, Role::Program | Role::Server | Role::Child) => sandbox::fork_ceiling(processes),
         };
         privileges::lower_limit(Resource::Nproc, most.into())
     }

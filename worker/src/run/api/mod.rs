@@ -25,7 +25,7 @@ use super::{Input, artifacts, credentials};
 use crate::Worker;
 use crate::sandbox::{self, Leash, Lent};
 
-const LONGEST_PAUSE: Duration = Duration::from_hours(1);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_hours(1);
 const MESSAGE_BYTES: usize = 2000;
 
 /// What kind of ending an error is, and the error.

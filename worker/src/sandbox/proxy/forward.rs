@@ -80,15 +80,15 @@ impl Proxy {
         ["proxy-connection", "proxy-authorization"].into_iter().for_each(|name| _ = request.headers_mut().remove(name));
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
         let (mut head, body) = request.into_parts();
-        let mut was_lent = false;
-        for lent in self.lent_for(target).filter(|lent| lent.put_into(&mut head)) {
+        let (mut was_lent, lendable) = (false, self.lent_for(target));
+        for lent in lendable.iter().filter(|lent| lent.put_into(&mut head)) {
             if !(upstream.is_tls || upstream.is_loopback || lent.credential.allow_http) {
                 let reason = format!("the credential `{}` goes to {target} only over HTTPS", lent.asked.name());
                 return Err(self.deny(Code::CREDENTIAL_DENIED, target, reason));
             }
             was_lent = true;
         }
-        let scrubber = Scrubber::of(self.lent_for(target));
+        let scrubber = Scrubber::of(&lendable);
         if scrubber.is_some() {
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             head.headers.remove(UPGRADE);

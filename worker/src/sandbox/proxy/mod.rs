@@ -45,7 +45,7 @@ pub(super) struct Proxy {
     rules: Vec<HostRule>,
     allow_private: Vec<PrivateRule>,
     /// Those that the tool has placeholders for.
-    lent: Vec<Lent>,
+    lent: Mutex<Vec<Lent>>,
     authority: Option<Arc<Authority>>,
     connections: Arc<Semaphore>,
     denials: Mutex<Vec<Denial>>,
@@ -77,14 +77,21 @@ impl Proxy {
         lent: &[Lent],
         authority: Option<Arc<Authority>>,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let proxy = Self {
             rules: rules.to_vec(),
             allow_private: allow_private.to_vec(),
-            lent: lent.iter().filter(|each| !each.asked.is_exposed()).cloned().collect(),
+            lent: Mutex::default(),
             authority,
             connections: Semaphore::new(MOST_CONNECTIONS).into(),
             denials: Mutex::default(),
-        })
+        };
+        proxy.lend(lent);
+        proxy.into()
+    }
+
+    /// A server outlives a token.
+    pub(super) fn lend(&self, lent: &[Lent]) {
+        *self.lent.lock() = lent.iter().filter(|each| !each.asked.is_exposed()).cloned().collect();
     }
 
     pub(super) fn denials(&self) -> Vec<Denial> {
@@ -141,7 +148,7 @@ impl Proxy {
     /// Joins the tool to a host. A credential's host gets the tool's requests one by one, if they are HTTP or HTTPS.
     async fn connect(&self, tool: impl Stream, target: &HostRule, mut upstream: TcpStream) {
         let mut tool = BufReader::new(tool);
-        if let Some(authority) = self.authority.as_ref().filter(|_| self.lent_for(target).next().is_some()) {
+        if let Some(authority) = self.authority.as_ref().filter(|_| !self.lent_for(target).is_empty()) {
             let first = tokio::select! {
                 read = tool.fill_buf() => read.ok().and_then(|bytes| bytes.first().copied()),
                 // In neither of those does the host speak first.
@@ -161,8 +168,8 @@ impl Proxy {
         let _ = copy_bidirectional(&mut tool, &mut upstream).await;
     }
 
-    fn lent_for(&self, target: &HostRule) -> impl Iterator<Item = &Lent> {
-        self.lent.iter().filter(|each| each.credential.is_for(target))
+    fn lent_for(&self, target: &HostRule) -> Vec<Lent> {
+        self.lent.lock().iter().filter(|each| each.credential.is_for(target)).cloned().collect()
     }
 
     async fn answer(

@@ -1,0 +1,18 @@
+//! Short texts that one coordinator leaves for the others. Nothing may depend on one being there.
+
+use std::time::Duration;
+
+use super::{SharedState, milliseconds};
+
+pub async fn put(state: &SharedState, key: &[u8], text: &str, lifetime: Duration) {
+    let _: Result<(), _> =
+        state.command(redis::cmd("SET").arg(name(state, key)).arg(text).arg("PX").arg(milliseconds(lifetime))).await;
+}
+
+pub async fn get(state: &SharedState, key: &[u8]) -> Option<String> {
+    state.command(redis::cmd("GET").arg(name(state, key))).await.ok()?
+}
+
+fn name(state: &SharedState, key: &[u8]) -> String {
+    state.key(format_args!("note:{}", hex::encode(key)))
+}

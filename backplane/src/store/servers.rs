@@ -1,0 +1,37 @@
+//! The registry's rows that belong to MCP servers.
+
+use toolbus_schemas::Json;
+use uuid::Uuid;
+
+use super::tools::ToolVersion;
+use super::{Store, StoreError};
+
+#[derive(Debug, sqlx::FromRow)]
+pub struct Part {
+    #[sqlx(flatten)]
+    pub version: ToolVersion,
+    /// What its server listed when it was last held.
+    pub upstream: Option<String>,
+}
+
+/// The first `limit` that follow `after`.
+pub async fn names(store: &Store, owner: &str, after: &str, limit: u32) -> Result<Vec<String>, StoreError> {
+    const NAMES: &str = "SELECT DISTINCT server FROM tools
+        WHERE owner = $1 AND server > $2 AND status <> 'removed' ORDER BY server LIMIT $3";
+    let names = store.all(sqlx::query_as(NAMES).bind(owner).bind(after).bind(i64::from(limit))).await?;
+    Ok(names.into_iter().map(|(name,)| name).collect())
+}
+
+/// Every version of the server and of its tools that has not been removed, in the order of their ids.
+pub async fn parts(store: &Store, owner: &str, server: &str) -> Result<Vec<Part>, StoreError> {
+    const PARTS: &str = "SELECT id, owner, tool_id, version, status, files_hash, upstream FROM tools
+        WHERE owner = $1 AND server = $2 AND status <> 'removed' ORDER BY tool_id";
+    store.all(sqlx::query_as(PARTS).bind(owner).bind(server)).await
+}
+
+/// `listed` is what the server now says of the tool. A disabled version stays disabled.
+pub async fn hold(store: &Store, id: Uuid, listed: Option<&Json>) -> Result<(), StoreError> {
+    const HOLD: &str = "UPDATE tools SET status = 'held', upstream = $2
+        WHERE id = $1 AND status IN ('active', 'deprecated', 'held') RETURNING pg_notify('toolbus_changes', '')::text";
+    store.run(sqlx::query_as(HOLD).bind(id).bind(listed.map_or("null", Json::as_str))).await
+}

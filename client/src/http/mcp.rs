@@ -1,0 +1,60 @@
+//! The routes for MCP servers, for `/mcp` and for the model APIs.
+
+use std::time::Duration;
+
+use reqwest::Method;
+use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use serde_json::Value;
+use toolbus_schemas::api::Removed;
+use toolbus_schemas::mcp::{Acceptance, NewServer, ServerInfo};
+use toolbus_schemas::model_api::{Format, ToolResults};
+
+use super::{Http, REGISTRATION_DEADLINE, send};
+use crate::{Error, Json};
+
+/// Longer than a coordinator lets a call wait.
+const MCP_DEADLINE: Duration = Duration::from_secs(3700);
+
+impl Http {
+    pub async fn add_mcp_server(&self, server: &NewServer) -> Result<ServerInfo, Error> {
+        send(self.to(Method::POST, &["v1", "mcp-servers"]).timeout(2 * REGISTRATION_DEADLINE).json(server)).await
+    }
+
+    pub async fn mcp_servers(&self) -> Result<Vec<ServerInfo>, Error> {
+        self.every_page(&["mcp-servers"], &()).await
+    }
+
+    pub async fn mcp_server(&self, name: &str) -> Result<ServerInfo, Error> {
+        send(self.to(Method::GET, &["v1", "mcp-servers", name])).await
+    }
+
+    pub async fn accept_change(&self, server: &str, acceptance: &Acceptance) -> Result<ServerInfo, Error> {
+        send(self.to(Method::POST, &["v1", "mcp-servers", server, "accept"]).json(acceptance)).await
+    }
+
+    pub async fn remove_mcp_server(&self, name: &str) -> Result<Removed, Error> {
+        send(self.to(Method::DELETE, &["v1", "mcp-servers", name])).await
+    }
+
+    /// Sends one message to `/mcp`. The answer is JSON or a stream of events, whatever its status.
+    pub async fn post_mcp(
+        &self,
+        query: &[(&str, String)],
+        headers: &[(String, String)],
+        message: String,
+    ) -> Result<reqwest::Response, Error> {
+        let post = self.to(Method::POST, &["mcp"]).query(query).timeout(MCP_DEADLINE).body(message);
+        let post = post.header(CONTENT_TYPE, "application/json").header(ACCEPT, "application/json, text/event-stream");
+        headers.iter().fold(post, |post, (name, value)| post.header(name, value)).send().await.map_err(Error::Http)
+    }
+
+    /// What this key may call, ready to be a model request's `tools`.
+    pub async fn tools_for_model(&self, format: Format) -> Result<Vec<Value>, Error> {
+        self.every_page(&["tools"], &[("format", format)]).await
+    }
+
+    /// `reply` is the model's, whole. Where the answer has calls and no messages, send it again.
+    pub async fn run_tool_calls(&self, reply: &Json) -> Result<ToolResults, Error> {
+        send(self.to(Method::POST, &["v1", "tool-calls"]).json(reply)).await
+    }
+}

@@ -1,0 +1,107 @@
+//! Makes one call for an HTTP caller and waits for it. Every route that runs a tool comes through here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use toolbus_backplane::store::executions;
+use toolbus_schemas::mcp::Presented;
+use toolbus_schemas::{CallError, Code, Request, Response, Status};
+use uuid::Uuid;
+
+use super::App;
+use crate::access::Bearer;
+use crate::admission::{self, Submission};
+use crate::intake::waiters::Waiter;
+use crate::intake::{Recorded, unrecorded};
+
+pub(super) const LONGEST_WAIT: Duration = Duration::from_hours(1);
+const RECORD_DEADLINE: Duration = Duration::from_secs(15);
+
+/// A call that has been recorded or refused.
+pub(super) struct Begun<'a> {
+    app: &'a App,
+    pub so_far: Response,
+    /// Its execution, while it has no outcome.
+    pending: Option<(Uuid, Waiter<'a>)>,
+}
+
+/// The query's `wait`.
+pub(super) fn patience(seconds: Option<f64>, default: f64) -> Result<Duration, CallError> {
+    let wait = Duration::try_from_secs_f64(seconds.unwrap_or(default).min(LONGEST_WAIT.as_secs_f64()));
+    wait.map_err(|_| CallError::at(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))
+}
+
+impl App {
+    /// `bytes` is the size of the request as it came.
+    pub(super) async fn begin(
+        &self,
+        bearer: &Arc<Bearer>,
+        mut request: Request,
+        bytes: usize,
+        is_listing: bool,
+    ) -> Begun<'_> {
+        let coordinator = &self.coordinator;
+        // Made here, so that a caller who is told to send the id again knows it.
+        let invocation_id = request.invocation_id.get_or_insert_with(|| Uuid::now_v7().to_string()).clone();
+        let waiter = coordinator.waiters.register(&coordinator.backplane);
+        let (reply_to, bearer) = (waiter.reply_to.clone(), Some(Arc::clone(bearer)));
+        let submission = Submission {
+            request,
+            bytes,
+            bearer,
+            reply_to,
+            delivery_hash: None,
+            is_redelivered: false,
+            doom: None,
+            is_listing,
+        };
+        let away = || CallError::unavailable("PostgreSQL");
+        let record = async {
+            let admitted = admission::admit(coordinator, &submission).await?;
+            let status = if admitted.row.execution.wait.is_some() { Status::PendingApproval } else { Status::Pending };
+            let so_far = Response { status, ..admitted.row.execution.response(None) };
+            let recorded = if coordinator.backplane.store.is_up() {
+                self.recorder.submit(vec![admitted]).await.pop()
+            } else {
+                None
+            };
+            Ok((recorded.ok_or_else(away)?, so_far))
+        };
+        let (so_far, pending) = match timeout(RECORD_DEADLINE, record).await.unwrap_or_else(|_| Err(away())) {
+            Ok((Recorded::Pending(id), so_far)) => (so_far, Some((id, waiter))),
+            Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => (*response, None),
+            Err(error) => (unrecorded(Some(invocation_id), error), None),
+        };
+        Begun { app: self, so_far, pending }
+    }
+
+    /// A response of this tenant's as a model reads it.
+    pub(super) async fn present(&self, tenant_id: &str, response: &Response) -> Presented {
+        let (registry, mut is_mcp) = (&self.coordinator.registry, false);
+        if let Some(tool_id) = response.tool_id.as_ref().filter(|_| response.result.is_some())
+            && let Ok(version) = registry.find(tenant_id, tool_id, response.tool_version.as_deref()).await
+        {
+            is_mcp = registry.definition(&version).await.is_ok_and(|tool| tool.manifest.run.mcp().is_some());
+        }
+        Presented::of(response, is_mcp)
+    }
+}
+
+impl Begun<'_> {
+    pub(super) fn execution(&self) -> Option<Uuid> {
+        self.pending.as_ref().map(|(id, _)| *id)
+    }
+
+    /// The response is not final where the time has passed, or the coordinator is stopping.
+    pub(super) async fn wait(self, patience: Duration) -> Response {
+        let (coordinator, store) = (&self.app.coordinator, &self.app.coordinator.backplane.store);
+        // Only the record knows whether a call that needs approval is a copy of one that has it.
+        let must_look = !patience.is_zero() || self.so_far.status == Status::PendingApproval;
+        let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.so_far };
+        match coordinator.hurry.run_until_cancelled(timeout(patience, waiter.outcome(store, id))).await {
+            Some(Ok(response)) => response,
+            _ => executions::by_id(store, id).await.ok().flatten().map_or(self.so_far, |found| found.response()),
+        }
+    }
+}

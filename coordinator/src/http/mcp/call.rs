@@ -1,0 +1,121 @@
+//! One `tools/call`: its wait, its cancel, and its result or its task.
+
+use std::time::Duration;
+
+use rmcp::ErrorData;
+use rmcp::model::{CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult, ErrorCode, TASKS_EXTENSION_ID};
+use serde_json::json;
+use toolbus_schemas::audit::Entry;
+use toolbus_schemas::manifest::McpTasks;
+use toolbus_schemas::mcp::Presented;
+use toolbus_schemas::request::is_invocation_id;
+use toolbus_schemas::{CallError, Code, Request, Response, Status, excerpt};
+use uuid::Uuid;
+
+use super::Asked;
+use super::handler::{Context, refusal, typed};
+use crate::http::calls::LONGEST_WAIT;
+use crate::{audit, cancel};
+
+/// A call that takes longer becomes a task, for a client that has them.
+const SLOW: Duration = Duration::from_secs(3);
+/// In a request's `_meta` it makes a resend safe. A result's has it too.
+const INVOCATION_KEY: &str = "toolbus/invocation_id";
+
+impl Asked {
+    pub(super) async fn call(&self, name: &str, context: &Context) -> Result<CallToolResponse, ErrorData> {
+        let has_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
+        let tasks = match self.tool.as_ref().map(|tool| tool.manifest.mcp_tasks).unwrap_or_default() {
+            McpTasks::Required if !has_tasks => {
+                let needed = json!({"requiredCapabilities": {"extensions": {TASKS_EXTENSION_ID: {}}}});
+                return Err(ErrorData::new(
+                    ErrorCode::MISSING_REQUIRED_CLIENT_CAPABILITY,
+                    "this tool runs only as a task",
+                    Some(needed),
+                ));
+            }
+            _ if !has_tasks => McpTasks::Never,
+            tasks => tasks,
+        };
+        let invocation_id =
+            match context.meta.get(INVOCATION_KEY).map(|id| id.as_str().filter(|id| is_invocation_id(id))) {
+                Some(id) => id
+                    .ok_or_else(|| {
+                        refusal(CallError::at(Code::MALFORMED, INVOCATION_KEY, "must be 1 to 128 characters"))
+                    })?
+                    .to_owned(),
+                None => Uuid::now_v7().to_string(),
+            };
+        let request = Request {
+            tool_id: excerpt(name, 128).replace(char::is_control, "?"),
+            parameters: self.arguments.clone(),
+            agent_context: self.context.clone(),
+            ..Request::default()
+        };
+        let request_id = json!(context.id);
+        let ((), begun) = tokio::join!(
+            self.note(&request_id, &invocation_id),
+            self.app.begin(&self.bearer, request.with_id(&invocation_id), self.bytes, false)
+        );
+        let patience = match tasks {
+            McpTasks::Never => LONGEST_WAIT,
+            McpTasks::WhenSlow if begun.so_far.status != Status::PendingApproval => SLOW,
+            McpTasks::WhenSlow | McpTasks::Always | McpTasks::Required => Duration::ZERO,
+        };
+        // Closing the stream cancels only since 2026-07-28, and not for a client that can send the id again.
+        let is_bound_to_stream =
+            context.meta.protocol_version().is_some() && !context.meta.contains_key(INVOCATION_KEY);
+        let (execution, status) = (begun.execution(), begun.so_far.status);
+        let response = tokio::select! {
+            biased;
+            response = begun.wait(patience) => response,
+            () = context.ct.cancelled() => {
+                if is_bound_to_stream {
+                    self.cancel(&invocation_id).await;
+                }
+                return Err(ErrorData::internal_error("the client has gone", None));
+            }
+            never = self.tell_progress(execution, status, context) => match never {},
+        };
+        match &response.error {
+            Some(error) if error.code == Code::TOOL_NOT_FOUND => Err(refusal(error.clone())),
+            None if tasks != McpTasks::Never && (!response.status.is_final() || patience.is_zero()) => {
+                Ok(CallToolResponse::Task(CreateTaskResult::new(self.task(&invocation_id).await?.task)))
+            }
+            _ => Ok(self.result(&response).await.into()),
+        }
+    }
+
+    pub(super) async fn result(&self, response: &Response) -> CallToolResult {
+        let Presented { content, structured, is_error } = self.app.present(&self.caller.tenant_id, response).await;
+        // A block that this revision does not know is still something that a model can read.
+        let blocks = content
+            .iter()
+            .map(|block| block.to_json().parse().unwrap_or_else(|_| ContentBlock::text(Presented::text_of(block))))
+            .collect();
+        let mut result = if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) };
+        result.structured_content =
+            structured.and_then(|tree| self.structured.set(tree.to_json()).ok()).map(|()| self.marker.clone().into());
+        result.meta = typed(json!({INVOCATION_KEY: response.invocation_id})).ok();
+        result
+    }
+
+    /// Gives why it could not.
+    pub(super) async fn cancel(&self, invocation_id: &str) -> Option<CallError> {
+        let (coordinator, caller) = (&self.app.coordinator, &self.caller);
+        let entry = Entry {
+            actor: Some(self.bearer.actor()),
+            agent_did: caller.agent_did.clone(),
+            user_id: caller.user_id.clone(),
+            invocation_id: Some(invocation_id.to_owned()),
+            ..audit::entry("call.cancel")
+        };
+        let foretold = match coordinator.auditor.foretell(&caller.tenant_id, entry.clone()).await {
+            Ok(foretold) => foretold,
+            Err(_) => return Some(CallError::unavailable("PostgreSQL")),
+        };
+        let refusal = cancel::request(coordinator, caller, invocation_id, |call| self.bearer.sees(call)).await.err();
+        coordinator.auditor.conclude(foretold, &caller.tenant_id, refusal.iter().fold(entry, audit::refused)).await;
+        refusal
+    }
+}

@@ -1,0 +1,168 @@
+//! `/mcp`: the caller's tools as an MCP server. `rmcp` speaks each revision, and no request needs an earlier one's coordinator.
+//!
+//! `rmcp` rounds large numbers, so arguments are read beside it, and a structured result is put into its answer afterwards.
+
+mod call;
+mod handler;
+mod progress;
+mod tasks;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Request, State};
+use axum::http::HeaderValue;
+use axum::response::Response;
+use futures::TryStreamExt;
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use serde::Deserialize;
+use serde_json::Value;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::state::notes;
+use toolbus_backplane::vault::Hash;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::{AgentContext, Json, check_id};
+use uuid::Uuid;
+
+use super::extract::{Context, Member, read_body};
+use super::{Answer, App};
+use crate::access::{Bearer, Caller};
+
+const SESSION: &str = "mcp-session-id";
+const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+const NOTE_LIFETIME: Duration = Duration::from_hours(24);
+
+/// One request.
+#[derive(Clone)]
+struct Handler(Arc<Asked>);
+
+struct Asked {
+    app: App,
+    bearer: Arc<Bearer>,
+    caller: Caller,
+    context: AgentContext,
+    /// Of a client from before 2026-07-28. It is only a name, and nothing is stored for it.
+    session: Option<String>,
+    bytes: usize,
+    arguments: Option<Json>,
+    /// The one that it calls, if the caller may.
+    tool: Option<Arc<Definition>>,
+    /// Stands in the answer for `structured`.
+    marker: String,
+    structured: OnceLock<Json>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Peeked {
+    method: String,
+    params: Params,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Params {
+    name: Option<String>,
+    arguments: Option<Json>,
+    request_id: Value,
+}
+
+pub(super) async fn serve(
+    State(app): State<App>,
+    Member(bearer): Member,
+    Context(mut context): Context,
+    request: Request,
+) -> Answer<Response> {
+    let (parts, body) = request.into_parts();
+    let (coordinator, body) = (Arc::clone(&app.coordinator), read_body(body, REQUEST_BYTES).await?);
+    let Peeked { method, params } = serde_json::from_slice(&body).unwrap_or_default();
+    let session = parts.headers.get(SESSION).and_then(|value| value.to_str().ok()).map(str::to_owned);
+    check_id("Mcp-Session-Id", session.as_deref())?;
+    context.session_id = context.session_id.or(session.clone());
+    let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
+
+    let mut tool = None;
+    if let Some(name) = params.name.filter(|name| method == "tools/call" && caller.may_call(name).is_ok())
+        && let Ok(version) = coordinator.registry.find(&caller.tenant_id, &name, None).await
+    {
+        tool = coordinator.registry.definition(&version).await.ok();
+    }
+    let (bytes, arguments, marker) = (body.len(), params.arguments, Uuid::new_v4().to_string());
+    let asked = Arc::new(Asked {
+        app,
+        bearer,
+        caller,
+        context,
+        session,
+        bytes,
+        arguments,
+        tool,
+        marker,
+        structured: OnceLock::new(),
+    });
+
+    // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left to the proxies.
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .with_json_response(method != "tools/call")
+        .with_max_request_body_bytes(REQUEST_BYTES)
+        .disable_allowed_hosts()
+        .with_allowed_origins(origins(&coordinator.config.public_url));
+    let handler = Handler(Arc::clone(&asked));
+    let service =
+        StreamableHttpService::new(move || Ok(handler.clone()), Arc::new(NeverSessionManager::default()), config);
+    let mut response = service.handle(Request::from_parts(parts, Body::from(body))).await.map(Body::new);
+    match method.as_str() {
+        _ if !response.status().is_success() => {}
+        "initialize" => {
+            drop(HeaderValue::try_from(Uuid::new_v4().to_string()).map(|id| response.headers_mut().insert(SESSION, id)))
+        }
+        "notifications/cancelled" => {
+            if let Some(invocation_id) = asked.noted(&params.request_id).await {
+                asked.cancel(&invocation_id).await;
+            }
+        }
+        "tools/call" | "tasks/get" => {
+            response = response
+                .map(|body| Body::from_stream(body.into_data_stream().map_ok(move |frame| asked.splice(frame))));
+        }
+        _ => {}
+    }
+    Ok(response)
+}
+
+fn origins(public_url: &str) -> Vec<String> {
+    let own = url::Url::parse(public_url).ok();
+    let own =
+        own.and_then(|url| Some(format!("{}://{}:{}", url.scheme(), url.host_str()?, url.port_or_known_default()?)));
+    LOCAL_HOSTS.iter().map(|host| format!("http://{host}:*")).chain(own).collect()
+}
+
+impl Asked {
+    /// Each frame is one whole message.
+    fn splice(&self, frame: Bytes) -> Bytes {
+        match self.structured.get().zip(std::str::from_utf8(&frame).ok()) {
+            Some((structured, text)) => text.replacen(&format!("\"{}\"", self.marker), structured.as_str(), 1).into(),
+            None => frame,
+        }
+    }
+
+    fn note_key(&self, about: &Value) -> Option<Hash> {
+        let whose = (&self.caller.tenant_id, self.bearer.key_id(), self.caller.identity(), self.session.as_ref()?);
+        Some(self.app.coordinator.backplane.vault.hash("mcp", &[&to_bytes(&(whose, about))]))
+    }
+
+    /// For a later request of this session, on whichever coordinator.
+    async fn note(&self, about: &Value, text: &str) {
+        if let Some(key) = self.note_key(about) {
+            notes::put(&self.app.coordinator.backplane.state, &key, text, NOTE_LIFETIME).await;
+        }
+    }
+
+    async fn noted(&self, about: &Value) -> Option<String> {
+        notes::get(&self.app.coordinator.backplane.state, &self.note_key(about)?).await
+    }
+}

@@ -1,0 +1,229 @@
+//! Keeps an MCP server's tools in the registry. Nothing that a model is shown changes unless an admin has seen the change.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde_json::Value;
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::store::servers::{self, Part};
+use toolbus_backplane::store::tools;
+use toolbus_backplane::vault::sha256;
+use toolbus_schemas::manifest::{McpTool, SideEffects};
+use toolbus_schemas::mcp::{
+    Acceptance, Change, Difference, Listed, Listing, ServerInfo, ServerTool, Skipped, pin_of, server_id, tool_manifest,
+};
+use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
+
+use crate::Coordinator;
+use crate::access::unavailable;
+
+/// One tenant's server, as the record had it when this was read.
+pub(crate) struct Registered<'a> {
+    coordinator: &'a Coordinator,
+    owner: &'a str,
+    /// Its newest version.
+    server: Arc<Definition>,
+    tools: Vec<Tool>,
+    parts: Vec<Part>,
+}
+
+/// The newest version of one of its tools.
+struct Tool {
+    definition: Arc<Definition>,
+    status: ToolStatus,
+    /// What the server listed when it was last held. `None` too where that was nothing.
+    upstream: Option<Json>,
+}
+
+impl<'a> Registered<'a> {
+    pub(crate) async fn read(coordinator: &'a Coordinator, owner: &'a str, name: &str) -> Result<Self, CallError> {
+        let parts = servers::parts(&coordinator.backplane.store, owner, name).await.map_err(unavailable)?;
+        let (mut server, mut tools) = (None, Vec::new());
+        for versions in parts.chunk_by(|a, b| a.version.tool_id == b.version.tool_id) {
+            let Some(Part { version, upstream }) = versions.iter().max_by_key(|part| &part.version.version) else {
+                continue;
+            };
+            let definition = coordinator.registry.definition(version).await?;
+            if version.tool_id == server_id(name) {
+                server = Some(definition);
+            } else {
+                let upstream = upstream.as_deref().filter(|text| *text != "null").and_then(|text| text.parse().ok());
+                tools.push(Tool { definition, status: version.status, upstream });
+            }
+        }
+        let server = server.ok_or_else(|| CallError::at(Code::NOT_FOUND, "name", "names no MCP server"))?;
+        Ok(Self { coordinator, owner, server, tools, parts })
+    }
+
+    pub(crate) fn info(&self) -> ServerInfo {
+        let manifest = &self.server.manifest;
+        ServerInfo {
+            name: manifest.server_name().unwrap_or_default().to_owned(),
+            transport: if manifest.run.is_sandboxed() { "stdio" } else { "http" }.to_owned(),
+            stateful: manifest.run.server().is_some_and(|server| server.stateful),
+            tools: self.tools.iter().filter_map(|tool| self.describe(tool)).collect(),
+            skipped: Vec::new(),
+            partial_listing: false,
+        }
+    }
+
+    fn describe(&self, tool: &Tool) -> Option<ServerTool> {
+        let (Definition { manifest, version, .. }, mcp) = (&*tool.definition, tool.mcp()?);
+        Some(ServerTool {
+            tool_id: manifest.tool_id.to_string(),
+            tool: mcp.tool.clone(),
+            version: version.clone(),
+            status: tool.status,
+            side_effects: manifest.side_effects,
+            suggested_side_effects: SideEffects::suggested(mcp.annotations.as_ref()).0,
+            change: (tool.status == ToolStatus::Held).then(|| self.change(tool)),
+        })
+    }
+
+    fn change(&self, tool: &Tool) -> Change {
+        let entry = tool.upstream.as_ref().map_or("null", Json::as_str);
+        let digest = hex::encode(&sha256(&[tool.definition.id.as_bytes(), entry.as_bytes()].concat())[..16]);
+        let now = match tool.upstream.as_ref().map(Listed::read) {
+            Some(Ok(listed)) => listed.pin(self.trusts_annotations()),
+            Some(Err(problem)) => format!("an entry that cannot be read: {problem}").into(),
+            None => Value::Null,
+        };
+        Change {
+            digest,
+            differences: Difference::between(&pin_of(&tool.definition.manifest, self.trusts_annotations()), &now),
+        }
+    }
+
+    fn trusts_annotations(&self) -> bool {
+        self.server.manifest.run.server().is_some_and(|server| server.trust_annotations)
+    }
+
+    /// Registers what is new or unchanged, and holds what has changed or is gone. Gives what it left out.
+    pub(crate) async fn reconcile(&self, server: &Definition, listing: &Listing) -> Result<Vec<Skipped>, CallError> {
+        let only = server.manifest.run.server().map_or(&[][..], |server| &server.only);
+        let is_wanted = |name: &String| only.is_empty() || only.contains(name);
+        let (mut skipped, mut seen, mut taken) = (Vec::new(), HashSet::new(), HashSet::new());
+        let mut skip = |tool: &str, reason| skipped.push(Skipped { tool: excerpt(tool, 128).into_owned(), reason });
+        for entry in &listing.tools {
+            let name = Listed::name_of(entry).unwrap_or_default();
+            seen.insert(name.clone());
+            if is_wanted(&name) {
+                match self.take(server, (&name, entry), &mut taken).await {
+                    Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+                    Err(error) => skip(&name, error.message),
+                    Ok(()) => {}
+                }
+            }
+        }
+        for (tool, mcp) in self.tools.iter().filter_map(|tool| Some((tool, tool.mcp()?))) {
+            if !is_wanted(&mcp.tool) {
+                self.remove_where(|id| id == tool.id()).await?;
+            } else if listing.is_complete && !seen.contains(&mcp.tool) {
+                self.hold(tool, None).await?;
+            }
+        }
+        let settings = server.manifest.run.server().into_iter().flat_map(|server| server.tools.keys());
+        for name in only.iter().chain(settings).filter(|name| *name != "*" && seen.insert((*name).clone())) {
+            skip(name, "the server does not list it".to_owned());
+        }
+        Ok(skipped)
+    }
+
+    async fn take(
+        &self,
+        server: &Definition,
+        (name, entry): (&str, &Json),
+        taken: &mut HashSet<String>,
+    ) -> Result<(), CallError> {
+        let (listed, trusts) = (read(entry), self.trusts_annotations());
+        let known = self.tools.iter().find(|tool| tool.mcp().is_some_and(|mcp| mcp.tool == name));
+        let is_as_pinned = |tool: &Tool| {
+            listed.as_ref().is_ok_and(|listed| listed.pin(trusts) == pin_of(&tool.definition.manifest, trusts))
+        };
+        if let Some(changed) = known.filter(|tool| !is_as_pinned(tool)) {
+            taken.insert(changed.id().to_owned());
+            return self.hold(changed, Some(entry)).await;
+        }
+        let manifest = tool_manifest((server.id, &server.manifest), &listed?)?;
+        if !taken.insert(manifest.tool_id.to_string()) {
+            return Err(id_taken(&manifest));
+        }
+        self.put(manifest, known).await
+    }
+
+    /// A new version keeps what an admin has said of the last.
+    async fn put(&self, manifest: Manifest, last: Option<&Tool>) -> Result<(), CallError> {
+        let (registry, tool_id) = (&self.coordinator.registry, manifest.tool_id.to_string());
+        if last.is_none_or(|last| last.id() != tool_id) {
+            let others = registry.versions(self.owner, &tool_id).await?;
+            if others.iter().any(|other| other.status != ToolStatus::Removed) {
+                return Err(id_taken(&manifest));
+            }
+        }
+        let registered = registry.register(self.owner, manifest).await?;
+        let status =
+            last.map(|last| last.status).filter(|status| *status != ToolStatus::Held).unwrap_or(ToolStatus::Active);
+        if status != registered.status {
+            registry.set_status(self.owner, &tool_id, Some(&registered.version), status).await?;
+        }
+        match last.filter(|last| last.id() != tool_id) {
+            Some(renamed) => self.remove_where(|id| id == renamed.id()).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn hold(&self, tool: &Tool, entry: Option<&Json>) -> Result<(), CallError> {
+        servers::hold(&self.coordinator.backplane.store, tool.definition.id, entry).await.map_err(unavailable)
+    }
+
+    /// Makes the shown change a new version, or removes a tool that is no longer listed. Gives what was accepted.
+    pub(crate) async fn accept(&self, Acceptance { tool_id, digest }: &Acceptance) -> Result<Change, CallError> {
+        let held = self.tools.iter().find(|tool| tool.id() == tool_id && tool.status == ToolStatus::Held);
+        let held =
+            held.ok_or_else(|| CallError::at(Code::NOT_FOUND, "tool_id", "names no held tool of this server"))?;
+        let change = self.change(held);
+        if change.digest != *digest {
+            return Err(CallError::at(
+                Code::UPSTREAM_CHANGED,
+                "digest",
+                "is not that of the tool's latest change: look at it again",
+            ));
+        }
+        match &held.upstream {
+            Some(entry) => {
+                self.put(tool_manifest((self.server.id, &self.server.manifest), &read(entry)?)?, Some(held)).await?
+            }
+            None => self.remove_where(|id| id == tool_id).await?,
+        }
+        Ok(change)
+    }
+
+    pub(crate) async fn remove_where(&self, is_meant: impl Fn(&str) -> bool) -> Result<(), CallError> {
+        let ids: Vec<_> =
+            self.parts.iter().filter(|part| is_meant(&part.version.tool_id)).map(|part| part.version.id).collect();
+        tools::set_status(&self.coordinator.backplane.store, &ids, ToolStatus::Removed).await.map_err(unavailable)
+    }
+}
+
+impl Tool {
+    fn id(&self) -> &str {
+        &self.definition.manifest.tool_id
+    }
+
+    fn mcp(&self) -> Option<&McpTool> {
+        self.definition.manifest.run.mcp()
+    }
+}
+
+fn read(entry: &Json) -> Result<Listed, CallError> {
+    Listed::read(entry)
+        .map_err(|problem| CallError::new(Code::INVALID_MANIFEST, format!("its entry cannot be read: {problem}")))
+}
+
+fn id_taken(manifest: &Manifest) -> CallError {
+    CallError::new(
+        Code::VERSION_EXISTS,
+        format!("another tool has the id {}: give this one a `tool_id` under `tools`", manifest.tool_id),
+    )
+}

@@ -1,0 +1,78 @@
+//! Runs `uv` or `npm` within bounds of time and size, with none of this process's environment but its way to the network.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, io};
+
+use tokio::io::AsyncReadExt;
+use tokio::process::Command;
+use walkdir::WalkDir;
+
+use crate::cache::blocking;
+use crate::{Error, Result, tree};
+
+pub(super) const LOCK_LIMIT: Duration = Duration::from_secs(300);
+pub(super) const UNPACK_LIMIT: Duration = Duration::from_secs(20 * 60);
+const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_MESSAGE_BYTES: u64 = 16 << 10;
+const PASSED_ON: &str = "ALL_PROXY HTTPS_PROXY HTTP_PROXY NO_PROXY all_proxy https_proxy http_proxy no_proxy SSL_CERT_DIR \
+    SSL_CERT_FILE UV_DEFAULT_INDEX UV_INDEX NODE_EXTRA_CA_CERTS NPM_CONFIG_REGISTRY npm_config_registry";
+/// What npm says where another try would end alike.
+const NPM_REFUSALS: [&str; 6] =
+    ["code E404", "code ETARGET", "code ERESOLVE", "code EALLOW", "code EBADPLATFORM", "code EUNSUPPORTEDPROTOCOL"];
+
+/// Its cache must be `dir/cache`.
+pub(super) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(dir).env_clear().env("HOME", dir).env("TMPDIR", dir);
+    command.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, env::var_os(name)?))));
+    command
+}
+
+pub(super) async fn run(
+    mut command: Command,
+    dir: &Path,
+    limit: Duration,
+    trouble: fn(Box<dyn std::error::Error + Send + Sync>) -> Error,
+) -> Result<()> {
+    command.stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn().map_err(|error| trouble(error.into()))?;
+    let ended = async {
+        let mut message = Vec::new();
+        if let Some(mut stderr) = child.stderr.take() {
+            (&mut stderr).take(MAX_MESSAGE_BYTES).read_to_end(&mut message).await?;
+            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
+        }
+        io::Result::Ok((child.wait().await?, String::from_utf8_lossy(&message).trim().to_owned()))
+    };
+    let error = tokio::select! {
+        ended = ended => match ended {
+            Ok((status, _)) if status.success() => return Ok(()),
+            Ok((_, message)) if message.contains("No solution found") => Error::NoWheels(message),
+            Ok((_, message)) if NPM_REFUSALS.iter().any(|code| message.contains(code)) => Error::NoModules(message),
+            Ok((status, message)) => trouble(format!("the installer ended with {status}: {message}").into()),
+            Err(error) => trouble(error.into()),
+        },
+        () = tokio::time::sleep(limit) => trouble(format!("the installer took more than {} s", limit.as_secs()).into()),
+        () = outgrown(dir) => Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)),
+    };
+    let _ = child.kill().await;
+    Err(error)
+}
+
+/// Returns once its cache holds too much. What it installs are links to those files, or copies.
+async fn outgrown(dir: &Path) {
+    loop {
+        tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
+        let files = WalkDir::new(dir.join("cache"));
+        let size = blocking(|| {
+            let sizes = files.into_iter().flatten().filter_map(|file| Some(file.metadata().ok()?.len()));
+            Ok(sizes.fold(0, u64::saturating_add))
+        });
+        if size.await.is_ok_and(|size| size > tree::MAX_BYTES) {
+            return;
+        }
+    }
+}

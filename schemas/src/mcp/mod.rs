@@ -1,0 +1,10 @@
+//! MCP without any I/O: servers and the pins of their tools, the framing of its HTTP, and results as a model reads them.
+
+pub mod framing;
+mod pin;
+mod present;
+mod server;
+
+pub use pin::{Difference, Listed, Listing, pin_of};
+pub use present::{ARTIFACT_URI, Presented, input_schema};
+pub use server::{Acceptance, Change, NewServer, ServerInfo, ServerTool, Skipped, server_id, tool_manifest};

@@ -1,0 +1,135 @@
+//! What a server says of its tools, and how that differs from what was registered.
+
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::manifest::SideEffects;
+use crate::{Json, Manifest, excerpt};
+
+/// The result of a server's own call. Entries stay raw, so that a bad one spoils no other.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Listing {
+    pub tools: Vec<Json>,
+    /// False where a page failed, a cursor came again or a bound was met.
+    pub is_complete: bool,
+}
+
+/// One entry of `tools/list`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    pub name: String,
+    pub title: Option<String>,
+    pub description: Option<String>,
+    pub input_schema: Value,
+    pub output_schema: Option<Value>,
+    pub annotations: Option<Value>,
+}
+
+/// One place in a tool's definition. A side is null where it has nothing there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Difference {
+    /// A JSON Pointer. It is empty for a tool that is no longer listed.
+    pub at: String,
+    pub pinned: Value,
+    pub now: Value,
+}
+
+impl Listed {
+    pub fn read(entry: &Json) -> Result<Self, String> {
+        let reader = &mut serde_json::Deserializer::from_str(entry.as_str());
+        serde_path_to_error::deserialize(reader).map_err(|error| excerpt(&error.to_string(), 300).into_owned())
+    }
+
+    /// Of an entry that may be unreadable otherwise.
+    pub fn name_of(entry: &Json) -> Option<String> {
+        entry.tree().ok()?.get("name").as_str().map(str::to_owned)
+    }
+
+    /// A manifest must have one.
+    pub(super) fn description(&self) -> &str {
+        self.description.as_deref().filter(|text| !text.trim().is_empty()).unwrap_or(&self.name)
+    }
+
+    /// What must not change unseen. Annotations belong to it once they decide whether a call is repeated.
+    pub fn pin(&self, trusts_annotations: bool) -> Value {
+        json!({
+            "description": self.description(),
+            "inputSchema": self.input_schema,
+            "outputSchema": self.output_schema,
+            "annotations": self.annotations.as_ref().filter(|_| trusts_annotations),
+        })
+    }
+}
+
+/// The same, as a tool was registered.
+pub fn pin_of(manifest: &Manifest, trusts_annotations: bool) -> Value {
+    let listed = Listed {
+        name: String::new(),
+        title: None,
+        description: Some(manifest.description.clone()),
+        input_schema: manifest.parameters_schema.clone(),
+        output_schema: manifest.result_schema.clone(),
+        annotations: manifest.run.mcp().and_then(|tool| tool.annotations.clone()),
+    };
+    listed.pin(trusts_annotations)
+}
+
+impl SideEffects {
+    /// What a server's annotations claim, and whether they call the tool idempotent.
+    pub fn suggested(annotations: Option<&Value>) -> (Self, bool) {
+        let hint = |name: &str| annotations?.get(name)?.as_bool();
+        match (hint("readOnlyHint"), hint("openWorldHint")) {
+            (Some(true), _) => (Self::Read, false),
+            (_, Some(true)) => (Self::External, hint("idempotentHint") == Some(true)),
+            _ => (Self::Write, hint("idempotentHint") == Some(true)),
+        }
+    }
+}
+
+impl Difference {
+    /// Empty only for equal values.
+    pub fn between(pinned: &Value, now: &Value) -> Vec<Self> {
+        Self::beneath(String::new(), Some(pinned), Some(now))
+    }
+
+    fn beneath(at: String, pinned: Option<&Value>, now: Option<&Value>) -> Vec<Self> {
+        match (pinned, now) {
+            _ if pinned == now => Vec::new(),
+            (Some(Value::Object(pinned)), Some(Value::Object(now))) => {
+                let keys: BTreeSet<_> = pinned.keys().chain(now.keys()).collect();
+                let within = |key: &String| {
+                    Self::beneath(format!("{at}/{}", crate::repair::escape(key)), pinned.get(key), now.get(key))
+                };
+                keys.into_iter().flat_map(within).collect()
+            }
+            _ => vec![Self { at, pinned: pinned.cloned().unwrap_or_default(), now: now.cloned().unwrap_or_default() }],
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::json::tests::any_tree;
+
+    proptest! {
+        #![proptest_config(crate::seeded(300))]
+
+        #[test]
+        fn every_change_shows_and_points_at_its_place(pinned in any_tree(), now in any_tree()) {
+            let (pinned, now) = (pinned.approximate(), now.approximate());
+            let differences = Difference::between(&pinned, &now);
+            prop_assert_eq!(differences.is_empty(), pinned == now);
+            for each in differences {
+                prop_assert_eq!(pinned.pointer(&each.at).unwrap_or(&Value::Null), &each.pinned);
+                prop_assert_eq!(now.pointer(&each.at).unwrap_or(&Value::Null), &each.now);
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! `toolbus mcp import`. One entry that cannot be used does not keep the others out.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use toolbus_client::{Error, Http};
+
+use super::config::{self, Imported};
+use super::{add, describe};
+use crate::output::{Printer, exit_code, note, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    file: PathBuf,
+    /// Import only this server; repeat it for more
+    #[arg(long, value_name = "SERVER")]
+    only: Vec<String>,
+    /// Let a server reach a host; repeat it for more
+    #[arg(long = "host", value_name = "SERVER=HOST", value_parser = add::pair)]
+    hosts: Vec<(String, String)>,
+    /// Give each session of this server a process of its own; repeat it for more
+    #[arg(long, value_name = "SERVER")]
+    stateful: Vec<String>,
+    /// Print each server as `mcp add --file` takes it, without its secrets, and store nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub(super) async fn run(
+    args: &Args,
+    http: impl Fn() -> anyhow::Result<Http>,
+    printer: Printer,
+) -> anyhow::Result<ExitCode> {
+    let read = std::fs::read(&args.file).map_err(Into::into).and_then(|bytes| config::entries(&bytes));
+    let entries = read.with_context(|| format!("cannot read {}", args.file.display()))?;
+    for name in args.only.iter().chain(&args.stateful).chain(args.hosts.iter().map(|(name, _)| name)) {
+        let known: Vec<_> = entries.iter().map(|(name, _)| name.as_str()).collect();
+        ensure!(known.contains(&name.as_str()), "the file has no server {name}, but: {}", known.join(", "));
+    }
+    let (workspace, mut names) = (workspace(&std::path::absolute(&args.file)?), HashSet::new());
+    let (mut items, mut errors) = (Vec::new(), Vec::new());
+    for (name, entry) in entries.into_iter().filter(|(name, _)| args.only.is_empty() || args.only.contains(name)) {
+        let import = async {
+            ensure!(
+                names.insert(name.clone()),
+                "another server of the file has the same name, but for its punctuation"
+            );
+            let hosts = args
+                .hosts
+                .iter()
+                .filter(|(server, _)| *server == name)
+                .map(|(_, host)| host.parse().map_err(anyhow::Error::msg));
+            let Imported { mut server, credentials, notes } =
+                config::convert(&name, entry, hosts.collect::<Result<_, _>>()?, &workspace)?;
+            server.stateful = args.stateful.contains(&name);
+            server.manifest()?;
+            notes.iter().for_each(|text| note!("{name}: {text}"));
+            if args.dry_run {
+                (!printer.json).then(|| say!("{:#}", json!(server)));
+                return Ok(json!(server));
+            }
+            for (credential, value) in &credentials {
+                http()?.put_credential(credential, value).await?;
+                note!("{name}: stored the credential {credential}");
+            }
+            let registered = http()?.add_mcp_server(&server).await?;
+            (!printer.json).then(|| describe(&registered));
+            anyhow::Ok(json!(registered))
+        };
+        match import.await {
+            Ok(item) => items.push(item),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => return Err(error),
+            Err(error) => {
+                note!("error: {name}: {error:#}");
+                errors.push(json!({"name": name, "error": {"message": format!("{error:#}")}}));
+            }
+        }
+    }
+    printer.show(&json!({"items": items, "errors": errors}), |_| ())?;
+    Ok(exit_code(errors.is_empty()))
+}
+
+/// The editors keep their file in a hidden folder of the workspace.
+fn workspace(file: &Path) -> PathBuf {
+    let folder = file.parent().unwrap_or(file);
+    folder.parent().filter(|_| folder.ends_with(".vscode") || folder.ends_with(".cursor")).unwrap_or(folder).to_owned()
+}

@@ -1,0 +1,130 @@
+//! `toolbus mcp`.
+
+mod add;
+mod config;
+mod import;
+mod launcher;
+mod serve;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use toolbus_client::Http;
+use toolbus_schemas::mcp::{Acceptance, Change, ServerInfo};
+
+use crate::output::{Printer, note, say, table};
+use crate::settings::ClientArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Register a server and its tools. Run it again to change the server, or to take up its new tools
+    Add(Box<add::Args>),
+    /// Register the servers in a settings file of Claude Desktop, Cursor or VS Code
+    Import(import::Args),
+    /// List the servers
+    List,
+    /// Print a server's tools, and the change that holds each held one
+    Show { name: String },
+    /// Accept a held tool's change as a new version
+    Accept {
+        name: String,
+        tool_id: String,
+        /// The change, as `show` names it [default: show it and ask]
+        #[arg(long)]
+        digest: Option<String>,
+    },
+    /// Remove a server and its tools
+    Remove { name: String },
+    /// Serve this key's tools to an MCP client over stdin and stdout
+    Serve(serve::Args),
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let http = || args.client.http();
+    match args.action {
+        Action::Add(add) => printer.show(&http()?.add_mcp_server(&add.server()?).await?, describe),
+        Action::Import(import) => import::run(&import, http, printer).await,
+        Action::List => {
+            printer.list(http()?.mcp_servers().await?, ["SERVER", "TRANSPORT", "TOOLS", "HELD"], |server| {
+                let held = server.tools.iter().filter(|tool| tool.change.is_some());
+                [
+                    server.name.clone(),
+                    server.transport.clone(),
+                    server.tools.len().to_string(),
+                    held.count().to_string(),
+                ]
+            })
+        }
+        Action::Show { name } => printer.show(&http()?.mcp_server(&name).await?, describe),
+        Action::Accept { name, tool_id, digest } => {
+            let digest = match digest {
+                Some(digest) => digest,
+                None => ask(&http()?, &name, &tool_id).await?,
+            };
+            printer.show(&http()?.accept_change(&name, &Acceptance { tool_id, digest }).await?, describe)
+        }
+        Action::Remove { name } => printer.removed(&http()?.remove_mcp_server(&name).await?),
+        Action::Serve(serve) => serve::run(serve, http()?).await,
+    }
+}
+
+async fn ask(http: &Http, name: &str, tool_id: &str) -> anyhow::Result<String> {
+    let tool = http.mcp_server(name).await?.tools.into_iter().find(|tool| tool.tool_id == tool_id);
+    let change = tool.and_then(|tool| tool.change).with_context(|| format!("{name} has no held tool {tool_id}"))?;
+    note!("{}", differences(&change));
+    ensure!(std::io::stdin().is_terminal(), "to accept this, add --digest {}", change.digest);
+    note!("Accept it? Type yes.");
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    ensure!(answer.trim().eq_ignore_ascii_case("yes"), "{tool_id} stays held");
+    Ok(change.digest)
+}
+
+fn differences(Change { differences, .. }: &Change) -> String {
+    let lines = differences.iter().map(|each| match each.now.is_null() && each.at.is_empty() {
+        true => "  The server no longer lists it, and accepting that removes it.".to_owned(),
+        false => format!("  {}\n    - {}\n    + {}", each.at, each.pinned, each.now),
+    });
+    // What a model would read and a person would not see is spelled out.
+    let visible = |letter: char| {
+        if letter == '\n' || letter.is_ascii() || letter.is_alphanumeric() {
+            letter.to_string()
+        } else {
+            letter.escape_unicode().to_string()
+        }
+    };
+    lines.collect::<Vec<_>>().join("\n").chars().map(visible).collect()
+}
+
+fn describe(server: &ServerInfo) {
+    let rows = server.tools.iter().map(|tool| {
+        [
+            tool.tool_id.clone(),
+            tool.version.to_string(),
+            tool.status.to_string(),
+            tool.side_effects.to_string(),
+            tool.suggested_side_effects.to_string(),
+        ]
+    });
+    table(["TOOL", "VERSION", "STATUS", "SIDE EFFECTS", "THE SERVER CLAIMS"], rows);
+    server.skipped.iter().for_each(|each| say!("left out {}: {}", each.tool, each.reason));
+    if server.partial_listing {
+        say!("The server's list broke off or went in a circle, so tools may be missing.");
+    }
+    for (tool_id, change) in server.tools.iter().filter_map(|tool| Some((&tool.tool_id, tool.change.as_ref()?))) {
+        say!(
+            "\n{tool_id} is held:\n{}\n  toolbus mcp accept {} {tool_id} --digest {}",
+            differences(change),
+            server.name,
+            change.digest
+        );
+    }
+}

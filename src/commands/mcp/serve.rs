@@ -1,0 +1,183 @@
+//! `toolbus mcp serve`: passes each line of stdin to `/mcp`, and each message of the answer to stdout.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::task::JoinSet;
+use toolbus_client::{Error, Http};
+use toolbus_schemas::Json;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::mcp::framing::{self, Events};
+use uuid::Uuid;
+
+const SESSION: &str = "mcp-session-id";
+const VERSION: &str = "mcp-protocol-version";
+const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
+const INVOCATION_KEY: &str = "toolbus/invocation_id";
+const MOST_AT_ONCE: usize = 256;
+/// How long a coordinator may be away.
+const PATIENCE: Duration = Duration::from_secs(20);
+const PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agent that calls, where the key names none
+    #[arg(long)]
+    agent: Option<String>,
+    #[arg(long)]
+    user: Option<String>,
+    #[arg(long)]
+    project: Option<String>,
+    /// [default: a new one for each start]
+    #[arg(long)]
+    session: Option<String>,
+}
+
+struct Bridge {
+    http: Http,
+    query: Vec<(&'static str, String)>,
+    /// What a handshake has settled, for the clients that make one.
+    settled: Mutex<HashMap<String, String>>,
+    /// By tool, for the arguments that headers mirror.
+    schemas: Mutex<HashMap<String, Value>>,
+    /// The invocation of each call that is under way, by its request's id.
+    calls: Mutex<HashMap<String, String>>,
+}
+
+pub(super) async fn run(args: Args, http: Http) -> anyhow::Result<ExitCode> {
+    let session = args.session.or_else(|| Some(Uuid::new_v4().to_string()));
+    let query =
+        [("agent_did", args.agent), ("user_id", args.user), ("project_id", args.project), ("session_id", session)];
+    let query = query.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let bridge =
+        Arc::new(Bridge { http, query, settled: Mutex::default(), schemas: Mutex::default(), calls: Mutex::default() });
+    let (mut stdin, mut line, mut tasks, mut is_too_long) =
+        (BufReader::new(tokio::io::stdin()), Vec::new(), JoinSet::new(), false);
+    while (&mut stdin).take(REQUEST_BYTES as u64).read_until(b'\n', &mut line).await? > 0 {
+        let is_cut = line.len() == REQUEST_BYTES && !line.ends_with(b"\n");
+        let message = serde_json::from_slice(&line).ok().and_then(|json: Json| json.lenient_tree().ok());
+        match message.filter(|message| matches!(message, Tree::Object(_))) {
+            _ if is_too_long => {}
+            _ if is_cut => refuse(&Tree::Null, -32600, "E3404: the message is too large"),
+            // What follows a handshake needs what it settles.
+            Some(message) if message.get("method").as_str() == Some("initialize") => bridge.pass(message).await,
+            Some(message) => {
+                let bridge = Arc::clone(&bridge);
+                tasks.spawn(async move { bridge.pass(message).await });
+            }
+            None if line.trim_ascii().is_empty() => {}
+            None => refuse(&Tree::Null, -32700, "the line is not a JSON object"),
+        }
+        (is_too_long, line) = (is_cut, Vec::new());
+        while tasks.try_join_next().is_some() || tasks.len() >= MOST_AT_ONCE && tasks.join_next().await.is_some() {}
+    }
+    // For whoever pipes requests in and waits for the answers. The calls themselves go on without us.
+    let _ = tokio::time::timeout(PATIENCE, tasks.join_all()).await;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Bridge {
+    /// A call gets an id here, so sending it again after a coordinator's restart cannot run it twice.
+    async fn pass(&self, mut message: Tree) {
+        let (id, method) = (message.get("id").clone(), message.get("method").text());
+        if method == "notifications/cancelled" {
+            let invocation_id = self.calls.lock().remove(message.get("params").get("requestId").to_json().as_str());
+            if let Some(invocation_id) = invocation_id {
+                let _ = self.http.cancel_as(&invocation_id, &self.query).await;
+            }
+            return;
+        }
+        let (key, is_call) = (id.to_json().as_str().to_owned(), method == "tools/call");
+        if let Some(params) = message.at_mut("/params").filter(|_| is_call) {
+            let mut meta = params.get("_meta").clone();
+            let invocation_id =
+                meta.get(INVOCATION_KEY).as_str().map_or_else(|| Uuid::now_v7().to_string(), str::to_owned);
+            meta.set(INVOCATION_KEY, invocation_id.as_str().into());
+            params.set("_meta", meta);
+            self.calls.lock().insert(key.clone(), invocation_id);
+        }
+        let is_wanted = || !is_call || self.calls.lock().contains_key(&key) || message.get("params") == &Tree::Null;
+        let mut away_since = None;
+        while let Err((problem, was_reached)) = self.exchange(&message, &is_wanted).await {
+            away_since = away_since.filter(|_| !was_reached).or(Some(Instant::now()));
+            if id == Tree::Null || !is_wanted() {
+                break;
+            } else if away_since.is_some_and(|since| since.elapsed() > PATIENCE) {
+                refuse(&id, -32603, &format!("E3901: no coordinator answers: {problem}"));
+                break;
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+        self.calls.lock().remove(&key);
+    }
+
+    /// The error is one that sending again may mend, with whether a coordinator had taken the message.
+    async fn exchange(&self, message: &Tree, is_wanted: &impl Fn() -> bool) -> Result<(), (String, bool)> {
+        let (id, method, params) = (message.get("id"), message.get("method").text(), message.get("params"));
+        let mut headers: Vec<_> = self.settled.lock().clone().into_iter().filter(|_| method != "initialize").collect();
+        if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
+            headers = framing::mirrored(&method, params, self.schemas.lock().get(&params.get("name").text()));
+            headers.push((VERSION.to_owned(), version.to_owned()));
+        }
+        let sent = self.http.post_mcp(&self.query, &headers, message.to_json().as_str().to_owned()).await;
+        let mut response = sent.map_err(|error: Error| (error.to_string(), false))?;
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::to_owned);
+        self.settled.lock().extend(header(SESSION).map(|session| (SESSION.to_owned(), session)));
+        let (status, is_stream) =
+            (response.status(), header("content-type").is_some_and(|kind| kind.starts_with("text/event-stream")));
+        let (mut events, mut body, mut is_answered) = (Events::default(), Vec::new(), false);
+        while let Some(chunk) = response.chunk().await.map_err(|error| (error.without_url().to_string(), true))? {
+            if is_stream {
+                is_answered |= events.feed(&chunk).iter().filter(|event| is_wanted() && self.relay(event)).count() > 0;
+            } else {
+                body.extend(chunk);
+            }
+        }
+        if is_answered || *id == Tree::Null || !is_wanted() || self.relay(&body) {
+            return Ok(());
+        }
+        let refusal: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let problem = refusal["error"]["code"].as_str().zip(refusal["error"]["message"].as_str());
+        let problem = problem.map_or_else(
+            || format!("the coordinator answered {status}"),
+            |(code, message)| format!("{code}: {message}"),
+        );
+        if !status.is_client_error() {
+            return Err((problem, false));
+        }
+        refuse(id, -32600, &problem);
+        Ok(())
+    }
+
+    /// Whether it was an answer.
+    fn relay(&self, bytes: &[u8]) -> bool {
+        let message = serde_json::from_slice(bytes).ok().and_then(|json: Json| json.lenient_tree().ok());
+        let Some(message) = message.filter(|message| message.get("jsonrpc").as_str().is_some()) else { return false };
+        let result = message.get("result");
+        self.settled
+            .lock()
+            .extend(result.get("protocolVersion").as_str().map(|version| (VERSION.to_owned(), version.to_owned())));
+        let schemas =
+            result.get("tools").items().iter().map(|tool| (tool.get("name").text(), json!(tool.get("inputSchema"))));
+        self.schemas.lock().extend(schemas);
+        print(&message);
+        message.get("method") == &Tree::Null
+    }
+}
+
+fn refuse(id: &Tree, code: i32, message: &str) {
+    let error = Tree::from(&json!({"code": code, "message": message}));
+    print(&Tree::object([("jsonrpc", "2.0".into()), ("id", id.clone()), ("error", error)]));
+}
+
+/// A client that has gone closes stdin too.
+fn print(message: &Tree) {
+    let _ = writeln!(std::io::stdout().lock(), "{}", message.to_json().as_str());
+}

@@ -1,0 +1,201 @@
+//! A remote server: one POST for each message, answered with JSON or with events. It follows no redirect.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::{Method, RequestBuilder, Response};
+use toolbus_backplane::outside::{self, Outside, Trouble};
+use toolbus_schemas::credential::Kind;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::mcp::framing::{self, Events};
+use toolbus_schemas::upstream::retry_after;
+use toolbus_schemas::{CallError, Code};
+use url::Url;
+
+use super::board::{Board, Fault, MOST_BYTES, Reach};
+use super::wire::Outgoing;
+use crate::sandbox::Lent;
+
+const SESSION: &str = "mcp-session-id";
+const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
+const REFUSAL_BYTES: usize = 16 * 1024;
+/// For a message that no call waits on.
+const DEADLINE: Duration = Duration::from_secs(60);
+/// After its answer a stream has this long to end, which lets its connection be used again.
+const LAST_BYTES: Duration = Duration::from_secs(1);
+
+pub(crate) struct Remote {
+    outside: Outside,
+    url: Url,
+    pub(super) lent: Mutex<Option<Lent>>,
+    session: Mutex<Option<HeaderValue>>,
+    /// What the handshake agreed on.
+    pub(super) version: Mutex<Option<String>>,
+}
+
+impl Remote {
+    pub(crate) fn new(outside: Outside, url: Url) -> Self {
+        Self { outside, url, lent: Mutex::default(), session: Mutex::default(), version: Mutex::default() }
+    }
+
+    /// Returns at once for a request. Anything else is waited for, since it must arrive before what follows it.
+    pub(super) async fn send(self: Arc<Self>, board: Arc<Board>, outgoing: Outgoing) {
+        let Some(id) = outgoing.id.clone() else {
+            // Without sessions, closing a request's stream is what cancels it.
+            if self.version.lock().is_some()
+                || outgoing.message.get("method").as_str() != Some("notifications/cancelled")
+            {
+                let _ = tokio::time::timeout(DEADLINE, self.exchange(&board, &outgoing)).await;
+            }
+            return;
+        };
+        tokio::spawn(async move {
+            let given_up = async {
+                match &outgoing.errand {
+                    Some(errand) => errand.over.cancelled().await,
+                    None => tokio::time::sleep(DEADLINE).await,
+                }
+                tokio::time::sleep(LAST_BYTES).await;
+            };
+            let ended = tokio::select! {
+                ended = self.exchange(&board, &outgoing) => ended,
+                () = given_up => Ok(()),
+            };
+            if board.awaits(&id) {
+                board.fail(
+                    &id,
+                    ended.err().unwrap_or_else(|| self.fault(Trouble::Broken("its reply held no answer".into()))),
+                );
+            }
+        });
+    }
+
+    async fn exchange(&self, board: &Board, outgoing: &Outgoing) -> Result<(), Fault> {
+        let (method, params) =
+            (outgoing.message.get("method").as_str().unwrap_or_default(), outgoing.message.get("params"));
+        let mut request = self.request(Method::POST)?.header(ACCEPT, "application/json, text/event-stream");
+        if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
+            let mirrored =
+                framing::mirrored(method, params, outgoing.errand.as_ref().and_then(|errand| errand.schema.as_ref()));
+            let valid =
+                mirrored.into_iter().filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value)));
+            request = valid.fold(request.header("mcp-protocol-version", version), |request, (name, value)| {
+                request.header(name, value)
+            });
+        }
+        let had_session = self.session.lock().is_some();
+        if !outgoing.may_send() {
+            return Ok(());
+        }
+        let request =
+            request.header(CONTENT_TYPE, "application/json").body(outgoing.message.to_json().as_str().to_owned());
+        let mut response = request.send().await.map_err(|error| self.fault(error.into()))?;
+        if !response.status().is_success() {
+            return Err(self.refusal(board, response, had_session).await);
+        }
+        if method == "initialize" {
+            *self.session.lock() = response.headers().get(SESSION).cloned();
+            *self.version.lock() = None;
+        }
+        let hear = async |message: &[u8]| {
+            if method == "initialize" {
+                self.note_version(message);
+            }
+            board.hear(message).await;
+        };
+        if !response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"))
+        {
+            hear(&outside::read(response, MOST_BYTES).await.map_err(|trouble| self.fault(trouble))?).await;
+            return Ok(());
+        }
+        let mut events = Events::default();
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.fault(error.into()))? {
+            for event in events.feed(&chunk) {
+                hear(&event).await;
+            }
+            if events.held() > MOST_BYTES {
+                return Err(Fault::too_large());
+            }
+        }
+        Ok(())
+    }
+
+    /// Before `rmcp` hears of it, since its next message must carry it.
+    fn note_version(&self, message: &[u8]) {
+        let message: serde_json::Value = serde_json::from_slice(message).unwrap_or_default();
+        if let Some(version) = message["result"]["protocolVersion"].as_str() {
+            *self.version.lock() = Some(version.to_owned());
+        }
+    }
+
+    fn request(&self, method: Method) -> Result<RequestBuilder, Fault> {
+        let mut request = self.outside.request(method, &self.url).map_err(|trouble| self.fault(trouble))?;
+        if let Some(Lent { credential, .. }) = &*self.lent.lock() {
+            request = match credential.kind {
+                Kind::Query => request.query(&[(&credential.place, credential.value.reveal())]),
+                _ => request.header(&credential.place, credential.as_sent()),
+            };
+        }
+        if let Some(session) = &*self.session.lock() {
+            request = request.header(SESSION, session);
+        }
+        Ok(self.version.lock().iter().fold(request, |request, version| request.header("mcp-protocol-version", version)))
+    }
+
+    async fn refusal(&self, board: &Board, response: Response, had_session: bool) -> Fault {
+        let status = response.status().as_u16();
+        let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()).map(Tree::from);
+        let body = outside::read(response, REFUSAL_BYTES).await.unwrap_or_default();
+        let text = String::from_utf8_lossy(&body);
+        let error = |code| {
+            CallError::new(code, format!("the server answered {status}: {}", text.trim())).with("http_status", status)
+        };
+        match status {
+            // 404 is the rule, and the official examples answer 400.
+            400 | 404 if had_session && (status == 404 || text.to_lowercase().contains("session")) => {
+                board.retire();
+                Fault(Reach::Stale, error(Code::UPSTREAM_ERROR))
+            }
+            401 | 403 => Fault(Reach::Unheard, error(Code::CREDENTIAL_REFUSED)),
+            429 => {
+                let pause = retry_after(&Tree::object(asked.map(|value| ("retry-after", value))), chrono::Utc::now());
+                let pause = pause.unwrap_or(Duration::from_secs(1));
+                Fault(Reach::Unheard, error(Code::RATE_LIMITED).with("retry_after_ms", pause.as_millis() as u64))
+            }
+            500.. => Fault(Reach::Broken, error(Code::UPSTREAM_ERROR)),
+            _ => {
+                // It may be a JSON-RPC error that lists the versions which the server has.
+                if body.starts_with(b"{") {
+                    board.hear(&body).await;
+                }
+                Fault(Reach::Refused, error(Code::UPSTREAM_ERROR))
+            }
+        }
+    }
+
+    fn fault(&self, trouble: Trouble) -> Fault {
+        let error = |code| CallError::new(code, format!("{} {trouble}", self.url.authority()));
+        match trouble {
+            Trouble::NotPublic => Fault(Reach::Unheard, error(Code::NETWORK_DENIED)),
+            Trouble::Unreached(_) => Fault(Reach::Unheard, error(Code::CONNECTION_FAILED)),
+            Trouble::Broken(_) => Fault(Reach::Broken, error(Code::CONNECTION_FAILED)),
+            Trouble::TooLarge(_) => Fault::too_large(),
+        }
+    }
+}
+
+/// Tells the server that its session is over.
+impl Drop for Remote {
+    fn drop(&mut self) {
+        if self.session.get_mut().is_some()
+            && let (Ok(request), Ok(runtime)) = (self.request(Method::DELETE), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(request.timeout(DEADLINE).send());
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The worker as a client of MCP servers.
+//!
+//! `rmcp` keeps the protocol: the handshake of each revision, ids, cancels and the server's own requests. The transport
+//! beneath it is ours, since `rmcp`'s round numbers, drop a reply with a broken character, and cannot say whether a
+//! request was sent.
+
+mod board;
+mod connection;
+mod http;
+mod pool;
+mod sessions;
+mod stdio;
+mod wire;
+
+pub(crate) use board::{Errand, Fault, Reach};
+pub(crate) use connection::{Connection, Opening};
+pub(crate) use http::Remote;
+pub(crate) use pool::{Key, Servers};
+pub(crate) use sessions::{Session, pass_to_its_session};

@@ -1,0 +1,131 @@
+//! A program that stays in its sandbox from call to call, and that the worker talks to over its stdin and stdout.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use toolbus_sandbox_runner::protocol::{End, Limit, Moment, Report, Role};
+use toolbus_schemas::manifest::Isolation;
+use toolbus_schemas::{CallError, Code};
+
+use super::exchange::{converse, descriptors};
+use super::proxy::Proxy;
+use super::{Job, Leash, Lent, Sandbox, Standing, ending};
+
+const WALL_TIME: Duration = Duration::from_hours(24 * 365);
+/// Its stdout closes a moment before its exit is known.
+const LAST_BREATH: Duration = Duration::from_millis(200);
+const REPORT_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Dropping it kills the program.
+pub(crate) struct Resident {
+    pub isolation: Isolation,
+    stop: CancellationToken,
+    proxy: Arc<Proxy>,
+    report: watch::Receiver<Option<Report>>,
+    has_secrets: bool,
+}
+
+impl Sandbox {
+    /// The runner ends the program when this worker has been silent for `lease`, as it does a call's.
+    pub(crate) fn reside(
+        &self,
+        job: &Job,
+        lease: Duration,
+    ) -> Result<(Resident, pipe::Sender, pipe::Receiver), CallError> {
+        let offer = self.tiers.choose(job.manifest.isolation)?;
+        let mut spec = self.spec(job, &offer)?;
+        (spec.role, spec.stdin, spec.lease_until) = (Role::Server, Vec::new(), Moment::now() + lease);
+        spec.limits.wall_time = WALL_TIME;
+        let pipes = || {
+            let ((its_stdin, stdin), (stdout, its_stdout)) = (io::pipe()?, io::pipe()?);
+            let ours = (pipe::Sender::from_owned_fd(stdin.into())?, pipe::Receiver::from_owned_fd(stdout.into())?);
+            io::Result::Ok((ours, its_stdin, its_stdout))
+        };
+        let ((stdin, stdout), its_stdin, its_stdout) = pipes()
+            .map_err(|error| CallError::new(Code::NO_SANDBOX, format!("the worker cannot make a pipe: {error}")))?;
+        let (socket, channel) = self.open(&spec.tier, &[its_stdin.as_fd(), its_stdout.as_fd()])?;
+        let proxy =
+            Proxy::new(&job.grant.network, &self.config.allow_private, job.credentials, self.authority.lock().clone());
+
+        let ((renew, standing), (tell, report)) =
+            (watch::channel(Standing::Until(spec.lease_until)), watch::channel(None));
+        let leash = Leash { standing, interrupt: CancellationToken::new() };
+        let (stop, has_secrets) = (leash.interrupt.clone(), job.has_secrets());
+        let resident = Resident { isolation: offer.isolation, stop, proxy: Arc::clone(&proxy), report, has_secrets };
+        let stage = Arc::clone(job.stage);
+        tokio::spawn(async move {
+            let serve = async {
+                let listeners =
+                    if spec.doors.is_empty() { Vec::new() } else { descriptors(&channel).await.unwrap_or_default() };
+                drop(channel);
+                proxy.serve(listeners).await
+            };
+            let keep_leased = async {
+                loop {
+                    tokio::time::sleep(lease / 4).await;
+                    renew.send_replace(Standing::Until(Moment::now() + lease));
+                }
+            };
+            tokio::select! {
+                report = converse(socket, &spec, leash) => drop(tell.send_replace(report.ok())),
+                never = serve => match never {},
+                never = keep_leased => never,
+            }
+            drop(stage);
+        });
+        Ok((resident, stdin, stdout))
+    }
+}
+
+impl Resident {
+    pub(crate) fn lend(&self, lent: &[Lent]) {
+        self.proxy.lend(lent);
+    }
+
+    pub(crate) fn kill(&self) {
+        self.stop.cancel();
+    }
+
+    /// Ends a program that no longer talks. Says why it does not, with the end of its stderr apart.
+    pub(crate) async fn autopsy(&self) -> (CallError, String) {
+        let mut told = self.report.clone();
+        let _ = tokio::time::timeout(LAST_BREATH, told.wait_for(Option::is_some)).await.is_ok();
+        self.kill();
+        let _ = tokio::time::timeout(REPORT_DEADLINE, told.wait_for(Option::is_some)).await.is_ok();
+        let report = told.borrow();
+        let over = |limit| {
+            CallError::new(Code::RESOURCE_LIMIT, format!("the server went over its `{limit}`")).with("limit", limit)
+        };
+        let error = match report.as_ref().map(|report| &report.end) {
+            Some(End::NotStarted(failure)) => ending::refusal(failure.clone()),
+            Some(End::Exited(code)) => {
+                CallError::new(Code::CONNECTION_FAILED, format!("the server exited with code {code}"))
+            }
+            Some(End::Signalled(signal)) => {
+                CallError::new(Code::CONNECTION_FAILED, format!("the server was killed by signal {signal}"))
+            }
+            Some(End::OverLimit(Limit::Memory)) => over("memory_mb"),
+            Some(End::OverLimit(Limit::Processes)) => over("processes"),
+            Some(End::OverLimit(Limit::Cpu)) => over("cpu_millicores"),
+            Some(End::OverLimit(_)) => over("scratch_mb"),
+            Some(End::Killed | End::TimedOut | End::LeaseLapsed) | None => {
+                CallError::new(Code::CONNECTION_FAILED, "the server stopped talking, and was ended")
+            }
+        };
+        (
+            error,
+            report.as_ref().map(|report| ending::log(self.has_secrets, report).trim().to_owned()).unwrap_or_default(),
+        )
+    }
+}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
