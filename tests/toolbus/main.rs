@@ -18,6 +18,8 @@ mod duplicates;
 mod fairness;
 mod guards;
 mod matrix;
+mod mcp;
+mod model_api;
 mod nesting;
 mod network;
 mod oauth;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use toolbus_client::Request;
 
-use crate::support::{OPERATOR_KEY, Stack};
+use crate::support::{OPERATOR_KEY, Stack, listed};
 
 /// Who may use each route: (o)perator, (a)gent, (t)oken, (v)iewer, a(p)prover, ad(m)in, (-) no key. Then what another tenant's
 /// admin gets for the first tenant's thing, where `own` means that the route acts on the asker's own tenant.
@@ -30,6 +30,13 @@ const RULES: &str = "
     POST   /v1/tools/{id}/enable              om      404
     DELETE /v1/tools/{id}/cache               m       404
     GET    /v1/cache                          vpm     own
+    POST   /v1/mcp-servers                    m       own
+    GET    /v1/mcp-servers                    m       own
+    GET    /v1/mcp-servers/{name}             m       404
+    POST   /v1/mcp-servers/{name}/accept      m       404
+    DELETE /v1/mcp-servers/{name}             m       404
+    POST   /mcp                               atm     own
+    POST   /v1/tool-calls                     atm     own
     POST   /v1/executions                     atm     404
     GET    /v1/executions                     atvpm   own
     GET    /v1/executions/{id}                atvpm   404
@@ -84,7 +91,7 @@ fn every_route_has_a_rule_here() {
 }
 
 fn body(method: &str, path: &str, mark: &str) -> Value {
-    match (method, path.split('/').nth(2).unwrap(), path.rsplit('/').next().unwrap()) {
+    match (method, path.split('/').nth(2).unwrap_or_default(), path.rsplit('/').next().unwrap()) {
         ("POST", "keys", _) => json!({"role": "viewer", "agent_did": mark}),
         ("PUT", "issuers", _) => {
             json!({"issuer": mark, "public_key": rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().public_key_pem()})
@@ -95,6 +102,9 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
         ("POST", "executions", "executions") | ("POST", "projects", "tools") => json!({"tool_id": "thing"}),
         ("POST", "projects", "members") => json!({"agent_did": "thing"}),
         ("PUT", "policies", _) => json!({"rego": format!("package toolbus\ndeny contains \"{mark}\" if false")}),
+        ("POST", "mcp-servers", "accept") => json!({"tool_id": "thing__t", "digest": ""}),
+        ("POST", "", _) => json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}),
+        ("POST", "tool-calls", _) => json!({"id": "r", "content": [{"type": "tool_use", "id": "u", "name": "thing"}]}),
         ("POST", "dry-run", _) => json!({"request": {"tool_id": "thing"}}),
         ("PUT", "credentials", _) => {
             json!({"kind": "bearer", "token": "a value", "hosts": [format!("{mark}.example")]})
@@ -105,7 +115,10 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
 
 #[tokio::test]
 async fn each_route_serves_its_roles_and_no_other_tenant() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::start().await;
+    stack.list_tools(&[listed(MARK, json!({}))]);
+    stack.add_server(stack.scripted("thing", json!({}))).await;
+    stack.list_tools(&[]);
     stack.register(json!({"tool_id": "thing", "description": MARK, "requires_approval": true, "run": {"kind": "builtin", "name": "echo"}})).await;
     for path in
         ["issuers/thing", "projects/thing", "policies/thing", "credentials/thing"].map(|path| format!("/v1/{path}"))
@@ -144,7 +157,9 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
     ordered.retain(|[.., expected]| *expected != "open");
     ordered.sort_by_key(|[method, ..]| *method == "PUT");
     for [method, path, _, expected] in ordered {
-        let (status, answer) = stack.route(&other, method, &fill(path, "thing"), body(method, path, "other")).await;
+        let body =
+            if path == "/v1/mcp-servers" { stack.scripted("more", json!({})) } else { body(method, path, "other") };
+        let (status, answer) = stack.route(&other, method, &fill(path, "thing"), body).await;
         assert!(if expected == "own" { status < 300 } else { status == 404 }, "{method} {path}: {status} {answer}");
         assert!(![MARK, "acme"].iter().any(|mark| answer.to_string().contains(mark)), "{method} {path}: {answer}");
     }

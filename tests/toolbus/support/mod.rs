@@ -1,6 +1,7 @@
 //! A stack for each test: its own database, namespace and processes, on services that the tests share.
 
 mod amqp;
+mod mcp;
 mod partners;
 mod tools;
 mod upstream;
@@ -13,7 +14,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 pub use amqp::{Amqp, Tap};
-pub use partners::{Partner, github_description};
+pub use mcp::{Speaker, listed};
+pub use partners::{Partner, github_description, installed, node, python_with};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -241,6 +243,8 @@ impl Stack {
     /// The status and the JSON body of a route.
     pub async fn route(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
         let request = web().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
+        let request =
+            request.header("content-type", "application/json").header("accept", "application/json, text/event-stream");
         let response = request.bearer_auth(key).body(body.to_string()).send().await.unwrap();
         let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
         (status, serde_json::from_str(&text).unwrap_or(text.into()))

@@ -1,16 +1,25 @@
-//! Other people's software from npm, which the tests install and run as partners.
+//! Other people's software from npm and PyPI, which the tests install and run as partners.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 use tokio::process::{Child, Command};
 use toolbus_devstack::Port;
+use toolbus_packages::{Cache, DialRule, Wanted};
 
 use super::{clients, eventually};
 
-const PACKAGES: [&str; 3] = ["@octokit/openapi@24.0.0", "oidc-provider@9.16.1", "standardwebhooks@1.4.2"];
+const PACKAGES: [&str; 6] = [
+    "@modelcontextprotocol/client@2.6.0",
+    "@modelcontextprotocol/conformance@0.2.0-alpha.12",
+    "@modelcontextprotocol/sdk@1.32.3",
+    "@octokit/openapi@24.0.0",
+    "oidc-provider@9.16.1",
+    "standardwebhooks@1.4.2",
+];
 
-async fn node(program: &str) -> Command {
+pub async fn node(program: &str) -> Command {
     let bin = clients().await.join("bin");
     let mut command = Command::new(bin.join(program));
     command.env("PATH", format!("{}:{}", bin.display(), std::env::var("PATH").unwrap())).kill_on_drop(true);
@@ -18,7 +27,7 @@ async fn node(program: &str) -> Command {
 }
 
 /// The folder with the packages, and a copy of the scripts that import them.
-async fn installed() -> &'static Path {
+pub async fn installed() -> &'static Path {
     static DIR: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
     let install = async || {
         let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("partners");
@@ -31,11 +40,22 @@ async fn installed() -> &'static Path {
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             std::fs::write(receipt, PACKAGES.join(" ")).unwrap();
         }
-        std::fs::write(dir.join("provider.mjs"), include_str!("../../partners/provider.mjs")).unwrap();
-        std::fs::write(dir.join("receiver.mjs"), include_str!("../../partners/receiver.mjs")).unwrap();
+        for script in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/partners")).unwrap().flatten() {
+            std::fs::copy(script.path(), dir.join(script.file_name())).unwrap();
+        }
         dir
     };
     DIR.get_or_init(install).await
+}
+
+/// A Python with these wheels, installed as a tool's are.
+pub async fn python_with(wheels: &[&str]) -> Command {
+    let (cache, may_dial) = (Cache::per_user(), Arc::new(|_: &str, _| false) as DialRule);
+    let entries: Vec<_> = wheels.iter().map(|wheel| format!("pip:{wheel}")).collect();
+    let pinned = cache.pin_environment(Wanted::Packages(&entries), &may_dial).await.unwrap();
+    let mut command = Command::new(cache.environment(&pinned, &may_dial).await.unwrap().path.join("bin/python3"));
+    command.env_clear().env("PYTHONDONTWRITEBYTECODE", "1").current_dir(env!("CARGO_MANIFEST_DIR")).kill_on_drop(true);
+    command
 }
 
 pub async fn github_description() -> PathBuf {

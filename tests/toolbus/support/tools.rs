@@ -81,7 +81,7 @@ impl Stack {
     }
 
     /// In the command line of each of this stack's tools.
-    fn marker(&self) -> String {
+    pub fn marker(&self) -> String {
         format!("tool-of-{}", self.topology.namespace)
     }
 

@@ -1,0 +1,98 @@
+//! The official conformance suite against `/mcp`. The tools that it asks for come from a server in a sandbox.
+
+use serde_json::{Value, json};
+
+use crate::support::{Partner, Stack, installed, listed, node};
+
+const BOTH: &str = "tools-list tools-call-simple-text tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content \
+    tools-call-error tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams dns-rebinding-protection resources-list";
+const OLDER: &str = "server-initialize server-session-lifecycle ping logging-set-level tools-call-with-logging";
+const NEWER: &str = "server-stateless caching http-header-validation http-custom-header-server-validation sep-2164-resource-not-found \
+    tasks-lifecycle tasks-capability-negotiation tasks-wire-fields tasks-request-state-removal tasks-request-headers \
+    tasks-dispatch-and-envelope tasks-status-notifications tasks-required-task-error";
+
+fn fixtures() -> Vec<(Value, &'static str)> {
+    let (text, image) =
+        (json!({"type": "text", "text": "A text."}), json!({"type": "image", "mimeType": "image/png", "data": "AAAA"}));
+    let resource =
+        json!({"type": "resource", "resource": {"uri": "test://one", "mimeType": "text/plain", "text": "A resource."}});
+    let gives = |name, content| listed(name, json!({"steps": [["result", {"content": content}]]}));
+    let does = |name, steps| listed(name, json!({"steps": steps}));
+    let takes = |name, schema| listed(name, json!({"inputSchema": schema}));
+    let reports: Value = (1..=3).flat_map(|step| [json!(["progress", step]), json!(["sleep", 2])]).collect();
+    let failure = json!([["result", {"isError": true, "content": [text]}]]);
+    let rich = json!({
+        "$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "additionalProperties": false,
+        "$defs": {"address": {"$anchor": "addressDef", "type": "object"}},
+        "properties": {"address": {"$ref": "#/$defs/address"}, "phone": {}, "email": {}},
+        "allOf": [{"anyOf": [{"required": ["phone"]}, {"required": ["email"]}]}],
+        "if": {"required": ["address"]}, "then": {"required": ["phone"]}, "else": {"required": ["email"]},
+    });
+    vec![
+        (gives("test_simple_text", json!([text])), "never"),
+        (gives("test_image_content", json!([image])), "never"),
+        (gives("test_audio_content", json!([{"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}])), "never"),
+        (gives("test_embedded_resource", json!([resource])), "never"),
+        (gives("test_multiple_content_types", json!([text, image, resource])), "never"),
+        (does("test_error_handling", failure.clone()), "never"),
+        (does("test_tool_with_progress", reports.clone()), "never"),
+        (does("test_tool_with_logging", reports), "never"),
+        (takes("json_schema_2020_12_tool", rich), "never"),
+        (
+            takes(
+                "routed",
+                json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}),
+            ),
+            "never",
+        ),
+        (does("test_missing_capability", json!([])), "required"),
+        (does("greet", json!([["greet"]])), "never"),
+        (does("slow_compute", json!([["sleep", 1]])), "always"),
+        (does("failing_job", failure), "required"),
+        (does("protocol_error_job", json!([["error", {"code": -32603, "message": "broken"}]])), "always"),
+        (does("confirm_delete", json!([["gate"]])), "always"),
+    ]
+}
+
+#[tokio::test]
+async fn every_scenario_on_lifecycle_transport_tools_and_tasks_passes_in_both_revisions() {
+    let stack = Stack::start().await;
+    stack.list_tools(&fixtures().into_iter().map(|(tool, _)| tool).collect::<Vec<_>>());
+    let settings = |(tool, tasks): (Value, _)| {
+        (tool["name"].as_str().unwrap().to_owned(), json!({"tool_id": tool["name"], "mcp_tasks": tasks}))
+    };
+    stack
+        .add_server(
+            stack.scripted("fixtures", json!({"tools": fixtures().into_iter().map(settings).collect::<Value>()})),
+        )
+        .await;
+    let mut keyed = Partner::reserve();
+    keyed.start("keyed.mjs", &format!("{} {}", stack.coordinator.url, stack.key)).await;
+
+    let mut failures = String::new();
+    for (revision, own) in [("2025-11-25", OLDER), ("2026-07-28", NEWER)] {
+        for scenario in BOTH.split(' ').chain(own.split(' ')) {
+            let mut suite = node("node").await;
+            suite.arg(installed().await.join("node_modules/.bin/conformance")).current_dir(stack.dir.path());
+            suite.args([
+                "server",
+                "--url",
+                &format!("{}/mcp", keyed.url),
+                "--scenario",
+                scenario,
+                "--spec-version",
+                revision,
+                "--force",
+            ]);
+            let output = suite.args(["--timeout", "90000"]).output().await.unwrap();
+            if !output.status.success() {
+                failures += &format!(
+                    "{revision} {scenario}\n{}{}\n",
+                    String::from_utf8_lossy(&output.stdout),
+                    String::from_utf8_lossy(&output.stderr)
+                );
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{failures}");
+}

@@ -1,0 +1,119 @@
+//! `/mcp`, message by message.
+
+use serde_json::{Value, json};
+
+use super::pins::each;
+use crate::support::{GATE, LOG, Speaker, Stack, eventually, web};
+
+async fn until_task(speaker: &Speaker, task: &Value, status: &str) -> Value {
+    let get = async || speaker.ask("tasks/get", json!({"taskId": task["taskId"]})).await;
+    eventually(status, async || get().await["status"] == status).await;
+    get().await
+}
+
+#[tokio::test]
+async fn a_caller_sees_only_what_it_may_call_and_reads_each_failure() {
+    let stack = Stack::start().await;
+    let schema = json!({"type": "object", "required": ["n"]});
+    stack
+        .quick_tool("mine", json!({"side_effects": "read", "parameters_schema": schema, "result_schema": schema}))
+        .await;
+    stack.tool("maker", r#"printf 'a,b' > "$TOOLBUS_OUT/sheet.csv"; echo '"made"'"#, json!({})).await;
+    for tool_id in ["disabled", "unlisted", "outside"] {
+        stack.quick_tool(tool_id, json!({})).await;
+    }
+    stack.admin("POST", "/v1/tools/disabled/disable", json!({})).await;
+    stack.admin("PUT", "/v1/projects/p", json!({})).await;
+    for tool_id in ["m*", "disabled", "unlisted"] {
+        stack.admin("POST", "/v1/projects/p/tools", json!({"tool_id": tool_id})).await;
+    }
+    let speaker = Speaker::new(
+        &stack.http_as(&stack.new_key(json!({"project_id": "p", "tools": ["m*", "disabled", "outside"]})).await),
+    );
+    let tools = speaker.ask("tools/list", json!({})).await["tools"].clone();
+    assert_eq!((each(&tools, "name"), each(&tools, "outputSchema")), (json!(["maker", "mine"]), json!([null, schema])));
+    assert_eq!(each(&each(&tools, "annotations"), "readOnlyHint"), json!([false, true]));
+
+    let text =
+        speaker.open("tools/call", json!({"name": "mine", "arguments": {"n": "HUGE"}})).await.text().await.unwrap();
+    assert!(text.contains(r#""structuredContent":{"n":18446744073709551617}"#), "{text}");
+    for (name, begins) in [("mine", "E3401: correct the parameters"), ("outside", "E3209"), ("disabled", "E3003")] {
+        let failure = speaker.call(name, json!({})).await;
+        assert!(
+            failure["isError"] == true && failure["content"][0]["text"].as_str().unwrap().starts_with(begins),
+            "{failure}"
+        );
+    }
+    assert_eq!(speaker.call("missing", json!({})).await["code"], -32602);
+
+    let link = speaker.call("maker", json!({})).await["content"][1].clone();
+    assert_eq!((&link["type"], &link["name"]), (&json!("resource_link"), &json!("sheet.csv")));
+    assert_eq!(speaker.ask("resources/read", json!({"uri": link["uri"]})).await["contents"][0]["text"], "a,b");
+    let stranger = Speaker::new(&stack.http_as(&stack.new_key(json!({"tenant_id": "other"})).await));
+    assert!(stranger.ask("resources/read", json!({"uri": link["uri"]})).await["code"].is_number());
+    let page = web()
+        .post(format!("{}/mcp", stack.coordinator.url))
+        .bearer_auth(&stack.key)
+        .header("origin", "https://other.example");
+    assert_eq!(page.send().await.unwrap().status(), 403);
+}
+
+#[tokio::test]
+async fn a_task_begun_on_one_coordinator_is_read_from_another_after_the_first_is_killed() {
+    let stack = Stack::start().await;
+    stack.gated_tool("slow", json!({})).await;
+    stack.quick_tool("guarded", json!({"requires_approval": true})).await;
+    let (second, key) = (stack.add("coordinator", &[]).await, stack.new_key(json!({})).await);
+    let stranger = stack.new_key(json!({})).await;
+    let at = |url: &str, key: &str| Speaker {
+        has_tasks: true,
+        ..Speaker::new(&toolbus_client::Http::new(url, key).unwrap())
+    };
+    let first = at(&stack.coordinator.url, &key);
+    let (slow, guarded, unwanted) = tokio::join!(
+        first.call("slow", json!({"n": 1})),
+        first.call("guarded", json!({"n": 2})),
+        first.call("guarded", json!({}))
+    );
+    assert_eq!((&slow["resultType"], &guarded["statusMessage"]), (&json!("task"), &json!("waiting for approval")));
+    stack.coordinator.kill().await;
+
+    let speaker = at(&second.url, &key);
+    assert_eq!(at(&second.url, &stranger).ask("tasks/get", json!({"taskId": slow["taskId"]})).await["code"], -32602);
+    speaker.ask("tasks/cancel", json!({"taskId": unwanted["taskId"]})).await;
+    until_task(&speaker, &unwanted, "cancelled").await;
+    stack.open_gate();
+    at(&second.url, &stack.key).http.approve(guarded["taskId"].as_str().unwrap(), &Default::default()).await.unwrap();
+    for (task, n) in [(slow, 1), (guarded, 2)] {
+        assert_eq!(until_task(&speaker, &task, "completed").await["result"]["structuredContent"], json!({"n": n}));
+    }
+    assert_eq!(stack.effects().len(), 2);
+}
+
+#[tokio::test]
+async fn a_client_without_tasks_gets_progress_and_cancels_in_the_way_of_its_revision() {
+    let stack = Stack::start().await;
+    stack.tool("slow", &format!(r#"{LOG} echo '{{"progress": 40, "message": "going"}}' >&3; {GATE}"#), json!({})).await;
+    stack.quick_tool("guarded", json!({"requires_approval": true})).await;
+    let second = stack.add("coordinator", &[]).await;
+    let begin = async |speaker: &Speaker, name: &str, word: &str| {
+        let mut stream = speaker.open("tools/call", json!({"name": name, "_meta": {"progressToken": "p"}})).await;
+        while !String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains(word) {}
+        stream
+    };
+    let until_cancelled =
+        async |count| eventually("the cancel", async || stack.count("status = 'cancelled'").await == count).await;
+    drop(begin(&Speaker::new(&stack.http), "slow", "going").await);
+    until_cancelled(1).await;
+
+    let older = Speaker { session: Some("s"), ..Speaker::new(&stack.http) };
+    let stream = begin(&older, "guarded", "waiting for approval").await;
+    let elsewhere = Speaker { http: toolbus_client::Http::new(&second.url, &stack.key).unwrap(), ..older.clone() };
+    assert_eq!(elsewhere.open("notifications/cancelled", json!({"requestId": 1})).await.status(), 202);
+    assert!(stream.text().await.unwrap().contains("E3110"));
+
+    drop(begin(&older, "slow", "going").await);
+    stack.open_gate();
+    eventually("a lost stream was no cancel", async || stack.count("status = 'success'").await == 1).await;
+    until_cancelled(2).await;
+}

@@ -1,0 +1,76 @@
+//! The settings files of MCP clients, as people have them.
+
+use serde_json::{Value, json};
+
+use super::pins::each;
+use super::stdio::said;
+use crate::support::{Stack, listed};
+
+const SECRETS: [&str; 5] =
+    ["first-secret-value", "second-secret-value", "third-secret-value", "fourth-secret-value", "fifth-secret-value"];
+
+#[tokio::test]
+async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
+    let stack = Stack::with().set("TOOLBUS_INPUT_API_TOKEN", SECRETS[2]).start().await;
+    let text = r#"{
+      // As VS Code writes it.
+      "inputs": [{"id": "api-token", "password": true}],
+      "servers": {
+        "GitHub Tools": {"command": "npx", "args": ["-y", "@scope/server-github"], "env": {"GITHUB_TOKEN": "first-secret-value", "LOG": 1,},},
+        "time": {"command": "uvx", "args": ["mcp-server-time@1.0", "--api-key", "second-secret-value"]}, /* pinned */
+        "docs": {"type": "http", "url": "https://docs.example/mcp", "headers": {"Authorization": "Bearer ${input:api-token}"}},
+        "bridged": {"command": "npx", "args": ["mcp-remote", "https://far.example/mcp?apiKey=fourth-secret-value&v=2"]},
+        "off": {"command": "x", "disabled": true},
+        "old": {"type": "sse", "url": "https://old.example/sse"},
+        "boxed": {"command": "docker", "args": ["run", "x"]},
+        "unset": {"command": "x", "env": {"A": "${env:NOT_SET_ANYWHERE}"}},
+      },
+    }"#;
+    let utf16: Vec<_> = "\u{feff}"
+        .encode_utf16()
+        .chain(text.replace('\n', "\r\n").replace("servers", "mcpServers").encode_utf16())
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    for bytes in [text.as_bytes(), &utf16] {
+        std::fs::write(stack.dir.path().join("mcp.json"), bytes).unwrap();
+        let output = stack.command(&["mcp", "import", "mcp.json", "--dry-run", "--json"]).await;
+        assert!(!output.status.success() && !SECRETS.iter().any(|secret| format!("{output:?}").contains(secret)));
+        let read: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(each(&read["errors"], "name"), json!(["old", "boxed", "unset"]));
+        assert_eq!(
+            each(&read["items"], "packages"),
+            json!([["npm:@scope/server-github"], ["pip:mcp-server-time==1.0"], null, null])
+        );
+        assert_eq!(each(&read["items"], "credential"), json!([null, null, "mcp_docs_auth", "mcp_bridged_auth"]));
+        assert_eq!(
+            (&read["items"][0]["env"], &read["items"][3]["url"]),
+            (&json!({"LOG": "1"}), &json!("https://far.example/mcp?v=2"))
+        );
+        assert_eq!(read["items"][0]["permissions"]["network"][0]["host"], "api.github.com");
+    }
+    assert!(stack.http.credentials().await.unwrap().is_empty());
+
+    stack.list_tools(&[listed("t", json!({}))]);
+    let dir = stack.effects.path();
+    std::fs::write(dir.join("server.py"), include_str!("../../partners/scripted.py")).unwrap();
+    let arguments = json!([
+        "--with",
+        "six",
+        "--from",
+        "six",
+        "python3",
+        dir.join("server.py"),
+        dir,
+        "$(exit 1)",
+        format!("--token={}", SECRETS[1])
+    ]);
+    let settings = json!({"mcpServers": {"mine": {"command": "uvx", "args": arguments, "env": {"DIR": dir, "API_KEY": SECRETS[4]}}}});
+    std::fs::write(stack.dir.path().join("mcp.json"), settings.to_string()).unwrap();
+    stack.command_json(&["mcp", "import", "mcp.json"]).await;
+    let answer = said(&stack.call("mine__t", json!({"steps": [["env", "API_KEY"]]})).await);
+    assert!(answer["length"] == SECRETS[4].len() && answer["env"] != SECRETS[4]);
+    assert_eq!(stack.http.credentials().await.unwrap().len(), 2);
+    let stored: Vec<String> =
+        sqlx::query_scalar("SELECT definition FROM tools").fetch_all(&mut stack.database().await).await.unwrap();
+    assert!(!SECRETS.iter().any(|secret| stored.concat().contains(secret)));
+}

@@ -1,0 +1,11 @@
+//! MCP in both directions.
+
+mod clients;
+mod conformance;
+mod endpoint;
+mod import;
+mod official;
+mod pins;
+mod remote;
+mod stdio;
+mod supervision;

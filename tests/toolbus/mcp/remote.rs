@@ -1,0 +1,140 @@
+//! Servers that speak streamable HTTP.
+
+use axum::body::Body;
+use axum::response::Response;
+use futures::future::join_all;
+use serde_json::{Value, json};
+
+use super::pins::each;
+use super::stdio::said;
+use crate::support::{Seen, Stack, Upstream, answer, code, listed, ok};
+
+const TOKEN: &str = "the remote server's token";
+const EVENTS: [(&str, &str); 1] = [("content-type", "text/event-stream")];
+
+fn reply(seen: &Seen, result: Value) -> Value {
+    json!({"jsonrpc": "2.0", "id": seen.json()["id"], "result": result})
+}
+
+/// A server of 2025 that knows one session, and gives `pages` by their cursors.
+fn older(session: &'static str, pages: Value) -> impl FnMut(&Seen) -> Response {
+    move |seen| {
+        let (method, params) = (seen.json()["method"].clone(), seen.json()["params"].clone());
+        let greeting = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "mock", "version": "1"}});
+        match (method.as_str().unwrap_or_default(), seen.header("mcp-session-id")) {
+            ("initialize", "") => answer(200, &[("mcp-session-id", session)], axum::Json(reply(seen, greeting))),
+            (_, "") => answer(400, &[], "no session"),
+            (_, given) if given != session => answer(404, &[], ""),
+            _ if seen.header("mcp-protocol-version") != "2025-11-25" => answer(400, &[], "no version"),
+            ("tools/list", _) => ok(reply(seen, pages[params["cursor"].as_str().unwrap_or("first")].clone())),
+            ("tools/call", _) => match params["arguments"]["status"].as_u64() {
+                Some(200) => answer(
+                    200,
+                    &EVENTS,
+                    Body::from_stream(futures::stream::repeat_with(|| std::io::Result::Ok(vec![b'x'; 1 << 20]))),
+                ),
+                Some(status) => answer(status as u16, &[("retry-after", "600")], ""),
+                None => {
+                    let long = "x".repeat(params["arguments"]["long"].as_u64().unwrap_or(0) as usize);
+                    let result = json!({"content": [], "structuredContent": {"long": long, "key": seen.header("authorization")}});
+                    answer(200, &EVENTS, format!("id: 1\r\ndata:\r\n\r\ndata: {}\r\n\r\n", reply(seen, result)))
+                }
+            },
+            _ => answer(202, &[], ""),
+        }
+    }
+}
+
+fn page(names: &[&str], next: Option<&str>) -> Value {
+    json!({"tools": names.iter().map(|name| listed(name, json!({}))).collect::<Value>(), "nextCursor": next})
+}
+
+async fn with_older() -> (Stack, Upstream) {
+    let upstream = Upstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
+    let stack = upstream.setup().start().await;
+    stack.credential(&upstream.host, json!({"token": TOKEN})).await;
+    stack.command_json(&["mcp", "add", "r", &upstream.url, "--credential", "api"]).await;
+    (stack, upstream)
+}
+
+#[tokio::test]
+async fn every_page_is_read_a_circle_ends_and_a_partial_list_removes_nothing() {
+    let (stack, upstream) = with_older().await;
+    for (name, pages, tools, is_partial) in [
+        (
+            "three",
+            json!({"first": page(&["a"], Some("2")), "2": page(&["b", "a"], Some("3")), "3": page(&["c"], None)}),
+            json!(["a", "b", "c"]),
+            false,
+        ),
+        ("circle", json!({"first": page(&["a"], Some("x")), "x": page(&["b"], Some("x"))}), json!(["a", "b"]), true),
+        ("empty", json!({"first": page(&["a"], Some("")), "": page(&["b"], None)}), json!(["a", "b"]), false),
+        ("ever", json!({"first": page(&["a"], Some("")), "": page(&["a"], Some(""))}), json!(["a"]), true),
+        ("three", json!({"first": page(&["a"], Some("broken"))}), json!(["a", "b", "c"]), true),
+    ] {
+        upstream.answer_with(older("one", pages));
+        let server = stack.add_server(json!({"name": name, "url": upstream.url})).await;
+        assert_eq!((each(&server["tools"], "tool"), server["partial_listing"] == true), (tools, is_partial), "{name}");
+        assert!(server["tools"].as_array().unwrap().iter().all(|tool| tool["status"] == "active"));
+    }
+}
+
+#[tokio::test]
+async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again() {
+    let (stack, upstream) = with_older().await;
+    let first = said(&stack.call("r__t", json!({})).await);
+    assert!(first["key"].as_str().is_some_and(|key| key.starts_with("Bearer ") && !key.contains(TOKEN)));
+    assert!(upstream.take().iter().all(|seen| seen.header("authorization") == format!("Bearer {TOKEN}")));
+
+    upstream.answer_with(older("two", json!({"first": page(&["t"], None)})));
+    for response in join_all((0..10).map(|_| stack.call("r__t", json!({})))).await {
+        assert_eq!(code(&response), "success");
+    }
+    let seen = upstream.take();
+    let count = |method, session| {
+        seen.iter().filter(|seen| seen.json()["method"] == method && seen.header("mcp-session-id") == session).count()
+    };
+    assert_eq!([count("initialize", ""), count("initialize", "one"), count("tools/call", "two")], [1, 0, 10]);
+}
+
+#[tokio::test]
+async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code() {
+    let (stack, upstream) = with_older().await;
+    assert_eq!(said(&stack.call("r__t", json!({"long": 2 << 20})).await)["long"].as_str().unwrap().len(), 2 << 20);
+    for (status, expected, may_have_acted) in
+        [(200, "E3404", true), (401, "E3307", false), (500, "E3308", true), (307, "E3308", true), (429, "E3302", false)]
+    {
+        upstream.take();
+        let error = stack.call("r__t", json!({"status": status})).await.error.unwrap();
+        assert_eq!(
+            (error.code.to_string().as_str(), error.details.contains_key("may_have_acted")),
+            (expected, may_have_acted)
+        );
+        assert_eq!(upstream.take().iter().filter(|seen| seen.json()["method"] == "tools/call").count(), 1);
+    }
+    assert_eq!((code(&stack.call("r__t", json!({})).await), upstream.count()), ("E3302".into(), 0));
+    assert_eq!(
+        code(&stack.amqp.ask("sandbox.execute.tool", json!({"tool_id": "r__t", "capability_token": stack.key})).await),
+        "E3101"
+    );
+
+    let unlisted = Upstream::start(|_| answer(200, &[], "")).await;
+    let (status, refusal) =
+        stack.route(&stack.key, "POST", "/v1/mcp-servers", json!({"name": "private", "url": unlisted.url})).await;
+    assert_eq!((status, &refusal["error"]["code"], unlisted.count()), (403, &json!("E3204"), 0));
+}
+
+#[tokio::test]
+async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
+    let far = Stack::start().await;
+    let schema = json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}});
+    far.register(json!({"tool_id": "routed", "description": "x", "parameters_schema": schema, "run": {"kind": "builtin", "name": "echo"}})).await;
+    let host = far.coordinator.url.trim_start_matches("http://");
+    let near = Stack::with().set("TOOLBUS_ALLOW_PRIVATE", host).start().await;
+    near.credential(host, json!({"token": far.key})).await;
+    near.add_server(json!({"name": "far", "url": format!("{}/mcp", far.coordinator.url), "credential": "api"})).await;
+    let parameters = json!({"region": " süd "});
+    assert_eq!(said(&near.call("far__routed", parameters.clone()).await), parameters);
+    // A client of 2025 would have had a session.
+    assert_eq!(far.count("session_id IS NULL").await, 1);
+}

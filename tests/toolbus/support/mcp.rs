@@ -1,0 +1,94 @@
+//! An MCP server that does as its test says, and a bare client of `/mcp`.
+
+use serde_json::{Value, json};
+use toolbus_client::schemas::json::Tree;
+use toolbus_client::schemas::mcp::framing;
+use toolbus_client::{Http, Response};
+
+use super::{Stack, merge};
+
+/// An entry of `tools/list`.
+pub fn listed(name: &str, more: Value) -> Value {
+    merge(json!({"name": name, "description": "For a test.", "inputSchema": {"type": "object"}}), more)
+}
+
+impl Stack {
+    /// What every scripted server of this stack lists from now on.
+    pub fn list_tools(&self, tools: &[Value]) {
+        let (fresh, path) = (self.effects.path().join("fresh"), self.effects.path().join("tools.json"));
+        std::fs::write(&fresh, json!(tools).to_string()).and_then(|()| std::fs::rename(fresh, path)).unwrap();
+    }
+
+    pub fn scripted(&self, name: &str, more: Value) -> Value {
+        let dir = self.effects.path();
+        let usual = json!({
+            "name": name, "command": ["python3", "server.py", self.marker()], "packages": ["python=3.12"], "env": {"DIR": dir},
+            "files": {"server.py": include_str!("../../partners/scripted.py")},
+            "permissions": {"filesystem": [{"path": dir, "mode": "rw"}]}, "limits": {"timeout_seconds": 300},
+        });
+        merge(usual, more)
+    }
+
+    /// An installation may take longer than a plain route is given.
+    pub async fn add_server(&self, server: Value) -> Value {
+        json!(self.http.add_mcp_server(&serde_json::from_value(server).unwrap()).await.unwrap())
+    }
+
+    /// The scripted server `s` with the one tool `s__t`.
+    pub async fn simple_server(&self, more: Value) {
+        self.list_tools(&[listed("t", json!({}))]);
+        self.add_server(self.scripted("s", more)).await;
+    }
+
+    pub async fn steps(&self, steps: Value) -> Response {
+        self.call("s__t", json!({"steps": steps})).await
+    }
+}
+
+/// It speaks 2026-07-28, or with `session` the revision before.
+#[derive(Clone)]
+pub struct Speaker {
+    pub http: Http,
+    pub has_tasks: bool,
+    pub session: Option<&'static str>,
+}
+
+impl Speaker {
+    pub fn new(http: &Http) -> Self {
+        Self { http: http.clone(), has_tasks: false, session: None }
+    }
+
+    pub async fn open(&self, method: &str, mut params: Value) -> reqwest::Response {
+        let mut headers =
+            vec![("mcp-protocol-version".to_owned(), self.session.map_or("2026-07-28", |_| "2025-11-25").to_owned())];
+        headers.extend(self.session.map(|session| ("mcp-session-id".to_owned(), session.to_owned())));
+        if self.session.is_none() {
+            let capabilities =
+                if self.has_tasks { json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}) } else { json!({}) };
+            params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
+            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = capabilities;
+            headers.extend(framing::mirrored(method, &Tree::from(&params), None));
+        }
+        let mut message = json!({"jsonrpc": "2.0", "method": method, "params": params});
+        if !method.starts_with("notifications/") {
+            message["id"] = 1.into();
+        }
+        // No `Value` can hold this number.
+        self.http
+            .post_mcp(&[], &headers, message.to_string().replace(r#""HUGE""#, "18446744073709551617"))
+            .await
+            .unwrap()
+    }
+
+    /// The answer's `result`, or else its `error`.
+    pub async fn ask(&self, method: &str, params: Value) -> Value {
+        let text = self.open(method, params).await.text().await.unwrap();
+        let last = text.lines().filter_map(|line| line.strip_prefix("data:")).next_back().unwrap_or(&text);
+        let message: Value = serde_json::from_str(last).unwrap_or_else(|_| panic!("{text}"));
+        message.get("result").unwrap_or(&message["error"]).clone()
+    }
+
+    pub async fn call(&self, name: &str, arguments: Value) -> Value {
+        self.ask("tools/call", json!({"name": name, "arguments": arguments})).await
+    }
+}
