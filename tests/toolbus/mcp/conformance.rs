@@ -6,7 +6,8 @@ use crate::support::{Partner, Stack, installed, listed, node};
 
 const BOTH: &str = "tools-list tools-call-simple-text tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content \
     tools-call-error tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams dns-rebinding-protection resources-list";
-const OLDER: &str = "server-initialize server-session-lifecycle ping logging-set-level tools-call-with-logging";
+const OLDER: &str =
+    "server-initialize server-session-lifecycle server-sse-polling ping logging-set-level tools-call-with-logging";
 const NEWER: &str = "server-stateless caching http-header-validation http-custom-header-server-validation sep-2164-resource-not-found \
     tasks-lifecycle tasks-capability-negotiation tasks-wire-fields tasks-request-state-removal tasks-request-headers \
     tasks-dispatch-and-envelope tasks-status-notifications tasks-required-task-error";
@@ -21,6 +22,8 @@ fn fixtures() -> Vec<(Value, &'static str)> {
     let takes = |name, schema| listed(name, json!({"inputSchema": schema}));
     let reports: Value = (1..=3).flat_map(|step| [json!(["progress", step]), json!(["sleep", 2])]).collect();
     let failure = json!([["result", {"isError": true, "content": [text]}]]);
+    let needs_sampling =
+        json!([["error", {"code": -32021, "message": "no", "data": {"requiredCapabilities": {"sampling": {}}}}]]);
     let rich = json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "additionalProperties": false,
         "$defs": {"address": {"$anchor": "addressDef", "type": "object"}},
@@ -45,7 +48,10 @@ fn fixtures() -> Vec<(Value, &'static str)> {
             ),
             "never",
         ),
-        (does("test_missing_capability", json!([])), "required"),
+        (does("test_missing_capability", needs_sampling), "never"),
+        (does("test_streaming_elicitation", json!([["ask", "elicitation/create"]])), "never"),
+        (does("test_logging_tool", json!([["progress", 1], ["sleep", 1]])), "never"),
+        (gives("test_reconnection", json!([text])), "never"),
         (does("greet", json!([["greet"]])), "never"),
         (does("slow_compute", json!([["sleep", 1]])), "always"),
         (does("failing_job", failure), "required"),
@@ -85,6 +91,13 @@ async fn every_scenario_on_lifecycle_transport_tools_and_tasks_passes_in_both_re
                 "--force",
             ]);
             let output = suite.args(["--timeout", "90000"]).output().await.unwrap();
+            println!(
+                "{revision} {scenario}: {}",
+                String::from_utf8_lossy(&output.stdout)
+                    .lines()
+                    .rfind(|line| line.contains("Passed:"))
+                    .unwrap_or_default()
+            );
             if !output.status.success() {
                 failures += &format!(
                     "{revision} {scenario}\n{}{}\n",

@@ -279,7 +279,7 @@ impl Stack {
 
     /// What a command that must succeed prints with `--json`.
     pub async fn command_json(&self, arguments: &[&str]) -> Value {
-        let output = self.command(&[arguments, &["--json"]].concat()).await;
+        let output = self.command(&[&["--json"], arguments].concat()).await;
         assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
         serde_json::from_slice(&output.stdout).unwrap()
     }

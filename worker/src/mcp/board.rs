@@ -58,8 +58,13 @@ impl Fault {
         let error = error.lenient_tree().unwrap_or(Tree::Null);
         let code = error.get("code").text().parse().unwrap_or(-32603_i32);
         let message = format!("the server answered with error {code}: {}", error.get("message").text());
-        let reach = if [-32600, -32601, -32602].contains(&code) { Reach::Refused } else { Reach::Broken };
-        Self(reach, CallError::new(Code::UPSTREAM_ERROR, message).with("rpc_code", code))
+        let reach = if [-32600, -32601, -32602, -32021].contains(&code) { Reach::Refused } else { Reach::Broken };
+        let mut refusal = CallError::new(Code::UPSTREAM_ERROR, message).with("rpc_code", code);
+        let needed = error.get("data").get("requiredCapabilities");
+        if code == -32021 && needed.text().len() <= 1024 {
+            refusal = refusal.with("required_capabilities", serde_json::json!(needed));
+        }
+        Self(reach, refusal)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rmcp::ErrorData;
 use rmcp::model::{CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult, ErrorCode, TASKS_EXTENSION_ID};
-use serde_json::json;
+use serde_json::{Value, json};
 use toolbus_schemas::audit::Entry;
 use toolbus_schemas::manifest::McpTasks;
 use toolbus_schemas::mcp::Presented;
@@ -26,14 +26,7 @@ impl Asked {
     pub(super) async fn call(&self, name: &str, context: &Context) -> Result<CallToolResponse, ErrorData> {
         let has_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
         let tasks = match self.tool.as_ref().map(|tool| tool.manifest.mcp_tasks).unwrap_or_default() {
-            McpTasks::Required if !has_tasks => {
-                let needed = json!({"requiredCapabilities": {"extensions": {TASKS_EXTENSION_ID: {}}}});
-                return Err(ErrorData::new(
-                    ErrorCode::MISSING_REQUIRED_CLIENT_CAPABILITY,
-                    "this tool runs only as a task",
-                    Some(needed),
-                ));
-            }
+            McpTasks::Required if !has_tasks => return Err(missing(&json!({"extensions": {TASKS_EXTENSION_ID: {}}}))),
             _ if !has_tasks => McpTasks::Never,
             tasks => tasks,
         };
@@ -77,6 +70,9 @@ impl Asked {
             }
             never = self.tell_progress(execution, status, context) => match never {},
         };
+        if let Some(needed) = response.error.as_ref().and_then(|error| lacking(error, context)) {
+            return Err(missing(needed));
+        }
         match &response.error {
             Some(error) if error.code == Code::TOOL_NOT_FOUND => Err(refusal(error.clone())),
             None if tasks != McpTasks::Never && (!response.status.is_final() || patience.is_zero()) => {
@@ -95,7 +91,7 @@ impl Asked {
             .collect();
         let mut result = if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) };
         result.structured_content =
-            structured.and_then(|tree| self.structured.set(tree.to_json()).ok()).map(|()| self.marker.clone().into());
+            structured.and_then(|tree| self.structured.set(tree.to_json()).ok()).map(|()| self.marker.clone());
         result.meta = typed(json!({INVOCATION_KEY: response.invocation_id})).ok();
         result
     }
@@ -118,4 +114,19 @@ impl Asked {
         coordinator.auditor.conclude(foretold, &caller.tenant_id, refusal.iter().fold(entry, audit::refused)).await;
         refusal
     }
+}
+
+/// What the tool's own server demanded of its client, if this client has not declared that either.
+fn lacking<'a>(error: &'a CallError, context: &Context) -> Option<&'a Value> {
+    let (needed, declared) = (error.details.get("required_capabilities")?, json!(context.meta.client_capabilities()?));
+    needed.as_object()?.keys().any(|name| declared.get(name).is_none()).then_some(needed)
+}
+
+fn missing(capabilities: &Value) -> ErrorData {
+    let data = Some(json!({"requiredCapabilities": capabilities}));
+    ErrorData::new(
+        ErrorCode::MISSING_REQUIRED_CLIENT_CAPABILITY,
+        "the tool needs a capability that the client has not declared",
+        data,
+    )
 }

@@ -18,7 +18,7 @@ use futures::TryStreamExt;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::notes;
 use toolbus_backplane::vault::Hash;
@@ -51,7 +51,7 @@ struct Asked {
     /// The one that it calls, if the caller may.
     tool: Option<Arc<Definition>>,
     /// Stands in the answer for `structured`.
-    marker: String,
+    marker: Value,
     structured: OnceLock<Json>,
 }
 
@@ -90,7 +90,7 @@ pub(super) async fn serve(
     {
         tool = coordinator.registry.definition(&version).await.ok();
     }
-    let (bytes, arguments, marker) = (body.len(), params.arguments, Uuid::new_v4().to_string());
+    let (bytes, arguments, marker) = (body.len(), params.arguments, json!({"marker": Uuid::new_v4()}));
     let asked = Arc::new(Asked {
         app,
         bearer,
@@ -145,7 +145,7 @@ impl Asked {
     /// Each frame is one whole message.
     fn splice(&self, frame: Bytes) -> Bytes {
         match self.structured.get().zip(std::str::from_utf8(&frame).ok()) {
-            Some((structured, text)) => text.replacen(&format!("\"{}\"", self.marker), structured.as_str(), 1).into(),
+            Some((structured, text)) => text.replacen(&self.marker.to_string(), structured.as_str(), 1).into(),
             None => frame,
         }
     }
