@@ -13,10 +13,11 @@ from mcp.client.streamable_http import streamable_http_client
 
 async def main():
     stdio = StdioServerParameters(command=sys.argv[1], args=["mcp", "serve"], env=dict(os.environ))
+    url = f"{os.environ['TOOLBUS_URL']}/mcp"
     headers = {"authorization": f"Bearer {os.environ['TOOLBUS_KEY']}"}
     async with httpx2.AsyncClient(headers=headers, timeout=60) as http:
         for mode in ["legacy", "auto"]:
-            for transport in [streamable_http_client(f"{os.environ['TOOLBUS_URL']}/mcp", http_client=http), stdio_client(stdio)]:
+            for transport in [streamable_http_client(url, http_client=http), stdio_client(stdio)]:
                 async with Client(transport, mode=mode) as client:
                     names = [tool.name for tool in (await client.list_tools()).tools]
                     echoed, failed = await client.call_tool("echo", {"a": 1}), await client.call_tool("failing", {})

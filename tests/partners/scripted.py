@@ -11,6 +11,15 @@ from pathlib import Path
 
 DIR = Path(os.environ["DIR"])
 SELF = uuid.uuid4().hex
+IS_MODERN = "IS_MODERN" in os.environ
+QUESTIONS = {
+    "elicitation": {
+        "method": "elicitation/create",
+        "params": {"message": "Who?", "requestedSchema": {"type": "object", "properties": {}}},
+    },
+    "sampling": {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 10}},
+    "roots": {"method": "roots/list", "params": {}},
+}
 writing = threading.Lock()
 answers = queue.Queue()
 calls = []
@@ -40,8 +49,16 @@ def call(request):
     arguments = params.get("arguments", {})
     calls.append(params["name"])
     own = next(tool.get("steps", []) for tool in tools() if tool["name"] == params["name"])
-    for step, *more in arguments.get("steps", own):
-        if step == "latin1":
+    heard = params.get("inputResponses", {})
+    for index, (step, *more) in list(enumerate(arguments.get("steps", own)))[int(params.get("requestState", 0)) :]:
+        if step == "need":
+            declared = params["_meta"]["io.modelcontextprotocol/clientCapabilities"]
+            asked = {key: QUESTIONS[kind] for key, kind in more[0].items() if kind in declared or not declared}
+            if not asked.keys() <= heard.keys():
+                asking = {"resultType": "input_required", "inputRequests": asked, "requestState": str(index)}
+                return send(id=request["id"], result=asking)
+            result["heard"] = heard
+        elif step == "latin1":
             write(more[0].replace("ID", json.dumps(request["id"])).encode("latin-1"))
         elif step == "stderr":
             sys.stderr.write("x" * more[0])
@@ -74,11 +91,13 @@ def call(request):
         elif step == "return":
             return None
         elif step == "greet":
-            return send(id=request["id"], result={"content": [{"type": "text", "text": f"Hello, {arguments['name']}!"}]})
+            text = f"Hello, {arguments['name']}!"
+            return send(id=request["id"], result={"content": [{"type": "text", "text": text}]})
         else:
             return send(id=request["id"], **{step: more[0]})
     result.update(process=SELF, calls=len(calls), tool=params["name"], arguments=arguments)
-    return send(id=request["id"], result={"content": [], "structuredContent": result})
+    content = [{"type": "text", "text": json.dumps(heard)}] if heard else []
+    return send(id=request["id"], result={"content": content, "structuredContent": result})
 
 
 write(b'booting\n\n{"level":"info"}\n')
@@ -87,6 +106,11 @@ for line in sys.stdin.buffer:
     method = message.get("method")
     if method is None:
         answers.put(message.get("result", message.get("error")))
+    elif method == "initialize" and IS_MODERN:
+        send(id=message["id"], error={"code": -32601, "message": "no such method"})
+    elif method == "server/discover":
+        about = {"supportedVersions": ["2026-07-28"], "capabilities": {}, "ttlMs": 0, "cacheScope": "private"}
+        send(id=message["id"], result={"resultType": "complete", **about})
     elif method == "initialize":
         while (DIR / "hang").exists() and "MAY_HANG" in os.environ:
             time.sleep(0.05)

@@ -5,6 +5,7 @@ pub(crate) mod definitions;
 pub mod guards;
 pub mod notes;
 pub mod pauses;
+pub mod questions;
 pub mod results;
 pub mod status;
 

@@ -20,6 +20,7 @@ pub struct Server {
     pub remote: Option<Remote>,
     pub stateful: bool,
     pub trust_annotations: bool,
+    pub may_ask: bool,
     pub only: Vec<String>,
     pub tools: ToolSettings,
 }

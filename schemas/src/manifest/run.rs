@@ -263,6 +263,8 @@ struct RunFields {
     #[serde(default, skip_serializing_if = "is_default")]
     trust_annotations: bool,
     #[serde(default, skip_serializing_if = "is_default")]
+    may_ask: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
     only: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     tools: ToolSettings,
@@ -283,7 +285,9 @@ impl Kind {
             }
             Self::Webhook => "url credential headers body await_callback",
             Self::Mcp => "server tool server_ref url credential stateful trust_annotations annotations",
-            Self::McpServer => "command files env packages image url credential stateful trust_annotations only tools",
+            Self::McpServer => {
+                "command files env packages image url credential stateful trust_annotations may_ask only tools"
+            }
         }
     }
 }
@@ -299,7 +303,7 @@ impl TryFrom<RunFields> for Run {
             return Err(format!("the kind `{kind}` takes no `{name}`, but only: {}", kind.fields().replace(' ', ", ")));
         }
         let RunFields { name, command, handler, packages, image, files, env, output, .. } = fields;
-        let RunFields { stateful, trust_annotations, annotations, only, tools, .. } = fields;
+        let RunFields { stateful, trust_annotations, annotations, may_ask, only, tools, .. } = fields;
         let remote = || fields.url.clone().map(|url| Remote { url, credential: fields.credential.clone() });
         let entry = match kind {
             Kind::Mcp => {
@@ -321,7 +325,7 @@ impl TryFrom<RunFields> for Run {
                     return Err("a server takes either a `command` or a `url`".into());
                 }
                 return Ok(Self::Server(
-                    Server { program, remote: remote(), stateful, trust_annotations, only, tools }.into(),
+                    Server { program, remote: remote(), stateful, trust_annotations, may_ask, only, tools }.into(),
                 ));
             }
             Kind::Builtin => return Ok(Self::Builtin(name.ok_or("a `builtin` takes a `name`")?)),
@@ -378,9 +382,9 @@ impl RunFields {
         Self { url: Some(remote.url), credential: remote.credential, ..Self::default() }
     }
 
-    fn of_server(Server { program, remote, stateful, trust_annotations, only, tools }: Server) -> Self {
+    fn of_server(Server { program, remote, stateful, trust_annotations, may_ask, only, tools }: Server) -> Self {
         let way = program.map(|program| Run::Sandboxed(program).into()).or(remote.map(Self::of_remote));
-        Self { kind: Kind::McpServer, stateful, trust_annotations, only, tools, ..way.unwrap_or_default() }
+        Self { kind: Kind::McpServer, stateful, trust_annotations, may_ask, only, tools, ..way.unwrap_or_default() }
     }
 
     fn of_mcp_tool(tool: McpTool) -> Self {

@@ -8,3 +8,6 @@ mod server;
 pub use pin::{Difference, Listed, Listing, pin_of};
 pub use present::{ARTIFACT_URI, Presented, input_schema};
 pub use server::{Acceptance, Change, NewServer, ServerInfo, ServerTool, Skipped, server_id, tool_manifest};
+
+/// The field of `tool_context` that says which questions a call's client can answer.
+pub const CLIENT_CAPABILITIES: &str = "mcp_client_capabilities";

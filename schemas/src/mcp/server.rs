@@ -60,6 +60,9 @@ pub struct NewServer {
     /// Its annotations decide each tool's `side_effects` and `idempotent`.
     #[serde(skip_serializing_if = "is_default")]
     pub trust_annotations: bool,
+    /// Its questions for a person or a model are passed to the client of `/mcp` that made the call.
+    #[serde(skip_serializing_if = "is_default")]
+    pub may_ask: bool,
     /// The tools to register, by the server's names. All when absent.
     #[serde(skip_serializing_if = "is_default")]
     pub only: Vec<String>,

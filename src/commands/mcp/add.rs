@@ -56,6 +56,9 @@ pub struct Args {
     /// Let its annotations say which tools only read, and which may be repeated
     #[arg(long)]
     trust_annotations: bool,
+    /// Pass its questions for a person or a model on to MCP clients
+    #[arg(long)]
+    may_ask: bool,
 }
 
 pub(super) fn pair(text: &str) -> Result<(String, String), &'static str> {
@@ -87,6 +90,7 @@ impl Args {
         }));
         (server.stateful, server.trust_annotations) =
             (server.stateful || self.stateful, server.trust_annotations || self.trust_annotations);
+        server.may_ask |= self.may_ask;
         for given in &self.credentials {
             let (env, name) =
                 given.split_once('=').map_or((None, given.as_str()), |(env, name)| (Some(env.to_owned()), name));

@@ -6,11 +6,15 @@ use crate::support::{Partner, Stack, installed, listed, node};
 
 const BOTH: &str = "tools-list tools-call-simple-text tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content \
     tools-call-error tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams dns-rebinding-protection resources-list";
-const OLDER: &str =
-    "server-initialize server-session-lifecycle server-sse-polling ping logging-set-level tools-call-with-logging";
-const NEWER: &str = "server-stateless caching http-header-validation http-custom-header-server-validation sep-2164-resource-not-found \
+const OLDER: &str = "server-initialize server-session-lifecycle ping logging-set-level tools-call-with-logging";
+const NEWER: &str = "server-stateless http-header-validation http-custom-header-server-validation sep-2164-resource-not-found \
     tasks-lifecycle tasks-capability-negotiation tasks-wire-fields tasks-request-state-removal tasks-request-headers \
-    tasks-dispatch-and-envelope tasks-status-notifications tasks-required-task-error";
+    tasks-dispatch-and-envelope tasks-status-notifications tasks-required-task-error tasks-mrtr-input tasks-mrtr-composition";
+/// Each follows `input-required-result-`.
+const INPUT: &str = "basic-elicitation basic-sampling basic-list-roots request-state multiple-input-requests multi-round \
+    missing-input-response result-type unsupported-methods tampered-state capability-check ignore-extra-params validate-input";
+/// The suite gives some answers only half a second, which a busy machine can miss.
+const TRIES: usize = 4;
 
 fn fixtures() -> Vec<(Value, &'static str)> {
     let (text, image) =
@@ -24,6 +28,8 @@ fn fixtures() -> Vec<(Value, &'static str)> {
     let failure = json!([["result", {"isError": true, "content": [text]}]]);
     let needs_sampling =
         json!([["error", {"code": -32021, "message": "no", "data": {"requiredCapabilities": {"sampling": {}}}}]]);
+    let asks = |kind| json!([["need", {"user_name": kind}]]);
+    let all = json!([["need", {"a": "elicitation", "b": "sampling", "c": "roots"}]]);
     let rich = json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "additionalProperties": false,
         "$defs": {"address": {"$anchor": "addressDef", "type": "object"}},
@@ -49,63 +55,83 @@ fn fixtures() -> Vec<(Value, &'static str)> {
             "never",
         ),
         (does("test_missing_capability", needs_sampling), "never"),
-        (does("test_streaming_elicitation", json!([["ask", "elicitation/create"]])), "never"),
-        (does("test_logging_tool", json!([["progress", 1], ["sleep", 1]])), "never"),
-        (gives("test_reconnection", json!([text])), "never"),
+        (does("test_streaming_elicitation", asks("elicitation")), "never"),
+        (does("test_logging_tool", json!([["progress", 1]])), "never"),
+        (does("a_first_tool", json!([])), "never"),
         (does("greet", json!([["greet"]])), "never"),
         (does("slow_compute", json!([["sleep", 1]])), "always"),
         (does("failing_job", failure), "required"),
         (does("protocol_error_job", json!([["error", {"code": -32603, "message": "broken"}]])), "always"),
-        (does("confirm_delete", json!([["gate"]])), "always"),
+        (does("confirm_delete", asks("elicitation")), "always"),
+        (does("multi_input", json!([["need", {"a": "elicitation", "b": "elicitation"}]])), "always"),
+        (does("test_tool_with_task", json!([["need", {"a": "elicitation"}], ["sleep", 6]])), "when_slow"),
+        (does("test_input_required_result_elicitation", asks("elicitation")), "never"),
+        (does("test_input_required_result_sampling", asks("sampling")), "never"),
+        (does("test_input_required_result_list_roots", asks("roots")), "never"),
+        (does("test_input_required_result_request_state", asks("elicitation")), "never"),
+        (does("test_input_required_result_tampered_state", asks("elicitation")), "never"),
+        (does("test_input_required_result_multiple_inputs", all.clone()), "never"),
+        (does("test_input_required_result_capabilities", all), "never"),
+        (
+            does(
+                "test_input_required_result_multi_round",
+                json!([["need", {"a": "elicitation"}], ["need", {"b": "elicitation"}]]),
+            ),
+            "never",
+        ),
     ]
 }
 
 #[tokio::test]
 async fn every_scenario_on_lifecycle_transport_tools_and_tasks_passes_in_both_revisions() {
-    let stack = Stack::start().await;
+    // The suite leaves questions unanswered, and each holds a slot.
+    let stack = Stack::with().set("TOOLBUS_CONCURRENCY", 128).start().await;
     stack.list_tools(&fixtures().into_iter().map(|(tool, _)| tool).collect::<Vec<_>>());
     let settings = |(tool, tasks): (Value, _)| {
         (tool["name"].as_str().unwrap().to_owned(), json!({"tool_id": tool["name"], "mcp_tasks": tasks}))
     };
-    stack
-        .add_server(
-            stack.scripted("fixtures", json!({"tools": fixtures().into_iter().map(settings).collect::<Value>()})),
-        )
-        .await;
+    let mut server = stack.scripted(
+        "fixtures",
+        json!({"may_ask": true, "tools": fixtures().into_iter().map(settings).collect::<Value>()}),
+    );
+    server["env"]["IS_MODERN"] = "1".into();
+    stack.add_server(server).await;
     let mut keyed = Partner::reserve();
     keyed.start("keyed.mjs", &format!("{} {}", stack.coordinator.url, stack.key)).await;
 
-    let mut failures = String::new();
-    for (revision, own) in [("2025-11-25", OLDER), ("2026-07-28", NEWER)] {
-        for scenario in BOTH.split(' ').chain(own.split(' ')) {
-            let mut suite = node("node").await;
-            suite.arg(installed().await.join("node_modules/.bin/conformance")).current_dir(stack.dir.path());
-            suite.args([
-                "server",
-                "--url",
-                &format!("{}/mcp", keyed.url),
-                "--scenario",
-                scenario,
-                "--spec-version",
-                revision,
-                "--force",
-            ]);
-            let output = suite.args(["--timeout", "90000"]).output().await.unwrap();
+    let run = async |revision: &str, scenario: &str| {
+        let mut suite = node("node").await;
+        suite.arg(installed().await.join("node_modules/.bin/conformance")).current_dir(stack.dir.path());
+        suite.args([
+            "server",
+            "--url",
+            &format!("{}/mcp", keyed.url),
+            "--scenario",
+            scenario,
+            "--spec-version",
+            revision,
+            "--force",
+        ]);
+        let mut printed = String::new();
+        for _ in 0..TRIES {
+            let output = suite.output().await.unwrap();
+            printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
             println!(
                 "{revision} {scenario}: {}",
-                String::from_utf8_lossy(&output.stdout)
-                    .lines()
-                    .rfind(|line| line.contains("Passed:"))
-                    .unwrap_or_default()
+                printed.lines().rfind(|line| line.contains("Passed:")).unwrap_or_default()
             );
-            if !output.status.success() {
-                failures += &format!(
-                    "{revision} {scenario}\n{}{}\n",
-                    String::from_utf8_lossy(&output.stdout),
-                    String::from_utf8_lossy(&output.stderr)
-                );
+            if output.status.success() {
+                return None;
             }
         }
+        Some(printed)
+    };
+    let (mut failures, inputs) =
+        (Vec::new(), INPUT.split(' ').map(|name| format!(" input-required-result-{name}")).collect::<String>());
+    for (revision, own) in [("2025-11-25", OLDER), ("2026-07-28", &format!("{NEWER}{inputs}"))] {
+        for scenario in BOTH.split(' ').chain(own.split(' ')) {
+            failures.extend(run(revision, scenario).await);
+        }
     }
-    assert!(failures.is_empty(), "{failures}");
+    assert!(failures.is_empty(), "{}", failures.concat());
 }

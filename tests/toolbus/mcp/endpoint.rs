@@ -66,7 +66,7 @@ async fn a_task_begun_on_one_coordinator_is_read_from_another_after_the_first_is
     let (second, key) = (stack.add("coordinator", &[]).await, stack.new_key(json!({})).await);
     let stranger = stack.new_key(json!({})).await;
     let at = |url: &str, key: &str| Speaker {
-        has_tasks: true,
+        capabilities: json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}),
         ..Speaker::new(&toolbus_client::Http::new(url, key).unwrap())
     };
     let first = at(&stack.coordinator.url, &key);
@@ -116,4 +116,34 @@ async fn a_client_without_tasks_gets_progress_and_cancels_in_the_way_of_its_revi
     stack.open_gate();
     eventually("a lost stream was no cancel", async || stack.count("status = 'success'").await == 1).await;
     until_cancelled(2).await;
+}
+
+#[tokio::test]
+async fn a_servers_questions_reach_only_the_calls_own_client_and_only_where_it_may_ask() {
+    let stack = Stack::start().await;
+    let mut server = stack.scripted("s", json!({}));
+    server["env"]["IS_MODERN"] = "1".into();
+    stack.simple_server(server.clone()).await;
+    let able = |key: &str| Speaker { capabilities: json!({"elicitation": {}}), ..Speaker::new(&stack.http_as(key)) };
+    let (own, arguments) =
+        (able(&stack.new_key(json!({})).await), json!({"steps": [["need", {"who": "elicitation"}]]}));
+    assert!(own.call("s__t", arguments.clone()).await["content"][0]["text"].as_str().unwrap().contains("may_ask"));
+
+    server["may_ask"] = true.into();
+    stack.add_server(server).await;
+    assert_eq!(Speaker::new(&stack.http).call("s__t", arguments.clone()).await["isError"], true);
+    let asked = own.call("s__t", arguments.clone()).await;
+    assert_eq!(asked["inputRequests"]["who"]["params"]["message"], "Who?");
+    let again = |action| json!({"name": "s__t", "arguments": arguments, "requestState": asked["requestState"], "inputResponses": {"who": {"action": action}}});
+    let admin = Speaker {
+        capabilities: json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}),
+        ..Speaker::new(&stack.http)
+    };
+    let task_id = asked["requestState"].as_str().unwrap().split_once(':').unwrap().1;
+    admin.ask("tasks/update", json!({"taskId": task_id, "inputResponses": {"who": {"action": "accept"}}})).await;
+    assert_eq!(admin.ask("tasks/get", json!({"taskId": task_id})).await["status"], "working");
+    assert_eq!(
+        own.ask("tools/call", again("decline")).await["structuredContent"]["heard"],
+        json!({"who": {"action": "decline"}})
+    );
 }

@@ -49,13 +49,13 @@ impl Stack {
 #[derive(Clone)]
 pub struct Speaker {
     pub http: Http,
-    pub has_tasks: bool,
+    pub capabilities: Value,
     pub session: Option<&'static str>,
 }
 
 impl Speaker {
     pub fn new(http: &Http) -> Self {
-        Self { http: http.clone(), has_tasks: false, session: None }
+        Self { http: http.clone(), capabilities: json!({}), session: None }
     }
 
     pub async fn open(&self, method: &str, mut params: Value) -> reqwest::Response {
@@ -63,10 +63,8 @@ impl Speaker {
             vec![("mcp-protocol-version".to_owned(), self.session.map_or("2026-07-28", |_| "2025-11-25").to_owned())];
         headers.extend(self.session.map(|session| ("mcp-session-id".to_owned(), session.to_owned())));
         if self.session.is_none() {
-            let capabilities =
-                if self.has_tasks { json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}) } else { json!({}) };
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
-            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = capabilities;
+            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = self.capabilities.clone();
             headers.extend(framing::mirrored(method, &Tree::from(&params), None));
         }
         let mut message = json!({"jsonrpc": "2.0", "method": method, "params": params});

@@ -74,7 +74,10 @@ pub(super) type Answer = Result<(Json, bool), Fault>;
 /// What travels beside one request, past `rmcp`.
 #[derive(Default)]
 pub(crate) struct Errand {
-    pub arguments: Option<Json>,
+    /// Fields of `params`.
+    pub raw: Vec<(&'static str, Tree)>,
+    /// What this request's caller can answer, where the revision lets each request say that.
+    pub capabilities: Option<Tree>,
     /// The tool's, which says what the headers mirror.
     pub schema: Option<Value>,
     pub progress: watch::Sender<Option<Progress>>,
@@ -85,8 +88,13 @@ pub(crate) struct Errand {
 }
 
 impl Errand {
-    pub(crate) fn new(arguments: Json, schema: Option<Value>, progress: watch::Sender<Option<Progress>>) -> Self {
-        Self { arguments: Some(arguments), schema, progress, ..Self::default() }
+    pub(crate) fn new(
+        raw: Vec<(&'static str, Tree)>,
+        capabilities: Option<Tree>,
+        schema: Option<Value>,
+        progress: watch::Sender<Option<Progress>>,
+    ) -> Arc<Self> {
+        Self { raw, capabilities, schema, progress, ..Self::default() }.into()
     }
 
     pub(super) fn may_send(&self) -> bool {

@@ -14,6 +14,8 @@ use super::board::{Board, Errand, Waiting};
 use super::http::Remote;
 use super::stdio::Process;
 
+const CAPABILITIES: &str = "/_meta/io.modelcontextprotocol~1clientCapabilities";
+
 #[derive(Clone)]
 pub(super) enum Way {
     Stdio(Arc<Process>),
@@ -49,9 +51,11 @@ impl Transport<RoleClient> for Wire {
         if let JsonRpcMessage::Request(request) = &item {
             (outgoing.id, outgoing.errand) = (Some(request.id.clone()), request.request.extensions().get().cloned());
         }
-        let arguments = outgoing.errand.as_ref().and_then(|errand| errand.arguments.as_ref()?.tree().ok());
-        if let Some((params, arguments)) = outgoing.message.at_mut("/params").zip(arguments) {
-            params.set("arguments", arguments);
+        if let Some((params, errand)) = outgoing.message.at_mut("/params").zip(outgoing.errand.as_ref()) {
+            errand.raw.iter().for_each(|(name, value)| params.set(name, value.clone()));
+            if let Some((declared, own)) = params.at_mut(CAPABILITIES).zip(errand.capabilities.clone()) {
+                *declared = own;
+            }
         }
         let progress_token = outgoing.message.get("params").get("_meta").get("progressToken").clone();
         let is_due = outgoing

@@ -24,6 +24,12 @@ impl<'a> Masks<'a> {
         masking::clean(&self.call.mask()(&self.credentials.hide(text))).into_owned()
     }
 
+    /// For text that only the caller reads.
+    pub(super) fn for_caller<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        let hidden = self.credentials.hide(text);
+        if self.call.masks_results { masking::clean(&hidden).into_owned().into() } else { hidden }
+    }
+
     /// A result keeps the caller's own sensitive values, since only the caller gets it.
     pub(super) fn apply(&self, mut ran: Ran) -> Ran {
         let Some(outcome) = ran.ending.outcome_mut() else { return ran };

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use rmcp::ErrorData;
-use rmcp::model::{CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult, ErrorCode, TASKS_EXTENSION_ID};
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult, ErrorCode,
+    TASKS_EXTENSION_ID,
+};
 use serde_json::{Value, json};
 use toolbus_schemas::audit::Entry;
 use toolbus_schemas::manifest::McpTasks;
@@ -23,7 +26,11 @@ const SLOW: Duration = Duration::from_secs(3);
 const INVOCATION_KEY: &str = "toolbus/invocation_id";
 
 impl Asked {
-    pub(super) async fn call(&self, name: &str, context: &Context) -> Result<CallToolResponse, ErrorData> {
+    pub(super) async fn call(
+        &self,
+        asked: CallToolRequestParams,
+        context: &Context,
+    ) -> Result<CallToolResponse, ErrorData> {
         let has_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
         let tasks = match self.tool.as_ref().map(|tool| tool.manifest.mcp_tasks).unwrap_or_default() {
             McpTasks::Required if !has_tasks => return Err(missing(&json!({"extensions": {TASKS_EXTENSION_ID: {}}}))),
@@ -39,8 +46,15 @@ impl Asked {
                     .to_owned(),
                 None => Uuid::now_v7().to_string(),
             };
+        let invocation_id = match &asked.request_state {
+            Some(state) => self.resume(state, asked.input_responses).await?,
+            None => invocation_id,
+        };
+        let tool_context = self.answerable(context).await;
+        let may_be_asked = tool_context.is_some();
         let request = Request {
-            tool_id: excerpt(name, 128).replace(char::is_control, "?"),
+            tool_context,
+            tool_id: excerpt(&asked.name, 128).replace(char::is_control, "?"),
             parameters: self.arguments.clone(),
             agent_context: self.context.clone(),
             ..Request::default()
@@ -68,6 +82,7 @@ impl Asked {
                 }
                 return Err(ErrorData::internal_error("the client has gone", None));
             }
+            questions = self.until_asked(execution.filter(|_| may_be_asked)) => return Ok(CallToolResponse::InputRequired(questions)),
             never = self.tell_progress(execution, status, context) => match never {},
         };
         if let Some(needed) = response.error.as_ref().and_then(|error| lacking(error, context)) {

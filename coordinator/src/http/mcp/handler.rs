@@ -56,16 +56,15 @@ impl ServerHandler for Handler {
     }
 
     async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
-        self.0.call(&request.name, &context).await
+        self.0.call(request, &context).await
     }
 
     async fn get_task(&self, request: GetTaskParams, _: Context) -> Result<GetTaskResult, ErrorData> {
         self.0.task(&request.task_id).await.map(GetTaskResult::new)
     }
 
-    /// No task ever asks for input, so there is nothing to take.
     async fn update_task(&self, request: UpdateTaskParams, _: Context) -> Result<(), ErrorData> {
-        self.0.find(&request.task_id).await.map(drop)
+        self.0.answer(&request.task_id, request.input_responses).await
     }
 
     async fn cancel_task(&self, request: CancelTaskParams, _: Context) -> Result<(), ErrorData> {

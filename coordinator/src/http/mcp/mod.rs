@@ -5,6 +5,7 @@
 mod call;
 mod handler;
 mod progress;
+mod questions;
 mod tasks;
 
 use std::sync::{Arc, OnceLock};

@@ -51,7 +51,9 @@ impl Asked {
             }
             (_, None) => {
                 task = task.with_status_message(self.standing(execution).await.1);
-                TaskPayload::Working
+                self.unanswered(execution)
+                    .await
+                    .map_or(TaskPayload::Working, |input_requests| TaskPayload::InputRequired { input_requests })
             }
         };
         Ok(DetailedTask::new(task, payload))

@@ -1,11 +1,12 @@
 //! Runs one call of an MCP server's tool, or lists the server's tools. It says of each failure whether the tool can have acted.
 
+mod questions;
 mod reach;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -83,6 +84,7 @@ struct Exchange<'a> {
     oauth: Option<Client>,
     connection: Option<Arc<Connection>>,
     errand: Option<Arc<Errand>>,
+    awaits_answers: AtomicBool,
 }
 
 pub(super) async fn run(
@@ -93,8 +95,18 @@ pub(super) async fn run(
     leash: Leash,
     begin: &(dyn Fn() + Sync),
 ) -> Ending {
-    let mut exchange =
-        Exchange { worker, tool, server, input, begin, lent: Vec::new(), oauth: None, connection: None, errand: None };
+    let mut exchange = Exchange {
+        worker,
+        tool,
+        server,
+        input,
+        begin,
+        lent: Vec::new(),
+        oauth: None,
+        connection: None,
+        errand: None,
+        awaits_answers: false.into(),
+    };
     let ran = tokio::select! {
         biased;
         stopped = leash.ends() => Err(stopped),
@@ -177,22 +189,27 @@ impl Exchange<'_> {
             .map_err(|_| Ending::Deferred(Servers::PATIENCE))?;
         let ((progress, reported), over) = (watch::channel::<Option<Progress>>(None), CancellationToken::new());
         let schema = self.server.stage.is_none().then(|| self.tool.manifest.parameters_schema.clone());
-        let errand = Arc::new(Errand::new(self.input.call.parameters.clone(), schema, progress));
+        let arguments = self.input.call.parameters.tree().unwrap_or(Tree::Null);
+        let errand = Errand::new(vec![("arguments", arguments)], self.capabilities(), schema, progress);
         self.errand = Some(Arc::clone(&errand));
 
         let (seconds, lent) = (self.input.grant.timeout_seconds, self.all_lent());
+        let masks = Masks::new(self.input.call, &lent);
         let ask = async {
             self.check_pin(&connection, tool).await?;
             (self.begin)();
-            Ok::<_, Stop>(connection.ask("tools/call", json!({"name": tool.tool}), errand).await?)
+            Ok::<_, Stop>(self.converse(&connection, tool, errand, &masks).await?)
         };
         let ask = async {
             let _ends_the_progress = over.clone().drop_guard();
             timeout(Duration::from_secs_f64(seconds), ask).await
         };
-        let masks = Masks::new(self.input.call, &lent);
         let pass_on = sandboxed::pass_on(self.worker, self.input.execution, &masks, reported, &over);
         let (Ok(answered), _) = tokio::join!(ask, over.run_until_cancelled(pass_on)) else {
+            if self.awaits_answers.load(Ordering::Relaxed) {
+                let message = format!("the tool's questions were not answered within its {seconds} s");
+                return Err(Fault(Reach::Refused, CallError::new(Code::TIMEOUT, message)).into());
+            }
             // It may be stuck. A session's state is worth more than that doubt.
             if !tool.stateful && self.server.stage.is_some() {
                 connection.retire();
@@ -218,7 +235,7 @@ impl Exchange<'_> {
             );
         }
         if result.get("resultType").as_str().is_some_and(|kind| kind != "complete") {
-            return refuse("the server asks for input from a person or a model, which toolbus does not relay");
+            return refuse("the server gave a kind of result that it was not asked for");
         }
         let mut kept = Tree::object([("content", Tree::Array(Vec::new()))]);
         let fields = if let Tree::Object(fields) = result { fields } else { Default::default() };
