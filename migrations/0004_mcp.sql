@@ -15,8 +15,9 @@ CREATE TABLE mcp_sessions (
     agent_did text COLLATE "C",
     user_id text COLLATE "C",
     worker_id uuid NOT NULL,
-    -- The process that has its state. Null before the first call, and once a loss has been reported.
-    connection uuid,
+    -- The process that has its state: first for calls that merely name their user, then for those of the verified user.
+    -- Null before the first call, and once a loss has been reported.
+    connections uuid[] NOT NULL DEFAULT '{NULL,NULL}',
     used_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (tenant_id, server, session_id, agent_did, user_id)
 );

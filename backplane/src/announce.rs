@@ -16,6 +16,9 @@ use crate::state::SharedState;
 use crate::state::status::{self, Entry};
 use crate::store::{Execution, Store, replies, steps};
 
+/// After a write that no caller waits for, so that the next gathers more.
+const REST: Duration = Duration::from_millis(20);
+
 #[derive(Clone)]
 pub struct Announcer {
     topology: Topology,
@@ -33,6 +36,7 @@ impl Announcer {
                 if let Ok(awaited) = steps::mark_announced(&store, &ids).await {
                     let _ = replies::wake(&store, &awaited).await;
                 }
+                tokio::time::sleep(REST).await;
                 Vec::new()
             }
         };
@@ -40,6 +44,7 @@ impl Announcer {
             let state = state.clone();
             async move {
                 let _ = status::put(&state, &entries).await;
+                tokio::time::sleep(REST).await;
                 Vec::new()
             }
         };

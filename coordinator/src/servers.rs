@@ -1,6 +1,6 @@
 //! Keeps an MCP server's tools in the registry. Nothing that a model is shown changes unless an admin has seen the change.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -52,7 +52,8 @@ impl<'a> Registered<'a> {
                 tools.push(Tool { definition, status: version.status, upstream });
             }
         }
-        let server = server.ok_or_else(|| CallError::at(Code::NOT_FOUND, "name", "names no MCP server"))?;
+        let server =
+            server.ok_or_else(|| CallError::at(Code::NOT_FOUND, "name", format!("names no MCP server: {name}")))?;
         Ok(Self { coordinator, owner, server, tools, parts })
     }
 
@@ -63,6 +64,7 @@ impl<'a> Registered<'a> {
             transport: if manifest.run.is_sandboxed() { "stdio" } else { "http" }.to_owned(),
             stateful: manifest.run.server().is_some_and(|server| server.stateful),
             tools: self.tools.iter().filter_map(|tool| self.describe(tool)).collect(),
+            settings: settings(manifest),
             skipped: Vec::new(),
             partial_listing: false,
         }
@@ -76,6 +78,7 @@ impl<'a> Registered<'a> {
             version: version.clone(),
             status: tool.status,
             side_effects: manifest.side_effects,
+            requires_approval: manifest.requires_approval,
             suggested_side_effects: SideEffects::suggested(mcp.annotations.as_ref()).0,
             change: (tool.status == ToolStatus::Held).then(|| self.change(tool)),
         })
@@ -97,6 +100,25 @@ impl<'a> Registered<'a> {
 
     fn trusts_annotations(&self) -> bool {
         self.server.manifest.run.server().is_some_and(|server| server.trust_annotations)
+    }
+
+    /// A mistyped name would drop a tool, or leave one without its approval.
+    pub(crate) fn check_names(&self, server: &Definition, listing: &Listing) -> Result<(), CallError> {
+        let Some(server) = server.manifest.run.server().filter(|_| listing.is_complete) else { return Ok(()) };
+        let registered = self.tools.iter().filter_map(|tool| Some(tool.mcp()?.tool.clone()));
+        let known: BTreeSet<_> = listing.tools.iter().filter_map(Listed::name_of).chain(registered).collect();
+        let Some(unknown) =
+            server.only.iter().chain(server.tools.keys()).find(|name| *name != "*" && !known.contains(*name))
+        else {
+            return Ok(());
+        };
+        let problem =
+            format!("names {unknown}, which the server does not list. It has: {}", Vec::from_iter(known).join(", "));
+        Err(CallError::at(
+            Code::INVALID_MANIFEST,
+            if server.only.contains(unknown) { "only" } else { "tools" },
+            problem,
+        ))
     }
 
     /// Registers what is new or unchanged, and holds what has changed or is gone. Gives what it left out.
@@ -123,10 +145,6 @@ impl<'a> Registered<'a> {
                 self.hold(tool, None).await?;
             }
         }
-        let settings = server.manifest.run.server().into_iter().flat_map(|server| server.tools.keys());
-        for name in only.iter().chain(settings).filter(|name| *name != "*" && seen.insert((*name).clone())) {
-            skip(name, "the server does not list it".to_owned());
-        }
         Ok(skipped)
     }
 
@@ -152,7 +170,8 @@ impl<'a> Registered<'a> {
         self.put(manifest, known).await
     }
 
-    /// A new version keeps what an admin has said of the last.
+    /// A new version keeps what an admin has said of the last. The earlier ones are disabled, or they would be a way around
+    /// its approval and its permissions.
     async fn put(&self, manifest: Manifest, last: Option<&Tool>) -> Result<(), CallError> {
         let (registry, tool_id) = (&self.coordinator.registry, manifest.tool_id.to_string());
         if last.is_none_or(|last| last.id() != tool_id) {
@@ -167,6 +186,18 @@ impl<'a> Registered<'a> {
         if status != registered.status {
             registry.set_status(self.owner, &tool_id, Some(&registered.version), status).await?;
         }
+        let earlier = self
+            .parts
+            .iter()
+            .map(|part| &part.version)
+            .filter(|each| each.tool_id == tool_id && each.version < registered.version);
+        let callable: Vec<_> = earlier
+            .filter(|each| matches!(each.status, ToolStatus::Active | ToolStatus::Deprecated))
+            .map(|each| each.id)
+            .collect();
+        tools::set_status(&self.coordinator.backplane.store, &callable, ToolStatus::Disabled)
+            .await
+            .map_err(unavailable)?;
         match last.filter(|last| last.id() != tool_id) {
             Some(renamed) => self.remove_where(|id| id == renamed.id()).await,
             None => Ok(()),
@@ -214,6 +245,21 @@ impl Tool {
     fn mcp(&self) -> Option<&McpTool> {
         self.definition.manifest.run.mcp()
     }
+}
+
+/// Undoes `NewServer::manifest`.
+fn settings(manifest: &Manifest) -> Value {
+    let whole = serde_json::json!(manifest);
+    let own = ["permissions", "limits", "pool", "isolation"]
+        .into_iter()
+        .filter_map(|field| Some((field, whole.get(field)?.clone())));
+    let run = whole["run"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(field, _)| *field != "kind")
+        .map(|(field, value)| (field.as_str(), value.clone()));
+    [("name", manifest.server_name().into())].into_iter().chain(run).chain(own).collect()
 }
 
 fn read(entry: &Json) -> Result<Listed, CallError> {

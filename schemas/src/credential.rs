@@ -256,7 +256,14 @@ impl Credential {
             }
             Some(wider) if asked.is_exposed() => format!("may not be exposed to a tool that can reach {wider}"),
             _ if asked.is_exposed() || network.iter().any(meets) => return Ok(()),
-            _ => "is for none of the tool's hosts".to_owned(),
+            _ => {
+                let list = |rules: &[HostRule]| rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+                format!(
+                    "is for none of the tool's hosts: it is for {}, and the tool has {}",
+                    list(&self.hosts),
+                    list(&network)
+                )
+            }
         };
         let message = format!("the credential `{}` {problem}", asked.name());
         Err(CallError::new(Code::CREDENTIAL_DENIED, message).with("credential", asked.name()))

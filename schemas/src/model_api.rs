@@ -1,5 +1,6 @@
 //! Tools, tool calls and their results in the shapes of the model APIs.
 
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -9,6 +10,7 @@ use crate::mcp::{Presented, input_schema};
 use crate::{CallError, Code, Json, Manifest, Status, words};
 
 const MOST_CALLS: usize = 128;
+const MOST_BRANCHES: usize = 100;
 const ANTHROPIC_IMAGES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
 
 words! {
@@ -93,14 +95,18 @@ fn flatten(mut schema: Value) -> Value {
     let mut fields = root.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
     let removed: Vec<_> =
         ["allOf", "anyOf", "oneOf", "not", "enum"].into_iter().filter_map(|word| root.shift_remove(word)).collect();
-    for branch in removed.iter().filter_map(Value::as_array).flatten() {
+    let mut variants = IndexMap::<&String, Vec<&Value>>::new();
+    for branch in removed.iter().filter_map(Value::as_array).flatten().take(MOST_BRANCHES) {
         let named = branch["$ref"].as_str().and_then(|reference| schema.pointer(reference.strip_prefix('#')?));
         for (name, field) in named.unwrap_or(branch)["properties"].as_object().into_iter().flatten() {
-            let known = fields.entry(name).or_insert_with(|| field.clone());
-            if known != field {
-                *known = json!({"anyOf": [known, field]});
-            }
+            let known = variants.entry(name).or_default();
+            known.extend((!known.contains(&field)).then_some(field));
         }
+    }
+    for (name, known) in variants {
+        fields
+            .entry(name)
+            .or_insert_with(|| if let [only] = known[..] { only.clone() } else { json!({"anyOf": known}) });
     }
     schema["properties"] = fields.into();
     schema

@@ -59,6 +59,9 @@ pub struct CallArgs {
     /// The project that the call is made in
     #[arg(long)]
     project: Option<String>,
+    /// The session that the call belongs to
+    #[arg(long)]
+    session: Option<String>,
 }
 
 impl CallArgs {
@@ -71,6 +74,7 @@ impl CallArgs {
                 agent_did: self.agent,
                 user_id: self.user,
                 project_id: self.project,
+                session_id: self.session,
                 ..AgentContext::default()
             },
             ..Request::new(tool_id, parameters(&self.parameters)?)

@@ -42,7 +42,8 @@ pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Ve
                 WHERE (x.tenant_id, x.invocation_id, x.agent_did, x.user_id)
                     = (e.tenant_id, e.invocation_id, coalesce(e.agent_did, ''), coalesce(e.user_id, ''))) IS NOT NULL
         FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[]) AS c(id, revision, token, lease)
-        WHERE e.id = c.id AND (e.revision = c.revision OR e.revision = c.revision + 1 AND e.claim = c.token)
+        WHERE e.id = ANY($1) AND e.id = c.id
+            AND (e.revision = c.revision OR e.revision = c.revision + 1 AND e.claim = c.token)
             AND (e.attempts > 0 OR e.expires_at IS NULL OR e.expires_at > now())
         RETURNING ",
         columns!(),
@@ -57,7 +58,7 @@ pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Ve
         .bind(column(&claims, |claim| claim.token))
         .bind(column(&claims, |claim| claim.lease.as_secs_f64()))
         .bind(worker_id);
-    store.all(query).await
+    store.all_on(&store.hot, query).await
 }
 
 /// Extends each lease that is still held, and returns the tokens of those. `revision` is the ticket's.

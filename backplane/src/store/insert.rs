@@ -126,7 +126,7 @@ pub async fn all(
         .bind(Vec::from_iter(hashes))
         .bind(column(&rows, |row| row.token_id.as_deref()))
         .bind(column(&heads, |head| head.share.as_ref().map(sqlx::types::Json)));
-    store.all(query).await
+    store.all_on(&store.hot, query).await
 }
 
 /// The holder of an idempotency key. One that has held it for a day and has finished gives it up.

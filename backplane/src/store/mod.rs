@@ -20,6 +20,7 @@ pub mod keyring;
 pub mod keys;
 pub mod lanes;
 mod monitor;
+mod pool;
 pub mod projects;
 pub mod replies;
 pub mod servers;
@@ -33,27 +34,18 @@ use std::time::{Duration, Instant};
 
 pub use execution::{Execution, StoredCall};
 pub use monitor::{Migration, Unusable, describe_server};
-use sqlx::pool::PoolConnection;
-use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions, PgRow};
+
+use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::query::QueryAs;
-use sqlx::{ConnectOptions, Connection, FromRow, PgPool, Postgres};
+use sqlx::{ConnectOptions, Connection, FromRow, Postgres};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use self::pool::{Plans, Pool};
 use crate::vault::Vault;
 use crate::{BadSetting, Endpoints, Pacer};
 
 const DEADLINE: Duration = Duration::from_secs(10);
-const PING_DEADLINE: Duration = Duration::from_secs(2);
-/// A connection that has been idle this long is pinged before use, since the server may have restarted.
-const TRUSTED_IDLE: Duration = Duration::from_millis(1500);
-
-/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every
-/// statement here is written for index lookups in nested loops, and these settings leave the planner no other choice.
-/// The last two free the locks of a client that has frozen.
-const SESSION: &str = "SET plan_cache_mode = force_custom_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
-    SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
-    SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -92,7 +84,9 @@ enum Reach {
 
 #[derive(Clone)]
 pub struct Store {
-    pool: PgPool,
+    pool: Pool,
+    /// For the three writes that every call makes.
+    hot: Pool,
     reach: watch::Sender<Reach>,
     deadline: Duration,
     pub(crate) vault: Vault,
@@ -102,13 +96,15 @@ type Query<'q, T> = QueryAs<'q, Postgres, T, PgArguments>;
 
 impl Store {
     pub(crate) fn new(endpoints: &Endpoints, connections: u32, vault: Vault) -> Result<Self, BadSetting> {
-        let pool = pool(connect_options(endpoints)?, connections);
-        Ok(Self { pool, reach: watch::Sender::new(Reach::Starting), deadline: DEADLINE, vault })
+        let (options, kept) = (connect_options(endpoints)?, (connections / 3).max(2));
+        let (pool, hot) =
+            (Pool::new(&options, Plans::EachTime, connections - kept), Pool::new(&options, Plans::Kept, kept));
+        Ok(Self { pool, hot, reach: watch::Sender::new(Reach::Starting), deadline: DEADLINE, vault })
     }
 
     /// A store with one connection of its own, which no other work can hold up.
     pub fn dedicated(&self, deadline: Duration) -> Self {
-        Self { pool: pool((*self.pool.connect_options()).clone(), 1), deadline, ..self.clone() }
+        Self { pool: Pool::new(self.pool.options(), Plans::EachTime, 1), deadline, ..self.clone() }
     }
 
     pub fn is_up(&self) -> bool {
@@ -157,17 +153,17 @@ impl Store {
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
+        self.all_on(&self.pool, query).await
+    }
+
+    async fn all_on<T>(&self, pool: &Pool, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
         if !self.is_up() {
             return Err(StoreError::Away);
         }
-        let fetch = async {
-            let mut lent = Lent { connection: self.pool.acquire().await?, is_clean: false };
-            let rows = query.fetch_all(&mut *lent.connection).await.map_err(StoreError::from);
-            // Any other error may come from a server that has been demoted, which only a new connection leaves.
-            lent.is_clean = rows.as_ref().err().is_none_or(StoreError::is_about_the_data);
-            rows
-        };
-        timeout(self.deadline, fetch).await.map_err(|_| StoreError::TimedOut)?
+        timeout(self.deadline, pool.fetch(query)).await.map_err(|_| StoreError::TimedOut)?
     }
 
     async fn first<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>
@@ -179,20 +175,6 @@ impl Store {
 
     async fn run(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
         self.all(query).await.map(drop)
-    }
-}
-
-/// A connection that goes back to the pool only if its statement ran to the end.
-struct Lent {
-    connection: PoolConnection<Postgres>,
-    is_clean: bool,
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        if !self.is_clean {
-            self.connection.close_on_drop();
-        }
     }
 }
 
@@ -212,24 +194,6 @@ pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions,
 /// One connection outside the pool.
 async fn connect(options: &PgConnectOptions) -> Result<sqlx::PgConnection, StoreError> {
     Ok(timeout(DEADLINE, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
-}
-
-fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
-    PgPoolOptions::new()
-        .max_connections(connections)
-        .acquire_timeout(DEADLINE)
-        .test_before_acquire(false)
-        .after_connect(|connection, _| Box::pin(async { sqlx::Executor::execute(connection, SESSION).await.map(drop) }))
-        .before_acquire(|connection, about| {
-            Box::pin(async move { if about.idle_for < TRUSTED_IDLE { Ok(true) } else { ping(connection).await } })
-        })
-        // The pool's own check on release has no deadline, and a silent link would keep its place for ever.
-        .after_release(|connection, _| Box::pin(ping(connection)))
-        .connect_lazy_with(options)
-}
-
-async fn ping(connection: &mut sqlx::PgConnection) -> sqlx::Result<bool> {
-    timeout(PING_DEADLINE, connection.ping()).await.map_err(|_| sqlx::Error::PoolTimedOut)?.map(|()| true)
 }
 
 /// One column of a batch, as the array that `unnest` takes.

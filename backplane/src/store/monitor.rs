@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use sqlx::migrate::{MigrateError, MigrationType, Migrator};
-use sqlx::postgres::PgListener;
+use sqlx::postgres::{PgListener, PgPoolOptions};
 use sqlx::{PgConnection, SqlSafeStr};
 use tokio::time::{sleep, timeout};
 
@@ -76,7 +76,7 @@ impl Store {
     ) -> Result<std::convert::Infallible, Trouble> {
         let master = &self.vault.check_value();
         let mut connection =
-            connect(&(*self.pool.connect_options()).clone().application_name(&keyring::user_name(master))).await?;
+            connect(&self.pool.options().clone().application_name(&keyring::user_name(master))).await?;
         if let Some(files) = migrations {
             timeout(MIGRATION_DEADLINE, migrate(&mut connection, files, master))
                 .await
@@ -99,7 +99,10 @@ impl Store {
 
     /// Calls `changed` whenever a key, a tool or a rule changes, and whenever such a change may have been missed.
     pub async fn watch_changes(&self, changed: impl Fn()) -> std::convert::Infallible {
-        let pool = self.dedicated(DEADLINE).pool;
+        let pool = PgPoolOptions::new()
+            .max_connections(1)
+            .acquire_timeout(DEADLINE)
+            .connect_lazy_with(self.pool.options().clone());
         let listen = async || -> sqlx::Result<()> {
             let mut listener = PgListener::connect_with(&pool).await?;
             listener.listen("toolbus_changes").await?;

@@ -129,7 +129,7 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
             $9::float8[], $10::bytea[], $11::text[], $12::text[], $13::bool[])
             AS c(id, revision, state, never_started, event, wait, delay, waits_on,
             wait_limit, outcome, status, code, is_retryable)
-        WHERE e.id = c.id AND e.revision = c.revision
+        WHERE e.id = ANY($1) AND e.id = c.id AND e.revision = c.revision
         RETURNING e.id, e.revision, e.state, e.attempts, e.finished_at),
         audited AS (INSERT INTO audit_pending (execution_id) SELECT id FROM applied WHERE state = 'finished')
         SELECT * FROM applied";
@@ -158,7 +158,7 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
         .bind(column(&changes, |change| {
             change.final_outcome().and_then(|outcome| outcome.error.as_ref()).is_some_and(|error| error.retryable)
         }));
-    store.all(query).await
+    store.all_on(&store.hot, query).await
 }
 
 /// What admission has settled about a call, as the record keeps it.

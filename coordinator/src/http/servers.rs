@@ -47,12 +47,17 @@ pub(super) async fn register(State(app): State<App>, Member(admin): Member, body
     }
     let registered = registry.register(owner, manifest).await?;
     let server = registry.definition(&registry.find(owner, &id, Some(&registered.version.to_string())).await?).await?;
-    let listing = list_tools(&app, &admin, &server).await;
+    let listing = async {
+        let (listing, known) =
+            (list_tools(&app, &admin, &server).await?, Registered::read(coordinator, owner, &name).await?);
+        known.check_names(&server, &listing).map(|()| (listing, known))
+    };
+    let listing = listing.await;
     if listing.is_err() && registered.created {
         registry.set_status(owner, &id, Some(&registered.version), ToolStatus::Removed).await?;
     }
-    let listing = listing?;
-    let skipped = Registered::read(coordinator, owner, &name).await?.reconcile(&server, &listing).await?;
+    let (listing, known) = listing?;
+    let skipped = known.reconcile(&server, &listing).await?;
     let info = ServerInfo {
         skipped,
         partial_listing: !listing.is_complete,

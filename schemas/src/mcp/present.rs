@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::artifact::Artifact;
 use crate::json::Tree;
-use crate::{Manifest, Response, Status};
+use crate::{Code, Manifest, Response};
 
 /// What an artifact's id follows in a resource link.
 pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
@@ -19,16 +19,10 @@ pub struct Presented {
 }
 
 impl Presented {
-    /// An MCP tool's result has this form already.
+    /// Of a final response. An MCP tool's result has this form already.
     pub fn of(response: &Response, is_mcp: bool) -> Self {
         if let Some(error) = &response.error {
             return Self::failure(&format!("{error}{}", advice(error)));
-        }
-        if response.status != Status::Success {
-            let (id, status) = (response.invocation_id.as_deref().unwrap_or_default(), response.status);
-            return Self::failure(&format!(
-                "The call is still {status}, as invocation {id}, and may yet act. Do not call again."
-            ));
         }
         let result = response.result.as_ref().and_then(|json| json.lenient_tree().ok()).unwrap_or(Tree::Null);
         let (mut content, structured) = match result.get("content") {
@@ -69,9 +63,8 @@ impl Presented {
 fn advice(error: &crate::CallError) -> &'static str {
     match error.retryable {
         true => " (Calling again may succeed.)",
-        false if error.details.contains_key("may_have_acted") && error.code.status() != Status::Error => {
-            " (The tool may have acted.)"
-        }
+        false if [Code::TOOL_FAILED, Code::OUTCOME_UNKNOWN].contains(&error.code) => "",
+        false if error.details.contains_key("may_have_acted") => " (The tool may have acted.)",
         false => "",
     }
 }

@@ -78,6 +78,8 @@ pub struct ServerInfo {
     pub transport: String,
     pub stateful: bool,
     pub tools: Vec<ServerTool>,
+    /// As it was registered, without its files.
+    pub settings: Value,
     /// What this registration left out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub skipped: Vec<Skipped>,
@@ -94,6 +96,7 @@ pub struct ServerTool {
     pub version: Version,
     pub status: ToolStatus,
     pub side_effects: SideEffects,
+    pub requires_approval: bool,
     /// What the server's annotations claim.
     pub suggested_side_effects: SideEffects,
     /// Why it is held.

@@ -2,19 +2,20 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use toolbus_schemas::Name;
 use toolbus_schemas::credential::CredentialUse;
 use toolbus_schemas::manifest::{Mount, MountMode};
 use toolbus_schemas::mcp::NewServer;
 use toolbus_schemas::network::HostRule;
 
-use super::launcher;
+use super::{launcher, secrets};
 use crate::commands::tool_files;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  toolbus mcp add memory --stateful -- npx -y @modelcontextprotocol/server-memory
+  toolbus mcp add memory --stateful --env MEMORY_FILE_PATH=/tmp/memory.jsonl -- npx -y @modelcontextprotocol/server-memory
+  toolbus mcp add mine --files my_server --package pip:mcp -- python3 server.py
   toolbus mcp add docs https://mcp.example.com/mcp --credential docs")]
 pub struct Args {
     /// Its tools become NAME__TOOL
@@ -59,6 +60,9 @@ pub struct Args {
     /// Pass its questions for a person or a model on to MCP clients
     #[arg(long)]
     may_ask: bool,
+    /// Replace a server of this name, with all of its settings
+    #[arg(long)]
+    pub replace: bool,
 }
 
 pub(super) fn pair(text: &str) -> Result<(String, String), &'static str> {
@@ -76,6 +80,14 @@ impl Args {
             None => NewServer::default(),
         };
         (server.name, server.url) = (self.name.unwrap_or(server.name), self.url.or(server.url));
+        let address = server.url.as_deref().and_then(|url| url::Url::parse(url).ok());
+        if let Some((name, _)) =
+            address.iter().flat_map(|url| url.query_pairs()).find(|(name, value)| secrets::is_secret(name, value))
+        {
+            bail!(
+                "the URL's {name} would be stored in the clear: use `toolbus credential set --kind query --name {name}` and --credential"
+            );
+        }
         if !self.command.is_empty() {
             server.command = self.command;
         }

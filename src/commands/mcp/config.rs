@@ -8,16 +8,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_schemas::credential::{CredentialUse, NewCredential};
 use toolbus_schemas::manifest::{Mount, MountMode, decode};
-use toolbus_schemas::masking::{self, SHORTEST_SECRET};
+use toolbus_schemas::masking::SHORTEST_SECRET;
 use toolbus_schemas::mcp::NewServer;
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::upstream;
 use url::Url;
 
 use super::launcher;
+use super::secrets::{has_token_in_path, is_secret};
 
-const SECRET_WORDS: [&str; 9] =
-    ["KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "PAT", "AUTH", "AUTHORIZATION"];
 /// A server that has such a variable needs these.
 const USUAL_HOSTS: [(&str, &str); 5] = [
     ("GITHUB_", "api.github.com"),
@@ -36,6 +35,7 @@ struct Entry {
     args: Vec<Value>,
     env: BTreeMap<String, Value>,
     env_file: Option<String>,
+    cwd: Option<String>,
     #[serde(alias = "serverUrl", alias = "httpUrl")]
     url: Option<String>,
     headers: BTreeMap<String, String>,
@@ -49,15 +49,14 @@ pub(super) struct Imported {
     pub notes: Vec<String>,
 }
 
-/// Each entry that is not switched off, under a name that a server may have.
+/// Each entry, under a name that a server may have.
 pub(super) fn entries(bytes: &[u8]) -> anyhow::Result<Vec<(String, Value)>> {
     let settings: Value = jsonc_parser::parse_to_serde_value(&decode(bytes)?, &Default::default())?;
     let servers = [&settings["mcpServers"], &settings["servers"], &settings["mcp"]["servers"]]
         .into_iter()
         .find_map(Value::as_object);
     let servers = servers.context("it has no `mcpServers` and no `servers`")?;
-    let on = servers.iter().filter(|(_, entry)| entry["disabled"] != true && entry["enabled"] != false);
-    Ok(on.map(|(name, entry)| (slug(name, 40), entry.clone())).collect())
+    Ok(servers.iter().map(|(name, entry)| (slug(name, 40), entry.clone())).collect())
 }
 
 fn slug(text: &str, most: usize) -> String {
@@ -92,15 +91,28 @@ pub(super) fn convert(name: &str, entry: Value, hosts: Vec<HostRule>, workspace:
             );
         }
     }
-    let mut asked_for = Vec::new();
+    let inputs = entry.args.iter().chain(entry.env.values()).map(text).collect::<String>();
+    let inputs = inputs
+        .split("${input:")
+        .skip(1)
+        .filter_map(|rest| expand(&format!("${{input:{}}}", rest.split_once('}')?.0), &env, workspace).ok());
+    let asked_for: Vec<_> =
+        inputs.filter(|value| value.len() >= SHORTEST_SECRET && !Path::new(value).exists()).collect();
     for (name, value) in entry.env.iter().filter(|(_, value)| !value.is_null()) {
-        asked_for.extend(text(value).contains("${input:").then(|| name.clone()));
         env.insert(name.clone(), expand(&text(value), &env, workspace)?);
     }
     let fill = |text: &str| expand(text, &env, workspace);
-    let mut command = entry
-        .command
+    // Some clients take a whole line as the command.
+    let program = entry.command.map(|line| {
+        if entry.args.is_empty() && !line.starts_with('/') {
+            line.split_whitespace().map(String::from).collect()
+        } else {
+            vec![line]
+        }
+    });
+    let mut command = program
         .into_iter()
+        .flatten()
         .chain(entry.args.iter().map(text))
         .map(|word| fill(&word))
         .collect::<Result<Vec<_>, _>>()?;
@@ -117,6 +129,7 @@ pub(super) fn convert(name: &str, entry: Value, hosts: Vec<HostRule>, workspace:
     }
     let mut imported =
         Imported { server: NewServer { name: name.to_owned(), ..NewServer::default() }, ..Imported::default() };
+    imported.notes.extend(entry.cwd.map(|_| "its `cwd` is not used: it starts in its own files".to_owned()));
     match url {
         Some(url) => imported.remote(&url, headers)?,
         None => {
@@ -151,22 +164,17 @@ fn expand(text: &str, env: &BTreeMap<String, String>, workspace: &Path) -> anyho
     Ok(format!("{before}{value}{}", expand(after, env, workspace)?))
 }
 
-/// By what it is called, or by how it looks.
-fn is_secret(name: &str, value: &str) -> bool {
-    let is_called_so =
-        name.to_uppercase().split(['_', '-']).any(|word| SECRET_WORDS.contains(&word)) && !value.starts_with('/');
-    let has_password = Url::parse(value).is_ok_and(|url| url.password().is_some());
-    value.len() >= SHORTEST_SECRET
-        && (is_called_so || has_password || value.contains("Bearer ") || masking::keys(value) != value)
+/// What the credentials of an imported server begin with.
+pub(super) fn credential_prefix(server: &str) -> String {
+    format!("mcp_{server}__")
 }
 
 impl Imported {
     fn keep(&mut self, label: &str, credential: Value) -> anyhow::Result<toolbus_schemas::Name> {
-        let name = slug(&format!("mcp_{}_{}", self.server.name, label.to_lowercase()), 64);
-        ensure!(
-            self.credentials.iter().all(|(other, _)| *other != name),
-            "two of its secrets would both be called {name}: give it a shorter name"
-        );
+        // New each time, so that an import which fails has replaced nothing.
+        let (prefix, unique) = (credential_prefix(&self.server.name), fastrand::u32(..) >> 8);
+        let name =
+            format!("{prefix}{}_{unique:06x}", slug(&label.to_lowercase(), 57_usize.saturating_sub(prefix.len())));
         self.credentials.push((name.clone(), serde_json::from_value(credential)?));
         name.parse().map_err(anyhow::Error::msg)
     }
@@ -174,6 +182,10 @@ impl Imported {
     fn remote(&mut self, url: &str, headers: Vec<(String, String)>) -> anyhow::Result<()> {
         let mut url = Url::parse(url).context("its `url` is no URL")?;
         let host = upstream::target(&url).context("its `url` must be http:// or https://, without a user")?.to_string();
+        ensure!(
+            !has_token_in_path(&url),
+            "its address seems to hold a secret, which no credential can stand for. `mcp add` stores it as it is"
+        );
         let (secret_pairs, plain): (Vec<_>, Vec<_>) =
             url.query_pairs().into_owned().partition(|(name, value)| is_secret(name, value));
         if !secret_pairs.is_empty() {
@@ -228,20 +240,22 @@ impl Imported {
         // A credential must have a host, and this one resolves nowhere.
         hosts.extend(hosts.is_empty().then(|| "nowhere.invalid".to_owned()));
 
+        let holds_any = |text: &str, values: &[String]| values.iter().any(|value| text.contains(value));
+        let (mut secrets, plain): (Vec<_>, Vec<_>) =
+            env.into_iter().partition(|(name, value)| is_secret(name, value) || holds_any(value, asked_for));
+        let known: Vec<_> = secrets.iter().map(|(_, value)| value).chain(asked_for).cloned().collect();
         let is_hidden = |index: usize| {
             let flag = command[index - 1]
                 .strip_prefix('-')
                 .filter(|flag| !flag.contains('=') && !command[index].starts_with('-'));
             let inline = command[index].split_once('=').filter(|(name, _)| !name.contains(':'));
-            inline.map_or_else(
-                || is_secret(flag.unwrap_or_default(), &command[index]),
-                |(name, value)| is_secret(name, value),
-            )
+            holds_any(&command[index], &known)
+                || inline.map_or_else(
+                    || is_secret(flag.unwrap_or_default(), &command[index]),
+                    |(name, value)| is_secret(name, value),
+                )
         };
         let hidden: Vec<_> = (1..command.len()).filter(|index| is_hidden(*index)).collect();
-        let (mut secrets, plain): (Vec<_>, Vec<_>) = env.into_iter().partition(|(name, value)| {
-            is_secret(name, value) || asked_for.contains(name) && value.len() >= SHORTEST_SECRET
-        });
         secrets.extend(hidden.iter().map(|index| (format!("ARGUMENT_{index}"), std::mem::take(&mut command[*index]))));
         for (variable, value) in secrets {
             let name = self.keep(&variable, json!({"kind": "bearer", "hosts": hosts, "value": value}))?;
@@ -268,14 +282,18 @@ impl Imported {
     }
 
     fn mount(&mut self, paths: impl Iterator<Item = PathBuf>) {
-        for path in paths.filter(|path| path.is_absolute() && path.exists()) {
+        for path in paths.filter(|path| path.is_absolute() || path.starts_with("~")) {
+            if !path.exists() {
+                self.notes.push(format!("it does not see {}, which is no path of this machine", path.display()));
+                continue;
+            }
             let mode = if path.is_dir() { MountMode::ReadWrite } else { MountMode::ReadOnly };
             let mount = Mount { path: path.components().collect::<PathBuf>().display().to_string(), mode };
             self.notes.push(format!("it sees {mount}"));
             self.server.permissions.filesystem.push(mount);
         }
         for (name, _) in self.server.env.iter().filter(|(_, value)| value.starts_with('/')) {
-            self.notes.push(format!("it does not see the path in {name}"));
+            self.notes.push(format!("it does not see the path in {name}: that needs `mcp add` with --mount"));
         }
     }
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use toolbus_client::{Error, Http};
 
 use super::config::{self, Imported};
-use super::{add, describe};
+use super::{add, describe, forget_credentials, register};
 use crate::output::{Printer, exit_code, note, say};
 
 #[derive(clap::Args)]
@@ -27,6 +27,9 @@ pub struct Args {
     /// Print each server as `mcp add --file` takes it, without its secrets, and store nothing
     #[arg(long)]
     dry_run: bool,
+    /// Replace the servers that are already registered, with all of their settings
+    #[arg(long)]
+    replace: bool,
 }
 
 pub(super) async fn run(
@@ -43,6 +46,10 @@ pub(super) async fn run(
     let (workspace, mut names) = (workspace(&std::path::absolute(&args.file)?), HashSet::new());
     let (mut items, mut errors) = (Vec::new(), Vec::new());
     for (name, entry) in entries.into_iter().filter(|(name, _)| args.only.is_empty() || args.only.contains(name)) {
+        if entry["disabled"] == true || entry["enabled"] == false {
+            note!("{name}: left out, since it is switched off");
+            continue;
+        }
         let import = async {
             ensure!(
                 names.insert(name.clone()),
@@ -62,11 +69,17 @@ pub(super) async fn run(
                 (!printer.json).then(|| say!("{:#}", json!(server)));
                 return Ok(json!(server));
             }
-            for (credential, value) in &credentials {
-                http()?.put_credential(credential, value).await?;
-                note!("{name}: stored the credential {credential}");
-            }
-            let registered = http()?.add_mcp_server(&server).await?;
+            let (http, is_new) = (http()?, |name: &str| credentials.iter().any(|(new, _)| new == name));
+            let registered = async {
+                for (credential, value) in &credentials {
+                    http.put_credential(credential, value).await?;
+                }
+                register(&http, &server, args.replace).await
+            };
+            let registered = registered.await;
+            forget_credentials(&http, &name, |credential| is_new(credential) != registered.is_ok()).await?;
+            let registered = registered?;
+            credentials.iter().for_each(|(credential, _)| note!("{name}: stored the credential {credential}"));
             (!printer.json).then(|| describe(&registered));
             anyhow::Ok(json!(registered))
         };

@@ -4,6 +4,7 @@ mod add;
 mod config;
 mod import;
 mod launcher;
+mod secrets;
 mod serve;
 
 use std::io::IsTerminal;
@@ -11,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use toolbus_client::Http;
-use toolbus_schemas::mcp::{Acceptance, Change, ServerInfo};
+use toolbus_schemas::mcp::{Acceptance, Change, NewServer, ServerInfo};
 
 use crate::output::{Printer, note, say, table};
 use crate::settings::ClientArgs;
@@ -26,7 +27,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Register a server and its tools. Run it again to change the server, or to take up its new tools
+    /// Register a server and its tools. With --replace it changes a server, or takes up its new tools
     Add(Box<add::Args>),
     /// Register the servers in a settings file of Claude Desktop, Cursor or VS Code
     Import(import::Args),
@@ -42,7 +43,7 @@ enum Action {
         #[arg(long)]
         digest: Option<String>,
     },
-    /// Remove a server and its tools
+    /// Remove a server, its tools and the credentials that `import` made for it
     Remove { name: String },
     /// Serve this key's tools to an MCP client over stdin and stdout
     Serve(serve::Args),
@@ -51,7 +52,11 @@ enum Action {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = || args.client.http();
     match args.action {
-        Action::Add(add) => printer.show(&http()?.add_mcp_server(&add.server()?).await?, describe),
+        Action::Add(add) => {
+            let (may_replace, server) = (add.replace, add.server()?);
+            server.manifest()?;
+            printer.show(&register(&http()?, &server, may_replace).await?, describe)
+        }
         Action::Import(import) => import::run(&import, http, printer).await,
         Action::List => {
             printer.list(http()?.mcp_servers().await?, ["SERVER", "TRANSPORT", "TOOLS", "HELD"], |server| {
@@ -72,14 +77,43 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             };
             printer.show(&http()?.accept_change(&name, &Acceptance { tool_id, digest }).await?, describe)
         }
-        Action::Remove { name } => printer.removed(&http()?.remove_mcp_server(&name).await?),
+        Action::Remove { name } => {
+            let removed = http()?.remove_mcp_server(&name).await?;
+            forget_credentials(&http()?, &name, |_| true).await?;
+            printer.removed(&removed)
+        }
         Action::Serve(serve) => serve::run(serve, http()?).await,
     }
 }
 
+async fn register(http: &Http, server: &NewServer, may_replace: bool) -> anyhow::Result<ServerInfo> {
+    let name = &server.name;
+    ensure!(
+        may_replace || http.mcp_server(name).await.is_err(),
+        "{name} is already registered. --replace replaces all of its settings, which `toolbus mcp show {name} --json` prints"
+    );
+    note!("{name}: starting it to list its tools. Packages can take a minute");
+    Ok(http.add_mcp_server(server).await?)
+}
+
+/// Among those that an import made for the server.
+async fn forget_credentials(http: &Http, server: &str, is_meant: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+    for each in http
+        .credentials()
+        .await?
+        .iter()
+        .filter(|each| each.name.starts_with(&config::credential_prefix(server)) && is_meant(&each.name))
+    {
+        http.remove_credential(&each.name, each.user_id.as_deref()).await?;
+    }
+    Ok(())
+}
+
 async fn ask(http: &Http, name: &str, tool_id: &str) -> anyhow::Result<String> {
     let tool = http.mcp_server(name).await?.tools.into_iter().find(|tool| tool.tool_id == tool_id);
-    let change = tool.and_then(|tool| tool.change).with_context(|| format!("{name} has no held tool {tool_id}"))?;
+    let change = tool.and_then(|tool| tool.change).with_context(|| {
+        format!("{name} has no held tool {tool_id}: `toolbus mcp show {name}` names those that are")
+    })?;
     note!("{}", differences(&change));
     ensure!(std::io::stdin().is_terminal(), "to accept this, add --digest {}", change.digest);
     note!("Accept it? Type yes.");
@@ -112,9 +146,10 @@ fn describe(server: &ServerInfo) {
             tool.status.to_string(),
             tool.side_effects.to_string(),
             tool.suggested_side_effects.to_string(),
+            if tool.requires_approval { "required" } else { "-" }.to_owned(),
         ]
     });
-    table(["TOOL", "VERSION", "STATUS", "SIDE EFFECTS", "THE SERVER CLAIMS"], rows);
+    table(["TOOL", "VERSION", "STATUS", "SIDE EFFECTS", "THE SERVER CLAIMS", "APPROVAL"], rows);
     server.skipped.iter().for_each(|each| say!("left out {}: {}", each.tool, each.reason));
     if server.partial_listing {
         say!("The server's list broke off or went in a circle, so tools may be missing.");

@@ -97,8 +97,10 @@ impl Bridge {
         let (key, is_call) = (id.to_json().as_str().to_owned(), method == "tools/call");
         if let Some(params) = message.at_mut("/params").filter(|_| is_call) {
             let mut meta = params.get("_meta").clone();
+            // A request that brings answers goes on with an earlier call.
+            let resumed = params.get("requestState").as_str().and_then(|state| Some(state.split_once(':')?.1));
             let invocation_id =
-                meta.get(INVOCATION_KEY).as_str().map_or_else(|| Uuid::now_v7().to_string(), str::to_owned);
+                resumed.or(meta.get(INVOCATION_KEY).as_str()).map_or_else(|| Uuid::now_v7().to_string(), str::to_owned);
             meta.set(INVOCATION_KEY, invocation_id.as_str().into());
             params.set("_meta", meta);
             self.calls.lock().insert(key.clone(), invocation_id);
@@ -150,16 +152,19 @@ impl Bridge {
             |(code, message)| format!("{code}: {message}"),
         );
         if !status.is_client_error() {
-            return Err((problem, false));
+            return Err((problem, status.is_success()));
         }
         refuse(id, -32600, &problem);
         Ok(())
     }
 
-    /// Whether it was an answer.
+    /// Whether it was an answer. One that asks for the call to be sent again is none.
     fn relay(&self, bytes: &[u8]) -> bool {
         let message = serde_json::from_slice(bytes).ok().and_then(|json: Json| json.lenient_tree().ok());
         let Some(message) = message.filter(|message| message.get("jsonrpc").as_str().is_some()) else { return false };
+        if message.get("error").get("data").get(INVOCATION_KEY) != &Tree::Null {
+            return false;
+        }
         let result = message.get("result");
         self.settled
             .lock()

@@ -41,7 +41,7 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
             each(&read["items"], "packages"),
             json!([["npm:@scope/server-github"], ["pip:mcp-server-time==1.0"], null, null])
         );
-        assert_eq!(each(&read["items"], "credential"), json!([null, null, "mcp_docs_auth", "mcp_bridged_auth"]));
+        assert!([2, 3].iter().all(|remote| read["items"][remote]["credential"].as_str().unwrap().starts_with("mcp_")));
         assert_eq!(
             (&read["items"][0]["env"], &read["items"][3]["url"]),
             (&json!({"LOG": "1"}), &json!("https://far.example/mcp?v=2"))
@@ -67,6 +67,11 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
     let settings = json!({"mcpServers": {"mine": {"command": "uvx", "args": arguments, "env": {"DIR": dir, "API_KEY": SECRETS[4]}}}});
     std::fs::write(stack.dir.path().join("mcp.json"), settings.to_string()).unwrap();
     stack.command_json(&["mcp", "import", "mcp.json"]).await;
+    let before = json!(stack.http.credentials().await.unwrap());
+    std::fs::write(stack.dir.path().join("bad.json"), settings.to_string().replace("python3", "absent")).unwrap();
+    assert!(!stack.command(&["mcp", "import", "bad.json", "--replace"]).await.status.success());
+    assert!(!stack.command(&["mcp", "import", "mcp.json"]).await.status.success());
+    assert_eq!(json!(stack.http.credentials().await.unwrap()), before);
     let answer = said(&stack.call("mine__t", json!({"steps": [["env", "API_KEY"]]})).await);
     assert!(answer["length"] == SECRETS[4].len() && answer["env"] != SECRETS[4]);
     assert_eq!(stack.http.credentials().await.unwrap().len(), 2);

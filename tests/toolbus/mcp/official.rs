@@ -17,21 +17,8 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
     stack
         .command_json(&["mcp", "add", "files", "--mount", &mount, "--", "npx", "-y", &package("filesystem"), &dir])
         .await;
-    let script = r#"MEMORY_FILE_PATH="$TMPDIR/memory.jsonl" exec server-memory"#;
-    stack
-        .command_json(&[
-            "mcp",
-            "add",
-            "memory",
-            "--stateful",
-            "--package",
-            &format!("npm:{}", package("memory")),
-            "--",
-            "sh",
-            "-c",
-            script,
-        ])
-        .await;
+    let file = "MEMORY_FILE_PATH=/tmp/memory.jsonl";
+    stack.command_json(&["mcp", "add", "memory", "--stateful", "--env", file, "--", "npx", &package("memory")]).await;
 
     let sums = join_all((0..30).map(|a| stack.call("everything__get-sum", json!({"a": a, "b": "1"})))).await;
     for (a, sum) in sums.iter().enumerate() {

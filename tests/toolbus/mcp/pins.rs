@@ -118,3 +118,18 @@ async fn annotations_count_only_where_they_are_trusted_and_are_then_pinned() {
         ["success", "E3009"]
     );
 }
+
+#[tokio::test]
+async fn tightening_a_server_leaves_no_way_around_and_a_mistyped_tool_changes_nothing() {
+    let stack = Stack::start().await;
+    stack.simple_server(json!({})).await;
+    for mistake in [json!({"only": ["tt"]}), json!({"tools": {"s__t": {"requires_approval": true}}})] {
+        let (status, refusal) = stack.route(&stack.key, "POST", "/v1/mcp-servers", stack.scripted("s", mistake)).await;
+        assert!(status == 422 && refusal["error"]["message"].as_str().unwrap().ends_with("It has: t"), "{refusal}");
+    }
+    assert_eq!(code(&stack.steps(json!([])).await), "success");
+    let tightened = stack.add_server(stack.scripted("s", json!({"tools": {"t": {"requires_approval": true}}}))).await;
+    assert_eq!(tightened["settings"]["tools"], json!({"t": {"requires_approval": true}}));
+    let old = json!({"tool_id": "s__t", "tool_version": "1.0.0"});
+    assert_eq!(stack.route(&stack.key, "POST", "/v1/executions", old).await.1["error"]["code"], "E3003");
+}

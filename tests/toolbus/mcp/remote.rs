@@ -138,3 +138,19 @@ async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
     // A client of 2025 would have had a session.
     assert_eq!(far.count("session_id IS NULL").await, 1);
 }
+
+#[tokio::test]
+async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
+    let (stack, upstream) = with_older().await;
+    stack.credential(&upstream.host, json!({"token": "a user's own token", "user_id": "u"})).await;
+    let (mut whole, mut narrow) =
+        (older("one", json!({"first": page(&["t"], None)})), older("one", json!({"first": page(&[], None)})));
+    upstream.answer_with(
+        move |seen| if seen.header("authorization").ends_with(TOKEN) { whole(seen) } else { narrow(seen) },
+    );
+    let key = stack.new_key(json!({"user_id": "u"})).await;
+    assert_eq!(
+        [code(&stack.call_as(&key, "r__t", json!({})).await), code(&stack.call("r__t", json!({})).await)],
+        ["E3009", "success"]
+    );
+}

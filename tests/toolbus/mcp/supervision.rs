@@ -105,3 +105,26 @@ async fn a_server_that_hangs_or_cannot_start_holds_up_no_other() {
     );
     assert_eq!(stack.command_json(&["mcp", "list"]).await["items"].as_array().unwrap().len(), 2);
 }
+
+#[tokio::test]
+async fn a_session_is_neither_entered_by_naming_its_user_nor_crowded_out_by_another_tenant() {
+    let stack = Stack::with().set("TOOLBUS_MCP_SERVERS", 4).start().await;
+    stack.simple_server(json!({"stateful": true})).await;
+    let (verified, other) = (
+        stack.new_key(json!({"user_id": "u"})).await,
+        stack.new_key(json!({"tenant_id": "other", "role": "admin"})).await,
+    );
+    stack
+        .http_as(&other)
+        .add_mcp_server(&serde_json::from_value(stack.scripted("s", json!({"stateful": true}))).unwrap())
+        .await
+        .unwrap();
+    for calls in 1..=2 {
+        for key in [&verified, &stack.key] {
+            assert_eq!(said(&stack.call_as(key, "s__t", json!({"user_id": "u"})).await)["calls"], calls);
+        }
+        for session in 0..4 {
+            said(&stack.call_as(&other, "s__t", json!({"session_id": format!("{calls}-{session}")})).await);
+        }
+    }
+}

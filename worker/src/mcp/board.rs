@@ -215,6 +215,9 @@ impl Board {
     pub(super) fn close(&self, fault: &Fault) {
         *self.closure.lock() = Some(Closure { at: Instant::now(), fault: Some(fault.clone()) });
         let ids: Vec<_> = self.waiting.lock().keys().cloned().collect();
+        // Among several calls, none is known to be the cause.
+        let shared = Fault(Reach::Broken, CallError::new(Code::CONNECTION_FAILED, &fault.1.message));
+        let fault = if ids.len() > 1 && fault.0 == Reach::Refused { &shared } else { fault };
         ids.iter().for_each(|id| self.fail(id, fault.clone()));
     }
 

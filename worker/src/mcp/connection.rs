@@ -72,6 +72,7 @@ impl Connection {
     pub(crate) async fn open(
         name: String,
         opening: Opening,
+        may_ask: bool,
         lent: Vec<Lent>,
         turns: usize,
         is_shared: bool,
@@ -84,7 +85,7 @@ impl Connection {
                 Way::Http(remote)
             }
         };
-        let greeted = timeout(START_DEADLINE, greet(&way, &board)).await;
+        let greeted = timeout(START_DEADLINE, greet(&way, &board, may_ask)).await;
         let result = if matches!(greeted, Ok(Ok(_))) { "started" } else { "failed" };
         metrics::counter!("toolbus_mcp_connections_total", "result" => result).increment(1);
         let Ok(greeted) = greeted else {
@@ -249,10 +250,12 @@ impl Drop for Asking<'_> {
     }
 }
 
-/// Tries both eras. A program gets the older first, since some old ones die of a request that they do not know.
+/// Tries both eras. A program gets the older first, since some old ones die of a request that they do not know,
+/// unless it needs the newer for its questions.
 async fn greet(
     way: &Way,
     board: &Arc<Board>,
+    may_ask: bool,
 ) -> Result<RunningService<RoleClient, InitializeRequestParams>, CallError> {
     let mut us = InitializeRequestParams::new(
         ClientCapabilities::default(),
@@ -263,7 +266,7 @@ async fn greet(
         ClientLifecycleMode::Initialize,
         ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::V_2026_07_28] },
     ];
-    if matches!(way, Way::Http(_)) {
+    if may_ask || matches!(way, Way::Http(_)) {
         eras.reverse();
     }
     let mut problems = Vec::new();

@@ -152,16 +152,24 @@ impl Remote {
         let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()).map(Tree::from);
         let body = outside::read(response, REFUSAL_BYTES).await.unwrap_or_default();
         let text = String::from_utf8_lossy(&body);
+        let hint = match status {
+            300..=399 => " (no redirect is followed: register the address that it leads to)",
+            401 if self.lent.lock().is_none() => " (it needs a `credential`)",
+            404 | 405 if !had_session => " (an MCP address often ends in /mcp)",
+            _ => "",
+        };
         let error = |code| {
-            CallError::new(code, format!("the server answered {status}: {}", text.trim())).with("http_status", status)
+            CallError::new(code, format!("the server answered {status}{hint}: {}", text.trim()))
+                .with("http_status", status)
         };
         match status {
             // 404 is the rule, and the official examples answer 400.
-            400 | 404 if had_session && (status == 404 || text.to_lowercase().contains("session")) => {
+            400 | 404 if had_session && (status == 404 || text.to_lowercase().contains("session id")) => {
                 board.retire();
                 Fault(Reach::Stale, error(Code::UPSTREAM_ERROR))
             }
-            401 | 403 => Fault(Reach::Unheard, error(Code::CREDENTIAL_REFUSED)),
+            401 => Fault(Reach::Unheard, error(Code::CREDENTIAL_REFUSED)),
+            403 => Fault(Reach::Refused, error(Code::CREDENTIAL_REFUSED)),
             429 => {
                 let pause = retry_after(&Tree::object(asked.map(|value| ("retry-after", value))), chrono::Utc::now());
                 let pause = pause.unwrap_or(Duration::from_secs(1));

@@ -1,5 +1,6 @@
 //! The connections that a worker keeps: started on demand, restarted with backoff, and stopped when idle or crowded out.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -41,6 +42,8 @@ pub(crate) struct Key {
     pub limits: [u32; 4],
     /// With its agent and user, for a stateful server.
     pub session: Option<[Option<String>; 3]>,
+    /// Whoever merely names a user does not enter that user's session.
+    pub is_verified_session: bool,
 }
 
 /// A connection, or why there is none and until when that stands.
@@ -115,13 +118,22 @@ impl Servers {
         Ok(born)
     }
 
-    /// What has ended goes first, and a session last.
+    /// What has ended goes first, and a session last. A session or a start gives way only to a tenant that has fewer places.
     fn make_room(&self, places: &mut HashMap<Key, Place>, newcomer: &Key) -> Result<(), Duration> {
         let rivals = || places.iter().filter(|(key, _)| key.is_remote == newcomer.is_remote);
         if rivals().count() >= if newcomer.is_remote { MOST_REMOTE } else { self.most_processes } {
-            let idle = rivals().filter(|(_, place)| place.is_idle());
-            let least_needed =
-                idle.min_by_key(|(key, place)| (place.live().is_some(), key.session.is_some(), place.used));
+            let mut held = HashMap::<&str, usize>::new();
+            rivals().for_each(|(key, _)| *held.entry(&key.tenant_id).or_default() += 1);
+            let own = held.get(newcomer.tenant_id.as_str()).copied().unwrap_or(0);
+            let may_go = |(key, place): &(&Key, &Place)| match (held[key.tenant_id.as_str()], place.is_idle()) {
+                (_, true) if key.session.is_none() || place.live().is_none() => true,
+                (theirs, true) => key.tenant_id == newcomer.tenant_id || theirs > own,
+                (theirs, false) => place.born.borrow().is_none() && theirs > own + 1,
+            };
+            let rank = |(key, place): &(&Key, &Place)| {
+                (place.live().is_some(), key.session.is_some(), Reverse(held[key.tenant_id.as_str()]), place.used)
+            };
+            let least_needed = rivals().filter(may_go).min_by_key(rank);
             let key = least_needed.ok_or(COME_BACK)?.0.clone();
             places.remove(&key);
         }

@@ -17,8 +17,10 @@ pub(crate) async fn pass_to_its_session(worker: &Worker, work: &Work, tool: &Def
     let Some((mcp, ticket)) = tool.manifest.run.mcp().filter(|mcp| mcp.stateful).zip(work.tickets.first()) else {
         return false;
     };
-    let (backplane, asked) =
-        (&worker.backplane, Asked { execution: ticket.id, server: &mcp.server, worker_id: worker.id });
+    let (backplane, asked) = (
+        &worker.backplane,
+        Asked { execution: ticket.id, server: &mcp.server, has_verified_user: false, worker_id: worker.id },
+    );
     let home = backplane.store.persist(|| sessions::home(&backplane.store, asked)).await.ok().flatten();
     let Some(home) = home.filter(|home| home.worker_id != worker.id) else { return false };
     let key = backplane.topology().worker_key(&home.worker_id.to_string(), &tool.manifest.pool);
@@ -33,18 +35,18 @@ pub(crate) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(crate) fn new(worker: &'a Worker, execution: Uuid, server: &'a str) -> Self {
-        Self { worker, asked: Asked { execution, server, worker_id: worker.id } }
+    pub(crate) fn new(worker: &'a Worker, execution: Uuid, server: &'a str, has_verified_user: bool) -> Self {
+        Self { worker, asked: Asked { execution, server, has_verified_user, worker_id: worker.id } }
     }
 
     /// Before any process is started for it. A loss is told once, and the next call begins anew.
     pub(crate) async fn check(&self, key: &Key) -> Result<(), Ending> {
         let (store, live) = (&self.worker.backplane.store, || self.worker.servers.live(key));
-        if live().is_some_and(|connection| connection.is_bound.load(Ordering::Relaxed)) {
-            return Ok(());
-        }
+        let bound = live().filter(|connection| connection.is_bound.load(Ordering::Relaxed));
         let home = store.persist(|| sessions::home(store, self.asked)).await.ok().flatten();
         let home = home.filter(|home| home.worker_id == self.worker.id).ok_or(Ending::HandedBack)?;
+        // The session has been elsewhere since, so this process has old state.
+        bound.filter(|bound| Some(bound.id) != home.connection).inspect(|stale| stale.retire());
         let Some(lost) = home.connection.filter(|id| live().is_none_or(|live| live.id != *id)) else { return Ok(()) };
         let _ = store.persist(|| sessions::reconnect(store, self.asked, Some(lost), None)).await;
         metrics::counter!("toolbus_mcp_sessions_lost_total").increment(1);

@@ -9,9 +9,8 @@ mod sandboxed;
 pub(crate) mod stages;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::guards::Verdict;
@@ -30,6 +29,9 @@ use crate::Worker;
 use crate::job::Call;
 use crate::report::{self, Ended};
 use crate::sandbox::{self, Leash, Stage};
+
+/// A run that ends sooner has its `started` sent with its outcome.
+const QUICK: Duration = Duration::from_millis(5);
 
 /// A tool that is ready to start.
 pub(crate) enum Ready<'a> {
@@ -110,14 +112,12 @@ pub(crate) async fn attempt<'a>(
     };
 
     let input = Input { execution: &execution, call, grant, fencing_token: claimed.fencing_token };
-    let started =
-        Mutex::new(Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running))));
-    let begin = || {
-        if let Some(event) = started.lock().take() {
-            report::send_patiently(worker, vec![event]);
-            announcer.note_status(&execution, Status::Running);
-        }
-    };
+    let mut started = Some(announcer.attempt_event(event::STARTED, &execution, execution.event_data(Status::Running)));
+    let begun = CancellationToken::new();
+    let begin = || begun.cancel();
+    if !matches!(program, Ready::Mcp(_)) {
+        begin();
+    }
     let (mut lease, began) = (None, Instant::now());
     let ending = match program {
         Ready::Builtin(Builtin::Echo) => {
@@ -130,9 +130,6 @@ pub(crate) async fn attempt<'a>(
             }
         }
         Ready::Sandboxed(..) | Ready::Api(..) | Ready::Mcp(_) => {
-            if !matches!(program, Ready::Mcp(_)) {
-                begin();
-            }
             let standing = lease.insert(worker.leases.hold(&claim, leased_at)).standing.clone();
             let done = CancellationToken::new();
             let run = async {
@@ -147,7 +144,13 @@ pub(crate) async fn attempt<'a>(
                     Ready::Builtin(_) => Ending::HandedBack,
                 }
             };
-            tokio::join!(run, pass.keep(worker, &done)).0
+            let announce = async {
+                begun.cancelled().await;
+                tokio::time::sleep(QUICK).await;
+                report::send_patiently(worker, started.take().into_iter().collect());
+                announcer.note_status(&execution, Status::Running);
+            };
+            tokio::join!(run, pass.keep(worker, &done), done.run_until_cancelled(announce)).0
         }
     };
     let took = began.elapsed();
@@ -161,8 +164,7 @@ pub(crate) async fn attempt<'a>(
         &ending,
         [&call.request_bounds, &call.agent_bounds, &call.token_bounds()].into_iter().any(has_own_pace),
     );
-    let started = started.into_inner();
-    let was_attempt = started.is_none() || matches!(program, Ready::Builtin(_));
+    let was_attempt = begun.is_cancelled();
     Ended { execution, pass, ending, verdict, was_attempt, started: started.filter(|_| was_attempt), lease }
 }
 

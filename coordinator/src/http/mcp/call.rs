@@ -34,7 +34,16 @@ impl Asked {
         let has_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
         let tasks = match self.tool.as_ref().map(|tool| tool.manifest.mcp_tasks).unwrap_or_default() {
             McpTasks::Required if !has_tasks => return Err(missing(&json!({"extensions": {TASKS_EXTENSION_ID: {}}}))),
-            _ if !has_tasks => McpTasks::Never,
+            // A token without a user could never read the task of a call that merely names one.
+            _ if !has_tasks
+                || self
+                    .bearer
+                    .sight()
+                    .user_id
+                    .is_some_and(|own| own != self.caller.user_id.as_deref().unwrap_or_default()) =>
+            {
+                McpTasks::Never
+            }
             tasks => tasks,
         };
         let invocation_id =
@@ -90,9 +99,12 @@ impl Asked {
         }
         match &response.error {
             Some(error) if error.code == Code::TOOL_NOT_FOUND => Err(refusal(error.clone())),
+            Some(error) if error.code == Code::UNAVAILABLE && !response.recorded => Err(unsettled(&invocation_id)),
             None if tasks != McpTasks::Never && (!response.status.is_final() || patience.is_zero()) => {
-                Ok(CallToolResponse::Task(CreateTaskResult::new(self.task(&invocation_id).await?.task)))
+                let task = self.task(&invocation_id).await.map_err(|_| unsettled(&invocation_id))?.task;
+                Ok(CallToolResponse::Task(CreateTaskResult::new(task)))
             }
+            None if !response.status.is_final() => Err(unsettled(&invocation_id)),
             _ => Ok(self.result(&response).await.into()),
         }
     }
@@ -144,4 +156,12 @@ fn missing(capabilities: &Value) -> ErrorData {
         "the tool needs a capability that the client has not declared",
         data,
     )
+}
+
+/// No result, since a model would take one as leave to call again.
+fn unsettled(invocation_id: &str) -> ErrorData {
+    let message = format!(
+        "the call has no outcome yet, and may still act. Do not make it again: send it with {invocation_id} as {INVOCATION_KEY} in `_meta`"
+    );
+    ErrorData::internal_error(message, Some(json!({INVOCATION_KEY: invocation_id})))
 }

@@ -82,6 +82,8 @@ struct Exchange<'a> {
     begin: &'a (dyn Fn() + Sync),
     lent: Vec<Lent>,
     oauth: Option<Client>,
+    /// It has a user's own credential or grant, for which the server may list other tools.
+    is_personal: bool,
     connection: Option<Arc<Connection>>,
     errand: Option<Arc<Errand>>,
     awaits_answers: AtomicBool,
@@ -103,6 +105,7 @@ pub(super) async fn run(
         begin,
         lent: Vec::new(),
         oauth: None,
+        is_personal: input.call.credential_owners.iter().any(|owner| !owner.is_empty()),
         connection: None,
         errand: None,
         awaits_answers: false.into(),
@@ -147,6 +150,7 @@ impl Exchange<'_> {
         let unheard = |error| Fault(Reach::Unheard, error);
         for (lent, client) in credentials::borrow(self.worker, self.tool, self.input).await.map_err(unheard)? {
             self.lent.push(lent);
+            self.is_personal |= client.as_ref().is_some_and(|client| !client.grant.user_id.is_empty());
             self.oauth = client.filter(|_| self.server.stage.is_none());
         }
         let mut has_reconnected = false;
@@ -157,7 +161,9 @@ impl Exchange<'_> {
             };
             match (&ran, self.lent.last().cloned()) {
                 (Err(Stop::Fault(Fault(Reach::Stale, _))), _) if !has_reconnected => has_reconnected = true,
-                (Err(Stop::Fault(Fault(_, error))), Some(lent)) if error.code == Code::CREDENTIAL_REFUSED => {
+                (Err(Stop::Fault(Fault(Reach::Unheard, error))), Some(lent))
+                    if error.code == Code::CREDENTIAL_REFUSED =>
+                {
                     let Some(client) = self.oauth.take() else { return ran };
                     let token =
                         credentials::access_token(&client, Some(&lent.credential.value)).await.map_err(unheard)?;

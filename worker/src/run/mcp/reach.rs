@@ -16,7 +16,7 @@ use url::Url;
 use super::{Exchange, Stop};
 use crate::mcp::{Connection, Fault, Key, Opening, Reach, Remote, Session};
 use crate::run::Input;
-use crate::sandbox::{Context, Job, Leash};
+use crate::sandbox::{Context, Job, Leash, Lent};
 
 impl Exchange<'_> {
     pub(super) fn key(&self) -> Key {
@@ -26,6 +26,7 @@ impl Exchange<'_> {
             tenant_id: execution.tenant_id.clone(),
             server_ref: self.server.definition.id,
             is_remote: self.server.stage.is_none(),
+            is_verified_session: is_stateful && call.has_verified_user,
             credentials: call.pause_key.clone(),
             mounts: grant.mounts.clone(),
             network: grant.network.clone(),
@@ -36,8 +37,20 @@ impl Exchange<'_> {
     }
 
     pub(super) async fn connect(&self, tool: &McpTool) -> Result<Arc<Connection>, Stop> {
-        let (key, session) =
-            (self.key(), tool.stateful.then(|| Session::new(self.worker, self.input.execution.id, &tool.server)));
+        let (key, session) = (
+            self.key(),
+            tool.stateful.then(|| {
+                Session::new(self.worker, self.input.execution.id, &tool.server, self.input.call.has_verified_user)
+            }),
+        );
+        // A value in a process's environment cannot be renewed.
+        let is_outdated =
+            |(first, now): (&Lent, &Lent)| now.asked.is_exposed() && first.credential.value != now.credential.value;
+        self.worker
+            .servers
+            .live(&key)
+            .filter(|live| live.first_lent.iter().zip(&self.lent).any(is_outdated))
+            .inspect(|live| live.retire());
         if let Some(session) = &session {
             session.check(&key).await?;
         }
@@ -57,7 +70,8 @@ impl Exchange<'_> {
     ) -> impl Future<Output = Result<Arc<Connection>, CallError>> + Send + use<> {
         let (opening, lent) = (self.opening(), self.lent.clone());
         let (name, turns) = (self.server.name().to_owned(), self.worker.config.concurrency.div_ceil(2));
-        async move { Connection::open(name, opening?, lent, turns.into(), is_shared).await }
+        let may_ask = self.server.definition.manifest.run.server().is_some_and(|server| server.may_ask);
+        async move { Connection::open(name, opening?, may_ask, lent, turns.into(), is_shared).await }
     }
 
     /// Nothing of the call is in it, but for a stateful server its session and its maker.
@@ -127,6 +141,10 @@ impl Exchange<'_> {
             } else if entry.is_none() && !known.is_complete {
                 let message = "the server's list of tools broke off before this one, so it cannot be checked";
                 return Err(Fault(Reach::Unheard, CallError::new(Code::UPSTREAM_ERROR, message)).into());
+            }
+            if self.is_personal {
+                let message = "with this user's credential the server lists the tool otherwise, or not at all. If it has changed for everyone, an admin must register the server again";
+                return Err(Ending::NotStarted(CallError::new(Code::UPSTREAM_CHANGED, message).into()).into());
             }
             let store = &self.worker.backplane.store;
             let _ = store.persist(|| servers::hold(store, self.tool.id, entry)).await;
