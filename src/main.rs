@@ -14,6 +14,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// A debug build needs more than the usual 2 MiB to poll a call through `/mcp`.
+const STACK_BYTES: usize = 8 << 20;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -27,7 +30,8 @@ fn main() -> ExitCode {
     settings::warn_of_unknown_variables();
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let printer = output::Printer { json: cli.json };
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(cli.command, printer));
         runtime.shutdown_background();
         outcome
