@@ -7,6 +7,7 @@ pub mod artifacts;
 pub mod batch;
 pub mod bus;
 pub mod catalog;
+pub mod delta;
 pub mod environment;
 pub mod health;
 pub mod oauth;

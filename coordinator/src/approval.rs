@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use toolbus_backplane::announce;
-use toolbus_backplane::store::steps::{self, Change};
+use toolbus_backplane::store::steps::{self, Change, Terms};
 use toolbus_backplane::store::{Execution, approvals, executions};
 use toolbus_schemas::audit::Entry;
 use toolbus_schemas::machine::{Step, Wait};
@@ -109,9 +109,11 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
             "another tool has taken this name since the call was made: call again",
         ));
     }
-    let terms = cleared.terms(&coordinator.backplane.vault, execution.id);
+    let terms =
+        Terms { wait: cleared.wait_once_approved(), ..cleared.terms(&coordinator.backplane.vault, execution.id) };
     let is_in_line = approvals::approve(&coordinator.backplane.store, execution, &terms).await.map_err(unavailable)?;
     coordinator.dispatcher.rhythm.nudge();
+    coordinator.upkeep.nudge();
     Ok(is_in_line)
 }
 

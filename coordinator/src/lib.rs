@@ -6,8 +6,10 @@ mod access;
 mod admission;
 mod approval;
 mod audit;
+mod bridge;
 mod callback;
 mod cancel;
+mod compose;
 mod dispatch;
 mod fresh;
 mod http;
@@ -34,6 +36,7 @@ use toolbus_schemas::request::Secret;
 use crate::access::Access;
 use crate::access::rules::Rules;
 use crate::audit::Auditor;
+use crate::compose::Composer;
 use crate::dispatch::Dispatcher;
 use crate::fresh::Epoch;
 use crate::intake::waiters::Waiters;
@@ -73,6 +76,7 @@ struct Coordinator {
     dispatcher: Dispatcher,
     outstanding: Outstanding,
     waiters: Waiters,
+    composer: Composer,
     upkeep: Rhythm,
     /// Ends the waits of HTTP callers when the drain's deadline passes.
     hurry: CancellationToken,
@@ -90,6 +94,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
         outstanding: Outstanding::new(config.max_outstanding),
         waiters: Waiters::default(),
+        composer: Composer::new(),
         upkeep: Rhythm::default(),
         hurry: CancellationToken::new(),
         epoch,
@@ -116,6 +121,8 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         never = coordinator.dispatcher.keep_releasing() => match never {},
         never = coordinator.outstanding.keep_counting(store, &coordinator.dispatcher) => match never {},
         never = coordinator.auditor.keep_sealing() => match never {},
+        never = compose::keep_composing(&coordinator) => match never {},
+        never = bridge::keep_answering(&coordinator) => match never {},
         never = upkeep::keep_up(&coordinator) => match never {},
         never = upkeep::keep_sweeping(&coordinator) => match never {},
     }

@@ -87,7 +87,7 @@ impl Outstanding {
         let mut by_pool: HashMap<_, _> = counts.pools.iter().map(|pool| (pool.clone(), (0, 0, 0))).collect();
         for lane in census {
             *counts.by_tenant.entry(lane.lane.tenant_id).or_default() +=
-                (lane.waiting + lane.running + lane.undecided) as u32;
+                (lane.waiting + lane.running + lane.undecided + lane.composite) as u32;
             let (waiting, running, undecided) = by_pool.entry(lane.lane.pool).or_default();
             (*waiting, *running, *undecided) =
                 (*waiting + lane.waiting, *running + lane.running, *undecided + lane.undecided);

@@ -26,6 +26,7 @@ description: Returns its parameters unchanged.
 side_effects: pure
 run: {kind: builtin, name: echo}
 ";
+const BUILTINS: [&str; 3] = [ECHO, include_str!("compose/workflow.yaml"), include_str!("compose/batch.yaml")];
 const LISTING_LIFETIME: Duration = Duration::from_secs(5);
 const NAMES_COMPARED: u32 = 1000;
 /// Each failed try means that another registration of the same tool has succeeded.
@@ -51,11 +52,14 @@ impl Registry {
     /// Registers the tools that every tenant has, and warms the caches.
     pub(crate) async fn prepare(&self) -> Result<(), CallError> {
         self.backplane.catalog.warm().await.map_err(unavailable)?;
-        match self.register(SHARED, Manifest::read(ECHO.as_bytes())?).await {
-            // Any other refusal means that the operator has removed or replaced it.
-            Err(error) if error.code == Code::UNAVAILABLE => Err(error),
-            _ => Ok(()),
+        for builtin in BUILTINS {
+            match self.register(SHARED, Manifest::read(builtin.as_bytes())?).await {
+                // Any other refusal means that the operator has removed or replaced it.
+                Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+                _ => {}
+            }
         }
+        Ok(())
     }
 
     /// The version that `wanted` means for this tenant, whatever its status. A refusal is always checked against the

@@ -35,6 +35,9 @@ pub struct Artifact {
 pub struct Source {
     pub title: Option<String>,
     pub url: Option<String>,
+    /// Of a document's text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<String>,
 }
 
 /// How far a running tool says it has come.

@@ -44,6 +44,7 @@ impl Code {
     pub const FILESYSTEM_DENIED: Self = Self(3203);
     pub const NETWORK_DENIED: Self = Self(3204);
     pub const CREDENTIAL_DENIED: Self = Self(3205);
+    pub const DOCUMENT_DENIED: Self = Self(3206);
     pub const NOT_ALLOWED: Self = Self(3209);
     pub const NOT_APPROVED: Self = Self(3210);
     pub const BREAKER_OPEN: Self = Self(3301);
@@ -57,6 +58,14 @@ impl Code {
     pub const TOO_LARGE: Self = Self(3404);
     pub const MALFORMED: Self = Self(3405);
     pub const ID_REUSED: Self = Self(3406);
+    pub const DOCUMENT_NOT_FOUND: Self = Self(3501);
+    pub const DOCUMENT_CHANGED: Self = Self(3502);
+    pub const DOCUMENTS_UNAVAILABLE: Self = Self(3504);
+    pub const CHECKPOINT_NOT_SAVED: Self = Self(3601);
+    pub const RESTORE_FAILED: Self = Self(3602);
+    pub const CHECKPOINT_NOT_FOUND: Self = Self(3603);
+    pub const INVALID_WORKFLOW: Self = Self(3701);
+    pub const STEP_FAILED: Self = Self(3702);
     pub const UNAVAILABLE: Self = Self(3901);
 
     /// Whether a new call may succeed, provided that this one had no side effect.
@@ -76,7 +85,7 @@ impl Code {
 
     /// Whether admission can give this code. The others come only from waiting or running.
     pub fn is_refusal(self) -> bool {
-        matches!(self.0, 3001..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3209 | 3302 | 3305 | 3400..=3499 | 3901)
+        matches!(self.0, 3001..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3209 | 3302 | 3305 | 3400..=3499 | 3603 | 3701 | 3901)
     }
 
     /// The HTTP status of a request that is refused with this code.
@@ -87,6 +96,8 @@ impl Code {
             Self::TOOL_NOT_FOUND | Self::VERSION_NOT_FOUND | Self::NOT_FOUND | Self::ARTIFACT_NOT_FOUND => 404,
             Self::TOOL_DISABLED | Self::VERSION_EXISTS | Self::ALREADY_FINISHED | Self::ID_REUSED => 409,
             Self::UPSTREAM_CHANGED => 409,
+            Self::CHECKPOINT_NOT_FOUND => 404,
+            Self::INVALID_WORKFLOW => 422,
             Self::TOOL_REMOVED => 410,
             Self::TOO_LARGE => 413,
             Self::SCHEMA_VIOLATION | Self::INVALID_MANIFEST | Self::RESOURCE_LIMIT | Self::NO_SANDBOX => 422,

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod artifact;
 pub mod audit;
+pub mod bridge;
 pub mod capability;
 pub mod credential;
 pub mod delay;
@@ -29,6 +30,7 @@ pub mod topology;
 pub mod upstream;
 pub mod validation;
 pub mod version;
+pub mod workflow;
 
 pub use error::{CallError, Code};
 pub use event::Event;

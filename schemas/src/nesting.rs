@@ -44,6 +44,11 @@ const LIMITS: [(&str, f64, f64, f64); 5] = [
 ];
 
 impl Limits {
+    /// Whether it sets anything but the timeout.
+    pub fn bounds_a_process(&self) -> bool {
+        Self { timeout_seconds: None, ..*self } != Self::default()
+    }
+
     fn values(&self) -> [Option<f64>; 5] {
         let [memory, cpu, processes, scratch] =
             [self.memory_mb, self.cpu_millicores, self.processes, self.scratch_mb].map(|value| value.map(f64::from));

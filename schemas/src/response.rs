@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::artifact::{Artifact, Source};
+use crate::workflow::StepReports;
 use crate::{CallError, Json, words};
 
 words! {
@@ -43,6 +44,9 @@ pub struct Response {
     pub artifacts: Vec<Artifact>,
     pub sources: Vec<Source>,
     pub execution_metadata: ExecutionMetadata,
+    /// What became of each step of a workflow.
+    #[serde(default, skip_serializing_if = "StepReports::is_empty")]
+    pub steps: StepReports,
     /// The request's own `metadata`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,
@@ -54,7 +58,7 @@ impl Response {
     /// A response that names no call yet. It has no status but `pending` until there is an outcome.
     pub fn new(outcome: Option<Outcome>) -> Self {
         let status = outcome.as_ref().map_or(Status::Pending, Outcome::status);
-        let Outcome { result, error, cached, artifacts, sources, execution_metadata, log: _ } =
+        let Outcome { result, error, cached, artifacts, sources, execution_metadata, steps, log: _ } =
             outcome.unwrap_or_default();
         Self {
             invocation_id: None,
@@ -69,6 +73,7 @@ impl Response {
             artifacts,
             sources,
             execution_metadata,
+            steps: *steps,
             metadata: None,
             recorded: true,
         }
@@ -129,6 +134,8 @@ pub struct Outcome {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<Source>,
     pub execution_metadata: ExecutionMetadata,
+    #[serde(skip_serializing_if = "StepReports::is_empty")]
+    pub steps: Box<StepReports>,
     /// The end of the tool's stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,

@@ -41,6 +41,8 @@ const RULES: &str = "
     GET    /v1/executions                     atvpm   own
     GET    /v1/executions/{id}                atvpm   404
     GET    /v1/executions/{id}/status         atvpm   404
+    GET    /v1/executions/{id}/checkpoints    atvpm   404
+    DELETE /v1/executions/{id}/checkpoints    atm     404
     POST   /v1/executions/{id}/cancel         atm     404
     POST   /v1/executions/{id}/approve        pm      404
     POST   /v1/executions/{id}/reject         pm      404

@@ -55,7 +55,7 @@ async fn each_api_has_its_own_shapes() {
         ),
         ("anthropic", json!({"name": "echo", "description": description, "input_schema": schema})),
     ] {
-        assert_eq!(stack.admin("GET", &format!("/v1/tools?format={format}"), json!({})).await["items"], json!([tool]));
+        assert_eq!(stack.admin("GET", &format!("/v1/tools?format={format}"), json!({})).await["items"][1], tool);
     }
     let reply = json!({"id": "r", "output": [{"type": "reasoning"}, {"type": "function_call", "call_id": "c", "name": "echo", "arguments": "{}"}]});
     assert_eq!(
@@ -70,9 +70,13 @@ async fn each_api_has_its_own_shapes() {
 /// Calls `echo` if it was offered, and then says what the last message held.
 fn model(seen: &Seen) -> axum::response::Response {
     let request = seen.json();
-    let (messages, name) = (
-        request["messages"].as_array().unwrap(),
-        request["tools"][0]["name"].as_str().or(request["tools"][0]["function"]["name"].as_str()).unwrap(),
+    let (messages, name) = (request["messages"].as_array().unwrap(), "echo");
+    assert!(
+        request["tools"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|tool| tool["name"] == name || tool["function"]["name"] == name)
     );
     let heard = (messages.len() > 1).then(|| format!("heard {}", messages[messages.len() - 1]["content"]));
     let mut reply = chat(&uuid::Uuid::new_v4().to_string(), &[(name, r#"{"city": "Oslo"}"#)]);

@@ -87,7 +87,7 @@ async fn a_shared_tool_serves_every_tenant_until_one_has_its_own() {
     let listed = stack.http.tools().await.unwrap();
     assert_eq!(
         listed.iter().map(|tool| (tool.tool_id.as_str(), tool.shared)).collect::<Vec<_>>(),
-        [("echo", true), ("t", false)]
+        [("batch", true), ("echo", true), ("t", false), ("workflow", true)]
     );
     assert!(stack.call("ecko", json!({})).await.error.unwrap().message.ends_with("did you mean `echo`?"));
 }

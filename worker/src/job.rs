@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use toolbus_backplane::bus::work::{Ticket, Work};
 use toolbus_backplane::bus::{self, Delivery};
 use toolbus_backplane::catalog::Definition;
@@ -42,23 +43,39 @@ pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) 
             return bus::ack(&delivery).await;
         }
     };
-    if mcp::pass_to_its_session(&worker, &work, &tool).await {
-        return bus::ack(&delivery).await;
+    carry_out(&worker, &work, &tool, bus::ack(&delivery), Some(slot)).await;
+}
+
+/// Runs a call that another call of this worker's waits for, in that one's slot. Otherwise calls that all wait for
+/// documents could fill the slots that reading them needs.
+pub(crate) fn in_lent_slot(worker: Arc<Worker>, work: Work, tool: Arc<Definition>) -> BoxFuture<'static, ()> {
+    Box::pin(async move { carry_out(&worker, &work, &tool, async {}, None).await })
+}
+
+async fn carry_out(
+    worker: &Arc<Worker>,
+    work: &Work,
+    tool: &Arc<Definition>,
+    ack: impl Future<Output = ()>,
+    slot: Option<Slot>,
+) {
+    if mcp::pass_to_its_session(worker, work, tool).await {
+        return ack.await;
     }
-    let Some(program) = run::prepare(&worker, &tool).await else {
+    let Some(program) = run::prepare(worker, tool).await else {
         let after = INSTALL_RECHECK.mul_f64(1.0 + fastrand::f64());
         let wait =
             |ticket| Change::of_ticket(ticket, Step::Wait { reason: Wait::Packages, after, on: None, limit: None });
         worker.changes.submit(work.tickets.iter().map(wait).collect()).await;
-        return bus::ack(&delivery).await;
+        return ack.await;
     };
-    let calls = claim(&worker, &work, &tool).await;
-    bus::ack(&delivery).await;
+    let calls = claim(worker, work, tool).await;
+    ack.await;
     let mut ended = Vec::with_capacity(calls.len());
     for call in calls {
-        ended.push(run::attempt(&worker, &tool, &program, call).await);
+        ended.push(run::attempt(worker, tool, &program, call).await);
     }
-    report::all(&worker, &tool, ended, slot).await;
+    report::all(worker, tool, ended, slot).await;
 }
 
 async fn read(worker: &Worker, delivery: &Delivery) -> Result<(Work, Arc<Definition>), String> {

@@ -73,6 +73,8 @@ struct Worker {
     tasks: TaskTracker,
     /// Stops the tools that are still running when the drain's deadline passes.
     interrupt: CancellationToken,
+    /// It takes no more work.
+    draining: CancellationToken,
 }
 
 /// Works until `stop`, then drains.
@@ -133,6 +135,7 @@ impl Worker {
             changes,
             tasks: TaskTracker::new(),
             interrupt: CancellationToken::new(),
+            draining: CancellationToken::new(),
         }
     }
 
@@ -142,6 +145,7 @@ impl Worker {
 
     async fn drain(&self) {
         self.tasks.close();
+        self.draining.cancel();
         if timeout(self.config.drain, self.tasks.wait()).await.is_err() {
             tracing::warn!(
                 calls = self.tasks.len(),

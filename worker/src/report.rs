@@ -34,7 +34,7 @@ pub(crate) struct Ended<'a> {
     pub lease: Option<Lease<'a>>,
 }
 
-pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ended<'_>>, slot: Slot) {
+pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ended<'_>>, slot: Option<Slot>) {
     let rules = Rules::from(&tool.manifest);
     let decide = |ended: &Ended| {
         let step = machine::after_attempt(rules, ended.execution.progress(), ended.ending.clone(), fastrand::f64());

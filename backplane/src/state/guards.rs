@@ -121,7 +121,8 @@ impl<'a> Guards<'a> {
             | Wait::Redis
             | Wait::Packages
             | Wait::Upstream
-            | Wait::Callback => None,
+            | Wait::Callback
+            | Wait::Steps => None,
         }
     }
 

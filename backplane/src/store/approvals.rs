@@ -1,6 +1,7 @@
 //! Calls that wait for a decision.
 
 use chrono::{DateTime, Utc};
+use toolbus_schemas::machine::Wait;
 use uuid::Uuid;
 
 use super::execution::columns;
@@ -28,12 +29,16 @@ pub async fn list(store: &Store, tenant_id: &str, after: Uuid, limit: u32) -> Re
 /// Puts the call into line. False where it has moved on, or its time has passed.
 pub async fn approve(store: &Store, execution: &Execution, terms: &Terms) -> Result<bool, StoreError> {
     const APPROVE: &str = "
-        UPDATE executions SET state = 'held', revision = revision + 1, wait = NULL, wait_until = NULL,
-            call = $3, cache_key = $4, due_at = least('infinity', CASE WHEN attempts = 0 THEN expires_at END),
+        UPDATE executions SET state = CASE WHEN $5::text IS NULL THEN 'held' ELSE 'delayed' END, wait = $5,
+            revision = revision + 1, wait_until = NULL, call = $3, cache_key = $4,
+            due_at = least('infinity', CASE WHEN $5 IS NOT NULL THEN now() WHEN attempts = 0 THEN expires_at END),
             history = coalesce(history, '[]') || jsonb_build_object('at', now(), 'event', 'approved')
         WHERE id = $1 AND revision = $2 AND NOT cancel_requested
             AND least('infinity', wait_until, CASE WHEN attempts = 0 THEN expires_at END) > now()
         RETURNING 1";
     let query = sqlx::query_as(APPROVE).bind(execution.id).bind(execution.revision);
-    Ok(store.first::<()>(query.bind(&terms.call).bind(&terms.cache_key)).await?.is_some())
+    Ok(store
+        .first::<()>(query.bind(&terms.call).bind(&terms.cache_key).bind(terms.wait.map(Wait::as_str)))
+        .await?
+        .is_some())
 }

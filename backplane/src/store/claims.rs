@@ -41,6 +41,8 @@ pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Ve
             cancel_requested = e.cancel_requested OR (SELECT true FROM cancellations x
                 WHERE (x.tenant_id, x.invocation_id, x.agent_did, x.user_id)
                     = (e.tenant_id, e.invocation_id, coalesce(e.agent_did, ''), coalesce(e.user_id, ''))) IS NOT NULL
+                OR coalesce((SELECT p.cancel_requested OR p.status IS NOT NULL FROM executions p
+                    WHERE p.id = e.parent_id), false)
         FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[]) AS c(id, revision, token, lease)
         WHERE e.id = ANY($1) AND e.id = c.id
             AND (e.revision = c.revision OR e.revision = c.revision + 1 AND e.claim = c.token)

@@ -60,8 +60,11 @@ pub async fn sweep(store: &Store, retention: Duration) -> Result<i64, StoreError
         sessions AS (DELETE FROM mcp_sessions WHERE used_at < now() - interval '7 d'),
         gone AS (DELETE FROM executions WHERE id = ANY(ARRAY(SELECT id FROM executions
             WHERE id < $1 AND due_at IS NULL AND finished_at < now() - $2 * interval '1 s'
+                AND NOT EXISTS (SELECT FROM executions p WHERE p.id = executions.parent_id AND p.status IS NULL)
                 AND NOT EXISTS (SELECT FROM audit_pending WHERE ready_at < now() - interval '1 h')
-            ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED)) RETURNING id)
+            ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED)) RETURNING id),
+        pins AS (DELETE FROM pins WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))),
+        checkpoints AS (DELETE FROM checkpoints WHERE execution_id = ANY(ARRAY(SELECT id FROM gone)))
         SELECT count(*) FROM gone";
     // An id begins with the time of its making, so the primary key also finds the old rows.
     let cutoff_ms = chrono::Utc::now().timestamp_millis().unsigned_abs().saturating_sub(retention.as_millis() as u64);

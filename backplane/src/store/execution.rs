@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use toolbus_schemas::artifact::Input;
+use toolbus_schemas::bridge::DocumentContext;
 use toolbus_schemas::capability::{Share, Token};
 use toolbus_schemas::event::EventData;
 use toolbus_schemas::json::{Tree, to_bytes};
@@ -24,7 +25,7 @@ macro_rules! columns {
         "e.id, e.revision, e.state, e.tenant_id, e.invocation_id, e.key_id, e.agent_did, e.user_id, e.session_id,
         e.project_id, e.tool_id, e.tool_version, e.tool_ref, e.attempts, e.retries, e.losses, e.fallbacks,
         e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.share, e.reply, e.metadata, e.created_at, e.started_at,
-        e.finished_at"
+        e.finished_at, e.parent_id"
     };
 }
 pub(super) use columns;
@@ -61,6 +62,7 @@ pub struct Execution {
     pub created_at: DateTime<Utc>,
     pub started_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
+    pub parent_id: Option<Uuid>,
 }
 
 impl Execution {
@@ -80,7 +82,11 @@ impl Execution {
 
     /// `None` once it has an outcome.
     pub fn status(&self) -> Option<Status> {
-        if self.waiting_for() == Some(Wait::Approval) { Some(Status::PendingApproval) } else { self.state.status() }
+        match self.waiting_for() {
+            Some(Wait::Approval) => Some(Status::PendingApproval),
+            Some(Wait::Steps) if self.started_at.is_some() => Some(Status::Running),
+            _ => self.state.status(),
+        }
     }
 
     pub fn reply_to(&self) -> ReplyTo {
@@ -182,6 +188,40 @@ pub struct StoredCall {
     /// Names its API and credential together, for which a pause holds and an MCP connection is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause_key: Option<Hash>,
+    #[serde(default, skip_serializing_if = "Ties::is_empty")]
+    pub ties: Ties,
+}
+
+/// What joins a call to other calls.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ties {
+    /// How many workflows it is within.
+    pub depth: u8,
+    /// For the calls that are made on its behalf.
+    pub priority: Option<u8>,
+    pub documents: Option<DocumentContext>,
+    pub resume: Option<Resume>,
+    /// Its checkpoints go to the tenant's state bridge too.
+    pub is_mirrored: bool,
+    /// It reads a resource of the MCP server that it names.
+    pub reads_resource: bool,
+}
+
+impl Ties {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Where the state is that a call starts from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resume {
+    pub invocation_id: String,
+    /// That call, while the record has it.
+    pub execution_id: Option<Uuid>,
+    /// Its checkpoint. Absent where only the state bridge can have it.
+    pub number: Option<i64>,
 }
 
 impl StoredCall {

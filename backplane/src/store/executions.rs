@@ -81,6 +81,18 @@ pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<Found>, StoreError>
     Ok(store.first::<Found>(sqlx::query_as(FIND).bind(id)).await?.map(|found| found.opened(store)))
 }
 
+/// Those of `ids` that have finished, as far as 16 MiB of outcomes go.
+pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<Found>, StoreError> {
+    const FIND: &str = concat!(
+        "SELECT ",
+        columns!(),
+        ", e.fingerprint, e.outcome FROM (SELECT *, sum(octet_length(outcome)) OVER (ORDER BY id) AS so_far
+            FROM executions WHERE id = ANY($1) AND status IS NOT NULL) e
+        WHERE so_far - octet_length(outcome) < 16 * 1024 * 1024"
+    );
+    Ok(store.all::<Found>(sqlx::query_as(FIND).bind(ids)).await?.into_iter().map(|found| found.opened(store)).collect())
+}
+
 /// `None` for a call that was refused, or that shares another's outcome.
 pub async fn call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreError> {
     let query = sqlx::query_as("SELECT call FROM executions WHERE id = $1").bind(id);
@@ -125,7 +137,7 @@ pub async fn list(
     const LIST: &str = "
         SELECT * FROM (SELECT id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, error_code, attempts,
                 created_at, finished_at,
-                coalesce(status, CASE WHEN state = 'running' THEN 'running'
+                coalesce(status, CASE WHEN state = 'running' OR wait = 'steps' AND started_at IS NOT NULL THEN 'running'
                     WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval' ELSE 'pending' END) AS status
             FROM executions WHERE tenant_id = $1 AND id < $2) e
         WHERE ($3::text IS NULL OR agent_did = $3) AND ($4::uuid IS NULL OR key_id = $4)

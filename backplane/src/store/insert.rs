@@ -54,14 +54,14 @@ pub async fn all(
         WITH inserted AS (INSERT INTO executions (id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
             tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash, expects_twin, lock_key,
             cache_key, reply, call, metadata, wait, waits_on, rank_at, expires_at, cancel_requested, state, outcome,
-            status, error_code, token_id, share, finished_at, due_at)
+            status, error_code, token_id, share, parent_id, finished_at, due_at)
         SELECT id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
             tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash, expects_twin, lock_key,
             cache_key, reply, call, metadata, wait, waits_on, now() - head_start * interval '1 s', x.expires_at, x.cancel,
             CASE WHEN x.cancel THEN 'held' ELSE state END,
             CASE WHEN NOT x.cancel THEN outcome END,
             CASE WHEN NOT x.cancel THEN status END,
-            error_code, token_id, share,
+            error_code, token_id, share, parent_id,
             CASE WHEN NOT x.cancel AND state = 'finished' THEN now() END,
             CASE WHEN x.cancel THEN now()
                 WHEN state = 'held' THEN coalesce(x.expires_at, 'infinity')
@@ -70,11 +70,11 @@ pub async fn all(
         FROM unnest($1::uuid[], $2::text[], $3::text[], $4::uuid[], $5::text[], $6::text[], $7::text[], $8::text[],
             $9::text[], $10::text[], $11::uuid[], $12::text[], $13::bytea[], $14::bytea[], $15::bytea[], $16::bool[],
             $17::bytea[], $18::bytea[], $19::bytea[], $20::bytea[], $21::bytea[], $22::text[], $23::bytea[],
-            $24::float8[], $25::float8[], $26::text[], $27::bytea[], $28::text[], $29::text[], $32::text[], $33::jsonb[])
+            $24::float8[], $25::float8[], $26::text[], $27::bytea[], $28::text[], $29::text[], $32::text[], $33::jsonb[], $34::uuid[])
             AS n(id, tenant_id, invocation_id, key_id, agent_did, user_id, session_id, project_id,
             tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash, expects_twin,
             lock_key, cache_key, reply, call, metadata, wait, waits_on,
-            head_start, expires_in, state, outcome, status, error_code, token_id, share),
+            head_start, expires_in, state, outcome, status, error_code, token_id, share, parent_id),
         LATERAL (SELECT now() + n.expires_in * interval '1 s' AS expires_at,
             n.error_code IS NULL AND (SELECT true FROM cancellations c
                 WHERE (c.tenant_id, c.invocation_id, c.agent_did, c.user_id)
@@ -125,7 +125,8 @@ pub async fn all(
         .bind(dispatch_timeout.as_secs_f64())
         .bind(Vec::from_iter(hashes))
         .bind(column(&rows, |row| row.token_id.as_deref()))
-        .bind(column(&heads, |head| head.share.as_ref().map(sqlx::types::Json)));
+        .bind(column(&heads, |head| head.share.as_ref().map(sqlx::types::Json)))
+        .bind(column(&heads, |head| head.parent_id));
     store.all_on(&store.hot, query).await
 }
 

@@ -92,14 +92,17 @@ pub struct Unfinished {
     pub running: i64,
     /// Those that wait for approval, which no number of workers would start.
     pub undecided: i64,
+    /// Workflows, which need no worker either.
+    pub composite: i64,
 }
 
 /// Counts every unfinished call, so its cost grows with the backlog.
 pub async fn census(store: &Store) -> Result<Vec<Unfinished>, StoreError> {
     const CENSUS: &str = "
-        SELECT pool, tenant_id, count(*) - count(claim) - count(undecided) AS waiting, count(claim) AS running,
-            count(undecided) AS undecided
-        FROM (SELECT pool, tenant_id, claim, CASE WHEN wait = 'approval' THEN true END AS undecided
+        SELECT pool, tenant_id, count(*) - count(claim) - count(undecided) - count(composite) AS waiting,
+            count(claim) AS running, count(undecided) AS undecided, count(composite) AS composite
+        FROM (SELECT pool, tenant_id, claim, CASE WHEN wait = 'approval' THEN true END AS undecided,
+                CASE WHEN wait = 'steps' THEN true END AS composite
             FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0) e
         GROUP BY pool, tenant_id";
     store.all(sqlx::query_as(CENSUS)).await

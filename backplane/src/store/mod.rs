@@ -5,9 +5,12 @@
 
 pub mod approvals;
 pub mod artifacts;
+pub mod asks;
 pub mod audit;
 pub mod callbacks;
 pub mod cancels;
+pub mod checkpoints;
+pub mod children;
 pub mod claims;
 pub mod credentials;
 pub mod due;
@@ -20,6 +23,7 @@ pub mod keyring;
 pub mod keys;
 pub mod lanes;
 mod monitor;
+pub mod pins;
 mod pool;
 pub mod projects;
 pub mod replies;
@@ -32,7 +36,7 @@ pub mod workers;
 
 use std::time::{Duration, Instant};
 
-pub use execution::{Execution, StoredCall};
+pub use execution::{Execution, Resume, StoredCall, Ties};
 pub use monitor::{Migration, Unusable, describe_server};
 
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
@@ -163,7 +167,7 @@ impl Store {
         if !self.is_up() {
             return Err(StoreError::Away);
         }
-        timeout(self.deadline, pool.fetch(query)).await.map_err(|_| StoreError::TimedOut)?
+        timeout(self.deadline, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?
     }
 
     async fn first<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>

@@ -167,7 +167,8 @@ pub struct Terms {
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
     pub share: Option<Share>,
-    pub needs_approval: bool,
+    /// What it waits for in place of a worker.
+    pub wait: Option<Wait>,
 }
 
 /// Gives the execution to its fallback tool.
@@ -181,15 +182,15 @@ pub async fn hand_over(
         UPDATE executions SET revision = revision + 1, tool_id = $3, tool_version = $4, tool_ref = $5,
             pool = $6, call = $7, lock_key = $8, cache_key = $9, share = $10, fallbacks = fallbacks + 1, retries = 0,
             losses = 0, outcome = NULL, fencing_token = NULL, wait_until = NULL,
-            state = CASE WHEN $11 THEN 'delayed' ELSE 'held' END, wait = CASE WHEN $11 THEN 'approval' END,
-            due_at = CASE WHEN cancel_requested OR $11 THEN now()
+            state = CASE WHEN $11::text IS NULL THEN 'held' ELSE 'delayed' END, wait = $11,
+            due_at = CASE WHEN cancel_requested OR $11 IS NOT NULL THEN now()
                 ELSE least('infinity', CASE WHEN attempts = 0 THEN expires_at END) END
         WHERE id = $1 AND revision = $2";
     let query = sqlx::query_as(HAND_OVER).bind(execution.id).bind(execution.revision);
     let query =
         query.bind(&*tool.manifest.tool_id).bind(tool.version.to_string()).bind(tool.id).bind(&*tool.manifest.pool);
     let query = query.bind(&terms.call).bind(&terms.lock_key).bind(&terms.cache_key);
-    store.run(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.needs_approval)).await
+    store.run(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.wait.map(Wait::as_str))).await
 }
 
 /// Puts back into line the first `most` calls that wait on `key`.

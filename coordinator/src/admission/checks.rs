@@ -7,16 +7,19 @@ use toolbus_backplane::oauth;
 use toolbus_backplane::store::projects::ProjectId;
 use toolbus_backplane::store::steps::Terms;
 use toolbus_backplane::store::tools::ToolVersion;
-use toolbus_backplane::store::{Execution, StoredCall, executions};
+use toolbus_backplane::store::{Execution, StoredCall, Ties, executions};
 use toolbus_backplane::vault::{Hash, Vault};
+use toolbus_schemas::bridge::ResumeFrom;
 use toolbus_schemas::capability::Share;
 use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::machine::Wait;
 use toolbus_schemas::manifest::CacheScope;
 use toolbus_schemas::nesting::{Bounds, Grant, nest};
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt, masking, sensitive};
 use uuid::Uuid;
 
+use super::ties;
 use crate::Coordinator;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
@@ -39,6 +42,8 @@ pub(crate) struct Proposal<'a> {
     pub sensitive: &'a [String],
     /// In place of the tenant's own.
     pub policies: Option<&'a [Arc<Policy>]>,
+    pub ties: Ties,
+    pub resume_from: Option<&'a ResumeFrom>,
 }
 
 impl<'a> Proposal<'a> {
@@ -54,6 +59,8 @@ impl<'a> Proposal<'a> {
             is_listing: false,
             sensitive: &[],
             policies: None,
+            ties: Ties { priority: request.priority, documents: request.document_context.clone(), ..Ties::default() },
+            resume_from: request.resume_from.as_ref(),
         }
     }
 }
@@ -76,8 +83,12 @@ impl Cleared {
             lock_key: self.lock_key.clone(),
             cache_key: self.cache_key.clone(),
             share: self.share.clone(),
-            needs_approval: !self.call.approval_reasons.is_empty(),
+            wait: if self.call.approval_reasons.is_empty() { self.wait_once_approved() } else { Some(Wait::Approval) },
         }
+    }
+
+    pub(crate) fn wait_once_approved(&self) -> Option<Wait> {
+        self.tool.manifest.run.is_composite().then_some(Wait::Steps)
     }
 }
 
@@ -96,7 +107,7 @@ impl From<CallError> for Refusal {
 pub(crate) async fn check(
     coordinator: &Coordinator,
     caller: &Caller,
-    proposal: Proposal<'_>,
+    mut proposal: Proposal<'_>,
 ) -> Result<Cleared, Refusal> {
     if proposal.is_listing {
         let version = coordinator.registry.find(&caller.tenant_id, proposal.tool_id, proposal.tool_version).await?;
@@ -113,14 +124,18 @@ pub(crate) async fn check(
     project.map(|project| project.may_call(proposal.tool_id)).transpose()?;
     let version = resolve(coordinator, caller, project, proposal.tool_id, proposal.tool_version).await?;
     let tool = coordinator.registry.definition(&version).await?;
-    if tool.manifest.run.server().is_some() {
+    if tool.manifest.run.server().is_some() && !proposal.ties.reads_resource {
         return Err(
             CallError::at(Code::TOOL_NOT_FOUND, "tool_id", "names an MCP server: add a tool's name to it").into()
         );
     }
     let policies = proposal.policies.unwrap_or(&tenant.policies);
     let checking = Checking { coordinator, caller, project, tool: &tool };
-    checking.run(&version, policies, proposal).await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })
+    let checked = async {
+        ties::settle(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
+        checking.run(&version, policies, proposal).await
+    };
+    checked.await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })
 }
 
 /// Checks a recorded call for a tool, with the rights that its maker has now.
@@ -145,6 +160,8 @@ pub(crate) async fn check_again(
         is_listing: false,
         sensitive: &call.sensitive,
         policies: None,
+        ties: call.ties,
+        resume_from: None,
     };
     let caller = coordinator.access.caller_of(execution, call.token).await?;
     let mut cleared = check(coordinator, &caller, proposal).await.map_err(|refusal| refusal.error)?;
@@ -207,6 +224,7 @@ impl Checking<'_> {
         let inputs = manifest.run.program().map(|_| artifact::take_inputs(&mut parameters)).transpose()?;
         let accepted = tool.compiled.accept_parameters(&mut parameters);
         let mut sensitive = sensitive.to_vec();
+        sensitive.extend(ties::inline_calls(&manifest.run).filter(|pointer| !sensitive.contains(pointer)));
         if tool.compiled.is_sensitive {
             sensitive.extend(sensitive::pointers(&manifest.parameters_schema, &parameters));
             sensitive.sort_unstable();
@@ -216,7 +234,9 @@ impl Checking<'_> {
             masking::error(&mut error, &sensitive::mask(parameters.clone(), &sensitive));
             error
         })?;
+        ties::check_composite(&manifest.run, &parameters, &bounds, &proposal.ties)?;
         let mut call = StoredCall {
+            ties: proposal.ties,
             parameters: parameters.to_json(),
             tool_context: tool_context.cloned(),
             inputs: inputs.unwrap_or_default(),
@@ -299,6 +319,9 @@ impl Checking<'_> {
     }
 
     fn cache_key(&self, call: &StoredCall, parameters: &Tree, credentials: &[Uuid]) -> Option<Hash> {
+        if call.ties.documents.is_some() || call.ties.resume.is_some() {
+            return None;
+        }
         let ([agent, user], project) = match self.tool.manifest.cache?.scope {
             CacheScope::Caller => (self.caller.identity(), self.caller.project_id.as_deref().unwrap_or_default()),
             CacheScope::Tenant => Default::default(),

@@ -3,6 +3,7 @@
 mod checks;
 pub(crate) mod meter;
 pub(crate) mod offer;
+mod ties;
 
 use std::sync::Arc;
 
@@ -10,16 +11,16 @@ pub(crate) use checks::{Cleared, Proposal, check, check_again};
 use chrono::Utc;
 use toolbus_backplane::bus::ReplyTo;
 use toolbus_backplane::state::results::{self, Slot};
-use toolbus_backplane::store::Execution;
 use toolbus_backplane::store::insert::NewExecution;
 use toolbus_backplane::store::projects::ProjectId;
 use toolbus_backplane::store::steps::Terms;
+use toolbus_backplane::store::{Execution, Ties};
 use toolbus_backplane::vault::Hash;
 use toolbus_schemas::json::{Tree, TreeError, to_bytes};
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
-use toolbus_schemas::machine::{State, Wait};
+use toolbus_schemas::machine::State;
 use toolbus_schemas::response::ExecutionMetadata;
-use toolbus_schemas::{CallError, Code, Json, Name, Outcome, Request};
+use toolbus_schemas::{CallError, Code, Json, Name, Outcome, Request, workflow};
 use uuid::Uuid;
 
 use self::checks::Refusal;
@@ -41,6 +42,17 @@ pub(crate) struct Submission {
     pub doom: Option<CallError>,
     /// An admin is registering the MCP server that it names.
     pub is_listing: bool,
+    pub lineage: Option<Lineage>,
+}
+
+/// Of a call that a coordinator makes on behalf of another.
+pub(crate) struct Lineage {
+    pub caller: Caller,
+    /// Absent for one that may outlive the other.
+    pub parent_id: Option<Uuid>,
+    pub ties: Ties,
+    /// Points at the parameters that hold what the other keeps secret.
+    pub sensitive: Vec<String>,
 }
 
 /// A row to record. It already has its outcome if the call was refused.
@@ -55,7 +67,17 @@ pub(crate) struct Admitted {
 /// The error is a refusal that claims no id: no identity, unreadable JSON, or a service that is away.
 pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) -> Result<Admitted, CallError> {
     let (request, vault) = (&submission.request, &coordinator.backplane.vault);
-    let caller = coordinator.access.identify(&request.agent_context, submission.bearer.as_ref()).await?;
+    let caller = match &submission.lineage {
+        Some(lineage) => lineage.caller.clone(),
+        None => coordinator.access.identify(&request.agent_context, submission.bearer.as_ref()).await?,
+    };
+    if submission.lineage.is_none() && request.invocation_id.as_deref().is_some_and(workflow::is_child_id) {
+        return Err(CallError::at(
+            Code::MALFORMED,
+            "invocation_id",
+            "has the form that is kept for the steps of workflows",
+        ));
+    }
     let parameters = match read_parameters(request, submission.bytes) {
         Err(error) if error.code == Code::MALFORMED => return Err(error),
         read => read,
@@ -66,7 +88,10 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
         (Err(error), _) | (_, Some(error)) => Err(error.into()),
         (Ok(parameters), None) => {
             let (needs_sandbox, is_listing) = (submission.reply_to.sandbox, submission.is_listing);
-            let proposal = Proposal { needs_sandbox, is_listing, ..Proposal::of(request, parameters) };
+            let mut proposal = Proposal { needs_sandbox, is_listing, ..Proposal::of(request, parameters) };
+            if let Some(lineage) = &submission.lineage {
+                (proposal.ties, proposal.sensitive) = (lineage.ties.clone(), &lineage.sensitive);
+            }
             check(coordinator, &caller, proposal).await
         }
     };
@@ -83,11 +108,11 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
             return Ok(refused);
         }
     };
-    let Terms { call, lock_key, cache_key, share, needs_approval } = cleared.terms(vault, row.execution.id);
+    let Terms { call, lock_key, cache_key, share, wait } = cleared.terms(vault, row.execution.id);
     (row.call, row.execution.lock_key, row.execution.share) = (Some(call), lock_key, share);
     row.is_cleared = true;
-    if needs_approval {
-        (row.execution.state, row.execution.wait) = (State::Delayed, Some(Wait::Approval.to_string()));
+    if let Some(wait) = wait {
+        (row.execution.state, row.execution.wait) = (State::Delayed, Some(wait.to_string()));
     } else {
         row.execution.cache_key = cache_key;
     }
@@ -195,10 +220,14 @@ fn new_row(
         created_at: Utc::now(),
         started_at: None,
         finished_at: None,
+        parent_id: submission.lineage.as_ref().and_then(|lineage| lineage.parent_id),
     };
     let mut identifying = vec![request.tool_id.as_bytes(), agent, user, canonical];
     // Whoever merely names a user is not that user.
     identifying.extend(caller.verified_user().map(str::as_bytes));
+    let starts_from = (&request.document_context, &request.resume_from);
+    let starts_from = (starts_from != (&None, &None)).then(|| to_bytes(&starts_from));
+    identifying.extend(starts_from.as_deref());
     NewExecution {
         execution,
         token_id: caller.token().map(|token| token.id.clone()),

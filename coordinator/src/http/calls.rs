@@ -55,11 +55,12 @@ impl App {
             is_redelivered: false,
             doom: None,
             is_listing,
+            lineage: None,
         };
         let away = || CallError::unavailable("PostgreSQL");
         let record = async {
             let admitted = admission::admit(coordinator, &submission).await?;
-            let status = if admitted.row.execution.wait.is_some() { Status::PendingApproval } else { Status::Pending };
+            let status = admitted.row.execution.status().unwrap_or(Status::Pending);
             let so_far = Response { status, ..admitted.row.execution.response(None) };
             let recorded = if coordinator.backplane.store.is_up() {
                 self.recorder.submit(vec![admitted]).await.pop()

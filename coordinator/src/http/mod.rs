@@ -5,6 +5,7 @@ mod artifacts;
 mod audit;
 mod callbacks;
 mod calls;
+mod checkpoints;
 mod credentials;
 mod executions;
 mod extract;

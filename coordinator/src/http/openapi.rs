@@ -44,6 +44,8 @@ const OPERATIONS: &str = "
     GET /v1/executions | list_executions | tool_id status agent_did cursor limit | List calls, newest first.
     GET /v1/executions/{id} | get_execution | | Read a call's response so far, with its history.
     GET /v1/executions/{id}/status | get_status | | Read a call's status.
+    GET /v1/executions/{id}/checkpoints | list_checkpoints | | List the checkpoints of a call that can be resumed from.
+    DELETE /v1/executions/{id}/checkpoints | expire_checkpoints | name | Expire a call's checkpoints, or one of them.
     POST /v1/executions/{id}/cancel | cancel_execution | agent_did user_id | Cancel a waiting or a running call.
     POST /v1/executions/{id}/approve | approve_execution | | Let a waiting call run.
     POST /v1/executions/{id}/reject | reject_execution | | End a waiting call without running it.
@@ -178,6 +180,7 @@ fn answer(id: &str, types: &mut SchemaGenerator) -> Option<schemars::Schema> {
         }
         "list_executions" => types.subschema_for::<api::Page<api::ExecutionSummary>>(),
         "get_execution" => types.subschema_for::<api::Execution>(),
+        "list_checkpoints" => types.subschema_for::<api::Page<toolbus_schemas::bridge::CheckpointInfo>>(),
         "get_status" => types.subschema_for::<api::StatusOnly>(),
         "upload_artifact" => types.subschema_for::<toolbus_schemas::artifact::Artifact>(),
         _ => return None,

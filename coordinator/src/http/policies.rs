@@ -31,6 +31,8 @@ pub(super) async fn put_settings(
         let problem = format!("must be from 1 to {LONGEST_APPROVAL_SECONDS}");
         return Err(CallError::at(Code::MALFORMED, "approval_seconds", problem).into());
     }
+    settings.documents.as_ref().map(|bridge| bridge.check()).transpose()?;
+    settings.state.as_ref().map(|bridge| bridge.check()).transpose()?;
     tenants::set(&app.coordinator.backplane.store, &admin.tenant_id, &settings).await?;
     Ok(changed(admin.tenant_id.clone(), settings))
 }

@@ -10,8 +10,8 @@ use toolbus_schemas::version::ToolStatus;
 
 use super::extract::Ids;
 use super::{
-    App, approvals, artifacts, audit, callbacks, credentials, executions, guard, history, keys, mcp, model_api,
-    openapi, policies, projects, servers, tokens, tools,
+    App, approvals, artifacts, audit, callbacks, checkpoints, credentials, executions, guard, history, keys, mcp,
+    model_api, openapi, policies, projects, servers, tokens, tools,
 };
 use crate::access::CALLERS;
 
@@ -84,6 +84,8 @@ fn table() -> Vec<(Route, MethodRouter<App>)> {
         row("GET /v1/executions", ANY_MEMBER, None, history::list),
         row("GET /v1/executions/{id}", ANY_MEMBER, None, history::show),
         row("GET /v1/executions/{id}/status", ANY_MEMBER, None, history::status),
+        row("GET /v1/executions/{id}/checkpoints", ANY_MEMBER, None, checkpoints::list),
+        row("DELETE /v1/executions/{id}/checkpoints", CALLER, Some("checkpoint.expire"), checkpoints::expire),
         row("POST /v1/executions/{id}/cancel", CALLER, Some("call.cancel"), executions::cancel),
         row("POST /v1/executions/{id}/approve", APPROVER, Some("call.approve"), approvals::approve),
         row("POST /v1/executions/{id}/reject", APPROVER, Some("call.reject"), approvals::reject),

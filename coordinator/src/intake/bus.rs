@@ -156,6 +156,7 @@ impl<'a> Sender<'a> {
         outbox.dead.extend(doom.clone().map(|error| self.bury(error)));
         let submission = Submission {
             is_listing: false,
+            lineage: None,
             bytes: delivery.data.len(),
             bearer: None,
             reply_to: self.reply_to.clone(),

@@ -59,7 +59,9 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
             }
             Settled::New(row, Inserted { id, state, created_at }) => {
                 queued.extend((state == State::Queued).then(|| work_for(&row, &row.execution)).flatten());
-                if state == State::Delayed || state != row.execution.state {
+                if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Steps) {
+                    coordinator.composer.offer(Execution { created_at, ..row.execution.clone() });
+                } else if state == State::Delayed || state != row.execution.state {
                     coordinator.upkeep.nudge();
                 }
                 if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Approval) {

@@ -64,6 +64,11 @@ impl Waiters {
 }
 
 impl Waiter<'_> {
+    /// The response that the broker brings, which may never come.
+    pub(crate) async fn delivered(mut self) -> Option<Response> {
+        (&mut self.response).await.ok()
+    }
+
     /// Returns only with a final response. The caller bounds the wait.
     pub(crate) async fn outcome(&mut self, store: &Store, execution: Uuid) -> Response {
         let poll = async {

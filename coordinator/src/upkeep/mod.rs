@@ -10,7 +10,7 @@ use toolbus_backplane::announce;
 use toolbus_backplane::state::guards::{Guards, Verdict};
 use toolbus_backplane::store::due::{self, Taken};
 use toolbus_backplane::store::steps::{self, Change};
-use toolbus_backplane::store::{Execution, StoreError, callbacks, executions, replies};
+use toolbus_backplane::store::{Execution, StoreError, callbacks, checkpoints, executions, replies};
 use toolbus_schemas::machine::{self, Due, Rules, Step, Wait};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
@@ -41,7 +41,9 @@ pub(crate) async fn keep_sweeping(coordinator: &Coordinator) -> Infallible {
     loop {
         store.until_up().await;
         let calls_went = due::sweep(store, coordinator.config.retention).await.is_ok_and(|gone| gone > 0);
-        let has_more = coordinator.backplane.artifacts.sweep().await.is_ok_and(|gone| gone > 0) || calls_went;
+        let states_went = checkpoints::sweep(store).await.is_ok_and(|gone| gone > 0);
+        let has_more =
+            coordinator.backplane.artifacts.sweep().await.is_ok_and(|gone| gone > 0) || calls_went || states_went;
         tokio::time::sleep(if has_more { SLOWEST } else { SWEEP_EVERY }).await;
     }
 }
@@ -92,6 +94,14 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
 async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Option<Step>, StoreError> {
     let execution = &row.found.execution;
     let wait = execution.waiting_for();
+    // Only its holder can end a workflow that has started, since its steps must end first.
+    if wait == Some(Wait::Steps)
+        && (execution.started_at.is_some()
+            || !(execution.cancel_requested || row.is_expired && execution.attempts == 0))
+    {
+        coordinator.composer.offer(execution.clone());
+        return Ok(None);
+    }
     match wait.filter(|_| !execution.cancel_requested) {
         Some(Wait::Leader) => return follow_leader(coordinator, row, room).await.map(Some),
         Some(Wait::Callback)

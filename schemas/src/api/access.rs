@@ -16,11 +16,15 @@ pub struct TenantSettings {
     pub require_project: bool,
     /// How long a call waits for a decision.
     pub approval_seconds: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub documents: Option<crate::bridge::DocumentBridge>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<crate::bridge::StateBridge>,
 }
 
 impl Default for TenantSettings {
     fn default() -> Self {
-        Self { require_project: false, approval_seconds: 86_400 }
+        Self { require_project: false, approval_seconds: 86_400, documents: None, state: None }
     }
 }
 

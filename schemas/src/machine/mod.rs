@@ -62,6 +62,8 @@ words! {
         Upstream = "upstream",
         /// A webhook has been delivered, and its receiver has yet to call back.
         Callback = "callback",
+        /// It is a workflow, whose calls a coordinator makes.
+        Steps = "steps",
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Entry, Manifest, Program, Validate};
+use super::{Entry, Manifest, Program, Run, Validate};
 use crate::json::Tree;
 use crate::limits::{FILES_BYTES, MIB, RUN_SECONDS};
 use crate::template::{Template, Unfilled};
 use crate::upstream::Plan;
 use crate::validation::{Schema, Side};
-use crate::{CallError, Code, Name, nesting, sensitive};
+use crate::{CallError, Code, Name, nesting, sensitive, workflow};
 
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
 const MOST_FILES: usize = 10_000;
@@ -30,6 +30,7 @@ pub struct Compiled {
     pub is_sensitive: bool,
     /// Of a tool that calls an API.
     pub plan: Option<Plan>,
+    pub workflow: Option<workflow::Plan>,
 }
 
 impl Compiled {
@@ -82,6 +83,7 @@ impl Manifest {
             coerce: self.coerce,
             is_mcp: self.run.mcp().is_some(),
             plan: self.run.api().map(Plan::compile).transpose()?,
+            workflow: if let Run::Workflow(source) = &self.run { Some(workflow::Plan::of(source)?) } else { None },
             is_sensitive: sensitive::is_marked_anywhere(&self.parameters_schema),
         })
     }
@@ -111,7 +113,27 @@ impl Manifest {
         }
         require("isolation", self.isolation.is_none() || self.run.is_sandboxed(), "is only for sandboxed tools")?;
         self.run.program().map(check_program).transpose()?;
+        self.check_composite()?;
         self.compile().map(drop)
+    }
+
+    /// What guards a run belongs to the tools that a workflow calls.
+    fn check_composite(&self) -> Result<(), CallError> {
+        let fields = [
+            ("cache", self.cache.is_some()),
+            ("retry", self.retry.is_some()),
+            ("fallback", self.fallback.is_some()),
+            ("lock", self.lock.is_some()),
+            ("circuit_breaker", self.circuit_breaker.is_some()),
+            ("rate_limit", self.rate_limit.is_some()),
+            ("max_concurrency", self.max_concurrency.is_some()),
+            ("permissions", self.permissions != Default::default()),
+            ("limits", self.limits.bounds_a_process()),
+        ];
+        let given = fields.into_iter().find(|(_, is_given)| *is_given && self.run.is_composite());
+        given.map_or(Ok(()), |(field, _)| {
+            Err(invalid(field, "belongs on the tools that a workflow calls: it takes only `limits.timeout_seconds`"))
+        })
     }
 
     fn check_credentials(&self) -> Result<(), CallError> {

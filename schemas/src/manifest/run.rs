@@ -13,6 +13,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::{Api, Encoding, McpTool, Paginate, Remote, Server, ToolSettings, is_default};
+use crate::workflow::Workflow;
 use crate::{Name, words};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -23,6 +24,7 @@ pub enum Run {
     Api(Box<Api>),
     Server(Box<Server>),
     Mcp(Box<McpTool>),
+    Workflow(Box<Workflow>),
 }
 
 impl Run {
@@ -34,6 +36,7 @@ impl Run {
             Self::Api(api) => api.kind,
             Self::Server(_) => Kind::McpServer,
             Self::Mcp(_) => Kind::Mcp,
+            Self::Workflow(_) => Kind::Workflow,
         };
         kind.as_str()
     }
@@ -50,6 +53,11 @@ impl Run {
         if let Self::Server(server) = self { Some(server) } else { None }
     }
 
+    /// Whether it only makes other calls, so that a coordinator runs it and no worker.
+    pub fn is_composite(&self) -> bool {
+        matches!(self, Self::Workflow(_) | Self::Builtin(Builtin::Workflow | Builtin::Batch))
+    }
+
     /// Whether it is an MCP server, or a tool of one.
     pub fn speaks_mcp(&self) -> bool {
         matches!(self, Self::Server(_) | Self::Mcp(_))
@@ -58,7 +66,7 @@ impl Run {
     /// The URL that the worker itself calls, and the credential for it.
     pub fn endpoint(&self) -> Option<(&str, Option<&Name>)> {
         let remote = match self {
-            Self::Builtin(_) | Self::Sandboxed(_) => return None,
+            Self::Builtin(_) | Self::Sandboxed(_) | Self::Workflow(_) => return None,
             Self::Api(api) => return Some((&api.url, api.credential.as_ref())),
             Self::Server(server) => &server.remote,
             Self::Mcp(tool) => &tool.remote,
@@ -67,13 +75,13 @@ impl Run {
     }
 
     pub fn is_sandboxed(&self) -> bool {
-        !matches!(self, Self::Builtin(_)) && self.endpoint().is_none()
+        !matches!(self, Self::Builtin(_) | Self::Workflow(_)) && self.endpoint().is_none()
     }
 
     /// An MCP tool has none of its own.
     pub fn program(&self) -> Option<&Program> {
         match self {
-            Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) => None,
+            Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) | Self::Workflow(_) => None,
             Self::Sandboxed(program) => Some(program),
             Self::Server(server) => server.program.as_ref(),
         }
@@ -81,7 +89,7 @@ impl Run {
 
     pub fn files_mut(&mut self) -> Option<&mut Files> {
         match self {
-            Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) => None,
+            Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) | Self::Workflow(_) => None,
             Self::Sandboxed(program) => Some(&mut program.files),
             Self::Server(server) => server.program.as_mut().map(|program| &mut program.files),
         }
@@ -100,9 +108,11 @@ words! {
 }
 
 words! {
-    /// A tool that runs inside the worker.
+    /// A tool that is part of toolbus.
     Builtin {
         Echo = "echo",
+        Workflow = "workflow",
+        Batch = "batch",
     }
 }
 
@@ -175,6 +185,7 @@ words! {
         Webhook = "webhook",
         Mcp = "mcp",
         McpServer = "mcp_server",
+        Workflow = "workflow",
     }
 }
 
@@ -228,7 +239,10 @@ struct RunFields {
     /// Gets a value that is the same in every attempt of one call.
     #[serde(default, skip_serializing_if = "is_default")]
     idempotency_header: Option<Name>,
-    /// What is returned. The body when absent.
+    /// For `workflow`: each name's `tool_id`, `tool_version`, `parameters`, `depends_on`, `when`, `for_each` and `on_error`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    steps: Option<Value>,
+    /// What is returned. When absent, an API's body, or each step's result under its name.
     #[serde(default, skip_serializing_if = "is_default")]
     result: Option<Value>,
     /// An expression that says that a reply is a failure, whatever its status.
@@ -274,6 +288,7 @@ impl Kind {
     fn fields(self) -> &'static str {
         match self {
             Self::Builtin => "name",
+            Self::Workflow => "steps result",
             Self::Process => "command output files env packages image",
             Self::Python => "handler files env packages image",
             Self::Http => {
@@ -328,6 +343,10 @@ impl TryFrom<RunFields> for Run {
                     Server { program, remote: remote(), stateful, trust_annotations, may_ask, only, tools }.into(),
                 ));
             }
+            Kind::Workflow => {
+                let steps = fields.steps.ok_or("a `workflow` takes `steps`")?;
+                return Ok(Self::Workflow(Workflow { steps, result: fields.result }.into()));
+            }
             Kind::Builtin => return Ok(Self::Builtin(name.ok_or("a `builtin` takes a `name`")?)),
             Kind::Process if command.is_empty() => {
                 return Err("a `process` takes a `command`, such as [python3, main.py]".into());
@@ -364,6 +383,10 @@ impl From<Run> for RunFields {
     fn from(run: Run) -> Self {
         let Program { entry, files, env, packages, image } = match run {
             Run::Builtin(name) => return Self { name: Some(name), ..Self::default() },
+            Run::Workflow(workflow) => {
+                let Workflow { steps, result } = *workflow;
+                return Self { kind: Kind::Workflow, steps: Some(steps), result, ..Self::default() };
+            }
             Run::Api(api) => return Self::of_api(*api),
             Run::Server(server) => return Self::of_server(*server),
             Run::Mcp(tool) => return Self::of_mcp_tool(*tool),

@@ -7,6 +7,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::bridge::{DocumentContext, ResumeFrom};
 pub use crate::nesting::Limits as ResourceLimits;
 use crate::nesting::{Bounds, Scope};
 use crate::{CallError, Json};
@@ -49,6 +50,10 @@ pub struct Request {
     /// Handed to the tool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_context: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub document_context: Option<DocumentContext>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resume_from: Option<ResumeFrom>,
     /// Comes back on the response.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,

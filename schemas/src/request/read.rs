@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 
 use super::{AgentContext, Cancel, Malformed, Request, ResourceLimits, is_invocation_id};
+use crate::bridge::{DocumentContext, ResumeFrom};
 use crate::nesting::Scope;
 use crate::{CallError, Code, Json, excerpt};
 
@@ -36,6 +37,12 @@ impl Request {
                 expires_in_seconds: fields.positive(expiry)?.map(|seconds| seconds.min(LONGEST_EXPIRY_SECONDS)),
                 intent: fields.text(&["intent"])?.map(|intent| excerpt(&intent, INTENT_BYTES).into_owned()),
                 tool_context: fields.json(&["tool_context", "toolContext"])?,
+                document_context: fields
+                    .raw(&["document_context", "documentContext"])?
+                    .map(documents)
+                    .transpose()?
+                    .filter(|context| !context.is_empty()),
+                resume_from: fields.raw(&["resume_from", "resumeFrom"])?.map(resume_from).transpose()?,
                 metadata: fields.json(&["metadata"])?,
             })
         })
@@ -113,6 +120,20 @@ fn permissions(raw: &RawValue) -> Result<Scope, CallError> {
     let scope = serde_json::from_str::<Scope>(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
     let scope = scope.ok_or_else(|| malformed("permissions", shape))?;
     scope.check(Code::MALFORMED).map(|()| scope)
+}
+
+fn documents(raw: &RawValue) -> Result<DocumentContext, CallError> {
+    let shape = r#"must look like {"document_refs": ["a.md"], "query": "words", "version_pinning": true}"#;
+    let context = serde_json::from_str::<DocumentContext>(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
+    let context = context.ok_or_else(|| malformed("document_context", shape))?;
+    context.check().map(|()| context)
+}
+
+fn resume_from(raw: &RawValue) -> Result<ResumeFrom, CallError> {
+    let bare = serde_json::from_str(raw.get()).map(|invocation_id| ResumeFrom { invocation_id, name: None });
+    let read = bare.or_else(|_| serde_json::from_str(raw.get())).ok();
+    let shape = r#"must be an earlier call's id, or {"invocation_id": ID, "name": NAME}"#;
+    read.filter(|from| is_invocation_id(&from.invocation_id)).ok_or_else(|| malformed("resume_from", shape))
 }
 
 fn malformed(field: &str, problem: &str) -> CallError {

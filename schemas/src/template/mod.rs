@@ -2,6 +2,7 @@
 
 mod evaluate;
 mod functions;
+mod reads;
 
 use jmespath::ast::Ast;
 use serde_json::Value;
@@ -44,6 +45,11 @@ impl Expression {
 
     pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
         Evaluation::default().whole(&self.tree, scope).map_err(|problem| Unfilled::Failed(self.source.clone(), problem))
+    }
+
+    /// Which fields of the scope's `name` it reads. `None` where it may read any.
+    pub fn fields_of(&self, name: &str) -> Option<Vec<&str>> {
+        reads::fields_of(&self.tree, name)
     }
 
     pub fn holds(&self, scope: &Tree) -> Result<bool, Unfilled> {
@@ -136,17 +142,33 @@ pub enum Shape {
 
 impl Shape {
     pub fn compile(source: &Value, names: &[&str]) -> Result<Self, String> {
+        Self::of(&source.into(), names)
+    }
+
+    pub fn of(source: &Tree, names: &[&str]) -> Result<Self, String> {
         Ok(match source {
-            Value::String(text) => Self::Template(Template::compile(text, names)?),
-            Value::Array(items) => {
-                Self::Array(items.iter().map(|item| Self::compile(item, names)).collect::<Result<_, _>>()?)
+            Tree::String(text) => Self::Template(Template::compile(text, names)?),
+            Tree::Array(items) => {
+                Self::Array(items.iter().map(|item| Self::of(item, names)).collect::<Result<_, _>>()?)
             }
-            Value::Object(fields) => {
-                let fields = fields.iter().map(|(key, field)| Ok((key.clone(), Self::compile(field, names)?)));
+            Tree::Object(fields) => {
+                let fields = fields.iter().map(|(key, field)| Ok((key.clone(), Self::of(field, names)?)));
                 Self::Object(fields.collect::<Result<_, String>>()?)
             }
-            fixed => Self::Fixed(fixed.into()),
+            fixed => Self::Fixed(fixed.clone()),
         })
+    }
+
+    pub fn expressions(&self) -> Vec<&Expression> {
+        match self {
+            Self::Fixed(_) => Vec::new(),
+            Self::Template(Template { parts }) => parts
+                .iter()
+                .filter_map(|part| if let Part::Expression(each) = part { Some(each) } else { None })
+                .collect(),
+            Self::Array(items) => items.iter().flat_map(Self::expressions).collect(),
+            Self::Object(fields) => fields.iter().flat_map(|(_, field)| field.expressions()).collect(),
+        }
     }
 
     pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {

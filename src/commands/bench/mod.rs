@@ -5,6 +5,7 @@ mod mcp;
 mod relay;
 mod sandbox;
 mod subject;
+mod workflow;
 
 use std::process::ExitCode;
 
@@ -54,6 +55,8 @@ enum Suite {
     Sandbox,
     /// One call at a time to a stdio MCP server, beside a direct call and the relay. It registers `bench`, and removes it
     Mcp,
+    /// A chain of 40 `echo` steps beside 40 single calls, and a `for_each` over 1,000 and 10,000 items
+    Workflow,
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
@@ -61,6 +64,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     match args.suite {
         Suite::Sandbox => return sandbox::run(&args, &endpoints, printer).await,
         Suite::Mcp => return mcp::run(&args, &endpoints, printer).await,
+        Suite::Workflow => return workflow::run(&args, &endpoints, printer).await,
         Suite::Echo | Suite::Governed => {}
     }
     let (key, calls) = (args.client.key()?, args.calls.unwrap_or(CALLS));

@@ -1,5 +1,6 @@
 //! Holds what callers heard against what the tools really did.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -32,6 +33,7 @@ pub(super) struct Verdict {
     lost: usize,
     two_outcomes: usize,
     effects_repeated: usize,
+    checkpoints_lost: usize,
     successes_without_effect: usize,
     wrong_outcomes: usize,
     pub violations: usize,
@@ -56,6 +58,10 @@ pub(super) fn judge(
         number.and_then(|number| runs.get_mut(number as usize)).into_iter().for_each(|count| *count += 1);
     }
     let mut verdict = Verdict { seed, seconds, calls: calls.len(), faults: struck.len(), ..Verdict::default() };
+    let mut saved = HashSet::new();
+    verdict.checkpoints_lost =
+        effects.lines().filter(|line| line.starts_with(r#"{"saved""#) && !saved.insert(*line)).count();
+    verdict.violations = verdict.checkpoints_lost;
     for (number, ((kind, seen), runs)) in kinds.iter().zip(calls).zip(runs).enumerate() {
         verdict.weigh(number, *kind, seen, runs, struck);
     }
@@ -74,13 +80,14 @@ pub(super) fn judge(
 
 impl Verdict {
     fn weigh(&mut self, number: usize, kind: Kind, seen: &Seen, runs: u32, struck: &[Struck]) {
-        let is_once_only = matches!(kind, Kind::Unrepeatable | Kind::Locked);
+        let is_once_only = matches!(kind, Kind::Unrepeatable | Kind::Locked | Kind::Workflow);
         let has_succeeded = seen.ended_as(Status::Success, None);
         let met = |fault: &Struck| {
             !fault.is_harmless && seen.sent_at <= Some(fault.healed) && seen.answered_at >= Some(fault.began)
         };
-        let is_excused =
-            is_once_only && seen.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN)) && struck.iter().any(met);
+        let is_unknown =
+            seen.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN)) || seen.step_errors == [Code::OUTCOME_UNKNOWN];
+        let is_excused = is_once_only && is_unknown && struck.iter().any(met);
         let is_right = is_excused || (has_succeeded && seen.results.contains(&parameters(number).to_string()));
         self.succeeded += usize::from(has_succeeded);
         self.outcome_unknown += usize::from(is_excused);
@@ -115,6 +122,7 @@ impl Verdict {
             ("VIOLATION: lost", self.lost),
             ("VIOLATION: two outcomes", self.two_outcomes),
             ("VIOLATION: effect repeated", self.effects_repeated),
+            ("VIOLATION: checkpoint lost", self.checkpoints_lost),
             ("VIOLATION: success without an effect", self.successes_without_effect),
             ("VIOLATION: any other failure or result", self.wrong_outcomes),
         ];
@@ -142,6 +150,7 @@ mod tests {
             endings: endings.iter().map(|(status, code)| (*status, code.map(str::to_owned))).collect(),
             results: [parameters(number).to_string()].into(),
             final_event_ids: ["one".to_owned()].into(),
+            step_errors: Vec::new(),
         };
         let (success, unknown) = (("success", None), ("error", Some("E3109")));
         let calls = [
@@ -163,6 +172,8 @@ mod tests {
                 verdict.wrong_outcomes,
             ]
         };
+        let saved = [1, 2, 2].map(|at| format!(r#"{{"saved":{at}}}"#)).join("\n");
+        assert_eq!(judge(&[], &[], &saved, &[], 0, 0.0).violations, 1);
         assert_eq!(counts(&[]), [1, 1, 1, 1, 1]);
         assert_eq!(counts(&[Struck { began: now, healed: now, is_harmless: false }]), [1, 1, 1, 1, 0]);
     }

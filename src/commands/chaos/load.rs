@@ -12,6 +12,14 @@ use super::stack::Stack;
 /// Appends its parameters to the log, which is its side effect, and returns them. One call in a hundred is slow, so
 /// that some are always running when a fault strikes.
 const SCRIPT: &str = r#"read -r call; echo "$call" >> "$EFFECTS"; case $call in *00}) sleep 0.5;; esac; echo "$call""#;
+/// Counts to three, with a checkpoint at each number. It logs a number only once that is saved, so none may be logged twice.
+const COUNTER: &str = r#"read -r call; at=$(sed -n 's/.*"checkpoint":\([0-9]\).*/\1/p' "$TOOLBUS_CONTEXT"); at=${at:-0}
+while [ $at -lt 3 ]; do
+    echo "{\"checkpoint\":$((at + 1))}" >&3; read -r answer <&3 || exit 1
+    case $answer in *'"ok":true'*) at=$((at + 1)); echo "{\"saved\":$at,\"call\":$call}" >> "$EFFECTS";; esac
+    sleep 0.05
+done
+echo "$call" >> "$EFFECTS"; echo "$call""#;
 const TENANTS: [&str; 3] = ["red", "green", "blue"];
 const LOCKS: u32 = 16;
 
@@ -23,6 +31,10 @@ pub(super) enum Kind {
     Unrepeatable,
     /// Unrepeatable, and under one of a few locks.
     Locked,
+    /// An unrepeatable step between two others.
+    Workflow,
+    /// Repeatable, and goes on from its last checkpoint.
+    Checkpointing,
 }
 
 pub(super) struct Load {
@@ -36,12 +48,15 @@ impl Load {
         stack.add_tool("repeatable", &command, json!({"idempotent": true})).await?;
         stack.add_tool("unrepeatable", &command, json!({})).await?;
         stack.add_tool("locked", &command, json!({"lock": "account-${parameters.account}"})).await?;
+        stack.add_tool("checkpointing", &["sh", "-c", COUNTER], json!({"idempotent": true})).await?;
         let mut callers = Vec::new();
         for tenant_id in TENANTS {
             callers.push(stack.bus(&stack.tenant(tenant_id).await?)?);
         }
         let draw = |_| match random.u8(..100) {
-            0..50 => Kind::Echo,
+            0..40 => Kind::Echo,
+            40..47 => Kind::Workflow,
+            47..50 => Kind::Checkpointing,
             50..72 => Kind::Repeatable,
             72..97 => Kind::Unrepeatable,
             _ => Kind::Locked,
@@ -52,7 +67,18 @@ impl Load {
     /// The call's number is also its id.
     pub(super) async fn send(&self, number: usize) {
         let tool_id = format!("{:?}", self.kinds[number]).to_lowercase();
-        let request = Request::new(tool_id, parameters(number)).with_id(number.to_string());
+        let given = match self.kinds[number] {
+            Kind::Workflow => json!({
+                "steps": {
+                    "before": {"tool_id": "echo", "parameters": parameters(number)},
+                    "act": {"tool_id": "unrepeatable", "parameters": "${steps.before.result}"},
+                    "after": {"tool_id": "echo", "parameters": "${steps.act.result}"},
+                },
+                "result": "${steps.after.result}",
+            }),
+            _ => parameters(number),
+        };
+        let request = Request::new(tool_id, given).with_id(number.to_string());
         while self.callers[number % TENANTS.len()].submit(request.clone()).await.is_err() {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }

@@ -24,6 +24,8 @@ pub(super) struct Seen {
     pub endings: BTreeSet<(&'static str, Option<String>)>,
     pub results: BTreeSet<String>,
     pub final_event_ids: BTreeSet<String>,
+    /// Of a workflow: the codes that its steps failed with.
+    pub step_errors: Vec<Code>,
 }
 
 impl Seen {
@@ -112,6 +114,7 @@ impl Ledger {
             self.answered += usize::from(seen.answered_at.is_none());
             seen.answered_at.get_or_insert_with(Instant::now);
             seen.endings.insert((response.status.as_str(), response.error.map(|error| error.code.into())));
+            seen.step_errors = response.steps.values().filter_map(|step| step.error_code).collect();
             seen.results.extend(response.result.map(|result| result.as_str().to_owned()));
         } else {
             let Event { id, data, .. } = serde_json::from_slice(body).ok()?;

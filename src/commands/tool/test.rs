@@ -124,6 +124,7 @@ impl Subject<'_> {
             },
             leash: Leash::slack(timeout + Duration::from_secs(60)),
             progress: tokio::sync::watch::channel(None).0,
+            errands: None,
         };
         let ran = sandbox.run(&job).await;
         let (Ending::Succeeded(mut outcome)

@@ -4,7 +4,7 @@ mod clients;
 mod conformance;
 mod endpoint;
 mod import;
-mod official;
+pub mod official;
 mod pins;
 mod remote;
 mod stdio;

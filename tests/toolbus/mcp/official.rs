@@ -6,13 +6,15 @@ use serde_json::json;
 use super::stdio::said;
 use crate::support::{Stack, code, result};
 
-const VERSION: &str = "2026.8.31";
+pub fn package(name: &str) -> String {
+    format!("@modelcontextprotocol/server-{name}@2026.8.31")
+}
 
 #[tokio::test]
 async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers() {
     let stack = Stack::with().workers(3).set("WORKERS_OWN", "the worker's secret").start().await;
     let dir = stack.effects.path().display().to_string();
-    let (mount, package) = (format!("{dir}:rw"), |name| format!("@modelcontextprotocol/server-{name}@{VERSION}"));
+    let mount = format!("{dir}:rw");
     stack.command_json(&["mcp", "add", "everything", "--", "npx", "-y", &package("everything")]).await;
     stack
         .command_json(&["mcp", "add", "files", "--mount", &mount, "--", "npx", "-y", &package("filesystem"), &dir])

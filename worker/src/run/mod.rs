@@ -2,6 +2,8 @@
 
 mod api;
 mod artifacts;
+mod bridges;
+mod checkpoints;
 mod credentials;
 mod masks;
 mod mcp;
@@ -35,7 +37,7 @@ const QUICK: Duration = Duration::from_millis(5);
 
 /// A tool that is ready to start.
 pub(crate) enum Ready<'a> {
-    Builtin(Builtin),
+    Echo,
     Sandboxed(&'a Program, Arc<Stage>),
     Api(&'a Api, &'a Plan),
     Mcp(mcp::Server),
@@ -56,7 +58,10 @@ pub(crate) async fn prepare<'a>(
     tool: &'a Arc<Definition>,
 ) -> Option<Result<Ready<'a>, CallError>> {
     match &tool.manifest.run {
-        Run::Builtin(name) => Some(Ok(Ready::Builtin(*name))),
+        Run::Builtin(Builtin::Echo) => Some(Ok(Ready::Echo)),
+        Run::Builtin(Builtin::Workflow | Builtin::Batch) | Run::Workflow(_) => {
+            Some(Err(CallError::new(Code::INVALID_WORKFLOW, "only a coordinator runs a workflow")))
+        }
         Run::Api(api) => tool.compiled.plan.as_ref().map(|plan| Ok(Ready::Api(api, plan))),
         Run::Server(_) | Run::Mcp(_) => Some(mcp::Server::of(worker, tool).await?.map(Ready::Mcp)),
         Run::Sandboxed(program) => {
@@ -67,7 +72,7 @@ pub(crate) async fn prepare<'a>(
 
 #[tracing::instrument(level = "debug", skip_all, fields(execution = %call.claim.id, attempt = call.claimed.execution.attempts))]
 pub(crate) async fn attempt<'a>(
-    worker: &'a Worker,
+    worker: &'a Arc<Worker>,
     tool: &Definition,
     program: &Result<Ready<'_>, CallError>,
     call: Call<'a>,
@@ -120,7 +125,7 @@ pub(crate) async fn attempt<'a>(
     }
     let (mut lease, began) = (None, Instant::now());
     let ending = match program {
-        Ready::Builtin(Builtin::Echo) => {
+        Ready::Echo => {
             let ran = Masks::new(call, &[]).apply(sandbox::accept(&tool.compiled, call.parameters.clone()).into());
             if call.parameters.as_str().len() <= RESULT_BYTES {
                 ran.ending
@@ -141,7 +146,7 @@ pub(crate) async fn attempt<'a>(
                     }
                     Ready::Api(api, plan) => Box::pin(api::run(worker, tool, (api, plan), &input, leash)).await,
                     Ready::Mcp(server) => Box::pin(mcp::run(worker, tool, server, &input, leash, &begin)).await,
-                    Ready::Builtin(_) => Ending::HandedBack,
+                    Ready::Echo => Ending::HandedBack,
                 }
             };
             let announce = async {

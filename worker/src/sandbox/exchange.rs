@@ -51,7 +51,7 @@ impl Sandbox {
         let serve = async {
             let listeners =
                 if spec.doors.is_empty() { Vec::new() } else { descriptors(&channel).await.unwrap_or_default() };
-            let listen = channel::listen(channel, &job.progress, &mut sources);
+            let listen = channel::listen(channel, job, &mut sources);
             tokio::join!(listen, over.run_until_cancelled(proxy.serve(listeners)))
         };
         let serve = async {

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use channel::{Checkpoint, Errand, Want};
 use chrono::{DateTime, Utc};
 pub(crate) use ending::accept;
 use parking_lot::Mutex;
@@ -26,11 +27,12 @@ use serde::Serialize;
 pub(crate) use stage::Folder;
 pub use stage::Stage;
 pub use tiers::{Offer, Tiers};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::environment::Environments;
 use toolbus_sandbox_runner::protocol::{Moment, OutFile};
 use toolbus_schemas::artifact::Progress;
+use toolbus_schemas::bridge::Document;
 use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::{Compiled, Entry, Isolation, Program};
 use toolbus_schemas::nesting::{Bounds, Grant};
@@ -78,6 +80,8 @@ pub struct Job<'a> {
     pub context: Context<'a>,
     pub leash: Leash,
     pub progress: watch::Sender<Option<Progress>>,
+    /// Where there is none, a checkpoint is kept nowhere and there are no documents.
+    pub errands: Option<mpsc::Sender<Errand>>,
 }
 
 impl Job<'_> {
@@ -101,6 +105,8 @@ pub struct Context<'a> {
     pub deadline: DateTime<Utc>,
     pub tool_context: Option<&'a Json>,
     pub fencing_token: Option<i64>,
+    pub checkpoint: Option<&'a Json>,
+    pub documents: &'a [Document],
 }
 
 /// What a running call is told.

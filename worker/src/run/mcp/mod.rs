@@ -2,6 +2,7 @@
 
 mod questions;
 mod reach;
+mod resources;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -157,6 +158,7 @@ impl Exchange<'_> {
         loop {
             let ran = match self.tool.manifest.run.mcp() {
                 Some(tool) => self.call(tool).await,
+                None if self.input.call.ties.reads_resource => self.read_resource().await,
                 None => self.list().await,
             };
             match (&ran, self.lent.last().cloned()) {

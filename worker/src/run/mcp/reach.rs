@@ -103,6 +103,7 @@ impl Exchange<'_> {
             context,
             leash: Leash::slack(Duration::ZERO),
             progress: Default::default(),
+            errands: None,
         };
         self.worker.sandbox.reside(&job, self.worker.config.lease).map(Opening::Stdio)
     }

@@ -3,15 +3,16 @@
 use serde_json::json;
 use toolbus_schemas::Manifest;
 
+const CONTEXT: [&str; 2] = ["toolbus_context", include_str!("toolbus_context.py")];
 const CALL: [&str; 2] = ["toolbus_call", include_str!("toolbus_call.py")];
 const PARENT: [&str; 2] = ["toolbus_parent", include_str!("toolbus_parent.py")];
 
 pub(super) fn cold(handler: &str, manifest: &Manifest) -> Vec<String> {
-    command(handler, manifest, &CALL)
+    command(handler, manifest, &[CONTEXT, CALL].concat())
 }
 
 pub(super) fn parent(handler: &str, manifest: &Manifest) -> Vec<String> {
-    command(handler, manifest, &[CALL, PARENT].concat())
+    command(handler, manifest, &[CONTEXT, CALL, PARENT].concat())
 }
 
 fn command(handler: &str, manifest: &Manifest, modules: &[&str]) -> Vec<String> {

@@ -13,6 +13,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from toolbus_context import Context
+
 BAD_INPUT = 64
 
 
@@ -26,7 +28,11 @@ class Tool:
         # A tool may well be called json.py.
         sys.modules.pop(module, None)
         self.function: Callable[..., Any] = getattr(importlib.import_module(module), name)
-        self.signature = inspect.signature(self.function)
+        self.whole_signature = inspect.signature(self.function)
+        given = list(self.whole_signature.parameters.values())
+        self.takes_context = "context" not in properties and any(each.name == "context" for each in given)
+        own = [each for each in given if each.name != "context" or not self.takes_context]
+        self.signature = self.whole_signature.replace(parameters=own)
         first = next(iter(self.signature.parameters.values()), None)
         self.takes_whole = (
             first is not None
@@ -43,6 +49,10 @@ class Tool:
         except TypeError as error:
             print(f"the parameters do not fit {self.signature}: {error}", file=sys.stderr)
             sys.exit(BAD_INPUT)
+        if self.takes_context:
+            bound.apply_defaults()
+            arguments, bound = bound.arguments, self.whole_signature.bind_partial()
+            bound.arguments.update(arguments, context=Context(encode))
         result = self.function(*bound.args, **bound.kwargs)
         if inspect.iscoroutine(result):
             result = importlib.import_module("asyncio").run(result)

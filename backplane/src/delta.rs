@@ -1,0 +1,99 @@
+//! Compresses a state, alone or against the one before it.
+
+use std::io::{self, Read, Write};
+
+use toolbus_schemas::bridge::CHECKPOINT_BYTES;
+
+/// The most deltas after a whole state, which bounds the work of a restore.
+const CHAIN: i64 = 31;
+const LEVEL: i32 = 3;
+
+/// Writes one attempt's checkpoints.
+pub struct Chain {
+    next: i64,
+    /// The number of the chain's first, and the state of its last.
+    last: Option<(i64, Vec<u8>)>,
+}
+
+pub struct Link {
+    pub number: i64,
+    pub base: i64,
+    pub bytes: i32,
+    pub content: Vec<u8>,
+}
+
+impl Chain {
+    pub fn new(attempt: i32) -> Self {
+        Self { next: i64::from(attempt) << 32, last: None }
+    }
+
+    pub fn extend(&mut self, state: Vec<u8>) -> io::Result<Link> {
+        self.next += 1;
+        let number = self.next;
+        let (base, before) =
+            self.last.take().filter(|(base, _)| number - base <= CHAIN).unwrap_or((number, Vec::new()));
+        let mut encoder = zstd::Encoder::with_ref_prefix(Vec::new(), LEVEL, &before)?;
+        encoder.window_log((before.len() + state.len()).next_power_of_two().ilog2().max(10))?;
+        encoder.long_distance_matching(!before.is_empty())?;
+        encoder.include_checksum(true)?;
+        encoder.set_pledged_src_size(Some(state.len() as u64))?;
+        encoder.write_all(&state)?;
+        let link = Link { number, base, bytes: state.len() as i32, content: encoder.finish()? };
+        self.last = Some((base, state));
+        Ok(link)
+    }
+
+    /// The last link may not have been stored, so nothing may rest on it.
+    pub fn restart(&mut self) {
+        self.last = None;
+    }
+}
+
+/// The state that `content` makes of `before`, which is empty for a chain's first.
+pub fn apply(before: &[u8], content: &[u8]) -> io::Result<Vec<u8>> {
+    let mut state = Vec::new();
+    zstd::Decoder::with_ref_prefix(content, before)?.take(CHECKPOINT_BYTES as u64).read_to_end(&mut state)?;
+    Ok(state)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Random text, in which records of `record` bytes are rewritten, grown and shrunk at random places.
+    fn stored_share(seed: u64, size: usize, record: usize, steps: usize) -> f64 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut state: Vec<_> = (0..size).map(|_| random.alphanumeric() as u8).collect();
+        let (mut chain, mut restored, mut stored, mut whole) = (Chain::new(1), Vec::new(), 0, 0);
+        for _ in 0..steps {
+            for edit in 0..size / 100 / record {
+                let at = random.usize(..state.len() - record);
+                let length = if edit % 50 == 0 { random.usize(..=2 * record) } else { record };
+                let new: Vec<_> = (0..length).map(|_| random.alphanumeric() as u8).collect();
+                state.splice(at..at + record, new);
+            }
+            let link = chain.extend(state.clone()).unwrap();
+            assert!(link.number - link.base <= CHAIN);
+            restored = apply(if link.base == link.number { &[] } else { &restored }, &link.content).unwrap();
+            assert!(restored == state, "seed {seed}");
+            (stored, whole) = (stored + link.content.len(), whole + state.len());
+        }
+        stored as f64 / whole as f64
+    }
+
+    #[test]
+    fn ten_megabytes_that_change_by_a_hundredth_take_under_a_tenth_and_restore_exactly() {
+        for (seed, record) in [(1, 100), (2, 10_000)] {
+            let share = stored_share(seed, 10_000_000, record, 34);
+            println!("records of {record} bytes: {share:.3}");
+            assert!(share < 0.1, "{share} with records of {record} bytes");
+        }
+    }
+
+    #[test]
+    fn states_of_any_size_restore_exactly() {
+        for seed in 0..100 {
+            assert!(stored_share(seed, fastrand::Rng::with_seed(seed).usize(3..3000), 1, 40) > 0.0);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What a worker asks of the coordinators for a call that it runs. Only they can admit the calls that answer it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::bridge::DocumentContext;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::{CallError, Json};
+use uuid::Uuid;
+
+use super::{Store, StoreError};
+
+/// A coordinator has this long to answer.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Answered with a list of documents.
+    Documents(DocumentContext),
+    /// Answered with the state that the call resumes from.
+    Restore,
+    /// Copy the call's last checkpoint to the state bridge. Nobody waits for an answer.
+    Mirror,
+}
+
+pub struct Ask {
+    pub id: Uuid,
+    pub execution_id: Uuid,
+    /// `None` once it has been answered, or where it cannot be read.
+    pub question: Option<Question>,
+    pub round: i32,
+    pub tries: i32,
+}
+
+/// Asking under an id that is still there makes one more round of it.
+pub async fn put(store: &Store, id: Uuid, execution_id: Uuid, question: &Question) -> Result<(), StoreError> {
+    const PUT: &str = "INSERT INTO asks (id, execution_id, question) VALUES ($1, $2, $3)
+        ON CONFLICT (id) DO UPDATE SET round = asks.round + 1";
+    let question = store.vault.seal(id.as_bytes(), to_bytes(question));
+    store.run(sqlx::query_as(PUT).bind(id).bind(execution_id).bind(question)).await
+}
+
+/// Each is due again once its taker's time is up.
+pub async fn take_due(store: &Store, most: usize) -> Result<Vec<Ask>, StoreError> {
+    const TAKE: &str = "
+        UPDATE asks SET due_at = now() + $2 * interval '1 s' + interval '5 s', tries = tries + 1
+        WHERE id = ANY(ARRAY(SELECT id FROM asks WHERE due_at <= now() ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+        RETURNING id, execution_id, CASE WHEN answer IS NULL THEN question END, round, tries";
+    let rows = store.all(sqlx::query_as(TAKE).bind(most as i64).bind(PATIENCE.as_secs_f64())).await?;
+    let read = |(id, execution_id, question, round, tries): (Uuid, _, Option<Vec<u8>>, _, _)| {
+        let question = question
+            .and_then(|sealed| serde_json::from_slice(&store.vault.open_sealed(id.as_bytes(), sealed).ok()?).ok());
+        Ask { id, execution_id, question, round, tries }
+    };
+    Ok(rows.into_iter().map(read).collect())
+}
+
+pub async fn answer(store: &Store, id: Uuid, answer: &Result<Json, CallError>) -> Result<(), StoreError> {
+    const ANSWER: &str = "UPDATE asks SET answer = $2, due_at = now() + interval '5 min' WHERE id = $1";
+    store.run(sqlx::query_as(ANSWER).bind(id).bind(store.vault.seal(id.as_bytes(), to_bytes(answer)))).await
+}
+
+/// Takes the answer away, once there is one.
+pub async fn collect(store: &Store, id: Uuid) -> Result<Option<Result<Json, CallError>>, StoreError> {
+    let query = sqlx::query_as("DELETE FROM asks WHERE id = $1 AND answer IS NOT NULL RETURNING answer").bind(id);
+    let sealed = store.first::<(Vec<u8>,)>(query).await?;
+    Ok(sealed.and_then(|(sealed,)| serde_json::from_slice(&store.vault.open_sealed(id.as_bytes(), sealed).ok()?).ok()))
+}
+
+/// Removes it, unless it has been asked again meanwhile.
+pub async fn close(store: &Store, ask: &Ask) -> Result<(), StoreError> {
+    let query =
+        sqlx::query_as("DELETE FROM asks WHERE id = $1 AND round = $2 RETURNING 1").bind(ask.id).bind(ask.round);
+    if store.first::<()>(query).await?.is_none() {
+        store.run(sqlx::query_as("UPDATE asks SET due_at = now(), tries = 0 WHERE id = $1").bind(ask.id)).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! The states that tools save.
+
+use chrono::{DateTime, Utc};
+use toolbus_schemas::bridge::CheckpointInfo;
+use toolbus_schemas::{CallError, Code, Json};
+use uuid::Uuid;
+
+use super::{Execution, Store, StoreError};
+use crate::delta::{self, Link};
+
+fn context(execution_id: Uuid, number: i64) -> Vec<u8> {
+    [execution_id.as_bytes(), &b"checkpoint"[..], &number.to_be_bytes()].concat()
+}
+
+/// False where the attempt no longer holds the call. A new chain replaces the older ones that hold no name.
+pub async fn put(
+    store: &Store,
+    attempt: &Execution,
+    link: &Link,
+    name: Option<&str>,
+    lifetime_seconds: f64,
+) -> Result<bool, StoreError> {
+    // The lock orders this with the reaper: the next attempt sees the checkpoint, or it is refused.
+    const PUT: &str = "
+        WITH holder AS (SELECT FROM executions WHERE id = $1 AND revision = $2 AND state = 'running' FOR SHARE),
+        renamed AS (UPDATE checkpoints SET name = NULL
+            WHERE execution_id = $1 AND name = $6 AND number < $3 AND EXISTS (SELECT FROM holder)),
+        replaced AS (DELETE FROM checkpoints c WHERE execution_id = $1 AND base < $4 AND EXISTS (SELECT FROM holder)
+            AND NOT EXISTS (SELECT FROM checkpoints n
+                WHERE (n.execution_id, n.base) = ($1, c.base) AND n.number >= c.number AND n.name IS NOT NULL))
+        INSERT INTO checkpoints (execution_id, number, base, tool_id, name, bytes, content, expires_at)
+        SELECT $1, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 s' FROM holder
+        ON CONFLICT (execution_id, number) DO UPDATE SET name = $6 RETURNING 1";
+    let content = store.vault.seal(&context(attempt.id, link.number), link.content.clone());
+    let query = sqlx::query_as(PUT).bind(attempt.id).bind(attempt.revision).bind(link.number).bind(link.base);
+    let query = query.bind(&attempt.tool_id).bind(name).bind(link.bytes).bind(content).bind(lifetime_seconds);
+    Ok(store.first::<()>(query).await?.is_some())
+}
+
+/// The number of the last one that this tool saved, or saved under `name`, unless that has expired.
+pub async fn find(
+    store: &Store,
+    execution_id: Uuid,
+    tool_id: &str,
+    name: Option<&str>,
+) -> Result<Option<i64>, StoreError> {
+    const FIND: &str = "
+        SELECT number FROM (SELECT number, expires_at FROM checkpoints
+            WHERE execution_id = $1 AND tool_id = $2 AND ($3::text IS NULL OR name = $3)
+            ORDER BY number DESC LIMIT 1) last WHERE expires_at > now()";
+    let found = store.first(sqlx::query_as(FIND).bind(execution_id).bind(tool_id).bind(name)).await?;
+    Ok(found.map(|(number,)| number))
+}
+
+/// Reads one link at a time, so that it holds two states at most.
+pub async fn restore(store: &Store, execution_id: Uuid, number: i64) -> Result<Result<Json, CallError>, StoreError> {
+    let read = |sql, number: i64| sqlx::query_as(sql).bind(execution_id).bind(number);
+    let query = read("SELECT base FROM checkpoints WHERE execution_id = $1 AND number = $2", number);
+    let Some((base,)) = store.first::<(i64,)>(query).await? else {
+        return Ok(Err(CallError::new(Code::CHECKPOINT_NOT_FOUND, "the checkpoint is no longer kept")));
+    };
+    let (mut state, damaged) =
+        (Vec::new(), CallError::new(Code::RESTORE_FAILED, "the stored checkpoint cannot be read"));
+    for link in base..=number {
+        let query = sqlx::query_as("SELECT content FROM checkpoints WHERE execution_id = $1 AND number = $2");
+        let stored = store.first::<(Vec<u8>,)>(query.bind(execution_id).bind(link)).await?;
+        let next = tokio::task::block_in_place(|| {
+            let content = store.vault.open_sealed(&context(execution_id, link), stored?.0).ok()?;
+            delta::apply(&state, &content).ok()
+        });
+        let Some(next) = next else { return Ok(Err(damaged)) };
+        state = next;
+    }
+    Ok(tokio::task::block_in_place(|| serde_json::from_slice(&state)).map_err(|_| damaged))
+}
+
+/// Those that a call can resume from, oldest first: the named ones and the last.
+pub async fn list(store: &Store, execution_id: Uuid) -> Result<Vec<CheckpointInfo>, StoreError> {
+    const LIST: &str = "
+        SELECT number, name, bytes, octet_length(content), created_at, expires_at FROM checkpoints
+        WHERE execution_id = $1 AND expires_at > now()
+            AND (name IS NOT NULL OR number = (SELECT max(number) FROM checkpoints WHERE execution_id = $1))
+        ORDER BY number";
+    let rows: Vec<(_, _, _, _, DateTime<Utc>, _)> = store.all(sqlx::query_as(LIST).bind(execution_id)).await?;
+    let info = |(number, name, bytes, stored_bytes, created_at, expires_at)| CheckpointInfo {
+        number,
+        name,
+        bytes,
+        stored_bytes,
+        created_at,
+        expires_at,
+    };
+    Ok(rows.into_iter().map(info).collect())
+}
+
+/// Of all of a call's, or of one. A delta stays stored while a later one rests on it. False where there was none.
+pub async fn expire(store: &Store, execution_id: Uuid, name: Option<&str>) -> Result<bool, StoreError> {
+    const EXPIRE: &str = "UPDATE checkpoints SET expires_at = now(), name = NULL
+        WHERE execution_id = $1 AND ($2::text IS NULL OR name = $2) AND expires_at > now() RETURNING 1";
+    Ok(store.first::<()>(sqlx::query_as(EXPIRE).bind(execution_id).bind(name)).await?.is_some())
+}
+
+/// Deletes some that have expired. A running attempt may still add to a chain, so its call is left alone.
+pub async fn sweep(store: &Store) -> Result<usize, StoreError> {
+    const SWEEP: &str = "
+        DELETE FROM checkpoints WHERE (execution_id, number) IN (SELECT execution_id, number FROM checkpoints c
+            WHERE expires_at <= now()
+                AND NOT EXISTS (SELECT FROM checkpoints n WHERE (n.execution_id, n.base) = (c.execution_id, c.base)
+                    AND n.number > c.number AND n.expires_at > now())
+                AND NOT EXISTS (SELECT FROM executions WHERE id = c.execution_id AND state = 'running')
+            LIMIT 500 FOR UPDATE SKIP LOCKED) RETURNING 1";
+    Ok(store.all::<()>(sqlx::query_as(SWEEP)).await?.len())
+}

@@ -1,0 +1,78 @@
+//! A workflow's row while a coordinator runs it, and the calls that are made on behalf of another.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use toolbus_schemas::workflow::child_prefix;
+use uuid::Uuid;
+
+use super::lanes::Released;
+use super::{Execution, Store, StoreError};
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub struct Standing {
+    pub attempts: i32,
+    pub started_at: DateTime<Utc>,
+    /// Nobody has held it before.
+    pub is_first: bool,
+    /// It or its parent.
+    pub is_cancelled: bool,
+    pub seconds_left: f64,
+}
+
+/// Keeps the workflow from other coordinators for `lease`. The first hold starts it, and gives it `timeout_seconds`.
+/// `None` once another has taken it. It does not wait for the disk: the record of its first step does.
+pub async fn hold(
+    store: &Store,
+    workflow: &Execution,
+    lease: Duration,
+    timeout_seconds: f64,
+) -> Result<Option<Standing>, StoreError> {
+    const HOLD: &str = "
+        UPDATE executions e SET due_at = now() + $3 * interval '1 s',
+            attempts = attempts + (started_at IS NULL)::int, started_at = coalesce(started_at, now()),
+            wait_until = coalesce(wait_until, now() + $4 * interval '1 s')
+        WHERE id = $1 AND revision = $2 AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
+        RETURNING attempts, started_at, started_at = now() AS is_first,
+            cancel_requested OR coalesce((SELECT p.cancel_requested OR p.status IS NOT NULL FROM executions p
+                WHERE p.id = e.parent_id), false) AS is_cancelled,
+            extract(epoch FROM wait_until - now())::float8 AS seconds_left";
+    let query = sqlx::query_as(HOLD).bind(workflow.id).bind(workflow.revision);
+    store.first(query.bind(lease.as_secs_f64()).bind(timeout_seconds)).await
+}
+
+/// The first id that begins with `prefix`, and the first after all of those.
+fn range(prefix: String) -> (String, String) {
+    let end = format!("{prefix}~");
+    (prefix, end)
+}
+
+/// Each call whose invocation id begins with `prefix`: that id, and the execution's.
+pub async fn list(store: &Store, tenant_id: &str, prefix: &str) -> Result<Vec<(String, Uuid)>, StoreError> {
+    const LIST: &str = "SELECT invocation_id, id FROM executions
+        WHERE (tenant_id, invocation_id) >= ($1, $2) AND (tenant_id, invocation_id) < ($1, $3)";
+    let (first, end) = range(prefix.to_owned());
+    store.all(sqlx::query_as(LIST).bind(tenant_id).bind(first).bind(end)).await
+}
+
+/// Asks to cancel those of `ids` that have not finished, and with `spare_started` only those that never started.
+pub async fn cancel(store: &Store, ids: &[Uuid], spare_started: bool) -> Result<(), StoreError> {
+    const CANCEL: &str = "
+        UPDATE executions SET cancel_requested = true, due_at = CASE WHEN claim IS NULL THEN now() ELSE due_at END
+        WHERE id = ANY(ARRAY(SELECT id FROM executions
+            WHERE id = ANY($1) AND status IS NULL AND NOT cancel_requested AND (attempts = 0 OR NOT $2)
+            ORDER BY id FOR UPDATE))";
+    store.run(sqlx::query_as(CANCEL).bind(ids).bind(spare_started)).await
+}
+
+/// A call of `parent`'s that waits for a worker of one of `pools`.
+pub async fn next_waiting(store: &Store, parent: &Execution, pools: &[String]) -> Result<Option<Released>, StoreError> {
+    const WAITING: &str = "
+        SELECT pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits, 0 AS bytes,
+            wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn
+        FROM (SELECT * FROM executions
+            WHERE (tenant_id, invocation_id) >= ($1, $2) AND (tenant_id, invocation_id) < ($1, $3) OFFSET 0) e
+        WHERE state IN ('held', 'queued') AND parent_id IS NOT NULL AND pool = ANY($4) LIMIT 1";
+    let (first, end) = range(child_prefix(parent.id));
+    store.first(sqlx::query_as(WAITING).bind(&parent.tenant_id).bind(first).bind(end).bind(pools)).await
+}

@@ -1,0 +1,98 @@
+//! The checks of what joins a call to others: its steps, its documents, and the checkpoint that it resumes from.
+
+use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::store::{Resume, Ties, checkpoints, executions};
+use toolbus_schemas::api::TenantSettings;
+use toolbus_schemas::bridge::ResumeFrom;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::manifest::{Builtin, Run};
+use toolbus_schemas::nesting::Bounds;
+use toolbus_schemas::workflow::DEPTH;
+use toolbus_schemas::{CallError, Code};
+
+use super::Proposal;
+use crate::access::{Caller, unavailable};
+use crate::{Coordinator, compose};
+
+/// Completes the proposal's ties.
+pub(super) async fn settle(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    settings: &TenantSettings,
+    tool: &Definition,
+    proposal: &mut Proposal<'_>,
+) -> Result<(), CallError> {
+    let is_program = matches!(tool.manifest.run, Run::Sandboxed(_));
+    for (field, is_given) in
+        [("document_context", proposal.ties.documents.is_some()), ("resume_from", proposal.resume_from.is_some())]
+    {
+        if is_given && !is_program {
+            return Err(CallError::at(Code::MALFORMED, field, "is only for `process` and `python` tools"));
+        }
+    }
+    proposal.ties.is_mirrored = is_program && settings.state.is_some();
+    if let Some(from) = proposal.resume_from {
+        Box::pin(resume(coordinator, caller, from, proposal.tool_id, &mut proposal.ties)).await?;
+    }
+    Ok(())
+}
+
+async fn resume(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    from: &ResumeFrom,
+    tool_id: &str,
+    ties: &mut Ties,
+) -> Result<(), CallError> {
+    let store = &coordinator.backplane.store;
+    let none = || {
+        CallError::at(
+            Code::CHECKPOINT_NOT_FOUND,
+            "resume_from",
+            "names no checkpoint that this tool saved in a call of yours",
+        )
+    };
+    let mut resume = Resume { invocation_id: from.invocation_id.clone(), execution_id: None, number: None };
+    if let Some(found) =
+        executions::by_invocation(store, &caller.tenant_id, &from.invocation_id).await.map_err(unavailable)?
+    {
+        let earlier = found.execution;
+        let call = executions::call(store, earlier.id).await.map_err(unavailable)?.ok_or_else(none)?;
+        // Whoever merely names a user is not that user.
+        let is_own = caller.made(&earlier)
+            && caller.bearer.as_ref().is_none_or(|bearer| bearer.sees(&earlier))
+            && (caller.verified_user().is_some() || !call.has_verified_user);
+        resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(none)?);
+        resume.number =
+            checkpoints::find(store, earlier.id, tool_id, from.name.as_deref()).await.map_err(unavailable)?;
+        ties.documents = ties.documents.take().or(call.ties.documents);
+    }
+    if resume.number.is_none() && (from.name.is_some() || !ties.is_mirrored) {
+        return Err(none());
+    }
+    ties.resume = Some(resume);
+    Ok(())
+}
+
+/// Points at the calls among a built-in tool's parameters. Any of their own parameters may be sensitive.
+pub(super) fn inline_calls(run: &Run) -> Option<String> {
+    match run {
+        Run::Builtin(Builtin::Workflow) => Some("/steps".to_owned()),
+        Run::Builtin(Builtin::Batch) => Some("/calls".to_owned()),
+        _ => None,
+    }
+}
+
+pub(super) fn check_composite(run: &Run, parameters: &Tree, bounds: &Bounds, ties: &Ties) -> Result<(), CallError> {
+    if !run.is_composite() {
+        return Ok(());
+    }
+    if ties.depth >= DEPTH {
+        return Err(CallError::new(Code::INVALID_WORKFLOW, format!("workflows may be nested {DEPTH} deep")));
+    }
+    if bounds.limits.bounds_a_process() || bounds.permissions != Default::default() {
+        let message = "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
+        return Err(CallError::new(Code::INVALID_WORKFLOW, message));
+    }
+    compose::inline_plan(run, parameters).map(drop)
+}

@@ -1,0 +1,113 @@
+//! Answers what workers ask for their calls, by calling the tools that the tenant has mapped. Those are ordinary
+//! calls, with the rights of the call that they serve.
+
+mod documents;
+mod state;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use toolbus_backplane::store::asks::{self, Ask, Question};
+use toolbus_backplane::store::{Execution, StoredCall, executions};
+use toolbus_schemas::api::TenantSettings;
+use toolbus_schemas::bridge::Mapping;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::workflow::Launch;
+use toolbus_schemas::{CallError, Code, Json};
+
+use crate::Coordinator;
+use crate::access::unavailable;
+use crate::compose::Children;
+use crate::rhythm::Rhythm;
+
+const ASKS_AT_ONCE: usize = 64;
+const SLOWEST: Duration = Duration::from_millis(250);
+const MIRROR_TRIES: i32 = 5;
+/// Somebody waits for these, and so they go ahead of the tenant's other calls.
+const PRIORITY: u8 = 10;
+
+struct Errand<'a> {
+    coordinator: &'a Coordinator,
+    execution: &'a Execution,
+    call: &'a StoredCall,
+    settings: &'a TenantSettings,
+    children: Children<'a>,
+}
+
+pub(crate) async fn keep_answering(coordinator: &Arc<Coordinator>) -> Infallible {
+    let (store, rhythm, mut errands) = (&coordinator.backplane.store, Rhythm::default(), JoinSet::new());
+    loop {
+        store.until_up().await;
+        while errands.try_join_next().is_some() {}
+        for ask in asks::take_due(store, ASKS_AT_ONCE - errands.len()).await.unwrap_or_default() {
+            let coordinator = Arc::clone(coordinator);
+            errands.spawn(async move {
+                if let Err(error) = Box::pin(answer(&coordinator, &ask)).await {
+                    tracing::warn!(execution = %ask.execution_id, code = %error.code, "a bridge will be tried again");
+                }
+            });
+        }
+        rhythm.rest(!errands.is_empty(), SLOWEST).await;
+    }
+}
+
+/// After a failure the ask stays, and is due again.
+async fn answer(coordinator: &Coordinator, ask: &Ask) -> Result<(), CallError> {
+    let store = &coordinator.backplane.store;
+    let found = executions::by_id(store, ask.execution_id).await.map_err(unavailable)?;
+    let call = executions::call(store, ask.execution_id).await.map_err(unavailable)?;
+    let (Some(found), Some(call), Some(question)) = (found, call, &ask.question) else {
+        return asks::close(store, ask).await.map_err(unavailable);
+    };
+    let (execution, tenant) = (&found.execution, coordinator.rules.tenant(&found.execution.tenant_id).await?);
+    let mut children = Children::new(coordinator, execution, &call, &format!("{}.{}.", ask.id.simple(), ask.tries));
+    children.ties.priority = Some(PRIORITY);
+    let mut errand = Errand { coordinator, execution, call: &call, settings: &tenant.settings, children };
+    let (run, code) = match question {
+        Question::Documents(wanted) => (errand.documents(wanted).boxed(), Code::DOCUMENTS_UNAVAILABLE),
+        Question::Restore => (errand.restore().boxed(), Code::RESTORE_FAILED),
+        Question::Mirror => (errand.mirror().boxed(), Code::CHECKPOINT_NOT_SAVED),
+    };
+    let late = || CallError::new(code, format!("the bridge did not answer within {} s", asks::PATIENCE.as_secs()));
+    let answer: Result<Json, _> = timeout(asks::PATIENCE, run).await.unwrap_or_else(|_| Err(late()));
+    if !errand.children.is_empty() {
+        errand.children.cancel_all().await?;
+    }
+    match (question, answer) {
+        (_, Err(error)) if error.code == Code::UNAVAILABLE => Err(error),
+        (Question::Mirror, Err(error)) if ask.tries < MIRROR_TRIES => Err(error),
+        (Question::Mirror, mirrored) => {
+            let result = if mirrored.is_ok() { "saved" } else { "failed" };
+            metrics::counter!("toolbus_checkpoints_mirrored_total", "result" => result).increment(1);
+            asks::close(store, ask).await.map_err(unavailable)
+        }
+        (_, answer) => asks::answer(store, ask.id, &answer).await.map_err(unavailable),
+    }
+}
+
+fn launch(mapping: &Mapping, key: String, scope: &Tree) -> Result<Launch, CallError> {
+    let parameters = mapping.parameters(scope)?.to_json();
+    Ok(Launch { key, tool_id: mapping.tool_id.to_string(), tool_version: None, parameters })
+}
+
+impl Errand<'_> {
+    /// The inner error is the mapped call's own.
+    async fn call_one(
+        &mut self,
+        mapping: &Mapping,
+        key: String,
+        scope: &Tree,
+    ) -> Result<Result<Tree, CallError>, CallError> {
+        let launch = match launch(mapping, key.clone(), scope) {
+            Ok(launch) => launch,
+            Err(error) => return Ok(Err(error)),
+        };
+        let response =
+            self.children.all(vec![launch]).await?.remove(&key).ok_or_else(|| CallError::unavailable("PostgreSQL"))?;
+        Ok(response.error.map_or_else(|| mapping.read(response.result.as_ref()), Err))
+    }
+}

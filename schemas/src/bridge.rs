@@ -1,0 +1,183 @@
+//! Documents and checkpoints: what a request asks for, and the tools that a tenant maps them to.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::artifact::Source;
+use crate::json::Tree;
+use crate::limits::MIB;
+use crate::template::Shape;
+use crate::{CallError, Code, Json, Name};
+
+pub const CHECKPOINT_BYTES: usize = 16 * MIB;
+/// In one request, or one answer to a tool.
+pub const MOST_DOCUMENTS: usize = 32;
+/// Of the documents in one answer.
+pub const DOCUMENT_BYTES: usize = 16 * MIB;
+const TEXT_BYTES: usize = 4096;
+
+/// The documents that a tool is given.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct DocumentContext {
+    #[serde(alias = "documentRefs", alias = "refs")]
+    pub document_refs: Vec<String>,
+    /// Adds what a search finds.
+    pub query: Option<String>,
+    #[serde(alias = "versionPinning")]
+    pub version_pinning: Option<Pinning>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Pinning {
+    /// With false, each attempt reads the documents anew.
+    Kept(bool),
+    /// The SHA-256 that each of these refs must have.
+    Exactly(BTreeMap<String, String>),
+}
+
+impl DocumentContext {
+    pub fn is_empty(&self) -> bool {
+        self.document_refs.is_empty() && self.query.is_none()
+    }
+
+    pub fn check(&self) -> Result<(), CallError> {
+        let fits = |text: &String| (1..=TEXT_BYTES).contains(&text.len());
+        if self.document_refs.len() > MOST_DOCUMENTS || !self.document_refs.iter().chain(&self.query).all(fits) {
+            let problem = format!("takes at most {MOST_DOCUMENTS} refs and a query, each of 1 to {TEXT_BYTES} bytes");
+            return Err(CallError::at(Code::MALFORMED, "document_context", problem));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Document {
+    #[serde(rename = "ref")]
+    pub reference: String,
+    pub sha256: String,
+    pub text: String,
+}
+
+impl Document {
+    pub fn source(&self) -> Source {
+        Source { title: None, url: Some(self.reference.clone()), sha256: Some(self.sha256.clone()) }
+    }
+}
+
+/// A checkpoint of an earlier call by the same caller to the same tool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResumeFrom {
+    pub invocation_id: String,
+    /// Its last checkpoint when absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CheckpointInfo {
+    /// Higher for each later one of its call.
+    pub number: i64,
+    pub name: Option<String>,
+    /// Of the state.
+    pub bytes: i32,
+    pub stored_bytes: i32,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: DateTime<Utc>,
+}
+
+/// Where a tenant's documents come from. It has a `server` or a `get`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DocumentBridge {
+    /// An MCP server whose resources are the documents. A ref is a resource's URI.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<Name>,
+    /// From `ref` to a document's text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub get: Option<Mapping>,
+    /// From `query` to a list of refs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub search: Option<Mapping>,
+}
+
+/// Where a tenant's checkpoints are mirrored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StateBridge {
+    /// Gets `key`, `number`, and `state` as JSON text.
+    pub save: Mapping,
+    /// From `key` to the last `state` that was saved under it, or to null.
+    pub restore: Mapping,
+}
+
+/// A call of a tool, as templates.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mapping {
+    pub tool_id: Name,
+    pub parameters: Value,
+    /// Over `result`, which is the tool's. All of that when absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub result: Option<Value>,
+}
+
+impl DocumentBridge {
+    pub fn check(&self) -> Result<(), CallError> {
+        if self.server.is_some() == self.get.is_some() {
+            return Err(CallError::at(Code::MALFORMED, "documents", "takes either a `server` or a `get`"));
+        }
+        self.getter()?.check("documents.get", &["ref"])?;
+        self.search.iter().try_for_each(|search| search.check("documents.search", &["query"]))
+    }
+
+    /// A server's own id is the tool that reads its resources.
+    pub fn getter(&self) -> Result<Mapping, CallError> {
+        let resources = || {
+            let tool_id = crate::mcp::server_id(self.server.as_deref()?);
+            let text = "${result.contents[0].text}";
+            serde_json::from_value(json!({"tool_id": tool_id, "parameters": {"uri": "${ref}"}, "result": text})).ok()
+        };
+        let unusable = || CallError::at(Code::MALFORMED, "documents.server", "is not the name of a server");
+        self.get.clone().or_else(resources).ok_or_else(unusable)
+    }
+}
+
+impl StateBridge {
+    pub fn check(&self) -> Result<(), CallError> {
+        self.save.check("state.save", &["key", "number", "state"])?;
+        self.restore.check("state.restore", &["key"])
+    }
+}
+
+impl Mapping {
+    fn check(&self, field: &str, names: &[&str]) -> Result<(), CallError> {
+        let result = self.result.iter().map(|result| Shape::compile(result, &["result"]));
+        let mut shapes = result.chain([Shape::compile(&self.parameters, names)]);
+        shapes.try_for_each(|shape| shape.map(drop)).map_err(|problem| CallError::at(Code::MALFORMED, field, problem))
+    }
+
+    pub fn parameters(&self, scope: &Tree) -> Result<Tree, CallError> {
+        fill(&self.parameters, scope)
+    }
+
+    pub fn read(&self, result: Option<&Json>) -> Result<Tree, CallError> {
+        let result = result.and_then(|result| result.lenient_tree().ok()).unwrap_or(Tree::Null);
+        match &self.result {
+            Some(shape) => fill(shape, &Tree::object([("result", result)])),
+            None => Ok(result),
+        }
+    }
+}
+
+fn fill(source: &Value, scope: &Tree) -> Result<Tree, CallError> {
+    let names: Vec<_> = scope.fields().map(|(name, _)| name.as_str()).collect();
+    let shape = Shape::compile(source, &names).map_err(|problem| CallError::at(Code::MALFORMED, "mapping", problem))?;
+    Ok(shape.value(scope)?)
+}

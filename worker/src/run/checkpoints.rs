@@ -1,0 +1,97 @@
+//! One attempt's checkpoints: the state that it starts from, and those that it saves.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+use toolbus_backplane::delta::Chain;
+use toolbus_backplane::store::asks::{self, Question};
+use toolbus_backplane::store::{Resume, StoreError, checkpoints};
+use toolbus_schemas::{CallError, Code, Json};
+
+use super::{Input, bridges};
+use crate::Worker;
+use crate::sandbox::Checkpoint;
+
+const MOST_NAMES: usize = 32;
+const LIFETIME_SECONDS: f64 = 7.0 * 86_400.0;
+const LONGEST_LIFETIME_SECONDS: f64 = 366.0 * 86_400.0;
+/// A tool waits this long for PostgreSQL to come back.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The call's own last checkpoint, or else the one that it resumes from.
+pub(super) async fn restore(
+    worker: &Arc<Worker>,
+    Input { execution, call, .. }: &Input<'_>,
+) -> Result<Option<Json>, CallError> {
+    let store = &worker.backplane.store;
+    let failed = |error: StoreError| CallError::new(Code::RESTORE_FAILED, error.to_string());
+    let mut own = None;
+    if execution.attempts > 1 {
+        own =
+            store.persist(|| checkpoints::find(store, execution.id, &execution.tool_id, None)).await.map_err(failed)?;
+    }
+    // A fallback is another tool, and the state is not its own.
+    let (id, number) = match (own, call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())) {
+        (Some(number), _) => (execution.id, number),
+        (None, Some(Resume { execution_id: Some(id), number: Some(number), .. })) => (*id, *number),
+        (None, Some(_)) => {
+            return bridges::ask(worker, execution, Question::Restore, Code::RESTORE_FAILED).await.map(Some);
+        }
+        (None, None) => return Ok(None),
+    };
+    store.persist(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some)
+}
+
+pub(super) struct Saver<'a> {
+    worker: &'a Worker,
+    input: &'a Input<'a>,
+    chain: Chain,
+    names: HashSet<String>,
+}
+
+impl<'a> Saver<'a> {
+    pub(super) fn new(worker: &'a Worker, input: &'a Input<'a>) -> Self {
+        Self { worker, input, chain: Chain::new(input.execution.attempts), names: HashSet::new() }
+    }
+
+    /// Returns once the checkpoint is durable.
+    pub(super) async fn save(
+        &mut self,
+        Checkpoint { state, name, expires_in_seconds }: Checkpoint,
+    ) -> Result<(), CallError> {
+        let (store, Input { execution, call, .. }) = (&self.worker.backplane.store, self.input);
+        let not_saved =
+            |why: &str| CallError::new(Code::CHECKPOINT_NOT_SAVED, format!("the checkpoint was not saved: {why}"));
+        let name = name.as_deref();
+        if name.is_some_and(|name| !self.names.contains(name)) && self.names.len() >= MOST_NAMES {
+            return Err(CallError::new(
+                Code::TOO_LARGE,
+                format!("an attempt may use {MOST_NAMES} names for checkpoints"),
+            ));
+        }
+        self.names.extend(name.map(str::to_owned));
+        let lifetime = expires_in_seconds.unwrap_or(LIFETIME_SECONDS).clamp(0.0, LONGEST_LIFETIME_SECONDS);
+        let link = block_in_place(|| self.chain.extend(state.as_str().into()))
+            .map_err(|error| not_saved(&error.to_string()))?;
+        let written =
+            timeout(PATIENCE, store.persist(|| checkpoints::put(store, execution, &link, name, lifetime))).await;
+        if !matches!(written, Ok(Ok(true))) {
+            self.chain.restart();
+            let is_stale = matches!(written, Ok(Ok(false)));
+            return Err(not_saved(if is_stale {
+                "this attempt no longer holds the call"
+            } else {
+                "PostgreSQL did not take it"
+            }));
+        }
+        metrics::counter!("toolbus_checkpoints_total").increment(1);
+        if call.ties.is_mirrored && call.sensitive.is_empty() {
+            // The next checkpoint asks again.
+            let _ = asks::put(store, execution.id, execution.id, &Question::Mirror).await;
+        }
+        Ok(())
+    }
+}
