@@ -146,9 +146,11 @@ impl Outcome {
         Self { result: Some(result), ..Self::default() }
     }
 
-    /// What the cache keeps of a success, to be read by [`Self::from_cache`]. An artifact could expire before it.
+    /// What the cache keeps of a success, to be read by [`Self::from_cache`]. An artifact could expire before it,
+    /// and a document is only for those who may read it.
     pub fn for_cache(&self) -> Option<Json> {
-        Json::of(&(self.result.as_ref().filter(|_| self.artifacts.is_empty())?, &self.sources)).ok()
+        let may_keep = self.artifacts.is_empty() && self.sources.iter().all(|source| source.sha256.is_none());
+        Json::of(&(self.result.as_ref().filter(|_| may_keep)?, &self.sources)).ok()
     }
 
     pub fn from_cache(kept: &Json) -> Option<Self> {

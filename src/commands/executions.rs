@@ -85,6 +85,13 @@ fn describe(Execution { response, history }: &Execution) {
     let rows = moments
         .map(|moment| [time(moment.at), moment.event.clone(), or_dash(moment.attempt), or_dash(moment.error_code)]);
     table(["TIME", "EVENT", "ATTEMPT", "CODE"], rows);
+    if !response.steps.is_empty() {
+        say!("");
+        let rows = response.steps.iter().map(|(name, step)| {
+            [name.clone(), step.status.to_string(), or_dash(step.error_code), or_dash(step.invocation_id.as_ref())]
+        });
+        table(["STEP", "STATUS", "CODE", "ID"], rows);
+    }
     history
         .parameters
         .iter()

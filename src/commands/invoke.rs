@@ -9,9 +9,10 @@ use anyhow::{Context, anyhow, bail};
 use indexmap::IndexMap;
 use toolbus_client::Http;
 use toolbus_schemas::api::History;
+use toolbus_schemas::bridge::{DocumentContext, ResumeFrom};
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
 use toolbus_schemas::nesting::Limits;
-use toolbus_schemas::{AgentContext, Json, Request, manifest};
+use toolbus_schemas::{AgentContext, Json, Name, Request, manifest};
 
 use crate::output::{Printer, exit_code, note, pretty, say};
 use crate::settings::{ClientArgs, seconds};
@@ -36,6 +37,15 @@ pub struct Args {
     /// Give the call up if it has not started by then
     #[arg(long, value_name = "SECONDS")]
     expires_in: Option<f64>,
+    /// Start from the last checkpoint of this earlier call
+    #[arg(long, value_name = "ID")]
+    resume_from: Option<String>,
+    /// Or from its checkpoint with this name
+    #[arg(long, value_name = "NAME", requires = "resume_from")]
+    checkpoint: Option<Name>,
+    /// A document that the tool is given. May be repeated
+    #[arg(long, value_name = "REF")]
+    document: Vec<String>,
     /// How long to wait for the outcome. With 0, print the id and return
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds::<0>)]
     wait: Duration,
@@ -84,12 +94,15 @@ impl CallArgs {
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let id = args.id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
+    let documents = DocumentContext { document_refs: args.document, ..DocumentContext::default() };
     let request = Request {
         invocation_id: Some(id.clone()),
         resource_limits: args.timeout.map(|seconds| Limits { timeout_seconds: Some(seconds), ..Default::default() }),
         idempotency_key: args.idempotency_key,
         priority: args.priority,
         expires_in_seconds: args.expires_in,
+        resume_from: args.resume_from.map(|invocation_id| ResumeFrom { invocation_id, name: args.checkpoint }),
+        document_context: Some(documents).filter(|documents| !documents.is_empty()),
         ..args.call.request()?
     };
     let http = args.client.http()?;
@@ -121,6 +134,7 @@ async fn explain_the_wait(http: &Http, id: &str) -> Infallible {
         match reason.as_str() {
             "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
             "approval" => note!("{id} is waiting for approval: with another key, run `toolbus approvals approve {id}`"),
+            "steps" => {}
             _ => note!("{id} is waiting for: {reason}"),
         }
     }

@@ -2,6 +2,8 @@
 
 use std::process::ExitCode;
 
+use serde_json::json;
+
 use crate::output::{Printer, say};
 use crate::settings::ClientArgs;
 
@@ -26,6 +28,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     if new != old {
         new = http.put_tenant_settings(&new).await?;
     }
-    printer
-        .show(&new, |now| say!("require_project: {}\napproval_seconds: {}", now.require_project, now.approval_seconds))
+    printer.show(&new, |now| {
+        say!("require_project: {}\napproval_seconds: {}", now.require_project, now.approval_seconds);
+        say!("documents: {}\nstate: {}", json!(now.documents), json!(now.state));
+    })
 }

@@ -39,7 +39,7 @@ impl Desk {
 async fn init_reads_a_function_and_test_runs_its_examples() {
     let (desk, runtime) = (Desk::new(), python().await);
     let source = r#"from typing import Literal, Optional
-def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[list[str]] = None):
+def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[list[str]] = None, *, context):
     """Forecasts the "weather".
 
     Args:

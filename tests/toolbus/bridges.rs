@@ -40,7 +40,13 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     let search =
         json!({"tool_id": "files__search_files", "parameters": {"path": dir, "pattern": "${query}"}, "result": refs});
     stack.admin("PUT", "/v1/tenant", json!({"documents": {"get": get, "search": search}})).await;
-    python_tool(&stack, "reader", READER, json!({"idempotent": true, "retry": {"max_retries": 1}})).await;
+    python_tool(
+        &stack,
+        "reader",
+        READER,
+        json!({"side_effects": "read", "cache": {"ttl_seconds": 600, "scope": "tenant"}, "retry": {"max_retries": 1}}),
+    )
+    .await;
     let a = format!("{dir}/a.md");
     let read =
         async |key: &str, context: Value| stack.call_as(key, "reader", json!({"document_context": context})).await;
@@ -68,6 +74,9 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     assert_eq!(code(&read(&stack.key, json!({"document_refs": [format!("{dir}/none.md")]})).await), "E3501");
     let narrow = stack.new_key(json!({"role": "agent", "tools": ["reader"]})).await;
     assert_eq!(code(&read(&narrow, json!({"document_refs": [a]})).await), "E3206");
+    let query = json!({"parameters": {"query": "*.txt"}});
+    assert_eq!(result(&stack.call_as(&stack.key, "reader", query.clone()).await), json!(["changed"]));
+    assert!(stack.call_as(&narrow, "reader", query).await.error.unwrap().message.contains("E3206"));
     stack.admin("POST", "/v1/tools/files__read_text_file/disable", json!({})).await;
     let away = read(&stack.key, json!({"document_refs": [a]})).await;
     assert_eq!((code(&away), away.error.unwrap().retryable), ("E3504".into(), true));

@@ -52,7 +52,10 @@ async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can
     );
     let resume = async |key: &str, from: Value| stack.call_as(key, "count", json!({"resume_from": from})).await;
     let half = json!({"invocation_id": id, "name": "half"});
-    assert_eq!(result(&resume(&stack.key, half.clone()).await), 50);
+    assert_eq!(
+        stack.command_json(&["invoke", "count", "--resume-from", &id, "--checkpoint", "half"]).await["result"],
+        50
+    );
     assert_eq!(code(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await), "E3603");
     assert_eq!(code(&resume(&stack.key, json!("unknown")).await), "E3603");
     stack.admin("DELETE", &format!("{path}?name=half"), json!({})).await;

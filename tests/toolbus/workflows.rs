@@ -104,10 +104,8 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
 async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
     let stack = Stack::start().await;
     stack.quick_tool("pay", json!({"requires_approval": true})).await;
-    let mut manifest = registered(
-        "order",
-        json!({"pay": {"tool_id": "pay", "parameters": {"card": "no. ${parameters.pin}", "n": 1}}}),
-    );
+    let calls = json!([{"tool_id": "pay", "parameters": {"card": "no. ${parameters.pin}", "n": true}}]);
+    let mut manifest = registered("order", json!({"all": {"tool_id": "batch", "parameters": {"calls": calls}}}));
     manifest["parameters_schema"] = json!({"properties": {"pin": {"x-sensitive": true}}});
     manifest["requires_approval"] = true.into();
     stack.register(manifest).await;
@@ -117,13 +115,16 @@ async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
 
     let approver = stack.new_key(json!({"role": "approver"})).await;
     let id = stack.begin(Request::new("order", json!({"pin": "884122"}))).await;
-    for expected in [json!({"pin": "[secret]"}), json!({"card": "[secret]", "n": 1})] {
+    for expected in [json!({"pin": "[secret]"}), json!({"card": "[secret]", "n": true})] {
         let waiting = async || stack.admin("GET", "/v1/approvals", json!({})).await["items"][0].clone();
         eventually("a call waits", async || waiting().await["parameters"] == expected).await;
         let path = format!("/v1/executions/{}/approve", waiting().await["invocation_id"].as_str().unwrap());
         assert_eq!(stack.route(&approver, "POST", &path, "").await.0, 200);
     }
-    assert_eq!(result(&stack.outcome(&id).await), json!({"pay": {"card": "no. 884122", "n": 1}}));
+    assert_eq!(
+        result(&stack.outcome(&id).await)["all"]["items"][0]["result"],
+        json!({"card": "no. 884122", "n": true})
+    );
 }
 
 #[tokio::test]

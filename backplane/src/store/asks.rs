@@ -40,13 +40,17 @@ pub async fn put(store: &Store, id: Uuid, execution_id: Uuid, question: &Questio
     store.run(sqlx::query_as(PUT).bind(id).bind(execution_id).bind(question)).await
 }
 
-/// Each is due again once its taker's time is up.
-pub async fn take_due(store: &Store, most: usize) -> Result<Vec<Ask>, StoreError> {
+/// Each is due again once its taker's time is up. A mirror has its call's id, and a bound of its own.
+pub async fn take_due(store: &Store, most_awaited: usize, most_mirrors: usize) -> Result<Vec<Ask>, StoreError> {
     const TAKE: &str = "
         UPDATE asks SET due_at = now() + $2 * interval '1 s' + interval '5 s', tries = tries + 1
-        WHERE id = ANY(ARRAY(SELECT id FROM asks WHERE due_at <= now() ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+        WHERE id = ANY(ARRAY(SELECT due.id FROM (VALUES (false, $1), (true, $3)) AS kinds(is_mirror, most),
+            LATERAL (SELECT id FROM asks WHERE due_at <= now() AND (id = execution_id) = is_mirror
+                ORDER BY due_at LIMIT most FOR UPDATE SKIP LOCKED) due))
         RETURNING id, execution_id, CASE WHEN answer IS NULL THEN question END, round, tries";
-    let rows = store.all(sqlx::query_as(TAKE).bind(most as i64).bind(PATIENCE.as_secs_f64())).await?;
+    let rows = store
+        .all(sqlx::query_as(TAKE).bind(most_awaited as i64).bind(PATIENCE.as_secs_f64()).bind(most_mirrors as i64))
+        .await?;
     let read = |(id, execution_id, question, round, tries): (Uuid, _, Option<Vec<u8>>, _, _)| {
         let question = question
             .and_then(|sealed| serde_json::from_slice(&store.vault.open_sealed(id.as_bytes(), sealed).ok()?).ok());

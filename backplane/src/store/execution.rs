@@ -200,6 +200,8 @@ pub struct Ties {
     pub depth: u8,
     /// For the calls that are made on its behalf.
     pub priority: Option<u8>,
+    /// Its parameters hold sensitive values of its parent's.
+    pub inherits_secrets: bool,
     pub documents: Option<DocumentContext>,
     pub resume: Option<Resume>,
     /// Its checkpoints go to the tenant's state bridge too.
@@ -220,8 +222,8 @@ pub struct Resume {
     pub invocation_id: String,
     /// That call, while the record has it.
     pub execution_id: Option<Uuid>,
-    /// Its checkpoint. Absent where only the state bridge can have it.
-    pub number: Option<i64>,
+    /// Of the checkpoint. Its last when absent.
+    pub name: Option<String>,
 }
 
 impl StoredCall {

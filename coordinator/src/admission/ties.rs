@@ -52,7 +52,9 @@ async fn resume(
             "names no checkpoint that this tool saved in a call of yours",
         )
     };
-    let mut resume = Resume { invocation_id: from.invocation_id.clone(), execution_id: None, number: None };
+    let (name, mut number) = (from.name.as_deref(), None);
+    let mut resume =
+        Resume { invocation_id: from.invocation_id.clone(), execution_id: None, name: name.map(str::to_owned) };
     if let Some(found) =
         executions::by_invocation(store, &caller.tenant_id, &from.invocation_id).await.map_err(unavailable)?
     {
@@ -63,11 +65,10 @@ async fn resume(
             && caller.bearer.as_ref().is_none_or(|bearer| bearer.sees(&earlier))
             && (caller.verified_user().is_some() || !call.has_verified_user);
         resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(none)?);
-        resume.number =
-            checkpoints::find(store, earlier.id, tool_id, from.name.as_deref()).await.map_err(unavailable)?;
+        number = checkpoints::find(store, earlier.id, tool_id, name).await.map_err(unavailable)?;
         ties.documents = ties.documents.take().or(call.ties.documents);
     }
-    if resume.number.is_none() && (from.name.is_some() || !ties.is_mirrored) {
+    if number.is_none() && (name.is_some() || !ties.is_mirrored) {
         return Err(none());
     }
     ties.resume = Some(resume);

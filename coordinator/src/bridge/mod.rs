@@ -25,6 +25,7 @@ use crate::compose::Children;
 use crate::rhythm::Rhythm;
 
 const ASKS_AT_ONCE: usize = 64;
+const MIRRORS_AT_ONCE: usize = 16;
 const SLOWEST: Duration = Duration::from_millis(250);
 const MIRROR_TRIES: i32 = 5;
 /// Somebody waits for these, and so they go ahead of the tenant's other calls.
@@ -39,19 +40,24 @@ struct Errand<'a> {
 }
 
 pub(crate) async fn keep_answering(coordinator: &Arc<Coordinator>) -> Infallible {
-    let (store, rhythm, mut errands) = (&coordinator.backplane.store, Rhythm::default(), JoinSet::new());
+    let (store, rhythm, mut awaited, mut mirrors) =
+        (&coordinator.backplane.store, Rhythm::default(), JoinSet::new(), JoinSet::new());
     loop {
         store.until_up().await;
-        while errands.try_join_next().is_some() {}
-        for ask in asks::take_due(store, ASKS_AT_ONCE - errands.len()).await.unwrap_or_default() {
+        while awaited.try_join_next().or(mirrors.try_join_next()).is_some() {}
+        for ask in asks::take_due(store, ASKS_AT_ONCE - awaited.len(), MIRRORS_AT_ONCE - mirrors.len())
+            .await
+            .unwrap_or_default()
+        {
             let coordinator = Arc::clone(coordinator);
+            let errands = if ask.id == ask.execution_id { &mut mirrors } else { &mut awaited };
             errands.spawn(async move {
                 if let Err(error) = Box::pin(answer(&coordinator, &ask)).await {
                     tracing::warn!(execution = %ask.execution_id, code = %error.code, "a bridge will be tried again");
                 }
             });
         }
-        rhythm.rest(!errands.is_empty(), SLOWEST).await;
+        rhythm.rest(!awaited.is_empty(), SLOWEST).await;
     }
 }
 

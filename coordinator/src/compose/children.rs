@@ -86,6 +86,18 @@ impl<'a> Children<'a> {
         self.earlier.contains_key(key)
     }
 
+    fn adopt(&mut self, key: String) {
+        (self.next_poll, self.pause) = (Instant::now(), FIRST_POLL);
+        self.open.extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
+    }
+
+    /// Waits for the earlier calls that have not been launched again, too. False where there is none.
+    pub(crate) fn adopt_the_rest(&mut self) -> bool {
+        let keys: Vec<_> = self.earlier.keys().cloned().collect();
+        keys.into_iter().for_each(|key| self.adopt(key));
+        !self.open.is_empty()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.open.is_empty() && self.ended.is_empty()
     }
@@ -97,21 +109,21 @@ impl<'a> Children<'a> {
     /// Fails only where a service is away. A refusal is the call's response.
     pub(crate) async fn launch(&mut self, launches: Vec<Launch>) -> Result<(), CallError> {
         let (earlier, new): (Vec<_>, Vec<_>) = launches.into_iter().partition(|each| self.was_made_earlier(&each.key));
-        for Launch { key, .. } in earlier {
-            (self.next_poll, self.pause) = (Instant::now(), FIRST_POLL);
-            self.open.insert(key.clone(), (self.earlier[&key], None));
-        }
+        earlier.into_iter().for_each(|launch| self.adopt(launch.key));
         if new.is_empty() {
             return Ok(());
         }
-        let (coordinator, caller, mask) = (self.coordinator, self.caller().await, self.call.mask());
+        let (coordinator, caller) = (self.coordinator, self.caller().await);
+        let mask = (self.secrecy == Secrecy::Inherited && !self.call.sensitive.is_empty()).then(|| self.call.mask());
         let (mut batch, mut waiters) = (Vec::new(), Vec::new());
         for launch in new {
             let (key, waiter) = (launch.key.clone(), coordinator.waiters.register(&coordinator.backplane));
             let admitted = match caller.clone() {
                 Ok(caller) => {
-                    let submission =
-                        Submission { reply_to: waiter.reply_to.clone(), ..self.submission(launch, caller, &mask) };
+                    let submission = Submission {
+                        reply_to: waiter.reply_to.clone(),
+                        ..self.submission(launch, caller, mask.as_ref())
+                    };
                     Box::pin(admission::admit(coordinator, &submission)).await
                 }
                 Err(error) => Err(error),
@@ -138,13 +150,10 @@ impl<'a> Children<'a> {
         Ok(())
     }
 
-    fn submission(&self, launch: Launch, caller: Caller, mask: &impl Mask) -> Submission {
-        let is_secret = |value: &Tree| match self.secrecy {
-            Secrecy::Inherited => holds_secret(value, mask),
-            secrecy => secrecy == Secrecy::All,
-        };
+    fn submission(&self, launch: Launch, caller: Caller, mask: Option<&impl Mask>) -> Submission {
+        let is_secret = |value: &Tree| mask.is_none_or(|mask| holds_secret(value, mask));
         let mut sensitive = Vec::new();
-        if self.secrecy == Secrecy::All || !self.call.sensitive.is_empty() {
+        if self.secrecy == Secrecy::All || mask.is_some() {
             let parameters = launch.parameters.tree().unwrap_or(Tree::Null);
             let secret = parameters.fields().filter(|(_, value)| is_secret(value));
             sensitive.extend(secret.map(|(name, _)| format!("/{}", name.replace('~', "~0").replace('/', "~1"))));
@@ -169,7 +178,12 @@ impl<'a> Children<'a> {
             is_redelivered: false,
             doom: None,
             is_listing: false,
-            lineage: Some(Lineage { caller, parent_id, ties: self.ties.clone(), sensitive }),
+            lineage: Some(Lineage {
+                caller,
+                parent_id,
+                ties: Ties { inherits_secrets: !sensitive.is_empty(), ..self.ties.clone() },
+                sensitive,
+            }),
         }
     }
 

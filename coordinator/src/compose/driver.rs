@@ -97,7 +97,10 @@ async fn advance(
     };
     let mut children = Children::new(coordinator, workflow, call, "");
     if let Run::Builtin(Builtin::Workflow | Builtin::Batch) = run {
-        (parameters, children.secrecy) = (parameters.get("parameters").clone(), Secrecy::Own);
+        parameters = parameters.get("parameters").clone();
+        if !call.ties.inherits_secrets {
+            children.secrecy = Secrecy::Own;
+        }
     }
     let mut flow = Flow::new(plan, children.prefix.clone(), parameters);
     if !told.borrow().is_first {
@@ -111,7 +114,7 @@ async fn advance(
             children.cancel_all().await?;
         }
         let launches = flow.next(|key| children.was_made_earlier(key), stop.is_none());
-        if launches.is_empty() && children.is_empty() {
+        if launches.is_empty() && children.is_empty() && !flow.has_more() {
             break;
         }
         children.launch(launches).await?;
@@ -119,6 +122,10 @@ async fn advance(
             && !std::mem::replace(&mut has_halted, true)
         {
             children.cancel_unstarted(needless).await?;
+        }
+        if flow.has_more() {
+            tokio::task::yield_now().await;
+            continue;
         }
         let ended = tokio::select! {
             ended = children.next() => ended?,
@@ -130,6 +137,11 @@ async fn advance(
             return Ok(None);
         }
         ended.into_iter().for_each(|(key, response)| flow.note(&key, response));
+    }
+    // A failure that left no row can hide the calls after it from a run that is rebuilt.
+    if children.adopt_the_rest() {
+        children.cancel_all().await?;
+        children.all(Vec::new()).await?.into_iter().for_each(|(key, response)| flow.note(&key, response));
     }
     let mut outcome = flow.finish(stop);
     if children.secrecy == Secrecy::Inherited {
@@ -149,7 +161,7 @@ async fn catch_up(flow: &mut Flow<'_>, children: &mut Children<'_>) -> Result<()
     children.find_earlier().await?;
     loop {
         let launches = flow.next(|key| children.was_made_earlier(key), false);
-        let has_more = !launches.is_empty();
+        let has_more = !launches.is_empty() || flow.has_more();
         children.launch(launches).await?;
         children.poll().await?;
         let ended = children.found();

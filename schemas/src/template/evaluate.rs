@@ -28,6 +28,9 @@ pub(super) fn check(expression: &Ast, names: Option<&[&str]>, depth: usize) -> R
     match expression {
         _ if depth > DEPTH => Err("has an expression that is nested too deeply".to_owned()),
         Ast::Field { name, .. } => match names.filter(|names| !names.contains(&name.as_str())) {
+            Some(names) if names[0] != "parameters" || matches!(name.as_str(), "item" | "index") => {
+                Err(format!("looks up `{name}`, and only `{}` is there", names.join("`, `")))
+            }
             Some(names) => Err(format!(
                 "looks up `{name}`, and only `{}` is there: write `{}.{name}`",
                 names.join("`, `"),

@@ -2,6 +2,7 @@
 //! takes a run over rebuilds it from the record.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use super::plan::{Call, OnError, Plan};
 use super::{StepReport, StepStatus};
@@ -10,11 +11,13 @@ use crate::limits::{MIB, RESULT_BYTES};
 use crate::{CallError, Code, Json, Outcome, Response};
 
 const MOST_ITEMS: usize = 50_000;
-/// Of the results that one run keeps.
+/// Of the items and the results that one run keeps.
 const KEPT_BYTES: usize = 32 * MIB;
 const CALLS_AT_ONCE: usize = 256;
 /// One [`Flow::next`] gives no more parameters once it has this many bytes.
 const LAUNCHED_BYTES: usize = 8 * MIB;
+/// It stops after this long too, so that costly expressions hold up nothing else.
+const TURN: Duration = Duration::from_millis(50);
 const LISTED: usize = 100;
 
 /// A call to make.
@@ -58,6 +61,7 @@ pub struct Flow<'a> {
     failure: Option<CallError>,
     kept_bytes: usize,
     may_have_acted: bool,
+    has_more: bool,
     /// Gathers the artifacts and sources of the steps.
     outcome: Outcome,
 }
@@ -75,6 +79,7 @@ impl<'a> Flow<'a> {
             failure: None,
             kept_bytes: 0,
             may_have_acted: false,
+            has_more: false,
             outcome: Outcome::default(),
         }
     }
@@ -83,10 +88,15 @@ impl<'a> Flow<'a> {
     /// happened since; any other only if `may_start`.
     pub fn next(&mut self, exists: impl Fn(&str) -> bool, may_start: bool) -> Vec<Launch> {
         let (plan, mut launches, mut bytes) = (self.plan, Vec::new(), 0);
+        let began = Instant::now();
+        self.has_more = false;
         loop {
             let ended = self.ended();
             for (at, step) in plan.steps.iter().enumerate() {
                 if self.runs[at].items.is_none() && step.needs.iter().all(|need| self.runs[*need].status.is_some()) {
+                    if self.kept_bytes > KEPT_BYTES || self.is_out_of_time(began) {
+                        continue;
+                    }
                     self.begin(at);
                 }
                 while let Run { items: Some(items), status: None, launched, open, .. } = &self.runs[at]
@@ -95,7 +105,9 @@ impl<'a> Flow<'a> {
                 {
                     let place = Place { step: at, item: *launched, is_undo: false };
                     let has_room = *open < step.concurrency && self.open.len() < CALLS_AT_ONCE;
-                    if !(may_start && has_room && self.failure.is_none() || exists(&self.key(place))) {
+                    if !(may_start && has_room && self.failure.is_none() || exists(&self.key(place)))
+                        || self.is_out_of_time(began)
+                    {
                         break;
                     }
                     self.runs[at].launched += 1;
@@ -109,9 +121,12 @@ impl<'a> Flow<'a> {
             }
         }
         for (place, error) in std::mem::take(&mut self.owed) {
+            let is_due = may_start && self.open.len() < CALLS_AT_ONCE || exists(&self.key(place));
             match &plan.steps[place.step].on_error {
-                OnError::Compensate(call) if may_start || exists(&self.key(place)) => {
-                    launches.extend(self.launch(place, call, Some(&error)));
+                OnError::Compensate(call) if is_due && bytes < LAUNCHED_BYTES && !self.is_out_of_time(began) => {
+                    let launch = self.launch(place, call, Some(&error));
+                    bytes += launch.as_ref().map_or(0, |launch| launch.parameters.as_str().len());
+                    launches.extend(launch);
                 }
                 _ => self.owed.push((place, error)),
             }
@@ -119,15 +134,32 @@ impl<'a> Flow<'a> {
         launches
     }
 
+    /// Whether the last [`Self::next`] ran out of time, and is to be called again.
+    pub fn has_more(&self) -> bool {
+        self.has_more
+    }
+
+    fn is_out_of_time(&mut self, began: Instant) -> bool {
+        self.has_more |= began.elapsed() > TURN;
+        self.has_more
+    }
+
+    /// Fails the run once it holds too much.
+    fn keep(&mut self, bytes: usize) -> Result<(), CallError> {
+        self.kept_bytes += bytes;
+        if self.kept_bytes <= KEPT_BYTES {
+            return Ok(());
+        }
+        let message =
+            format!("the steps' items and results are over {} MiB together: pass artifacts", KEPT_BYTES / MIB);
+        Err(self.failure.get_or_insert_with(|| CallError::new(Code::TOO_LARGE, message)).clone())
+    }
+
     /// Takes a call's final response.
     pub fn note(&mut self, key: &str, response: Response) {
-        let Some(place) = self.open.remove(key) else { return };
         self.may_have_acted |= response.error.as_ref().is_none_or(|error| error.details.contains_key("may_have_acted"));
-        self.kept_bytes += response.result.as_ref().map_or(0, |result| result.as_str().len());
-        if self.kept_bytes > KEPT_BYTES {
-            let message = format!("the steps' results are over {} MiB together: pass artifacts", KEPT_BYTES / MIB);
-            let error = CallError::new(Code::TOO_LARGE, message);
-            self.failure.get_or_insert_with(|| error.clone());
+        let Some(place) = self.open.remove(key) else { return };
+        if let Err(error) = self.keep(response.result.as_ref().map_or(0, |result| result.as_str().len())) {
             return self.settle(place, Tree::Null, Some(error));
         }
         if self.plan.is_batch {
@@ -155,7 +187,7 @@ impl<'a> Flow<'a> {
     /// For when no call is open and none is due. `stop` is why the run was cut short.
     pub fn finish(mut self, stop: Option<CallError>) -> Outcome {
         let mut outcome = std::mem::take(&mut self.outcome);
-        if !self.plan.is_batch {
+        if !self.plan.is_batch || stop.is_some() || self.failure.is_some() {
             let names = self.plan.steps.iter().map(|step| step.name.clone());
             *outcome.steps = names.enumerate().map(|(at, name)| (name, self.report(at))).collect();
         }
@@ -191,6 +223,9 @@ impl<'a> Flow<'a> {
         };
         let holds = step.when.as_ref().map_or(Ok(true), |when| when.holds(&self.scope)).map_err(CallError::from);
         let items = holds.and_then(|holds| holds.then(items).transpose());
+        let bytes =
+            items.iter().flatten().flatten().map(|item| item.to_json().as_str().len() + size_of::<Tree>()).sum();
+        let items = self.keep(bytes).and(items);
         self.runs[at].items = Some(Vec::new());
         match items {
             Ok(None) => self.end(at, StepStatus::Skipped),
@@ -337,9 +372,27 @@ mod tests {
     /// Each call that was ever made, and its response once it has ended.
     type Record = BTreeMap<String, (Launch, Option<Response>)>;
 
+    fn due(flow: &mut Flow, record: &Record, may_start: bool) -> Vec<Launch> {
+        let mut launches = flow.next(|key| record.contains_key(key), may_start);
+        while flow.has_more() {
+            launches.extend(flow.next(|key| record.contains_key(key), may_start));
+        }
+        launches
+    }
+
+    #[test]
+    fn items_count_towards_what_a_run_may_hold() {
+        let step = json!({"tool_id": "t", "for_each": "parameters", "on_error": "continue"});
+        let steps = (0..500).map(|at| (format!("s{at}"), step.clone())).collect();
+        let plan = Plan::of(&Workflow { steps, result: None }).unwrap();
+        let mut flow = Flow::new(&plan, String::new(), Tree::Array(vec![Tree::String("x".repeat(7 * MIB))]));
+        assert_eq!(due(&mut flow, &Record::new(), true).len(), 4);
+        assert_eq!(flow.finish(None).error.unwrap().code, Code::TOO_LARGE);
+    }
+
     fn take_over<'a>(plan: &'a Plan, record: &Record) -> Flow<'a> {
         let mut flow = Flow::new(plan, String::new(), Tree::Null);
-        while let launches @ [_, ..] = &flow.next(|key| record.contains_key(key), false)[..] {
+        while let launches @ [_, ..] = &due(&mut flow, record, false)[..] {
             for Launch { key, parameters, .. } in launches {
                 assert_eq!(*parameters, record[key].0.parameters);
                 record[key].1.clone().into_iter().for_each(|response| flow.note(key, response));
@@ -371,7 +424,7 @@ mod tests {
             let mut record = Record::new();
             let mut flow = take_over(&plan, &record);
             for (choice, changes_hands) in choices {
-                for launch in flow.next(|key| record.contains_key(key), true) {
+                for launch in due(&mut flow, &record, true) {
                     prop_assert!(!launch.parameters.as_str().contains("null"), "it began before what it reads had ended");
                     prop_assert!(record.insert(launch.key.clone(), (launch, None)).is_none());
                 }

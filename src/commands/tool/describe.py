@@ -6,6 +6,7 @@ import ast
 import json
 import re
 import sys
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,9 @@ def parameters_of(arguments: ast.arguments, classes: dict[str, ast.ClassDef]) ->
     positional = arguments.args
     defaults = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults, *arguments.kw_defaults]
     every = positional + arguments.kwonlyargs
+    # The worker passes that one, unless its annotation says that it is plain data.
+    is_own = [each.arg != "context" or bool(schema_of(each.annotation, classes)) for each in every]
+    every, defaults = [*compress(every, is_own)], [*compress(defaults, is_own)]
     if len(every) == 1 and (
         every[0].arg in ("parameters", "params") or name_of(every[0].annotation or ast.Name("")) in classes
     ):

@@ -10,6 +10,7 @@ use toolbus_backplane::delta::Chain;
 use toolbus_backplane::store::asks::{self, Question};
 use toolbus_backplane::store::{Resume, StoreError, checkpoints};
 use toolbus_schemas::{CallError, Code, Json};
+use uuid::Uuid;
 
 use super::{Input, bridges};
 use crate::Worker;
@@ -28,21 +29,33 @@ pub(super) async fn restore(
 ) -> Result<Option<Json>, CallError> {
     let store = &worker.backplane.store;
     let failed = |error: StoreError| CallError::new(Code::RESTORE_FAILED, error.to_string());
-    let mut own = None;
-    if execution.attempts > 1 {
-        own =
-            store.persist(|| checkpoints::find(store, execution.id, &execution.tool_id, None)).await.map_err(failed)?;
+    let load = async |id: Uuid, name: Option<&str>| match store
+        .persist(|| checkpoints::find(store, id, &execution.tool_id, name))
+        .await
+        .map_err(failed)?
+    {
+        Some(number) => store.persist(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some),
+        None => Ok(None),
+    };
+    if execution.attempts > 1
+        && let Some(state) = load(execution.id, None).await?
+    {
+        return Ok(Some(state));
     }
     // A fallback is another tool, and the state is not its own.
-    let (id, number) = match (own, call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())) {
-        (Some(number), _) => (execution.id, number),
-        (None, Some(Resume { execution_id: Some(id), number: Some(number), .. })) => (*id, *number),
-        (None, Some(_)) => {
-            return bridges::ask(worker, execution, Question::Restore, Code::RESTORE_FAILED).await.map(Some);
-        }
-        (None, None) => return Ok(None),
+    let Some(Resume { execution_id, name, .. }) = call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())
+    else {
+        return Ok(None);
     };
-    store.persist(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some)
+    if let Some(id) = execution_id
+        && let Some(state) = load(*id, name.as_deref()).await?
+    {
+        return Ok(Some(state));
+    }
+    if name.is_some() {
+        return Err(CallError::at(Code::CHECKPOINT_NOT_FOUND, "resume_from", "names a checkpoint that has expired"));
+    }
+    bridges::ask(worker, execution, Question::Restore, Code::RESTORE_FAILED).await.map(Some)
 }
 
 pub(super) struct Saver<'a> {
