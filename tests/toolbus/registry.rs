@@ -130,5 +130,5 @@ async fn definitions_come_from_memory_then_redis_then_the_record() {
 
     let warmed = stack.add("coordinator", &[]).await;
     Http::new(&warmed.url, &stack.key).unwrap().invoke(Request::new("one", json!({})), PATIENCE).await.unwrap();
-    assert_eq!((lookups(&warmed, "postgres").await, stack.redis_keys("definition:").await.len()), (0.0, 3));
+    assert_eq!((lookups(&warmed, "postgres").await, stack.redis_keys("definition:").await.len()), (0.0, 5));
 }
