@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use toolbus_backplane::announce;
 use toolbus_backplane::store::steps::{self, Change, Terms};
 use toolbus_backplane::store::{Execution, approvals, executions};
 use toolbus_schemas::audit::Entry;
 use toolbus_schemas::machine::{Step, Wait};
-use toolbus_schemas::{CallError, Code, Outcome};
+use toolbus_schemas::{CallError, Code};
 
 use crate::access::{Bearer, unavailable};
 use crate::{Coordinator, admission, audit};
@@ -88,12 +87,7 @@ pub(crate) async fn decide(
                 Err(refusal) => refusal,
             },
         };
-        let outcome = Outcome::from(refusal);
-        let change = Change::of(&execution, Step::Finish(outcome.clone()));
-        if let Some(applied) = steps::apply(&backplane.store, &[change]).await.pop().flatten() {
-            announce::count(&outcome);
-            // What the broker does not take stays due.
-            let _ = backplane.announcer.finished(&[], &[(applied.onto(execution.clone()), outcome)]).await;
+        if coordinator.finish(execution.clone(), refusal.into()).await {
             return Ok(execution);
         }
     }

@@ -27,11 +27,14 @@ pub use access::BusAuth;
 pub use http::routes::{Route, routes};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use toolbus_backplane::Backplane;
 use toolbus_backplane::environment::Environments;
 use toolbus_backplane::outside::Outside;
-use toolbus_schemas::Name;
+use toolbus_backplane::store::Execution;
+use toolbus_backplane::store::steps::{self, Change};
+use toolbus_backplane::{Backplane, announce};
+use toolbus_schemas::machine::Step;
 use toolbus_schemas::request::Secret;
+use toolbus_schemas::{Name, Outcome};
 
 use crate::access::Access;
 use crate::access::rules::Rules;
@@ -80,6 +83,18 @@ struct Coordinator {
     upkeep: Rhythm,
     /// Ends the waits of HTTP callers when the drain's deadline passes.
     hurry: CancellationToken,
+}
+
+impl Coordinator {
+    /// Ends a call that no worker has, and announces it. False where its row has moved on.
+    async fn finish(&self, execution: Execution, outcome: Outcome) -> bool {
+        let change = Change::of(&execution, Step::Finish(outcome.clone()));
+        let Some(applied) = steps::apply(&self.backplane.store, &[change]).await.pop().flatten() else { return false };
+        announce::count(&outcome);
+        // What the broker does not take stays due.
+        let _ = self.backplane.announcer.finished(&[], &[(applied.onto(execution), outcome)]).await;
+        true
+    }
 }
 
 /// Serves the bus and `listener` until `stop`, then drains.

@@ -37,6 +37,7 @@ pub use event::Event;
 pub use json::Json;
 pub use manifest::Manifest;
 pub use name::{Name, check_id, excerpt, nearest};
+pub use repair::escape as escape_pointer;
 pub use request::{AgentContext, Request};
 pub use response::{Outcome, Response, Status};
 

@@ -28,7 +28,7 @@ pub(crate) fn repair(schema: &Value, value: &mut Tree) -> Vec<String> {
     repairer.repaired
 }
 
-pub(crate) fn escape(key: &str) -> String {
+pub fn escape(key: &str) -> String {
     key.replace('~', "~0").replace('/', "~1")
 }
 

@@ -13,7 +13,7 @@ use toolbus_backplane::store::{Execution, StoredCall, Ties, children, executions
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::masking::Mask;
 use toolbus_schemas::workflow::{Launch, child_prefix};
-use toolbus_schemas::{AgentContext, CallError, Code, Request, Response};
+use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, escape_pointer};
 use uuid::Uuid;
 
 use crate::Coordinator;
@@ -156,7 +156,7 @@ impl<'a> Children<'a> {
         if self.secrecy == Secrecy::All || mask.is_some() {
             let parameters = launch.parameters.tree().unwrap_or(Tree::Null);
             let secret = parameters.fields().filter(|(_, value)| is_secret(value));
-            sensitive.extend(secret.map(|(name, _)| format!("/{}", name.replace('~', "~0").replace('/', "~1"))));
+            sensitive.extend(secret.map(|(name, _)| format!("/{}", escape_pointer(name))));
         }
         let bytes = launch.parameters.as_str().len();
         let request = Request {
@@ -203,7 +203,7 @@ impl<'a> Children<'a> {
         if self.next_poll <= Instant::now() && !self.open.is_empty() {
             self.poll().await?;
         }
-        Ok(std::mem::take(&mut self.ended))
+        Ok(self.found())
     }
 
     /// Reads from the record all that have ended.
@@ -224,7 +224,7 @@ impl<'a> Children<'a> {
         Ok(())
     }
 
-    /// Those that a poll has found.
+    /// Those that have ended, without waiting.
     pub(crate) fn found(&mut self) -> Vec<(String, Response)> {
         std::mem::take(&mut self.ended)
     }

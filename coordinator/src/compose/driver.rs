@@ -5,14 +5,12 @@ use std::time::Duration;
 use chrono::Utc;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use toolbus_backplane::announce;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::store::children::{self, Standing};
-use toolbus_backplane::store::steps::{self, Change};
 use toolbus_backplane::store::{Execution, StoredCall, executions};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::RUN_SECONDS;
-use toolbus_schemas::machine::Step;
+use toolbus_schemas::machine;
 use toolbus_schemas::manifest::{Builtin, Run};
 use toolbus_schemas::workflow::Flow;
 use toolbus_schemas::{CallError, Code, Outcome, Status, event, masking};
@@ -33,7 +31,7 @@ pub(super) async fn run(coordinator: &Coordinator, mut workflow: Execution) -> R
     let tool = backplane.catalog.get(workflow.tool_ref.unwrap_or_default()).await.map_err(unavailable)?;
     let (Ok(tool), Some(call)) = (tool, executions::call(store, workflow.id).await.map_err(unavailable)?) else {
         let unreadable = CallError::new(Code::OUTCOME_UNKNOWN, "the stored workflow cannot be read");
-        finish(coordinator, workflow, unreadable.after_side_effect().into()).await;
+        coordinator.finish(workflow, unreadable.after_side_effect().into()).await;
         return Ok(());
     };
     let timeout =
@@ -75,7 +73,7 @@ pub(super) async fn run(coordinator: &Coordinator, mut workflow: Execution) -> R
     if call.masks_results {
         tokio::task::block_in_place(|| masking::outcome(&mut outcome, &masking::clean));
     }
-    finish(coordinator, workflow, outcome).await;
+    coordinator.finish(workflow, outcome).await;
     Ok(())
 }
 
@@ -173,16 +171,7 @@ async fn catch_up(flow: &mut Flow<'_>, children: &mut Children<'_>) -> Result<()
 }
 
 fn why_stop(standing: &Standing) -> Option<CallError> {
-    let cancelled = standing.is_cancelled.then(|| CallError::new(Code::CANCELLED, "the call was cancelled"));
+    let cancelled = standing.is_cancelled.then(machine::cancelled);
     cancelled.or((standing.seconds_left <= 0.0)
         .then(|| CallError::new(Code::TIMEOUT, "the workflow did not end within its timeout")))
-}
-
-async fn finish(coordinator: &Coordinator, workflow: Execution, outcome: Outcome) {
-    let change = Change::of(&workflow, Step::Finish(outcome.clone()));
-    if let Some(applied) = steps::apply(&coordinator.backplane.store, &[change]).await.pop().flatten() {
-        announce::count(&outcome);
-        // What the broker does not take stays due.
-        let _ = coordinator.backplane.announcer.finished(&[], &[(applied.onto(workflow), outcome)]).await;
-    }
 }

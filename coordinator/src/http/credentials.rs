@@ -11,7 +11,7 @@ use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 use toolbus_schemas::{CallError, Code};
 
-use super::extract::{Given, Id, Member, Named, Query, parse};
+use super::extract::{Given, Id, Member, Named, PageQuery, Query, parse};
 use super::guard::{Changed, changed};
 use super::{Answer, App, no_such, page, page_size, removed};
 
@@ -34,17 +34,10 @@ pub(super) async fn put(
     Ok(changed(place.name, stored))
 }
 
-#[derive(Deserialize)]
-pub(super) struct ListQuery {
-    #[serde(default)]
-    cursor: String,
-    limit: Option<u32>,
-}
-
 pub(super) async fn list(
     State(app): State<App>,
     Member(admin): Member,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<PageQuery>,
 ) -> Answer<Json<Page<CredentialInfo>>> {
     let ((name, user_id), size) = (query.cursor.split_once(':').unwrap_or_default(), page_size(query.limit));
     let after = Place { tenant_id: admin.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };

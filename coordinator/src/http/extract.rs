@@ -174,3 +174,11 @@ pub(super) async fn read_body(body: Body, limit: usize) -> Result<Bytes, CallErr
         .await
         .map_err(|_| CallError::new(Code::MALFORMED, "the body did not arrive in time"))?
 }
+
+/// For a list that is ordered by name and has no filter.
+#[derive(serde::Deserialize)]
+pub(super) struct PageQuery {
+    #[serde(default)]
+    pub cursor: String,
+    pub limit: Option<u32>,
+}

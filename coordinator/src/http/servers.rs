@@ -6,7 +6,6 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::State;
 use axum::{Extension, Json};
-use serde::Deserialize;
 use serde_json::json;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::store::{servers, workers};
@@ -16,7 +15,7 @@ use toolbus_schemas::mcp::{Acceptance, Listing, NewServer, ServerInfo};
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Request};
 
-use super::extract::{Given, Member, Named, Query, read_body};
+use super::extract::{Given, Member, Named, PageQuery, Query, read_body};
 use super::guard::{Change, Changed};
 use super::{Answer, App, page, page_size, removed};
 use crate::access::Bearer;
@@ -85,17 +84,10 @@ async fn list_tools(app: &App, admin: &Arc<Bearer>, server: &Definition) -> Resu
         .ok_or_else(|| CallError::unavailable("a worker to list the server's tools"))
 }
 
-#[derive(Deserialize)]
-pub(super) struct ListQuery {
-    #[serde(default)]
-    cursor: String,
-    limit: Option<u32>,
-}
-
 pub(super) async fn list(
     State(app): State<App>,
     Member(admin): Member,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<PageQuery>,
 ) -> Answer<Json<Page<ServerInfo>>> {
     let size = page_size(query.limit);
     let names = page(

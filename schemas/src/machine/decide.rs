@@ -166,6 +166,6 @@ pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
     }
 }
 
-fn cancelled() -> CallError {
+pub fn cancelled() -> CallError {
     CallError::new(Code::CANCELLED, "the call was cancelled")
 }
