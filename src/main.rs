@@ -24,6 +24,7 @@ const OPEN_FILES: u64 = 1 << 16;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    toolbus_budget::evaluator::run_if_asked();
     // Both fork, so they branch off before any thread exists.
     toolbus_sandbox_runner::run_if_asked();
     #[cfg(target_os = "linux")]

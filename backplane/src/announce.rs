@@ -1,9 +1,12 @@
 //! Tells callers and dashboards what the record says. Every message is made from the row alone, so whoever repeats
 //! an announcement sends the same one.
 
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
+use tokio::sync::Notify;
 use toolbus_schemas::event::{self, EventData, EventError};
 use toolbus_schemas::machine::Step;
 use toolbus_schemas::topology::Topology;
@@ -12,17 +15,26 @@ use uuid::Uuid;
 
 use crate::batch::Batcher;
 use crate::bus::{BusError, Message, Publisher, ReplyTo};
+use crate::health::Check;
 use crate::state::SharedState;
 use crate::state::status::{self, Entry};
+use crate::store::steps::Sent;
 use crate::store::{Execution, Store, replies, steps};
 
 /// After a write that no caller waits for, so that the next gathers more.
 const REST: Duration = Duration::from_millis(20);
+/// A final event that a queue refuses is repeated for this long, which covers an election in the broker. The other queues
+/// get each repeat, so a queue that is simply full must not keep them coming.
+const REPEAT_EVENTS_FOR: TimeDelta = TimeDelta::seconds(8);
+/// The check of events passes again once none has been refused for this long.
+const REFUSAL_SHOWN_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Announcer {
     topology: Topology,
     publisher: Publisher,
+    store: Store,
+    event_refused: Arc<Notify>,
     marks: Batcher<Uuid, ()>,
     statuses: Batcher<Entry, ()>,
 }
@@ -30,8 +42,9 @@ pub struct Announcer {
 impl Announcer {
     pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: SharedState) -> Self {
         // A lost mark only repeats an announcement, and a lost status is read from the record.
+        let marked = store.clone();
         let mark = move |ids: Vec<Uuid>| {
-            let store = store.clone();
+            let store = marked.clone();
             async move {
                 if let Ok(awaited) = steps::mark_announced(&store, &ids).await {
                     let _ = replies::wake(&store, &awaited).await;
@@ -49,24 +62,69 @@ impl Announcer {
             }
         };
         let (marks, statuses) = (Batcher::new(1, |_| 0, mark), Batcher::new(1, |_| 0, note));
-        Self { topology: topology.clone(), publisher, marks, statuses }
+        Self { topology: topology.clone(), publisher, store, event_refused: Arc::default(), marks, statuses }
     }
 
     /// Publishes `first`, then each finished execution's response and final event, and marks those that the broker
     /// took. The others stay due, and the upkeep announces them.
     pub async fn finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
+        self.finish_announcing(first, finished, &[]).await
+    }
+
+    /// The same, but for the messages that have been `sent` already. That is about the first of `finished`.
+    pub async fn finish_announcing(
+        &self,
+        first: &[Message],
+        finished: &[(Execution, Outcome)],
+        sent: &[Sent],
+    ) -> Result<(), BusError> {
         self.statuses
             .offer(finished.iter().map(|(execution, outcome)| Entry::of(execution, outcome.status())).collect());
-        let skipped = first.len();
+        let sent_before = |at: usize| sent.get(at).copied().unwrap_or_default();
         let mut messages = first.to_vec();
-        for (execution, outcome) in finished {
-            messages.push(self.response(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
-            messages.push(self.final_event(execution, outcome));
+        for (at, (execution, outcome)) in finished.iter().enumerate() {
+            if !sent_before(at).is_response_sent {
+                messages.push(self.response(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
+            }
+            if !sent_before(at).is_event_sent {
+                messages.push(self.final_event(execution, outcome));
+            }
         }
-        let taken = self.publisher.publish(&messages).await?;
-        let announced = finished.iter().zip(taken[skipped..].chunks(2)).filter(|(_, pair)| *pair == [true, true]);
-        self.marks.offer(announced.map(|((execution, _), _)| execution.id).collect());
+        let mut taken = self.publisher.publish(&messages).await?.into_iter().skip(first.len());
+        let mut announced = Vec::new();
+        let mut partly_announced = Vec::new();
+        for (at, (execution, _)) in finished.iter().enumerate() {
+            let is_response_sent = sent_before(at).is_response_sent || taken.next() == Some(true);
+            let mut is_event_sent = sent_before(at).is_event_sent || taken.next() == Some(true);
+            if !is_event_sent {
+                metrics::counter!("toolbus_events_refused_total").increment(1);
+                self.event_refused.notify_one();
+                is_event_sent = execution.finished_at.is_some_and(|at| Utc::now() - at > REPEAT_EVENTS_FOR);
+            }
+            match (is_response_sent, is_event_sent) {
+                (true, true) => announced.push(execution.id),
+                (false, false) => {}
+                _ => partly_announced.push((execution.id, Sent { is_response_sent, is_event_sent })),
+            }
+        }
+        self.marks.offer(announced);
+        if !partly_announced.is_empty() {
+            // A lost mark only repeats an announcement.
+            let _ = steps::mark_partly_announced(&self.store, &partly_announced).await;
+        }
         Ok(())
+    }
+
+    pub(crate) async fn watch_refusals(self, check: Check) -> Infallible {
+        loop {
+            check.pass();
+            self.event_refused.notified().await;
+            check.fail(format!(
+                "a queue that is bound to `{}` refuses events, as a full one with `reject-publish` does, and misses them",
+                self.topology.events_exchange
+            ));
+            while tokio::time::timeout(REFUSAL_SHOWN_FOR, self.event_refused.notified()).await.is_ok() {}
+        }
     }
 
     /// Notes an attempt that did not end its call, and gives the `retrying` event if another is to follow.

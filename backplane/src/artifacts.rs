@@ -11,12 +11,14 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStoreExt, RetryConfig};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
+use toolbus_schemas::api::StorageKind;
 use toolbus_schemas::artifact::{self, Artifact, Input, JSON_RESULT_NAME, TEXT_RESULT_NAME};
 use toolbus_schemas::limits::{INPUT_BYTES, MIB};
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
 use crate::BadSetting;
+use crate::quota::Quotas;
 pub use crate::store::artifacts::{Reader, Stored};
 use crate::store::{Execution, Store, StoreError, StoredCall, artifacts as rows};
 use crate::vault::{SEALING_BYTES, Unopenable, sha256};
@@ -68,10 +70,15 @@ pub enum ArtifactError {
     Cut(#[from] std::io::Error),
     #[error(transparent)]
     Damaged(#[from] Unopenable),
+    #[error(transparent)]
+    OverQuota(CallError),
 }
 
 impl From<ArtifactError> for CallError {
     fn from(error: ArtifactError) -> Self {
+        if let ArtifactError::OverQuota(error) = error {
+            return error;
+        }
         tracing::warn!(%error, "artifacts cannot be reached");
         Self::unavailable(if matches!(error, ArtifactError::Store(_)) { "PostgreSQL" } else { "the artifact store" })
     }
@@ -108,11 +115,12 @@ impl ResultFile {
 pub struct Artifacts {
     store: Store,
     keeping: Keeping,
+    quotas: Quotas,
 }
 
 impl Artifacts {
-    pub(crate) fn new(store: Store, keeping: Keeping) -> Self {
-        Self { store, keeping }
+    pub(crate) fn new(store: Store, keeping: Keeping, quotas: Quotas) -> Self {
+        Self { store, keeping, quotas }
     }
 
     /// Content that is already open to the tenant is kept longer, and not stored again. A call's own always is.
@@ -156,6 +164,11 @@ impl Artifacts {
                     is_usable: true,
                 };
                 rows::begin(store, &new).await?;
+                // Only now that it is counted, so that uploads which come together cannot all find the same room.
+                if let Err(refusal) = self.quotas.check(tenant_id, StorageKind::Artifacts, 0).await? {
+                    rows::delete(store, new.copy).await?;
+                    return Err(ArtifactError::OverQuota(refusal));
+                }
                 self.write(&new, &content).await?;
                 metrics::counter!("toolbus_artifact_bytes_total").increment(content.len() as u64);
                 rows::finish(store, new.copy, lifetime).await?

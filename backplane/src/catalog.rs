@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use moka::sync::Cache;
 use semver::Version;
+use tokio::task::block_in_place;
 use toolbus_schemas::manifest::Compiled;
 use toolbus_schemas::mcp::pin_of;
-use toolbus_schemas::{CallError, Code, Manifest};
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code, Manifest, template};
 use uuid::Uuid;
 
 use crate::state::{SharedState, definitions};
 use crate::store::{Store, StoreError, servers, tools};
 
-/// Counted in bytes of manifest text. The compiled form is several times that.
-const MEMORY_BYTES: u64 = 32 << 20;
+/// A longer manifest is not compiled on a thread that serves others.
+const QUICK_BYTES: usize = 16 << 10;
 
 /// One version of a tool, without its files.
 #[derive(Debug)]
@@ -23,7 +25,8 @@ pub struct Definition {
     pub version: Version,
     pub manifest: Manifest,
     pub compiled: Compiled,
-    bytes: u32,
+    /// About the memory that it takes.
+    pub weight: usize,
 }
 
 /// A definition, or why this process cannot use it.
@@ -36,9 +39,9 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub(crate) fn new(store: Store, state: SharedState) -> Self {
-        let memory =
-            Cache::builder().max_capacity(MEMORY_BYTES).weigher(|_, tool: &Arc<Definition>| tool.bytes).build();
+    pub(crate) fn new(store: Store, state: SharedState, memory_bytes: usize) -> Self {
+        let memory = Cache::builder().max_capacity(memory_bytes as u64);
+        let memory = memory.weigher(|_, tool: &Arc<Definition>| tool.weight as u32).build();
         Self { memory, store, state }
     }
 
@@ -97,13 +100,18 @@ impl Catalog {
     }
 
     fn keep(&self, id: Uuid, text: &str) -> Loaded {
+        if text.len() > QUICK_BYTES { block_in_place(|| self.compile(id, text)) } else { self.compile(id, text) }
+    }
+
+    fn compile(&self, id: Uuid, text: &str) -> Loaded {
         let unreadable = |cause: String| {
             CallError::new(Code::INVALID_MANIFEST, format!("this release cannot read the tool's manifest: {cause}"))
         };
         let manifest: Manifest = serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
         let version = manifest.version.clone().ok_or_else(|| unreadable("it has no version".to_owned()))?;
         let compiled = manifest.compile()?;
-        let definition = Arc::new(Definition { id, version, manifest, compiled, bytes: text.len() as u32 });
+        let weight = 2 * Size::of(text).weight() + template::compiled_weight(text);
+        let definition = Arc::new(Definition { id, version, manifest, compiled, weight });
         self.memory.insert(id, Arc::clone(&definition));
         Ok(definition)
     }

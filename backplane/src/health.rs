@@ -1,4 +1,6 @@
 //! What `/readyz` reports. Each link owns one check, and a change is logged once however long it lasts.
+//!
+//! A process is ready while it can do its job. A check that it can do without is shown and logged all the same.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -10,20 +12,37 @@ use toolbus_schemas::api::Readiness;
 const OK: &str = "ok";
 
 #[derive(Clone, Default)]
-pub struct Health(Arc<Mutex<BTreeMap<String, String>>>);
+pub struct Health(Arc<Mutex<BTreeMap<String, Finding>>>);
+
+#[derive(PartialEq)]
+struct Finding {
+    state: String,
+    allows_readiness: bool,
+}
 
 impl Health {
-    /// Adds a check, which fails until it first passes.
+    /// Adds a check without which the process is not ready. It fails until it first passes.
     pub fn check(&self, name: impl Into<String>) -> Check {
-        let name = name.into();
-        let check = Check { health: self.clone(), name };
-        check.set("starting".to_owned());
+        self.add(name.into(), true)
+    }
+
+    /// Adds a check that holds readiness back only until it has first been tried, and in a shutdown.
+    pub fn optional_check(&self, name: impl Into<String>) -> Check {
+        self.add(name.into(), false)
+    }
+
+    fn add(&self, name: String, is_required: bool) -> Check {
+        let check = Check { health: self.clone(), name, is_required };
+        check.set("starting".to_owned(), false);
         check
     }
 
     pub fn readiness(&self) -> Readiness {
-        let checks = self.0.lock().clone();
-        Readiness { ready: checks.values().all(|state| state == OK), checks }
+        let findings = self.0.lock();
+        Readiness {
+            ready: findings.values().all(|finding| finding.allows_readiness),
+            checks: findings.iter().map(|(name, finding)| (name.clone(), finding.state.clone())).collect(),
+        }
     }
 }
 
@@ -31,6 +50,7 @@ impl Health {
 pub struct Check {
     health: Health,
     name: String,
+    is_required: bool,
 }
 
 impl Check {
@@ -39,24 +59,33 @@ impl Check {
     }
 
     pub fn pass(&self) {
-        if self.set(OK.to_owned()) {
+        if self.set(OK.to_owned(), true) {
             tracing::info!(check = self.name, "ready");
         }
     }
 
     pub fn fail(&self, problem: impl Display) {
-        if self.set(problem.to_string()) {
-            tracing::warn!(check = self.name, %problem, "not ready");
+        if self.set(problem.to_string(), !self.is_required) {
+            tracing::warn!(check = self.name, %problem, "{}", if self.is_required { "not ready" } else { "degraded" });
         }
+    }
+
+    pub fn report(&self, problem: Option<impl Display>) {
+        problem.map_or_else(|| self.pass(), |problem| self.fail(problem));
     }
 
     /// Fails the check for a reason that is no trouble.
     pub fn retire(&self) {
-        self.set("shutting down".to_owned());
+        self.set("shutting down".to_owned(), false);
     }
 
-    fn set(&self, state: String) -> bool {
+    /// Whether that is news.
+    fn set(&self, state: String, allows_readiness: bool) -> bool {
         metrics::gauge!("toolbus_ready", "check" => self.name.clone()).set(u8::from(state == OK));
-        self.health.0.lock().insert(self.name.clone(), state.clone()) != Some(state)
+        let finding = Finding { state, allows_readiness };
+        let mut findings = self.health.0.lock();
+        let is_news = findings.get(&self.name) != Some(&finding);
+        findings.insert(self.name.clone(), finding);
+        is_news
     }
 }

@@ -11,9 +11,11 @@ pub mod catalog;
 pub mod delta;
 pub mod environment;
 pub mod health;
+pub mod listener;
 pub mod neo4j;
 pub mod oauth;
 pub mod outside;
+pub mod quota;
 pub mod state;
 pub mod store;
 pub mod telemetry;
@@ -24,6 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
+use toolbus_budget::Budget;
 use toolbus_schemas::delay;
 use toolbus_schemas::topology::Topology;
 
@@ -32,6 +35,7 @@ use crate::artifacts::{Artifacts, Keeping};
 use crate::bus::{Broker, Marks, Publisher};
 use crate::catalog::Catalog;
 use crate::health::Health;
+use crate::quota::{QuotaSettings, Quotas};
 use crate::state::SharedState;
 use crate::store::{Migration, Store, Unusable};
 use crate::vault::Vault;
@@ -67,6 +71,8 @@ pub struct BadSetting {
 
 /// One process's links to the services. Each connects in the background and reconnects by itself.
 pub struct Backplane {
+    pub budget: Budget,
+    pub quotas: Quotas,
     pub health: Health,
     pub vault: Vault,
     pub store: Store,
@@ -77,6 +83,13 @@ pub struct Backplane {
     pub catalog: Catalog,
     pub announcer: Announcer,
     pub artifacts: Artifacts,
+}
+
+/// How much one process may use, and how much a tenant may store.
+pub struct Limits {
+    pub memory_bytes: usize,
+    pub database_connections: u32,
+    pub quotas: QuotaSettings,
 }
 
 /// The tasks that keep a [`Backplane`] connected. They end when this is dropped.
@@ -98,11 +111,11 @@ impl Backplane {
         endpoints: &Endpoints,
         vault: Vault,
         keeping: Keeping,
-        database_connections: u32,
+        limits: Limits,
         migrations: Option<Vec<Migration>>,
     ) -> Result<(Arc<Self>, Connections), BadSetting> {
         let health = Health::default();
-        let store = Store::new(endpoints, database_connections, vault.clone())?;
+        let store = Store::new(endpoints, limits.database_connections, vault.clone())?;
         let state = SharedState::new(endpoints)?;
         let broker = Broker::new(endpoints)?;
         let publisher = Publisher::default();
@@ -111,13 +124,32 @@ impl Backplane {
         tasks.spawn(store.clone().monitor(health.check("postgres"), migrations, marks.clone()));
         let forever = |never| match never {};
         tasks.spawn(futures::FutureExt::map(store.clone().keep_raising_mark(marks.clone()), forever));
-        tasks.spawn(futures::FutureExt::map(state.clone().monitor(health.check("redis")), forever));
-        let publishing = publisher.clone().maintain(broker.clone(), health.check("publishing"));
+        // Calls are admitted, run and recorded without Redis and without publishing. Only some of them wait.
+        let watching = state.clone().monitor(health.optional_check("redis"), health.optional_check("redis_eviction"));
+        tasks.spawn(futures::FutureExt::map(watching, forever));
+        let publishing = publisher.clone().maintain(broker.clone(), health.optional_check("publishing"));
         tasks.spawn(futures::FutureExt::map(publishing, forever));
-        let catalog = Catalog::new(store.clone(), state.clone());
+        let budget = Budget::new(limits.memory_bytes);
+        let catalog = Catalog::new(store.clone(), state.clone(), budget.catalog_bytes());
         let announcer = Announcer::new(&endpoints.topology, publisher.clone(), store.clone(), state.clone());
-        let artifacts = Artifacts::new(store.clone(), keeping);
-        let backplane = Self { health, vault, store, state, broker, publisher, marks, catalog, announcer, artifacts };
+        tasks
+            .spawn(futures::FutureExt::map(announcer.clone().watch_refusals(health.optional_check("events")), forever));
+        let quotas = Quotas::new(store.clone(), limits.quotas);
+        let artifacts = Artifacts::new(store.clone(), keeping, quotas.clone());
+        let backplane = Self {
+            budget,
+            quotas,
+            health,
+            vault,
+            store,
+            state,
+            broker,
+            publisher,
+            marks,
+            catalog,
+            announcer,
+            artifacts,
+        };
         Ok((Arc::new(backplane), Connections(tasks)))
     }
 

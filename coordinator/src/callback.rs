@@ -53,7 +53,10 @@ pub(crate) async fn take(coordinator: &Coordinator, id: &str, signed: [&str; 3],
         CallError::new(Code::MALFORMED, format!("the callback's body is not usable JSON: {problem}"))
     };
     let result: Json = serde_json::from_slice(body).map_err(|error| malformed(&error))?;
-    tool.compiled.accept_result(&result.tree().map_err(|error| malformed(&error))?)?;
+    result.check().map_err(|error| malformed(&error))?;
+    if let Some(check) = &tool.compiled.result {
+        backplane.budget.evaluator.check_result(&execution.tenant_id, check, &result).await?;
+    }
     let duration_ms = (Utc::now() - execution.created_at).num_milliseconds().unsigned_abs();
     let execution_metadata = call.describe(ExecutionMetadata { duration_ms, ..Default::default() });
     let (mut outcome, secrets) =

@@ -16,6 +16,7 @@ mod fresh;
 mod http;
 mod intake;
 mod jobs;
+mod memory;
 mod outstanding;
 mod registry;
 mod rhythm;
@@ -29,6 +30,7 @@ use std::time::Duration;
 pub use access::BusAuth;
 pub use http::routes::{Route, routes};
 use tokio::net::TcpListener;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::environment::Environments;
 use toolbus_backplane::outside::Outside;
@@ -139,7 +141,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     // Every check exists before health is served, or the coordinator would be ready for a moment without its queues.
     let sources = intake::bus::Sources::new(&backplane.health);
-    let responses = backplane.health.check("responses");
+    let responses = backplane.health.optional_check("responses");
     let serve = async {
         let from_the_bus = intake::bus::serve(&coordinator, sources, &stop);
         tokio::join!(http::serve(&coordinator, listener, stop.clone()), from_the_bus);
@@ -151,28 +153,31 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         coordinator.hurry.cancel();
         tokio::time::sleep(LAST_ANSWERS).await;
     };
-    // In a task of its own, so that none of its work holds up the calls.
-    let (background, discoverer) = (Arc::clone(&coordinator), CancellationToken::new());
-    let discovering =
-        discoverer.clone().run_until_cancelled_owned(async move { discovery::keep_up(&background).await });
-    let discovering = tokio::spawn(discovering);
+    // Each has a task of its own, so that none of its work holds up the calls.
+    let mut background = JoinSet::new();
+    let own = Arc::clone(&coordinator);
+    background.spawn(async move { discovery::keep_up(&own).await });
+    let own = Arc::clone(&coordinator);
+    background.spawn(async move { upkeep::keep_up(&own).await });
+    let own = Arc::clone(&coordinator);
+    background.spawn(async move { bridge::keep_answering(&own).await });
+    let own = Arc::clone(&coordinator);
+    background.spawn(async move { own.waiters.listen(&own.backplane, responses).await });
     // These go on through the drain, since the calls that are being waited for need them.
     tokio::select! {
         () = serve => {}
         () = deadline => tracing::warn!("the drain's deadline has passed; what is unanswered will be delivered again"),
-        () = coordinator.waiters.listen(backplane, responses) => {}
+        Some(Err(error)) = background.join_next() => std::panic::resume_unwind(error.into_panic()),
         never = store.watch_changes(|| coordinator.epoch.advance()) => match never {},
         never = coordinator.dispatcher.keep_releasing(&coordinator.outstanding) => match never {},
         never = coordinator.outstanding.keep_counting(store, &coordinator.dispatcher) => match never {},
         never = coordinator.auditor.keep_sealing() => match never {},
         never = compose::keep_composing(&coordinator) => match never {},
-        never = bridge::keep_answering(&coordinator) => match never {},
-        never = upkeep::keep_up(&coordinator) => match never {},
+        never = upkeep::keep_measuring(&coordinator) => match never {},
         never = upkeep::keep_sweeping(&coordinator) => match never {},
         never = upkeep::keep_retiring(&coordinator) => match never {},
     }
-    discoverer.cancel();
-    let _ = discovering.await;
+    background.shutdown().await;
     // Otherwise the next coordinator waits for their leases.
     let _ = tokio::time::timeout(LAST_ANSWERS, toolbus_backplane::store::jobs::leave(store, coordinator.id)).await;
 }

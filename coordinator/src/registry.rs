@@ -9,7 +9,7 @@ use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::environment::Environments;
 use toolbus_backplane::store::tools::{self, NewVersion, SHARED, ToolVersion};
 use toolbus_backplane::vault::sha256;
-use toolbus_schemas::api::{Registered, VersionInfo};
+use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::DEFINITION_BYTES;
 use toolbus_schemas::version::{self, ToolStatus};
@@ -151,12 +151,15 @@ impl Registry {
     }
 
     pub(crate) async fn register(&self, owner: &str, mut manifest: Manifest) -> Result<Registered, CallError> {
-        let files = to_bytes(&manifest.run.files_mut().map(std::mem::take).unwrap_or_default());
+        let mut files = to_bytes(&manifest.run.files_mut().map(std::mem::take).unwrap_or_default());
         // An image's tag moves, so what it names now is part of the content. Packages are resolved only for a new version.
         let image = manifest.run.program().filter(|program| program.image.is_some());
         let mut pinned = self.environments.pin(image).await?;
         let image_id = pinned.as_ref().map(|pinned| pinned.id()).unwrap_or_default();
-        let files_hash = sha256(&[&files, image_id.as_bytes()].concat());
+        // The id is appended for a moment, since a copy of the files may be large.
+        files.extend(image_id.bytes());
+        let files_hash = sha256(&files);
+        files.truncate(files.len() - image_id.len());
         let (asked, tool_id) = (manifest.version.clone(), manifest.tool_id.to_string());
         for _ in 0..REGISTRATION_TRIES {
             let own = self.own_versions(owner, &tool_id).await?;
@@ -190,6 +193,13 @@ impl Registry {
             let (id, definition) = (Uuid::now_v7(), serde_json::json!(manifest).to_string());
             if definition.len() > DEFINITION_BYTES {
                 return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
+            }
+            if owner != SHARED {
+                self.backplane
+                    .quotas
+                    .check(owner, StorageKind::ToolFiles, files.len())
+                    .await
+                    .map_err(unavailable)??;
             }
             if pinned.is_none() {
                 pinned = self.environments.pin(manifest.run.program()).await?;

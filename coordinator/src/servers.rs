@@ -10,7 +10,7 @@ use toolbus_backplane::store::tools;
 use toolbus_backplane::vault::sha256;
 use toolbus_schemas::manifest::{McpTool, SideEffects};
 use toolbus_schemas::mcp::{
-    Acceptance, Change, Difference, Listed, Listing, ServerInfo, ServerTool, Skipped, pin_of, server_id, tool_manifest,
+    Acceptance, Change, Difference, Listed, Listing, ServerInfo, ServerTool, Skipped, pin_of, server_id,
 };
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
@@ -164,11 +164,17 @@ impl<'a> Registered<'a> {
             taken.insert(changed.id().to_owned());
             return self.hold(changed, Some(entry)).await;
         }
-        let manifest = tool_manifest((server.id, &server.manifest), &listed?)?;
+        let manifest = self.manifest_of(server, entry).await?;
         if !taken.insert(manifest.tool_id.to_string()) {
             return Err(id_taken(&manifest));
         }
         self.put(manifest, known).await
+    }
+
+    async fn manifest_of(&self, server: &Definition, entry: &Json) -> Result<Manifest, CallError> {
+        read(entry)?;
+        let evaluator = &self.coordinator.backplane.budget.evaluator;
+        evaluator.read_listed_tool(self.owner, (server.id, &server.manifest), entry).await
     }
 
     /// A new version keeps what an admin has said of the last. The earlier ones are disabled, or they would be a way around
@@ -223,9 +229,7 @@ impl<'a> Registered<'a> {
             ));
         }
         match &held.upstream {
-            Some(entry) => {
-                self.put(tool_manifest((self.server.id, &self.server.manifest), &read(entry)?)?, Some(held)).await?
-            }
+            Some(entry) => self.put(self.manifest_of(&self.server, entry).await?, Some(held)).await?,
             None => self.remove_where(|id| id == tool_id).await?,
         }
         Ok(change)

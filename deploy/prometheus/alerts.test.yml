@@ -80,3 +80,23 @@ tests:
           - {labels: '{alertname="ToolbusBreakerOpened"}', value: 1}
           - {labels: '{alertname="ToolbusDeadLetters"}', value: 1}
           - {labels: '{alertname="ToolbusLeasesLost"}', value: 1}
+  - name: each cause that a process reports has an alert of its own
+    interval: 1m
+    input_series:
+      - {series: 'toolbus_ready{check="requests"}', values: 1x60}
+      - {series: 'toolbus_ready{check="postgres"}', values: 0x60}
+      - {series: 'toolbus_ready{check="events"}', values: 0x60}
+      - {series: 'toolbus_ready{check="redis_eviction"}', values: 0x60}
+      - {series: 'toolbus_ready{check="scratch"}', values: 0x60}
+      - {series: 'toolbus_storage_quota_used_ratio{kind="artifacts"}', values: 0.95x60}
+      - {series: 'toolbus_limits_reached_total{limit="memory_share"}', values: 0+50x60}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="ToolbusCannotCommit"}', value: 1}
+          - {labels: '{alertname="ToolbusEventsRefused"}', value: 1}
+          - {labels: '{alertname="ToolbusLimitReached"}', value: 1}
+          - {labels: '{alertname="ToolbusQuotaNearlyFull"}', value: 1}
+          - {labels: '{alertname="ToolbusRedisEvicts"}', value: 1}
+          - {labels: '{alertname="ToolbusWorkerHasNoSandbox"}', value: 1}

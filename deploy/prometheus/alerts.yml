@@ -55,12 +55,12 @@ groups:
         annotations:
           summary: "No coordinator is taking requests."
           description: >-
-            Requests on the bus wait in their queue and are not lost, but HTTP and MCP callers are refused. If a
+            Requests on the bus wait in their queue and are not lost, and no call is dispatched. If a
             coordinator runs, its /readyz names the service that it lacks. If none does, the last lines of its log name
             the setting that stopped it.
       - alert: ToolbusNotReady
         expr: >-
-          toolbus_ready == 0
+          toolbus_ready{check!~"postgres|events|redis_eviction|sandbox|scratch"} == 0
         for: 3m
         labels: {severity: ticket}
         annotations:
@@ -69,6 +69,66 @@ groups:
             Its /readyz and its log give the cause, and it reconnects by itself once that is mended. If every process
             has this alert, look at the service; if one has, at its network and settings. `toolbus doctor` checks each
             service.
+      - alert: ToolbusCannotCommit
+        expr: >-
+          toolbus_ready{check="postgres"} == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to PostgreSQL."
+          description: >-
+            It admits and finishes no call, and no lease is reaped meanwhile. Its /readyz and `toolbus doctor` say
+            whether the server is away, waits for a synchronous standby or has a full disk. Bring the standby back or
+            take it out of synchronous_standby_names, or add disk space.
+      - alert: ToolbusEventsRefused
+        expr: >-
+          max(1 - toolbus_ready{check="events"}) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "A queue on the events exchange refuses events."
+          description: >-
+            That queue misses them, and the other readers get each final event up to three times. Find it with
+            `rabbitmqctl list_queues name messages arguments`, and give it a consumer or `x-overflow: drop-head`.
+      - alert: ToolbusRedisEvicts
+        expr: >-
+          max(1 - toolbus_ready{check="redis_eviction"}) > 0
+        for: 3m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Redis is set to evict keys."
+          description: >-
+            When it is full it drops guards, and calls may pass their max_concurrency or rate_limit. Set
+            `maxmemory-policy noeviction`, or give toolbus a Redis of its own.
+      - alert: ToolbusWorkerHasNoSandbox
+        expr: >-
+          toolbus_ready{check=~"sandbox|scratch"} == 0
+        for: 3m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} runs no sandboxed tool."
+          description: >-
+            It leaves those calls to the other workers of its pools, and they fail with E3101 where there is none. For
+            the check `scratch`, free the disk of its $TMPDIR. For `sandbox`, run `toolbus doctor` on its machine.
+      - alert: ToolbusQuotaNearlyFull
+        expr: >-
+          max by (kind) (toolbus_storage_quota_used_ratio) > 0.9
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A tenant has used nine tenths of its quota of {{ $labels.kind }}."
+          description: >-
+            Past the quota it gets E3153. `toolbus status --all` names the tenant. Have it remove what it does not need,
+            or raise its quota in every process.
+      - alert: ToolbusLimitReached
+        expr: >-
+          sum by (limit) (increase(toolbus_limits_reached_total[10m])) > 100
+        labels: {severity: ticket}
+        annotations:
+          summary: "The limit {{ $labels.limit }} keeps being reached."
+          description: >-
+            Only the tenant that reaches a limit is refused. If its load is meant, add coordinators or raise
+            TOOLBUS_COORDINATOR_MEMORY_MB. For the limits of evaluation, the log names the tenant whose schema or policy
+            is too costly.
       - alert: ToolbusPoolHasNoWorker
         expr: >-
           max by (pool) (toolbus_backlog) > 0 unless on (pool) max by (pool) (toolbus_pool_workers) > 0

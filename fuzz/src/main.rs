@@ -9,8 +9,8 @@ use libfuzzer_sys::fuzz_target;
 use toolbus_schemas::channel::Line;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::network::{Host, HostRule};
-use toolbus_schemas::template::Template;
-use toolbus_schemas::{Json, Manifest, Request};
+use toolbus_schemas::template::{Expression, Template};
+use toolbus_schemas::{Json, Manifest, Request, sensitive};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
@@ -18,10 +18,15 @@ static PARSER: LazyLock<Parser> = LazyLock::new(|| match std::env::var("FUZZ_PAR
     Ok("request") => request,
     Ok("manifest") => manifest,
     Ok("template") => template,
+    Ok("schema") => schema,
+    Ok("expression") => expression,
     Ok("channel") => channel,
     Ok("proxy") => proxy,
     other => panic!("FUZZ_PARSER names no parser: {other:?}"),
 });
+
+static ECHO: LazyLock<Manifest> =
+    LazyLock::new(|| Manifest::read(b"{tool_id: t, description: d, run: {kind: builtin, name: echo}}").unwrap());
 
 fuzz_target!(|bytes: &[u8]| {
     PARSER(bytes);
@@ -41,12 +46,39 @@ fn manifest(bytes: &[u8]) -> Option<()> {
     assert_eq!(Manifest::read(&to_bytes(&manifest)).unwrap().content(), manifest.content());
     let compiled = manifest.compile().ok()?;
     let mut parameters = scope().get("p").clone();
-    compiled.accept_parameters(&mut parameters).ok()?;
-    compiled.lock_name(&parameters).ok().map(drop)
+    compiled.parameters.accept(&mut parameters).ok()?;
+    compiled.lock_name(&mut parameters).ok().map(drop)
 }
 
 fn template(bytes: &[u8]) -> Option<()> {
     Template::compile(str::from_utf8(bytes).ok()?, &["p"]).ok()?.text(scope()).ok().map(drop)
+}
+
+/// A schema, a tab and a value. The quick way must agree with the full one, and a report must stay small.
+fn schema(bytes: &[u8]) -> Option<()> {
+    let (schema, value) = str::from_utf8(bytes).ok()?.split_once('\t')?;
+    let value = value.parse::<Json>().ok()?.tree().ok()?;
+    let mut manifest = ECHO.clone();
+    manifest.parameters_schema = serde_json::from_str(schema).ok()?;
+    let check = manifest.compile().ok()?.parameters;
+    let (mut quickly, mut fully) = (value.clone(), value);
+    let accepted = check.accept(&mut fully);
+    if let Some(repaired) = check.accept_quickly(&mut quickly) {
+        assert_eq!((Ok(repaired), quickly), (accepted.clone(), fully.clone()));
+    }
+    assert!(accepted.err().is_none_or(|error| to_bytes(&error).len() < 128 << 10));
+    sensitive::pointers(&manifest.parameters_schema, &fully);
+    None
+}
+
+/// An expression, a tab and the value of `p`. Whatever it gives must be within its budget, and be JSON.
+fn expression(bytes: &[u8]) -> Option<()> {
+    let (source, value) = str::from_utf8(bytes).ok()?.split_once('\t')?;
+    let scope = Tree::object([("p", value.parse::<Json>().ok()?.tree().ok()?)]);
+    let found = Expression::compile(source, &["p"]).ok()?.value(&scope).ok()?;
+    assert!(found.weight() <= (16 << 20) + 16 * scope.weight());
+    found.to_json();
+    None
 }
 
 fn channel(bytes: &[u8]) -> Option<()> {

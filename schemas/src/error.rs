@@ -40,6 +40,7 @@ impl Code {
     pub const NOT_FOUND: Self = Self(3150);
     pub const ALREADY_FINISHED: Self = Self(3151);
     pub const ARTIFACT_NOT_FOUND: Self = Self(3152);
+    pub const OVER_STORAGE_QUOTA: Self = Self(3153);
     pub const INVALID_TOKEN: Self = Self(3201);
     pub const EXPIRED_TOKEN: Self = Self(3202);
     pub const FILESYSTEM_DENIED: Self = Self(3203);
@@ -100,7 +101,7 @@ impl Code {
             Self::CHECKPOINT_NOT_FOUND => 404,
             Self::INVALID_WORKFLOW => 422,
             Self::TOOL_REMOVED => 410,
-            Self::TOO_LARGE => 413,
+            Self::TOO_LARGE | Self::OVER_STORAGE_QUOTA => 413,
             Self::SCHEMA_VIOLATION | Self::INVALID_MANIFEST | Self::RESOURCE_LIMIT | Self::NO_SANDBOX => 422,
             Self::TOO_MANY_CALLS | Self::RATE_LIMITED => 429,
             Self::CONNECTION_FAILED | Self::CREDENTIAL_REFUSED | Self::UPSTREAM_ERROR => 502,

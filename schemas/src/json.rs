@@ -37,12 +37,17 @@ impl Json {
     }
 
     pub fn tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), at: 0, is_lenient: false }.value(0)
+        Reader { text: self.as_str(), at: 0, mode: Mode::Strict }.value(0)
+    }
+
+    /// Finds what [`Self::tree`] would refuse, without the memory for a tree.
+    pub fn check(&self) -> Result<(), TreeError> {
+        Reader { text: self.as_str(), at: 0, mode: Mode::Discarding }.value(0).map(drop)
     }
 
     /// For what cannot be sent back to be corrected: a repeated key's last value holds, and half a character is replaced.
     pub fn lenient_tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), at: 0, is_lenient: true }.value(0)
+        Reader { text: self.as_str(), at: 0, mode: Mode::Lenient }.value(0)
     }
 }
 
@@ -194,17 +199,17 @@ impl Tree {
     }
 
     /// The value with its numbers rounded, for a validator to look at. It is never sent anywhere.
-    pub(crate) fn approximate(&self) -> Value {
+    pub(crate) fn into_approximate(self) -> Value {
         match self {
             Self::Null => Value::Null,
-            Self::Bool(flag) => Value::Bool(*flag),
+            Self::Bool(flag) => Value::Bool(flag),
             Self::Number(digits) => digits.parse().map_or_else(
                 |_| Value::from(digits.parse().unwrap_or(f64::MAX).clamp(f64::MIN, f64::MAX)),
                 Value::Number,
             ),
-            Self::String(text) => Value::String(text.clone()),
-            Self::Array(items) => items.iter().map(Self::approximate).collect(),
-            Self::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value.approximate())).collect(),
+            Self::String(text) => Value::String(text),
+            Self::Array(items) => items.into_iter().map(Self::into_approximate).collect(),
+            Self::Object(fields) => fields.into_iter().map(|(key, value)| (key, value.into_approximate())).collect(),
         }
     }
 
@@ -259,7 +264,15 @@ impl Serialize for Tree {
 struct Reader<'a> {
     text: &'a str,
     at: usize,
-    is_lenient: bool,
+    mode: Mode,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Strict,
+    Lenient,
+    /// As strict, but it keeps no item and no field's value.
+    Discarding,
 }
 
 impl Reader<'_> {
@@ -270,8 +283,9 @@ impl Reader<'_> {
                 let mut items = Vec::new();
                 self.at += 1;
                 while self.next_token() != b']' {
-                    items.push(self.value(depth + 1)?);
+                    items.extend(self.part(depth)?);
                 }
+                items.shrink_to_fit();
                 self.at += 1;
                 Ok(Tree::Array(items))
             }
@@ -280,11 +294,12 @@ impl Reader<'_> {
                 self.at += 1;
                 while self.next_token() != b'}' {
                     let key = self.string()?;
-                    if !self.is_lenient && fields.contains_key(&key) {
+                    if self.mode != Mode::Lenient && fields.contains_key(&key) {
                         return Err(TreeError::DuplicateKey(excerpt(&key, 64).into_owned()));
                     }
-                    fields.insert(key, self.value(depth + 1)?);
+                    fields.insert(key, self.part(depth)?.unwrap_or(Tree::Null));
                 }
+                fields.shrink_to_fit();
                 self.at += 1;
                 Ok(Tree::Object(fields))
             }
@@ -303,6 +318,10 @@ impl Reader<'_> {
         }
     }
 
+    fn part(&mut self, depth: usize) -> Result<Option<Tree>, TreeError> {
+        Ok(Some(self.value(depth + 1)?).filter(|_| self.mode != Mode::Discarding))
+    }
+
     fn next_token(&mut self) -> u8 {
         while b",: \t\r\n".contains(&self.text.as_bytes()[self.at]) {
             self.at += 1;
@@ -316,7 +335,7 @@ impl Reader<'_> {
         let bytes = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
         self.at += strings.byte_offset();
         String::from_utf8(bytes.into_vec()).or_else(|error| {
-            self.is_lenient
+            (self.mode == Mode::Lenient)
                 .then(|| String::from_utf8_lossy(error.as_bytes()).into_owned())
                 .ok_or(TreeError::LoneSurrogate)
         })
@@ -359,7 +378,7 @@ pub(crate) mod tests {
 
         #[test]
         fn spacing_changes_nothing(original in any_tree()) {
-            let value = original.approximate();
+            let value = original.clone().into_approximate();
             prop_assert_eq!(tree(&format!(" {value:#}\n")), tree(&value.to_string()));
         }
     }

@@ -28,6 +28,7 @@ mod repair;
 pub mod request;
 pub mod response;
 pub mod sensitive;
+pub mod size;
 pub mod template;
 pub mod topology;
 pub mod upstream;

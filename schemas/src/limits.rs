@@ -16,6 +16,8 @@ pub const ID_BYTES: usize = 512;
 pub const TOKEN_BYTES: usize = 16 * 1024;
 pub const INTENT_BYTES: usize = 4096;
 pub const JSON_DEPTH: usize = 100;
+/// In one request. Parsed, a value takes over a hundred bytes, however short its text.
+pub const JSON_VALUES: usize = 1_000_000;
 pub const RUN_SECONDS: f64 = 86_400.0;
 /// How often a repeatable call is run again because its worker was lost.
 pub const LOST_WORKERS: u32 = 5;

@@ -1,11 +1,12 @@
 //! Hides personal data, invisible characters and known secrets in text that people or models will read.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::{Regex, RegexSet};
 
-use crate::json::Tree;
+use crate::size::after_string;
 use crate::{CallError, Json, Outcome};
 
 /// A shorter value would be found in ordinary text.
@@ -170,35 +171,54 @@ pub fn text(text: &mut String, mask: &impl Mask) -> bool {
 /// Masks every string, key and number, and says whether anything changed. JSON that needs no mask stays as it was
 /// written, and JSON that cannot be taken apart becomes one masked string.
 pub fn json(json: &mut Json, mask: &impl Mask) -> bool {
-    let masked = match json.tree() {
-        Ok(mut tree) => in_tree(&mut tree, mask).then_some(tree),
-        Err(_) => Some(Tree::String(mask(json.as_str()).into_owned())),
+    let masked = match json.check() {
+        Ok(()) => rewritten(json.as_str(), mask).and_then(|text| text.parse().ok()),
+        Err(_) => Json::of(&mask(json.as_str())).ok(),
     };
-    masked.map(|tree| *json = tree.to_json()).is_some()
+    masked.map(|masked| *json = masked).is_some()
 }
 
-/// Whether anything changed.
-fn in_tree(tree: &mut Tree, mask: &impl Mask) -> bool {
-    match tree {
-        Tree::Null | Tree::Bool(_) => false,
-        Tree::String(text) | Tree::Number(text) => {
-            let masked = Some(mask(text)).filter(|masked| masked != text).map(Cow::into_owned);
-            masked.map(|masked| *tree = Tree::String(masked)).is_some()
-        }
-        Tree::Array(items) => items.iter_mut().fold(false, |changed, item| in_tree(item, mask) | changed),
-        Tree::Object(fields) => {
-            let mut changed = false;
-            for (place, (key, mut value)) in std::mem::take(fields).into_iter().enumerate() {
-                let mut masked = mask(&key).into_owned();
-                changed |= in_tree(&mut value, mask) | (masked != key);
-                while fields.contains_key(&masked) {
-                    masked = format!("{masked} {place}");
+/// Masks each string, key and number of well-formed JSON, without the memory for a tree. `None` where nothing changes.
+fn rewritten(mut rest: &str, mask: &impl Mask) -> Option<String> {
+    let mut out = String::with_capacity(rest.len());
+    let mut has_changed = false;
+    // Of each object that is open, since two keys may come to be the same.
+    let mut keys: Vec<HashSet<String>> = Vec::new();
+    while let Some(first) = rest.chars().next() {
+        let length = match first {
+            '"' => rest.len() - after_string(&rest.as_bytes()[1..]).len(),
+            '-' | '0'..='9' => rest.find([',', ']', '}', ' ', '\t', '\r', '\n']).unwrap_or(rest.len()),
+            _ => 1,
+        };
+        let token;
+        (token, rest) = rest.split_at(length);
+        let text: Cow<str> = match first {
+            '"' => serde_json::from_str::<String>(token).ok()?.into(),
+            '-' | '0'..='9' => token.into(),
+            _ => {
+                match first {
+                    '{' => keys.push(HashSet::new()),
+                    '}' => drop(keys.pop()),
+                    _ => {}
                 }
-                fields.insert(masked, value);
+                out.push_str(token.trim());
+                continue;
             }
-            changed
+        };
+        let mut masked = mask(&text);
+        if let Some(taken) = keys.last_mut().filter(|_| rest.trim_start().starts_with(':')) {
+            while !taken.insert(masked.to_string()) {
+                masked = format!("{masked} {}", taken.len()).into();
+            }
+        }
+        if masked == text {
+            out.push_str(token);
+        } else {
+            has_changed = true;
+            out.push_str(&serde_json::to_string(&masked).ok()?);
         }
     }
+    has_changed.then_some(out)
 }
 
 /// Says whether anything changed.

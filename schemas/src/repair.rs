@@ -261,7 +261,7 @@ mod tests {
             let original = tree(&format!(r#"{{"must":1,"{field}":{}}}"#, given.to_json().as_str()));
             let mut value = original.clone();
             repair(&schema(), &mut value);
-            if Schema::compile(&schema()).unwrap().check(Side::Parameters, &original).is_ok() {
+            if Schema::compile(&schema()).unwrap().check(Side::Parameters, original.clone()).is_ok() {
                 match (value.get(field), original.get(field)) {
                     (Tree::Number(repaired), Tree::Number(given)) if repaired != given => {
                         prop_assert_eq!(crate::number::exact(repaired).unwrap(), crate::number::exact(given).unwrap());

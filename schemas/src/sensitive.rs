@@ -9,6 +9,8 @@ use crate::template::{Expression, Shape};
 
 /// Past this many pointers or subschemas, the whole value counts as sensitive.
 const MOST_PARTS: usize = 256;
+/// So it does past this many looks at a subschema.
+const MAX_STEPS: usize = 20_000_000;
 const POINTER_BYTES: usize = 1024;
 /// Of the values that are looked for in a tool's error and log.
 const MOST_VALUES: usize = 1024;
@@ -28,90 +30,112 @@ fn is_marked(schema: &Value) -> bool {
 
 /// A JSON Pointer to each sensitive part of `value`.
 pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
-    let mut found = Vec::new();
-    let is_whole = visit(schema, vec![schema], value, "", &mut found).is_some();
-    if is_whole { found } else { vec![String::new()] }
+    let mut search = Search::new(schema);
+    let is_whole = search.visit(vec![schema], value, "").is_some();
+    if is_whole { search.found } else { vec![String::new()] }
 }
 
-fn visit<'a>(root: &'a Value, schemas: Vec<&'a Value>, value: &Tree, at: &str, found: &mut Vec<String>) -> Option<()> {
-    let Some(schemas) = applying(root, schemas).filter(|schemas| !schemas.iter().copied().any(is_marked)) else {
-        found.push(at.to_owned());
-        return (found.len() <= MOST_PARTS).then_some(());
-    };
-    let mut descend = |step: &str, inner: Vec<&'a Value>, value| match inner.is_empty() {
-        true => Some(()),
-        false if at.len() + step.len() > POINTER_BYTES => None,
-        false => visit(root, inner, value, &format!("{at}/{}", escape(step)), found),
-    };
-    match value {
-        Tree::Object(fields) => fields.iter().try_for_each(|(key, field)| {
-            descend(key, schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field)
-        }),
-        Tree::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
-            descend(&index.to_string(), schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item)
-        }),
-        _ => Some(()),
+/// Points at each part of its scope that one of `shapes` would put in a sensitive field. Of that scope only `parameters` is
+/// known.
+pub(crate) fn sources<'s>(schema: &Value, shapes: impl Iterator<Item = &'s Shape>, parameters: &Tree) -> Vec<String> {
+    let mut search = Search::new(schema);
+    shapes.for_each(|shape| search.trace(vec![schema], shape, parameters));
+    search.found
+}
+
+struct Search<'a> {
+    root: &'a Value,
+    steps: usize,
+    found: Vec<String>,
+}
+
+impl<'a> Search<'a> {
+    fn new(root: &'a Value) -> Self {
+        Self { root, steps: 0, found: Vec::new() }
     }
-}
 
-/// Points at each part of its scope that `shape` would put in a sensitive field. Of that scope only `parameters` is known.
-pub(crate) fn sources(schema: &Value, shape: &Shape, parameters: &Tree) -> Vec<String> {
-    trace(schema, vec![schema], shape, parameters)
-}
+    /// `None` where there is too much to go through.
+    fn visit(&mut self, schemas: Vec<&'a Value>, value: &Tree, at: &str) -> Option<()> {
+        let Some(schemas) = self.unmarked(schemas) else {
+            self.found.push(at.to_owned());
+            return (self.found.len() <= MOST_PARTS && self.steps <= MAX_STEPS).then_some(());
+        };
+        let mut descend = |step: &str, inner: Vec<&'a Value>, value| {
+            self.spend(schemas.len())?;
+            match inner.is_empty() {
+                true => Some(()),
+                false if at.len() + step.len() > POINTER_BYTES => None,
+                false => self.visit(inner, value, &format!("{at}/{}", escape(step))),
+            }
+        };
+        match value {
+            Tree::Object(fields) => fields.iter().try_for_each(|(key, field)| {
+                descend(key, schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field)
+            }),
+            Tree::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
+                descend(&index.to_string(), schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item)
+            }),
+            _ => Some(()),
+        }
+    }
 
-fn trace<'a>(root: &'a Value, schemas: Vec<&'a Value>, shape: &Shape, parameters: &Tree) -> Vec<String> {
-    let all_it_reads = || shape.expressions().into_iter().flat_map(Expression::paths).map(|path| path.pointer());
-    let Some(schemas) = applying(root, schemas).filter(|schemas| !schemas.iter().copied().any(is_marked)) else {
-        return all_it_reads().collect();
-    };
-    let mut found = Vec::new();
-    match shape {
-        Shape::Fixed(_) => {}
-        Shape::Object(fields) => {
-            for (key, field) in fields {
-                let inner = schemas.iter().flat_map(|schema| of_field(schema, key)).collect();
-                found.extend(trace(root, inner, field, parameters));
-            }
-        }
-        Shape::Array(items) => {
-            for (index, item) in items.iter().enumerate() {
-                let inner = schemas.iter().flat_map(|schema| of_item(schema, index)).collect();
-                found.extend(trace(root, inner, item, parameters));
-            }
-        }
-        Shape::Template(template) => match template.copied() {
-            Some(path) if path.names.first() == Some(&"parameters") => {
-                let value = path.names[1..].iter().fold(parameters, |value, name| value.get(name));
-                if visit(root, schemas, value, &path.pointer(), &mut found).is_none() {
-                    return vec![path.pointer()];
+    fn trace(&mut self, schemas: Vec<&'a Value>, shape: &Shape, parameters: &Tree) {
+        let all_it_reads = || shape.expressions().into_iter().flat_map(Expression::paths).map(|path| path.pointer());
+        let Some(schemas) = self.unmarked(schemas) else { return self.found.extend(all_it_reads()) };
+        match shape {
+            Shape::Fixed(_) => {}
+            Shape::Object(fields) => {
+                for (key, field) in fields {
+                    self.trace(schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field, parameters);
                 }
             }
-            // Its value is not known yet, and may come to hold a field that is marked.
-            _ if schemas.iter().copied().any(is_marked_anywhere) => found.extend(all_it_reads()),
-            _ => {}
-        },
+            Shape::Array(items) => {
+                for (index, item) in items.iter().enumerate() {
+                    self.trace(schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item, parameters);
+                }
+            }
+            Shape::Template(template) => match template.copied() {
+                Some(path) if path.names.first() == Some(&"parameters") => {
+                    let value = path.names[1..].iter().fold(parameters, |value, name| value.get(name));
+                    let found_before = self.found.len();
+                    if self.visit(schemas, value, &path.pointer()).is_none() {
+                        self.found.truncate(found_before);
+                        self.found.push(path.pointer());
+                    }
+                }
+                // Its value is not known yet, and may come to hold a field that is marked.
+                _ if schemas.iter().copied().any(is_marked_anywhere) => self.found.extend(all_it_reads()),
+                _ => {}
+            },
+        }
     }
-    found
-}
 
-/// With every branch that could apply. `None` where a reference cannot be followed.
-fn applying<'a>(root: &'a Value, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
-    let mut all: Vec<&Value> = Vec::new();
-    while let Some(schema) = left.pop() {
-        if all.iter().any(|seen| std::ptr::eq(*seen, schema)) {
-            continue;
+    /// With every branch that could apply. `None` where one is marked, or where they cannot all be found.
+    fn unmarked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
+        let mut all: Vec<&Value> = Vec::new();
+        self.spend(left.len())?;
+        while let Some(schema) = left.pop() {
+            self.spend(all.len())?;
+            if all.iter().any(|seen| std::ptr::eq(*seen, schema)) {
+                continue;
+            }
+            all.push(schema);
+            for reference in ["$ref", "$dynamicRef"].iter().filter_map(|word| schema[word].as_str()) {
+                left.push(self.root.pointer(reference.strip_prefix('#')?)?);
+            }
+            left.extend(["allOf", "anyOf", "oneOf"].iter().filter_map(|word| schema[word].as_array()).flatten());
+            left.extend(["if", "then", "else"].iter().filter_map(|word| schema.get(word)));
+            let dependent = ["dependentSchemas", "dependencies"].iter().filter_map(|word| schema[word].as_object());
+            left.extend(dependent.flat_map(|schemas| schemas.values()));
+            (all.len() <= MOST_PARTS && !is_marked(schema)).then_some(())?;
         }
-        all.push(schema);
-        for reference in ["$ref", "$dynamicRef"].iter().filter_map(|word| schema[word].as_str()) {
-            left.push(root.pointer(reference.strip_prefix('#')?)?);
-        }
-        left.extend(["allOf", "anyOf", "oneOf"].iter().filter_map(|word| schema[word].as_array()).flatten());
-        left.extend(["if", "then", "else"].iter().filter_map(|word| schema.get(word)));
-        let dependent = ["dependentSchemas", "dependencies"].iter().filter_map(|word| schema[word].as_object());
-        left.extend(dependent.flat_map(|schemas| schemas.values()));
-        (all.len() <= MOST_PARTS).then_some(())?;
+        Some(all)
     }
-    Some(all)
+
+    fn spend(&mut self, steps: usize) -> Option<()> {
+        self.steps += steps;
+        (self.steps <= MAX_STEPS).then_some(())
+    }
 }
 
 /// A pattern is taken to match every field that `properties` does not name.
@@ -195,7 +219,8 @@ mod tests {
             (json!({"card": "${merge(parameters.paying)}", "pin": 7}), &["/parameters/paying"]),
             (json!({"to": "${parameters.pin}"}), &[]),
         ] {
-            assert_eq!(sources(&schema, &Shape::compile(&shape, &["parameters"]).unwrap(), &parameters), expected);
+            let shape = Shape::compile(&shape, &["parameters"]).unwrap();
+            assert_eq!(sources(&schema, std::iter::once(&shape), &parameters), expected);
         }
     }
 

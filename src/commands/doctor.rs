@@ -8,9 +8,10 @@ use serde_json::json;
 use toolbus_backplane::Endpoints;
 use toolbus_backplane::bus::{Broker, Link};
 use toolbus_backplane::state::SharedState;
-use toolbus_backplane::store::describe_server;
+use toolbus_backplane::store::{describe_server, find_stall};
 use toolbus_sandbox_runner::protocol::{Enforcement, SetupFailure};
 use toolbus_schemas::Request;
+use toolbus_schemas::api::Readiness;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_worker::sandbox::Sandbox;
 
@@ -18,6 +19,7 @@ use crate::output::{Printer, exit_code, say};
 use crate::settings::{ClientArgs, SandboxArgs, ServiceArgs};
 
 const OLDEST_POSTGRES: u32 = 16;
+const NEARLY_FULL: f64 = 0.9;
 const CALL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -48,13 +50,32 @@ fn finding(check: &'static str, found: anyhow::Result<String>, remedy: &str) -> 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let endpoints = args.services.endpoints(&args.client.trust, &args.client.local())?;
     let found = tokio::join!(rabbitmq(&endpoints), postgres(&endpoints), redis(&endpoints), coordinator(&args.client));
+    let has_postgres = found.1.is_ok();
+    let readiness = found.3.as_ref().ok().cloned();
     let mut findings = vec![
         finding("rabbitmq", found.0, "start RabbitMQ and check AMQP_URL, or run `toolbus dev`"),
         finding("postgres", found.1, "start PostgreSQL 16 or later and check POSTGRES_URL, or run `toolbus dev`"),
         finding("redis", found.2, "start Redis and check that REDIS_URL names its primary, or run `toolbus dev`"),
-        finding("coordinator", found.3, "start `toolbus coordinator` and check TOOLBUS_URL; its log says more"),
+        finding(
+            "coordinator",
+            found.3.and_then(|readiness| ready(&readiness, &args.client)),
+            "start `toolbus coordinator` and check TOOLBUS_URL; its log says more",
+        ),
     ];
-    if findings[3].ok && args.client.key().is_ok() {
+    let can_call = findings[3].ok && args.client.key().is_ok();
+    if has_postgres {
+        findings.extend(commits(&endpoints).await);
+    }
+    if let Some(problem) = eviction(&endpoints).await {
+        findings.push(finding(
+            "eviction",
+            Err(anyhow!(problem)),
+            "set `maxmemory-policy noeviction`, or give toolbus a Redis of its own",
+        ));
+    }
+    findings.extend(readiness.iter().flat_map(degradations));
+    if can_call {
+        findings.extend(fleet(&args.client).await);
         findings.push(finding(
             "call",
             call(&args.client).await,
@@ -92,13 +113,67 @@ async fn redis(endpoints: &Endpoints) -> anyhow::Result<String> {
     Ok("takes writes".to_owned())
 }
 
-async fn coordinator(client: &ClientArgs) -> anyhow::Result<String> {
-    let readiness =
-        client.http_with(String::new())?.readiness().await.map_err(|error| anyhow!("{}: {error}", client.url()))?;
-    let problems =
-        readiness.checks.iter().filter(|(_, state)| *state != "ok").map(|(name, state)| format!("{name}: {state}"));
-    ensure!(readiness.ready, "not ready: {}", problems.collect::<Vec<_>>().join("; "));
+/// Nothing where the database has not been set up yet.
+async fn commits(endpoints: &Endpoints) -> Option<Finding> {
+    let found = find_stall(endpoints).await.ok()?;
+    let remedy = match found {
+        Some(problem) if problem.contains("standby") => {
+            "bring the standby back, or take it out of `synchronous_standby_names`"
+        }
+        _ => "free or add disk space for PostgreSQL",
+    };
+    Some(finding("commits", found.map_or(Ok("go through".to_owned()), |problem| Err(anyhow!(problem))), remedy))
+}
+
+async fn eviction(endpoints: &Endpoints) -> Option<String> {
+    SharedState::new(endpoints).ok()?.eviction_problem().await
+}
+
+async fn coordinator(client: &ClientArgs) -> anyhow::Result<Readiness> {
+    client.http_with(String::new())?.readiness().await.map_err(|error| anyhow!("{}: {error}", client.url()))
+}
+
+fn failing(readiness: &Readiness) -> impl Iterator<Item = (&String, &String)> {
+    readiness.checks.iter().filter(|(_, state)| *state != "ok")
+}
+
+fn ready(readiness: &Readiness, client: &ClientArgs) -> anyhow::Result<String> {
+    let problems: Vec<_> = failing(readiness).map(|(name, state)| format!("{name}: {state}")).collect();
+    ensure!(readiness.ready, "not ready: {}", problems.join("; "));
     Ok(format!("ready at {}", client.url()))
+}
+
+/// What a coordinator that is ready has to do without.
+fn degradations(readiness: &Readiness) -> Vec<Finding> {
+    let describe = |(name, state): (&String, &String)| {
+        let remedy = match name.as_str() {
+            "events" => {
+                "find the full queue with `rabbitmqctl list_queues name messages arguments`, and give it a \
+                consumer or `x-overflow: drop-head`"
+            }
+            "redis" => "bring Redis back, and check the coordinator's REDIS_URL",
+            // It has a line of its own.
+            "redis_eviction" => return None,
+            _ => "bring RabbitMQ back or clear its alarm, and check the coordinator's AMQP_URL",
+        };
+        Some(finding("degraded", Err(anyhow!("{name}: {state}")), remedy))
+    };
+    failing(readiness).filter(|_| readiness.ready).filter_map(describe).collect()
+}
+
+/// The workers that run no sandboxed tool, and the quotas that are nearly used up. A key that may not see them finds none.
+async fn fleet(client: &ClientArgs) -> Vec<Finding> {
+    let Ok(overview) = async { anyhow::Ok(client.http()?.overview(1).await?) }.await else { return Vec::new() };
+    let unfit = overview.workers.iter().filter_map(|worker| {
+        let problem = anyhow!("{} runs no sandboxed tool: {}", worker.id, worker.problem.as_ref()?);
+        Some(finding("worker", Err(problem), "free its $TMPDIR, or run `toolbus doctor` on its machine"))
+    });
+    let full = overview.storage.iter().filter(|each| each.fraction() >= NEARLY_FULL).map(|each| {
+        let problem =
+            anyhow!("{} has used {:.0}% of its quota of {}", each.tenant_id, each.fraction() * 100.0, each.kind);
+        finding("storage", Err(problem), "remove what is not needed, or raise the tenant's TOOLBUS_*_QUOTA_MB")
+    });
+    unfit.chain(full).collect()
 }
 
 async fn call(client: &ClientArgs) -> anyhow::Result<String> {
@@ -110,7 +185,8 @@ async fn call(client: &ClientArgs) -> anyhow::Result<String> {
 
 /// Of this machine, which is what a worker started here would get.
 fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
-    let tiers = Sandbox::start(&std::env::current_exe()?, args.config()).tiers;
+    let sandbox = Sandbox::start(&std::env::current_exe()?, args.config());
+    let tiers = &sandbox.tiers;
     let active = match tiers.choose(None) {
         Ok(active) => active,
         Err(error) => {
@@ -140,5 +216,7 @@ fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
         }
         Err(other) => note(tier.as_str(), format!("not available: {other}"), None),
     });
-    Ok(std::iter::once(first).chain(stronger).collect())
+    let remedy = "free space there, or point TMPDIR at a larger disk";
+    let scratch = sandbox.scratch_problem().map(|problem| finding("scratch", Err(anyhow!(problem)), remedy));
+    Ok(std::iter::once(first).chain(stronger).chain(scratch).collect())
 }

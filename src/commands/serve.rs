@@ -10,9 +10,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::artifacts::Keeping;
 use toolbus_backplane::outside::Outside;
+use toolbus_backplane::quota::{Quota, QuotaSettings};
 use toolbus_backplane::store::Unusable;
 use toolbus_backplane::vault::Vault;
-use toolbus_backplane::{Backplane, Connections, Endpoints, telemetry};
+use toolbus_backplane::{Backplane, Connections, Endpoints, Limits, telemetry};
 use toolbus_coordinator::BusAuth;
 use toolbus_schemas::Name;
 use toolbus_worker::sandbox::SandboxConfig;
@@ -42,7 +43,16 @@ pub struct SharedArgs {
     /// How long an artifact is kept after it was last stored or passed to a tool
     #[arg(long, env = "TOOLBUS_ARTIFACT_DAYS", default_value_t = 7, value_parser = value_parser!(u16).range(1..))]
     artifact_days: u16,
-    /// Whoever sends this key to /metrics also gets the metrics by tool, which name tenants' tools
+    /// The artifacts that one tenant may store, and then any tenants that differ: 10240,acme=50000
+    #[arg(long, env = "TOOLBUS_ARTIFACT_QUOTA_MB", default_value = "10240")]
+    artifact_quota_mb: Quota,
+    /// The same for checkpoints
+    #[arg(long, env = "TOOLBUS_CHECKPOINT_QUOTA_MB", default_value = "5120")]
+    checkpoint_quota_mb: Quota,
+    /// The same for the files of its tools
+    #[arg(long, env = "TOOLBUS_TOOL_FILES_QUOTA_MB", default_value = "5120")]
+    tool_files_quota_mb: Quota,
+    /// Whoever sends this key to /metrics also gets the metrics by tool and by tenant
     #[arg(long, env = "TOOLBUS_METRICS_KEY", hide_env_values = true)]
     metrics_key: Option<String>,
     /// What is logged: a level, or levels by module
@@ -79,6 +89,9 @@ pub struct CoordinatorArgs {
     /// How long an entry of the audit trail is kept
     #[arg(long, env = "TOOLBUS_AUDIT_DAYS", default_value_t = 400, value_parser = value_parser!(u16).range(1..))]
     audit_days: u16,
+    /// The memory for requests, replies, workflows and tools' definitions, of which each tenant gets a fair share
+    #[arg(long, env = "TOOLBUS_COORDINATOR_MEMORY_MB", default_value_t = 512, value_parser = value_parser!(u32).range(128..))]
+    memory_mb: u32,
     /// The most connections to PostgreSQL that it opens
     #[arg(long, env = "TOOLBUS_COORDINATOR_CONNECTIONS", default_value_t = 16, value_parser = value_parser!(u32).range(10..=1000))]
     connections: u32,
@@ -113,6 +126,9 @@ pub struct WorkerArgs {
     /// How long an MCP server is kept after its last call. A stateful one's session is kept six times as long
     #[arg(long, env = "TOOLBUS_MCP_IDLE_SECONDS", default_value = "600", value_parser = seconds::<1>)]
     mcp_idle_seconds: Duration,
+    /// The memory for parsed parameters and replies, and for tools' definitions. Sandboxes have their own
+    #[arg(long, env = "TOOLBUS_WORKER_MEMORY_MB", default_value_t = 1024, value_parser = value_parser!(u32).range(128..))]
+    memory_mb: u32,
     /// The most connections to PostgreSQL that it opens. Writes are batched, so a few serve any number of slots
     #[arg(long, env = "TOOLBUS_WORKER_CONNECTIONS", default_value_t = 6, value_parser = value_parser!(u32).range(4..=1000))]
     connections: u32,
@@ -130,9 +146,8 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
     let more = [embedding.as_ref().err(), neo4j.as_ref().err()].into_iter().flatten().map(ToString::to_string);
     let (endpoints, vault, keeping) = args.shared.check("coordinator", problem.into_iter().chain(more).collect())?;
     let (listener, stop) = (bind(&args.listen).await?, on_signal()?);
-    let connections = args.connections - toolbus_coordinator::OTHER_CONNECTIONS;
-    let (backplane, connections) =
-        Backplane::start(&endpoints, vault, keeping, connections, Some(embedded::migrations()))?;
+    let limits = args.shared.limits(args.memory_mb, args.connections - toolbus_coordinator::OTHER_CONNECTIONS);
+    let (backplane, connections) = Backplane::start(&endpoints, vault, keeping, limits, Some(embedded::migrations()))?;
     let config = toolbus_coordinator::Config {
         admin_key: admin_key.into(),
         bus_auth: args.bus_auth,
@@ -155,8 +170,8 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
 pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
     let (endpoints, vault, keeping) = args.shared.check("worker", Vec::new())?;
     let stop = on_signal()?;
-    let (backplane, connections) =
-        Backplane::start(&endpoints, vault, keeping, args.connections - toolbus_worker::OTHER_CONNECTIONS, None)?;
+    let limits = args.shared.limits(args.memory_mb, args.connections - toolbus_worker::OTHER_CONNECTIONS);
+    let (backplane, connections) = Backplane::start(&endpoints, vault, keeping, limits, None)?;
     let listener = match &args.listen {
         Some(listen) => Some(bind(listen).await?),
         None => None,
@@ -180,6 +195,15 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
 }
 
 impl SharedArgs {
+    fn limits(&self, memory_mb: u32, database_connections: u32) -> Limits {
+        let quotas = QuotaSettings {
+            artifacts: self.artifact_quota_mb.clone(),
+            checkpoints: self.checkpoint_quota_mb.clone(),
+            tool_files: self.tool_files_quota_mb.clone(),
+        };
+        Limits { memory_bytes: (memory_mb as usize) << 20, database_connections, quotas }
+    }
+
     /// Reports every problem at once, and starts the log.
     fn check(&self, role: &'static str, mut problems: Vec<String>) -> anyhow::Result<(Endpoints, Vault, Keeping)> {
         let vault = self.master_key.as_deref().and_then(Vault::new);

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use serde_json::json;
 use toolbus_client::Heard;
 use toolbus_schemas::api::{Execution, Overview};
+use toolbus_schemas::limits::MIB;
 
 use crate::output::{Printer, exit_code, note, or_dash, say, table, time};
 use crate::settings::{ClientArgs, OperatorArgs};
@@ -23,7 +24,7 @@ pub struct StatusArgs {
     client: ClientArgs,
 }
 
-/// It fails where the coordinator is not ready, or calls wait in a pool that has no worker.
+/// It fails where a check of the coordinator fails, a worker has no sandbox, or calls wait in a pool that has no worker.
 pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCode> {
     let operator_key =
         || args.operator.find(&args.client).ok_or_else(|| anyhow::anyhow!("--all needs TOOLBUS_ADMIN_KEY"));
@@ -39,9 +40,11 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
             .map(|load| format!("calls wait in a pool with no worker: start `toolbus worker --pool {}`", load.pool)),
     );
     let breakers = if args.all { Vec::new() } else { http.breakers().await.unwrap_or_default() };
-    let Overview { total, pools, workers, .. } = &overview;
+    let Overview { total, pools, workers, storage, .. } = &overview;
+    let unfit = workers.iter().filter_map(|worker| Some((&worker.id, worker.problem.as_ref()?)));
+    problems.extend(unfit.map(|(id, problem)| format!("the worker {id} runs no sandboxed tool: {problem}")));
     printer.show(
-        &json!({"problems": problems, "total": total, "pools": pools, "workers": workers, "breakers": breakers}),
+        &json!({"problems": problems, "total": total, "pools": pools, "workers": workers, "storage": storage, "breakers": breakers}),
         |_| {
             problems.iter().for_each(|problem| say!("PROBLEM: {problem}"));
             let (p50, p95) = (or_dash(total.p50_ms), or_dash(total.p95_ms));
@@ -68,6 +71,13 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
                 ]
             });
             table(["WORKER", "POOL", "BUSY", "ISOLATION"], rows);
+            say!("");
+            let rows = storage.iter().map(|each| {
+                let [used, quota] = [each.used_bytes, each.quota_bytes].map(|bytes| bytes as f64 / MIB as f64);
+                let full = format!("{:.0}%", each.fraction() * 100.0);
+                [each.tenant_id.clone(), each.kind.to_string(), format!("{used:.1} MB"), format!("{quota} MB"), full]
+            });
+            table(["TENANT", "STORAGE", "USED", "QUOTA", "FULL"], rows);
             breakers.iter().for_each(|breaker| say!("The breaker {} is {}.", breaker.name, breaker.state));
         },
     )?;

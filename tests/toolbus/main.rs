@@ -21,6 +21,8 @@ mod duplicates;
 mod fairness;
 mod flags;
 mod guards;
+mod health;
+mod limits;
 mod matrix;
 mod mcp;
 mod mistakes;

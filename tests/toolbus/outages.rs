@@ -13,8 +13,8 @@ use crate::support::{Stack, blocking, code, eventually, redis_at};
 async fn restart(stack: &Stack, service: Service, check: &str) {
     let (to_kill, to_revive) = (Arc::clone(&stack.services), Arc::clone(&stack.services));
     blocking(move || to_kill.kill(service)).await;
-    stack.coordinator.until_unready(check).await;
-    stack.workers[0].until_unready(check).await;
+    stack.coordinator.until_failing(check).await;
+    stack.workers[0].until_failing(check).await;
     blocking(move || to_revive.revive(service).unwrap()).await;
     stack.until_ready().await;
 }
@@ -58,7 +58,7 @@ async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_
 
     stack.rabbitmqctl(&["set_vm_memory_high_watermark", "0.0000001"]).await;
     stack.open_gate();
-    worker.until_unready("blocked").await;
+    worker.until_failing("blocked").await;
     assert_eq!(code(&stack.outcome("first").await), "success");
     stack.rabbitmqctl(&["set_vm_memory_high_watermark", "0.6"]).await;
     for id in ["first", "second"] {
@@ -121,8 +121,8 @@ async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
     {
         stack.wire(service).stall();
         let heal = async {
-            stack.coordinator.until_unready(check).await;
-            stack.workers[0].until_unready(check).await;
+            stack.coordinator.until_failing(check).await;
+            stack.workers[0].until_failing(check).await;
             stack.wire(service).mend();
         };
         assert_eq!(code(&tokio::join!(stack.call("pay", json!({})), heal).0), "success");

@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 use crate::gate::{self, Gate, Pass};
 use crate::pool::Slot;
-use crate::{Worker, mcp, report, run};
+use crate::{Worker, fitness, mcp, report, run};
 
 const INSTALL_RECHECK: Duration = Duration::from_secs(1);
 
@@ -61,6 +61,9 @@ async fn carry_out(
     slot: Option<Slot>,
 ) {
     if mcp::pass_to_its_session(worker, work, tool).await {
+        return ack.await;
+    }
+    if fitness::leave_to_others(worker, work, tool).await {
         return ack.await;
     }
     let Some(program) = run::prepare(worker, tool).await else {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use toolbus_backplane::store::claims::{self, Claim};
-use toolbus_backplane::store::{Store, StoreError};
+use toolbus_backplane::store::{Execution, Store, StoreError};
 use toolbus_sandbox_runner::protocol::Moment;
 use uuid::Uuid;
 
@@ -24,6 +24,7 @@ struct Entry {
     claim: Claim,
     renew_at: Moment,
     held_since: Instant,
+    has_lock: bool,
     standing: watch::Sender<Standing>,
 }
 
@@ -45,12 +46,13 @@ fn deadline(claim: &Claim, leased_at: Moment) -> Moment {
 }
 
 impl Leases {
-    pub(crate) fn hold(&self, claim: &Claim, leased_at: Moment) -> Lease<'_> {
+    pub(crate) fn hold(&self, claim: &Claim, leased_at: Moment, execution: &Execution) -> Lease<'_> {
         let (sender, standing) = watch::channel(Standing::Until(deadline(claim, leased_at)));
         let entry = Entry {
             claim: claim.clone(),
             renew_at: leased_at + claim.lease / 4,
             held_since: Instant::now(),
+            has_lock: execution.lock_key.is_some(),
             standing: sender,
         };
         self.0.lock().insert(claim.token, entry);
@@ -62,9 +64,25 @@ impl Leases {
         let store = store.dedicated((lease / 4).max(Duration::from_secs(1)));
         loop {
             tokio::time::sleep(TICK.min(lease / 10)).await;
+            if let Some(reprieved_at) = store.last_reprieve() {
+                self.reprieve(lease.saturating_sub(reprieved_at.elapsed()));
+            }
             // The next tick tries again, and the sandbox stops any tool whose lease runs out meanwhile.
             if self.renew(&store).await.is_ok() {
                 let _ = self.find_cancels(&store).await;
+            }
+        }
+    }
+
+    /// No lease can be reaped for this long, since the database is stalled, so the tools may go on without a renewal.
+    /// One with a lock may not: a standby that has taken over would give the lock to another call.
+    fn reprieve(&self, span: Duration) {
+        let Some(span) = span.checked_sub(MARGIN) else { return };
+        let until = Moment::now() + span;
+        for entry in self.0.lock().values().filter(|entry| !entry.has_lock) {
+            let standing = *entry.standing.borrow();
+            if matches!(standing, Standing::Until(earlier) if earlier < until) {
+                entry.tell(Standing::Until(until));
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Claims calls, runs their tools and reports the outcomes. It decides nothing about who may call what.
 
 mod breaker;
+mod fitness;
 mod gate;
 mod job;
 mod leases;
@@ -24,12 +25,13 @@ use toolbus_backplane::outside::Outside;
 use toolbus_backplane::store::claims::{Claim, Claimed};
 use toolbus_backplane::store::steps::{self, Applied, Change};
 use toolbus_backplane::store::workers::{self, Presence};
-use toolbus_backplane::{Backplane, telemetry};
+use toolbus_backplane::{Backplane, listener, telemetry};
 use toolbus_sandbox_runner::protocol::Moment;
 use toolbus_schemas::Name;
 use uuid::Uuid;
 
 use crate::breaker::Breakers;
+use crate::fitness::Fitness;
 use crate::leases::Leases;
 use crate::run::stages::{self, Stages};
 use crate::sandbox::{Sandbox, SandboxConfig};
@@ -38,6 +40,9 @@ use crate::sandbox::{Sandbox, SandboxConfig};
 pub const OTHER_CONNECTIONS: u32 = 2;
 /// After the drain's deadline: for stopped tools to end, and for that to be recorded.
 const LAST_WRITES: Duration = Duration::from_secs(5);
+/// For probes and scrapes.
+const MAX_CONNECTIONS: usize = 64;
+const EXAMINE_EVERY: Duration = Duration::from_millis(500);
 /// How long writes may wait for one another while sandboxes wait for a core.
 const CLAIMS_WAIT: Duration = Duration::from_millis(5);
 const OUTCOMES_WAIT: Duration = Duration::from_millis(80);
@@ -69,6 +74,7 @@ struct Worker {
     // Declared before `sandbox`, so that the servers end before their runner.
     servers: mcp::Servers,
     sandbox: Sandbox,
+    fitness: Fitness,
     leases: Leases,
     breakers: Breakers,
     claims: Batcher<Claim, Option<(Claimed, Moment)>>,
@@ -92,10 +98,9 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<Tcp
         worker.drain().await;
     };
     let report_health = async {
-        if let Some(listener) = listener
-            && let Err(error) = axum::serve(listener, telemetry::routes(worker.backplane.health.clone())).await
-        {
-            tracing::error!(%error, "the HTTP server stopped");
+        if let Some(listener) = listener {
+            let routes = telemetry::routes(Arc::clone(&worker.backplane));
+            listener::serve(listener, routes, MAX_CONNECTIONS, CancellationToken::new()).await;
         }
         std::future::pending().await
     };
@@ -139,6 +144,7 @@ impl Worker {
             id,
             servers: mcp::Servers::new(config.mcp_servers, config.mcp_idle),
             sandbox,
+            fitness: Fitness::new(&backplane.health),
             config,
             backplane,
             stages: Stages::default(),
@@ -171,17 +177,29 @@ impl Worker {
         }
     }
 
-    async fn stay_present(&self) -> std::convert::Infallible {
-        let presence = Presence {
+    fn presence(&self) -> Presence {
+        let (refuses_from, problem) = self.fitness.examine(&self.sandbox);
+        Presence {
             worker_id: self.id,
             pools: self.config.pools.iter().map(Name::to_string).collect(),
             slots: self.config.concurrency,
             isolation: self.isolation(),
-        };
+            refuses_from,
+            problem,
+        }
+    }
+
+    async fn stay_present(&self) -> std::convert::Infallible {
         let store = &self.backplane.store;
         loop {
+            let presence = self.presence();
             let _ = store.persist(|| workers::beat(store, &presence, self.config.lease)).await;
-            sleep(self.config.lease / 3).await;
+            let until_changed = async {
+                while self.presence() == presence {
+                    sleep(EXAMINE_EVERY).await;
+                }
+            };
+            let _ = timeout(self.config.lease / 3, until_changed).await;
         }
     }
 }

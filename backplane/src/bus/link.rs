@@ -1,5 +1,6 @@
 //! A connection for consuming, and the loop that rebuilds it.
 
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use futures::{FutureExt, StreamExt};
@@ -8,6 +9,7 @@ use lapin::types::FieldTable;
 use lapin::{Channel, Connection, Consumer};
 use tokio_util::sync::CancellationToken;
 
+use super::valve::Valve;
 use super::{Broker, BusError, Delivery, declare, in_time};
 use crate::health::Check;
 use crate::{Backplane, Pacer};
@@ -56,12 +58,15 @@ impl Backplane {
 #[derive(Clone)]
 pub struct Link {
     connection: std::sync::Arc<Connection>,
+    valve: Valve,
     broker: Broker,
 }
 
 impl Link {
     pub async fn open(broker: &Broker, purpose: &str) -> Result<Self, BusError> {
-        let link = Self { connection: broker.connect(purpose).await?.into(), broker: broker.clone() };
+        let valve = Valve::default();
+        let link =
+            Self { connection: broker.connect_through(&valve, purpose).await?.into(), valve, broker: broker.clone() };
         link.declare_base().await?;
         Ok(link)
     }
@@ -78,15 +83,23 @@ impl Link {
     pub async fn consume(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
         let channel = self.channel().await?;
         in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-        Inbox::new(channel, queue, BasicConsumeOptions::default()).await
+        Inbox::new(channel, queue, BasicConsumeOptions::default(), None).await
     }
 
-    /// Makes a queue that goes with this link. Its messages need no acknowledgement.
+    /// The same for messages of any size, of which only a few MiB are read ahead. The link can serve nothing else.
+    pub async fn consume_alone(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
+        let channel = self.channel().await?;
+        in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        Inbox::new(channel, queue, BasicConsumeOptions::default(), Some(self.valve.clone())).await
+    }
+
+    /// Makes a queue that goes with this link. Its messages need no acknowledgement, and the link can serve nothing else.
     pub async fn consume_private(&self, queue: &str) -> Result<Inbox, BusError> {
         let channel = self.channel().await?;
         let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
         in_time(channel.queue_declare(queue.into(), options, FieldTable::default())).await?;
-        Inbox::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }).await
+        Inbox::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }, Some(self.valve.clone()))
+            .await
     }
 
     /// Makes a queue for the work with this key, which goes with this link. Its name is new each time, since the broker
@@ -120,17 +133,41 @@ impl Link {
 pub struct Inbox {
     channel: Channel,
     consumer: Consumer,
+    throttle: Option<Throttle>,
+}
+
+/// The valve of a link that has one consumer.
+struct Throttle(Valve);
+
+impl Drop for Throttle {
+    fn drop(&mut self) {
+        self.0.abandon();
+    }
 }
 
 impl Inbox {
-    async fn new(channel: Channel, queue: &str, options: BasicConsumeOptions) -> Result<Self, BusError> {
+    async fn new(
+        channel: Channel,
+        queue: &str,
+        options: BasicConsumeOptions,
+        valve: Option<Valve>,
+    ) -> Result<Self, BusError> {
         let consumer = in_time(channel.basic_consume(queue.into(), "".into(), options, FieldTable::default())).await?;
-        Ok(Self { channel, consumer })
+        // From here on, since the first deliveries are already on their way.
+        valve.iter().for_each(|valve| valve.ask_for_more(Waker::noop()));
+        Ok(Self { channel, consumer, throttle: valve.map(Throttle) })
     }
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Delivery, BusError> {
-        Ok(self.consumer.next().await.ok_or(BusError::Closed)??)
+        let next = std::future::poll_fn(|context| {
+            let next = self.consumer.poll_next_unpin(context);
+            if let Some(Throttle(valve)) = self.throttle.as_ref().filter(|_| next.is_pending()) {
+                valve.ask_for_more(context.waker());
+            }
+            next
+        });
+        Ok(next.await.ok_or(BusError::Closed)??)
     }
 
     /// A delivery that has already arrived, if any has.
@@ -141,6 +178,10 @@ impl Inbox {
     /// Acknowledges every delivery up to and including this one.
     pub async fn ack_through(&self, delivery_tag: u64) -> Result<(), BusError> {
         in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions { multiple: true })).await
+    }
+
+    pub async fn ack(&self, delivery_tag: u64) -> Result<(), BusError> {
+        in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions::default())).await
     }
 
     /// Hands back every delivery not yet acknowledged.

@@ -10,6 +10,7 @@ mod marks;
 mod message;
 mod publisher;
 pub mod stream;
+mod valve;
 pub mod work;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use message::{Message, ReplyTo};
 pub use publisher::Publisher;
 use toolbus_schemas::topology::Topology;
 
+use self::valve::Valve;
 use crate::telemetry::traces;
 use crate::{BadSetting, Endpoints};
 use lapin::types::AMQPValue;
@@ -108,9 +110,12 @@ impl Broker {
 
     /// A plain connection, which the broker's own tools list under `purpose`.
     pub async fn connect(&self, purpose: &str) -> Result<Connection, BusError> {
+        self.connect_through(&Valve::default(), purpose).await
+    }
+
+    async fn connect_through(&self, valve: &Valve, purpose: &str) -> Result<Connection, BusError> {
         let properties = ConnectionProperties::default().with_connection_name(format!("toolbus {purpose}").into());
         let tls = OwnedTLSConfig { identity: None, cert_chain: self.0.trusted_roots.clone() };
-        let runtime = lapin::runtime::default_runtime()?;
-        in_time(Connection::connect_uri_with_config(self.0.uri.clone(), properties, tls, runtime)).await
+        in_time(Connection::connect_uri_with_config(self.0.uri.clone(), properties, tls, valve.runtime())).await
     }
 }

@@ -121,6 +121,7 @@ impl<'a> Guards<'a> {
             | Wait::NewVersion
             | Wait::Redis
             | Wait::Packages
+            | Wait::Sandbox
             | Wait::Upstream
             | Wait::Callback
             | Wait::Steps => None,

@@ -62,12 +62,29 @@ impl SharedState {
         self.settle(set.query_async(&mut *connection).await, connection)
     }
 
-    pub(crate) async fn monitor(self, check: Check) -> Infallible {
+    /// Says so where Redis may drop keys, since guards are keys. `None` too where it does not let us ask.
+    pub async fn eviction_problem(&self) -> Option<String> {
+        let mut connection = self.connect_unless_away().await.ok()?;
+        let info: redis::InfoDict = redis::cmd("INFO").arg("memory").query_async(&mut *connection).await.ok()?;
+        let policy: String = info.get("maxmemory_policy")?;
+        (info.get::<u64>("maxmemory")? > 0 && policy != "noeviction").then(|| {
+            format!(
+                "Redis has `maxmemory-policy {policy}`, so when it is full it drops guards, and calls may pass their \
+                `max_concurrency` or `rate_limit`"
+            )
+        })
+    }
+
+    pub(crate) async fn monitor(self, check: Check, eviction: Check) -> Infallible {
         let mut pacer = Pacer::default();
         loop {
-            match self.probe().await {
+            let probed = self.probe().await;
+            if probed.is_ok() {
+                self.0.is_away.store(false, Ordering::Relaxed);
+            }
+            eviction.report(self.eviction_problem().await);
+            match probed {
                 Ok(()) => {
-                    self.0.is_away.store(false, Ordering::Relaxed);
                     check.pass();
                     if timeout(PING_EVERY, self.0.failed.notified()).await.is_err() {
                         pacer = Pacer::default();

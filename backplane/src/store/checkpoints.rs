@@ -28,13 +28,13 @@ pub async fn put(
         replaced AS (DELETE FROM checkpoints c WHERE execution_id = $1 AND base < $4 AND EXISTS (SELECT FROM holder)
             AND NOT EXISTS (SELECT FROM checkpoints n
                 WHERE (n.execution_id, n.base) = ($1, c.base) AND n.number >= c.number AND n.name IS NOT NULL))
-        INSERT INTO checkpoints (execution_id, number, base, tool_id, name, bytes, content, expires_at)
-        SELECT $1, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 s' FROM holder
+        INSERT INTO checkpoints (execution_id, number, base, tool_id, name, bytes, content, expires_at, tenant_id)
+        SELECT $1, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 s', $10 FROM holder
         ON CONFLICT (execution_id, number) DO UPDATE SET name = $6 RETURNING 1";
     let content = store.vault.seal(&context(attempt.id, link.number), link.content.clone());
     let query = sqlx::query_as(PUT).bind(attempt.id).bind(attempt.revision).bind(link.number).bind(link.base);
     let query = query.bind(&attempt.tool_id).bind(name).bind(link.bytes).bind(content).bind(lifetime_seconds);
-    Ok(store.first::<()>(query).await?.is_some())
+    Ok(store.first::<()>(query.bind(&attempt.tenant_id)).await?.is_some())
 }
 
 /// The number of the last one that this tool saved, or saved under `name`, unless that has expired.

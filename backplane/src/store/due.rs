@@ -6,6 +6,7 @@ use uuid::{Builder, Uuid};
 
 use super::execution::columns;
 use super::executions::Found;
+use super::steps::Sent;
 use super::{Store, StoreError};
 
 pub const ROWS_AT_ONCE: usize = 256;
@@ -17,6 +18,8 @@ pub struct Taken {
     pub claim: Option<Uuid>,
     pub waits_on: Option<Vec<u8>>,
     pub is_restored: bool,
+    #[sqlx(flatten)]
+    pub sent: Sent,
     pub is_expired: bool,
     pub is_out_of_patience: bool,
 }
@@ -25,7 +28,7 @@ pub struct Taken {
 /// write nothing from here on, and makes the row due again in case this coordinator dies; an announcement that the
 /// broker keeps refusing is tried ever more rarely.
 ///
-/// Leases are left alone unless `may_reap`, and until the database has been up for `lease`: their workers could not
+/// Leases are left alone unless `may_reap`, and until the database has been committing for `lease`: their workers could not
 /// have renewed them. Finished rows are left alone unless `may_announce`.
 pub async fn take(
     store: &Store,
@@ -37,13 +40,15 @@ pub async fn take(
         "WITH due AS (SELECT id, due_at, coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
             FROM executions
             WHERE due_at <= now() AND (status IS NULL OR $4)
-                AND (claim IS NULL OR $1 AND pg_postmaster_start_time() + $2 * interval '1 s' <= now())
+                AND (claim IS NULL OR $1 AND (SELECT beat_at > now() - interval '3 s'
+                    AND greatest(steady_since, pg_postmaster_start_time()) + $2 * interval '1 s' <= now() FROM heartbeat))
             ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED)
         UPDATE executions e SET revision = e.revision + 1,
             due_at = now() + least(greatest(interval '5 s', now() - e.finished_at), interval '10 min')
         WHERE e.id = ANY(ARRAY(SELECT id FROM (SELECT id, sum(bytes) OVER (ORDER BY due_at, id) - bytes AS before
             FROM due) sized WHERE before < 16 * 1024 * 1024))
         RETURNING ", columns!(), ", e.fingerprint, e.outcome, e.claim, e.waits_on, e.is_restored,
+            e.is_response_sent, e.is_event_sent,
             coalesce(e.expires_at <= now(), false) AS is_expired,
             coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
     );

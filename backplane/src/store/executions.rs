@@ -112,3 +112,20 @@ pub async fn call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreEr
     let packed = store.first::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0);
     Ok(packed.and_then(|packed| StoredCall::unpack(&store.vault, id, packed).ok()))
 }
+
+/// The size of its outcome, once it has one.
+pub async fn outcome_bytes(store: &Store, id: Uuid) -> Result<Option<usize>, StoreError> {
+    const SIZE: &str = "SELECT coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
+        FROM executions WHERE id = $1 AND status IS NOT NULL";
+    Ok(store.first::<(i32,)>(sqlx::query_as(SIZE).bind(id)).await?.map(|(bytes,)| bytes as usize))
+}
+
+/// The size of its call and its outcome together. It is 0 where there is no such execution.
+pub async fn stored_bytes(store: &Store, tenant_id: &str, invocation_id: &str) -> Result<usize, StoreError> {
+    const SIZE: &str = "
+        SELECT coalesce(octet_length(call), 0) + coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
+        FROM (SELECT * FROM executions WHERE (tenant_id, invocation_id) >= ($1, $2) ORDER BY tenant_id, invocation_id LIMIT 1) e
+        WHERE tenant_id = $1 AND invocation_id = $2";
+    let size = store.first::<(i32,)>(sqlx::query_as(SIZE).bind(tenant_id).bind(invocation_id)).await?;
+    Ok(size.map_or(0, |(bytes,)| bytes as usize))
+}

@@ -20,6 +20,7 @@ pub mod executions;
 pub mod experiments;
 pub mod grants;
 pub mod graph;
+mod heartbeat;
 pub mod insert;
 pub mod intents;
 pub mod issuers;
@@ -40,16 +41,21 @@ pub mod search;
 pub mod servers;
 pub mod sessions;
 pub mod steps;
+pub mod storage;
 pub mod streams;
 pub mod tenants;
 pub mod tools;
 pub mod workers;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use execution::{Execution, Resume, StoredCall, Ties};
+pub use heartbeat::find_stall;
 pub use monitor::{Migration, Unusable, describe_server};
 
+use parking_lot::Mutex;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::query::QueryAs;
 use sqlx::{ConnectOptions, Connection, FromRow, Postgres};
@@ -103,6 +109,9 @@ pub struct Store {
     /// For searches, the graph and reports, which must leave the others to the calls.
     side: Pool,
     reach: watch::Sender<Reach>,
+    /// Set when a statement finds the disk full, and cleared by the monitor once it finds space.
+    suspects_disk: Arc<AtomicBool>,
+    reprieve: Arc<Mutex<Option<Instant>>>,
     deadline: Duration,
     pub(crate) vault: Vault,
 }
@@ -115,7 +124,16 @@ impl Store {
         let (pool, hot) =
             (Pool::new(&options, Plans::EachTime, connections - kept), Pool::new(&options, Plans::Kept, kept));
         let side = Pool::new(&options, Plans::Free, SIDE_CONNECTIONS);
-        Ok(Self { pool, hot, side, reach: watch::Sender::new(Reach::Starting), deadline: DEADLINE, vault })
+        Ok(Self {
+            pool,
+            hot,
+            side,
+            reach: watch::Sender::new(Reach::Starting),
+            suspects_disk: Arc::default(),
+            reprieve: Arc::default(),
+            deadline: DEADLINE,
+            vault,
+        })
     }
 
     /// A store with one connection of its own, which no other work can hold up.
@@ -130,6 +148,12 @@ impl Store {
     /// Whether this process has had the record, without a break, for `span` or since it started.
     pub fn has_been_up_for(&self, span: Duration) -> bool {
         matches!(*self.reach.borrow(), Reach::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
+    }
+
+    fn go_down(&self) {
+        if self.is_up() {
+            self.reach.send_replace(Reach::Down);
+        }
     }
 
     pub async fn until_up(&self) {
@@ -195,7 +219,11 @@ impl Store {
         if !self.is_up() {
             return Err(StoreError::Away);
         }
-        timeout(self.deadline, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?
+        let rows = timeout(self.deadline, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?;
+        if rows.as_ref().is_err_and(|error| error.code().as_deref() == Some(heartbeat::DISK_FULL)) {
+            self.suspects_disk.store(true, Ordering::SeqCst);
+        }
+        rows
     }
 
     async fn first<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>

@@ -1,4 +1,4 @@
-//! Prepares the database, watches whether it can be reached, and hears of changes to who may call what.
+//! Prepares the database, watches whether it can be used, and hears of changes to who may call what.
 
 use std::time::{Duration, Instant};
 
@@ -60,7 +60,7 @@ impl Store {
         loop {
             let Err(trouble) = self.watch(&check, &mut migrations, &marks).await;
             if self.is_up() {
-                self.reach.send_replace(Reach::Down);
+                self.go_down();
                 pacer = Pacer::default();
             }
             match trouble {
@@ -97,6 +97,7 @@ impl Store {
             if !timeout(PING_DEADLINE, ping).await.map_err(|_| StoreError::TimedOut)?? {
                 return Err(Trouble::Lasting(Unusable::OtherMasterKey));
             }
+            self.until_committing(&mut connection, check).await?;
             if !self.is_up() {
                 let since_outage = (*self.reach.borrow() == Reach::Down).then(Instant::now);
                 self.reach.send_replace(Reach::Up { since_outage });

@@ -244,3 +244,23 @@ pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, St
         SELECT id FROM marked WHERE awaited";
     Ok(store.all_on(&store.hot, sqlx::query_as(MARK).bind(ids)).await?.into_iter().map(|(id,)| id).collect())
 }
+
+/// Which of a finished call's two messages the broker has taken.
+#[derive(Clone, Copy, Debug, Default, sqlx::FromRow)]
+pub struct Sent {
+    pub is_response_sent: bool,
+    pub is_event_sent: bool,
+}
+
+/// The rows stay due, so that the other message is tried again.
+pub async fn mark_partly_announced(store: &Store, rows: &[(Uuid, Sent)]) -> Result<(), StoreError> {
+    const MARK: &str = "
+        UPDATE executions e SET is_response_sent = e.is_response_sent OR m.response, is_event_sent = e.is_event_sent OR m.event
+        FROM unnest($1::uuid[], $2::bool[], $3::bool[]) AS m(id, response, event) WHERE e.id = ANY($1) AND e.id = m.id";
+    let rows: Vec<_> = rows.iter().collect();
+    let query = sqlx::query_as(MARK)
+        .bind(column(&rows, |(id, _)| *id))
+        .bind(column(&rows, |(_, sent)| sent.is_response_sent))
+        .bind(column(&rows, |(_, sent)| sent.is_event_sent));
+    store.run(query).await
+}

@@ -3,26 +3,40 @@
 use std::time::Duration;
 
 use toolbus_schemas::api::WorkerLoad;
+use toolbus_schemas::manifest::Isolation;
 use uuid::Uuid;
 
 use super::{Store, StoreError};
 
+#[derive(PartialEq)]
 pub struct Presence {
     pub worker_id: Uuid,
     pub pools: Vec<String>,
     /// In each pool.
     pub slots: u16,
     pub isolation: Option<&'static str>,
+    /// The weakest tier in which it is known to be unable to run a tool.
+    pub refuses_from: Option<Isolation>,
+    /// Why it can run no sandboxed tool at all.
+    pub problem: Option<String>,
 }
 
 /// Counts the worker as alive for `lease`, which is also how long its calls stay active if it dies.
 pub async fn beat(store: &Store, presence: &Presence, lease: Duration) -> Result<(), StoreError> {
     const BEAT: &str = "
-        INSERT INTO worker_pools (worker_id, pool, slots, isolation, alive_until)
-        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s' FROM unnest($2::text[]) AS pool
-        ON CONFLICT (worker_id, pool) DO UPDATE SET alive_until = excluded.alive_until";
+        INSERT INTO worker_pools (worker_id, pool, slots, isolation, alive_until, refuses_from, problem)
+        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s', $6, $7 FROM unnest($2::text[]) AS pool
+        ON CONFLICT (worker_id, pool) DO UPDATE SET alive_until = excluded.alive_until, refuses_from = $6, problem = $7";
     let query = sqlx::query_as(BEAT).bind(presence.worker_id).bind(&presence.pools).bind(i32::from(presence.slots));
-    store.run(query.bind(presence.isolation).bind(lease.as_secs_f64())).await
+    let query = query.bind(presence.isolation).bind(lease.as_secs_f64());
+    store.run(query.bind(presence.refuses_from.map(|tier| tier as i16)).bind(&presence.problem)).await
+}
+
+/// Whether another live worker of the pool may be able to run a tool in at least this tier.
+pub async fn has_abler(store: &Store, worker_id: Uuid, pool: &str, tier: Isolation) -> Result<bool, StoreError> {
+    const FIND: &str = "SELECT 1 FROM worker_pools
+        WHERE pool = $1 AND worker_id <> $2 AND alive_until > now() AND coalesce(refuses_from > $3, true) LIMIT 1";
+    Ok(store.first::<()>(sqlx::query_as(FIND).bind(pool).bind(worker_id).bind(tier as i16)).await?.is_some())
 }
 
 pub async fn leave(store: &Store, worker_id: Uuid) -> Result<(), StoreError> {
@@ -48,11 +62,11 @@ pub async fn capacity(store: &Store) -> Result<Vec<Capacity>, StoreError> {
 /// The first 1,000 live ones.
 pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
     const LOADS: &str = "
-        SELECT worker_id::text, pool, slots, coalesce(busy, 0), isolation FROM worker_pools LEFT JOIN (
+        SELECT worker_id::text, pool, slots, coalesce(busy, 0), isolation, problem FROM worker_pools LEFT JOIN (
             SELECT worker_id, pool, count(claim) AS busy FROM executions WHERE state IN ('queued', 'running') GROUP BY 1, 2) b
             USING (worker_id, pool)
         WHERE alive_until > now() ORDER BY pool, worker_id LIMIT 1000";
-    let load = |(id, pool, slots, busy, isolation)| WorkerLoad { id, pool, slots, busy, isolation };
+    let load = |(id, pool, slots, busy, isolation, problem)| WorkerLoad { id, pool, slots, busy, isolation, problem };
     Ok(store.aside(sqlx::query_as(LOADS)).await?.into_iter().map(load).collect())
 }
 

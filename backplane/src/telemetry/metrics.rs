@@ -14,8 +14,8 @@ const MEBIBYTES_BUCKETS: [u32; 6] = [16, 64, 256, 512, 1024, 4096];
 /// In one process. Any further tool is `_other`.
 const TOOLS_NAMED: usize = 100;
 
-/// Every metric with the label `tool` has this in its name.
-const BY_TOOL: &str = "toolbus_tool_";
+/// Every metric with the label `tool` or `tenant` has one of these in its name.
+const PRIVATE: [&str; 2] = ["toolbus_tool_", "toolbus_tenant_"];
 
 /// Each name without `toolbus_`, and its help.
 pub const DESCRIPTIONS: &str = "
@@ -37,16 +37,21 @@ pub const DESCRIPTIONS: &str = "
     dispatch_failures_total Work that the broker did not take.
     embedding_ready Whether the embedding model works.
     event_readers Open streams of /v1/events.
+    events_refused_total Final events that a queue on the events exchange refused.
     graph_lag_seconds The age of the oldest calls that the usage graph has not counted.
     graph_query_seconds The time of queries of the usage graph.
     guard_waits_total Calls that found a guard taken.
+    http_connections Open HTTP connections.
     job_runs_total Runs of scheduled jobs.
     leases_lost_total Outcomes that came after their lease had passed.
     leases_reaped_total Calls whose worker went silent.
+    limits_reached_total Requests, jobs and connections that a limit has stopped.
     mcp_connections Open connections to MCP servers.
     mcp_connections_total Handshakes with MCP servers.
     mcp_holds_total Tools held because their MCP server changed them.
     mcp_sessions_lost_total Sessions of stateful MCP servers that were lost.
+    memory_budget_bytes The memory budget of this process.
+    memory_reserved_bytes The part of that budget which is reserved now.
     neo4j_failing Whether the last write to Neo4j failed.
     network_denials_total Connections that a tool was refused.
     oauth_renewals_total Requests for a new access token.
@@ -60,6 +65,10 @@ pub const DESCRIPTIONS: &str = "
     run_seconds The time of attempts.
     running Calls that are running.
     search_seconds The time of searches.
+    storage_bytes What all tenants store.
+    storage_quota_used_ratio The part of its quota that the fullest tenant uses.
+    tenant_storage_bytes What one tenant stores.
+    tenant_storage_quota_bytes What one tenant may store.
     tool_attempts_total Attempts of each tool.
     tool_cpu_seconds The CPU time of sandboxed attempts.
     tool_memory_peak_bytes The peak memory of sandboxed attempts.
@@ -94,6 +103,7 @@ pub(super) fn start(key: Option<&str>) {
     FROM_ZERO.iter().for_each(|name| metrics::counter!(format!("toolbus_{name}")).increment(0));
     OWN_FAULTS.iter().for_each(|code| metrics::counter!("toolbus_call_errors_total", "code" => *code).increment(0));
     metrics::counter!("toolbus_requests_refused_total", "code" => "E3901").increment(0);
+    metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(0);
     metrics::counter!("toolbus_breaker_changes_total", "change" => toolbus_schemas::event::BREAKER_OPENED).increment(0);
     tokio::spawn(async {
         loop {
@@ -103,13 +113,13 @@ pub(super) fn start(key: Option<&str>) {
     });
 }
 
-/// Tenants and their tools can often reach this port, so the metrics by tool are only for a reader with the key.
+/// Tenants and their tools can often reach this port, so the metrics by tool and by tenant are only for a reader with the key.
 pub(super) fn render(presented_key: Option<&str>) -> String {
     let all = HANDLE.get().map(PrometheusHandle::render).unwrap_or_default();
     if presented_key.is_some_and(|key| KEY_HASH.get() == Some(&sha256(key.as_bytes()))) {
         return all;
     }
-    all.split_inclusive('\n').filter(|line| !line.contains(BY_TOOL)).collect()
+    all.split_inclusive('\n').filter(|line| !PRIVATE.iter().any(|prefix| line.contains(prefix))).collect()
 }
 
 pub fn tool_label(tool_id: &str) -> Arc<str> {

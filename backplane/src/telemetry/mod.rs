@@ -4,6 +4,7 @@ pub mod metrics;
 pub mod traces;
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
 
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
@@ -12,7 +13,7 @@ use axum::{Json, Router};
 use toolbus_schemas::{Json as RawJson, masking};
 use tracing_subscriber::EnvFilter;
 
-use crate::health::Health;
+use crate::Backplane;
 
 /// The AMQP client logs whole frames, payloads included, and every failure that we report ourselves.
 const QUIET_LIBRARIES: &str = "lapin=off,amq_protocol=off,amq_protocol_tcp=off,sqlx=error";
@@ -52,12 +53,14 @@ impl Write for MaskedStderr {
     }
 }
 
-pub fn routes(health: Health) -> Router {
+pub fn routes(backplane: Arc<Backplane>) -> Router {
+    let health = backplane.health.clone();
     let ready = async move || {
         let readiness = health.readiness();
         (if readiness.ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(readiness))
     };
-    let render = async |headers: HeaderMap| {
+    let render = async move |headers: HeaderMap| {
+        backplane.budget.report_metrics();
         ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics::render(bearer_key(&headers)))
     };
     Router::new()

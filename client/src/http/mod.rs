@@ -25,6 +25,8 @@ use crate::{Code, Error, Json, RETRY_AFTER, Request, Response, identify};
 /// Short enough for the idle timeout of a load balancer.
 const LONGEST_WAIT: Duration = Duration::from_secs(50);
 const DEADLINE: Duration = Duration::from_secs(120);
+/// Shorter than a coordinator keeps an idle connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Resolving packages can take minutes.
 const REGISTRATION_DEADLINE: Duration = Duration::from_secs(900);
 /// How long a coordinator that has not yet taken the call may be unreachable.
@@ -46,7 +48,10 @@ impl Http {
     pub fn with_trusted_roots(url: &str, key: impl Into<Secret>, pem: Option<&str>) -> Result<Self, Error> {
         let base = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let base = base.ok_or(Error::BadAddress("coordinator's URL, which should look like http://127.0.0.1:7070,"))?;
-        let mut client = reqwest::Client::builder().timeout(DEADLINE).connect_timeout(Duration::from_secs(10));
+        let mut client = reqwest::Client::builder()
+            .timeout(DEADLINE)
+            .connect_timeout(Duration::from_secs(10))
+            .pool_idle_timeout(IDLE_TIMEOUT);
         if matches!(base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             client = client.no_proxy();
         }
@@ -66,6 +71,11 @@ impl Http {
             let cause = match self.submit(&request, patience.saturating_sub(began.elapsed()).min(LONGEST_WAIT)).await {
                 Ok(response) => match &response.error {
                     Some(error) if error.code == Code::UNAVAILABLE => error.to_string(),
+                    // A limit on the tenant's share refuses a request before reading it, and so claims no id.
+                    Some(error) if error.code == Code::TOO_MANY_CALLS && !response.recorded => {
+                        tokio::time::sleep(error.retry_after().unwrap_or_default().min(patience)).await;
+                        error.to_string()
+                    }
                     _ if response.status.is_final() => return Ok(response),
                     _ => format!("it is {}", response.status),
                 },

@@ -3,7 +3,6 @@
 mod caller;
 pub(crate) mod issuers;
 pub(crate) mod policy;
-mod policy_names;
 pub(crate) mod rules;
 pub(crate) mod tokens;
 
@@ -93,9 +92,12 @@ impl Access {
         if hash == self.operator_hash {
             return Ok(Principal::Operator);
         }
-        let look_up = async { Box::pin(self.look_up(secret, &hash)).await };
-        let known = self.bearers.get_or(&hash, look_up).await.map_err(unavailable)?;
+        let known = self.know(secret, &hash).await.map_err(unavailable)?;
         known.valid().map(Principal::Member).map_err(|error| self.refused(known.bearer(), error))
+    }
+
+    async fn know(&self, secret: &str, hash: &Hash) -> Result<Known, StoreError> {
+        self.bearers.get_or(hash, async { Box::pin(self.look_up(secret, hash)).await }).await
     }
 
     async fn look_up(&self, secret: &str, hash: &Hash) -> Result<Known, StoreError> {
@@ -163,6 +165,15 @@ impl Access {
             None => self.vouched_for(context),
         }
         .map_err(|error| self.refused(bearer.as_deref(), error))
+    }
+
+    /// Whose share a message on the bus counts against. It is empty where admission will refuse the message.
+    pub(crate) async fn tenant_of(&self, context: &AgentContext) -> String {
+        let Some(secret) = &context.capability_token else {
+            return self.vouched_for(context).map(|caller| caller.tenant_id).unwrap_or_default();
+        };
+        let known = self.know(secret.reveal(), &sha256(secret.reveal().as_bytes())).await;
+        known.ok().and_then(|known| known.valid().ok()).map(|bearer| bearer.tenant_id.clone()).unwrap_or_default()
     }
 
     fn vouched_for(&self, context: &AgentContext) -> Result<Caller, CallError> {

@@ -2,34 +2,24 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use moka::sync::Cache;
-use parking_lot::Mutex;
 use semver::Version;
 use toolbus_backplane::oauth;
 use toolbus_backplane::store::credentials::{self, Place, Stored};
 use toolbus_backplane::store::grants::{self, Grant, GrantId};
 use toolbus_backplane::store::projects::{self, ProjectId};
 use toolbus_backplane::store::{Store, StoreError, rollouts, tenants};
-use toolbus_backplane::vault::{Hash, sha256};
 use toolbus_schemas::api::{Feature, ProjectSettings, Rollout, TenantSettings};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::{CallError, Code, credential};
 
 use super::caller::not_among;
-use super::policy::{self, Policy, Verdict};
+use super::policy::{self, Policy};
 use super::{Caller, unavailable};
 use crate::fresh::{Epoch, Fresh};
 
 const COPY_LIFETIME: Duration = Duration::from_secs(2);
-const POLICIES_KEPT: u64 = 4096;
-/// A judgement that is quicker than this is not charged for.
-const QUICK: Duration = Duration::from_millis(5);
-/// A tenant's slow judgements get one part in this many of a core, after a burst of [`CREDIT`] of that.
-const SHARE_OF_A_CORE: u32 = 10;
-const CREDIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Rules {
     store: Store,
@@ -37,9 +27,6 @@ pub(crate) struct Rules {
     projects: Fresh<ProjectId, Option<Arc<Project>>>,
     credentials: Fresh<Place, Option<Stored>>,
     grants: Fresh<GrantId, Grant>,
-    compiled: Cache<Hash, Arc<Policy>>,
-    /// When each tenant will have paid for its slow judgements.
-    debts: Cache<String, Arc<Mutex<Instant>>>,
 }
 
 pub(crate) struct Tenant {
@@ -66,8 +53,6 @@ impl Rules {
             projects: Fresh::new(epoch.clone(), COPY_LIFETIME),
             credentials: Fresh::new(epoch.clone(), COPY_LIFETIME),
             grants: Fresh::new(epoch.clone(), COPY_LIFETIME),
-            compiled: Cache::new(POLICIES_KEPT),
-            debts: Cache::builder().time_to_idle(2 * CREDIT).build(),
         }
     }
 
@@ -83,14 +68,11 @@ impl Rules {
             projects::any(&self.store, tenant_id)
         )?;
         let rollouts = rollouts.into_iter().map(|each| (each.tool_id, each.definition)).collect();
-        let compile = |name: &str, rego: &str| {
-            self.compiled.get_with(sha256(&to_bytes(&(name, rego))), || Policy::stored(name, rego).into())
-        };
         Ok(Tenant {
             settings,
             rollouts,
             has_projects,
-            policies: stored.iter().map(|policy| compile(&policy.name, &policy.rego)).collect(),
+            policies: stored.into_iter().map(|stored| policy::of(stored.name, stored.rego)).collect(),
         }
         .into())
     }
@@ -147,29 +129,6 @@ impl Rules {
                 .map_err(unavailable)?,
         };
         if client.lacks_consent(&grant) { Err(client.needs_consent(&grant)) } else { Ok(grant.id) }
-    }
-
-    /// Judging holds up every tenant's requests, so one whose policies are slow gets only a share of the time.
-    pub(crate) fn judge(
-        &self,
-        tenant_id: &str,
-        policies: &[Arc<Policy>],
-        about: serde_json::Value,
-        parameters: &Tree,
-    ) -> Result<Verdict, CallError> {
-        if self.debts.get(tenant_id).is_some_and(|paid_at| *paid_at.lock() > Instant::now() + CREDIT) {
-            return Err(CallError::new(
-                Code::TOO_MANY_CALLS,
-                "the tenant's policies are too slow for this many calls: call again later",
-            ));
-        }
-        let (verdict, took) = policy::judge(policies, about, parameters);
-        if took > QUICK {
-            let debt = self.debts.get_with_by_ref(tenant_id, || Mutex::new(Instant::now()).into());
-            let mut paid_at = debt.lock();
-            *paid_at = Instant::now().max(*paid_at) + took * SHARE_OF_A_CORE;
-        }
-        Ok(verdict)
     }
 }
 

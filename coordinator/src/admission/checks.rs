@@ -17,6 +17,7 @@ use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::machine::Wait;
 use toolbus_schemas::manifest::CacheScope;
 use toolbus_schemas::nesting::{Bounds, Grant, nest};
+use toolbus_schemas::size::Size;
 use toolbus_schemas::upstream::Plan;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt, masking, sensitive};
@@ -160,6 +161,18 @@ pub(crate) async fn check_again(
 ) -> Result<Cleared, CallError> {
     let call = executions::call(&coordinator.backplane.store, execution.id).await.map_err(unavailable)?;
     let call = call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
+    let size = Size::of(call.parameters.as_str());
+    let check = Box::pin(check_stored(coordinator, execution, call, tool_id, tool_version));
+    coordinator.backplane.budget.parse(&execution.tenant_id, size, check).await
+}
+
+async fn check_stored(
+    coordinator: &Coordinator,
+    execution: &Execution,
+    call: StoredCall,
+    tool_id: &str,
+    tool_version: Option<&str>,
+) -> Result<Cleared, CallError> {
     let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
     artifact::restore_references(&mut parameters, &call.inputs);
     let proposal = Proposal {
@@ -218,23 +231,30 @@ impl Checking<'_> {
             return Err(CallError::at(Code::NOT_ALLOWED, "agent_context.user_id", problem));
         }
         let inputs = manifest.run.program().map(|_| artifact::take_inputs(&mut parameters)).transpose()?;
-        let accepted = tool.compiled.accept_parameters(&mut parameters);
+        let budget = &coordinator.backplane.budget;
+        let accepted = budget.evaluator.accept(tenant_id, &tool.compiled.parameters, &mut parameters).await;
         let mut sensitive = sensitive.to_vec();
         let inline = ties::inline_calls(&manifest.run).iter().filter(|at| parameters.at_mut(at).is_some());
         sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
         if tool.compiled.is_sensitive {
-            sensitive.extend(sensitive::pointers(&manifest.parameters_schema, &parameters));
+            let find = || sensitive::pointers(&manifest.parameters_schema, &parameters);
+            sensitive.extend(budget.compute(tenant_id, find).await);
         }
         if let Some(plan) = &tool.compiled.workflow {
             sensitive.extend(Box::pin(ties::sensitive_inputs(coordinator, tenant_id, plan, &parameters)).await?);
         }
         sensitive.sort_unstable();
         sensitive.dedup();
-        let repaired = accepted.map_err(|mut error| {
-            masking::error(&mut error, &sensitive::mask(parameters.clone(), &sensitive));
-            error
-        })?;
-        ties::check_composite(tool, &parameters, &bounds, &proposal.ties)?;
+        let repaired = match accepted {
+            Ok(repaired) => repaired,
+            Err(mut error) => {
+                masking::error(&mut error, &sensitive::mask(parameters, &sensitive));
+                return Err(error);
+            }
+        };
+        if manifest.run.is_composite() {
+            budget.compute(tenant_id, || ties::check_composite(tool, &parameters, &bounds, &proposal.ties)).await?;
+        }
         let mut call = StoredCall {
             ties: proposal.ties,
             trace: proposal.trace,
@@ -259,8 +279,11 @@ impl Checking<'_> {
         // The worker adds the operator's bounds, which may differ from pool to pool.
         let grant =
             nest(&Bounds::default(), [&call.agent_bounds, &call.token_bounds()], manifest, &call.request_bounds)?;
-        let lock_name = tool.compiled.lock_name(&parameters)?;
-        call.approval_reasons = self.judge(policies, &call, &parameters)?;
+        let mut lock_name = None;
+        if manifest.lock.is_some() {
+            lock_name = budget.compute(tenant_id, || tool.compiled.lock_name(&mut parameters)).await?;
+        }
+        call.approval_reasons = self.judge(policies, &call).await?;
         let mut credentials = Vec::new();
         if manifest.run.endpoint().is_some() || !manifest.permissions.credentials.is_empty() {
             credentials = Box::pin(self.prepare_for_outside(&mut call)).await?;
@@ -307,14 +330,15 @@ impl Checking<'_> {
     }
 
     /// Why the call needs approval. A reason may quote a parameter, so each is masked.
-    fn judge(&self, policies: &[Arc<Policy>], call: &StoredCall, parameters: &Tree) -> Result<Vec<String>, CallError> {
+    async fn judge(&self, policies: &[Arc<Policy>], call: &StoredCall) -> Result<Vec<String>, CallError> {
         let mut reasons =
             Vec::from_iter(self.tool.manifest.requires_approval.then(|| "the tool requires approval".to_owned()));
         if policies.is_empty() {
             return Ok(reasons);
         }
         let about = policy::about(self.caller, self.tool);
-        let verdict = self.coordinator.rules.judge(&self.caller.tenant_id, policies, about, parameters)?;
+        let evaluator = &self.coordinator.backplane.budget.evaluator;
+        let verdict = Box::pin(evaluator.judge(&self.caller.tenant_id, policies, about, &call.parameters)).await?;
         let shown = |reason: &String| excerpt(&call.mask()(reason), REASON_BYTES).into_owned();
         if !verdict.denials.is_empty() {
             let denials: Vec<_> = verdict.denials.iter().map(shown).collect();

@@ -17,10 +17,12 @@ use toolbus_backplane::store::steps::Terms;
 use toolbus_backplane::store::{Execution, Ties};
 use toolbus_backplane::telemetry::traces::Parent;
 use toolbus_backplane::vault::Hash;
+use toolbus_budget::Reservation;
 use toolbus_schemas::json::{Tree, TreeError, to_bytes};
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
 use toolbus_schemas::machine::State;
 use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code, Json, Manifest, Outcome, Request, masking, workflow};
 use uuid::Uuid;
 
@@ -44,6 +46,8 @@ pub(crate) struct Submission {
     pub lineage: Option<Lineage>,
     /// The span that its attempts go under.
     pub trace: Option<Parent>,
+    /// The memory that the entrance reserved for it.
+    pub room: Option<Arc<Reservation>>,
 }
 
 impl Submission {
@@ -59,6 +63,7 @@ impl Submission {
             is_listing: false,
             lineage: None,
             trace: None,
+            room: None,
         }
     }
 }
@@ -82,11 +87,13 @@ pub(crate) struct Admitted {
     pub metered: Option<ProjectId>,
     /// What a cached answer says about this call.
     about: ExecutionMetadata,
+    /// Kept until the row is written, even if its sender has gone by then.
+    pub room: Option<Arc<Reservation>>,
 }
 
 /// The error is a refusal that claims no id: no identity, unreadable JSON, or a service that is away.
 pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) -> Result<Admitted, CallError> {
-    let (request, vault) = (&submission.request, &coordinator.backplane.vault);
+    let request = &submission.request;
     let caller = match &submission.lineage {
         Some(lineage) => lineage.caller.clone(),
         None => coordinator.access.identify(&request.agent_context, submission.bearer.as_ref()).await?,
@@ -98,12 +105,26 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
             "has the form that is kept for the steps of workflows",
         ));
     }
-    let parameters = match read_parameters(request, submission.bytes) {
+    let size = measure(request, submission.bytes);
+    let parsed = size.clone().unwrap_or_default();
+    let admit = admit_from(coordinator, submission, &caller, size);
+    coordinator.backplane.budget.parse(&caller.tenant_id, parsed, admit).await
+}
+
+async fn admit_from(
+    coordinator: &Coordinator,
+    submission: &Submission,
+    caller: &Caller,
+    size: Result<Size, CallError>,
+) -> Result<Admitted, CallError> {
+    let (request, vault) = (&submission.request, &coordinator.backplane.vault);
+    let parameters = match size.and_then(|_| read_parameters(request)) {
         Err(error) if error.code == Code::MALFORMED => return Err(error),
         read => read,
     };
     let canonical = parameters.as_ref().map(Tree::canonical).unwrap_or_default();
-    let mut row = new_row(coordinator, submission, &caller, &canonical, parameters.is_ok());
+    let mut row = new_row(coordinator, submission, caller, &canonical, parameters.is_ok());
+    drop(canonical);
     let checked = match (parameters, submission.doom.clone()) {
         (Err(error), _) | (_, Some(error)) => Err(error.into()),
         (Ok(parameters), None) => {
@@ -113,7 +134,7 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
             if let Some(lineage) = &submission.lineage {
                 (proposal.ties, proposal.sensitive) = (lineage.ties.clone(), &lineage.sensitive);
             }
-            check(coordinator, &caller, proposal).await
+            check(coordinator, caller, proposal).await
         }
     };
     if let Some(tool) = checked.as_ref().map_or_else(|refusal| refusal.tool.as_ref(), |cleared| Some(&cleared.tool)) {
@@ -127,7 +148,8 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
         Ok(cleared) => cleared,
         Err(Refusal { error, .. }) if error.code == Code::UNAVAILABLE => return Err(error),
         Err(Refusal { error, .. }) => {
-            let mut refused = Admitted { row, metered: None, about: ExecutionMetadata::default() };
+            let mut refused =
+                Admitted { row, metered: None, about: ExecutionMetadata::default(), room: submission.room.clone() };
             refused.refuse(error);
             return Ok(refused);
         }
@@ -146,7 +168,7 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
         .map(|key| vault.hash("idempotency", &[caller.tenant_id.as_bytes(), key.as_bytes()]));
     let Cleared { call, is_deprecated, metered, .. } = cleared;
     let about = call.describe(ExecutionMetadata { deprecated: is_deprecated, ..Default::default() });
-    Ok(Admitted { row, metered, about })
+    Ok(Admitted { row, metered, about, room: submission.room.clone() })
 }
 
 /// Whether a copy of a call is better run than taken for that call. A fallback or a step may be any tool.
@@ -197,18 +219,24 @@ impl Admitted {
     }
 }
 
-pub(crate) fn read_parameters(request: &Request, bytes: usize) -> Result<Tree, CallError> {
+/// The size of the JSON in a request that came as so many `bytes`, if that is within the limits.
+pub(crate) fn measure(request: &Request, bytes: usize) -> Result<Size, CallError> {
     if bytes > REQUEST_BYTES {
         return Err(request_too_large());
     }
-    let tree = |field, json: &Option<Json>| {
-        json.as_ref().map(Json::tree).transpose().map_err(|error| {
-            CallError::at(if error == TreeError::TooDeep { Code::TOO_LARGE } else { Code::MALFORMED }, field, error)
-        })
+    let parts = [&request.parameters, &request.tool_context, &request.metadata].into_iter().flatten();
+    parts.map(|json| Size::of(json.as_str())).sum::<Size>().check("the request")
+}
+
+pub(crate) fn read_parameters(request: &Request) -> Result<Tree, CallError> {
+    let refusal = |field, error| {
+        CallError::at(if error == TreeError::TooDeep { Code::TOO_LARGE } else { Code::MALFORMED }, field, error)
     };
-    tree("tool_context", &request.tool_context)?;
-    tree("metadata", &request.metadata)?;
-    Ok(tree("parameters", &request.parameters)?.unwrap_or_else(|| Tree::Object(Default::default())))
+    for (field, json) in [("tool_context", &request.tool_context), ("metadata", &request.metadata)] {
+        json.as_ref().map(Json::check).transpose().map_err(|error| refusal(field, error))?;
+    }
+    let parameters = request.parameters.as_ref().map(Json::tree).transpose();
+    Ok(parameters.map_err(|error| refusal("parameters", error))?.unwrap_or_else(|| Tree::object([])))
 }
 
 pub(crate) fn request_too_large() -> CallError {
@@ -216,6 +244,7 @@ pub(crate) fn request_too_large() -> CallError {
         Code::TOO_LARGE,
         format!("the request is over {} MiB: send less in `parameters`", REQUEST_BYTES / MIB),
     )
+    .with("limit", "request_bytes")
 }
 
 fn new_row(
@@ -245,7 +274,8 @@ fn new_row(
     let starts_from = (starts_from != (&None, &None)).then(|| to_bytes(&starts_from));
     identifying.extend(starts_from.as_deref());
     let usual = NewExecution::of(execution, coordinator.backplane.vault.hash("fingerprint", &identifying));
-    let context = request.tool_context.as_ref().and_then(|json| json.tree().ok()).map(|tree| tree.canonical());
+    let context = request.tool_context.as_ref().filter(|_| is_within_limits);
+    let context = context.and_then(|json| json.tree().ok()).map(|tree| tree.canonical());
     NewExecution {
         context_hash: context.map(|text| coordinator.backplane.vault.hash("context", &[&text])).unwrap_or_default(),
         asked_version: request.tool_version.clone(),

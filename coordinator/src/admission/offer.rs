@@ -16,6 +16,8 @@ use crate::access::Caller;
 use crate::access::rules::{Project, Tenant};
 
 const CHECKED_AT_ONCE: usize = 256;
+/// A page of tools ends with the one that takes the memory of their definitions past this.
+pub(crate) const PAGE_WEIGHT: usize = 64 << 20;
 
 /// It leaves the caller's role out of account, so that a viewer can look at what its key lists.
 pub(crate) struct Offer<'a> {
@@ -61,19 +63,20 @@ impl<'a> Offer<'a> {
         Ok(self.lists(tool_id) && !self.coordinator.registry.versions(self.tenant_id(), tool_id).await?.is_empty())
     }
 
-    /// Each in the version that a call would get. A page is short only where it is the last.
+    /// Each in the version that a call would get. A page is short only where it is the last, or its tools are huge.
     pub(crate) async fn page(&self, after: &str, size: u32) -> Result<Page<Arc<Definition>>, CallError> {
         let (mut items, mut after) = (Vec::new(), after.to_owned());
+        let mut weight = 0;
         loop {
             let found = self.coordinator.registry.page_of_versions(self.tenant_id(), &after, size + 1).await?;
             let is_last = found.len() <= size as usize;
             for versions in found {
-                if items.len() == size as usize {
+                if items.len() == size as usize || weight > PAGE_WEIGHT {
                     return Ok(Page { items, next_cursor: Some(after) });
                 }
                 after = versions[0].tool_id.clone();
                 if self.caller.may_call(&after).is_ok() {
-                    items.extend(self.callable(&versions).await?);
+                    items.extend(self.callable(&versions).await?.inspect(|tool| weight += tool.weight));
                 }
             }
             if is_last {

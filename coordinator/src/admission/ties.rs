@@ -92,9 +92,6 @@ pub(super) fn check_composite(
     ties: &Ties,
 ) -> Result<(), CallError> {
     let run = &tool.manifest.run;
-    if !run.is_composite() {
-        return Ok(());
-    }
     if ties.depth >= DEPTH {
         return Err(CallError::new(Code::INVALID_WORKFLOW, format!("workflows may be nested {DEPTH} deep")));
     }
@@ -122,7 +119,8 @@ pub(super) async fn sensitive_inputs(
         };
         let tool = coordinator.registry.definition(&version).await?;
         if tool.compiled.is_sensitive {
-            pointers.extend(plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters));
+            let find = || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);
+            pointers.extend(coordinator.backplane.budget.compute(tenant_id, find).await);
         }
     }
     Ok(pointers)

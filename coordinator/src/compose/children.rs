@@ -118,7 +118,8 @@ impl<'a> Children<'a> {
         let (coordinator, caller) = (self.coordinator, self.caller().await);
         let (mut batch, mut waiters) = (Vec::new(), Vec::new());
         for launch in new {
-            let (key, waiter) = (launch.key.clone(), coordinator.waiters.register(&coordinator.backplane));
+            let (key, waiter) =
+                (launch.key.clone(), coordinator.waiters.register(&coordinator.backplane, &self.parent.tenant_id));
             let admitted = match caller.clone() {
                 Ok(caller) => {
                     let submission =

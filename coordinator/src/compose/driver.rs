@@ -15,13 +15,15 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::RUN_SECONDS;
 use toolbus_schemas::machine;
 use toolbus_schemas::manifest::{Builtin, Run};
+use toolbus_schemas::size::Size;
 use toolbus_schemas::workflow::{Flow, MayStart};
-use toolbus_schemas::{CallError, Code, Outcome, Response, Status, event, masking};
+use toolbus_schemas::{CallError, Code, Outcome, Response, Status, event, masking, template};
 
+use super::allowance::Allowance;
 use super::{Children, Secrecy};
-use crate::Coordinator;
 use crate::access::unavailable;
 use crate::discovery::search;
+use crate::{Coordinator, memory};
 
 /// After this long without a renewal, another coordinator takes the workflow.
 const LEASE: Duration = Duration::from_secs(6);
@@ -31,15 +33,23 @@ const IDLE: Duration = Duration::from_secs(1);
 /// How long compensations may go on after a cancel or the workflow's timeout.
 const COMPENSATION_TIMEOUT: Duration = Duration::from_mins(15);
 
-/// Fails only where a service is away.
+/// Fails only where a service is away, or the tenant's workflows have their share of the memory.
 pub(super) async fn run(coordinator: &Coordinator, mut workflow: Execution) -> Result<(), CallError> {
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
+    let mut allowance = Allowance::take(coordinator, &workflow).await?;
     let tool = backplane.catalog.get(workflow.tool_ref.unwrap_or_default()).await.map_err(unavailable)?;
     let (Ok(tool), Some(mut call)) = (tool, executions::call(store, workflow.id).await.map_err(unavailable)?) else {
         let unreadable = CallError::new(Code::OUTCOME_UNKNOWN, "the stored workflow cannot be read");
         coordinator.finish(workflow, unreadable.after_side_effect().into()).await;
         return Ok(());
     };
+    // An inline plan is a second copy of the parameters, with its expressions compiled.
+    let text = call.parameters.as_str();
+    allowance.base_bytes += match tool.compiled.workflow {
+        Some(_) => Size::of(text).weight(),
+        None => 2 * Size::of(text).weight() + template::compiled_weight(text),
+    };
+    allowance.hold(0)?;
     let timeout =
         call.request_bounds.limits.timeout_seconds.or(tool.manifest.limits.timeout_seconds).unwrap_or(RUN_SECONDS);
     let Some(first) = children::hold(store, &workflow, LEASE, timeout).await.map_err(unavailable)? else {
@@ -67,7 +77,7 @@ pub(super) async fn run(coordinator: &Coordinator, mut workflow: Execution) -> R
     };
     let mut span = Span::of_attempt(call.trace, &workflow);
     let advance = async {
-        let advance = Box::pin(advance(coordinator, &workflow, &tool, (&call, span.context), told));
+        let advance = Box::pin(advance(&mut allowance, &workflow, &tool, (&call, span.context), told));
         let Some(outcome) = tokio::join!(advance, announce).0? else { return Ok(None) };
         // A step's sensitive result makes the workflow's own sensitive.
         call.ties.inherits_secrets |= outcome.execution_metadata.sensitive;
@@ -110,13 +120,13 @@ async fn conclude(
 
 /// `None` where it gives up its place.
 async fn advance(
-    coordinator: &Coordinator,
+    allowance: &mut Allowance<'_>,
     workflow: &Execution,
     tool: &Definition,
     (call, trace): (&StoredCall, Option<Parent>),
     mut told: watch::Receiver<Standing>,
 ) -> Result<Option<Outcome>, CallError> {
-    let (run, mut parameters) = (&tool.manifest.run, call.parameters.tree().unwrap_or(Tree::Null));
+    let (coordinator, run) = (allowance.coordinator, &tool.manifest.run);
     if matches!(run, Run::Builtin(Builtin::SearchTools)) {
         let found = async {
             let caller = coordinator.access.caller_of(workflow, call.token.clone()).await?;
@@ -127,7 +137,12 @@ async fn advance(
             found => Ok(Some(found.map_or_else(Outcome::from, Outcome::success))),
         };
     }
-    let inline = match super::inline_plan(run, &parameters) {
+    let read = || {
+        let parameters = call.parameters.tree().unwrap_or(Tree::Null);
+        (super::inline_plan(run, &parameters), parameters)
+    };
+    let (inline, mut parameters) = allowance.compute(read).await;
+    let inline = match inline {
         Ok(inline) => inline,
         Err(error) => return Ok(Some(error.into())),
     };
@@ -146,7 +161,7 @@ async fn advance(
     }
     let mut flow = Flow::new(plan, children.prefix.clone(), parameters, sensitive);
     if !told.borrow().is_first {
-        catch_up(&mut flow, &mut children).await?;
+        catch_up(allowance, &mut flow, &mut children).await?;
     }
     let (mut stop, mut has_halted, mut last_heard) = (None, false, Instant::now());
     let mut may_start = MayStart::Anything;
@@ -161,7 +176,7 @@ async fn advance(
             may_start = MayStart::Nothing;
             children.cancel_all().await?;
         }
-        let launches = flow.next(|key| children.was_made_earlier(key), may_start);
+        let launches = allowance.next_launches(&mut flow, &children, may_start).await?;
         if launches.is_empty() && children.is_empty() && !flow.has_more() {
             break;
         }
@@ -184,20 +199,25 @@ async fn advance(
         } else if last_heard.elapsed() > IDLE && coordinator.composer.is_crowded() {
             return Ok(None);
         }
-        note_all(&mut flow, &children, ended).await?;
+        note_all(allowance, &mut flow, &children, ended).await?;
     }
     // A failure that left no row can hide the calls after it from a run that is rebuilt.
     if children.adopt_the_rest() {
         children.cancel_all().await?;
-        children.all(Vec::new()).await?.into_iter().for_each(|(key, response)| flow.note(&key, response));
+        let ended = children.all(Vec::new()).await?;
+        allowance.compute(|| ended.into_iter().for_each(|(key, response)| flow.note(&key, response))).await;
     }
-    let mut outcome = flow.finish(stop);
+    let mut outcome = allowance.compute(|| flow.finish(stop)).await;
     if inline.is_none() || hides_all {
         masking::trouble(&mut outcome, &call.mask());
     }
-    let checked =
-        outcome.result.as_ref().filter(|_| tool.compiled.checks_result()).and_then(|result| result.tree().ok());
-    if let Some(Err(mut error)) = checked.map(|result| tool.compiled.accept_result(&result)) {
+    let evaluator = &coordinator.backplane.budget.evaluator;
+    if let Some((check, result)) = tool.compiled.result.as_ref().zip(outcome.result.as_ref())
+        && let Err(mut error) = evaluator.check_result(&workflow.tenant_id, check, result).await
+    {
+        if error.code == Code::UNAVAILABLE {
+            return Err(error);
+        }
         outcome.execution_metadata.masked |= masking::error(&mut error, &call.mask());
         (outcome.result, outcome.error) = (None, Some(error.after_side_effect()));
     }
@@ -205,10 +225,14 @@ async fn advance(
 }
 
 /// Rebuilds the run from the record, and starts nothing until it knows all that has happened.
-async fn catch_up(flow: &mut Flow<'_>, children: &mut Children<'_>) -> Result<(), CallError> {
+async fn catch_up(
+    allowance: &mut Allowance<'_>,
+    flow: &mut Flow<'_>,
+    children: &mut Children<'_>,
+) -> Result<(), CallError> {
     children.find_earlier().await?;
     loop {
-        let launches = flow.next(|key| children.was_made_earlier(key), MayStart::Nothing);
+        let launches = allowance.next_launches(flow, children, MayStart::Nothing).await?;
         let has_more = !launches.is_empty() || flow.has_more();
         children.launch(launches).await?;
         children.poll().await?;
@@ -216,24 +240,32 @@ async fn catch_up(flow: &mut Flow<'_>, children: &mut Children<'_>) -> Result<()
         if ended.is_empty() && !has_more {
             return Ok(());
         }
-        note_all(flow, children, ended).await?;
+        note_all(allowance, flow, children, ended).await?;
     }
 }
 
 /// Gives the run each response, with its real result where that was stored as an artifact.
 async fn note_all(
+    allowance: &mut Allowance<'_>,
     flow: &mut Flow<'_>,
     children: &Children<'_>,
     ended: Vec<(String, Response)>,
 ) -> Result<(), CallError> {
     for (key, mut response) in ended {
         if let Some(artifact) = flow.wants(&response) {
+            allowance.hold(flow.weight() + memory::for_reply(artifact.bytes as usize))?;
             match Box::pin(children.read_result(artifact)).await? {
                 Ok(result) => response.result = Some(result),
                 Err(error) => flow.abandon(error),
             }
         }
-        flow.note(&key, response);
+        let size = response.result.as_ref().map(|result| Size::of(result.as_str())).unwrap_or_default();
+        allowance.hold(flow.weight() + size.weight())?;
+        if size.weight() <= toolbus_budget::SMALL_WEIGHT {
+            flow.note(&key, response);
+        } else {
+            allowance.compute(|| flow.note(&key, response)).await;
+        }
     }
     Ok(())
 }

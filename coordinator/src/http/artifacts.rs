@@ -1,7 +1,6 @@
 //! Routes that store and fetch a tenant's artifacts.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
@@ -10,20 +9,21 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
-use tokio::sync::Semaphore;
 use toolbus_backplane::artifacts::{Origin, Stored};
 use toolbus_backplane::store::executions;
+use toolbus_budget::Reservation;
 use toolbus_schemas::artifact::{self, Artifact};
-use toolbus_schemas::limits::ARTIFACT_BYTES;
 use toolbus_schemas::{AgentContext, CallError, Code, masking};
 
-use super::extract::{Id, Member, Query, read_body};
-use super::{Answer, App, turn};
+use super::body::{Kind, Received, Unread};
+use super::extract::{Id, Member, Query};
+use super::{Answer, App};
 use crate::access::Bearer;
+use crate::memory;
 
-const TURN_DEADLINE: Duration = Duration::from_secs(30);
-const UPLOADS_PER_TENANT: usize = 3;
 const LABEL_BYTES: usize = 255;
+/// A download holds a part or two at a time.
+const DOWNLOAD_BYTES: usize = 2 << 20;
 
 #[derive(Deserialize)]
 pub(super) struct UploadQuery {
@@ -35,7 +35,7 @@ pub(super) async fn upload(
     Member(key): Member,
     Query(UploadQuery { name }): Query<UploadQuery>,
     headers: HeaderMap,
-    body: Body,
+    body: Unread,
 ) -> Answer<(StatusCode, Json<Artifact>)> {
     let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let media_type = media_type.unwrap_or("application/octet-stream");
@@ -44,10 +44,7 @@ pub(super) async fn upload(
             return Err(CallError::at(Code::MALFORMED, field, format!("may have {LABEL_BYTES} bytes")).into());
         }
     }
-    let own = app.tenant_uploads.get_with_by_ref(&key.tenant_id, || Semaphore::new(UPLOADS_PER_TENANT).into());
-    let turn = tokio::time::timeout(TURN_DEADLINE, async { (own.acquire().await, app.uploads.acquire().await) }).await;
-    let _turn = turn.map_err(|_| CallError::unavailable("the artifact store"))?;
-    let content = read_body(body, ARTIFACT_BYTES).await?;
+    let Received { bytes: content, room: _room } = body.read(Kind::Artifact).await?;
     let stored = app.coordinator.backplane.artifacts.put(Origin::Upload(&key.tenant_id), media_type, content).await;
     Ok((StatusCode::CREATED, Json(Artifact { name, ..stored.map_err(CallError::from)? })))
 }
@@ -63,10 +60,19 @@ pub(super) async fn download(State(app): State<App>, Member(key): Member, Id(id)
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
         (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'".to_owned()),
     ];
+    let room = reserve_to_read(&app, &key, (stored.bytes as usize).min(DOWNLOAD_BYTES)).await?;
     // The first part is read now, so that a store that is away gets an error and not a cut body.
     let mut parts = artifacts.read(stored).boxed();
     let first = parts.next().await.transpose().map_err(CallError::from)?;
-    Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(parts))).into_response())
+    let parts = stream::iter(first.map(Ok)).chain(parts).inspect(move |_| {
+        let _kept_until_the_last_part = &room;
+    });
+    Ok((headers, Body::from_stream(parts)).into_response())
+}
+
+pub(super) async fn reserve_to_read(app: &App, reader: &Bearer, bytes: usize) -> Result<Reservation, CallError> {
+    let (pool, account) = (&app.coordinator.backplane.budget.requests, memory::replies_account(&reader.tenant_id));
+    memory::reserve(pool, &account, memory::for_reply(bytes), usize::MAX).await
 }
 
 /// An artifact that `reader` may fetch. One that belongs to a call has the rights of that call's result in history. It
@@ -79,15 +85,15 @@ pub(super) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> Answer<St
     let Some(execution_id) = stored.execution_id else { return Ok(stored) };
     let owner = executions::by_id(&backplane.store, execution_id).await?.map(|found| found.execution);
     let owner = owner.filter(|owner| reader.sees(owner)).ok_or_else(|| artifact::not_found(id))?;
-    if !reader.made(&owner) && (stored.is_sensitive || holds_personal_data(app, stored.clone()).await?) {
+    if !reader.made(&owner) && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?) {
         let message = "the artifact holds sensitive or personal data, so only the maker of its call may fetch it";
         return Err(CallError::new(Code::NOT_ALLOWED, message).into());
     }
     Ok(stored)
 }
 
-async fn holds_personal_data(app: &App, stored: Stored) -> Answer<bool> {
-    let _turn = turn(&app.uploads).await?;
+async fn holds_personal_data(app: &App, reader: &Bearer, stored: Stored) -> Answer<bool> {
+    let _room = reserve_to_read(app, reader, stored.bytes as usize).await?;
     let parts = app.coordinator.backplane.artifacts.read(stored).try_collect::<Vec<_>>();
     let content = parts.await.map_err(CallError::from)?.concat();
     Ok(tokio::task::block_in_place(|| match serde_json::from_slice::<toolbus_schemas::Json>(&content) {

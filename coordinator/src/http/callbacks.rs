@@ -1,7 +1,6 @@
 //! Routes that outsiders come back to without a key: a person's browser after a consent, and a webhook's receiver.
 
 use axum::Json;
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -13,17 +12,24 @@ use toolbus_schemas::audit::Entry;
 use toolbus_schemas::limits::RESULT_BYTES;
 use toolbus_schemas::{CallError, Code, excerpt};
 
-use super::extract::{Id, Query, read_body};
+use super::body::{Kind, Unread};
+use super::extract::{Id, Query};
 use super::{Answer, App, Failure};
 use crate::{audit, callback};
 
-pub(super) async fn webhook(State(app): State<App>, Id(id): Id, headers: HeaderMap, body: Body) -> Answer<Json<Value>> {
+pub(super) async fn webhook(
+    State(app): State<App>,
+    Id(id): Id,
+    headers: HeaderMap,
+    body: Unread,
+) -> Answer<Json<Value>> {
     // Before the body, so that a stranger's is never held.
     webhook::execution_of(&app.coordinator.backplane.vault, &id)
         .ok_or_else(|| super::no_such("call that awaits a callback"))?;
     let signed =
         webhook::HEADERS.map(|name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default());
-    callback::take(&app.coordinator, &id, signed, &read_body(body, RESULT_BYTES).await?).await?;
+    let body = body.read(Kind::Json(RESULT_BYTES)).await?;
+    toolbus_budget::off_thread(callback::take(&app.coordinator, &id, signed, &body.bytes)).await?;
     Ok(Json(json!({"accepted": true})))
 }
 

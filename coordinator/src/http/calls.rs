@@ -17,6 +17,7 @@ use crate::access::Bearer;
 use crate::admission::{self, Submission};
 use crate::intake::waiters::Waiter;
 use crate::intake::{self, Recorded, unrecorded};
+use crate::memory::SMALL_BYTES;
 
 pub(super) const LONGEST_WAIT: Duration = Duration::from_hours(1);
 const RECORD_DEADLINE: Duration = Duration::from_secs(15);
@@ -24,6 +25,7 @@ const RECORD_DEADLINE: Duration = Duration::from_secs(15);
 /// A call that has been recorded or refused.
 pub(super) struct Begun<'a> {
     app: &'a App,
+    tenant_id: String,
     pub so_far: Response,
     /// Its execution, while it has no outcome.
     pending: Option<(Uuid, Waiter<'a>)>,
@@ -57,7 +59,10 @@ impl App {
                 vec![KeyValue::new("http.request.method", "POST"), KeyValue::new("http.route", route)],
             )
         });
-        let waiter = coordinator.waiters.register(&coordinator.backplane);
+        let maker = submission.lineage.as_ref().map(|lineage| &lineage.caller.tenant_id);
+        let tenant_id =
+            maker.or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id)).cloned().unwrap_or_default();
+        let waiter = coordinator.waiters.register(&coordinator.backplane, &tenant_id);
         submission.reply_to = ReplyTo { sandbox: submission.reply_to.sandbox, ..waiter.reply_to.clone() };
         submission.trace = span.context;
         let away = || CallError::unavailable("PostgreSQL");
@@ -68,7 +73,7 @@ impl App {
             let status = admitted.row.execution.status().unwrap_or(Status::Pending);
             let so_far = Response { status, ..admitted.row.execution.response(None) };
             let recorded = if coordinator.backplane.store.is_up() {
-                self.recorder.submit(vec![admitted]).await.pop()
+                self.recorder.record(vec![admitted]).await.pop()
             } else {
                 None
             };
@@ -79,7 +84,7 @@ impl App {
             Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => (*response, None),
             Err(error) => (unrecorded(Some(invocation_id), error), None),
         };
-        Begun { app: self, so_far, pending }
+        Begun { app: self, tenant_id, so_far, pending }
     }
 
     /// A response of this tenant's as a model reads it.
@@ -105,9 +110,16 @@ impl Begun<'_> {
         // Only the record knows whether a call that needs approval is a copy of one that has it.
         let must_look = !patience.is_zero() || self.so_far.status == Status::PendingApproval;
         let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.so_far };
-        match coordinator.hurry.run_until_cancelled(timeout(patience, waiter.outcome(store, id))).await {
+        let outcome = waiter.outcome(&coordinator.backplane, &self.tenant_id, id);
+        match coordinator.hurry.run_until_cancelled(timeout(patience, outcome)).await {
             Some(Ok(response)) => response,
-            _ => executions::by_id(store, id).await.ok().flatten().map_or(self.so_far, |found| found.response()),
+            // A large outcome is read only within the tenant's share, which the wait has not found.
+            _ => match executions::outcome_bytes(store, id).await {
+                Ok(bytes) if bytes.is_none_or(|bytes| bytes <= SMALL_BYTES) => {
+                    executions::by_id(store, id).await.ok().flatten().map_or(self.so_far, |found| found.response())
+                }
+                _ => self.so_far,
+            },
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
@@ -10,10 +9,10 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 use toolbus_backplane::store::{Ties, executions};
-use toolbus_schemas::limits::REQUEST_BYTES;
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, artifact};
 
-use super::extract::{Entrance, Id, Member, Query, read_body};
+use super::body::{CALL, Unread};
+use super::extract::{Entrance, Id, Member, Query};
 use super::guard::Change;
 use super::history::{self, not_found};
 use super::{Answer, App, calls, refusal};
@@ -36,23 +35,23 @@ pub(super) async fn submit(
     Query(query): Query<WaitQuery>,
     entrance: Entrance,
     headers: HeaderMap,
-    body: Body,
+    body: Unread,
 ) -> Answer<axum::response::Response> {
     let wait = calls::patience(query.wait, DEFAULT_WAIT_SECONDS)?;
-    let body = match read_body(body, REQUEST_BYTES).await {
+    let body = match body.read(CALL).await {
         Ok(body) => body,
         Err(error) => return Ok(answer(unrecorded(None, error))),
     };
-    let mut request = match Request::read(&body) {
+    let mut request = match Request::read(&body.bytes) {
         Ok(request) => request,
         Err(malformed) => return Ok(answer(unrecorded(malformed.invocation_id, malformed.error))),
     };
     if let Err(error) = take_idempotency_key(&mut request, &headers) {
         return Ok(answer(unrecorded(request.invocation_id, error)));
     }
-    let begun = app.begin(&key, request, body.len(), entrance).await;
-    drop(body);
-    Ok(answer(begun.wait(wait).await))
+    let bytes = body.bytes.len();
+    let submission = Submission { bearer: Some(key), room: body.into_room(), ..Submission::of(request, bytes) };
+    Ok(answer(app.submit(submission, entrance).await.wait(wait).await))
 }
 
 fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<(), CallError> {
@@ -76,8 +75,11 @@ pub(super) async fn rerun(
         refuse("names a call that was refused, or that shared another's outcome, so its parameters were not kept")
     })?;
     old.finished_at.ok_or_else(|| refuse("names a call that has not finished"))?;
-    let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
-    artifact::restore_references(&mut parameters, &call.inputs);
+    let parameters = call.parameters.tree().map(|mut parameters| {
+        artifact::restore_references(&mut parameters, &call.inputs);
+        parameters.to_json()
+    });
+    let parameters = parameters.map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
     let mut request = Request {
         // The parameters were made for this version. That of a tool which fell back is not kept.
         tool_version: old.tool_version.clone().filter(|_| call.fallback_from.is_none()),
@@ -85,7 +87,7 @@ pub(super) async fn rerun(
         resource_limits: Some(call.request_bounds.limits),
         permissions: Some(call.request_bounds.permissions),
         tool_context: call.tool_context,
-        ..Request::new(call.fallback_from.unwrap_or(old.tool_id.clone()), parameters.to_json())
+        ..Request::new(call.fallback_from.unwrap_or(old.tool_id.clone()), parameters)
     };
     take_idempotency_key(&mut request, &headers)?;
     let (caller, ties) = (

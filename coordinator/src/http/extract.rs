@@ -1,25 +1,20 @@
 //! What handlers take from a request. Every rejection is an error object with a code.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use toolbus_backplane::store::tools::SHARED;
 use toolbus_backplane::telemetry::traces::{self, Parent};
 use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
 
+use super::body::{Kind, Unread};
 use super::routes::Route;
 use super::{Answer, App, Failure};
 use crate::access::{Bearer, Principal};
 
 const JSON_BYTES: usize = 256 * 1024;
-const BODY_DEADLINE: Duration = Duration::from_secs(120);
-/// This much of an oversized body is read and dropped, so that its sender gets to read the refusal.
-const BYTES_DRAINED: usize = 64 << 20;
 
 /// Only the guard provides it, so a route without one serves nobody.
 impl FromRequestParts<App> for Principal {
@@ -107,8 +102,9 @@ pub(super) struct Given<T>(pub T);
 impl<T: DeserializeOwned> axum::extract::FromRequest<App> for Given<T> {
     type Rejection = Failure;
 
-    async fn from_request(request: axum::extract::Request, _: &App) -> Answer<Self> {
-        Ok(Self(parse(&read_body(request.into_body(), JSON_BYTES).await?)?))
+    async fn from_request(request: axum::extract::Request, app: &App) -> Answer<Self> {
+        let body = Unread::from_request(request, app).await?.read_to_keep_parsed(Kind::Json(JSON_BYTES)).await?;
+        Ok(Self(parse(&body.bytes)?))
     }
 }
 
@@ -152,29 +148,6 @@ impl FromRequestParts<App> for Context {
         }
         Ok(Self(AgentContext { capability_token: None, ..context }))
     }
-}
-
-/// Reads a body of at most `limit` bytes. Handlers call it after the key has been checked.
-pub(super) async fn read_body(body: Body, limit: usize) -> Result<Bytes, CallError> {
-    let read = async {
-        let (mut chunks, mut bytes, mut total) = (body.into_data_stream(), Vec::new(), 0);
-        while total <= limit + BYTES_DRAINED
-            && let Some(chunk) = chunks.next().await
-        {
-            let chunk = chunk.map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))?;
-            total += chunk.len();
-            if total <= limit {
-                bytes.extend_from_slice(&chunk);
-            }
-        }
-        if total > limit {
-            return Err(CallError::new(Code::TOO_LARGE, format!("the body is over its limit of {limit} bytes")));
-        }
-        Ok(bytes.into())
-    };
-    tokio::time::timeout(BODY_DEADLINE, read)
-        .await
-        .map_err(|_| CallError::new(Code::MALFORMED, "the body did not arrive in time"))?
 }
 
 /// For a list that is ordered by name and has no filter.

@@ -9,12 +9,13 @@ use axum::{Extension, Json};
 use serde::Serialize;
 use serde_json::json;
 use toolbus_backplane::telemetry::bearer_key;
+use toolbus_budget::off_thread;
 use toolbus_schemas::api::Role;
 use toolbus_schemas::audit::{Entry, time};
 use toolbus_schemas::{CallError, Code};
 
 use super::routes::Route;
-use super::{Answer, App, query_names};
+use super::{Answer, App, query_names, share};
 use crate::access::{CALLERS, Principal};
 use crate::audit::{self, OPERATOR_CHAIN};
 
@@ -57,13 +58,16 @@ pub(super) async fn guard(
     }
     request.extensions_mut().insert(principal.clone());
     request.extensions_mut().insert(route.clone());
-    let response = match route.action {
+    let (sharer, tenant_id, shared_route) = (app.clone(), principal.owner().to_owned(), route.clone());
+    let handle = |request| async move {
+        if route.action.is_none() {
+            return Ok(next.run(request).await);
+        }
         // In a task of its own, so that hanging up cannot keep a change out of the trail.
-        Some(_) => tokio::spawn(audited(app, principal, route, request, next))
-            .await
-            .map_err(|_| CallError::unavailable("the coordinator"))??,
-        None => next.run(request).await,
+        let changing = tokio::spawn(off_thread(audited(app, principal, route, request, next)));
+        changing.await.map_err(|_| CallError::unavailable("the coordinator"))?
     };
+    let response = share::within_share(sharer, tenant_id, shared_route, request, handle).await?;
     Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response())
 }
 

@@ -3,6 +3,7 @@
 mod approvals;
 mod artifacts;
 mod audit;
+mod body;
 mod breakers;
 mod callbacks;
 mod calls;
@@ -28,6 +29,7 @@ mod query_names;
 mod rollouts;
 pub(crate) mod routes;
 mod servers;
+mod share;
 mod tenant;
 mod tokens;
 mod tools;
@@ -38,24 +40,21 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
-use toolbus_backplane::batch::Batcher;
 use toolbus_backplane::store::StoreError;
-use toolbus_backplane::telemetry;
+use toolbus_backplane::{listener, telemetry};
+use toolbus_budget::Pool;
 use toolbus_schemas::api::{ErrorBody, Page, Removed};
 use toolbus_schemas::{CallError, Code};
 
 use self::guard::{Changed, changed};
-use crate::admission::Admitted;
-use crate::intake::{self, Recorded};
+use crate::intake::Recorder;
 use crate::{Coordinator, access};
 
 const LISTINGS_AT_ONCE: usize = 2;
 const TENANTS_REMEMBERED: u64 = 10_000;
-const UPLOADS_AT_ONCE: usize = 8;
 const TURN_DEADLINE: std::time::Duration = std::time::Duration::from_secs(15);
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
@@ -63,15 +62,13 @@ const LARGEST_PAGE: u32 = 1000;
 #[derive(Clone)]
 struct App {
     coordinator: Arc<Coordinator>,
-    recorder: Batcher<Admitted, Recorded>,
+    recorder: Recorder,
+    /// One for each request that is under way.
+    connections: Pool,
     /// A filtered list may scan a long history, and must leave the database connections to the calls.
     listings: Arc<Semaphore>,
     /// Each reads a whole audit trail.
     verifications: Arc<Semaphore>,
-    /// An upload is held in memory until its hash is known.
-    uploads: Arc<Semaphore>,
-    /// So that one tenant's slow uploads cannot take every turn.
-    tenant_uploads: moka::sync::Cache<String, Arc<Semaphore>>,
     dead_queue: Arc<Semaphore>,
     readers: Arc<events::Readers>,
     /// Ends the streams of events.
@@ -79,34 +76,25 @@ struct App {
 }
 
 pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener, stop: CancellationToken) {
-    let recording = Arc::clone(coordinator);
-    let record = move |batch| {
-        let coordinator = Arc::clone(&recording);
-        async move { intake::record(&coordinator, batch).await }
-    };
-    let recorder = Batcher::new(2, |admitted: &Admitted| intake::bytes(&admitted.row), record);
+    let max_connections = listener::max_connections(coordinator.backplane.budget.bytes());
     let app = App {
         coordinator: Arc::clone(coordinator),
-        recorder,
+        recorder: Recorder::new(coordinator),
+        connections: Pool::new(max_connections),
         listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
         verifications: Semaphore::new(LISTINGS_AT_ONCE).into(),
-        uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
-        tenant_uploads: moka::sync::Cache::new(TENANTS_REMEMBERED),
         dead_queue: Semaphore::new(1).into(),
         readers: Arc::default(),
         stop: stop.clone(),
     };
     let routes = routes::router(app)
         .merge(console::files())
-        .merge(telemetry::routes(coordinator.backplane.health.clone()))
+        .merge(telemetry::routes(Arc::clone(&coordinator.backplane)))
         .fallback(async || misrouted(StatusCode::NOT_FOUND, "there is no such route: /openapi.json lists them"))
         .method_not_allowed_fallback(async || {
             misrouted(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
         });
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await {
-        tracing::error!(%error, "the HTTP server stopped");
-    }
+    listener::serve(listener, routes, max_connections, stop).await;
 }
 
 fn misrouted(status: StatusCode, message: &str) -> Response {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use futures::future::join_all;
@@ -12,11 +11,12 @@ use serde_json::Value;
 use toolbus_backplane::catalog::Definition;
 use toolbus_schemas::api::Page;
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::limits::REQUEST_BYTES;
 use toolbus_schemas::model_api::{CallStatus, Format, Reply, ToolCall, ToolResults};
+use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code, Name, Request, Response};
 
-use super::extract::{Context, Entrance, Member, Query, parse, read_body};
+use super::body::{CALL, Unread};
+use super::extract::{Context, Entrance, Member, Query, parse};
 use super::two_tools::{self, Listing, Target};
 use super::{Answer, App, LARGEST_PAGE, calls, page_size};
 use crate::Coordinator;
@@ -74,12 +74,16 @@ pub(super) async fn run(
     entrance: Entrance,
     Context(context): Context,
     Query(query): Query<ReplyQuery>,
-    body: Body,
+    body: Unread,
 ) -> Answer<(StatusCode, Json<ToolResults>)> {
     let coordinator = &app.coordinator;
     let wait = calls::patience(query.wait, DEFAULT_WAIT_SECONDS)?;
     let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
-    let Reply { format, identity, calls } = Reply::read(&parse(&read_body(body, REQUEST_BYTES).await?)?)?;
+    let body = body.read_to_keep_parsed(CALL).await?;
+    let Reply { format, identity, calls } = Reply::read(&parse(&body.bytes)?)?;
+    // Some APIs put the arguments in a string, whose values the body's count has passed over.
+    let arguments = calls.iter().filter_map(|call| call.arguments.as_ref().ok());
+    arguments.map(|json| Size::of(json.as_str())).sum::<Size>().check("the reply")?;
     let identity = query.reply_id.filter(|id| !id.is_empty()).or(identity);
     if identity.is_none() && !calls.is_empty() {
         let problem =
@@ -101,8 +105,8 @@ pub(super) async fn run(
             Err(error) => return Response::unrecorded(None, error),
         };
         // From what the model wrote, since a new version of the tool may read its keys differently.
-        let written = call.arguments.as_ref().ok().and_then(|json| json.lenient_tree().ok());
-        let written = written.map(|tree| tree.canonical()).unwrap_or_default();
+        let written = call.arguments.as_ref().ok().and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
+        let written = written.unwrap_or_default();
         let which = to_bytes(&(&maker, &identity, place, &call.id, &call.name));
         let hash = coordinator.backplane.vault.hash("tool call", &[&which, &written]);
         let request = Request { tool_id, parameters, intent, agent_context: context.clone(), ..Request::default() };

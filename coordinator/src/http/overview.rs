@@ -13,6 +13,7 @@ use super::extract::Query;
 use super::{Answer, App};
 use crate::access::Principal;
 
+const FULLEST_SHOWN: usize = 20;
 const POINTS: u32 = 90;
 const SHORTEST_STEP_SECONDS: u32 = 10;
 
@@ -55,7 +56,14 @@ pub(super) async fn overview(
     pools
         .iter_mut()
         .for_each(|load| load.workers = workers.iter().filter(|worker| worker.pool == load.pool).count() as i64);
+    let quotas = &app.coordinator.backplane.quotas;
+    let mut storage = match tenant_id {
+        Some(tenant_id) => quotas.of_tenant(tenant_id).await?,
+        None => quotas.fullest().await?,
+    };
+    storage.truncate(FULLEST_SHOWN);
     Ok(Json(Overview {
+        storage,
         step_seconds,
         points: (0..count).map(|at| point(at, 1)).collect(),
         total: point(0, count),

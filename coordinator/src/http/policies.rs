@@ -1,19 +1,16 @@
 //! Routes for a tenant's policies, and the dry run that tries them.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::body::Body;
 use axum::extract::State;
 use toolbus_backplane::store::tenants;
 use toolbus_schemas::api::{Decision, DryRun, Judgement, NewPolicy, Page, PolicyInfo, Removed};
-use toolbus_schemas::limits::REQUEST_BYTES;
 use toolbus_schemas::{CallError, Code, Request};
 
-use super::extract::{Given, Id, Member, Named, parse, read_body};
+use super::body::{CALL, Unread};
+use super::extract::{Given, Id, Member, Named, parse};
 use super::guard::{Changed, changed};
 use super::{Answer, App, no_such, removed, whole};
-use crate::access::policy::{MOST_POLICIES, Policy};
+use crate::access::policy::{self, MOST_POLICIES};
 use crate::admission::{self, Proposal};
 
 pub(super) async fn list(State(app): State<App>, Member(reader): Member) -> Answer<Json<Page<PolicyInfo>>> {
@@ -37,7 +34,7 @@ pub(super) async fn put(
     Named(name): Named,
     Given(NewPolicy { rego }): Given<NewPolicy>,
 ) -> Answer<Changed<PolicyInfo>> {
-    tokio::task::block_in_place(|| Policy::compile(&name, &rego))?;
+    app.coordinator.backplane.budget.evaluator.check_policy(&admin.tenant_id, &name, &rego).await?;
     let stored =
         tenants::put_policy(&app.coordinator.backplane.store, &admin.tenant_id, (&name, &rego), MOST_POLICIES).await?;
     Ok(changed(name.clone(), PolicyInfo { name, rego, updated_at: stored.ok_or_else(too_many)? }))
@@ -48,9 +45,9 @@ pub(super) async fn remove(State(app): State<App>, Member(admin): Member, Id(nam
 }
 
 /// Makes every check of a call, and records and counts nothing.
-pub(super) async fn dry_run(State(app): State<App>, Member(admin): Member, body: Body) -> Answer<Json<Judgement>> {
-    let (coordinator, DryRun { request, policies: drafts }) =
-        (&app.coordinator, parse(&read_body(body, REQUEST_BYTES).await?)?);
+pub(super) async fn dry_run(State(app): State<App>, Member(admin): Member, body: Unread) -> Answer<Json<Judgement>> {
+    let body = body.read_to_keep_parsed(CALL).await?;
+    let (coordinator, DryRun { request, policies: drafts }) = (&app.coordinator, parse(&body.bytes)?);
     let request = Request::read(request.as_str().as_bytes()).map_err(|malformed| malformed.error)?;
     if drafts.len() > MOST_POLICIES as usize {
         return Err(too_many().into());
@@ -58,7 +55,8 @@ pub(super) async fn dry_run(State(app): State<App>, Member(admin): Member, body:
     let mut policies = coordinator.rules.tenant(&admin.tenant_id).await?.policies.clone();
     for (name, rego) in &drafts {
         policies.retain(|stored| stored.name != **name);
-        policies.push(Arc::new(tokio::task::block_in_place(|| Policy::compile(name, rego))?));
+        coordinator.backplane.budget.evaluator.check_policy(&admin.tenant_id, name, rego).await?;
+        policies.push(policy::of(name.to_string(), rego.clone()));
     }
     let checked = async {
         let asker = request.agent_context.capability_token.is_none().then_some(&admin);
@@ -69,7 +67,7 @@ pub(super) async fn dry_run(State(app): State<App>, Member(admin): Member, body:
             );
         }
         let proposal =
-            Proposal { policies: Some(&policies), ..Proposal::of(&request, admission::read_parameters(&request, 0)?) };
+            Proposal { policies: Some(&policies), ..Proposal::of(&request, admission::read_parameters(&request)?) };
         admission::check(coordinator, &caller, proposal).await
     };
     Ok(Json(match checked.await {

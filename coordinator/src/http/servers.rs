@@ -3,20 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::{Extension, Json};
 use serde_json::json;
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::store::{servers, workers};
 use toolbus_schemas::api::{Page, Removed};
-use toolbus_schemas::limits::MANIFEST_BYTES;
-use toolbus_schemas::mcp::{Acceptance, Listing, NewServer, ServerInfo};
+use toolbus_schemas::mcp::{Acceptance, Listing, ServerInfo};
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Request};
 
+use super::body::{Kind, Received, Unread};
 use super::extract::Entrance;
-use super::extract::{Given, Member, Named, PageQuery, Query, read_body};
+use super::extract::{Given, Member, Named, PageQuery, Query};
 use super::guard::{Change, Changed};
 use super::{Answer, App, page, page_size, removed};
 use crate::access::Bearer;
@@ -26,10 +25,14 @@ use crate::servers::Registered;
 /// A worker may first have to install the server's packages.
 const LISTING_DEADLINE: Duration = Duration::from_mins(10);
 
-pub(super) async fn register(State(app): State<App>, Member(admin): Member, body: Body) -> Answer<Changed<ServerInfo>> {
-    let body = read_body(body, MANIFEST_BYTES).await?;
-    let read = tokio::task::spawn_blocking(move || NewServer::read(&body)?.manifest()).await;
-    let manifest = read.map_err(|_| CallError::new(Code::INVALID_MANIFEST, "the server cannot be read"))??;
+pub(super) async fn register(
+    State(app): State<App>,
+    Member(admin): Member,
+    body: Unread,
+) -> Answer<Changed<ServerInfo>> {
+    let Received { bytes, room } = body.read(Kind::Manifest).await?;
+    let manifest = app.coordinator.backplane.budget.evaluator.read_server(&admin.tenant_id, &bytes).await?;
+    drop(bytes);
     let (coordinator, registry, owner) = (&app.coordinator, &app.coordinator.registry, &admin.tenant_id);
     let (id, name) = (manifest.tool_id.to_string(), manifest.server_name().unwrap_or_default().to_owned());
     if !workers::capacity(&coordinator.backplane.store)
@@ -47,6 +50,7 @@ pub(super) async fn register(State(app): State<App>, Member(admin): Member, body
         }
     }
     let registered = registry.register(owner, manifest).await?;
+    drop(room);
     let server = registry.definition(&registry.find(owner, &id, Some(&registered.version.to_string())).await?).await?;
     let listing = async {
         let (listing, known) =

@@ -1,7 +1,6 @@
 //! Routes for tools and their cached results.
 
 use axum::Json;
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -11,28 +10,28 @@ use serde_json::{Value, json};
 use toolbus_backplane::environment;
 use toolbus_backplane::state::results;
 use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
-use toolbus_schemas::limits::MANIFEST_BYTES;
 use toolbus_schemas::model_api::Format;
 use toolbus_schemas::version::{self, ToolStatus};
 use toolbus_schemas::{CallError, Code, Manifest};
 
-use super::extract::{Context, Id, Member, Query, read_body};
+use super::body::{Kind, Received, Unread};
+use super::extract::{Context, Id, Member, Query};
 use super::guard::{Changed, changed};
 use super::two_tools::Listing;
 use super::{Answer, App, model_api, page, page_size};
 use crate::access::Principal;
-use crate::admission::offer::Offer;
+use crate::admission::offer::{Offer, PAGE_WEIGHT};
 
 const LOADED_AT_ONCE: usize = 3;
 
 pub(super) async fn register(
     State(app): State<App>,
     admin: Principal,
-    body: Body,
+    body: Unread,
 ) -> Answer<(StatusCode, Changed<Registered>)> {
-    let body = read_body(body, MANIFEST_BYTES).await?;
-    let read = tokio::task::spawn_blocking(move || Manifest::read(&body)).await;
-    let manifest = read.map_err(|_| CallError::new(Code::INVALID_MANIFEST, "the manifest cannot be read"))??;
+    let Received { bytes, room: _room } = body.read(Kind::Manifest).await?;
+    let manifest = app.coordinator.backplane.budget.evaluator.read_manifest(admin.owner(), &bytes).await?;
+    drop(bytes);
     let registered = app.coordinator.registry.register(admin.owner(), manifest).await?;
     Ok((
         if registered.created { StatusCode::CREATED } else { StatusCode::OK },
@@ -49,7 +48,7 @@ pub(super) struct ListQuery {
     tools: Option<Listing>,
 }
 
-/// A page may be short where the key lists only some tools.
+/// A page may be short where the key lists only some tools, or where they are huge.
 pub(super) async fn list(
     State(app): State<App>,
     reader: Principal,
@@ -72,8 +71,16 @@ pub(super) async fn list(
     let mut items = Vec::new();
     let visible: Vec<_> = found.items.iter().filter(|tool| may_see(&reader, &tool.tool_id)).collect();
     let loading: Vec<_> = visible.iter().map(|found| registry.definition(found)).collect();
-    let tools: Vec<_> = futures::stream::iter(loading).buffered(LOADED_AT_ONCE).try_collect().await?;
-    for (found, tool) in visible.into_iter().zip(tools) {
+    let mut tools = futures::stream::iter(loading).buffered(LOADED_AT_ONCE);
+    let mut weight = 0;
+    let mut cut_after = None;
+    for found in visible {
+        if weight > PAGE_WEIGHT {
+            cut_after = items.last().map(|last: &ToolSummary| last.tool_id.clone());
+            break;
+        }
+        let Some(tool) = tools.try_next().await? else { break };
+        weight += tool.weight;
         let manifest = tool.manifest.clone();
         items.push(ToolSummary {
             tool_id: found.tool_id.clone(),
@@ -89,7 +96,7 @@ pub(super) async fn list(
             parameters_schema: manifest.parameters_schema,
         });
     }
-    Ok(Json(Page { items, next_cursor: found.next_cursor }).into_response())
+    Ok(Json(Page { items, next_cursor: cut_after.or(found.next_cursor.clone()) }).into_response())
 }
 
 #[derive(Deserialize)]

@@ -85,7 +85,7 @@ impl Target {
 pub(super) async fn search(coordinator: &Coordinator, caller: &Caller, parameters: Option<&Json>) -> Response {
     let found = async {
         let mut tree = read(parameters)?;
-        Manifest::read(SEARCH_TOOLS.as_bytes())?.compile()?.accept_parameters(&mut tree)?;
+        Manifest::read(SEARCH_TOOLS.as_bytes())?.compile()?.parameters.accept(&mut tree)?;
         search::as_a_tool(coordinator, caller, &tree.to_json()).await
     };
     Response::new(Some(found.await.map_or_else(Outcome::from, Outcome::success)))

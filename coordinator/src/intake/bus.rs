@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use futures::future::join_all;
-use futures::stream::FuturesOrdered;
+use futures::stream::FuturesUnordered;
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::Pacer;
 use toolbus_backplane::bus::dead::DeadLetter;
@@ -12,20 +12,19 @@ use toolbus_backplane::bus::{self, BusError, Delivery, Link, Message, ReplyTo};
 use toolbus_backplane::health::{Check, Health};
 use toolbus_backplane::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_backplane::vault::Hash;
+use toolbus_budget::{Reservation, off_thread};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::REQUEST_BYTES;
 use toolbus_schemas::request::{Cancel, Malformed};
 use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
 use toolbus_schemas::{CallError, Code, Request, Response};
 
-use super::{Recorded, unrecorded};
+use super::lanes::{Batch, Lanes, Receipt, Waiting};
+use super::{Recorded, Recorder, unrecorded};
 use crate::admission::{self, Admitted, Submission};
-use crate::{Coordinator, cancel};
+use crate::{Coordinator, cancel, memory};
 
 const PREFETCH: u16 = 512;
-const BATCHES_AT_ONCE: usize = 2;
-const BATCH_DELIVERIES: usize = 256;
-const BATCH_BYTES: usize = 8 << 20;
 /// A suspect that has come back this often, with no other message beside it, is itself the cause.
 const DELIVERIES_BEFORE_DOOM: i64 = 10;
 
@@ -38,13 +37,13 @@ enum Source {
     Suspects,
 }
 
-/// The queues that a coordinator takes from, each with its check of health.
+/// The queues that a coordinator takes from, each with its check of health. HTTP needs none of them.
 pub(crate) struct Sources([(Check, Source); 3]);
 
 impl Sources {
     pub(crate) fn new(health: &Health) -> Self {
         let sources = [("requests", Source::Requests), ("cancels", Source::Cancels), ("suspects", Source::Suspects)];
-        Self(sources.map(|(name, source)| (health.check(name), source)))
+        Self(sources.map(|(name, source)| (health.optional_check(name), source)))
     }
 }
 
@@ -69,37 +68,55 @@ async fn consume(
 ) -> Result<(), BusError> {
     let topology = coordinator.backplane.topology();
     let mut inbox = match source {
-        Source::Requests => link.consume(&topology.requests_queue(), PREFETCH).await?,
-        Source::Cancels => link.consume(&topology.cancels_queue(), PREFETCH).await?,
-        Source::Suspects => link.consume(&topology.suspects(), 1).await?,
+        Source::Requests => link.consume_alone(&topology.requests_queue(), PREFETCH).await?,
+        Source::Cancels => link.consume_alone(&topology.cancels_queue(), PREFETCH).await?,
+        Source::Suspects => link.consume_alone(&topology.suspects(), 1).await?,
     };
     check.pass();
-    let mut under_way = FuturesOrdered::new();
-    while !(stop.is_cancelled() && under_way.is_empty()) {
-        let first = tokio::select! {
+    let recorder = Recorder::new(coordinator);
+    let mut lanes = Lanes::new(coordinator);
+    let mut under_way = FuturesUnordered::new();
+    while !(stop.is_cancelled() && lanes.is_empty()) {
+        tokio::select! {
             biased;
             Some(done) = under_way.next() => {
-                inbox.ack_through(Result::ok(done).flatten().ok_or(BusError::Closed)?).await?;
-                continue;
+                lanes.acknowledge(Result::ok(done).flatten().ok_or(BusError::Closed)?, &inbox).await?;
             }
-            () = stop.cancelled(), if !stop.is_cancelled() => continue,
-            first = inbox.next(), if under_way.len() < BATCHES_AT_ONCE && !stop.is_cancelled() => first?,
+            () = stop.cancelled(), if !stop.is_cancelled() => {}
+            first = inbox.next(), if lanes.has_room() && !stop.is_cancelled() => {
+                let mut next = Some(first?);
+                // Small ones that have already come make one batch. A large one takes long enough to sort.
+                while let Some(delivery) = next {
+                    let is_small = delivery.data.len() <= memory::SMALL_BYTES;
+                    lanes.add(delivery).await;
+                    next = if is_small { inbox.ready()? } else { None };
+                }
+            }
             else => break,
-        };
-        let (mut bytes, mut last_tag) = (first.data.len(), first.delivery_tag);
-        let mut batch = vec![first];
-        while batch.len() < BATCH_DELIVERIES
-            && bytes < BATCH_BYTES
-            && let Some(next) = inbox.ready()?
-        {
-            (bytes, last_tag) = (bytes + next.data.len(), next.delivery_tag);
-            batch.push(next);
         }
-        // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
-        let coordinator = Arc::clone(coordinator);
-        under_way.push_back(tokio::spawn(async move { handle(&coordinator, source, batch).await.then_some(last_tag) }));
+        for batch in lanes.next_batches() {
+            // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
+            under_way.push(tokio::spawn(take(Arc::clone(coordinator), recorder.clone(), source, batch)));
+        }
     }
     Ok(())
+}
+
+/// Gives the receipt if the batch may be acknowledged.
+async fn take(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source, batch: Batch) -> Option<Receipt> {
+    let Batch { mut waiting, receipt } = batch;
+    let backplane = &coordinator.backplane;
+    if !receipt.lane.is_large {
+        return handle(&coordinator, &recorder, source, waiting, None).await.then_some(receipt);
+    }
+    let large = waiting.first_mut()?;
+    let room = backplane.budget.requests.reserve(&receipt.lane.tenant_id, memory::for_request(large.bytes)).await;
+    if let Some(spooled) = large.spooled.take() {
+        let read = tokio::task::block_in_place(|| spooled.read(&backplane.vault));
+        large.delivery.data =
+            read.inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR")).ok()?;
+    }
+    off_thread(Box::pin(handle(&coordinator, &recorder, source, waiting, Some(room.into())))).await.then_some(receipt)
 }
 
 #[derive(Default)]
@@ -109,18 +126,31 @@ struct Outbox {
 }
 
 /// Whether the batch may be acknowledged.
-async fn handle(coordinator: &Coordinator, source: Source, batch: Vec<Delivery>) -> bool {
+async fn handle(
+    coordinator: &Coordinator,
+    recorder: &Recorder,
+    source: Source,
+    mut batch: Vec<Waiting>,
+    room: Option<Arc<Reservation>>,
+) -> bool {
     let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
-    for delivery in &batch {
+    for Waiting { delivery, read, .. } in &mut batch {
         let mut sender = Sender::of(coordinator, delivery);
         if delivery.routing_key.as_str() == CANCEL_KEY {
             sender.cancel(&mut outbox).await;
-        } else if let Some(call) = sender.admit(source, &mut outbox).await {
+            continue;
+        }
+        let read = read.take().unwrap_or_else(|| Request::read(&delivery.data));
+        if let Some(call) = sender.admit(read, source, room.clone(), &mut outbox).await {
             admitted.push(call);
             senders.push(sender);
         }
     }
-    for (sender, recorded) in senders.iter().zip(super::record(coordinator, admitted).await) {
+    let recorded = recorder.record(admitted).await;
+    if recorded.len() != senders.len() {
+        return false;
+    }
+    for (sender, recorded) in senders.iter().zip(recorded) {
         if let Recorded::Answer(response) = recorded {
             outbox.answers.push(sender.answer(&response));
         }
@@ -165,9 +195,14 @@ impl<'a> Sender<'a> {
         Self { coordinator, delivery, reply_to, span }
     }
 
-    async fn admit(&mut self, source: Source, outbox: &mut Outbox) -> Option<Admitted> {
+    async fn admit(
+        &mut self,
+        read: Result<Request, Malformed>,
+        source: Source,
+        room: Option<Arc<Reservation>>,
+        outbox: &mut Outbox,
+    ) -> Option<Admitted> {
         let (coordinator, delivery) = (self.coordinator, self.delivery);
-        let read = Request::read(&delivery.data);
         if let Some(error) = self.mend_address() {
             let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
             outbox.dead.push(self.bury(error.clone()));
@@ -185,6 +220,7 @@ impl<'a> Sender<'a> {
             delivery_hash: request.invocation_id.is_none().then(|| self.hash()),
             is_redelivered: delivery.redelivered || source == Source::Suspects,
             doom,
+            room,
             ..Submission::of(request, delivery.data.len())
         };
         let admitted = through_outage(coordinator, || admission::admit(coordinator, &submission)).await;

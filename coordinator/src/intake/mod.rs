@@ -2,6 +2,9 @@
 
 pub(crate) mod bus;
 mod conflict;
+mod lanes;
+mod recorder;
+mod spool;
 pub(crate) mod waiters;
 
 use std::collections::{HashMap, HashSet};
@@ -18,6 +21,7 @@ use toolbus_schemas::{CallError, Response};
 use uuid::Uuid;
 
 use self::conflict::Settled;
+pub(crate) use self::recorder::Recorder;
 use crate::admission::{self, Admitted, meter};
 use crate::{Coordinator, approval};
 
@@ -38,6 +42,7 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
         return Vec::new();
     }
     let store = &coordinator.backplane.store;
+    let _rooms: Vec<_> = batch.iter_mut().map(|admitted| admitted.room.take()).collect();
     meter::enforce(store, &mut batch).await;
     let metered: Vec<_> = batch.iter_mut().map(|admitted| admitted.metered.take()).collect();
     admission::answer_from_cache(coordinator, &mut batch).await;
@@ -126,7 +131,7 @@ fn work_for(row: &NewExecution, execution: &Execution) -> Option<Released> {
     })
 }
 
-pub(crate) fn bytes(row: &NewExecution) -> usize {
+fn bytes(row: &NewExecution) -> usize {
     [&row.call, &row.execution.metadata].into_iter().flatten().map(Vec::len).sum()
 }
 

@@ -10,9 +10,12 @@ use tokio_util::sync::CancellationToken;
 use toolbus_backplane::Backplane;
 use toolbus_backplane::bus::{BusError, Link, ReplyTo};
 use toolbus_backplane::health::Check;
-use toolbus_backplane::store::{Store, executions};
+use toolbus_backplane::store::executions;
+use toolbus_budget::Reservation;
 use toolbus_schemas::Response;
 use uuid::Uuid;
+
+use crate::memory;
 
 const POLL_EVERY: Duration = Duration::from_secs(2);
 
@@ -20,61 +23,86 @@ const POLL_EVERY: Duration = Duration::from_secs(2);
 pub(crate) struct Waiters {
     /// New for each connection, since the broker may still hold the last one's.
     queue_id: Mutex<Uuid>,
-    waiting: Mutex<HashMap<Uuid, oneshot::Sender<Response>>>,
+    waiting: Mutex<HashMap<Uuid, Entry>>,
+}
+
+/// A large response comes with the memory that it takes.
+type Delivered = (Response, Option<Reservation>);
+
+struct Entry {
+    tenant_id: String,
+    response: oneshot::Sender<Delivered>,
+}
+
+impl Entry {
+    /// A response that its tenant has no room for is dropped, and read from the record when there is.
+    fn deliver(self, backplane: &Backplane, body: &[u8]) -> Option<()> {
+        let read = || serde_json::from_slice(body).ok();
+        let delivered = if body.len() <= memory::SMALL_BYTES {
+            (read()?, None)
+        } else {
+            let account = memory::replies_account(&self.tenant_id);
+            let room = backplane.budget.requests.try_reserve(&account, memory::for_reply(body.len()))?;
+            (tokio::task::block_in_place(read)?, Some(room))
+        };
+        self.response.send(delivered).ok()
+    }
 }
 
 pub(crate) struct Waiter<'a> {
     waiters: &'a Waiters,
     id: Uuid,
-    response: oneshot::Receiver<Response>,
+    response: oneshot::Receiver<Delivered>,
     pub reply_to: ReplyTo,
 }
 
 impl Waiters {
     /// Call it before recording, so that no response can come first.
-    pub(crate) fn register(&self, backplane: &Backplane) -> Waiter<'_> {
+    pub(crate) fn register(&self, backplane: &Backplane, tenant_id: &str) -> Waiter<'_> {
         let (id, (sender, response)) = (Uuid::new_v4(), oneshot::channel());
-        self.waiting.lock().insert(id, sender);
+        self.waiting.lock().insert(id, Entry { tenant_id: tenant_id.to_owned(), response: sender });
         let queue = backplane.topology().coordinator_queue(&self.queue_id.lock().to_string());
         let reply_to = ReplyTo { queue: Some(queue), correlation_id: Some(id.to_string()), ..ReplyTo::default() };
         Waiter { waiters: self, id, response, reply_to }
     }
 
-    pub(crate) async fn listen(&self, backplane: &Backplane, check: Check) {
-        let consume = async |link: Link| -> Result<(), BusError> {
-            let queue_id = Uuid::new_v4();
-            let mut inbox =
-                link.consume_private(&backplane.topology().coordinator_queue(&queue_id.to_string())).await?;
-            *self.queue_id.lock() = queue_id;
-            check.pass();
-            loop {
-                let delivery = inbox.next().await?;
-                let id = delivery.properties.correlation_id().as_ref().and_then(|id| id.as_str().parse().ok());
-                let waiter = id.and_then(|id| self.waiting.lock().remove(&id));
-                if let Some(waiter) = waiter
-                    && let Ok(response) = serde_json::from_slice(&delivery.data)
-                {
-                    // The caller may have just stopped waiting.
-                    let _ = waiter.send(response);
-                }
-            }
-        };
+    pub(crate) async fn listen(&self, backplane: &Backplane, check: Check) -> std::convert::Infallible {
+        let consume = |link: Link| self.consume(backplane, link, &check);
         backplane.keep_consuming(&check, &CancellationToken::new(), consume).await;
+        std::future::pending().await
+    }
+
+    async fn consume(&self, backplane: &Backplane, link: Link, check: &Check) -> Result<(), BusError> {
+        let queue_id = Uuid::new_v4();
+        let mut inbox = link.consume_private(&backplane.topology().coordinator_queue(&queue_id.to_string())).await?;
+        *self.queue_id.lock() = queue_id;
+        check.pass();
+        loop {
+            let delivery = inbox.next().await?;
+            let id = delivery.properties.correlation_id().as_ref().and_then(|id| id.as_str().parse().ok());
+            // The caller may have just stopped waiting.
+            if let Some(waiter) = id.and_then(|id| self.waiting.lock().remove(&id)) {
+                waiter.deliver(backplane, &delivery.data);
+            }
+        }
     }
 }
 
 impl Waiter<'_> {
     /// The response that the broker brings, which may never come.
     pub(crate) async fn delivered(mut self) -> Option<Response> {
-        (&mut self.response).await.ok()
+        (&mut self.response).await.ok().map(|(response, _)| response)
     }
 
     /// Returns only with a final response. The caller bounds the wait.
-    pub(crate) async fn outcome(&mut self, store: &Store, execution: Uuid) -> Response {
+    pub(crate) async fn outcome(&mut self, backplane: &Backplane, tenant_id: &str, execution: Uuid) -> Response {
         let poll = async {
             loop {
                 tokio::time::sleep(POLL_EVERY).await;
-                let found = executions::by_id(store, execution).await.ok().flatten();
+                let Ok(Some(bytes)) = executions::outcome_bytes(&backplane.store, execution).await else { continue };
+                let account = memory::replies_account(tenant_id);
+                let _room = backplane.budget.requests.reserve(&account, memory::for_reply(bytes)).await;
+                let found = executions::by_id(&backplane.store, execution).await.ok().flatten();
                 if let Some(response) =
                     found.map(|found| found.response()).filter(|response| response.status.is_final())
                 {
@@ -83,7 +111,7 @@ impl Waiter<'_> {
             }
         };
         tokio::select! {
-            Ok(response) = &mut self.response => response,
+            Ok((response, _)) = &mut self.response => response,
             response = poll => response,
         }
     }

@@ -3,12 +3,14 @@
 
 mod fallback;
 mod retention;
+mod storage;
 mod successor;
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 pub(crate) use retention::{keep_retiring, keep_sweeping};
+pub(crate) use storage::keep_measuring;
 pub(crate) use successor::move_to_successor;
 use toolbus_backplane::announce;
 use toolbus_backplane::state::guards::{Guards, Verdict};
@@ -47,10 +49,12 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
     let taken = due::take(&backplane.store, may_reap, may_announce, lease).await?;
     let (count, mut room) = (taken.len(), BYTES_AT_ONCE);
     let (mut finished, mut changed, mut changes, mut undecided) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut sent = Vec::new();
     for row in taken {
         if let Some(outcome) = row.found.outcome() {
             metrics::counter!("toolbus_announcements_repeated_total").increment(1);
             finished.push((row.found.execution, outcome));
+            sent.push(row.sent);
         } else if let Some(step) = decide(coordinator, &row, &mut room).await? {
             if matches!(step, Step::Wait { reason: Wait::Approval, .. }) {
                 undecided.push(row.found.execution);
@@ -77,7 +81,7 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
         coordinator.dispatcher.rhythm.nudge();
     }
     // What the broker does not take stays due.
-    let _ = backplane.announcer.finished(&events, &finished).await;
+    let _ = backplane.announcer.finish_announcing(&events, &finished, &sent).await;
     approval::ask(coordinator, &undecided).await;
     Ok(count)
 }

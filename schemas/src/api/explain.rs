@@ -67,6 +67,9 @@ fn awaited(wait: Wait) -> (&'static str, Option<&'static str>) {
         Wait::Fallback => ("its fallback to be admitted", None),
         Wait::NewVersion => ("its move to the tool's new version", None),
         Wait::Redis => ("Redis, which holds its guards", Some("Bring Redis back. `toolbus doctor` checks it.")),
+        Wait::Sandbox => {
+            ("a worker that can build its sandbox", Some("`toolbus status` says which workers cannot, and why."))
+        }
         Wait::Packages => ("a worker to install the tool's packages or image", None),
         Wait::Approval => ("approval", Some("An approver must approve or reject it.")),
         Wait::Share => ("its agent's other calls to free memory or CPU", None),

@@ -228,6 +228,7 @@ pub struct CacheCleared {
 /// What `/readyz` answers: each part with `ok` or what is wrong with it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Readiness {
+    /// The process can do its job, although a check that it can do without may be failing.
     pub ready: bool,
     pub checks: std::collections::BTreeMap<String, String>,
 }

@@ -26,6 +26,31 @@ pub struct Overview {
     pub total: Point,
     pub pools: Vec<PoolLoad>,
     pub workers: Vec<WorkerLoad>,
+    /// The tenant's own. The operator gets those that are nearest to their quotas.
+    pub storage: Vec<StorageUse>,
+}
+
+crate::words! {
+    /// What a tenant has a quota of.
+    StorageKind {
+        Artifacts = "artifacts",
+        Checkpoints = "checkpoints",
+        ToolFiles = "tool_files",
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StorageUse {
+    pub tenant_id: String,
+    pub kind: StorageKind,
+    pub used_bytes: u64,
+    pub quota_bytes: u64,
+}
+
+impl StorageUse {
+    pub fn fraction(&self) -> f64 {
+        self.used_bytes as f64 / self.quota_bytes.max(1) as f64
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -63,6 +88,8 @@ pub struct WorkerLoad {
     pub busy: i64,
     /// Null where it refuses sandboxed tools.
     pub isolation: Option<String>,
+    /// Why it leaves sandboxed calls to other workers.
+    pub problem: Option<String>,
 }
 
 words! {

@@ -56,6 +56,8 @@ words! {
         Redis = "redis",
         /// A worker is installing the tool's packages or image.
         Packages = "packages",
+        /// A worker that cannot build its sandbox has left it to another.
+        Sandbox = "sandbox",
         /// Nobody has approved or rejected it yet.
         Approval = "approval",
         /// The agent's running calls have the memory or CPU that its token allows.

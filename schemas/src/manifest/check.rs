@@ -8,7 +8,7 @@ use crate::json::Tree;
 use crate::limits::{FILES_BYTES, MIB, RUN_SECONDS};
 use crate::template::{Template, Unfilled};
 use crate::upstream::Plan;
-use crate::validation::{Schema, Side};
+use crate::validation::{Check, Schema, Side, Treatment};
 use crate::{CallError, Code, nesting, sensitive, workflow};
 
 /// An imported server has one for each of its variables.
@@ -22,13 +22,10 @@ const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 /// A manifest's schemas and templates, ready for use.
 #[derive(Debug)]
 pub struct Compiled {
-    parameters: Schema,
-    result: Option<Schema>,
+    pub parameters: Check,
+    /// Absent unless results are validated.
+    pub result: Option<Check>,
     lock: Option<Template>,
-    validate: Validate,
-    coerce: bool,
-    /// The result's schema is for its `structuredContent`.
-    is_mcp: bool,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
     /// Of a tool that calls an API.
@@ -37,28 +34,13 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    /// Repairs the parameters in place and then validates them. Returns a pointer to each repair.
-    pub fn accept_parameters(&self, parameters: &mut Tree) -> Result<Vec<String>, CallError> {
-        let repaired = if self.coerce { self.parameters.repair(parameters) } else { Vec::new() };
-        if matches!(self.validate, Validate::In | Validate::Both) {
-            self.parameters.check(Side::Parameters, parameters)?;
-        }
-        Ok(repaired)
-    }
-
-    pub fn accept_result(&self, result: &Tree) -> Result<(), CallError> {
-        let result = if self.is_mcp { result.get("structuredContent") } else { result };
-        let schema = self.result.as_ref().filter(|_| self.checks_result());
-        schema.map_or(Ok(()), |schema| schema.check(Side::Result, result))
-    }
-
-    pub fn checks_result(&self) -> bool {
-        self.result.is_some() && matches!(self.validate, Validate::Out | Validate::Both)
-    }
-
-    pub fn lock_name(&self, parameters: &Tree) -> Result<Option<String>, CallError> {
+    /// It leaves the parameters as they were. They are only moved into the template's scope and back, to spare a copy.
+    pub fn lock_name(&self, parameters: &mut Tree) -> Result<Option<String>, CallError> {
         let Some(lock) = &self.lock else { return Ok(None) };
-        Ok(Some(lock.text(&Tree::object([("parameters", parameters.clone())])).map_err(|why| {
+        let mut scope = Tree::object([("parameters", std::mem::replace(parameters, Tree::Null))]);
+        let name = lock.text(&scope);
+        scope.at_mut("/parameters").into_iter().for_each(|lent| std::mem::swap(lent, parameters));
+        Ok(Some(name.map_err(|why| {
             match why {
                 Unfilled::Missing(field) => {
                     CallError::at(Code::SCHEMA_VIOLATION, &field, "is required: it names this call's lock")
@@ -72,26 +54,37 @@ impl Compiled {
 
 impl Manifest {
     pub fn compile(&self) -> Result<Compiled, CallError> {
-        let schema = |field, source| Schema::compile(source).map_err(|problem| invalid(field, problem));
+        let check = |field, source, treatment| Check::new(source, treatment).map_err(|problem| invalid(field, problem));
+        let of_parameters = Treatment {
+            side: Side::Parameters,
+            repairs: self.coerce,
+            validates: matches!(self.validate, Validate::In | Validate::Both),
+            is_structured_content: false,
+        };
+        let of_result = Treatment {
+            side: Side::Result,
+            repairs: false,
+            validates: matches!(self.validate, Validate::Out | Validate::Both),
+            is_structured_content: self.run.mcp().is_some(),
+        };
+        let result_schema = self.result_schema.as_ref().filter(|_| of_result.validates);
         Ok(Compiled {
-            parameters: schema("parameters_schema", &self.parameters_schema)?,
-            result: self.result_schema.as_ref().map(|source| schema("result_schema", source)).transpose()?,
+            parameters: check("parameters_schema", &self.parameters_schema, of_parameters)?,
+            result: result_schema.map(|source| check("result_schema", source, of_result)).transpose()?,
             lock: self
                 .lock
                 .as_deref()
                 .map(|lock| Template::compile(lock, &["parameters"]))
                 .transpose()
                 .map_err(|problem| invalid("lock", problem))?,
-            validate: self.validate,
-            coerce: self.coerce,
-            is_mcp: self.run.mcp().is_some(),
             plan: self.run.api().map(Plan::compile).transpose()?,
             workflow: if let Run::Workflow(source) = &self.run { Some(workflow::Plan::of(source)?) } else { None },
             is_sensitive: sensitive::is_marked_anywhere(&self.parameters_schema),
         })
     }
 
-    /// Everything that must hold before a manifest is registered.
+    /// Everything that must hold before a manifest is registered. Its cost has no bound, so a coordinator has its evaluator
+    /// do this.
     pub fn check(&self) -> Result<(), CallError> {
         require("description", !self.description.trim().is_empty(), "must say what the tool does")?;
         let may_cache = self.cache.is_none() || self.side_effects.only_reads();
@@ -120,6 +113,11 @@ impl Manifest {
         require("isolation", self.isolation.is_none() || self.run.is_sandboxed(), "is only for sandboxed tools")?;
         self.run.program().map(check_program).transpose()?;
         self.check_composite()?;
+        for (field, source) in
+            [("parameters_schema", Some(&self.parameters_schema)), ("result_schema", self.result_schema.as_ref())]
+        {
+            source.map(Schema::compile).transpose().map_err(|problem| invalid(field, problem))?;
+        }
         self.compile()?.workflow.map_or(Ok(()), |plan| plan.check_paths())
     }
 

@@ -123,7 +123,7 @@ mod tests {
 
         #[test]
         fn every_change_shows_and_points_at_its_place(pinned in any_tree(), now in any_tree()) {
-            let (pinned, now) = (pinned.approximate(), now.approximate());
+            let (pinned, now) = (pinned.into_approximate(), now.into_approximate());
             let differences = Difference::between(&pinned, &now);
             prop_assert_eq!(differences.is_empty(), pinned == now);
             for each in differences {

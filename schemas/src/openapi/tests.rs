@@ -66,7 +66,7 @@ fn tool_with_body(content: &str, schemas: &str) -> Manifest {
 fn request(tool: &Manifest, parameters: Value) -> Result<Outgoing, CallError> {
     let compiled = tool.compile().unwrap();
     let mut parameters = Tree::from(&parameters);
-    compiled.accept_parameters(&mut parameters)?;
+    compiled.parameters.accept(&mut parameters)?;
     compiled.plan.unwrap().request(&Tree::object([("parameters", parameters)]))
 }
 

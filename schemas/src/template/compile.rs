@@ -8,7 +8,7 @@ use super::functions;
 use crate::Json;
 use crate::json::Tree;
 
-const MAX_EXPRESSION_BYTES: usize = 4096;
+pub(super) const MAX_EXPRESSION_BYTES: usize = 4096;
 /// The parser goes one level deeper at each of these.
 const OPENERS: [char; 7] = ['(', '[', '{', '!', '&', '*', '`'];
 pub(super) const MAX_OPENERS: usize = 100;

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use jmespath::ast::{Ast, Comparator};
 
-use super::budget::{Budget, STEP, weight};
+use super::budget::{Budget, STEP};
 use super::compile::Literals;
 use super::{Expect, Expected, Fault, Path, compare, functions};
 use crate::json::Tree;
@@ -23,19 +23,19 @@ enum Gap<'e> {
     Unconverted(&'static str),
 }
 
-pub(super) struct Evaluation<'e> {
+pub(super) struct Evaluation<'e, 's> {
     scope: &'e Tree,
     literals: &'e Literals,
     expect: Option<Expect<'e>>,
     /// Set while a path is being followed, so that it is judged whole and not by its beginning.
     is_on_path: bool,
     gaps: Vec<Gap<'e>>,
-    budget: Budget,
+    budget: &'e mut Budget<'s>,
 }
 
-impl<'e> Evaluation<'e> {
-    pub(super) fn new(scope: &'e Tree, literals: &'e Literals, expect: Option<Expect<'e>>) -> Self {
-        Self { scope, literals, expect, is_on_path: false, gaps: Vec::new(), budget: Budget::default() }
+impl<'e, 's> Evaluation<'e, 's> {
+    pub(super) fn new(budget: &'e mut Budget<'s>, literals: &'e Literals, expect: Option<Expect<'e>>) -> Self {
+        Self { scope: budget.scope, literals, expect, is_on_path: false, gaps: Vec::new(), budget }
     }
 
     pub(super) fn value(mut self, root: &'e Ast) -> Result<Option<Tree>, String> {
@@ -65,7 +65,14 @@ impl<'e> Evaluation<'e> {
     }
 
     fn find<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Found<'a>, Fault> {
+        let held = self.budget.held();
         self.budget.spend(STEP)?;
+        let found = self.find_as_expected(node, current)?;
+        self.budget.keep_only(held, if let Some(Cow::Owned(built)) = &found { Some(built) } else { None })?;
+        Ok(found)
+    }
+
+    fn find_as_expected<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Found<'a>, Fault> {
         let is_at_scope = !self.is_on_path && current.is_some_and(|current| std::ptr::eq(current, self.scope));
         let Some(expected) = self.expect.filter(|_| is_at_scope).and_then(|expect| Some(expect(&Path::of(node)?)))
         else {
@@ -226,7 +233,7 @@ impl<'e> Evaluation<'e> {
         let left = self.find(lhs, current)?;
         let right = self.find(rhs, current)?;
         let [left, right] = [&left, &right].map(|side| side.as_deref().unwrap_or(&Tree::Null));
-        self.budget.spend(weight(left) + weight(right))?;
+        self.budget.spend(left.weight() + right.weight())?;
         // A comparison with the literal null asks whether the other side is there.
         if [lhs, rhs].iter().any(|side| matches!(side, Ast::Literal { value, .. } if value.is_null())) {
             self.gaps.truncate(mark);
@@ -253,7 +260,7 @@ impl<'e> Evaluation<'e> {
             if name == "map" {
                 return Ok(Some(Tree::Array(keys)));
             }
-            self.budget.spend(weight(list))?;
+            self.budget.spend(list.weight())?;
             return functions::by_keys(name, items, &keys).map(Some);
         }
         let mark = self.gaps.len();
@@ -264,7 +271,7 @@ impl<'e> Evaluation<'e> {
             _ => {}
         }
         let values: Vec<_> = found.iter().map(|value| value.as_deref().unwrap_or(&Tree::Null)).collect();
-        let answer = functions::call(&mut self.budget, name, &values);
+        let answer = functions::call(self.budget, name, &values);
         self.converted(answer)
     }
 

@@ -6,7 +6,7 @@ use bigdecimal::{BigDecimal, RoundingMode};
 use jmespath::ast::Ast;
 
 use super::Fault;
-use super::budget::{Budget, weight};
+use super::budget::Budget;
 use super::compare::{equal, sort_keys, spelled_number};
 use crate::json::Tree;
 use crate::{adf, number};
@@ -38,6 +38,10 @@ const OF_TWO_ARGUMENTS: &[&str] = &["contains", "descendants", "ends_with", "joi
 const OF_MANY_ARGUMENTS: &[&str] = &["merge", "not_null"];
 /// An average that does not come out even has this many digits more than its sum.
 const AVERAGE_DIGITS: u64 = 16;
+/// What one line of Markdown may gain from the lists and quotes around it.
+const MAX_INDENT_BYTES: usize = 128;
+/// About the memory of the node that one mark of Markdown may begin.
+const ADF_NODE_BYTES: usize = 512;
 
 pub(super) fn check(name: &str, arguments: usize) -> Result<(), String> {
     let is_known = match arguments {
@@ -78,7 +82,7 @@ pub(super) fn by_keys(name: &str, items: &[Tree], keys: &[Tree]) -> Result<Tree,
 }
 
 pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Result<Tree, Fault> {
-    budget.spend(arguments.iter().map(|argument| weight(argument)).sum())?;
+    budget.spend(arguments.iter().map(|argument| argument.weight()).sum())?;
     Ok(match (name, arguments) {
         ("type", [value]) => type_name(value).into(),
         ("to_string", [value]) => Tree::String(value.text()),
@@ -124,8 +128,15 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
             Tree::String(decoded.ok_or(Fault::Unconverted("`from_base64` was not given UTF-8 text in base64"))?)
         }
 
-        ("adf_to_markdown", [document]) => Tree::String(adf::to_markdown(document).map_err(Fault::Invalid)?),
-        ("markdown_to_adf", [Tree::String(text)]) => budget.copy(&adf::from_markdown(text).map_err(Fault::Invalid)?)?,
+        ("adf_to_markdown", [document]) => {
+            budget.spend(line_breaks(document) * MAX_INDENT_BYTES)?;
+            Tree::String(adf::to_markdown(document).map_err(Fault::Invalid)?)
+        }
+        ("markdown_to_adf", [Tree::String(text)]) => {
+            let marks = text.bytes().filter(|byte| b"\n\r*_~`[<|>#&\\".contains(byte)).count();
+            budget.spend(marks * ADF_NODE_BYTES)?;
+            adf::from_markdown(text).map_err(Fault::Invalid)?
+        }
 
         ("keys", [Tree::Object(fields)]) => texts(budget, fields.keys().map(String::as_str))?,
         ("values", [Tree::Object(fields)]) => Tree::Array(fields.values().cloned().collect()),
@@ -197,6 +208,11 @@ fn contains(items: &[Tree], sought: &Tree) -> Result<bool, Fault> {
 
 fn texts<'a>(budget: &mut Budget, parts: impl Iterator<Item = &'a str>) -> Result<Tree, Fault> {
     parts.map(|part| budget.copy(&part.into())).collect::<Result<_, _>>().map(Tree::Array)
+}
+
+fn line_breaks(value: &Tree) -> usize {
+    let parts = value.items().iter().chain(value.fields().map(|(_, field)| field));
+    value.as_str().map_or(0, |text| text.matches('\n').count()) + parts.map(line_breaks).sum::<usize>()
 }
 
 /// Each value under `key`, at any depth and in the order of the text.

@@ -13,7 +13,7 @@ use jmespath::ast::Ast;
 pub use path::Path;
 use serde_json::Value;
 
-use self::budget::{Budget, weight};
+use self::budget::Budget;
 use self::evaluate::Evaluation;
 use crate::json::Tree;
 use crate::{escape_pointer, excerpt, number};
@@ -78,15 +78,19 @@ impl Expression {
 
     /// Null where it finds nothing.
     pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
-        Ok(self.find(scope, None)?.unwrap_or(Tree::Null))
+        Ok(self.find(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
     }
 
     pub fn holds(&self, scope: &Tree) -> Result<bool, Unfilled> {
-        Evaluation::new(scope, &self.literals, None).holds(&self.root).map_err(|problem| self.failed(problem))
+        Evaluation::new(&mut Budget::new(scope), &self.literals, None)
+            .holds(&self.root)
+            .map_err(|problem| self.failed(problem))
     }
 
     pub fn holds_expecting(&self, scope: &Tree, expect: Expect) -> Result<bool, Unfilled> {
-        Evaluation::new(scope, &self.literals, Some(expect)).holds(&self.root).map_err(|problem| self.failed(problem))
+        Evaluation::new(&mut Budget::new(scope), &self.literals, Some(expect))
+            .holds(&self.root)
+            .map_err(|problem| self.failed(problem))
     }
 
     pub(crate) fn syntax(&self) -> &Ast {
@@ -98,8 +102,8 @@ impl Expression {
         Path::all_in(&self.root)
     }
 
-    fn find(&self, scope: &Tree, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
-        Evaluation::new(scope, &self.literals, expect).value(&self.root).map_err(|problem| self.failed(problem))
+    fn find(&self, budget: &mut Budget, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
+        Evaluation::new(budget, &self.literals, expect).value(&self.root).map_err(|problem| self.failed(problem))
     }
 
     fn failed(&self, problem: impl ToString) -> Unfilled {
@@ -148,7 +152,7 @@ impl Template {
         scope: &Tree,
         write: impl Fn(&Tree, &str) -> Result<String, &'static str>,
     ) -> Result<String, Unfilled> {
-        self.fill_text(scope, None, write)
+        self.fill_text(&mut Budget::new(scope), None, write)
     }
 
     pub fn expressions(&self) -> impl Iterator<Item = &Expression> {
@@ -160,20 +164,23 @@ impl Template {
 
     fn fill_text(
         &self,
-        scope: &Tree,
+        budget: &mut Budget,
         expect: Option<Expect>,
         write: impl Fn(&Tree, &str) -> Result<String, &'static str>,
     ) -> Result<String, Unfilled> {
         let mut text = String::new();
-        let mut budget = Budget::default();
         for part in &self.parts {
             match part {
                 Part::Text(literal) => text.push_str(literal),
                 Part::Expression(expression) => {
-                    let value = expression.find(scope, expect)?.filter(|value| *value != Tree::Null);
+                    let held = budget.held();
+                    let value = expression.find(budget, expect)?.filter(|value| *value != Tree::Null);
                     let value = value.ok_or_else(|| Unfilled::Missing(expression.source.clone()))?;
                     let piece = write(&value, &text).map_err(|problem| expression.failed(problem))?;
-                    budget.spend(piece.len()).map_err(|fault| expression.failed(fault))?;
+                    budget
+                        .keep_only(held, None)
+                        .and_then(|()| budget.spend(piece.len()))
+                        .map_err(|fault| expression.failed(fault))?;
                     text.push_str(&piece);
                 }
             }
@@ -182,10 +189,10 @@ impl Template {
     }
 
     /// A template that is one expression keeps the value's type.
-    fn fill(&self, scope: &Tree, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
+    fn fill(&self, budget: &mut Budget, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
         match &self.parts[..] {
-            [Part::Expression(expression)] => expression.find(scope, expect),
-            _ => self.fill_text(scope, expect, |value, _| Ok(value.text())).map(|text| Some(Tree::String(text))),
+            [Part::Expression(expression)] => expression.find(budget, expect),
+            _ => self.fill_text(budget, expect, |value, _| Ok(value.text())).map(|text| Some(Tree::String(text))),
         }
     }
 
@@ -209,6 +216,14 @@ impl Template {
         let mut read = self.expressions().flat_map(Expression::paths).map(|path| path.pointer());
         read.any(|pointer| beneath(&pointer, source).or(beneath(source, &pointer)).is_some()).then(String::new)
     }
+}
+
+/// The most memory that the expressions in a text take once they are compiled.
+pub fn compiled_weight(text: &str) -> usize {
+    const EXPRESSION_BYTES: usize = 512;
+    const BYTES_PER_CHARACTER: usize = 40;
+    let pieces = text.split("${").skip(1);
+    pieces.map(|piece| EXPRESSION_BYTES + piece.len().min(compile::MAX_EXPRESSION_BYTES) * BYTES_PER_CHARACTER).sum()
 }
 
 /// JSON whose strings are templates. A field whose expression finds nothing is left out, and a null in the data is kept.
@@ -250,11 +265,11 @@ impl Shape {
 
     /// Null where the whole of it finds nothing.
     pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
-        Ok(self.fill(scope, None, &mut Budget::default())?.unwrap_or(Tree::Null))
+        Ok(self.fill(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
     }
 
     pub fn value_expecting(&self, scope: &Tree, expect: Expect) -> Result<Tree, Unfilled> {
-        Ok(self.fill(scope, Some(expect), &mut Budget::default())?.unwrap_or(Tree::Null))
+        Ok(self.fill(&mut Budget::new(scope), Some(expect))?.unwrap_or(Tree::Null))
     }
 
     /// A JSON Pointer to each part of its value that is made from one of `sources`, which point into the scope.
@@ -273,23 +288,18 @@ impl Shape {
         parts
     }
 
-    fn fill(&self, scope: &Tree, expect: Option<Expect>, budget: &mut Budget) -> Result<Option<Tree>, Unfilled> {
+    fn fill(&self, budget: &mut Budget, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
         Ok(match self {
             Self::Fixed(value) => Some(value.clone()),
-            Self::Template(template) => {
-                let value = template.fill(scope, expect)?;
-                let spent = budget.spend(value.as_ref().map_or(0, weight));
-                spent.map_err(|fault| Unfilled::Failed("${...}".to_owned(), fault.to_string()))?;
-                value
-            }
+            Self::Template(template) => template.fill(budget, expect)?,
             Self::Array(items) => {
-                let items = items.iter().map(|item| Ok(item.fill(scope, expect, budget)?.unwrap_or(Tree::Null)));
+                let items = items.iter().map(|item| Ok(item.fill(budget, expect)?.unwrap_or(Tree::Null)));
                 Some(Tree::Array(items.collect::<Result<_, Unfilled>>()?))
             }
             Self::Object(fields) => {
                 let mut object = indexmap::IndexMap::new();
                 for (key, field) in fields {
-                    object.extend(field.fill(scope, expect, budget)?.map(|value| (key.clone(), value)));
+                    object.extend(field.fill(budget, expect)?.map(|value| (key.clone(), value)));
                 }
                 Some(Tree::Object(object))
             }

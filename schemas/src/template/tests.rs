@@ -156,7 +156,7 @@ fn what_is_made_from_a_source_is_found_through_any_expression() {
 fn an_expression_cannot_build_without_bound() {
     let doubling = Expression::compile(&format!("p{}", "|[@,@]".repeat(40)), &["p"]).unwrap();
     let scope = json!({"p": "x".repeat(1 << 20)});
-    assert!(doubling.value(&(&scope).into()).unwrap_err().to_string().contains(budget::TOO_MUCH));
+    assert!(doubling.value(&(&scope).into()).unwrap_err().to_string().contains("it builds too much"));
     assert!(Expression::compile(&format!("p{}", ".a".repeat(2000)), &["p"]).is_err());
 }
 
@@ -232,7 +232,7 @@ proptest! {
             match Expression::compile(&expression, &["p"]).unwrap().value(&(&scope).into()) {
                 // The library orders anything, and gives null.
                 Err(why) if why.to_string().contains("have an order") => {}
-                ours => prop_assert_eq!(ours.ok().map(|found| found.approximate()), theirs, "{}", expression),
+                ours => prop_assert_eq!(ours.ok().map(|found| found.into_approximate()), theirs, "{}", expression),
             }
         }
     }

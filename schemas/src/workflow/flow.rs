@@ -8,13 +8,16 @@ use super::plan::{Call, OnError, Plan};
 use super::scope::{EndedStep, Scope, tree_of};
 use super::{StepReport, StepStatus};
 use crate::artifact::Artifact;
-use crate::json::Tree;
+use crate::json::{Tree, to_bytes};
 use crate::limits::{ARTIFACT_BYTES, MIB};
+use crate::size::Size;
 use crate::{CallError, Code, Json, Outcome, Response};
 
 const MOST_ITEMS: usize = 50_000;
 /// Of the items and the results that one run keeps.
 const KEPT_BYTES: usize = 32 * MIB;
+/// The same once they are parsed.
+const KEPT_WEIGHT: usize = 128 * MIB;
 const CALLS_AT_ONCE: usize = 256;
 /// One [`Flow::next`] gives no more parameters once it has this many bytes.
 const LAUNCHED_BYTES: usize = 8 * MIB;
@@ -79,6 +82,7 @@ pub struct Flow<'a> {
     owed: Vec<(Place, CallError)>,
     failure: Option<CallError>,
     kept_bytes: usize,
+    kept_weight: usize,
     may_have_acted: bool,
     has_more: bool,
     /// Gathers the artifacts, the sources and the flags of the steps.
@@ -97,6 +101,7 @@ impl<'a> Flow<'a> {
             owed: Vec::new(),
             failure: None,
             kept_bytes: 0,
+            kept_weight: 0,
             may_have_acted: false,
             has_more: false,
             outcome: Outcome::default(),
@@ -113,7 +118,7 @@ impl<'a> Flow<'a> {
             let ended = self.ended();
             for (at, step) in plan.steps.iter().enumerate() {
                 if self.runs[at].items.is_none() && step.needs.iter().all(|need| self.runs[*need].status.is_some()) {
-                    if self.kept_bytes > KEPT_BYTES || self.is_out_of_time(began) {
+                    if self.is_too_large() || self.is_out_of_time(began) {
                         continue;
                     }
                     self.begin(at);
@@ -162,14 +167,26 @@ impl<'a> Flow<'a> {
         self.has_more
     }
 
+    /// About the memory that the run's items and results take.
+    pub fn weight(&self) -> usize {
+        self.kept_weight.min(KEPT_WEIGHT)
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.kept_bytes > KEPT_BYTES || self.kept_weight > KEPT_WEIGHT
+    }
+
     /// Fails the run once it holds too much.
-    fn keep(&mut self, bytes: usize) -> Result<(), CallError> {
-        self.kept_bytes += bytes;
-        if self.kept_bytes <= KEPT_BYTES {
+    fn keep(&mut self, size: Size) -> Result<(), CallError> {
+        self.kept_bytes += size.bytes;
+        self.kept_weight += size.weight();
+        if !self.is_too_large() {
             return Ok(());
         }
-        let message =
-            format!("the steps' items and results are over {} MiB together: pass artifacts", KEPT_BYTES / MIB);
+        let (text, parsed) = (KEPT_BYTES / MIB, KEPT_WEIGHT / MIB);
+        let message = format!(
+            "the steps' items and results are over {text} MiB together, or {parsed} MiB once parsed: pass artifacts"
+        );
         Err(self.failure.get_or_insert_with(|| CallError::new(Code::TOO_LARGE, message)).clone())
     }
 
@@ -190,11 +207,11 @@ impl<'a> Flow<'a> {
         self.may_have_acted |= response.error.as_ref().is_none_or(|error| error.details.contains_key("may_have_acted"));
         let Some(place) = self.open.remove(key) else { return };
         self.take_flags(place, &response);
-        let result_bytes = match response.result_artifact().filter(|_| !self.plan.is_batch) {
-            Some(artifact) => artifact.bytes as usize,
-            None => response.result.as_ref().map_or(0, |result| result.as_str().len()),
+        let result_size = match response.result_artifact().filter(|_| !self.plan.is_batch) {
+            Some(artifact) => Size { bytes: artifact.bytes as usize, values: 0 },
+            None => response.result.as_ref().map(|result| Size::of(result.as_str())).unwrap_or_default(),
         };
-        if self.keep(result_bytes + crate::json::to_bytes(&response.artifacts).len()).is_err() {
+        if self.keep([result_size, Size::of(to_bytes(&response.artifacts))].into_iter().sum()).is_err() {
             // The call itself went as it went, so it is compensated only if it failed.
             return self.settle(place, Tree::Null, response.error);
         }
@@ -289,9 +306,8 @@ impl<'a> Flow<'a> {
         };
         let holds = step.when.as_ref().map_or(Ok(true), |when| self.scope.holds(when)).map_err(CallError::from);
         let items = holds.and_then(|holds| holds.then(items).transpose());
-        let bytes =
-            items.iter().flatten().flatten().map(|item| item.to_json().as_str().len() + size_of::<Tree>()).sum();
-        let items = self.keep(bytes).and(items);
+        let size = items.iter().flatten().flatten().map(|item| Size::of(item.to_json().as_str())).sum();
+        let items = self.keep(size).and(items);
         self.runs[at].items = Some(Vec::new());
         match items {
             Ok(None) => self.end(at, StepStatus::Skipped),

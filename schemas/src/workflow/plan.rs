@@ -11,6 +11,8 @@ use crate::template::{Expression, Path, Shape};
 use crate::{CallError, Code, Name, sensitive};
 
 const MOST_STEPS: usize = 500;
+/// Of all the expressions of one plan. It comes to about 20,000 short ones.
+const MAX_COMPILED_WEIGHT: usize = 64 << 20;
 const MOST_CALLS: usize = 1000;
 const USUAL_CONCURRENCY: usize = 16;
 const MOST_CONCURRENCY: usize = 256;
@@ -63,6 +65,11 @@ impl Plan {
         let names: Vec<_> = source.get("steps").fields().map(|(name, _)| name.as_str()).collect();
         if !(1..=MOST_STEPS).contains(&names.len()) {
             return Err(invalid("steps", format!("must map 1 to {MOST_STEPS} names to steps")));
+        }
+        let compiled = |field| crate::template::compiled_weight(source.get(field).to_json().as_str());
+        if compiled("steps") + compiled("result") > MAX_COMPILED_WEIGHT {
+            let problem = "hold too many expressions, or too much text beside them: move the data to `parameters`";
+            return Err(CallError::at(Code::TOO_LARGE, "steps", problem));
         }
         let steps = source.get("steps").fields().map(|(name, step)| Step::read(name, step, &names));
         let steps = steps.collect::<Result<Vec<_>, _>>()?;
@@ -130,8 +137,7 @@ impl Plan {
         let mut sources = Vec::new();
         for step in &self.steps {
             let calls = step.calls().filter(|call| call.tool_id == tool_id);
-            let read: Vec<_> =
-                calls.flat_map(|call| sensitive::sources(schema, &call.parameters, parameters)).collect();
+            let read = sensitive::sources(schema, calls.map(|call| &call.parameters), parameters);
             if read.iter().any(|pointer| pointer.starts_with("/item")) {
                 let of_items = step.for_each.iter().flat_map(Shape::expressions).flat_map(Expression::paths);
                 sources.extend(of_items.map(|path| path.pointer()));

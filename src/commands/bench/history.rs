@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
+use toolbus_backplane::Limits;
 use toolbus_backplane::artifacts::Keeping;
+use toolbus_backplane::quota::QuotaSettings;
 use toolbus_backplane::store::insert::{self, NewExecution};
 use toolbus_backplane::store::{Execution, steps};
 use toolbus_backplane::vault::Vault;
@@ -62,7 +64,9 @@ pub(super) async fn fill(
     http: &Http,
     tenant_id: &str,
 ) -> anyhow::Result<()> {
-    let (backplane, _connections) = Backplane::start(endpoints, vault, Keeping::new(None, Duration::ZERO)?, 3, None)?;
+    let limits = Limits { memory_bytes: 128 << 20, database_connections: 3, quotas: QuotaSettings::default() };
+    let (backplane, _connections) =
+        Backplane::start(endpoints, vault, Keeping::new(None, Duration::ZERO)?, limits, None)?;
     let executions = args.calls.unwrap_or(EXECUTIONS);
     note!("registering {} tools", args.catalogue);
     let described = |number| {

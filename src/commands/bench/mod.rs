@@ -83,6 +83,9 @@ enum Suite {
     /// Memory, descriptors, Redis keys and rate under mixed load. It starts a private stack
     #[cfg(target_os = "linux")]
     Soak,
+    /// One tenant's worst inputs while another calls `echo`, and valid work at two sizes. It starts a private stack
+    #[cfg(target_os = "linux")]
+    Abuse,
 }
 
 impl Args {
@@ -107,7 +110,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Suite::Search => search::run(&args, printer).await,
         Suite::Scale => scale::run(&args, printer).await,
         #[cfg(target_os = "linux")]
-        Suite::Fleet | Suite::Tenfold | Suite::Soak => fleet::run(&args, printer).await,
+        Suite::Fleet | Suite::Tenfold | Suite::Soak | Suite::Abuse => fleet::run(&args, printer).await,
     }
 }
 

@@ -97,7 +97,7 @@ impl Subject<'_> {
     async fn call(&self, example: &Example) -> anyhow::Result<(Outcome, Vec<String>)> {
         let Self { sandbox, manifest, compiled, program, stage } = self;
         let (mut parameters, unbound) = (Json::of(&example.parameters)?.tree()?, Bounds::default());
-        let admitted = compiled.accept_parameters(&mut parameters);
+        let admitted = compiled.parameters.accept(&mut parameters);
         let grant = match admitted.and_then(|_| nest(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound)) {
             Ok(grant) => grant,
             Err(refusal) => return Ok((refusal.into(), Vec::new())),
@@ -134,6 +134,11 @@ impl Subject<'_> {
         else {
             anyhow::bail!("the sandbox runner gave no report");
         };
+        if let Some((check, result)) = compiled.result.as_ref().zip(outcome.result.as_ref())
+            && let Err(error) = check.accept(&mut result.tree()?)
+        {
+            outcome = Outcome { result: None, error: Some(error), ..outcome };
+        }
         outcome.execution_metadata.duration_ms = began.elapsed().as_millis() as u64;
         Ok((outcome, ran.files.into_iter().map(|file| file.name).collect()))
     }

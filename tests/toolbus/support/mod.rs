@@ -21,6 +21,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
+use toolbus_client::schemas::api::Readiness;
 use toolbus_client::{Bus, Http, Request, Response, Topology};
 use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, Supervised, Wire};
 pub use tools::{GATE, LOG, merge, processes_named};
@@ -31,6 +32,10 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
 pub const OPERATOR_KEY: &str = "the operator's key, long enough";
 /// For anything that must happen. It is never the thing measured.
 pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Starts a process with 1,024 descriptors and 1 GiB of writable memory, which counts its threads' stacks in full.
+pub const CAPS: &str = r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
+const UNCAPPED: &str = r#"exec "$@""#;
 
 /// A stack's queues and database outlive it, and the services slow down as those pile up.
 const STACKS_ON_ONE_SET: u32 = 40;
@@ -92,6 +97,7 @@ pub struct Setup {
     settings: Vec<(&'static str, String)>,
     has_own_services: bool,
     workers: Option<usize>,
+    is_capped: bool,
 }
 
 impl Setup {
@@ -103,6 +109,11 @@ impl Setup {
     /// For a test that kills or reconfigures a service.
     pub fn own_services(self) -> Self {
         Self { has_own_services: true, ..self }
+    }
+
+    /// Its coordinator and its workers run under [`CAPS`].
+    pub fn capped(self) -> Self {
+        Self { is_capped: true, ..self }
     }
 
     pub fn workers(self, count: usize) -> Self {
@@ -132,8 +143,9 @@ impl Setup {
             ("TOOLBUS_DIR", dir.path().display().to_string()),
         ];
         let env = usual.into_iter().chain(self.settings).map(|(name, value)| (name.to_owned(), value)).collect();
-        let coordinator = Node::start("coordinator", &env, dir.path());
-        let workers = (0..self.workers.unwrap_or(1)).map(|_| Node::start("worker", &env, dir.path())).collect();
+        let script = if self.is_capped { CAPS } else { UNCAPPED };
+        let coordinator = Node::start("coordinator", &env, dir.path(), script);
+        let workers = (0..self.workers.unwrap_or(1)).map(|_| Node::start("worker", &env, dir.path(), script)).collect();
         coordinator.until_ready().await;
         let (topology, operator) = (Topology::new(&name), Http::new(&coordinator.url, OPERATOR_KEY).unwrap());
         let new_key = serde_json::from_value(json!({"tenant_id": "acme", "role": "admin"})).unwrap();
@@ -198,9 +210,14 @@ impl Stack {
     }
 
     pub fn spawn(&self, role: &str, settings: &[(&str, &str)]) -> Node {
+        self.spawn_through(UNCAPPED, role, settings)
+    }
+
+    /// `script` is for `sh`, and ends by running its arguments.
+    pub fn spawn_through(&self, script: &str, role: &str, settings: &[(&str, &str)]) -> Node {
         let mut env = self.env.clone();
         env.extend(settings.iter().map(|(name, value)| (name.to_string(), value.to_string())));
-        Node::start(role, &env, self.dir.path())
+        Node::start(role, &env, self.dir.path(), script)
     }
 
     pub async fn until_ready(&self) {
@@ -343,12 +360,13 @@ pub struct Node {
 }
 
 impl Node {
-    fn start(role: &str, env: &BTreeMap<String, String>, dir: &Path) -> Self {
+    fn start(role: &str, env: &BTreeMap<String, String>, dir: &Path, script: &str) -> Self {
         let (port, binary) = (Port::reserve().unwrap(), Path::new(BINARY));
         let (listen, log) =
             (format!("127.0.0.1:{}", port.number()), dir.join(format!("{role}-{}.log", uuid::Uuid::new_v4())));
-        let (arguments, env) = ([role, "--listen", &listen].map(str::to_owned), Vec::from_iter(env.clone()));
-        let process = Supervised::spawn(binary, binary, &arguments, &env, &log).unwrap();
+        let (arguments, env) =
+            (["-c", script, "sh", BINARY, role, "--listen", &listen].map(str::to_owned), Vec::from_iter(env.clone()));
+        let process = Supervised::spawn(binary, Path::new("/bin/sh"), &arguments, &env, &log).unwrap();
         Self { url: format!("http://{listen}"), process, log, _port: port }
     }
 
@@ -372,8 +390,38 @@ impl Node {
         response.text().await.unwrap_or_default()
     }
 
+    /// Until it has all of its services. What it says of its own machine or of a service's settings may still be failing.
     pub async fn until_ready(&self) {
-        eventually("ready", async || self.get("/readyz").await.contains(r#""ready":true"#)).await;
+        let has_everything = async || {
+            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
+                return false;
+            };
+            let lasting = ["sandbox", "scratch", "events", "redis_eviction"];
+            ready && checks.iter().all(|(name, state)| state == "ok" || lasting.contains(&name.as_str()))
+        };
+        eventually("ready", has_everything).await;
+    }
+
+    /// Until a check fails with these words, whether or not the process is ready without it. Says whether it is.
+    pub async fn until_failing(&self, naming: &str) -> bool {
+        let mut is_ready = false;
+        let fails = async || {
+            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
+                return false;
+            };
+            is_ready = ready;
+            let mut failing = checks.iter().filter(|(_, state)| !["ok", "starting"].contains(&state.as_str()));
+            failing.any(|(name, state)| format!("{name}: {state}").contains(naming))
+        };
+        eventually(&format!("a check fails for {naming}"), fails).await;
+        is_ready
+    }
+
+    /// The most memory that it has had, in megabytes.
+    pub fn peak_megabytes(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+        peak.unwrap().parse::<u64>().unwrap() * 1024 / 1_000_000
     }
 
     pub async fn until_unready(&self, naming: &str) {

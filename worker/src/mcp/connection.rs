@@ -21,6 +21,7 @@ use toolbus_schemas::limits::{MIB, RESULT_BYTES};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::masking::{self, Secrets};
 use toolbus_schemas::mcp::{Listed, Listing};
+use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 use uuid::Uuid;
 
@@ -168,6 +169,7 @@ impl Connection {
         let answer = answer.await.map_err(|_| over(Reach::Broken))?;
         asking.unanswered = None;
         let (result, was_repaired) = answer?;
+        Size::of(result.as_str()).check("the server's result").map_err(|error| Fault(Reach::Refused, error))?;
         let read = || match result.tree() {
             Err(error) if error != TreeError::TooDeep => {
                 Ok((result.lenient_tree()?, was_repaired || error == TreeError::LoneSurrogate))

@@ -9,6 +9,7 @@ use toolbus_backplane::artifacts::{ArtifactError, Origin, Reader, ResultFile};
 use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::machine::Ending;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
 use super::Input;
@@ -29,10 +30,17 @@ pub(super) async fn fetch(
     for input in &call.inputs {
         patiently(worker, || download(worker, Reader::maker_of(execution, call), input, &folder)).await??;
     }
-    let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
-    let path = |input: &artifact::Input| Tree::String(folder.0.join(&input.file_name).to_string_lossy().into_owned());
-    artifact::put_inputs(&mut parameters, &call.inputs, path);
-    Ok((folder, parameters.to_json()))
+    let with_paths = async {
+        let mut parameters =
+            call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+        let path =
+            |input: &artifact::Input| Tree::String(folder.0.join(&input.file_name).to_string_lossy().into_owned());
+        artifact::put_inputs(&mut parameters, &call.inputs, path);
+        Ok::<_, CallError>(parameters.to_json())
+    };
+    let size = Size::of(call.parameters.as_str());
+    let parameters = worker.backplane.budget.parse(&execution.tenant_id, size, with_paths).await?;
+    Ok((folder, parameters))
 }
 
 /// The inner error is one that another try would not mend.
@@ -79,13 +87,20 @@ pub(super) async fn keep(
             let ResultFile { name, media_type, content } = ResultFile::of(&result);
             outcome.refer_to_result(put(worker, origin, (name.to_owned(), media_type), content).await?);
         }
-        Ok(())
+        Ok::<_, CallError>(())
     };
     match stored.await {
         Ok(()) => Ending::Succeeded(outcome),
-        Err(CallError { code, .. }) => {
-            let error = CallError::new(code, "the tool succeeded, but the artifact store did not take its files");
-            Ending::Faulted(Outcome { result: None, error: Some(error), artifacts: Vec::new(), ..outcome })
+        Err(mut error) => {
+            error.message = match error.code {
+                Code::OVER_STORAGE_QUOTA => {
+                    format!("the tool succeeded, but its files were not stored: {}", error.message)
+                }
+                _ => "the tool succeeded, but the artifact store did not take its files".to_owned(),
+            };
+            // A full quota is not the tool's fault, and another attempt would meet it again.
+            let kind = if error.code == Code::OVER_STORAGE_QUOTA { Ending::Rejected } else { Ending::Faulted };
+            kind(Outcome { result: None, error: Some(error), artifacts: Vec::new(), ..outcome })
         }
     }
 }
@@ -116,7 +131,10 @@ where
     loop {
         match operation().await {
             Ok(done) => return Ok(done),
-            Err(error) if since.elapsed() > PATIENCE || matches!(error, ArtifactError::NoBucket) => {
+            Err(error)
+                if since.elapsed() > PATIENCE
+                    || matches!(error, ArtifactError::NoBucket | ArtifactError::OverQuota(_)) =>
+            {
                 return Err(error.into());
             }
             Err(_) => tokio::time::sleep(PAUSE).await,

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use toolbus_backplane::delta::Chain;
 use toolbus_backplane::store::asks::{self, Question};
 use toolbus_backplane::store::{Resume, StoreError, checkpoints};
+use toolbus_schemas::api::StorageKind;
 use toolbus_schemas::channel::Checkpoint;
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
@@ -89,16 +90,23 @@ impl<'a> Saver<'a> {
         let lifetime = expires_in_seconds.unwrap_or(LIFETIME_SECONDS).clamp(0.0, LONGEST_LIFETIME_SECONDS);
         let link = block_in_place(|| self.chain.extend(state.as_str().into()))
             .map_err(|error| not_saved(&error.to_string()))?;
-        let written =
-            timeout(PATIENCE, store.persist(|| checkpoints::put(store, execution, &link, name, lifetime))).await;
-        if !matches!(written, Ok(Ok(true))) {
+        let quotas = &self.worker.backplane.quotas;
+        let put = || async {
+            match quotas.check(&execution.tenant_id, StorageKind::Checkpoints, link.content.len()).await? {
+                Ok(()) => checkpoints::put(store, execution, &link, name, lifetime).await.map(Ok),
+                Err(refusal) => Ok(Err(refusal)),
+            }
+        };
+        let written = timeout(PATIENCE, store.persist(put)).await;
+        let refusal = match written {
+            Ok(Ok(Ok(true))) => None,
+            Ok(Ok(Ok(false))) => Some(not_saved("this attempt no longer holds the call")),
+            Ok(Ok(Err(over_quota))) => Some(over_quota),
+            Ok(Err(_)) | Err(_) => Some(not_saved("PostgreSQL did not take it")),
+        };
+        if let Some(refusal) = refusal {
             self.chain.restart();
-            let is_stale = matches!(written, Ok(Ok(false)));
-            return Err(not_saved(if is_stale {
-                "this attempt no longer holds the call"
-            } else {
-                "PostgreSQL did not take it"
-            }));
+            return Err(refusal);
         }
         metrics::counter!("toolbus_checkpoints_total").increment(1);
         if call.ties.is_mirrored && !call.is_sensitive() {

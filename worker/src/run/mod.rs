@@ -25,7 +25,7 @@ use toolbus_schemas::nesting::{Bounds, Grant, nest};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::upstream::Plan;
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Code, Status, event};
+use toolbus_schemas::{CallError, Code, Outcome, Status, event};
 
 use toolbus_backplane::telemetry::traces::{Parent, Span};
 use tracing::Instrument;
@@ -40,6 +40,9 @@ use crate::sandbox::{self, Leash, Stage};
 const QUICK: Duration = Duration::from_millis(20);
 /// The same for a program that must wait for its turn to start.
 const QUICK_IN_A_CROWD: Duration = Duration::from_millis(200);
+
+/// A longer call is not opened on a thread that serves others.
+const QUICK_BYTES: usize = 256 << 10;
 
 /// A tool that is ready to start.
 pub(crate) enum Ready<'a> {
@@ -86,7 +89,9 @@ pub(crate) async fn attempt<'a>(
 ) -> Ended<'a> {
     let Call { claim, claimed, leased_at, mut pass } = call;
     let (execution, announcer) = (claimed.execution, &worker.backplane.announcer);
-    let stored = StoredCall::unpack(&worker.backplane.vault, execution.id, claimed.call);
+    let is_large = claimed.call.len() > QUICK_BYTES;
+    let unpack = || StoredCall::unpack(&worker.backplane.vault, execution.id, claimed.call);
+    let stored = if is_large { tokio::task::block_in_place(unpack) } else { unpack() };
     let waited = execution.started_at.and_then(|at| (at - execution.created_at).to_std().ok()).unwrap_or_default();
     let about = |metadata| ExecutionMetadata {
         queued_ms: waited.as_millis() as u64,
@@ -136,16 +141,17 @@ pub(crate) async fn attempt<'a>(
     let (mut lease, began) = (None, Instant::now());
     let ending = match program {
         Ready::Echo => {
-            let ran = Masks::new(call, &[]).apply(sandbox::accept(&tool.compiled, call.parameters.clone()).into());
+            let ending = check_result(worker, tool, &input, sandbox::accept(call.parameters.clone())).await;
+            let ran = Masks::new(call, &[]).apply(ending.into());
             if call.parameters.as_str().len() <= RESULT_BYTES {
                 ran.ending
             } else {
-                lease = Some(worker.leases.hold(&claim, leased_at));
+                lease = Some(worker.leases.hold(&claim, leased_at, &execution));
                 Box::pin(artifacts::keep(worker, &input, ran)).await
             }
         }
         Ready::Sandboxed(..) | Ready::Api(..) | Ready::Mcp(_) => {
-            let standing = lease.insert(worker.leases.hold(&claim, leased_at)).standing.clone();
+            let standing = lease.insert(worker.leases.hold(&claim, leased_at, &execution)).standing.clone();
             let done = CancellationToken::new();
             let run = async {
                 let _ends_the_renewals = done.clone().drop_guard();
@@ -189,6 +195,21 @@ pub(crate) async fn attempt<'a>(
     );
     let was_attempt = begun.is_cancelled();
     Ended { execution, pass, ending, verdict, was_attempt, started: started.filter(|_| was_attempt), lease }
+}
+
+/// A success whose result does not match the tool's schema becomes a fault.
+async fn check_result(worker: &Worker, tool: &Definition, input: &Input<'_>, ending: Ending) -> Ending {
+    let (Some(check), Ending::Succeeded(Outcome { result: Some(result), .. })) = (&tool.compiled.result, &ending)
+    else {
+        return ending;
+    };
+    let evaluator = &worker.backplane.budget.evaluator;
+    match (Box::pin(evaluator.check_result(&input.execution.tenant_id, check, result)).await, ending) {
+        (Err(error), Ending::Succeeded(outcome)) => {
+            Ending::Faulted(Outcome { result: None, error: Some(error), artifacts: Vec::new(), ..outcome })
+        }
+        (_, ending) => ending,
+    }
 }
 
 fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> ExecutionMetadata) -> Ending {

@@ -115,6 +115,7 @@ pub(super) async fn run(
     };
     let (mut ran, (), _) =
         tokio::join!(run, pass_on(worker, execution, &masks, reported, &over), over.run_until_cancelled(serve));
+    ran.ending = super::check_result(worker, tool, input, ran.ending).await;
     if let Some(outcome) = ran.ending.outcome_mut() {
         outcome.sources.splice(..0, sources);
     }

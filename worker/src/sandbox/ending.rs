@@ -9,7 +9,7 @@ use toolbus_sandbox_runner::protocol::{
 use toolbus_schemas::json::TreeError;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB, RESULT_BYTES};
 use toolbus_schemas::machine::Ending;
-use toolbus_schemas::manifest::{Compiled, Entry, Isolation, Output};
+use toolbus_schemas::manifest::{Entry, Isolation, Output};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
@@ -78,8 +78,8 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
     match report.end {
         End::Exited(0) if matches!(job.program.entry, Entry::Command { output: Output::Text, .. }) => {
             match std::str::from_utf8(&report.stdout) {
-                Ok(text) => accept(job.compiled, Json::of(&text).expect("a string always serialises")),
-                Err(_) if job.compiled.checks_result() => {
+                Ok(text) => accept(Json::of(&text).expect("a string always serialises")),
+                Err(_) if job.compiled.result.is_some() => {
                     let what = "the tool's output is not UTF-8, so it cannot match its `result_schema`".to_owned();
                     Ending::Faulted(failure(Code::TOOL_FAILED, what).into())
                 }
@@ -92,7 +92,7 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
                 let what = format!("the tool's output is not JSON ({error}), and it has no `output: text`");
                 Ending::Faulted(failure(Code::TOOL_FAILED, what).into())
             },
-            |result| accept(job.compiled, result),
+            accept,
         ),
         End::Exited(code) => {
             let exited = |kind, after: &str| {
@@ -150,10 +150,10 @@ fn read_json(stdout: &[u8]) -> serde_json::Result<Json> {
     serde_json::from_slice(stdout.strip_prefix("\u{feff}".as_bytes()).unwrap_or(stdout))
 }
 
-/// A result as the tool gave it, if it is within the limits and matches the tool's schema.
-pub(crate) fn accept(compiled: &Compiled, result: Json) -> Ending {
-    let check = || match result.tree() {
-        Ok(tree) => compiled.accept_result(&tree),
+/// A result as the tool gave it, if it is within the limits. Its schema is checked afterwards, by the evaluator.
+pub(crate) fn accept(result: Json) -> Ending {
+    let check = || match result.check() {
+        Ok(()) => Ok(()),
         Err(error @ TreeError::TooDeep) => Err(CallError::new(Code::TOO_LARGE, format!("the tool's result {error}"))),
         Err(error) => Err(CallError::new(Code::TOOL_FAILED, format!("the tool's result {error}"))),
     };
@@ -161,9 +161,9 @@ pub(crate) fn accept(compiled: &Compiled, result: Json) -> Ending {
         bytes if bytes > ARTIFACT_BYTES => {
             return too_large(format!("the tool's result is over {} MiB as JSON", ARTIFACT_BYTES / MIB), "result");
         }
-        bytes if bytes <= RESULT_BYTES => check(),
-        // It will be stored as a file, so only a schema is a reason to take it apart.
-        _ if compiled.checks_result() => block_in_place(check),
+        bytes if bytes <= QUICK_BYTES => check(),
+        bytes if bytes <= RESULT_BYTES => block_in_place(check),
+        // It will be stored as a file.
         _ => Ok(()),
     };
     checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))

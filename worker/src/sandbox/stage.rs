@@ -13,6 +13,10 @@ use uuid::Uuid;
 use super::Sandbox;
 
 const BYTES_PER_FILE: usize = 4096;
+/// A disk is full when it has less than one part in this many free, unless that is still enough.
+const LOW_PART: u64 = 20;
+const ENOUGH_BYTES: u64 = 64 << 20;
+const ENOUGH_FILES: u64 = 1000;
 
 /// While this lives its files stay, and its environment is not evicted.
 pub struct Stage {
@@ -50,6 +54,15 @@ impl Sandbox {
         Ok(Stage { folder, environment, bytes })
     }
 
+    /// Says so where the disk that holds tools' files and their calls' inputs is all but full.
+    pub fn scratch_problem(&self) -> Option<String> {
+        let disk = rustix::fs::statvfs(self.tiers.runner().ok()?.work_dir()).ok()?;
+        let is_low = |free: u64, total: u64, enough: u64| free < enough.min(total / LOW_PART);
+        let is_full = is_low(disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize, ENOUGH_BYTES)
+            || is_low(disk.f_favail, disk.f_files, ENOUGH_FILES);
+        is_full.then(|| "the disk of the worker's $TMPDIR is full".to_owned())
+    }
+
     pub(crate) fn new_folder(&self) -> Result<Folder, CallError> {
         let path = self.tiers.runner()?.work_dir().join(Uuid::new_v4().to_string());
         fs::create_dir(&path).and_then(|()| Folder::open_up(&path)).map_err(Folder::unwritable)?;
@@ -83,6 +96,8 @@ impl Folder {
     }
 
     pub(crate) fn unwritable(error: io::Error) -> CallError {
-        CallError::new(Code::NO_SANDBOX, format!("the worker cannot write the tool's files to its $TMPDIR: {error}"))
+        let message = format!("the worker cannot write the tool's files to its $TMPDIR: {error}");
+        // The tool has not started, and another worker or a later moment may have the space.
+        CallError { retryable: true, ..CallError::new(Code::NO_SANDBOX, message) }
     }
 }

@@ -21,8 +21,8 @@ use toolbus_schemas::{CallError, Code, artifact};
 
 use super::{Handler, progress};
 use crate::admission::offer::Offer;
+use crate::http::LARGEST_PAGE;
 use crate::http::two_tools::{self, Listing};
-use crate::http::{LARGEST_PAGE, turn};
 
 /// How long a client may keep a list. A call is checked whatever the list said.
 const LIST_TTL_MS: u32 = 10_000;
@@ -102,7 +102,8 @@ impl ServerHandler for Handler {
             Err(failure) if failure.0.code == Code::ARTIFACT_NOT_FOUND => return Err(unknown()),
             found => found.map_err(|failure| refusal(failure.0))?,
         };
-        let _turn = turn(&app.uploads).await.map_err(|failure| refusal(failure.0))?;
+        let room = crate::http::artifacts::reserve_to_read(app, &self.0.bearer, stored.bytes as usize);
+        let _room = room.await.map_err(refusal)?;
         let mut content = json!({"uri": uri, "mimeType": stored.media_type});
         let bytes =
             artifacts.read(stored).try_collect::<Vec<_>>().await.map_err(|error| refusal(error.into()))?.concat();
@@ -118,7 +119,7 @@ impl ServerHandler for Handler {
 /// The hints say what an admin registered, and not what a server claims.
 fn describe(Definition { manifest, compiled, .. }: &Definition) -> Option<Value> {
     let output =
-        manifest.result_schema.as_ref().filter(|schema| compiled.checks_result() && schema["type"] == "object");
+        manifest.result_schema.as_ref().filter(|schema| compiled.result.is_some() && schema["type"] == "object");
     let only_reads = manifest.side_effects.only_reads();
     Some(json!({
         "name": manifest.tool_id,

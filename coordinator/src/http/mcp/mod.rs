@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{Request, State};
+use axum::extract::{FromRequest, Request, State};
 use axum::http::HeaderValue;
 use axum::response::Response;
 use futures::TryStreamExt;
@@ -23,13 +23,15 @@ use serde_json::{Value, json};
 use toolbus_backplane::catalog::Definition;
 use toolbus_backplane::state::notes;
 use toolbus_backplane::vault::Hash;
+use toolbus_budget::Reservation;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::REQUEST_BYTES;
 use toolbus_schemas::mcp::SESSION_HEADER;
 use toolbus_schemas::{AgentContext, CallError, Json, check_id};
 use uuid::Uuid;
 
-use super::extract::{Context, Entrance, Member, Query, read_body};
+use super::body::{CALL, Received, Unread};
+use super::extract::{Context, Entrance, Member, Query};
 use super::two_tools::{self, Listing, Target};
 use super::{Answer, App};
 use crate::access::{Bearer, Caller};
@@ -58,6 +60,7 @@ struct Asked {
     /// Stands in the answer for `structured`.
     marker: Value,
     structured: OnceLock<Json>,
+    _room: Reservation,
 }
 
 #[derive(Default, Deserialize)]
@@ -90,7 +93,9 @@ pub(super) async fn serve(
     request: Request,
 ) -> Answer<Response> {
     let (parts, body) = request.into_parts();
-    let (coordinator, body) = (Arc::clone(&app.coordinator), read_body(body, REQUEST_BYTES).await?);
+    let unread = Unread::from_request(Request::from_parts(parts.clone(), body), &app).await?;
+    let Received { bytes: body, room } = unread.read_to_keep_parsed(CALL).await?;
+    let coordinator = Arc::clone(&app.coordinator);
     let Peeked { method, params } = serde_json::from_slice(&body).unwrap_or_default();
     let session = parts.headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()).map(str::to_owned);
     check_id("Mcp-Session-Id", session.as_deref())?;
@@ -123,6 +128,7 @@ pub(super) async fn serve(
         tool,
         marker,
         structured: OnceLock::new(),
+        _room: room,
     });
 
     // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left to the proxies.

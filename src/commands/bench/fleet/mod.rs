@@ -1,5 +1,6 @@
-//! The suites that need processes of their own, on a private stack without the embedding model.
+//! The suites that need processes of their own, on a private stack. Only `abuse` has the embedding model.
 
+mod abuse;
 mod costs;
 mod process;
 mod soak;
@@ -58,10 +59,14 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
     let settings = [
         ("TOOLBUS_MASTER_KEY", vault::new_master_key()),
         ("TOOLBUS_ADMIN_KEY", operator_key.clone()),
-        ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
         ("TOOLBUS_ALLOW_PRIVATE", "127.0.0.1".to_owned()),
     ];
     variables.extend(settings.map(|(name, value)| (name.to_owned(), value)));
+    let (name, value) = match args.suite {
+        Suite::Abuse => abuse::SMALL_QUOTA,
+        _ => ("TOOLBUS_EMBEDDING_MODEL", "none"),
+    };
+    variables.insert(name.to_owned(), value.to_owned());
     let coordinator = Member::start("coordinator", "coordinator".to_owned(), None, &variables, &dir)?;
     coordinator.until_ready().await?;
     let operator = Http::new(&coordinator.url, &operator_key)?;
@@ -78,6 +83,7 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
     let (subject, figures) = (Subject::new(&endpoints, Topology::default(), &key).await?, IndexMap::new());
     let mut fleet = Fleet { dir, variables, endpoints, coordinator, operator, key, http, subject, figures };
     match args.suite {
+        Suite::Abuse => fleet.abuse().await?,
         Suite::Soak => fleet.soak(args).await?,
         Suite::Tenfold => fleet.tenfold(args).await?,
         _ => fleet.costs(args).await?,

@@ -11,14 +11,13 @@ use toolbus_backplane::outside::{self, Trouble};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, INPUT_BYTES, MIB};
 use toolbus_schemas::network::HostRule;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::upstream::{Content, Format, Outgoing, Part, Payload, Reply, UnreadableJson};
 use toolbus_schemas::{CallError, Code, excerpt};
 
 use super::{Exchange, Stop, rejected};
 use crate::run::artifacts;
 use crate::sandbox::Scrubber;
-
-pub(super) const QUICK_BYTES: usize = 256 * 1024;
 
 impl Exchange<'_> {
     /// The media type and the bytes.
@@ -75,6 +74,7 @@ impl Exchange<'_> {
             |trouble| if let Trouble::TooLarge(_) = trouble { Trouble::TooLarge(ARTIFACT_BYTES) } else { trouble };
         let bytes = bytes.map_err(|trouble| self.stop(too_large(trouble), target))?;
         self.bytes_left -= bytes.len();
+        self.make_room(Size::of(&bytes)).await;
         let is_success = (200..300).contains(&status);
         let content = self.computing(|| self.plan.content(&content_type, &bytes, is_success, self.bytes_left));
         let Content { body, format, extra_bytes, was_repaired } = content.map_err(unreadable)?;

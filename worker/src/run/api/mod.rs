@@ -13,6 +13,7 @@ use toolbus_backplane::oauth::Client;
 use toolbus_backplane::state::pauses;
 use toolbus_backplane::store::StoredCall;
 use toolbus_backplane::webhook;
+use toolbus_budget::{Reservation, SMALL_WEIGHT};
 use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::credential;
 use toolbus_schemas::json::Tree;
@@ -20,6 +21,7 @@ use toolbus_schemas::limits::ARTIFACT_BYTES;
 use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::Api;
 use toolbus_schemas::nesting::Grant;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::upstream::{Format, Meaning, Outgoing, Pages, Plan, Remainder, Reply, retry_after};
 use toolbus_schemas::{CallError, Code, Outcome, excerpt};
 use url::Url;
@@ -48,6 +50,9 @@ struct Exchange<'a> {
     may_have_acted: bool,
     /// For the replies of all pages together.
     bytes_left: usize,
+    /// For the parameters and the replies in their parsed form, and how much that is.
+    room: Reservation,
+    parsed_weight: usize,
     artifacts: Vec<Artifact>,
     /// What the last reply's body was.
     format: Format,
@@ -94,6 +99,8 @@ pub(super) async fn run(
         oauth: None,
         may_have_acted: false,
         bytes_left: ARTIFACT_BYTES,
+        room: worker.backplane.budget.parsing.charge(&input.execution.tenant_id, 0),
+        parsed_weight: 0,
         artifacts: Vec::new(),
         format: Format::Empty,
         redirected_to: None,
@@ -129,6 +136,7 @@ pub(super) async fn run(
             ending => ending,
         },
     };
+    let ending = super::check_result(worker, tool, input, ending).await;
     let masks = Masks::new(input.call, &exchange.lent);
     let mut ran = masks.apply(ending.into());
     if let Some(error) = ran
@@ -144,8 +152,9 @@ pub(super) async fn run(
 
 impl Exchange<'_> {
     async fn run(&mut self) -> Result<Ending, Stop> {
-        let mut scope = self.scope().map_err(not_started)?;
-        let mut request = self.plan.request(&scope).map_err(not_started)?;
+        self.make_room(Size::of(self.input.call.parameters.as_str())).await;
+        let mut scope = self.computing(|| self.scope()).map_err(not_started)?;
+        let mut request = self.computing(|| self.plan.request(&scope)).map_err(not_started)?;
         let (vault, tenant_id) = (&self.worker.backplane.vault, &self.input.execution.tenant_id);
         let sign = |first: &str, link: &str| {
             let hash = vault.hash("next link", &[tenant_id.as_bytes(), first.as_bytes(), link.as_bytes()]);
@@ -206,7 +215,7 @@ impl Exchange<'_> {
         remainder.enter(&mut scope);
         let result = self.computing(|| self.plan.result(&scope, self.format))?;
         let shows_broken_header = self.has_broken_header && result.as_str().contains(char::REPLACEMENT_CHARACTER);
-        let mut ending = sandbox::accept(&self.tool.compiled, result);
+        let mut ending = sandbox::accept(result);
         if let Ending::Succeeded(Outcome { execution_metadata: metadata, .. }) = &mut ending {
             metadata.truncated = remainder.is_truncated;
             metadata.next = remainder.next.map(|next| next.to_json());
@@ -298,9 +307,17 @@ impl Exchange<'_> {
         }
     }
 
-    /// Work on large replies must not hold up the renewal of leases.
+    /// Waits until the tenant's share of the memory has room to parse this too.
+    async fn make_room(&mut self, size: Size) {
+        self.parsed_weight += size.weight();
+        if self.parsed_weight > SMALL_WEIGHT {
+            self.room.grow_to(2 * self.parsed_weight).await;
+        }
+    }
+
+    /// Work on large values must not hold up the renewal of leases.
     fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
-        if ARTIFACT_BYTES - self.bytes_left > body::QUICK_BYTES { tokio::task::block_in_place(work) } else { work() }
+        if self.parsed_weight > SMALL_WEIGHT { tokio::task::block_in_place(work) } else { work() }
     }
 }
 

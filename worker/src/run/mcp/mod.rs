@@ -236,7 +236,7 @@ impl Exchange<'_> {
             return Err(Fault(if self.was_sent() { Reach::Broken } else { Reach::Unheard }, error).into());
         };
         let (result, was_repaired) = answered?;
-        let mut ending = self.read(result);
+        let mut ending = super::check_result(self.worker, self.tool, self.input, self.read(result)).await;
         if let Some(outcome) = ending.outcome_mut() {
             outcome.execution_metadata.result_repaired = was_repaired;
             // Calls share the process, so an overwrite for one of them marks all that ran at the time.
@@ -264,7 +264,7 @@ impl Exchange<'_> {
                 kept.set(&name, field);
             }
         }
-        sandbox::accept(&self.tool.compiled, kept.to_json())
+        sandbox::accept(kept.to_json())
     }
 
     async fn judge(&self, Fault(reach, mut error): Fault) -> Ending {

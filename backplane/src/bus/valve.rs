@@ -1,0 +1,131 @@
+//! Bounds in bytes what a connection reads ahead of its consumer.
+//!
+//! RabbitMQ counts a prefetch only in messages, and the client reads all that the broker sends. So the bound is kept at
+//! the socket: past it nothing is read, and the messages stay with the broker.
+
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use async_rs::traits::{Reactor, RuntimeKit};
+use async_rs::util::RuntimeParts;
+use async_rs::{Runtime, Tokio};
+use futures::{AsyncRead, AsyncWrite, Stream};
+use parking_lot::Mutex;
+
+const READ_AHEAD_BYTES: usize = 2 << 20;
+
+/// It holds nothing back until a consumer first asks for more.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Valve(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    bytes_left: Option<usize>,
+    reader: Option<Waker>,
+    consumer: Option<Waker>,
+    is_abandoned: bool,
+}
+
+impl Valve {
+    /// For a consumer that has taken every delivery. It is woken if this much more is read and still makes no delivery.
+    pub(super) fn ask_for_more(&self, consumer: &Waker) {
+        let mut state = self.0.lock();
+        state.bytes_left = Some(READ_AHEAD_BYTES);
+        state.consumer = Some(consumer.clone());
+        state.reader.take().into_iter().for_each(Waker::wake);
+    }
+
+    /// The consumer has gone, so the connection fails where it would have waited.
+    pub(super) fn abandon(&self) {
+        let mut state = self.0.lock();
+        state.is_abandoned = true;
+        state.reader.take().into_iter().for_each(Waker::wake);
+    }
+
+    /// The runtime for the one connection that this valve is on.
+    pub(super) fn runtime(&self) -> Runtime<impl RuntimeKit + Clone + Send + Sync + 'static> {
+        Runtime::new(RuntimeParts::new(
+            Tokio::current(),
+            ValvedReactor { inner: Tokio::current(), valve: self.clone() },
+        ))
+    }
+
+    fn poll_open(&self, context: &Context) -> Poll<io::Result<()>> {
+        let mut state = self.0.lock();
+        if state.bytes_left != Some(0) {
+            return Poll::Ready(Ok(()));
+        }
+        if state.is_abandoned {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
+        state.reader = Some(context.waker().clone());
+        state.consumer.take().into_iter().for_each(Waker::wake);
+        Poll::Pending
+    }
+}
+
+#[derive(Clone, Debug)]
+struct ValvedReactor {
+    inner: Tokio,
+    valve: Valve,
+}
+
+impl Reactor for ValvedReactor {
+    type TcpStream = ValvedSocket;
+    type Sleep = <Tokio as Reactor>::Sleep;
+
+    fn register<H: Read + Write + AsFd + AsRawFd + Send + 'static>(
+        &self,
+        socket: H,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
+        self.inner.register(socket)
+    }
+
+    fn sleep(&self, span: Duration) -> Self::Sleep {
+        self.inner.sleep(span)
+    }
+
+    fn interval(&self, span: Duration) -> impl Stream<Item = Instant> + Send + 'static {
+        self.inner.interval(span)
+    }
+
+    fn tcp_connect_addr(&self, address: SocketAddr) -> impl Future<Output = io::Result<ValvedSocket>> + Send + 'static {
+        let (connecting, valve) = (self.inner.tcp_connect_addr(address), self.valve.clone());
+        async move { Ok(ValvedSocket { socket: connecting.await?, valve }) }
+    }
+}
+
+struct ValvedSocket {
+    socket: <Tokio as Reactor>::TcpStream,
+    valve: Valve,
+}
+
+impl AsyncRead for ValvedSocket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        ready!(self.valve.poll_open(context))?;
+        let read = ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
+        if let Some(left) = &mut self.valve.0.lock().bytes_left {
+            *left = left.saturating_sub(read);
+        }
+        Poll::Ready(Ok(read))
+    }
+}
+
+impl AsyncWrite for ValvedSocket {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_close(context)
+    }
+}

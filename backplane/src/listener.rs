@@ -1,0 +1,196 @@
+//! Serves HTTP with a bound on the number of connections, and on how long each may make no progress.
+//!
+//! A connection is idle unless a request on it has been authenticated. When there are too many, the one that has been
+//! idle the longest is closed, so that no stranger can keep a probe or a caller out.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{Instant, Sleep, sleep};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// For a request's head, counted from the last response, and for each piece of a body or a response.
+pub const PROGRESS_TIMEOUT: Duration = Duration::from_secs(25);
+/// The most that a connection buffers, and so the longest head of a request.
+const BUFFER_BYTES: usize = 32 << 10;
+/// There is one connection for each so many bytes of the memory budget.
+const BUDGET_PER_CONNECTION: usize = 48 << 10;
+const MAX_IDLE: usize = 2048;
+/// A connection is not closed to make room before it has had this long to send its request.
+const GRACE: Duration = Duration::from_millis(250);
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// A quarter of the descriptors is left for the services, for files and for outgoing requests.
+pub fn max_connections(memory_bytes: usize) -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    (descriptors / 4 * 3).min(memory_bytes / BUDGET_PER_CONNECTION)
+}
+
+/// Serves until `stop`, and then until the requests that are under way have been answered.
+pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize, stop: CancellationToken) {
+    let idle = IdleConnections::default();
+    let tasks = TaskTracker::new();
+    let accept = async {
+        for number in 0_u64.. {
+            match listener.accept().await {
+                Ok((socket, _)) => {
+                    // One that is being closed still counts, and ends within moments.
+                    while tasks.len() >= max_connections || idle.0.lock().len() >= MAX_IDLE {
+                        if idle.close_oldest() && tasks.len() < max_connections + max_connections / 16 {
+                            break;
+                        }
+                        sleep(PAUSE).await;
+                    }
+                    let connection = Connection::new(number, idle.clone());
+                    tasks.spawn(converse(socket, routes.clone(), connection, stop.clone()));
+                }
+                Err(_) => sleep(PAUSE).await,
+            }
+        }
+    };
+    stop.run_until_cancelled(accept).await;
+    drop(listener);
+    tasks.close();
+    tasks.wait().await;
+}
+
+async fn converse(socket: TcpStream, routes: Router, connection: Connection, stop: CancellationToken) {
+    let _ = socket.set_nodelay(true);
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut request| {
+        connection.set_idle(true);
+        request.extensions_mut().insert(connection.clone());
+        routes.call(request)
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(PROGRESS_TIMEOUT).max_buf_size(BUFFER_BYTES);
+    let mut serving = pin!(builder.serve_connection(TokioIo::new(WatchedSocket { socket, stalled: None }), service));
+    let serve = async {
+        if stop.run_until_cancelled(serving.as_mut()).await.is_none() {
+            serving.as_mut().graceful_shutdown();
+            let _ = serving.await;
+        }
+    };
+    let open = metrics::gauge!("toolbus_http_connections");
+    open.increment(1);
+    connection.0.closed.run_until_cancelled(serve).await;
+    open.decrement(1);
+    connection.0.closed.cancel();
+    connection.set_idle(false);
+}
+
+/// By the moment since when each has been idle, and its number.
+#[derive(Clone, Default)]
+struct IdleConnections(Arc<Mutex<BTreeMap<(Instant, u64), CancellationToken>>>);
+
+impl IdleConnections {
+    fn close_oldest(&self) -> bool {
+        let mut idle = self.0.lock();
+        let Some(oldest) = idle.first_entry().filter(|oldest| oldest.key().0.elapsed() >= GRACE) else { return false };
+        oldest.remove().cancel();
+        metrics::counter!("toolbus_limits_reached_total", "limit" => "connections").increment(1);
+        true
+    }
+}
+
+/// Every request has its own among its extensions.
+#[derive(Clone)]
+pub struct Connection(Arc<ConnectionState>);
+
+struct ConnectionState {
+    number: u64,
+    idle: IdleConnections,
+    idle_since: Mutex<Option<Instant>>,
+    closed: CancellationToken,
+}
+
+/// Keeps its connection from being closed to make room.
+pub struct InUse(Connection);
+
+impl Connection {
+    fn new(number: u64, idle: IdleConnections) -> Self {
+        let state = ConnectionState { number, idle, idle_since: Mutex::new(None), closed: CancellationToken::new() };
+        let connection = Self(state.into());
+        connection.set_idle(true);
+        connection
+    }
+
+    pub fn into_use(self) -> InUse {
+        self.set_idle(false);
+        InUse(self)
+    }
+
+    fn set_idle(&self, is_idle: bool) {
+        let ConnectionState { number, idle, idle_since, closed } = &*self.0;
+        let mut idle = idle.0.lock();
+        let now = (is_idle && !closed.is_cancelled()).then(Instant::now);
+        if let Some(earlier) = std::mem::replace(&mut *idle_since.lock(), now) {
+            idle.remove(&(earlier, *number));
+        }
+        idle.extend(now.map(|now| ((now, *number), closed.clone())));
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.set_idle(true);
+    }
+}
+
+/// Fails a write that the peer has left waiting for too long.
+struct WatchedSocket {
+    socket: TcpStream,
+    stalled: Option<Pin<Box<Sleep>>>,
+}
+
+impl AsyncRead for WatchedSocket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for WatchedSocket {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        pieces: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.socket).poll_write_vectored(context, pieces);
+        if written.is_ready() {
+            self.stalled = None;
+            return written;
+        }
+        let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(PROGRESS_TIMEOUT)));
+        stalled.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,140 @@
+//! Proves that the database commits, and says why where it does not.
+//!
+//! A server that answers may still commit nothing: its synchronous standby may be frozen, or its disk full. Workers can
+//! renew no lease then, so the heartbeat's row also tells every coordinator since when commits have been going through.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use sqlx::postgres::PgConnectOptions;
+use sqlx::{Executor, PgConnection};
+use tokio::time::{sleep, timeout};
+
+use super::{DEADLINE, Store, StoreError, connect, connect_options};
+use crate::Endpoints;
+use crate::health::Check;
+
+/// A longer gap between two beats is a stall. The statements here and in `due` spell it too.
+const STALL: Duration = Duration::from_secs(3);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+pub(super) const DISK_FULL: &str = "53100";
+
+const STANDBY_PROBLEM: &str = "commits wait for a synchronous standby that does not answer";
+const DISK_PROBLEM: &str = "PostgreSQL has no disk space left for new rows";
+
+/// One process in a fleet writes, and the others find that it has. In a stall they all wait for the row.
+const BEAT: &str = "
+    UPDATE heartbeat SET beat_at = clock_timestamp(),
+        steady_since = CASE WHEN beat_at < clock_timestamp() - interval '3 s' THEN clock_timestamp() ELSE steady_since END
+    WHERE beat_at < clock_timestamp() - interval '500 ms'";
+const RESTART_STEADINESS: &str = "UPDATE heartbeat SET steady_since = clock_timestamp()";
+/// The heartbeat's row fits in its own page, so only a new table shows whether there is space. None is left behind.
+const TRY_FOR_SPACE: &str = "
+    DO $$ BEGIN
+        PERFORM set_config('default_tablespace', coalesce((SELECT spcname FROM pg_tablespace t, pg_class c
+            WHERE t.oid = c.reltablespace AND c.oid = 'executions'::regclass), ''), true);
+        EXECUTE format('CREATE UNLOGGED TABLE %I AS SELECT repeat(''x'', 1000) FROM generate_series(1, 4000)',
+            'space_probe_' || pg_backend_pid());
+        RAISE 'undo';
+    EXCEPTION WHEN raise_exception OR insufficient_privilege THEN NULL;
+    END $$";
+
+#[derive(sqlx::FromRow)]
+struct Stall {
+    waits_for_standby: bool,
+    is_beat_under_way: bool,
+    /// So long that the first beat after it will restart the count, even if one is committed late.
+    is_certain: bool,
+}
+
+impl Store {
+    /// Returns once the database has committed a write and has space. Until then the store is down.
+    pub(super) async fn until_committing(
+        &self,
+        connection: &mut PgConnection,
+        check: &Check,
+    ) -> Result<(), StoreError> {
+        let mut sql = BEAT;
+        loop {
+            let asked_at = Instant::now();
+            match self.commit(connection, sql, check).await {
+                Err(error) if error.code().as_deref() == Some(DISK_FULL) => {
+                    self.suspects_disk.store(true, Ordering::SeqCst)
+                }
+                Ok(()) if sql == RESTART_STEADINESS => *self.reprieve.lock() = Some(asked_at),
+                done => done?,
+            }
+            if !self.suspects_disk.load(Ordering::SeqCst) {
+                return Ok(());
+            }
+            // A statement has failed, so the store goes down once even where space has come free since.
+            if sql == RESTART_STEADINESS && has_space(connection).await? {
+                self.suspects_disk.store(false, Ordering::SeqCst);
+                return Ok(());
+            }
+            self.go_down();
+            check.fail(DISK_PROBLEM);
+            if std::mem::replace(&mut sql, RESTART_STEADINESS) == RESTART_STEADINESS {
+                sleep(LOOK_EVERY).await;
+            }
+        }
+    }
+
+    /// A commit that waits for a standby outlives its client, so trying again on new connections would use them all up.
+    async fn commit(&self, connection: &mut PgConnection, sql: &'static str, check: &Check) -> Result<(), StoreError> {
+        let began = Instant::now();
+        let mut committed = connection.execute(sql);
+        let mut patience = STALL;
+        loop {
+            if let Ok(done) = timeout(patience, &mut committed).await {
+                return Ok(done.map(drop)?);
+            }
+            patience = LOOK_EVERY;
+            let asked_at = Instant::now();
+            let stall = timeout(STALL, look(self.pool.options())).await.map_err(|_| StoreError::TimedOut)??;
+            if !stall.is_beat_under_way && began.elapsed() > DEADLINE {
+                return Err(StoreError::TimedOut);
+            }
+            if stall.waits_for_standby || began.elapsed() > DEADLINE {
+                self.go_down();
+                check.fail(if stall.waits_for_standby { STANDBY_PROBLEM } else { "a commit has not ended in 10 s" });
+            }
+            if stall.is_certain {
+                *self.reprieve.lock() = Some(asked_at);
+            }
+        }
+    }
+
+    /// A moment from which no lease can be reaped for a whole lease, since the database was then seen to be stalled.
+    pub fn last_reprieve(&self) -> Option<Instant> {
+        *self.reprieve.lock()
+    }
+}
+
+async fn look(options: &PgConnectOptions) -> Result<Stall, StoreError> {
+    const LOOK: &str = "
+        SELECT coalesce(bool_or(wait_event = 'SyncRep' AND query_start < now() - interval '1 s'), false) AS waits_for_standby,
+            coalesce(bool_or(query ~ '^\\s*UPDATE heartbeat'), false) AS is_beat_under_way,
+            (SELECT beat_at < now() - interval '6 s' FROM heartbeat) AS is_certain
+        FROM pg_stat_activity WHERE datname = current_database() AND state = 'active'";
+    Ok(sqlx::query_as(LOOK).fetch_one(&mut connect(options).await?).await?)
+}
+
+async fn has_space(connection: &mut PgConnection) -> Result<bool, StoreError> {
+    let tried = timeout(DEADLINE, connection.execute(TRY_FOR_SPACE)).await.map_err(|_| StoreError::TimedOut)?;
+    match tried.map_err(StoreError::from) {
+        Err(error) if error.code().as_deref() == Some(DISK_FULL) => Ok(false),
+        tried => tried.map(|_| true),
+    }
+}
+
+/// Why a database that has been set up takes no new rows, if it does not. It commits nothing itself.
+pub async fn find_stall(endpoints: &Endpoints) -> Result<Option<&'static str>, StoreError> {
+    let options = connect_options(endpoints)?;
+    if timeout(DEADLINE, look(&options)).await.map_err(|_| StoreError::TimedOut)??.waits_for_standby {
+        return Ok(Some(STANDBY_PROBLEM));
+    }
+    let mut connection = connect(&options).await?;
+    connection.execute("SET synchronous_commit = off").await?;
+    Ok((!has_space(&mut connection).await?).then_some(DISK_PROBLEM))
+}

@@ -1,0 +1,145 @@
+//! The evaluator's own process. The kernel bounds its memory, and it ends itself when a job has used up its time.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
+use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::mcp::{Listed, NewServer, tool_manifest};
+use toolbus_schemas::validation::Schema;
+use toolbus_schemas::{CallError, Code, Json, Manifest};
+use uuid::Uuid;
+
+use super::policy::{self, CompiledPolicy};
+use super::protocol::{ARGUMENT, Job, OUT_OF_TIME, Reply, Request, length_of};
+
+const WATCH_EVERY: Duration = Duration::from_millis(10);
+const WATCHDOG_STACK_BYTES: usize = 128 << 10;
+
+/// The CPU time of the process, in microseconds, at which its job is over its limit. It is 0 between jobs.
+static DEADLINE: AtomicU64 = AtomicU64::new(0);
+
+/// Never returns in a process that was started as an evaluator. Call it first in `main`.
+pub fn run_if_asked() {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let [role, memory_bytes] = &arguments[..] else { return };
+    if let Some(memory_bytes) = memory_bytes.to_str().and_then(|text| text.parse().ok()).filter(|_| role == ARGUMENT) {
+        // It ends when its parent closes the pipe.
+        let Err(_) = serve(memory_bytes);
+        std::process::exit(1);
+    }
+}
+
+fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
+    let limit = |most| Rlimit { current: Some(most), maximum: Some(most) };
+    // A core file would hold a call's parameters.
+    setrlimit(Resource::Core, limit(0))?;
+    // Only Linux counts mapped memory against it.
+    if cfg!(target_os = "linux") {
+        let inherited = rustix::process::getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX);
+        setrlimit(Resource::Data, limit(memory_bytes.min(inherited)))?;
+    }
+    let watchdog = std::thread::Builder::new().stack_size(WATCHDOG_STACK_BYTES).spawn(watch)?;
+    let mut input = io::stdin().lock();
+    // Standard output itself is buffered by lines.
+    let mut output = io::BufWriter::new(std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?));
+    let mut known = Known::default();
+    loop {
+        let Request { job, cpu_limit } = serde_json::from_slice(&read_frame(&mut input)?)?;
+        let given = read_frame(&mut input)?;
+        let began = cpu_time();
+        DEADLINE.store((began + cpu_limit).as_micros() as u64, Ordering::SeqCst);
+        watchdog.thread().unpark();
+        let mut made = Vec::new();
+        let answer = known.carry_out(job, given, &mut made);
+        DEADLINE.store(0, Ordering::SeqCst);
+        for frame in [to_bytes(&Reply { answer, cpu: cpu_time() - began }), made] {
+            output.write_all(&length_of(&frame))?;
+            output.write_all(&frame)?;
+        }
+        output.flush()?;
+    }
+}
+
+fn read_frame(input: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    input.read_exact(&mut length)?;
+    let mut frame = vec![0; u32::from_be_bytes(length) as usize];
+    input.read_exact(&mut frame).map(|()| frame)
+}
+
+fn watch() {
+    loop {
+        std::thread::sleep(WATCH_EVERY);
+        let used = cpu_time().as_micros() as u64;
+        match DEADLINE.load(Ordering::SeqCst) {
+            0 => std::thread::park(),
+            deadline if used > deadline => std::process::exit(OUT_OF_TIME),
+            _ => {}
+        }
+    }
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+/// What it has been taught. Its parent knows what that is, and ends it before that is too much.
+#[derive(Default)]
+struct Known {
+    schemas: HashMap<Uuid, Schema>,
+    policies: HashMap<Uuid, CompiledPolicy>,
+}
+
+impl Known {
+    fn carry_out(&mut self, job: Job, input: Vec<u8>, output: &mut Vec<u8>) -> Result<Json, CallError> {
+        let mut answer = serde_json::Value::Null;
+        match job {
+            Job::LearnSchema { id } => drop(self.schemas.insert(id, Schema::read(&text(input)?)?)),
+            Job::LearnPolicy { id, name } => {
+                drop(self.policies.insert(id, CompiledPolicy::stored(&name, &text(input)?)))
+            }
+            Job::Accept { schema, treatment } => {
+                let (schema, mut value) = (&self.schemas[&schema], tree(input)?);
+                let repaired = treatment.repair(schema, &mut value);
+                if !repaired.is_empty() {
+                    *output = to_bytes(&value.to_json());
+                }
+                treatment.validate(schema, value)?;
+                answer = repaired.into();
+            }
+            Job::Judge { policies, about } => {
+                let policies: Vec<_> = policies.iter().map(|id| &self.policies[id]).collect();
+                answer = serde_json::json!(policy::judge(&policies, about, &tree(input)?));
+            }
+            Job::CheckPolicy { name } => drop(CompiledPolicy::compile(&name, &text(input)?)?),
+            Job::ReadManifest => *output = to_bytes(&Manifest::read(&input)?),
+            Job::ReadServer => *output = to_bytes(&NewServer::read(&input)?.manifest()?),
+            Job::ReadListedTool { server_ref, server } => {
+                let listed = Listed::read(&json(input)?).map_err(|why| CallError::new(Code::INVALID_MANIFEST, why))?;
+                *output = to_bytes(&tool_manifest((server_ref, &server), &listed)?);
+            }
+        }
+        Ok(answer.into())
+    }
+}
+
+fn text(input: Vec<u8>) -> Result<String, CallError> {
+    String::from_utf8(input).map_err(unreadable)
+}
+
+fn json(input: Vec<u8>) -> Result<Json, CallError> {
+    serde_json::from_slice(&input).map_err(unreadable)
+}
+
+fn tree(input: Vec<u8>) -> Result<Tree, CallError> {
+    json(input)?.tree().map_err(unreadable)
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> CallError {
+    CallError::new(Code::MALFORMED, format!("the value cannot be read: {cause}"))
+}

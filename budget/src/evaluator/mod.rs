@@ -1,0 +1,298 @@
+//! Runs schemas, policies and the readers of manifests in child processes, since their libraries cannot be bounded from
+//! within. A job that passes its limit of memory or time ends one child, and only its own call is refused.
+
+mod child;
+mod policy;
+mod policy_names;
+mod process;
+mod protocol;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use child::run_if_asked;
+use moka::sync::Cache;
+use parking_lot::Mutex;
+pub use policy::Verdict;
+use serde::de::DeserializeOwned;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::MIB;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::validation::Check;
+use toolbus_schemas::{CallError, Code, Json, Manifest};
+use uuid::Uuid;
+
+use self::process::{Death, Process};
+use self::protocol::Job;
+use crate::Pool;
+
+/// The children that are kept for small jobs. One tenant gets half of them.
+const RESIDENT: usize = 4;
+const BASE_MEMORY: usize = 96 * MIB;
+const MAX_MEMORY: usize = 512 * MIB;
+/// A job that needs more than this gets a child of its own, and such jobs run one at a time.
+const SMALL_JOB_MEMORY: usize = 16 * MIB;
+/// A child that has compiled this many schemas and policies is replaced.
+const MAX_KNOWN: usize = 512;
+
+/// Limits on time are this many times as long in an unoptimised build.
+const SLOWNESS: u32 = if cfg!(debug_assertions) { 10 } else { 1 };
+const BASE_TIME: Duration = Duration::from_millis(250);
+const TIME_PER_MIB: Duration = Duration::from_millis(50);
+const COMPILE_TIME: Duration = Duration::from_secs(2);
+
+/// A job that takes less than this part of its limit is not charged for.
+const FREE_PART: u32 = 25;
+/// A tenant's slow jobs get one part in this many of a core, after a burst of [`CREDIT`] of that.
+const SHARE_OF_A_CORE: u32 = 10;
+const CREDIT: Duration = Duration::from_secs(10);
+
+pub struct Evaluator {
+    small_turns: Pool,
+    large_turns: Pool,
+    idle: Mutex<Vec<Process>>,
+    /// When each tenant will have paid for its slow jobs.
+    debts: Cache<String, Arc<Mutex<Instant>>>,
+}
+
+/// A Rego policy as it was written. Its id must follow from its name and its text.
+pub struct Policy {
+    pub id: Uuid,
+    pub name: String,
+    pub rego: String,
+}
+
+/// A job with all that it needs.
+struct Task<'a> {
+    tenant_id: &'a str,
+    /// What an error calls it.
+    subject: &'a str,
+    /// What the child must have compiled first, and from which source.
+    lessons: Vec<(Uuid, Job, &'a str)>,
+    job: Job,
+    input: &'a [u8],
+    /// Beyond the base.
+    memory_bytes: usize,
+    cpu_limit: Duration,
+}
+
+impl Default for Evaluator {
+    fn default() -> Self {
+        Self {
+            small_turns: Pool::new(RESIDENT),
+            large_turns: Pool::new(1),
+            idle: Mutex::default(),
+            debts: Cache::builder().time_to_idle(2 * CREDIT).build(),
+        }
+    }
+}
+
+impl Evaluator {
+    /// Repairs the parameters in place and validates them. Gives a pointer to each repair.
+    pub async fn accept(
+        &self,
+        tenant_id: &str,
+        check: &Check,
+        parameters: &mut Tree,
+    ) -> Result<Vec<String>, CallError> {
+        if let Some(repaired) = check.accept_quickly(parameters) {
+            return Ok(repaired);
+        }
+        self.check_debt(tenant_id)?;
+        let subject = "checking the parameters against the tool's schema";
+        let (repaired, value): (Vec<String>, _) = self.apply(tenant_id, subject, check, &parameters.to_json()).await?;
+        if !repaired.is_empty() {
+            Size::of(&value).check("the request, once repaired,")?;
+            *parameters = Tree::Null;
+            *parameters =
+                read::<Json>(&value)?.tree().map_err(|why| CallError::at(Code::TOO_LARGE, "parameters", why))?;
+        }
+        Ok(repaired)
+    }
+
+    /// The tool has run, so this is never refused for the tenant's debt.
+    pub async fn check_result(&self, tenant_id: &str, check: &Check, result: &Json) -> Result<(), CallError> {
+        let is_small = Size::of(result.as_str()).weight() <= crate::SMALL_WEIGHT;
+        if is_small && result.tree().is_ok_and(|mut tree| check.accept_quickly(&mut tree).is_some()) {
+            return Ok(());
+        }
+        self.apply(tenant_id, "checking the result against the tool's schema", check, result).await.map(drop)
+    }
+
+    async fn apply(
+        &self,
+        tenant_id: &str,
+        subject: &str,
+        check: &Check,
+        value: &Json,
+    ) -> Result<(Vec<String>, Vec<u8>), CallError> {
+        let job = Job::Accept { schema: check.id, treatment: check.treatment };
+        let lessons = vec![(check.id, Job::LearnSchema { id: check.id }, &*check.source)];
+        self.run(Task { lessons, ..Task::on_json(tenant_id, subject, job, value) }).await
+    }
+
+    /// `about` is the policies' input but for the parameters. Policies that pass a limit deny the call.
+    pub async fn judge(
+        &self,
+        tenant_id: &str,
+        policies: &[Arc<Policy>],
+        about: serde_json::Value,
+        parameters: &Json,
+    ) -> Result<Verdict, CallError> {
+        self.check_debt(tenant_id)?;
+        let job = Job::Judge { policies: policies.iter().map(|policy| policy.id).collect(), about };
+        let lessons = policies
+            .iter()
+            .map(|policy| (policy.id, Job::LearnPolicy { id: policy.id, name: policy.name.clone() }, &*policy.rego));
+        let task =
+            Task { lessons: lessons.collect(), ..Task::on_json(tenant_id, "evaluating the policies", job, parameters) };
+        match self.run(task).await {
+            Ok((verdict, _)) => Ok(verdict),
+            Err(error) if error.code == Code::UNAVAILABLE => Err(error),
+            Err(error) => Ok(Verdict { denials: vec![error.message], ..Verdict::default() }),
+        }
+    }
+
+    /// Refuses a policy that does not compile, or that has a misspelt name.
+    pub async fn check_policy(&self, tenant_id: &str, name: &str, rego: &str) -> Result<(), CallError> {
+        let job = Job::CheckPolicy { name: name.to_owned() };
+        self.run::<()>(Task::on_source(tenant_id, "compiling the policy", job, rego.as_bytes())).await.map(drop)
+    }
+
+    /// Reads and checks a manifest, as [`Manifest::read`] does.
+    pub async fn read_manifest(&self, tenant_id: &str, source: &[u8]) -> Result<Manifest, CallError> {
+        self.manifest(tenant_id, Job::ReadManifest, source).await
+    }
+
+    /// The manifest of the MCP server that `source` describes.
+    pub async fn read_server(&self, tenant_id: &str, source: &[u8]) -> Result<Manifest, CallError> {
+        self.manifest(tenant_id, Job::ReadServer, source).await
+    }
+
+    /// The manifest of one entry of an MCP server's list of tools.
+    pub async fn read_listed_tool(
+        &self,
+        tenant_id: &str,
+        (server_ref, server): (Uuid, &Manifest),
+        entry: &Json,
+    ) -> Result<Manifest, CallError> {
+        let job = Job::ReadListedTool { server_ref, server: server.clone().into() };
+        self.manifest(tenant_id, job, entry.as_str().as_bytes()).await
+    }
+
+    async fn manifest(&self, tenant_id: &str, job: Job, source: &[u8]) -> Result<Manifest, CallError> {
+        let ((), manifest) = self.run(Task::on_source(tenant_id, "reading the manifest", job, source)).await?;
+        read(&manifest)
+    }
+
+    /// Gives the job's answer and its output.
+    async fn run<T: DeserializeOwned>(&self, task: Task<'_>) -> Result<(T, Vec<u8>), CallError> {
+        let is_small = task.memory_bytes <= SMALL_JOB_MEMORY;
+        let (turns, extra) = if is_small { (&self.small_turns, 0) } else { (&self.large_turns, task.memory_bytes) };
+        let memory_bytes = (BASE_MEMORY + extra).min(MAX_MEMORY);
+        let _turn = turns.reserve(task.tenant_id, 1).await;
+        let began = Instant::now();
+        let mut resident = if is_small { self.idle.lock().pop() } else { None };
+        let death = loop {
+            let is_new = resident.is_none();
+            let attempt = async {
+                let mut process = resident.take().map_or_else(|| Process::start(memory_bytes), Ok)?;
+                task.give_to(&mut process).await.map(|replied| (replied, process))
+            };
+            match attempt.await {
+                Ok(((reply, output), process)) => {
+                    if is_small && process.known.len() < MAX_KNOWN {
+                        self.idle.lock().push(process);
+                    }
+                    if is_small && reply.cpu > task.cpu_limit / FREE_PART {
+                        self.charge(task.tenant_id, reply.cpu);
+                    }
+                    return Ok((read(reply.answer?.as_str().as_bytes())?, output));
+                }
+                // What it held for others may have been the cause.
+                Err(Death::OutOfMemory | Death::Lost(_)) if !is_new => {}
+                Err(death) => break death,
+            }
+        };
+        if !matches!(death, Death::Lost(_)) {
+            self.charge(task.tenant_id, began.elapsed().min(task.cpu_limit));
+        }
+        Err(task.error(death, memory_bytes))
+    }
+
+    fn charge(&self, tenant_id: &str, cpu: Duration) {
+        let debt = self.debts.get_with_by_ref(tenant_id, || Mutex::new(Instant::now()).into());
+        let mut paid_at = debt.lock();
+        *paid_at = Instant::now().max(*paid_at) + cpu * SHARE_OF_A_CORE / SLOWNESS;
+    }
+
+    fn check_debt(&self, tenant_id: &str) -> Result<(), CallError> {
+        let paid_at = self.debts.get(tenant_id).map(|paid_at| *paid_at.lock());
+        let Some(wait) = paid_at.and_then(|paid_at| paid_at.checked_duration_since(Instant::now() + CREDIT)) else {
+            return Ok(());
+        };
+        let message = "the tenant's policies or schemas are too slow for this many calls: call again later";
+        let error = CallError::new(Code::TOO_MANY_CALLS, message).with("limit", "evaluation_share");
+        Err(error.with("retry_after_ms", wait.as_millis() as u64 + 1))
+    }
+}
+
+impl<'a> Task<'a> {
+    fn on_json(tenant_id: &'a str, subject: &'a str, job: Job, value: &'a Json) -> Self {
+        let weight = Size::of(value.as_str()).weight();
+        Self {
+            tenant_id,
+            subject,
+            lessons: Vec::new(),
+            job,
+            input: value.as_str().as_bytes(),
+            memory_bytes: 4 * weight,
+            cpu_limit: (BASE_TIME + TIME_PER_MIB.mul_f64(weight as f64 / MIB as f64)) * SLOWNESS,
+        }
+    }
+
+    fn on_source(tenant_id: &'a str, subject: &'a str, job: Job, input: &'a [u8]) -> Self {
+        Self {
+            tenant_id,
+            subject,
+            lessons: Vec::new(),
+            job,
+            input,
+            memory_bytes: 8 * input.len(),
+            cpu_limit: (COMPILE_TIME + 4 * TIME_PER_MIB * (input.len() / MIB) as u32) * SLOWNESS,
+        }
+    }
+
+    async fn give_to(&self, process: &mut Process) -> Result<(protocol::Reply, Vec<u8>), Death> {
+        for (id, lesson, source) in &self.lessons {
+            if !process.known.contains(id) {
+                let learned = process.ask(lesson.clone(), COMPILE_TIME * SLOWNESS, source.as_bytes()).await?;
+                if learned.0.answer.is_err() {
+                    return Ok(learned);
+                }
+                process.known.insert(*id);
+            }
+        }
+        process.ask(self.job.clone(), self.cpu_limit, self.input).await
+    }
+
+    fn error(&self, death: Death, memory_bytes: usize) -> CallError {
+        let (limit, problem) = match death {
+            Death::OutOfMemory => ("evaluation_memory", format!("needs over {} MiB of memory", memory_bytes / MIB)),
+            Death::OutOfTime => ("evaluation_time", format!("takes over {} ms of CPU", self.cpu_limit.as_millis())),
+            Death::Panicked => ("evaluation", "makes the evaluator fail".to_owned()),
+            Death::Lost(cause) => {
+                tracing::warn!(cause, "an evaluator did not start, or was lost");
+                return CallError::unavailable("the evaluator");
+            }
+        };
+        tracing::warn!(tenant = self.tenant_id, limit, "{} {problem}", self.subject);
+        metrics::counter!("toolbus_limits_reached_total", "limit" => limit).increment(1);
+        CallError::new(Code::RESOURCE_LIMIT, format!("{} {problem}", self.subject)).with("limit", limit)
+    }
+}
+
+fn read<T: DeserializeOwned>(json: &[u8]) -> Result<T, CallError> {
+    serde_json::from_slice(json)
+        .map_err(|error| CallError::new(Code::TOO_LARGE, format!("the evaluator's answer cannot be read: {error}")))
+}

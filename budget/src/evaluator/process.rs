@@ -1,0 +1,101 @@
+//! One evaluator, as its parent holds it. It is killed when this is dropped.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::time::timeout;
+use toolbus_schemas::json::to_bytes;
+use uuid::Uuid;
+
+use super::protocol::{ARGUMENT, Job, OUT_OF_TIME, Reply, Request, length_of};
+
+/// How long a job may be kept from the CPU.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The exit code of a Rust program that has panicked.
+const PANICKED: i32 = 101;
+
+pub(super) struct Process {
+    child: Child,
+    input: BufWriter<ChildStdin>,
+    output: BufReader<ChildStdout>,
+    /// The schemas and policies that it has compiled.
+    pub known: HashSet<Uuid>,
+}
+
+/// Why a job got no reply.
+#[derive(Debug)]
+pub(super) enum Death {
+    OutOfMemory,
+    OutOfTime,
+    /// A library met an input that it does not handle.
+    Panicked,
+    /// Through no fault of the job's.
+    Lost(String),
+}
+
+impl Process {
+    pub(super) fn start(memory_bytes: usize) -> Result<Self, Death> {
+        let start = || {
+            let mut command = Command::new(own_executable()?);
+            command.arg0("toolbus").arg(ARGUMENT).arg(memory_bytes.to_string());
+            // The allocator would otherwise begin by mapping more than the whole limit.
+            command.env_clear().env("MIMALLOC_ARENA_RESERVE", "32MiB");
+            // In a group of its own, so that it lasts through a drain which a terminal has asked for.
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
+            let mut child = command.kill_on_drop(true).spawn()?;
+            let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+            Ok(Self { child, input: BufWriter::new(input), output: BufReader::new(output), known: HashSet::new() })
+        };
+        start().map_err(|error: io::Error| Death::Lost(error.to_string()))
+    }
+
+    pub(super) async fn ask(&mut self, job: Job, cpu_limit: Duration, input: &[u8]) -> Result<(Reply, Vec<u8>), Death> {
+        let ask = async {
+            match self.exchange(&to_bytes(&Request { job, cpu_limit }), input).await {
+                Ok(reply) => Ok(reply),
+                Err(_) => Err(self.death().await),
+            }
+        };
+        timeout(cpu_limit + STALL_TIMEOUT, ask).await.unwrap_or_else(|_| Err(Death::Lost("it did not answer".into())))
+    }
+
+    async fn exchange(&mut self, request: &[u8], input: &[u8]) -> io::Result<(Reply, Vec<u8>)> {
+        for frame in [request, input] {
+            self.input.write_all(&length_of(frame)).await?;
+            self.input.write_all(frame).await?;
+        }
+        self.input.flush().await?;
+        Ok((serde_json::from_slice(&self.read_frame().await?)?, self.read_frame().await?))
+    }
+
+    async fn read_frame(&mut self) -> io::Result<Vec<u8>> {
+        let mut frame = vec![0; self.output.read_u32().await? as usize];
+        self.output.read_exact(&mut frame).await.map(|_| frame)
+    }
+
+    /// A failed allocation aborts, and a full stack aborts or faults.
+    async fn death(&mut self) -> Death {
+        let status = match self.child.wait().await {
+            Ok(status) => status,
+            Err(error) => return Death::Lost(error.to_string()),
+        };
+        match (status.code(), status.signal().and_then(Signal::from_named_raw)) {
+            (Some(OUT_OF_TIME), _) => Death::OutOfTime,
+            (Some(PANICKED), _) => Death::Panicked,
+            (_, Some(Signal::ABORT | Signal::SEGV | Signal::BUS)) => Death::OutOfMemory,
+            _ => Death::Lost(status.to_string()),
+        }
+    }
+}
+
+/// On Linux this is the running binary, even after an upgrade has replaced its file.
+fn own_executable() -> io::Result<PathBuf> {
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}

@@ -1,0 +1,270 @@
+//! An amount of something, such as bytes or connections, that accounts share fairly.
+//!
+//! An account may take more only while it holds less than is free. So one alone gets about half, two get a third each,
+//! and a newcomer always finds room.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+#[derive(Clone)]
+pub struct Pool(Arc<Mutex<State>>);
+
+struct State {
+    total: usize,
+    held: usize,
+    accounts: HashMap<Arc<str>, Account>,
+    /// The accounts that have waiters, in the order of their turns.
+    line: VecDeque<Arc<str>>,
+}
+
+#[derive(Default)]
+struct Account {
+    held: usize,
+    waiters: VecDeque<(usize, oneshot::Sender<Reservation>)>,
+}
+
+/// Given back when it is dropped.
+pub struct Reservation {
+    pool: Pool,
+    account: Arc<str>,
+    amount: usize,
+}
+
+impl Pool {
+    pub fn new(total: usize) -> Self {
+        Self(Arc::new(Mutex::new(State { total, held: 0, accounts: HashMap::new(), line: VecDeque::new() })))
+    }
+
+    pub fn total(&self) -> usize {
+        self.0.lock().total
+    }
+
+    pub fn held(&self) -> usize {
+        self.0.lock().held
+    }
+
+    pub fn try_reserve(&self, account: &str, amount: usize) -> Option<Reservation> {
+        let mut state = self.0.lock();
+        let amount = state.capped(amount);
+        state.fits(account, amount).then(|| state.take(self, account, amount))
+    }
+
+    /// Waits for as long as it takes.
+    pub async fn reserve(&self, account: &str, amount: usize) -> Reservation {
+        self.wait(account, amount, usize::MAX).await.expect("a line without a limit turns nobody away")
+    }
+
+    /// Gives up after `patience`, and at once where the account already waits for more than `max_waiting`.
+    pub async fn reserve_within(
+        &self,
+        account: &str,
+        amount: usize,
+        max_waiting: usize,
+        patience: Duration,
+    ) -> Option<Reservation> {
+        tokio::time::timeout(patience, self.wait(account, amount, max_waiting)).await.ok()?
+    }
+
+    /// Counts what is already in use, even where that is more than the account's share.
+    pub fn charge(&self, account: &str, amount: usize) -> Reservation {
+        self.0.lock().take(self, account, amount)
+    }
+
+    async fn wait(&self, account: &str, amount: usize, max_waiting: usize) -> Option<Reservation> {
+        let granted = {
+            let mut state = self.0.lock();
+            let amount = state.capped(amount);
+            if state.fits(account, amount) {
+                return Some(state.take(self, account, amount));
+            }
+            state.join_line(account, amount, max_waiting)?
+        };
+        granted.await.ok()
+    }
+
+    fn give_back(&self, account: &str, amount: usize) {
+        let mut state = self.0.lock();
+        state.held -= amount;
+        state.account(account).held -= amount;
+        state.forget_if_idle(account);
+        let grants = state.serve_line(self);
+        drop(state);
+        for (waiter, reservation) in grants {
+            // One that nobody waits for any more is given back here, which is why the lock has been dropped.
+            let _ = waiter.send(reservation);
+        }
+    }
+}
+
+impl State {
+    /// What is too large for any share is counted as the largest, and so runs when its account has little else.
+    fn capped(&self, amount: usize) -> usize {
+        amount.min((self.total / 4 * 3).max(1))
+    }
+
+    /// A reservation leaves room in proportion to its size, so that large ones cannot shut out the small ones of others.
+    fn fits(&self, account: &str, amount: usize) -> bool {
+        let free = self.total.saturating_sub(self.held);
+        let own = self.accounts.get(account).map_or(0, |account| account.held);
+        let left_over = (amount / 2).min(self.total / 8);
+        own < free && amount + left_over <= free
+    }
+
+    fn account(&mut self, name: &str) -> &mut Account {
+        self.accounts.entry(name.into()).or_default()
+    }
+
+    fn take(&mut self, pool: &Pool, account: &str, amount: usize) -> Reservation {
+        self.held += amount;
+        self.account(account).held += amount;
+        Reservation { pool: pool.clone(), account: account.into(), amount }
+    }
+
+    fn join_line(&mut self, name: &str, amount: usize, max_waiting: usize) -> Option<oneshot::Receiver<Reservation>> {
+        let waiters = &mut self.account(name).waiters;
+        let is_in_line = !waiters.is_empty();
+        waiters.retain(|(_, waiter)| !waiter.is_closed());
+        if waiters.iter().map(|(amount, _)| amount).sum::<usize>() > max_waiting {
+            return None;
+        }
+        let (waiter, granted) = oneshot::channel();
+        waiters.push_back((amount, waiter));
+        if !is_in_line {
+            self.line.push_back(name.into());
+        }
+        Some(granted)
+    }
+
+    /// Gives each account in turn its first waiter that fits, until none does.
+    fn serve_line(&mut self, pool: &Pool) -> Vec<(oneshot::Sender<Reservation>, Reservation)> {
+        let mut grants = Vec::new();
+        let mut at = 0;
+        while let Some(name) = self.line.get(at).cloned() {
+            let mut waiters = std::mem::take(&mut self.account(&name).waiters);
+            let next = waiters.iter().position(|(amount, waiter)| waiter.is_closed() || self.fits(&name, *amount));
+            match next.and_then(|next| waiters.remove(next)) {
+                None => at += 1,
+                Some((amount, waiter)) => {
+                    if !waiter.is_closed() {
+                        grants.push((waiter, self.take(pool, &name, amount)));
+                    }
+                    self.line.remove(at);
+                    self.line.extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
+                }
+            }
+            self.account(&name).waiters = waiters;
+            self.forget_if_idle(&name);
+        }
+        grants
+    }
+
+    fn forget_if_idle(&mut self, name: &str) {
+        if self.accounts.get(name).is_some_and(|account| account.held == 0 && account.waiters.is_empty()) {
+            self.accounts.remove(name);
+        }
+    }
+}
+
+impl Reservation {
+    /// False where the account cannot have that much now. It never shrinks.
+    pub fn try_grow_to(&mut self, amount: usize) -> bool {
+        let mut state = self.pool.0.lock();
+        let more = state.capped(amount).saturating_sub(self.amount);
+        // It is judged as if it were asked for anew, so that an account's only reservation can grow to the largest.
+        state.held -= self.amount;
+        state.account(&self.account).held -= self.amount;
+        let fits = more == 0 || state.fits(&self.account, self.amount + more);
+        self.amount += if fits { more } else { 0 };
+        state.held += self.amount;
+        state.account(&self.account).held += self.amount;
+        fits
+    }
+
+    /// Holds nothing while it waits, so that two which both grow cannot wait for each other.
+    pub async fn grow_to(&mut self, amount: usize) {
+        if !self.try_grow_to(amount) {
+            self.pool.give_back(&self.account, std::mem::take(&mut self.amount));
+            *self = self.pool.reserve(&self.account, amount).await;
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.pool.give_back(&self.account, self.amount);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn all_it_can(pool: &Pool, account: &str) -> Vec<Reservation> {
+        std::iter::from_fn(|| pool.try_reserve(account, 1)).collect()
+    }
+
+    #[test]
+    fn each_account_gets_half_of_what_the_others_leave() {
+        let pool = Pool::new(64);
+        let taken = ["a", "b", "c"].map(|account| all_it_can(&pool, account));
+        assert_eq!(taken.each_ref().map(Vec::len), [32, 16, 8]);
+    }
+
+    #[test]
+    fn what_is_larger_than_the_pool_runs_alone_and_leaves_room_for_the_small() {
+        let pool = Pool::new(64);
+        let _huge = pool.try_reserve("a", 1000).unwrap();
+        assert!(pool.try_reserve("a", 1).is_none() && pool.try_reserve("b", 1000).is_none());
+        assert!(pool.try_reserve("b", 4).is_some());
+    }
+
+    #[test]
+    fn a_long_line_of_one_account_does_not_come_before_another() {
+        let pool = Pool::new(64);
+        let first = pool.try_reserve("a", 48).unwrap();
+        let mut waiting = ["a", "a", "b"].map(|account| Box::pin(pool.reserve(account, 48)));
+        assert!(waiting.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+        drop(first);
+        drop(waiting[0].as_mut().now_or_never().unwrap());
+        assert!(waiting[1].as_mut().now_or_never().is_none());
+        assert!(waiting[2].as_mut().now_or_never().is_some());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_more_than_the_total_is_held_and_every_waiter_is_served_in_the_end(
+            moves in prop::collection::vec((0..4, "[abc]", 0..100_usize), 0..60),
+        ) {
+            let pool = Pool::new(100);
+            let mut held: Vec<Reservation> = Vec::new();
+            let mut waiting = Vec::new();
+            for (kind, account, amount) in &moves {
+                match kind {
+                    0 => waiting.push(Box::pin(pool.reserve(account, *amount))),
+                    1 if !held.is_empty() => drop(held.remove(amount % held.len())),
+                    2 if !waiting.is_empty() => drop(waiting.remove(amount % waiting.len())),
+                    _ => drop(held.last_mut().map(|last| last.try_grow_to(*amount))),
+                }
+                waiting.retain_mut(|waiter| waiter.now_or_never().map(|granted| held.push(granted)).is_none());
+                prop_assert!(pool.held() <= 100);
+            }
+            held.clear();
+            while !waiting.is_empty() {
+                let before = waiting.len();
+                waiting.retain_mut(|waiter| waiter.now_or_never().is_none());
+                prop_assert!(waiting.len() < before);
+            }
+            prop_assert_eq!((pool.held(), pool.0.lock().accounts.len()), (0, 0));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Sorts one consumer's deliveries by tenant and by size, so that those of one tenant never wait for those of another.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use tokio::task::block_in_place;
+use toolbus_backplane::bus::{BusError, Delivery, Inbox};
+use toolbus_schemas::Request;
+use toolbus_schemas::request::Malformed;
+
+use super::spool::{Spool, Spooled};
+use crate::Coordinator;
+use crate::memory::SMALL_BYTES;
+
+const BATCHES_AT_ONCE: usize = 2;
+const BATCH_DELIVERIES: usize = 256;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct LaneKey {
+    pub tenant_id: String,
+    pub is_large: bool,
+}
+
+/// A delivery that waits in a lane.
+pub(super) struct Waiting {
+    pub delivery: Delivery,
+    /// Of its body, wherever that is.
+    pub bytes: usize,
+    /// Kept only for a small delivery.
+    pub read: Option<Result<Request, Malformed>>,
+    /// In place of the delivery's own body.
+    pub spooled: Option<Spooled>,
+}
+
+/// Deliveries of one lane. A large one comes alone.
+pub(super) struct Batch {
+    pub waiting: Vec<Waiting>,
+    pub receipt: Receipt,
+}
+
+/// To be handed back once its batch may be acknowledged.
+pub(super) struct Receipt {
+    pub lane: LaneKey,
+    tags: Vec<u64>,
+    bytes_in_memory: usize,
+}
+
+#[derive(Default)]
+struct Lane {
+    waiting: VecDeque<Waiting>,
+    batches_under_way: usize,
+}
+
+pub(super) struct Lanes<'a> {
+    coordinator: &'a Coordinator,
+    lanes: HashMap<LaneKey, Lane>,
+    unacknowledged: BTreeSet<u64>,
+    /// Of the large deliveries. The prefetch bounds the small ones.
+    bytes_in_memory: usize,
+    spool: Spool,
+}
+
+impl<'a> Lanes<'a> {
+    pub(super) fn new(coordinator: &'a Coordinator) -> Self {
+        Self {
+            coordinator,
+            lanes: HashMap::new(),
+            unacknowledged: BTreeSet::new(),
+            bytes_in_memory: 0,
+            spool: Spool::default(),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.unacknowledged.is_empty()
+    }
+
+    /// False only where the disk has taken no more. The rest then wait in the broker.
+    pub(super) fn has_room(&self) -> bool {
+        self.bytes_in_memory <= self.coordinator.backplane.budget.prefetch_bytes()
+    }
+
+    pub(super) async fn add(&mut self, delivery: Delivery) {
+        let bytes = delivery.data.len();
+        let is_large = bytes > SMALL_BYTES;
+        let read = || Request::read(&delivery.data);
+        let read = if is_large { block_in_place(read) } else { read() };
+        let tenant_id = match &read {
+            Ok(request) => self.coordinator.access.tenant_of(&request.agent_context).await,
+            Err(_) => String::new(),
+        };
+        let mut waiting = Waiting { delivery, bytes, read: Some(read).filter(|_| !is_large), spooled: None };
+        if is_large {
+            self.put_away(&mut waiting);
+        }
+        self.unacknowledged.insert(waiting.delivery.delivery_tag);
+        self.lanes.entry(LaneKey { tenant_id, is_large }).or_default().waiting.push_back(waiting);
+    }
+
+    fn put_away(&mut self, waiting: &mut Waiting) {
+        let backplane = &self.coordinator.backplane;
+        if self.bytes_in_memory + waiting.bytes > backplane.budget.prefetch_bytes() {
+            match block_in_place(|| self.spool.put(&backplane.vault, &waiting.delivery.data)) {
+                Ok(spooled) => (waiting.spooled, waiting.delivery.data) = (Some(spooled), Vec::new()),
+                Err(error) => tracing::warn!(%error, "large requests cannot wait in $TMPDIR, so others wait for them"),
+            }
+        }
+        self.bytes_in_memory += waiting.delivery.data.len();
+    }
+
+    /// The batches that may begin now.
+    pub(super) fn next_batches(&mut self) -> Vec<Batch> {
+        let mut batches = Vec::new();
+        for (key, lane) in &mut self.lanes {
+            while lane.batches_under_way < BATCHES_AT_ONCE && !lane.waiting.is_empty() {
+                let count = if key.is_large { 1 } else { lane.waiting.len().min(BATCH_DELIVERIES) };
+                let waiting: Vec<_> = lane.waiting.drain(..count).collect();
+                let tags = waiting.iter().map(|each| each.delivery.delivery_tag).collect();
+                let bytes_in_memory = if key.is_large { waiting[0].delivery.data.len() } else { 0 };
+                batches.push(Batch { waiting, receipt: Receipt { lane: key.clone(), tags, bytes_in_memory } });
+                lane.batches_under_way += 1;
+            }
+        }
+        batches
+    }
+
+    /// One acknowledgement covers all of the batch that no earlier delivery still comes before.
+    pub(super) async fn acknowledge(&mut self, receipt: Receipt, inbox: &Inbox) -> Result<(), BusError> {
+        self.bytes_in_memory -= receipt.bytes_in_memory;
+        if let Some(lane) = self.lanes.get_mut(&receipt.lane) {
+            lane.batches_under_way -= 1;
+            if lane.batches_under_way == 0 && lane.waiting.is_empty() {
+                self.lanes.remove(&receipt.lane);
+            }
+        }
+        for tag in &receipt.tags {
+            self.unacknowledged.remove(tag);
+        }
+        let oldest_open = self.unacknowledged.first().copied().unwrap_or(u64::MAX);
+        let (leading, others) = receipt.tags.split_at(receipt.tags.partition_point(|tag| *tag < oldest_open));
+        if let Some(last) = leading.last() {
+            inbox.ack_through(*last).await?;
+        }
+        futures::future::try_join_all(others.iter().map(|tag| inbox.ack(*tag))).await.map(drop)
+    }
+}

@@ -1,0 +1,38 @@
+//! Merges the calls that an entrance has admitted into batches. Large rows go apart, so that no small one waits for them.
+
+use std::sync::Arc;
+
+use toolbus_backplane::batch::Batcher;
+use toolbus_budget::off_thread;
+
+use super::{Recorded, bytes, record};
+use crate::Coordinator;
+use crate::admission::Admitted;
+use crate::memory::SMALL_BYTES;
+
+#[derive(Clone)]
+pub(crate) struct Recorder {
+    small: Batcher<Admitted, Recorded>,
+    large: Batcher<Admitted, Recorded>,
+}
+
+impl Recorder {
+    pub(crate) fn new(coordinator: &Arc<Coordinator>) -> Self {
+        let coordinator = Arc::clone(coordinator);
+        let write = move |batch| {
+            let coordinator = Arc::clone(&coordinator);
+            async move { record(&coordinator, batch).await }
+        };
+        let size = |admitted: &Admitted| bytes(&admitted.row);
+        Self {
+            small: Batcher::new(2, size, write.clone()),
+            large: Batcher::new(1, size, move |batch| off_thread(write(batch))),
+        }
+    }
+
+    /// Gives one answer for each call, in order.
+    pub(crate) async fn record(&self, calls: Vec<Admitted>) -> Vec<Recorded> {
+        let has_large = calls.iter().any(|admitted| bytes(&admitted.row) > SMALL_BYTES);
+        if has_large { &self.large } else { &self.small }.submit(calls).await
+    }
+}

@@ -1,0 +1,56 @@
+//! What each kind of work reserves of the memory budget. A tenant has an account for each of three purposes, so that its
+//! requests cannot keep out the replies and the workflows that they wait for.
+
+use std::time::Duration;
+
+use toolbus_budget::{Pool, Reservation};
+use toolbus_schemas::limits::MIB;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code};
+
+/// Anything longer is large: it leaves the threads and the batches that small requests share.
+pub(crate) const SMALL_BYTES: usize = 64 << 10;
+/// How long a request may wait in line for its tenant's share.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
+const RETRY_AFTER_MS: u64 = 1000;
+const BYTES_PER_REQUEST: usize = 8 << 10;
+/// A request is copied as it is read, hashed, repaired, sealed and written.
+const COPIES: usize = 6;
+
+pub(crate) fn replies_account(tenant_id: &str) -> String {
+    format!("{tenant_id} replies")
+}
+
+pub(crate) fn workflows_account(tenant_id: &str) -> String {
+    format!("{tenant_id} workflows")
+}
+
+/// From the first byte of a request until it is recorded. It covers the parsed form only where that is small.
+pub(crate) fn for_request(bytes: usize) -> usize {
+    BYTES_PER_REQUEST + COPIES * bytes + Size::at_most(bytes).weight().min(toolbus_budget::SMALL_WEIGHT)
+}
+
+/// For reading so much from the record and writing it out.
+pub(crate) fn for_reply(bytes: usize) -> usize {
+    4 * bytes
+}
+
+/// Waits in line, unless the account already waits for more than `max_waiting`.
+pub(crate) async fn reserve(
+    pool: &Pool,
+    account: &str,
+    bytes: usize,
+    max_waiting: usize,
+) -> Result<Reservation, CallError> {
+    pool.reserve_within(account, bytes, max_waiting, WAIT_TIMEOUT).await.ok_or_else(|| over_share(pool))
+}
+
+pub(crate) fn over_share(pool: &Pool) -> CallError {
+    metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(1);
+    let message = format!(
+        "the tenant has its share of the {} MiB that this coordinator keeps for requests and replies: send the same \
+        request again shortly",
+        pool.total() / MIB
+    );
+    CallError::new(Code::TOO_MANY_CALLS, message).with("limit", "memory_share").with("retry_after_ms", RETRY_AFTER_MS)
+}

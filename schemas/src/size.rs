@@ -1,0 +1,111 @@
+//! How much memory JSON takes once it is parsed, which is known before it is parsed.
+
+use crate::json::Tree;
+use crate::limits::JSON_VALUES;
+use crate::{CallError, Code};
+
+/// A parsed value, without its text.
+const NODE_BYTES: usize = 80;
+/// What a value takes beyond that as a field of an object.
+const FIELD_BYTES: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Size {
+    pub bytes: usize,
+    /// An empty array or object counts twice.
+    pub values: usize,
+}
+
+impl Size {
+    /// The text need not be well formed.
+    pub fn of(text: impl AsRef<[u8]>) -> Self {
+        let text = text.as_ref();
+        let mut values = 1;
+        let mut rest = text;
+        while let [first, after @ ..] = rest {
+            rest = after;
+            match first {
+                b',' | b'[' | b'{' => values += 1,
+                b'"' => rest = after_string(rest),
+                _ => {}
+            }
+        }
+        Self { bytes: text.len(), values }
+    }
+
+    /// The most that a text of this length can hold and still be admitted.
+    pub fn at_most(bytes: usize) -> Self {
+        Self { bytes, values: (bytes / 2 + 1).min(JSON_VALUES) }
+    }
+
+    /// The most memory that the parsed value takes.
+    pub fn weight(self) -> usize {
+        self.bytes + self.values * (NODE_BYTES + FIELD_BYTES)
+    }
+
+    /// `subject` names the text in the error.
+    pub fn check(self, subject: &str) -> Result<Self, CallError> {
+        if self.values <= JSON_VALUES {
+            return Ok(self);
+        }
+        let message =
+            format!("{subject} holds over {JSON_VALUES} JSON values: pass the data as an artifact or as text");
+        Err(CallError::new(Code::TOO_LARGE, message).with("limit", "json_values").with("value", JSON_VALUES))
+    }
+}
+
+impl std::iter::Sum for Size {
+    fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
+        sizes
+            .fold(Self::default(), |sum, size| Self { bytes: sum.bytes + size.bytes, values: sum.values + size.values })
+    }
+}
+
+/// `text` follows a string's opening quote.
+pub(crate) fn after_string(mut text: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', text) {
+        if text[at] == b'"' {
+            return &text[at + 1..];
+        }
+        text = text.get(at + 2..).unwrap_or_default();
+    }
+    &[]
+}
+
+impl Tree {
+    /// About the memory that it takes.
+    pub fn weight(&self) -> usize {
+        NODE_BYTES
+            + match self {
+                Self::Null | Self::Bool(_) => 0,
+                Self::String(text) | Self::Number(text) => text.len(),
+                Self::Array(items) => items.iter().map(Self::weight).sum(),
+                Self::Object(fields) => {
+                    fields.iter().map(|(key, field)| FIELD_BYTES + key.len() + field.weight()).sum()
+                }
+            }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::json::tests::any_tree;
+
+    #[test]
+    fn only_what_stands_outside_strings_is_counted() {
+        assert_eq!(Size::of(r#"{"a,[": ["\",{\\", 1, 2]}"#).values, 5);
+        assert_eq!(Size::of(r#"["unended, \"#).values, 2);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(300))]
+
+        #[test]
+        fn the_weight_of_a_text_is_never_below_that_of_its_tree(tree in any_tree()) {
+            prop_assert!(Size::of(tree.to_json().as_str()).weight() >= tree.weight());
+        }
+    }
+}
