@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use moka::sync::Cache;
 use semver::Version;
+use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 use toolbus_schemas::manifest::Compiled;
 use toolbus_schemas::mcp::pin_of;
@@ -29,11 +30,18 @@ pub struct Definition {
     pub weight: usize,
 }
 
+/// About the memory that a definition with this text takes.
+pub fn weight_of(text: &str) -> usize {
+    2 * Size::of(text).weight() + template::compiled_weight(text)
+}
+
 /// A definition, or why this process cannot use it.
 pub type Loaded = Result<Arc<Definition>, CallError>;
 
 pub struct Catalog {
     memory: Cache<Uuid, Arc<Definition>>,
+    /// Calls that need the same definition wait for the first of them to load it.
+    loading: [Mutex<()>; 64],
     store: Store,
     state: SharedState,
 }
@@ -41,13 +49,20 @@ pub struct Catalog {
 impl Catalog {
     pub(crate) fn new(store: Store, state: SharedState, memory_bytes: usize) -> Self {
         let memory = Cache::builder().max_capacity(memory_bytes as u64);
-        let memory = memory.weigher(|_, tool: &Arc<Definition>| tool.weight as u32).build();
-        Self { memory, store, state }
+        // One that is heavier than the whole would never be kept, and every call would have a copy of its own.
+        let weigh = move |_: &Uuid, tool: &Arc<Definition>| tool.weight.min(memory_bytes / 2) as u32;
+        Self { memory: memory.weigher(weigh).build(), loading: std::array::from_fn(|_| Mutex::new(())), store, state }
     }
 
     pub async fn get(&self, id: Uuid) -> Result<Loaded, StoreError> {
         let count = |source: &'static str| metrics::counter!("toolbus_definition_lookups_total", "source" => source);
-        if let Some(definition) = self.memory.get(&id) {
+        let mut found = self.memory.get(&id);
+        let mut _turn = None;
+        if found.is_none() {
+            _turn = Some(self.loading[id.as_u128() as usize % self.loading.len()].lock().await);
+            found = self.memory.get(&id);
+        }
+        if let Some(definition) = found {
             count("memory").increment(1);
             return Ok(Ok(definition));
         }
@@ -110,8 +125,7 @@ impl Catalog {
         let manifest: Manifest = serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
         let version = manifest.version.clone().ok_or_else(|| unreadable("it has no version".to_owned()))?;
         let compiled = manifest.compile()?;
-        let weight = 2 * Size::of(text).weight() + template::compiled_weight(text);
-        let definition = Arc::new(Definition { id, version, manifest, compiled, weight });
+        let definition = Arc::new(Definition { id, version, manifest, compiled, weight: weight_of(text) });
         self.memory.insert(id, Arc::clone(&definition));
         Ok(definition)
     }

@@ -1,7 +1,8 @@
 //! An amount of something, such as bytes or connections, that accounts share fairly.
 //!
 //! An account may take more only while it holds less than is free. So one alone gets about half, two get a third each,
-//! and a newcomer always finds room.
+//! and a newcomer finds room. Two exceptions keep that from being harsh. A tiny amount is granted while a quarter is free,
+//! whatever its account holds. And while an account that holds nothing has to wait, those that hold something get only tiny amounts.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -66,7 +67,9 @@ impl Pool {
         max_waiting: usize,
         patience: Duration,
     ) -> Option<Reservation> {
-        tokio::time::timeout(patience, self.wait(account, amount, max_waiting)).await.ok()?
+        let waited = tokio::time::timeout(patience, self.wait(account, amount, max_waiting)).await;
+        // Others may have been held back for its sake.
+        waited.inspect_err(|_| self.give_back(account, 0)).ok()?
     }
 
     /// Counts what is already in use, even where that is more than the account's share.
@@ -103,7 +106,7 @@ impl Pool {
 impl State {
     /// What is too large for any share is counted as the largest, and so runs when its account has little else.
     fn capped(&self, amount: usize) -> usize {
-        amount.min((self.total / 4 * 3).max(1))
+        amount.min((self.total / 2).max(1))
     }
 
     /// A reservation leaves room in proportion to its size, so that large ones cannot shut out the small ones of others.
@@ -111,7 +114,17 @@ impl State {
         let free = self.total.saturating_sub(self.held);
         let own = self.accounts.get(account).map_or(0, |account| account.held);
         let left_over = (amount / 2).min(self.total / 8);
-        own < free && amount + left_over <= free
+        let is_within_share = if amount <= self.total / 1024 {
+            own < free || free > self.total / 4
+        } else {
+            own < free && (own == 0 || !self.has_starving_waiter())
+        };
+        is_within_share && amount + left_over <= free
+    }
+
+    fn has_starving_waiter(&self) -> bool {
+        let mut in_line = self.line.iter().filter_map(|name| self.accounts.get(name));
+        in_line.any(|account| account.held == 0 && account.waiters.iter().any(|(_, waiter)| !waiter.is_closed()))
     }
 
     fn account(&mut self, name: &str) -> &mut Account {
@@ -154,6 +167,8 @@ impl State {
                     }
                     self.line.remove(at);
                     self.line.extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
+                    // Those before it may have been held back for its sake.
+                    at = 0;
                 }
             }
             self.account(&name).waiters = waiters;
@@ -170,6 +185,10 @@ impl State {
 }
 
 impl Reservation {
+    pub fn amount(&self) -> usize {
+        self.amount
+    }
+
     /// False where the account cannot have that much now. It never shrinks.
     pub fn try_grow_to(&mut self, amount: usize) -> bool {
         let mut state = self.pool.0.lock();
@@ -236,6 +255,25 @@ mod tests {
         drop(waiting[0].as_mut().now_or_never().unwrap());
         assert!(waiting[1].as_mut().now_or_never().is_none());
         assert!(waiting[2].as_mut().now_or_never().is_some());
+    }
+
+    #[test]
+    fn a_steady_stream_of_one_account_makes_way_for_what_another_waits_for() {
+        let pool = Pool::new(64);
+        let mut stream: VecDeque<_> = std::iter::from_fn(|| pool.try_reserve("a", 4)).collect();
+        let mut large = Box::pin(pool.reserve("b", 32));
+        assert!(large.as_mut().now_or_never().is_none());
+        stream.pop_front();
+        assert!(pool.try_reserve("a", 4).is_none());
+        stream.pop_front();
+        assert!(large.as_mut().now_or_never().is_some());
+    }
+
+    #[test]
+    fn an_account_that_has_its_share_can_still_have_tiny_amounts() {
+        let pool = Pool::new(4096);
+        let _share = pool.try_reserve("a", 2048).unwrap();
+        assert!(pool.try_reserve("a", 5).is_none() && pool.try_reserve("a", 4).is_some());
     }
 
     proptest! {

@@ -1,5 +1,5 @@
-//! What each kind of work reserves of the memory budget. A tenant has an account for each of three purposes, so that its
-//! requests cannot keep out the replies and the workflows that they wait for.
+//! What each kind of work reserves of the memory budget. A tenant has an account for each purpose, so that its HTTP
+//! requests, which it can drag out, cannot keep out its messages or the replies and the workflows that they wait for.
 
 use std::time::Duration;
 
@@ -16,6 +16,14 @@ const RETRY_AFTER_MS: u64 = 1000;
 const BYTES_PER_REQUEST: usize = 8 << 10;
 /// A request is copied as it is read, hashed, repaired, sealed and written.
 const COPIES: usize = 6;
+
+pub(crate) fn messages_account(tenant_id: &str) -> String {
+    format!("{tenant_id} messages")
+}
+
+pub(crate) fn definitions_account(tenant_id: &str) -> String {
+    format!("{tenant_id} definitions")
+}
 
 pub(crate) fn replies_account(tenant_id: &str) -> String {
     format!("{tenant_id} replies")

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use semver::Version;
 use toolbus_backplane::Backplane;
-use toolbus_backplane::catalog::Definition;
+use toolbus_backplane::catalog::{self, Definition};
 use toolbus_backplane::environment::Environments;
 use toolbus_backplane::store::tools::{self, NewVersion, SHARED, ToolVersion};
 use toolbus_backplane::vault::sha256;
+use toolbus_budget::Reservation;
 use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::DEFINITION_BYTES;
@@ -18,6 +19,7 @@ use uuid::Uuid;
 
 use crate::access::unavailable;
 use crate::fresh::{Epoch, Fresh};
+use crate::memory;
 
 const ECHO: &str = "
 tool_id: echo
@@ -29,6 +31,9 @@ run: {kind: builtin, name: echo}
 const BUILTINS: [&str; 4] =
     [ECHO, crate::discovery::SEARCH_TOOLS, include_str!("compose/workflow.yaml"), include_str!("compose/batch.yaml")];
 const LISTING_LIFETIME: Duration = Duration::from_secs(5);
+const DEFINITION_WEIGHT: usize = 48 << 20;
+/// A call that holds a heavier definition counts it against its tenant, since the catalog may have let go of it.
+const LIGHT_WEIGHT: usize = 1 << 20;
 const NAMES_COMPARED: u32 = 1000;
 /// Each failed try means that another registration of the same tool has succeeded.
 const REGISTRATION_TRIES: u32 = 50;
@@ -96,6 +101,21 @@ impl Registry {
 
     pub(crate) async fn definition(&self, version: &ToolVersion) -> Result<Arc<Definition>, CallError> {
         self.backplane.catalog.get(version.id).await.map_err(unavailable)?
+    }
+
+    /// For a call that is being admitted, with the memory for a heavy one.
+    pub(crate) async fn definition_within_share(
+        &self,
+        tenant_id: &str,
+        version: &ToolVersion,
+    ) -> Result<(Arc<Definition>, Option<Reservation>), CallError> {
+        let weight = match self.definition(version).await? {
+            tool if tool.weight <= LIGHT_WEIGHT => return Ok((tool, None)),
+            tool => tool.weight,
+        };
+        let account = memory::definitions_account(tenant_id);
+        let room = memory::reserve(&self.backplane.budget.requests, &account, weight, usize::MAX).await?;
+        Ok((self.definition(version).await?, Some(room)))
     }
 
     /// Every version that the tenant sees under this name.
@@ -193,6 +213,11 @@ impl Registry {
             let (id, definition) = (Uuid::now_v7(), serde_json::json!(manifest).to_string());
             if definition.len() > DEFINITION_BYTES {
                 return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
+            }
+            if catalog::weight_of(&definition) > DEFINITION_WEIGHT {
+                let message =
+                    "the manifest has too many parts: it may have about 150,000 values, or 15,000 expressions";
+                return Err(CallError::new(Code::TOO_LARGE, message).with("limit", "definition_memory"));
             }
             if owner != SHARED {
                 self.backplane

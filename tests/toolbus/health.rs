@@ -109,6 +109,8 @@ async fn a_full_database_disk_ends_readiness_and_no_call() {
 #[tokio::test]
 async fn without_redis_and_the_broker_a_coordinator_stays_ready_and_admits() {
     let stack = Stack::with().capped().own_services().start().await;
+    let services = stack.services.clone();
+    blocking(move || services.flush_queue_names().unwrap()).await;
     let each_service = async |act: fn(&toolbus_devstack::Services, Service)| {
         let services = stack.services.clone();
         blocking(move || [Service::Redis, Service::RabbitMq].into_iter().for_each(|each| act(&services, each))).await;

@@ -1,7 +1,5 @@
 //! Inputs that could exhaust a process. Each test's processes run under a cap on memory, and must outlive it.
 
-use std::time::Duration;
-
 use futures::future::join_all;
 use lapin::BasicProperties;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -86,6 +84,9 @@ async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
     let manifest = stack.manifest("patterns", "true", json!({"parameters_schema": {"allOf": patterns}}));
     let (status, answer) = stack.route(&stack.key, "POST", "/v1/tools", manifest).await;
     assert_eq!((status, &answer["error"]["code"]), (422, &json!(Code::RESOURCE_LIMIT)), "{answer}");
+    let manifest = stack.manifest("parts", "true", json!({"parameters_schema": {"examples": vec![0; 180_000]}}));
+    let (status, answer) = stack.route(&stack.key, "POST", "/v1/tools", manifest).await;
+    assert!([413, 422].contains(&status) && answer["error"]["details"]["limit"].is_string(), "{answer}");
     assert_unharmed(&stack).await;
 }
 
@@ -123,6 +124,9 @@ async fn large_bodies_past_a_tenants_share_are_refused_before_they_are_read() {
     for said in ["HTTP/1.1 429", "retry-after: 1", r#""limit":"memory_share""#, r#""retryable":true"#] {
         assert!(answer.contains(said), "{answer}");
     }
+    // Its small requests and its large messages still go through.
+    assert_eq!(stack.http.submit(&Request::new("echo", json!({})), PATIENCE).await.unwrap().error, None);
+    assert_eq!(stack.call("echo", json!({"text": "x".repeat(100_000)})).await.error, None);
     assert_unharmed(&stack).await;
 }
 
@@ -163,25 +167,14 @@ async fn a_backlog_of_large_messages_is_taken_whole() {
 }
 
 #[tokio::test]
-async fn a_tenant_that_has_its_share_holds_up_nobody_on_the_bus() {
+async fn large_messages_that_wait_hold_up_no_other_tenant_and_arrive_whole() {
     let stack = capped().await;
-    let mut holders = Vec::new();
-    for _ in 0..4 {
-        let mut socket = connect(&stack).await;
-        socket.write_all(head(&stack, "POST /v1/executions", LARGE_BYTES).as_bytes()).await.unwrap();
-        holders.push(socket);
-    }
-    let is_full = async || stack.coordinator.metric(r#"toolbus_memory_reserved_bytes{pool="requests"}"#).await > 150e6;
-    eventually("the share is taken", is_full).await;
-    // A byte now and then keeps them from being closed.
-    let holding = tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            for socket in &mut holders {
-                socket.write_all(b" ").await.unwrap();
-            }
-        }
-    });
+    // Nothing of the first tenant's can be recorded while the test holds this lock.
+    let mut holder = stack.database().await;
+    sqlx::query("SELECT pg_advisory_lock(7)").execute(&mut holder).await.unwrap();
+    stack.sql("
+        CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NEW; END';
+        CREATE TRIGGER wait BEFORE INSERT ON executions FOR EACH ROW WHEN (NEW.tenant_id = 'acme') EXECUTE FUNCTION wait()").await;
     // More than waits in memory, so some wait on disk.
     let text = |number: usize| format!("{number}{}", "x".repeat(3_000_000));
     let inbox = stack.amqp.inbox().await;
@@ -192,7 +185,7 @@ async fn a_tenant_that_has_its_share_holds_up_nobody_on_the_bus() {
     assert_unharmed(&stack).await;
     assert_eq!(stack.count("tenant_id = 'acme'").await, 0);
 
-    holding.abort();
+    drop(holder);
     for (properties, body) in inbox.messages(14).await {
         let number = properties.correlation_id().as_ref().unwrap().as_str().parse().unwrap();
         assert!(result(&serde_json::from_str(&body).unwrap())["text"] == text(number));
@@ -220,10 +213,10 @@ async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
 #[tokio::test]
 async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
     let stack = capped().await;
-    let doubled: String = (1..60).map(|level| format!("a{level} := [a{0}, a{0}]\n", level - 1)).collect();
+    let doubled: String = (1..=15).map(|level| format!("a{level} := [a{0}, a{0}]\n", level - 1)).collect();
     for (rules, said) in [
         (r#"deny if count(replace(input.parameters.a, "x", input.parameters.a)) < 0"#.to_owned(), "MiB of memory"),
-        (format!("a0 := input.parameters.a\n{doubled}deny if count(json.marshal(a59)) < 0"), "evaluating the policies"),
+        (format!("a0 := input.parameters.a\n{doubled}deny if count(json.marshal(a15)) < 0"), "evaluating the policies"),
     ] {
         stack.put_policy("p", &rules).await;
         for response in by_both_entrances(&stack, "echo", json!({"a": "x".repeat(60_000)})).await {
@@ -252,6 +245,40 @@ async fn an_expression_that_doubles_is_refused_within_a_small_budget() {
 }
 
 #[tokio::test]
+async fn a_large_context_is_not_copied_for_all_of_a_workflows_calls_at_once() {
+    let stack = Stack::with().capped().workers(0).start().await;
+    let step = json!({"tool_id": "echo", "for_each": {"items": vec![0; 100], "concurrency": 256}});
+    let tool_context = Some(json!({"text": "x".repeat(4_000_000)}).into());
+    stack.begin(Request { tool_context, ..Request::new("workflow", json!({"steps": {"each": step}})) }).await;
+    eventually("every call is made", async || stack.count("tool_id = 'echo'").await == 100).await;
+    assert!(stack.coordinator.peak_megabytes() < 400);
+}
+
+#[tokio::test]
+async fn workflows_that_need_more_than_their_tenants_share_take_turns() {
+    let stack = Stack::with().capped().set("TOOLBUS_COORDINATOR_MEMORY_MB", 128).start().await;
+    let step = json!({"tool_id": "echo", "parameters": {"count": "${length(parameters.items)}"}});
+    let plan = json!({"steps": {"only": step}, "parameters": {"items": vec![0; 60_000]}});
+    for response in join_all((0..5).map(|_| stack.call("workflow", plan.clone()))).await {
+        assert_eq!(result(&response), json!({"only": {"count": 60_000}}));
+    }
+}
+
+#[tokio::test]
+async fn the_results_of_one_reply_of_a_model_have_a_limit_together() {
+    let stack = capped().await;
+    let run =
+        json!({"kind": "process", "command": ["sh", "-c", "head -c 3000000 /dev/zero | tr '\\0' x"], "output": "text"});
+    stack.tool("long", "", json!({"run": run})).await;
+    let calls =
+        Vec::from_iter((0..4).map(|n| json!({"type": "tool_use", "id": format!("c{n}"), "name": "long", "input": {}})));
+    let answer = stack.admin("POST", "/v1/tool-calls", json!({"id": "r", "role": "assistant", "content": calls})).await;
+    let results = answer["messages"][0]["content"].as_array().unwrap();
+    let withheld = results.iter().filter(|result| result.to_string().contains("the call succeeded, but"));
+    assert_eq!((results.len(), withheld.count()), (4, 2));
+}
+
+#[tokio::test]
 async fn stuck_connections_are_closed_and_keep_nobody_out() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
@@ -266,10 +293,10 @@ async fn stuck_connections_are_closed_and_keep_nobody_out() {
     stack.coordinator.until_ready().await;
     assert!(stack.coordinator.metric(r#"toolbus_limits_reached_total{limit="connections"}"#).await > 0.0);
     assert_unharmed(&stack).await;
-    for mut socket in stuck {
-        // A reset closes it as well.
-        let _ = tokio::time::timeout(PATIENCE, socket.read_to_end(&mut Vec::new())).await.expect("it is closed");
-    }
+    const { assert!(toolbus_backplane::listener::PROGRESS_TIMEOUT.as_secs() < 30) };
+    // A reset closes one as well.
+    let closed = stuck.iter_mut().map(async |socket| socket.read_to_end(&mut Vec::new()).await.is_ok());
+    tokio::time::timeout(PATIENCE, join_all(closed)).await.expect("all are closed");
 }
 
 #[tokio::test]

@@ -312,6 +312,9 @@ impl StoredCall {
 
     /// The parameters, with the sensitive ones masked.
     pub fn shown_parameters(&self) -> Json {
+        if self.sensitive.is_empty() {
+            return self.parameters.clone();
+        }
         let mut parameters = self.parameters.tree().unwrap_or(Tree::Null);
         sensitive::take(&mut parameters, &self.sensitive);
         parameters.to_json()

@@ -115,3 +115,8 @@ pub async fn pinned(store: &Store, id: Uuid) -> Result<Option<String>, StoreErro
     let query = sqlx::query_as("SELECT pinned FROM tools WHERE id = $1").bind(id);
     Ok(store.first::<(Option<String>,)>(query).await?.and_then(|(pinned,)| pinned))
 }
+
+pub async fn files_bytes(store: &Store, id: Uuid) -> Result<usize, StoreError> {
+    let query = sqlx::query_as("SELECT octet_length(files) FROM tools WHERE id = $1").bind(id);
+    Ok(store.first::<(i32,)>(query).await?.map_or(0, |(bytes,)| bytes as usize))
+}

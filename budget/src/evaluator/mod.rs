@@ -43,6 +43,8 @@ const COMPILE_TIME: Duration = Duration::from_secs(2);
 
 /// A job that takes less than this part of its limit is not charged for.
 const FREE_PART: u32 = 25;
+/// Most of a large job's time goes to reading its input.
+const FREE_PART_OF_LARGE: u32 = 4;
 /// A tenant's slow jobs get one part in this many of a core, after a burst of [`CREDIT`] of that.
 const SHARE_OF_A_CORE: u32 = 10;
 const CREDIT: Duration = Duration::from_secs(10);
@@ -204,7 +206,7 @@ impl Evaluator {
                     if is_small && process.known.len() < MAX_KNOWN {
                         self.idle.lock().push(process);
                     }
-                    if is_small && reply.cpu > task.cpu_limit / FREE_PART {
+                    if reply.cpu > task.cpu_limit / if is_small { FREE_PART } else { FREE_PART_OF_LARGE } {
                         self.charge(task.tenant_id, reply.cpu);
                     }
                     return Ok((read(reply.answer?.as_str().as_bytes())?, output));

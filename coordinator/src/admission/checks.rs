@@ -134,7 +134,7 @@ pub(crate) async fn check(
     let version = Chooser { caller, tenant: &tenant, project }
         .resolve(coordinator, proposal.tool_id, proposal.tool_version)
         .await?;
-    let tool = coordinator.registry.definition(&version).await?;
+    let (tool, _room) = coordinator.registry.definition_within_share(&caller.tenant_id, &version).await?;
     if tool.manifest.run.server().is_some() && !proposal.ties.reads_resource {
         return Err(
             CallError::at(Code::TOOL_NOT_FOUND, "tool_id", "names an MCP server: add a tool's name to it").into()

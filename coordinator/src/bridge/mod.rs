@@ -16,13 +16,14 @@ use toolbus_backplane::store::{Execution, StoredCall, executions};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::Mapping;
 use toolbus_schemas::json::Tree;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::workflow::Launch;
 use toolbus_schemas::{CallError, Code, Json};
 
-use crate::Coordinator;
 use crate::access::unavailable;
 use crate::compose::Children;
 use crate::rhythm::Rhythm;
+use crate::{Coordinator, memory};
 
 const ASKS_AT_ONCE: usize = 64;
 const MIRRORS_AT_ONCE: usize = 16;
@@ -110,7 +111,8 @@ impl Errand<'_> {
         key: String,
         scope: &Tree,
     ) -> Result<Result<Tree, CallError>, CallError> {
-        let launch = match launch(mapping, key.clone(), scope) {
+        let budget = &self.coordinator.backplane.budget;
+        let launch = match budget.compute(self.children.tenant_id(), || launch(mapping, key.clone(), scope)).await {
             Ok(launch) => launch,
             Err(error) => return Ok(Err(error)),
         };
@@ -123,10 +125,19 @@ impl Errand<'_> {
         if response.execution_metadata.truncated {
             return Ok(Err(CallError::new(Code::TOO_LARGE, "the mapped tool gave only a part of its result")));
         }
+        let tenant_id = self.children.tenant_id();
+        let (account, bytes) =
+            (memory::replies_account(tenant_id), response.result_artifact().map_or(0, |file| file.bytes));
+        let _room = budget.requests.reserve(&account, memory::for_reply(bytes as usize)).await;
         let result = match response.result_artifact() {
             Some(artifact) => self.children.read_result(artifact).await?.map(Some),
             None => Ok(response.result),
         };
-        Ok(result.and_then(|result| mapping.read(result.as_ref())))
+        let read = async {
+            let result = result?;
+            let size = Size::of(result.as_ref().map_or("", Json::as_str)).check("the mapped tool's result")?;
+            budget.parse(tenant_id, size, budget.compute(tenant_id, || mapping.read(result.as_ref()))).await
+        };
+        Ok(read.await)
     }
 }

@@ -26,6 +26,7 @@ use crate::intake::{self, Recorded};
 /// The record is asked in case a response is lost, and more often for calls whose responses go elsewhere.
 const POLL_EVERY: Duration = Duration::from_secs(2);
 const FIRST_POLL: Duration = Duration::from_millis(50);
+const CONTEXT_BYTES_AT_ONCE: usize = 2 << 20;
 
 type Delivery<'a> = Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
 
@@ -100,6 +101,10 @@ impl<'a> Children<'a> {
         !self.open.is_empty()
     }
 
+    pub(crate) fn tenant_id(&self) -> &'a str {
+        &self.parent.tenant_id
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.open.is_empty() && self.ended.is_empty()
     }
@@ -115,9 +120,27 @@ impl<'a> Children<'a> {
         if new.is_empty() {
             return Ok(());
         }
-        let (coordinator, caller) = (self.coordinator, self.caller().await);
+        let caller = self.caller().await;
+        let mut new = new.into_iter().peekable();
+        while new.peek().is_some() {
+            self.make(new.by_ref().take(self.calls_at_once()).collect(), &caller).await?;
+        }
+        Ok(())
+    }
+
+    /// Each call gets its own copy of the `tool_context`.
+    pub(crate) fn context_bytes(&self) -> usize {
+        self.call.tool_context.as_ref().map_or(0, |context| context.as_str().len())
+    }
+
+    pub(crate) fn calls_at_once(&self) -> usize {
+        (CONTEXT_BYTES_AT_ONCE / self.context_bytes().max(1)).max(1)
+    }
+
+    async fn make(&mut self, launches: Vec<Launch>, caller: &Result<Caller, CallError>) -> Result<(), CallError> {
+        let coordinator = self.coordinator;
         let (mut batch, mut waiters) = (Vec::new(), Vec::new());
-        for launch in new {
+        for launch in launches {
             let (key, waiter) =
                 (launch.key.clone(), coordinator.waiters.register(&coordinator.backplane, &self.parent.tenant_id));
             let admitted = match caller.clone() {

@@ -196,7 +196,8 @@ async fn advance(
         };
         if !ended.is_empty() {
             last_heard = Instant::now();
-        } else if last_heard.elapsed() > IDLE && coordinator.composer.is_crowded() {
+        } else if last_heard.elapsed() > IDLE && (coordinator.composer.is_crowded() || allowance.is_needed_by_others())
+        {
             return Ok(None);
         }
         note_all(allowance, &mut flow, &children, ended).await?;

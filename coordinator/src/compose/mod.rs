@@ -7,7 +7,6 @@ mod driver;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 pub(crate) use children::{Children, Secrecy};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
@@ -21,8 +20,6 @@ use toolbus_schemas::workflow::Plan;
 use crate::Coordinator;
 
 const HELD_AT_ONCE: usize = 2048;
-/// Longer than a run that found no memory takes to come due again.
-const SHORTAGE_LASTS: Duration = Duration::from_secs(10);
 
 type Offer = (Execution, OwnedSemaphorePermit);
 
@@ -30,8 +27,7 @@ pub(crate) struct Composer {
     places: Arc<Semaphore>,
     offers: mpsc::Sender<Offer>,
     offered: Mutex<mpsc::Receiver<Offer>>,
-    /// When a run last found no memory.
-    last_shortage: parking_lot::Mutex<Option<Instant>>,
+    shortages: allowance::Shortages,
 }
 
 impl Composer {
@@ -41,7 +37,7 @@ impl Composer {
             places: Semaphore::new(HELD_AT_ONCE).into(),
             offers,
             offered: offered.into(),
-            last_shortage: None.into(),
+            shortages: Default::default(),
         }
     }
 
@@ -55,13 +51,6 @@ impl Composer {
     /// Runs that only wait then give up their places.
     fn is_crowded(&self) -> bool {
         self.places.available_permits() < HELD_AT_ONCE / 8
-            || self.last_shortage.lock().is_some_and(|at| at.elapsed() < SHORTAGE_LASTS)
-    }
-
-    /// The error makes a run let go, as it does where a service is away.
-    fn note_shortage(&self) -> CallError {
-        *self.last_shortage.lock() = Some(Instant::now());
-        CallError::unavailable("memory for the tenant's workflows")
     }
 }
 

@@ -38,7 +38,9 @@ pub(super) async fn list(
     let (mut items, mut bytes) = (Vec::new(), 0);
     for Undecided { execution, expires_at } in rows {
         let Some(call) = executions::call(store, execution.id).await? else { continue };
-        let (parameters, mask, mut tool_context) = (call.shown_parameters(), call.mask(), call.tool_context);
+        let (parameters, mask) =
+            app.parsing(&approver.tenant_id, &call, || (call.shown_parameters(), call.mask())).await;
+        let mut tool_context = call.tool_context;
         if let Some(context) = &mut tool_context {
             masking::json(context, &mask);
         }

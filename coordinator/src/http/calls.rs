@@ -8,6 +8,7 @@ use toolbus_backplane::bus::ReplyTo;
 use toolbus_backplane::store::executions;
 use toolbus_backplane::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_schemas::mcp::Presented;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code, Request, Response, Status};
 use uuid::Uuid;
 
@@ -95,7 +96,8 @@ impl App {
         {
             is_mcp = registry.definition(&version).await.is_ok_and(|tool| tool.manifest.run.mcp().is_some());
         }
-        Presented::of(response, is_mcp)
+        let size = Size::of(response.result.as_ref().map_or("", |result| result.as_str()));
+        self.coordinator.backplane.budget.parse(tenant_id, size, async { Presented::of(response, is_mcp) }).await
     }
 }
 

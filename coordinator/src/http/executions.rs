@@ -75,11 +75,13 @@ pub(super) async fn rerun(
         refuse("names a call that was refused, or that shared another's outcome, so its parameters were not kept")
     })?;
     old.finished_at.ok_or_else(|| refuse("names a call that has not finished"))?;
-    let parameters = call.parameters.tree().map(|mut parameters| {
+    let restore = || {
+        let mut parameters =
+            call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
         artifact::restore_references(&mut parameters, &call.inputs);
-        parameters.to_json()
-    });
-    let parameters = parameters.map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+        Ok::<_, CallError>(parameters.to_json())
+    };
+    let parameters = app.parsing(&old.tenant_id, &call, restore).await?;
     let mut request = Request {
         // The parameters were made for this version. That of a tool which fell back is not kept.
         tool_version: old.tool_version.clone().filter(|_| call.fallback_from.is_none()),

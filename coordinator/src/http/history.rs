@@ -16,6 +16,7 @@ use toolbus_schemas::api::{
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::machine::Wait;
 use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::size::Size;
 use toolbus_schemas::workflow::child_prefix;
 use toolbus_schemas::{CallError, Code, Outcome, Response, Status, masking};
 use uuid::Uuid;
@@ -74,7 +75,10 @@ pub(super) async fn show(State(app): State<App>, Member(reader): Member, Id(id):
     let (pool, is_served) = workers::pool_of(&backplane.store, execution.id).await?;
     let lacks_worker = response.status == Status::Pending && !is_served;
     let call = executions::call(&backplane.store, execution.id).await?;
-    let mut parameters = call.as_ref().map(|call| call.shown_parameters());
+    let mut parameters = None;
+    if let Some(call) = &call {
+        parameters = Some(app.parsing(&execution.tenant_id, call, || call.shown_parameters()).await);
+    }
     let mut approval_reasons = call.as_ref().map(|call| call.approval_reasons.clone()).unwrap_or_default();
     let Outcome { mut log, is_log_masked, .. } = found.outcome().unwrap_or_default();
     let mut is_masked = is_log_masked || call.as_ref().is_some_and(|call| !call.sensitive.is_empty());
@@ -119,8 +123,14 @@ async fn graph(app: &App, execution: &store::Execution, call: Option<&StoredCall
     let Some((call, tool_ref)) = call.zip(execution.tool_ref) else { return Ok(Vec::new()) };
     let tool = app.coordinator.backplane.catalog.get(tool_ref).await?;
     let Some(tool) = tool.ok().filter(|tool| tool.manifest.run.is_composite()) else { return Ok(Vec::new()) };
-    let inline = compose::inline_plan(&tool.manifest.run, &call.parameters.tree().unwrap_or(Tree::Null)).ok().flatten();
-    Ok(inline.iter().chain(&tool.compiled.workflow).flat_map(|plan| plan.graph(&child_prefix(execution.id))).collect())
+    let steps = || {
+        let inline =
+            compose::inline_plan(&tool.manifest.run, &call.parameters.tree().unwrap_or(Tree::Null)).ok().flatten();
+        inline.iter().chain(&tool.compiled.workflow).flat_map(|plan| plan.graph(&child_prefix(execution.id))).collect()
+    };
+    let budget = &app.coordinator.backplane.budget;
+    let (tenant_id, size) = (&execution.tenant_id, Size::of(call.parameters.as_str()));
+    Ok(budget.parse(tenant_id, size, budget.compute(tenant_id, steps)).await)
 }
 
 /// For anybody but the call's maker personal data is masked, and the result of a sensitive call is withheld.

@@ -43,10 +43,11 @@ use axum::response::{IntoResponse, Response};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
-use toolbus_backplane::store::StoreError;
+use toolbus_backplane::store::{StoreError, StoredCall};
 use toolbus_backplane::{listener, telemetry};
 use toolbus_budget::Pool;
 use toolbus_schemas::api::{ErrorBody, Page, Removed};
+use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code};
 
 use self::guard::{Changed, changed};
@@ -95,6 +96,14 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
             misrouted(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
         });
     listener::serve(listener, routes, max_connections, stop).await;
+}
+
+impl App {
+    /// Runs `work`, which takes the call's parameters apart, within its tenant's share of the memory.
+    async fn parsing<T>(&self, tenant_id: &str, call: &StoredCall, work: impl FnOnce() -> T) -> T {
+        let size = Size::of(call.parameters.as_str());
+        self.coordinator.backplane.budget.parse(tenant_id, size, async { work() }).await
+    }
 }
 
 fn misrouted(status: StatusCode, message: &str) -> Response {

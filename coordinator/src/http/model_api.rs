@@ -1,6 +1,7 @@
 //! Lists a caller's tools for a model API, runs the tool calls of one reply, and gives the messages to append.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::Json;
 use axum::extract::State;
@@ -22,8 +23,11 @@ use super::{Answer, App, LARGEST_PAGE, calls, page_size};
 use crate::Coordinator;
 use crate::access::Caller;
 use crate::admission::offer::Offer;
+use crate::memory::SMALL_BYTES;
 
 const DEFAULT_WAIT_SECONDS: f64 = 50.0;
+/// Of all the calls of one reply. It is more than any model can read.
+const MAX_RESULT_BYTES: usize = 8 << 20;
 
 /// A catalogue that is too long for one request is offered as search and call, unless the caller asks for pages.
 pub(super) async fn list(
@@ -97,6 +101,7 @@ pub(super) async fn run(
         &caller.project_id,
         &context.session_id,
     );
+    let result_bytes = AtomicUsize::new(0);
     let respond = async |place: usize| -> Response {
         let call = &calls[place];
         let Target { tool_id, parameters, intent } = match interpret(coordinator, &caller, format, call).await {
@@ -111,7 +116,10 @@ pub(super) async fn run(
         let hash = coordinator.backplane.vault.hash("tool call", &[&which, &written]);
         let request = Request { tool_id, parameters, intent, agent_context: context.clone(), ..Request::default() };
         let request = request.with_id(format!("call-{}", hex::encode(hash)));
-        app.begin(&bearer, request, 0, entrance).await.wait(wait).await
+        let response = app.begin(&bearer, request, 0, entrance).await.wait(wait).await;
+        let bytes = response.result.as_ref().map_or(0, |result| result.as_str().len());
+        let is_too_much = result_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_RESULT_BYTES;
+        if is_too_much && bytes > SMALL_BYTES { without_result(response) } else { response }
     };
     let running: Vec<_> = (0..calls.len()).map(&respond).collect();
     let responses = join_all(running).await;
@@ -130,6 +138,15 @@ pub(super) async fn run(
     }
     let messages = format.messages(calls.iter().zip(results));
     Ok((StatusCode::OK, Json(ToolResults { format, messages, calls: statuses })))
+}
+
+fn without_result(response: Response) -> Response {
+    let message = format!(
+        "the call succeeded, but the results of this reply's calls are over {} MiB together: read its result by its id",
+        MAX_RESULT_BYTES >> 20
+    );
+    let error = CallError::new(Code::TOO_LARGE, message).with("limit", "reply_results").after_side_effect();
+    Response { status: error.code.status(), result: None, error: Some(error), ..response }
 }
 
 /// What a model's call asks for.

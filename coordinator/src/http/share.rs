@@ -9,8 +9,7 @@ use http_body_util::BodyExt;
 use toolbus_backplane::listener::Connection;
 use toolbus_backplane::store::executions;
 use toolbus_budget::{Reservation, off_thread};
-use toolbus_schemas::limits::{FILES_BYTES, REQUEST_BYTES};
-use toolbus_schemas::size::Size;
+use toolbus_schemas::limits::RESULT_BYTES;
 use toolbus_schemas::{CallError, Code};
 
 use super::routes::Route;
@@ -62,11 +61,10 @@ async fn stored_bytes(app: &App, tenant_id: &str, route: &Route, id: Option<&str
         (_, Some(id)) if of_a_call && !id.contains('\0') => {
             match executions::stored_bytes(&app.coordinator.backplane.store, tenant_id, id).await? {
                 bytes if bytes <= SMALL_BYTES => 0,
-                bytes => memory::for_reply(bytes) + Size::at_most(bytes).weight(),
+                bytes => memory::for_reply(bytes),
             }
         }
-        ("/v1/tools/{id}/manifest", _) => memory::for_reply(FILES_BYTES),
-        ("/v1/tools" | "/v1/approvals", _) if route.method == Method::GET => memory::for_reply(REQUEST_BYTES),
+        ("/v1/tools" | "/v1/approvals", _) if route.method == Method::GET => memory::for_reply(RESULT_BYTES),
         _ => 0,
     })
 }

@@ -7,12 +7,14 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use toolbus_backplane::environment;
 use toolbus_backplane::state::results;
+use toolbus_backplane::store::tools;
+use toolbus_backplane::{Backplane, environment};
+use toolbus_budget::off_thread;
 use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
 use toolbus_schemas::model_api::Format;
 use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{CallError, Code, Manifest};
+use toolbus_schemas::{CallError, Code};
 
 use super::body::{Kind, Received, Unread};
 use super::extract::{Context, Id, Member, Query};
@@ -21,6 +23,7 @@ use super::two_tools::Listing;
 use super::{Answer, App, model_api, page, page_size};
 use crate::access::Principal;
 use crate::admission::offer::{Offer, PAGE_WEIGHT};
+use crate::memory;
 
 const LOADED_AT_ONCE: usize = 3;
 
@@ -139,19 +142,20 @@ pub(super) async fn manifest(
     admin: Principal,
     Id(id): Id,
     Query(query): Query<VersionQuery>,
-) -> Answer<Json<Manifest>> {
+) -> Answer<Response> {
     let registry = &app.coordinator.registry;
     let found = registry.find(admin.owner(), &id, query.version.as_deref()).await?;
     if found.is_shared && admin.tenant_id().is_some() || !may_see(&admin, &id) {
         return Err(CallError::new(Code::NOT_ALLOWED, "only a key that manages this tool may read it whole").into());
     }
     let mut manifest = registry.definition(&found).await?.manifest.clone();
+    let Backplane { store, budget, .. } = &*app.coordinator.backplane;
+    let bytes = memory::for_reply(tools::files_bytes(store, found.id).await?);
+    let _room = memory::reserve(&budget.requests, &memory::replies_account(admin.owner()), bytes, usize::MAX).await?;
     if let Some(files) = manifest.run.files_mut() {
-        *files = toolbus_backplane::store::tools::files(&app.coordinator.backplane.store, found.id)
-            .await?
-            .unwrap_or_default();
+        *files = off_thread(tools::files(store, found.id)).await?.unwrap_or_default();
     }
-    Ok(Json(manifest))
+    Ok(tokio::task::block_in_place(|| Json(manifest).into_response()))
 }
 
 pub(super) async fn set_status(

@@ -110,7 +110,8 @@ async fn take(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source,
         return handle(&coordinator, &recorder, source, waiting, None).await.then_some(receipt);
     }
     let large = waiting.first_mut()?;
-    let room = backplane.budget.requests.reserve(&receipt.lane.tenant_id, memory::for_request(large.bytes)).await;
+    let account = memory::messages_account(&receipt.lane.tenant_id);
+    let room = backplane.budget.requests.reserve(&account, memory::for_request(large.bytes)).await;
     if let Some(spooled) = large.spooled.take() {
         let read = tokio::task::block_in_place(|| spooled.read(&backplane.vault));
         large.delivery.data =

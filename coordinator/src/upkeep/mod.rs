@@ -6,7 +6,9 @@ mod retention;
 mod storage;
 mod successor;
 
+use std::collections::HashMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use retention::{keep_retiring, keep_sweeping};
@@ -17,7 +19,8 @@ use toolbus_backplane::state::guards::{Guards, Verdict};
 use toolbus_backplane::store::due::{self, Taken};
 use toolbus_backplane::store::steps::{self, Change};
 use toolbus_backplane::store::{Execution, StoreError, callbacks, executions, replies};
-use toolbus_schemas::machine::{self, Due, Rules, Step, Wait};
+use toolbus_budget::Pool;
+use toolbus_schemas::machine::{self, Due, Rules, State, Step, Wait};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
@@ -28,11 +31,14 @@ const SLOWEST: Duration = Duration::from_millis(250);
 const LEADER_POLL: Duration = Duration::from_secs(5);
 /// Of outcomes, in one statement or one publish.
 const BYTES_AT_ONCE: usize = 16 << 20;
+/// The tasks that admit calls again, of which one tenant gets half.
+const READMISSIONS: usize = 32;
 
-pub(crate) async fn keep_up(coordinator: &Coordinator) -> Infallible {
+pub(crate) async fn keep_up(coordinator: &Arc<Coordinator>) -> Infallible {
+    let readmissions = Pool::new(READMISSIONS);
     loop {
         coordinator.backplane.store.until_up().await;
-        let passes = tokio::join!(advance(coordinator), answer_duplicates(coordinator));
+        let passes = tokio::join!(advance(coordinator, &readmissions), answer_duplicates(coordinator));
         // A row that a failed pass has taken is due again shortly.
         let (rows, replies) = (passes.0.unwrap_or(0), passes.1.unwrap_or(0));
         if rows < due::ROWS_AT_ONCE && replies < replies::ROWS_AT_ONCE {
@@ -43,10 +49,37 @@ pub(crate) async fn keep_up(coordinator: &Coordinator) -> Infallible {
 }
 
 /// One pass. Returns how many rows it took.
-async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
+async fn advance(coordinator: &Arc<Coordinator>, readmissions: &Pool) -> Result<usize, StoreError> {
     let (backplane, lease) = (&coordinator.backplane, coordinator.config.lease);
     let (may_reap, may_announce) = (backplane.store.has_been_up_for(lease), backplane.publisher.is_ready());
     let taken = due::take(&backplane.store, may_reap, may_announce, lease).await?;
+    let count = taken.len();
+    // Admission may have to wait for its tenant's share, which must hold up no other row.
+    let needs_admission = |row: &Taken| {
+        let execution = &row.found.execution;
+        execution.state == State::Delayed && matches!(execution.waiting_for(), Some(Wait::Fallback | Wait::NewVersion))
+    };
+    let (to_admit, others): (Vec<_>, Vec<_>) = taken.into_iter().partition(needs_admission);
+    let mut by_tenant: HashMap<String, Vec<Taken>> = HashMap::new();
+    for row in to_admit {
+        by_tenant.entry(row.found.execution.tenant_id.clone()).or_default().push(row);
+    }
+    for (tenant_id, rows) in by_tenant {
+        // Rows that find no turn, or whose task fails, are due again shortly.
+        if let Some(turn) = readmissions.try_reserve(&tenant_id, 1) {
+            let coordinator = Arc::clone(coordinator);
+            tokio::spawn(async move {
+                let _turn = turn;
+                let _ = act_on(&coordinator, rows).await;
+                coordinator.upkeep.nudge();
+            });
+        }
+    }
+    act_on(coordinator, others).await.map(|()| count)
+}
+
+async fn act_on(coordinator: &Coordinator, taken: Vec<Taken>) -> Result<(), StoreError> {
+    let backplane = &coordinator.backplane;
     let (count, mut room) = (taken.len(), BYTES_AT_ONCE);
     let (mut finished, mut changed, mut changes, mut undecided) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     let mut sent = Vec::new();
@@ -83,7 +116,7 @@ async fn advance(coordinator: &Coordinator) -> Result<usize, StoreError> {
     // What the broker does not take stays due.
     let _ = backplane.announcer.finish_announcing(&events, &finished, &sent).await;
     approval::ask(coordinator, &undecided).await;
-    Ok(count)
+    Ok(())
 }
 
 /// `None` where the row has already been moved.

@@ -14,7 +14,7 @@ pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
 pub struct Presented {
     pub content: Vec<Tree>,
     /// Only an object, since the revisions of 2025 take nothing else.
-    pub structured: Option<Tree>,
+    pub structured: Option<Json>,
     pub is_error: bool,
 }
 
@@ -47,7 +47,8 @@ impl Presented {
             Err(_) => (vec![text(json.as_str())], Tree::Null),
         };
         content.extend(response.artifacts.iter().map(link));
-        Self { content, structured: Some(structured).filter(|tree| matches!(tree, Tree::Object(_))), is_error: false }
+        let structured = matches!(structured, Tree::Object(_)).then(|| structured.to_json());
+        Self { content, structured, is_error: false }
     }
 
     /// The content of an MCP tool's result. Many clients show a model nothing else, and a server may put only a

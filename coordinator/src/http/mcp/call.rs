@@ -139,7 +139,7 @@ impl Asked {
             .collect();
         let mut result = if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) };
         result.structured_content =
-            structured.and_then(|tree| self.structured.set(tree.to_json()).ok()).map(|()| self.marker.clone());
+            structured.and_then(|json| self.structured.set(json).ok()).map(|()| self.marker.clone());
         result.meta = meta(response).and_then(|meta| typed(meta).ok());
         result
     }
