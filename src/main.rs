@@ -1,5 +1,6 @@
 //! The `toolbus` command: it parses, wires and prints, and holds no rules.
 
+mod allocator;
 mod cli;
 mod commands;
 mod embedded;
@@ -20,10 +21,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 const STACK_BYTES: usize = 8 << 20;
 const OPEN_FILES: u64 = 1 << 16;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
+    allocator::return_memory_soon();
     toolbus_budget::evaluator::run_if_asked();
     // Both fork, so they branch off before any thread exists.
     toolbus_sandbox_runner::run_if_asked();

@@ -85,6 +85,8 @@ impl Pool {
         let mut lent = Lent(Some(lent));
         let Some(connection) = &mut lent.0 else { return Err(StoreError::Away) };
         let rows = query.fetch_all(&mut **connection).await.map_err(StoreError::from);
+        // Otherwise each connection keeps buffers as large as its largest row.
+        connection.shrink_buffers();
         // Any other error may come from a server that has been demoted, which only a new connection leaves.
         lent.0.take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_about_the_data));
         rows

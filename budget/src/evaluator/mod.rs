@@ -102,14 +102,22 @@ impl Evaluator {
         }
         self.check_debt(tenant_id)?;
         let subject = "checking the parameters against the tool's schema";
-        let (repaired, value): (Vec<String>, _) = self.apply(tenant_id, subject, check, &parameters.to_json()).await?;
-        if !repaired.is_empty() {
-            Size::of(&value).check("the request, once repaired,")?;
+        let given = parameters.to_json();
+        // The child builds the value again, so a large one is not kept here meanwhile.
+        let is_large = Size::of(given.as_str()).weight() > MIB;
+        if is_large {
             *parameters = Tree::Null;
-            *parameters =
-                read::<Json>(&value)?.tree().map_err(|why| CallError::at(Code::TOO_LARGE, "parameters", why))?;
         }
-        Ok(repaired)
+        let accepted = self.apply(tenant_id, subject, check, &given).await.and_then(|(repaired, value)| {
+            Size::of(&value).check("the request, once repaired,")?;
+            let value: Option<Json> = (!repaired.is_empty()).then(|| read(&value)).transpose()?;
+            Ok((repaired, value))
+        });
+        let repaired_value = accepted.as_ref().ok().and_then(|(_, value)| value.as_ref());
+        if let Some(value) = repaired_value.or(is_large.then_some(&given)) {
+            *parameters = value.tree().map_err(|why| CallError::at(Code::TOO_LARGE, "parameters", why))?;
+        }
+        accepted.map(|(repaired, _)| repaired)
     }
 
     /// The tool has run, so this is never refused for the tenant's debt.

@@ -21,6 +21,7 @@ use crate::memory::{self, SMALL_BYTES};
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 /// This much of a refused body is read and dropped, so that its sender gets to read the refusal.
 const BYTES_DRAINED: usize = 128 << 20;
+const BETWEEN_DRAINS: Duration = Duration::from_millis(10);
 
 /// A body that has not been read yet.
 pub(super) struct Unread {
@@ -108,7 +109,7 @@ impl Unread {
         };
         let received = timeout(BODY_TIMEOUT, read).await.unwrap_or_else(|_| Err(too_slow()));
         if was_asked_for && received.as_ref().is_err_and(|error| error.code != Code::MALFORMED) {
-            tokio::spawn(timeout(BODY_TIMEOUT, drain(chunks)));
+            app.drains.spawn(timeout(BODY_TIMEOUT, drain(chunks, app.drains.len())));
         }
         received
     }
@@ -140,7 +141,9 @@ async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>, CallEr
     next.transpose().map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))
 }
 
-async fn drain(mut chunks: BodyDataStream) {
+/// In a flood the drains begin one after another, so that they do not hold up the refusals of the rest.
+async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
+    tokio::time::sleep((BETWEEN_DRAINS * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
     let mut total = 0;
     while total <= BYTES_DRAINED
         && let Ok(Some(chunk)) = next_chunk(&mut chunks).await

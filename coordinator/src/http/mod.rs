@@ -43,6 +43,7 @@ use axum::response::{IntoResponse, Response};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use toolbus_backplane::store::{StoreError, StoredCall};
 use toolbus_backplane::{listener, telemetry};
 use toolbus_budget::Pool;
@@ -66,6 +67,8 @@ struct App {
     recorder: Recorder,
     /// One for each request that is under way.
     connections: Pool,
+    /// Each reads a refused body to its end.
+    drains: TaskTracker,
     /// A filtered list may scan a long history, and must leave the database connections to the calls.
     listings: Arc<Semaphore>,
     /// Each reads a whole audit trail.
@@ -81,6 +84,7 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
     let app = App {
         coordinator: Arc::clone(coordinator),
         recorder: Recorder::new(coordinator),
+        drains: TaskTracker::new(),
         connections: Pool::new(max_connections),
         listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
         verifications: Semaphore::new(LISTINGS_AT_ONCE).into(),

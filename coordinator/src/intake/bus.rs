@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use toolbus_backplane::Pacer;
 use toolbus_backplane::bus::dead::DeadLetter;
@@ -19,12 +20,11 @@ use toolbus_schemas::request::{Cancel, Malformed};
 use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
 use toolbus_schemas::{CallError, Code, Request, Response};
 
-use super::lanes::{Batch, Lanes, Receipt, Waiting};
+use super::lanes::{Batch, Lanes, PREFETCH, Receipt, Waiting};
 use super::{Recorded, Recorder, unrecorded};
 use crate::admission::{self, Admitted, Submission};
 use crate::{Coordinator, cancel, memory};
 
-const PREFETCH: u16 = 512;
 /// A suspect that has come back this often, with no other message beside it, is itself the cause.
 const DELIVERIES_BEFORE_DOOM: i64 = 10;
 
@@ -76,7 +76,9 @@ async fn consume(
     let recorder = Recorder::new(coordinator);
     let mut lanes = Lanes::new(coordinator);
     let mut under_way = FuturesUnordered::new();
-    while !(stop.is_cancelled() && lanes.is_empty()) {
+    // What has not begun by the end of a stop goes back to the broker.
+    while !(stop.is_cancelled() && under_way.is_empty()) {
+        let flood_ends = lanes.flood_ends();
         tokio::select! {
             biased;
             Some(done) = under_way.next() => {
@@ -92,9 +94,10 @@ async fn consume(
                     next = if is_small { inbox.ready()? } else { None };
                 }
             }
+            () = sleep_until(flood_ends.unwrap_or_else(Instant::now)), if flood_ends.is_some() => {}
             else => break,
         }
-        for batch in lanes.next_batches() {
+        for batch in lanes.next_batches(stop.is_cancelled()) {
             // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
             under_way.push(tokio::spawn(take(Arc::clone(coordinator), recorder.clone(), source, batch)));
         }

@@ -1,8 +1,10 @@
 //! Sorts one consumer's deliveries by tenant and by size, so that those of one tenant never wait for those of another.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
 
 use tokio::task::block_in_place;
+use tokio::time::Instant;
 use toolbus_backplane::bus::{BusError, Delivery, Inbox};
 use toolbus_schemas::Request;
 use toolbus_schemas::request::Malformed;
@@ -11,8 +13,12 @@ use super::spool::{Spool, Spooled};
 use crate::Coordinator;
 use crate::memory::SMALL_BYTES;
 
+pub(super) const PREFETCH: u16 = 512;
 const BATCHES_AT_ONCE: usize = 2;
 const BATCH_DELIVERIES: usize = 256;
+/// While large bodies keep going to disk, no work on any of them begins. Other tenants' messages lie between them in the
+/// queue, and come out sooner that way.
+const FLOOD_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct LaneKey {
@@ -57,6 +63,8 @@ pub(super) struct Lanes<'a> {
     /// Of the large deliveries. The prefetch bounds the small ones.
     bytes_in_memory: usize,
     spool: Spool,
+    /// Until when the large deliveries are left alone.
+    flood_ends: Option<Instant>,
 }
 
 impl<'a> Lanes<'a> {
@@ -67,11 +75,8 @@ impl<'a> Lanes<'a> {
             unacknowledged: BTreeSet::new(),
             bytes_in_memory: 0,
             spool: Spool::default(),
+            flood_ends: None,
         }
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.unacknowledged.is_empty()
     }
 
     /// False only where the disk has taken no more. The rest then wait in the broker.
@@ -105,13 +110,24 @@ impl<'a> Lanes<'a> {
             }
         }
         self.bytes_in_memory += waiting.delivery.data.len();
+        // Past half of the prefetch they must go on, or they would soon fill it.
+        let has_room = self.unacknowledged.len() < usize::from(PREFETCH / 2);
+        self.flood_ends = (waiting.spooled.is_some() && has_room).then(|| Instant::now() + FLOOD_GAP);
     }
 
-    /// The batches that may begin now.
-    pub(super) fn next_batches(&mut self) -> Vec<Batch> {
+    /// When large deliveries that are being left alone may begin.
+    pub(super) fn flood_ends(&self) -> Option<Instant> {
+        self.flood_ends
+    }
+
+    /// The batches that may begin now. No large one does in a stop, since there may be minutes of them.
+    pub(super) fn next_batches(&mut self, is_stopping: bool) -> Vec<Batch> {
         let mut batches = Vec::new();
+        self.flood_ends.take_if(|ends| *ends <= Instant::now());
         for (key, lane) in &mut self.lanes {
-            while lane.batches_under_way < BATCHES_AT_ONCE && !lane.waiting.is_empty() {
+            let at_once =
+                if key.is_large { usize::from(self.flood_ends.is_none() && !is_stopping) } else { BATCHES_AT_ONCE };
+            while lane.batches_under_way < at_once && !lane.waiting.is_empty() {
                 let count = if key.is_large { 1 } else { lane.waiting.len().min(BATCH_DELIVERIES) };
                 let waiting: Vec<_> = lane.waiting.drain(..count).collect();
                 let tags = waiting.iter().map(|each| each.delivery.delivery_tag).collect();

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use serde_json::{Value, json};
@@ -23,7 +24,7 @@ use super::watch::timed;
 
 pub(super) const LARGE_BYTES: usize = 7_000_000;
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(600);
-const FLOOD: usize = 200;
+pub(super) const FLOOD: usize = 200;
 /// An attack of small requests comes in rounds, each of so many at once by each entrance.
 const ROUNDS: usize = 25;
 const AT_ONCE: usize = 2;
@@ -170,21 +171,45 @@ impl Abuser {
         self.until_all_ended().await.map(|()| timings)
     }
 
-    /// One publisher sends each as soon as the broker has confirmed the last.
-    pub(super) async fn flood_bus(&self, request: Request) -> anyhow::Result<Timings> {
-        let mut timings = Timings::default();
-        let mut ids = Vec::new();
-        for _ in 0..FLOOD {
+    /// One publisher, with so many messages unconfirmed.
+    pub(super) async fn flood_bus(&self, at_once: usize) -> anyhow::Result<Timings> {
+        let request = text_request();
+        let submit = async |_| {
             let began = Instant::now();
-            ids.push(self.bus.submit(request.clone()).await?);
-            timings.queued_ms.push(since(began));
-        }
+            self.bus.submit(request.clone()).await.map(|id| (id, since(began)))
+        };
+        let submitted: Vec<_> = stream::iter(0..FLOOD).map(&submit).buffer_unordered(at_once).try_collect().await?;
+        let (ids, queued_ms): (Vec<_>, _) = submitted.into_iter().unzip();
+        let timings = Timings { queued_ms, ..Timings::default() };
         for id in ids {
             while self.http.executions(&[("id_prefix", id.clone())]).await?.items.is_empty() {
                 sleep(BETWEEN_ROUNDS).await;
             }
         }
         self.until_all_ended().await.map(|()| timings)
+    }
+
+    /// What the same burst costs when only the broker takes part.
+    pub(super) async fn flood_broker(&self) -> anyhow::Result<Timings> {
+        const QUEUE: &str = "unread";
+        let connection = Broker::new(&self.endpoints)?.connect("bench").await?;
+        let channel = connection.create_channel().await?;
+        channel.confirm_select(Default::default()).await?;
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+        channel.queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), arguments).await?;
+        let body = to_bytes(&text_request());
+        let publish = async |_| {
+            let began = Instant::now();
+            channel
+                .basic_publish("".into(), QUEUE.into(), Default::default(), &body, Default::default())
+                .await?
+                .await?;
+            anyhow::Ok(since(began))
+        };
+        let queued_ms = try_join_all((0..FLOOD).map(&publish)).await?;
+        channel.queue_delete(QUEUE.into(), Default::default()).await?;
+        Ok(Timings { queued_ms, ..Timings::default() })
     }
 
     /// A third send nothing, a third half a head, and a third half a body. It lasts until all have been closed.

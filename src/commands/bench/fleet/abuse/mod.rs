@@ -30,7 +30,9 @@ impl Fleet {
         self.during("recursive anyOf", abuser.wrong_filters()).await?;
         self.during("200 x 7 MB of text over HTTP", abuser.flood_http(attacks::text_request())).await?;
         self.during("200 x 7 MB of rows over HTTP", abuser.flood_http(attacks::rows_request())).await?;
-        self.during("200 x 7 MB of text on the bus", abuser.flood_bus(attacks::text_request())).await?;
+        self.during("200 x 7 MB on the bus, each confirmed", abuser.flood_bus(1)).await?;
+        self.during("200 x 7 MB on the bus, at once", abuser.flood_bus(attacks::FLOOD)).await?;
+        self.during("200 x 7 MB at once to a queue that nobody reads", abuser.flood_broker()).await?;
         self.during("doubling expression", abuser.doubling_expressions()).await?;
         self.during("squaring policy", abuser.squaring_policy()).await?;
         self.during("5,000 stuck connections", abuser.stuck_connections()).await?;
