@@ -111,10 +111,9 @@ async fn keys_are_made_listed_and_revoked() {
 async fn doctor_names_what_is_wrong_and_its_remedy() {
     let stack = Stack::start().await;
     let checks = stack.command_json(&["doctor"]).await["checks"].clone();
-    assert!(
-        checks[5]["detail"].to_string().contains("tier `namespaces`") && checks[6]["check"] == "gvisor",
-        "{checks}"
-    );
+    let detail =
+        |name| checks.as_array().unwrap().iter().find(|check| check["check"] == name).unwrap()["detail"].to_string();
+    assert!(detail("sandbox").contains("tier `namespaces`") && !detail("gvisor").is_empty(), "{checks}");
     stack.wire(toolbus_devstack::Service::Redis).cut();
     let report = stack.command(&["doctor"]).await;
     assert!(

@@ -213,10 +213,14 @@ async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
 #[tokio::test]
 async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
     let stack = capped().await;
-    let doubled: String = (1..=15).map(|level| format!("a{level} := [a{0}, a{0}]\n", level - 1)).collect();
+    let nested: String =
+        (1..=8).map(|level| format!("a{level} := [{}]\n", vec![format!("a{}", level - 1); 8].join(", "))).collect();
     for (rules, said) in [
         (r#"deny if count(replace(input.parameters.a, "x", input.parameters.a)) < 0"#.to_owned(), "MiB of memory"),
-        (format!("a0 := input.parameters.a\n{doubled}deny if count(json.marshal(a15)) < 0"), "evaluating the policies"),
+        (
+            format!("deny if {{\na0 := input.parameters.a\n{nested}count(json.marshal(a8)) < 0\n}}"),
+            "evaluating the policies",
+        ),
     ] {
         stack.put_policy("p", &rules).await;
         for response in by_both_entrances(&stack, "echo", json!({"a": "x".repeat(60_000)})).await {

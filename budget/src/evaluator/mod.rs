@@ -214,8 +214,15 @@ impl Evaluator {
                     if is_small && process.known.len() < MAX_KNOWN {
                         self.idle.lock().push(process);
                     }
-                    if reply.cpu > task.cpu_limit / if is_small { FREE_PART } else { FREE_PART_OF_LARGE } {
-                        self.charge(task.tenant_id, reply.cpu);
+                    // What a policy may take is the same in every build.
+                    let spent = if matches!(task.job, Job::Judge { .. }) && is_small {
+                        reply.cpu
+                    } else {
+                        reply.cpu / SLOWNESS
+                    };
+                    let free_part = if is_small { FREE_PART } else { FREE_PART_OF_LARGE };
+                    if spent > task.cpu_limit / SLOWNESS / free_part {
+                        self.charge(task.tenant_id, spent);
                     }
                     return Ok((read(reply.answer?.as_str().as_bytes())?, output));
                 }
@@ -225,7 +232,7 @@ impl Evaluator {
             }
         };
         if !matches!(death, Death::Lost(_)) {
-            self.charge(task.tenant_id, began.elapsed().min(task.cpu_limit));
+            self.charge(task.tenant_id, began.elapsed().min(task.cpu_limit) / SLOWNESS);
         }
         Err(task.error(death, memory_bytes))
     }
@@ -233,7 +240,7 @@ impl Evaluator {
     fn charge(&self, tenant_id: &str, cpu: Duration) {
         let debt = self.debts.get_with_by_ref(tenant_id, || Mutex::new(Instant::now()).into());
         let mut paid_at = debt.lock();
-        *paid_at = Instant::now().max(*paid_at) + cpu * SHARE_OF_A_CORE / SLOWNESS;
+        *paid_at = Instant::now().max(*paid_at) + cpu * SHARE_OF_A_CORE;
     }
 
     fn check_debt(&self, tenant_id: &str) -> Result<(), CallError> {
