@@ -15,7 +15,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_AFTER_MS: u64 = 1000;
 const BYTES_PER_REQUEST: usize = 8 << 10;
 /// A request is copied as it is read, hashed, repaired, sealed and written.
-const COPIES: usize = 6;
+const COPIES: usize = 8;
 
 pub(crate) fn messages_account(tenant_id: &str) -> String {
     format!("{tenant_id} messages")

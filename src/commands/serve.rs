@@ -25,6 +25,8 @@ use crate::settings::{
 };
 
 const SHORTEST_KEY: usize = 24;
+/// With the usual 128, a burst of connections makes some wait a second for their packet to be sent again.
+const LISTEN_BACKLOG: i32 = 4096;
 
 #[derive(clap::Args)]
 pub struct SharedArgs {
@@ -251,6 +253,7 @@ fn days(count: u16) -> Duration {
 
 async fn bind(address: &str) -> anyhow::Result<TcpListener> {
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    rustix::net::listen(&listener, LISTEN_BACKLOG)?;
     tracing::info!(address = %listener.local_addr()?, "listening");
     Ok(listener)
 }

@@ -30,6 +30,7 @@ const ROUNDS: usize = 25;
 const AT_ONCE: usize = 2;
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(100);
 const STUCK_CONNECTIONS: usize = 5000;
+const PIECE_BYTES: usize = 64 << 10;
 
 /// In milliseconds from when each request was begun.
 #[derive(Default)]
@@ -272,7 +273,15 @@ async fn post(address: String, message: Arc<[u8]>) -> anyhow::Result<(String, f6
         incoming.read_exact(&mut status).await?;
         Ok((String::from_utf8_lossy(&status).into_owned(), since(began)))
     };
-    tokio::join!(answer, outgoing.write_all(&message)).0
+    // In pieces, so that this process reads the answers to its other requests meanwhile.
+    let send = async {
+        for piece in message.chunks(PIECE_BYTES) {
+            outgoing.write_all(piece).await?;
+            tokio::task::yield_now().await;
+        }
+        std::io::Result::Ok(())
+    };
+    tokio::join!(answer, send).0
 }
 
 fn since(began: Instant) -> f64 {

@@ -6,18 +6,21 @@ use serde_json::{Value, json};
 use toolbus_client::Request;
 
 use super::super::process::megabytes_with_children;
+use super::Fleet;
 use super::attacks::{self, CALL_TIMEOUT, LARGE_BYTES};
 use super::watch::{MemoryWatch, timed};
-use super::{Fleet, SETTLE};
+use crate::fleet::Member;
 use crate::output::percentile;
 
 const ROUNDS: usize = 5;
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(500);
 
 impl Fleet {
     pub(super) async fn growth(&mut self) -> anyhow::Result<()> {
         let row = json!({"type": "object", "properties": {"id": {"type": "integer"}, "name": {"pattern": "^a"}}});
         let schema = json!({"type": "object", "properties": {"rows": {"type": "array", "items": row}}});
         attacks::register_sink(&self.http, "rows", schema).await?;
+        tokio::task::block_in_place(|| self.coordinator.process.stop(Duration::ZERO));
         for terms in [1000, 10_000] {
             let request = Request::new("filter", json!({"filter": filter(terms)}));
             self.measure(&format!("a valid filter of {terms} terms"), request).await?;
@@ -34,19 +37,22 @@ impl Fleet {
         Ok(())
     }
 
-    /// On a new coordinator, so that no earlier work has left it memory to use again.
+    /// On a new coordinator without the embedding model, so that no earlier work has left it memory to use again.
     async fn measure(&mut self, name: &str, request: Request) -> anyhow::Result<()> {
-        tokio::task::block_in_place(|| self.coordinator.restart())?;
-        self.coordinator.until_ready().await?;
+        let mut variables = self.variables.clone();
+        variables.insert("TOOLBUS_EMBEDDING_MODEL".to_owned(), "none".to_owned());
+        let address = self.coordinator.url.trim_start_matches("http://").to_owned();
+        let coordinator = Member::start("coordinator", "coordinator".to_owned(), Some(address), &variables, &self.dir)?;
+        coordinator.until_ready().await?;
         timed(self.http.invoke(Request::new("filter", json!({"filter": "a"})), CALL_TIMEOUT)).await?;
-        tokio::time::sleep(SETTLE / 2).await;
-        let pid = self.coordinator.process.pid();
+        tokio::time::sleep(BETWEEN_ROUNDS).await;
+        let pid = coordinator.process.pid();
         let at_rest = megabytes_with_children(pid)?;
         let memory = MemoryWatch::start(pid);
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
             times.push(timed(self.http.submit(&request, CALL_TIMEOUT)).await?);
-            tokio::time::sleep(Duration::from_millis(200)).await;
+            tokio::time::sleep(BETWEEN_ROUNDS).await;
         }
         times.sort_by(f64::total_cmp);
         self.note(format!("{name}: median ms"), percentile(&times, 50));
