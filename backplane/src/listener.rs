@@ -25,7 +25,7 @@ use tokio_util::task::TaskTracker;
 
 /// For a request's head, counted from the last response, and for each piece of a body or a response.
 pub const PROGRESS_TIMEOUT: Duration = Duration::from_secs(25);
-/// The most that a connection buffers, and so the longest head of a request.
+/// A request's head is refused once this much is buffered and it has not ended.
 const BUFFER_BYTES: usize = 32 << 10;
 /// There is one connection for each so many bytes of the memory budget.
 const BUDGET_PER_CONNECTION: usize = 48 << 10;

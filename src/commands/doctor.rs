@@ -52,15 +52,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let found = tokio::join!(rabbitmq(&endpoints), postgres(&endpoints), redis(&endpoints), coordinator(&args.client));
     let has_postgres = found.1.is_ok();
     let readiness = found.3.as_ref().ok().cloned();
+    let coordinator_remedy = match readiness {
+        Some(_) => "mend what it names, and it becomes ready by itself",
+        None => "start `toolbus coordinator` and check TOOLBUS_URL; its log says more",
+    };
     let mut findings = vec![
         finding("rabbitmq", found.0, "start RabbitMQ and check AMQP_URL, or run `toolbus dev`"),
         finding("postgres", found.1, "start PostgreSQL 16 or later and check POSTGRES_URL, or run `toolbus dev`"),
         finding("redis", found.2, "start Redis and check that REDIS_URL names its primary, or run `toolbus dev`"),
-        finding(
-            "coordinator",
-            found.3.and_then(|readiness| ready(&readiness, &args.client)),
-            "start `toolbus coordinator` and check TOOLBUS_URL; its log says more",
-        ),
+        finding("coordinator", found.3.and_then(|readiness| ready(&readiness, &args.client)), coordinator_remedy),
     ];
     let can_call = findings[3].ok && args.client.key().is_ok();
     if has_postgres {

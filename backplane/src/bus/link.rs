@@ -40,7 +40,7 @@ impl Backplane {
                 Ok(link) => {
                     tokio::select! {
                         ended = consume(link.clone()) => ended.unwrap_or_else(|error| check.fail(error)),
-                        () = self.store.until_down_for(HOLD_WITHOUT_RECORD) => check.fail("paused: PostgreSQL is away"),
+                        () = self.store.until_down_for(HOLD_WITHOUT_RECORD) => check.fail("paused until PostgreSQL can be used"),
                     }
                     link.close().await;
                     if began.elapsed() > SETTLED {

@@ -41,10 +41,8 @@ const BASE_TIME: Duration = Duration::from_millis(250);
 const TIME_PER_MIB: Duration = Duration::from_millis(50);
 const COMPILE_TIME: Duration = Duration::from_secs(2);
 
-/// A job that takes less than this part of its limit is not charged for.
-const FREE_PART: u32 = 25;
-/// Most of a large job's time goes to reading its input.
-const FREE_PART_OF_LARGE: u32 = 4;
+/// A job is not charged for if it takes no more than this, and a quarter of what its limit has beyond the base.
+const FREE_TIME: Duration = Duration::from_millis(10);
 /// A tenant's slow jobs get one part in this many of a core, after a burst of [`CREDIT`] of that.
 const SHARE_OF_A_CORE: u32 = 10;
 const CREDIT: Duration = Duration::from_secs(10);
@@ -220,8 +218,7 @@ impl Evaluator {
                     } else {
                         reply.cpu / SLOWNESS
                     };
-                    let free_part = if is_small { FREE_PART } else { FREE_PART_OF_LARGE };
-                    if spent > task.cpu_limit / SLOWNESS / free_part {
+                    if spent > FREE_TIME + (task.cpu_limit / SLOWNESS - BASE_TIME) / 4 {
                         self.charge(task.tenant_id, spent);
                     }
                     return Ok((read(reply.answer?.as_str().as_bytes())?, output));

@@ -66,7 +66,12 @@ impl App {
         let waiter = coordinator.waiters.register(&coordinator.backplane, &tenant_id);
         submission.reply_to = ReplyTo { sandbox: submission.reply_to.sandbox, ..waiter.reply_to.clone() };
         submission.trace = span.context;
-        let away = || CallError::unavailable("PostgreSQL");
+        // Its row may still be written, so the same request under another id could run twice.
+        let away = || {
+            let message =
+                "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
+            CallError::new(Code::UNAVAILABLE, message).with("service", "PostgreSQL")
+        };
         let record = async {
             let admitted = admission::admit(coordinator, &submission).await;
             intake::note(&mut span, &admitted);

@@ -68,7 +68,7 @@ pub(super) async fn follow(
     let (Ok(own), Ok(any)) = (own.try_acquire_owned(), Arc::clone(&readers.places).try_acquire_owned()) else {
         return Err(CallError::new(
             Code::TOO_MANY_CALLS,
-            "too many streams of events are open: close one, or read from the bus",
+            format!("a tenant may have {READERS_OF_A_TENANT} streams of events open, and a coordinator {READERS}: close one, or read from the bus"),
         )
         .into());
     };

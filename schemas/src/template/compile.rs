@@ -17,10 +17,17 @@ const MAX_DEPTH: usize = 64;
 /// The value of each literal, by its offset in the source.
 pub(super) type Literals = HashMap<usize, Tree>;
 
-pub(super) fn parse(source: &str) -> Result<Ast, String> {
-    if source.len() > MAX_EXPRESSION_BYTES || source.matches(OPENERS).count() > MAX_OPENERS {
-        return Err("has an expression that is too long".to_owned());
+pub(super) fn check_length(source: &str) -> Result<(), String> {
+    if source.len() <= MAX_EXPRESSION_BYTES && source.matches(OPENERS).count() <= MAX_OPENERS {
+        return Ok(());
     }
+    Err(format!(
+        "has an expression that is too long: one may have {MAX_EXPRESSION_BYTES} bytes and {MAX_OPENERS} brackets"
+    ))
+}
+
+pub(super) fn parse(source: &str) -> Result<Ast, String> {
+    check_length(source)?;
     jmespath::parse(source).map_err(|error| format!("is not valid JMESPath: {}", error.reason))
 }
 

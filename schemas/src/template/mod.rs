@@ -130,9 +130,12 @@ impl Template {
             // An expression may hold braces of its own, so it ends at the first one that completes it.
             let mut ends = after.match_indices('}').map(|(end, _)| end).take(compile::MAX_OPENERS);
             let found = ends.find_map(|end| Some((compile::parse(&after[..end]).ok()?, end)));
-            let (root, end) = found.ok_or(
-                "has a `${` that no valid JMESPath expression and `}` follow; for the text `${`, write `${'${'}`",
-            )?;
+            let (root, end) = found.ok_or_else(|| {
+                let too_long = after.split_once('}').and_then(|(source, _)| compile::check_length(source).err());
+                let unended =
+                    "has a `${` that no valid JMESPath expression and `}` follow; for the text `${`, write `${'${'}`";
+                too_long.unwrap_or_else(|| unended.to_owned())
+            })?;
             parts.push(Part::Text(text.to_owned()));
             parts.push(Part::Expression(Expression::checked(&after[..end], root, names)?));
             rest = &after[end + 1..];

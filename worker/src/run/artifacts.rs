@@ -94,7 +94,7 @@ pub(super) async fn keep(
         Err(mut error) => {
             error.message = match error.code {
                 Code::OVER_STORAGE_QUOTA => {
-                    format!("the tool succeeded, but its files were not stored: {}", error.message)
+                    format!("the tool succeeded, but its files or its large result were not stored: {}", error.message)
                 }
                 _ => "the tool succeeded, but the artifact store did not take its files".to_owned(),
             };
