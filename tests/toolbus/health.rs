@@ -63,8 +63,8 @@ async fn calls_outlast(stack: &Stack, stall: &[&str], relief: &[&str], said: &st
     for statement in stall {
         stack.sql(statement).await;
     }
-    stack.open_gate();
     stack.workers[0].until_unready(said).await;
+    stack.open_gate();
     let (status, _) = stack.route(&stack.key, "POST", "/v1/executions", json!({"tool_id": "echo"})).await;
     stack.coordinator.until_unready(said).await;
     assert_eq!((status, probe(&stack.coordinator).await), (503, 503));
