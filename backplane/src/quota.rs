@@ -10,8 +10,6 @@ use toolbus_schemas::{CallError, Code, Name};
 
 use crate::store::{Store, StoreError, storage};
 
-const KINDS: [StorageKind; 3] = [StorageKind::Artifacts, StorageKind::Checkpoints, StorageKind::ToolFiles];
-
 /// Megabytes for every tenant, then those of the tenants that differ: `10240,acme=50000`.
 #[derive(Clone, Debug, Default)]
 pub struct Quota {
@@ -80,7 +78,7 @@ impl Quotas {
     }
 
     pub async fn of_tenant(&self, tenant_id: &str) -> Result<Vec<StorageUse>, StoreError> {
-        futures::future::try_join_all(KINDS.map(|kind| self.use_of(tenant_id, kind))).await
+        futures::future::try_join_all(StorageKind::ALL.map(|kind| self.use_of(tenant_id, kind))).await
     }
 
     /// Those of all tenants, with the nearest to their quotas first.

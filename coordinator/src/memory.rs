@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use toolbus_budget::{Pool, Reservation};
+use toolbus_budget::{Budget, Pool, Reservation};
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code};
@@ -12,7 +12,7 @@ use toolbus_schemas::{CallError, Code};
 pub(crate) const SMALL_BYTES: usize = 64 << 10;
 /// How long a request may wait in line for its tenant's share.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
-const RETRY_AFTER_MS: u64 = 1000;
+pub(crate) const RETRY_AFTER_MS: u64 = 1000;
 const BYTES_PER_REQUEST: usize = 8 << 10;
 /// A request is copied as it is read, hashed, repaired, sealed and written.
 const COPIES: usize = 8;
@@ -53,7 +53,12 @@ pub(crate) async fn reserve(
     pool.reserve_within(account, bytes, max_waiting, WAIT_TIMEOUT).await.ok_or_else(|| over_share(pool))
 }
 
-pub(crate) fn over_share(pool: &Pool) -> CallError {
+/// Waits in line for the room to read so many stored bytes into a reply.
+pub(crate) async fn reserve_reply(budget: &Budget, tenant_id: &str, bytes: usize) -> Result<Reservation, CallError> {
+    reserve(&budget.requests, &replies_account(tenant_id), for_reply(bytes), usize::MAX).await
+}
+
+fn over_share(pool: &Pool) -> CallError {
     metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(1);
     let message = format!(
         "the tenant has its share of the {} MiB that this coordinator keeps for requests and replies: send the same \

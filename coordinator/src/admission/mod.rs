@@ -220,7 +220,7 @@ impl Admitted {
 }
 
 /// The size of the JSON in a request that came as so many `bytes`, if that is within the limits.
-pub(crate) fn measure(request: &Request, bytes: usize) -> Result<Size, CallError> {
+fn measure(request: &Request, bytes: usize) -> Result<Size, CallError> {
     if bytes > REQUEST_BYTES {
         return Err(request_too_large());
     }

@@ -11,7 +11,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use toolbus_backplane::artifacts::{Origin, Stored};
 use toolbus_backplane::store::executions;
-use toolbus_budget::Reservation;
 use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::{AgentContext, CallError, Code, masking};
 
@@ -60,7 +59,8 @@ pub(super) async fn download(State(app): State<App>, Member(key): Member, Id(id)
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
         (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'".to_owned()),
     ];
-    let room = reserve_to_read(&app, &key, (stored.bytes as usize).min(DOWNLOAD_BYTES)).await?;
+    let budget = &app.coordinator.backplane.budget;
+    let room = memory::reserve_reply(budget, &key.tenant_id, (stored.bytes as usize).min(DOWNLOAD_BYTES)).await?;
     // The first part is read now, so that a store that is away gets an error and not a cut body.
     let mut parts = artifacts.read(stored).boxed();
     let first = parts.next().await.transpose().map_err(CallError::from)?;
@@ -68,11 +68,6 @@ pub(super) async fn download(State(app): State<App>, Member(key): Member, Id(id)
         let _kept_until_the_last_part = &room;
     });
     Ok((headers, Body::from_stream(parts)).into_response())
-}
-
-pub(super) async fn reserve_to_read(app: &App, reader: &Bearer, bytes: usize) -> Result<Reservation, CallError> {
-    let (pool, account) = (&app.coordinator.backplane.budget.requests, memory::replies_account(&reader.tenant_id));
-    memory::reserve(pool, &account, memory::for_reply(bytes), usize::MAX).await
 }
 
 /// An artifact that `reader` may fetch. One that belongs to a call has the rights of that call's result in history. It
@@ -93,7 +88,8 @@ pub(super) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> Answer<St
 }
 
 async fn holds_personal_data(app: &App, reader: &Bearer, stored: Stored) -> Answer<bool> {
-    let _room = reserve_to_read(app, reader, stored.bytes as usize).await?;
+    let _room =
+        memory::reserve_reply(&app.coordinator.backplane.budget, &reader.tenant_id, stored.bytes as usize).await?;
     let parts = app.coordinator.backplane.artifacts.read(stored).try_collect::<Vec<_>>();
     let content = parts.await.map_err(CallError::from)?.concat();
     Ok(tokio::task::block_in_place(|| match serde_json::from_slice::<toolbus_schemas::Json>(&content) {

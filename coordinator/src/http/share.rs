@@ -84,5 +84,7 @@ impl AsRef<[u8]> for Charged {
 fn too_many_connections() -> CallError {
     metrics::counter!("toolbus_limits_reached_total", "limit" => "connection_share").increment(1);
     let message = "the tenant has its share of this coordinator's connections: send the same request again shortly";
-    CallError::new(Code::TOO_MANY_CALLS, message).with("limit", "connection_share").with("retry_after_ms", 1000)
+    CallError::new(Code::TOO_MANY_CALLS, message)
+        .with("limit", "connection_share")
+        .with("retry_after_ms", memory::RETRY_AFTER_MS)
 }

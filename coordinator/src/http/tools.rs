@@ -150,8 +150,7 @@ pub(super) async fn manifest(
     }
     let mut manifest = registry.definition(&found).await?.manifest.clone();
     let Backplane { store, budget, .. } = &*app.coordinator.backplane;
-    let bytes = memory::for_reply(tools::files_bytes(store, found.id).await?);
-    let _room = memory::reserve(&budget.requests, &memory::replies_account(admin.owner()), bytes, usize::MAX).await?;
+    let _room = memory::reserve_reply(budget, admin.owner(), tools::files_bytes(store, found.id).await?).await?;
     if let Some(files) = manifest.run.files_mut() {
         *files = off_thread(tools::files(store, found.id)).await?.unwrap_or_default();
     }

@@ -28,7 +28,7 @@ pub(crate) async fn keep_measuring(coordinator: &Coordinator) -> Infallible {
 }
 
 fn report(uses: &[StorageUse], named: &mut HashSet<String>) {
-    for kind in [StorageKind::Artifacts, StorageKind::Checkpoints, StorageKind::ToolFiles] {
+    for kind in StorageKind::ALL {
         let of_kind = || uses.iter().filter(|each| each.kind == kind);
         let total: u64 = of_kind().map(|each| each.used_bytes).sum();
         metrics::gauge!("toolbus_storage_bytes", "kind" => kind.as_str()).set(total as f64);

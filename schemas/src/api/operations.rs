@@ -39,6 +39,10 @@ crate::words! {
     }
 }
 
+impl StorageKind {
+    pub const ALL: [Self; 3] = [Self::Artifacts, Self::Checkpoints, Self::ToolFiles];
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StorageUse {
     pub tenant_id: String,

@@ -102,7 +102,8 @@ impl ServerHandler for Handler {
             Err(failure) if failure.0.code == Code::ARTIFACT_NOT_FOUND => return Err(unknown()),
             found => found.map_err(|failure| refusal(failure.0))?,
         };
-        let room = crate::http::artifacts::reserve_to_read(app, &self.0.bearer, stored.bytes as usize);
+        let budget = &app.coordinator.backplane.budget;
+        let room = crate::memory::reserve_reply(budget, &self.0.bearer.tenant_id, stored.bytes as usize);
         let _room = room.await.map_err(refusal)?;
         let mut content = json!({"uri": uri, "mimeType": stored.media_type});
         let bytes =
