@@ -2,10 +2,11 @@
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
+use toolbus_drills::bench;
 
 use crate::commands::{
-    approvals, artifact, audit, bench, cache, connect, credential, dead, doctor, executions, folder, invoke, issuer,
-    key, master_key, mcp, policy, project, rollout, serve, tenant, token, tool, watch,
+    approvals, artifact, audit, cache, connect, credential, dead, doctor, executions, folder, invoke, issuer, key,
+    master_key, mcp, policy, project, rollout, serve, tenant, token, tool, watch,
 };
 
 /// The tool-execution layer for AI agents
@@ -103,5 +104,5 @@ pub enum Command {
     Bench(bench::Args),
     /// Break a private stack under load, and count broken promises
     #[cfg(target_os = "linux")]
-    Chaos(crate::commands::chaos::Args),
+    Chaos(toolbus_drills::chaos::Args),
 }

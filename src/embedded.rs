@@ -1,7 +1,7 @@
 //! The files that travel inside the binary.
 
 use include_dir::{Dir, include_dir};
-use toolbus_backplane::store::Migration;
+use toolbus_infra::postgres::Migration;
 
 pub static EXAMPLES: Dir = include_dir!("$CARGO_MANIFEST_DIR/tools/examples");
 pub static CONNECTORS: Dir = include_dir!("$CARGO_MANIFEST_DIR/tools/connectors");

@@ -4,10 +4,6 @@ mod allocator;
 mod cli;
 mod commands;
 mod embedded;
-#[cfg(target_os = "linux")]
-mod fleet;
-mod local;
-mod output;
 mod python;
 mod settings;
 #[cfg(all(test, target_os = "linux"))]
@@ -16,6 +12,7 @@ mod surface;
 use std::process::ExitCode;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use toolbus_cli_support::output;
 
 /// A debug build needs more than the usual 2 MiB to poll a call through `/mcp`.
 const STACK_BYTES: usize = 8 << 20;

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use toolbus_cli_support::output::note;
 use toolbus_packages::{Cache, Progress};
-
-use crate::output::note;
 
 /// Where a sandbox looks for programs.
 const SYSTEM_DIRS: [&str; 3] = ["/usr/local", "/usr", "/"];

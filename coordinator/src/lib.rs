@@ -4,58 +4,61 @@
 
 mod access;
 mod admission;
-mod approval;
+mod approvals;
 mod audit;
-mod bridge;
-mod callback;
-mod cancel;
-mod compose;
+mod bridges;
+mod callbacks;
 mod discovery;
-mod dispatch;
-mod fresh;
-mod http;
+mod epoch_cache;
+mod events;
+mod executions;
+mod executors;
+mod ingress;
 mod intake;
 mod jobs;
 mod memory;
-mod outstanding;
+mod operations;
+mod overview;
+mod poll_interval;
+mod projects;
+mod reconciler;
 mod registry;
-mod rhythm;
-mod rollouts;
-mod servers;
-mod upkeep;
+mod scheduler;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use access::BusAuth;
-pub use http::routes::{Route, routes};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use toolbus_backplane::environment::Environments;
-use toolbus_backplane::outside::Outside;
-use toolbus_backplane::store::Execution;
-use toolbus_backplane::store::steps::{self, Change};
-use toolbus_backplane::{Backplane, announce};
-pub use toolbus_embedding::Source as EmbeddingSource;
-use toolbus_schemas::machine::Step;
+use toolbus_core::lifecycle::Step;
+use toolbus_infra::egress::Outside;
+use toolbus_infra::postgres::Execution;
+use toolbus_infra::postgres::steps::{self, Change};
+use toolbus_infra::{Backplane, announce};
+use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::request::Secret;
 use toolbus_schemas::{Name, Outcome};
 
+use self::epoch_cache::Epoch;
+use self::executions::waiters::Waiters;
+use self::executors::workflow::Composer;
+use self::poll_interval::Rhythm;
+use self::scheduler::Dispatcher;
+use self::scheduler::outstanding::Outstanding;
 use crate::access::Access;
 use crate::access::rules::Rules;
 use crate::audit::Auditor;
-use crate::compose::Composer;
 use crate::discovery::{LearnedCache, Meaning, Turns};
-use crate::dispatch::Dispatcher;
-use crate::fresh::Epoch;
-use crate::intake::waiters::Waiters;
-use crate::outstanding::Outstanding;
 use crate::registry::Registry;
-use crate::rhythm::Rhythm;
+
+pub use access::BusAuth;
+pub use discovery::neo4j::Address as Neo4jAddress;
+pub use ingress::http::routes::{Route, routes};
+pub use toolbus_embedding::Source as EmbeddingSource;
 
 /// Beside its pool of database connections: one watches the database, one hears of changes, and some search.
-pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_backplane::store::SIDE_CONNECTIONS;
+pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_infra::postgres::SIDE_CONNECTIONS;
 /// After the drain's deadline: for callers that still wait to be told 202.
 const LAST_ANSWERS: Duration = Duration::from_secs(3);
 
@@ -79,7 +82,7 @@ pub struct Config {
     pub embedding: Option<EmbeddingSource>,
     /// As PEM, for the model's hub and Ollama.
     pub trusted_roots: Option<String>,
-    pub neo4j: Option<toolbus_backplane::neo4j::Address>,
+    pub neo4j: Option<discovery::neo4j::Address>,
 }
 
 struct Coordinator {
@@ -140,11 +143,11 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
     });
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     // Every check exists before health is served, or the coordinator would be ready for a moment without its queues.
-    let sources = intake::bus::Sources::new(&backplane.health);
+    let sources = ingress::amqp::Sources::new(&backplane.health);
     let responses = backplane.health.optional_check("responses");
     let serve = async {
-        let from_the_bus = intake::bus::serve(&coordinator, sources, &stop);
-        tokio::join!(http::serve(&coordinator, listener, stop.clone()), from_the_bus);
+        let from_the_bus = ingress::amqp::serve(&coordinator, sources, &stop);
+        tokio::join!(ingress::http::serve(&coordinator, listener, stop.clone()), from_the_bus);
         tokio::join!(backplane.announcer.flush(), coordinator.auditor.flush());
     };
     let deadline = async {
@@ -158,9 +161,9 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
     let own = Arc::clone(&coordinator);
     background.spawn(async move { discovery::keep_up(&own).await });
     let own = Arc::clone(&coordinator);
-    background.spawn(async move { upkeep::keep_up(&own).await });
+    background.spawn(async move { reconciler::keep_up(&own).await });
     let own = Arc::clone(&coordinator);
-    background.spawn(async move { bridge::keep_answering(&own).await });
+    background.spawn(async move { bridges::keep_answering(&own).await });
     let own = Arc::clone(&coordinator);
     background.spawn(async move { own.waiters.listen(&own.backplane, responses).await });
     // These go on through the drain, since the calls that are being waited for need them.
@@ -172,12 +175,12 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         never = coordinator.dispatcher.keep_releasing(&coordinator.outstanding) => match never {},
         never = coordinator.outstanding.keep_counting(store, &coordinator.dispatcher) => match never {},
         never = coordinator.auditor.keep_sealing() => match never {},
-        never = compose::keep_composing(&coordinator) => match never {},
-        never = upkeep::keep_measuring(&coordinator) => match never {},
-        never = upkeep::keep_sweeping(&coordinator) => match never {},
-        never = upkeep::keep_retiring(&coordinator) => match never {},
+        never = executors::workflow::keep_composing(&coordinator) => match never {},
+        never = reconciler::keep_measuring(&coordinator) => match never {},
+        never = reconciler::keep_sweeping(&coordinator) => match never {},
+        never = reconciler::keep_retiring(&coordinator) => match never {},
     }
     background.shutdown().await;
     // Otherwise the next coordinator waits for their leases.
-    let _ = tokio::time::timeout(LAST_ANSWERS, toolbus_backplane::store::jobs::leave(store, coordinator.id)).await;
+    let _ = tokio::time::timeout(LAST_ANSWERS, jobs::sql::leave(store, coordinator.id)).await;
 }

@@ -3,13 +3,13 @@
 //! The process that calls [`Services::start`] is the *owner*. Each program runs under a *launcher*, a small process
 //! that holds a pipe from the owner and kills the program's whole tree when that pipe closes. So nothing outlives the
 //! owner, however it ends. Everything but [`Wire`] blocks, and neither needs nor minds an async runtime.
+
 #![forbid(unsafe_code)]
 
 mod cluster;
 mod error;
 mod extra_redis;
 mod home;
-mod keeper;
 mod launcher;
 mod logs;
 mod port;
@@ -17,6 +17,7 @@ mod postgres_copy;
 mod service;
 mod services;
 mod supervised;
+mod supervisor;
 mod wait;
 mod wire;
 

@@ -1,21 +1,21 @@
 //! The three services as one value.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::panic;
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::Duration;
-use std::{panic, path};
 
 use parking_lot::Mutex;
 use toolbus_packages::{Cache, Lock, Progress};
 
 use crate::error::Context;
 use crate::home::Home;
-use crate::keeper::Keeper;
 use crate::launcher::Janitor;
 use crate::service::{Running, Site, postgres, rabbitmq, redis};
+use crate::supervisor::Keeper;
 use crate::{Error, Result, Service};
 
 const PACKAGES: [&str; 4] = ["rabbitmq-server", "postgresql>=16", "pgvector>=0.8", "redis-server"];

@@ -6,11 +6,12 @@
 use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
-use toolbus_schemas::channel::Line;
+use toolbus_core::channel::Line;
+use toolbus_core::expression::{Expression, Template};
+use toolbus_core::redaction::sensitive;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::network::{Host, HostRule};
-use toolbus_schemas::template::{Expression, Template};
-use toolbus_schemas::{Json, Manifest, Request, sensitive};
+use toolbus_schemas::{Json, Manifest, Request};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
@@ -25,8 +26,9 @@ static PARSER: LazyLock<Parser> = LazyLock::new(|| match std::env::var("FUZZ_PAR
     other => panic!("FUZZ_PARSER names no parser: {other:?}"),
 });
 
-static ECHO: LazyLock<Manifest> =
-    LazyLock::new(|| Manifest::read(b"{tool_id: t, description: d, run: {kind: builtin, name: echo}}").unwrap());
+static ECHO: LazyLock<Manifest> = LazyLock::new(|| {
+    toolbus_core::manifest::read(b"{tool_id: t, description: d, run: {kind: builtin, name: echo}}").unwrap()
+});
 
 fuzz_target!(|bytes: &[u8]| {
     PARSER(bytes);
@@ -42,9 +44,9 @@ fn request(bytes: &[u8]) -> Option<()> {
 }
 
 fn manifest(bytes: &[u8]) -> Option<()> {
-    let manifest = Manifest::read(bytes).ok()?;
-    assert_eq!(Manifest::read(&to_bytes(&manifest)).unwrap().content(), manifest.content());
-    let compiled = manifest.compile().ok()?;
+    let manifest = toolbus_core::manifest::read(bytes).ok()?;
+    assert_eq!(toolbus_core::manifest::read(&to_bytes(&manifest)).unwrap().content(), manifest.content());
+    let compiled = toolbus_core::manifest::compile(&manifest).ok()?;
     let mut parameters = scope().get("p").clone();
     compiled.parameters.accept(&mut parameters).ok()?;
     compiled.lock_name(&mut parameters).ok().map(drop)
@@ -60,7 +62,7 @@ fn schema(bytes: &[u8]) -> Option<()> {
     let value = value.parse::<Json>().ok()?.tree().ok()?;
     let mut manifest = ECHO.clone();
     manifest.parameters_schema = serde_json::from_str(schema).ok()?;
-    let check = manifest.compile().ok()?.parameters;
+    let check = toolbus_core::manifest::compile(&manifest).ok()?.parameters;
     let (mut quickly, mut fully) = (value.clone(), value);
     let accepted = check.accept(&mut fully);
     if let Some(repaired) = check.accept_quickly(&mut quickly) {

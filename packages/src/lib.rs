@@ -13,6 +13,7 @@ mod lock;
 mod pinned;
 mod prefix;
 mod resolve;
+pub mod tool_environments;
 mod tree;
 
 pub use cache::Cache;

@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::artifact::Source;
-use crate::json::Tree;
 use crate::limits::MIB;
-use crate::template::Shape;
-use crate::{CallError, Code, Json, Name};
+use crate::{CallError, Code, Name};
 
 pub const CHECKPOINT_BYTES: usize = 16 * MIB;
 /// In one request, or one answer to a tool.
@@ -126,58 +124,4 @@ pub struct Mapping {
     /// Over `result`, which is the tool's. All of that when absent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub result: Option<Value>,
-}
-
-impl DocumentBridge {
-    pub fn check(&self) -> Result<(), CallError> {
-        if self.server.is_some() == self.get.is_some() {
-            return Err(CallError::at(Code::MALFORMED, "documents", "takes either a `server` or a `get`"));
-        }
-        self.getter()?.check("documents.get", &["ref"])?;
-        self.search.iter().try_for_each(|search| search.check("documents.search", &["query"]))
-    }
-
-    /// A server's own id is the tool that reads its resources.
-    pub fn getter(&self) -> Result<Mapping, CallError> {
-        let resources = || {
-            let tool_id = crate::mcp::server_id(self.server.as_deref()?);
-            let text = "${result.contents[0].text}";
-            serde_json::from_value(json!({"tool_id": tool_id, "parameters": {"uri": "${ref}"}, "result": text})).ok()
-        };
-        let unusable = || CallError::at(Code::MALFORMED, "documents.server", "is not the name of a server");
-        self.get.clone().or_else(resources).ok_or_else(unusable)
-    }
-}
-
-impl StateBridge {
-    pub fn check(&self) -> Result<(), CallError> {
-        self.save.check("state.save", &["key", "number", "state"])?;
-        self.restore.check("state.restore", &["key"])
-    }
-}
-
-impl Mapping {
-    fn check(&self, field: &str, names: &[&str]) -> Result<(), CallError> {
-        let result = self.result.iter().map(|result| Shape::compile(result, &["result"]));
-        let mut shapes = result.chain([Shape::compile(&self.parameters, names)]);
-        shapes.try_for_each(|shape| shape.map(drop)).map_err(|problem| CallError::at(Code::MALFORMED, field, problem))
-    }
-
-    pub fn parameters(&self, scope: &Tree) -> Result<Tree, CallError> {
-        fill(&self.parameters, scope)
-    }
-
-    pub fn read(&self, result: Option<&Json>) -> Result<Tree, CallError> {
-        let result = result.and_then(|result| result.lenient_tree().ok()).unwrap_or(Tree::Null);
-        match &self.result {
-            Some(shape) => fill(shape, &Tree::object([("result", result)])),
-            None => Ok(result),
-        }
-    }
-}
-
-fn fill(source: &Value, scope: &Tree) -> Result<Tree, CallError> {
-    let names: Vec<_> = scope.fields().map(|(name, _)| name.as_str()).collect();
-    let shape = Shape::compile(source, &names).map_err(|problem| CallError::at(Code::MALFORMED, "mapping", problem))?;
-    Ok(shape.value(scope)?)
 }

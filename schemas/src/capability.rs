@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use semver::{Version, VersionReq};
 use serde::{Deserialize, Serialize};
 
-use crate::nesting::Bounds;
+use crate::resources::Bounds;
 use crate::{Name, excerpt, version};
 
 /// A tool's name or the start of some, with the versions allowed: `csv_parser@^1`, `github__*`.
@@ -151,7 +151,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(1000))]
+        #![proptest_config(crate::testing::seeded(1000))]
 
         #[test]
         fn a_covered_rule_names_nothing_more(outer in "[ab]{1,2}\\*?", inner in "[ab]{1,3}\\*?", tool in "[ab]{1,4}") {
@@ -168,7 +168,7 @@ mod tests {
     }
 
     proptest::proptest! {
-        #![proptest_config(crate::seeded(300))]
+        #![proptest_config(crate::testing::seeded(300))]
 
         #[test]
         fn a_name_set_holds_what_every_list_names(

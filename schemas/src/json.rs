@@ -199,7 +199,7 @@ impl Tree {
     }
 
     /// The value with its numbers rounded, for a validator to look at. It is never sent anywhere.
-    pub(crate) fn into_approximate(self) -> Value {
+    pub fn into_approximate(self) -> Value {
         match self {
             Self::Null => Value::Null,
             Self::Bool(flag) => Value::Bool(flag),
@@ -342,33 +342,20 @@ impl Reader<'_> {
     }
 }
 
+/// Escapes one key for a JSON Pointer.
+pub fn escape_pointer(key: &str) -> String {
+    key.replace('~', "~0").replace('/', "~1")
+}
+
 #[cfg(test)]
-pub(crate) mod tests {
+mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    pub(crate) fn tree(text: &str) -> Tree {
-        text.parse::<Json>().unwrap().tree().unwrap()
-    }
-
-    pub(crate) fn any_tree() -> impl Strategy<Value = Tree> {
-        let leaf = prop_oneof![
-            Just(Tree::Null),
-            any::<bool>().prop_map(Tree::Bool),
-            "-?(0|[1-9][0-9]{0,30})(\\.[0-9]{1,25})?([eE][+-]?[0-9]{1,3})?".prop_map(Tree::Number),
-            "(?s).{0,8}".prop_map(Tree::String),
-        ];
-        leaf.prop_recursive(4, 32, 5, |inner| {
-            prop_oneof![
-                prop::collection::vec(inner.clone(), 0..5).prop_map(Tree::Array),
-                prop::collection::vec(("(?s).{0,4}", inner), 0..5).prop_map(|f| Tree::Object(f.into_iter().collect())),
-            ]
-        })
-    }
+    use crate::testing::{any_tree, tree};
 
     proptest! {
-        #![proptest_config(crate::seeded(300))]
+        #![proptest_config(crate::testing::seeded(300))]
 
         #[test]
         fn a_tree_survives_being_written_and_read(original in any_tree()) {

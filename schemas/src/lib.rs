@@ -1,38 +1,29 @@
-//! What toolbus says and decides: messages, manifests, error codes and the state machine. Nothing here does I/O.
+//! The wire contract: requests, responses, events, errors, manifests and the bodies of the HTTP routes.
 
-mod adf;
 pub mod api;
 pub mod artifact;
 pub mod audit;
 pub mod bridge;
 pub mod capability;
-pub mod channel;
 pub mod credential;
-pub mod delay;
 mod error;
 pub mod event;
 pub mod export;
 pub mod json;
 pub mod limits;
-pub mod machine;
 pub mod manifest;
-pub mod masking;
 pub mod mcp;
 pub mod model_api;
 mod name;
-pub mod nesting;
 pub mod network;
-mod number;
-pub mod openapi;
-mod repair;
 pub mod request;
+pub mod resources;
 pub mod response;
-pub mod sensitive;
 pub mod size;
-pub mod template;
+pub mod state;
+#[cfg(test)]
+mod testing;
 pub mod topology;
-pub mod upstream;
-pub mod validation;
 pub mod version;
 pub mod workflow;
 
@@ -41,15 +32,15 @@ pub use event::Event;
 pub use json::Json;
 pub use manifest::Manifest;
 pub use name::{Name, check_id, excerpt, nearest};
-pub use repair::escape as escape_pointer;
 pub use request::{AgentContext, Request};
 pub use response::{Outcome, Response, Status};
 
 #[derive(Debug, thiserror::Error)]
 #[error("expected one of: {}", .0.join(", "))]
-pub struct UnknownWord(&'static [&'static str]);
+pub struct UnknownWord(pub &'static [&'static str]);
 
 /// Declares an enum whose variants each have one word, the same in JSON, SQL and flags.
+#[macro_export]
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
@@ -87,12 +78,4 @@ macro_rules! words {
             }
         }
     };
-}
-pub(crate) use words;
-
-/// The same cases on every run, so that a property test cannot be flaky.
-#[cfg(test)]
-pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
 }

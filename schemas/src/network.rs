@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::LazyLock;
+use url::Url;
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
@@ -201,6 +202,21 @@ fn carried(address: IpAddr) -> IpAddr {
     }
 }
 
+/// The host of a URL's template. No value can move a request to another.
+pub fn origin(template: &str) -> Result<HostRule, &'static str> {
+    let fixed = template.split("${").next().unwrap_or_default();
+    let is_settled = fixed == template || fixed.split_once("://").is_some_and(|(_, rest)| rest.contains(['/', '?']));
+    let url = Url::parse(fixed).ok().filter(|_| is_settled);
+    url.as_ref()
+        .and_then(target)
+        .ok_or("must begin with http:// or https:// and a host, with no user and no expression before the path")
+}
+
+pub fn target(url: &Url) -> Option<HostRule> {
+    let is_plain = ["http", "https"].contains(&url.scheme()) && url.username().is_empty() && url.password().is_none();
+    Some(HostRule { host: Host::exact(url.host_str().filter(|_| is_plain)?)?, port: url.port_or_known_default() })
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -297,7 +313,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(2000))]
+        #![proptest_config(crate::testing::seeded(2000))]
 
         #[test]
         fn a_rule_reads_back_as_itself(text in r"[*\[\]a-cA-C0-9x:./ü-]{0,16}") {

@@ -62,7 +62,7 @@ impl std::iter::Sum for Size {
 }
 
 /// `text` follows a string's opening quote.
-pub(crate) fn after_string(mut text: &[u8]) -> &[u8] {
+pub fn after_string(mut text: &[u8]) -> &[u8] {
     while let Some(at) = memchr::memchr2(b'"', b'\\', text) {
         if text[at] == b'"' {
             return &text[at + 1..];
@@ -92,7 +92,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::json::tests::any_tree;
+    use crate::testing::any_tree;
 
     #[test]
     fn only_what_stands_outside_strings_is_counted() {
@@ -101,7 +101,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(300))]
+        #![proptest_config(crate::testing::seeded(300))]
 
         #[test]
         fn the_weight_of_a_text_is_never_below_that_of_its_tree(tree in any_tree()) {

@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, pretty, say, time};
+use toolbus_core::redaction::masking;
+use toolbus_schemas::Json;
 use toolbus_schemas::api::{Approval, Ruling};
-use toolbus_schemas::{Json, masking};
-
-use crate::output::{Printer, exit_code, note, or_dash, pretty, say, time};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

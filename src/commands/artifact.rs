@@ -6,13 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, note, say, time};
 use toolbus_client::Http;
 use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
 use toolbus_schemas::{CallError, Code};
-
-use crate::output::{Printer, note, say, time};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

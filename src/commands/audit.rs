@@ -6,13 +6,12 @@ use std::process::ExitCode;
 use anyhow::Context;
 use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 use serde::Serialize;
+use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
+use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, table};
 use toolbus_client::Http;
 use toolbus_schemas::api::Page;
 use toolbus_schemas::audit::Sealed;
 use toolbus_schemas::excerpt;
-
-use crate::output::{Printer, exit_code, note, or_dash, say, table};
-use crate::settings::{ClientArgs, OperatorArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -118,7 +117,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             let found = http.verify_audit(head.as_deref()).await?;
             if head.and_then(|head| head.split_once(':')?.0.parse::<i64>().ok()).is_some_and(|seq| seq <= found.retired)
             {
-                crate::output::note!("warning: that head has been retired, so it was not compared");
+                toolbus_cli_support::output::note!("warning: that head has been retired, so it was not compared");
             }
             printer.show(&found, |found| match &found.problem {
                 Some(problem) => say!("FAIL: {problem}"),

@@ -2,10 +2,9 @@
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, say};
 use toolbus_schemas::api::CacheStats;
-
-use crate::output::{Printer, say};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,13 +6,13 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use toolbus_cli_support::options::{ClientArgs, base_url};
+use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_client::{Error, Http};
-use toolbus_schemas::{Manifest, Name, upstream};
+use toolbus_schemas::{Manifest, Name, network};
 
 use super::credential::{read_secret, show_consent};
 use crate::embedded::CONNECTORS;
-use crate::output::{Printer, note, say};
-use crate::settings::{ClientArgs, base_url};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -135,12 +135,11 @@ impl Connector {
         manifest["run"]["url"] = format!("{base}{}", manifest["run"]["url"].as_str().unwrap_or_default()).into();
         (manifest["run"]["credential"], manifest["parameters_schema"]["type"]) = (name.into(), "object".into());
         manifest["parameters_schema"]["additionalProperties"] = false.into();
-        Manifest::read(manifest.to_string().as_bytes()).with_context(|| manifest["tool_id"].to_string())
+        toolbus_core::manifest::read(manifest.to_string().as_bytes()).with_context(|| manifest["tool_id"].to_string())
     }
 
     fn credential(&self, args: &Args, base: &str) -> anyhow::Result<Value> {
-        let (host, secret) =
-            (upstream::origin(base).map_err(anyhow::Error::msg)?.to_string(), read_secret(&args.file)?);
+        let (host, secret) = (network::origin(base).map_err(anyhow::Error::msg)?.to_string(), read_secret(&args.file)?);
         let Some(client_id) = &args.client_id else {
             ensure!(
                 args.email.is_some() == self.gateway_url.is_some(),

@@ -4,12 +4,12 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::ensure;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, note, or_dash, say, time};
 use toolbus_schemas::credential::{Consent, Kind, NewCredential, TokenRequest};
 use toolbus_schemas::request::Secret;
 
 use super::invoke::read_text;
-use crate::output::{Printer, note, or_dash, say, time};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

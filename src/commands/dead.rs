@@ -5,15 +5,15 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use toolbus_backplane::bus::dead::{DeadLetter, DeadReader};
-use toolbus_backplane::bus::{Broker, Link, Publisher};
-use toolbus_backplane::health::Health;
-use toolbus_backplane::store::keyring::Keyring;
-use toolbus_schemas::{excerpt, masking};
+use toolbus_cli_support::options::MasterArgs;
+use toolbus_cli_support::output::{Printer, note, say, table, time};
+use toolbus_core::redaction::masking;
+use toolbus_infra::amqp::dead_letters::{DeadLetter, DeadReader};
+use toolbus_infra::amqp::{Broker, Link, Publisher};
+use toolbus_infra::health::Health;
+use toolbus_infra::postgres::keyring::Keyring;
+use toolbus_schemas::excerpt;
 use uuid::Uuid;
-
-use crate::output::{Printer, note, say, table, time};
-use crate::settings::MasterArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

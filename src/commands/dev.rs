@@ -7,17 +7,18 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::Signal;
-use toolbus_backplane::vault;
+use toolbus_cli_support::dev_folder::{self, Variables};
+use toolbus_cli_support::fleet::{self, Member};
+use toolbus_cli_support::options::{DEFAULT_LISTEN, ServiceArgs};
+use toolbus_cli_support::output::{note, say};
 use toolbus_client::Http;
 use toolbus_devstack::Services;
+use toolbus_infra::crypto::vault;
 use toolbus_worker::sandbox::Sandbox;
 
 use super::{serve, tool_files};
 use crate::embedded::EXAMPLES;
-use crate::fleet::{self, Member};
-use crate::local::{self, Variables};
-use crate::output::{note, say};
-use crate::settings::{DEFAULT_LISTEN, SandboxArgs, ServiceArgs};
+use crate::settings::SandboxArgs;
 
 const TENANT: &str = "dev";
 const DRAIN_SECONDS: &str = "3";
@@ -41,10 +42,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let dir = std::path::absolute(args.dir.clone().unwrap_or_else(local::default_dir))?;
+    let dir = std::path::absolute(args.dir.clone().unwrap_or_else(dev_folder::default_dir))?;
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
     made.with_context(|| format!("cannot make {}", dir.display()))?;
-    let mut kept = local::read(&dir.join("keys"))?;
+    let mut kept = dev_folder::read(&dir.join("keys"))?;
     let (services, mut env) = services(&args.services, &dir, &mut kept).await?;
     let listen = address(args.listen.as_deref())?;
     for (name, generate) in
@@ -53,7 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let key = std::env::var(name).unwrap_or_else(|_| kept.entry(name.to_owned()).or_insert_with(generate).clone());
         env.insert(name.to_owned(), key);
     }
-    local::write(&dir.join("keys"), &kept)?;
+    dev_folder::write(&dir.join("keys"), &kept)?;
 
     let inherited = inherited(&args.sandbox.for_development().await?, &env);
     let mut members = vec![Member::start("coordinator", "coordinator".to_owned(), listen, &inherited, &dir)?];
@@ -64,7 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let url = members[0].url.clone();
     let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], kept.get("TOOLBUS_KEY")).await?;
     kept.insert("TOOLBUS_KEY".to_owned(), key.clone());
-    local::write(&dir.join("keys"), &kept)?;
+    dev_folder::write(&dir.join("keys"), &kept)?;
     register_examples(&Http::new(&url, &key)?).await?;
     if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config()).tiers.choose(None) {
         note!("warning: sandboxed tools will be refused with {error}");
@@ -78,7 +79,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let link = Http::new(&url, &key)?.sign_in_link(Some(env["TOOLBUS_ADMIN_KEY"].clone())).await?.url;
     env.extend([("TOOLBUS_URL".to_owned(), url.clone()), ("TOOLBUS_KEY".to_owned(), key)]);
-    local::write(&dir.join("env"), &env)?;
+    dev_folder::write(&dir.join("env"), &env)?;
 
     let stop = serve::on_signal()?;
     greet(&url, &link, &dir, args.dir.is_some())?;
@@ -170,13 +171,13 @@ async fn register_examples(http: &Http) -> anyhow::Result<()> {
 }
 
 fn greet(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
-    let shell = |path: &Path| local::quote(&path.to_string_lossy());
+    let shell = |path: &Path| dev_folder::quote(&path.to_string_lossy());
     let executable = std::env::current_exe()?;
     let on_path = std::env::var_os("PATH")
         .is_some_and(|path| std::env::split_paths(&path).any(|dir| Some(&*dir) == executable.parent()));
     let mut setup = String::new();
     if !on_path {
-        setup.push_str(&format!("  alias toolbus={}\n", local::quote(&shell(&executable))));
+        setup.push_str(&format!("  alias toolbus={}\n", dev_folder::quote(&shell(&executable))));
     }
     if is_chosen_dir {
         setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));

@@ -5,18 +5,19 @@ use std::process::ExitCode;
 use anyhow::{anyhow, ensure};
 use serde::Serialize;
 use serde_json::json;
-use toolbus_backplane::Endpoints;
-use toolbus_backplane::bus::{Broker, Link};
-use toolbus_backplane::state::SharedState;
-use toolbus_backplane::store::{describe_server, find_stall};
+use toolbus_cli_support::options::{ClientArgs, ServiceArgs};
+use toolbus_cli_support::output::{Printer, exit_code, say};
+use toolbus_infra::Endpoints;
+use toolbus_infra::amqp::{Broker, Link};
+use toolbus_infra::postgres::{describe_server, find_stall};
+use toolbus_infra::redis::SharedState;
 use toolbus_sandbox_runner::protocol::{Enforcement, SetupFailure};
 use toolbus_schemas::Request;
 use toolbus_schemas::api::Readiness;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_worker::sandbox::Sandbox;
 
-use crate::output::{Printer, exit_code, say};
-use crate::settings::{ClientArgs, SandboxArgs, ServiceArgs};
+use crate::settings::SandboxArgs;
 
 const OLDEST_POSTGRES: u32 = 16;
 const NEARLY_FULL: f64 = 0.9;

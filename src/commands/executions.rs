@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, note, or_dash, pretty, say, table, time};
+use toolbus_core::redaction::masking;
+use toolbus_schemas::Status;
 use toolbus_schemas::api::{Execution, ExecutionSummary};
-use toolbus_schemas::{Status, masking};
-
-use crate::output::{Printer, note, or_dash, pretty, say, table, time};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

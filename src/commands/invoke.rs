@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use indexmap::IndexMap;
+use toolbus_cli_support::dev_folder::quote;
+use toolbus_cli_support::options::{ClientArgs, seconds};
+use toolbus_cli_support::output::{Printer, exit_code, note, pretty, say};
 use toolbus_client::Http;
 use toolbus_schemas::api::History;
 use toolbus_schemas::bridge::{DocumentContext, ResumeFrom};
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
-use toolbus_schemas::nesting::Limits;
-use toolbus_schemas::{AgentContext, Json, Name, Request, manifest};
-
-use crate::local::quote;
-use crate::output::{Printer, exit_code, note, pretty, say};
-use crate::settings::{ClientArgs, seconds};
+use toolbus_schemas::resources::Limits;
+use toolbus_schemas::{AgentContext, Json, Name, Request};
 
 const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
@@ -191,5 +190,5 @@ pub fn read_text(path: &str) -> anyhow::Result<String> {
     if bytes.len() > most {
         bail!("E3404: {path} is over the {} MiB that a request may hold", REQUEST_BYTES / MIB);
     }
-    Ok(manifest::decode(&bytes).map_err(|error| anyhow!("{path}: {}", error.message))?.into_owned())
+    Ok(toolbus_core::manifest::decode(&bytes).map_err(|error| anyhow!("{path}: {}", error.message))?.into_owned())
 }

@@ -2,13 +2,12 @@
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::options::{ClientArgs, OperatorArgs, from_json};
+use toolbus_cli_support::output::{Printer, note, or_dash, say, time};
 use toolbus_schemas::Name;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::nesting::{Limits, Scope};
-
-use crate::output::{Printer, note, or_dash, say, time};
-use crate::settings::{ClientArgs, OperatorArgs, from_json};
+use toolbus_schemas::resources::{Limits, Scope};
 
 #[derive(clap::Args)]
 pub struct Args {

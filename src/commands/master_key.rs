@@ -4,12 +4,12 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde_json::json;
-use toolbus_backplane::store::keyring::Keyring;
-use toolbus_backplane::vault::Vault;
+use toolbus_cli_support::options::MasterArgs;
+use toolbus_cli_support::output::{Printer, note, say};
+use toolbus_infra::crypto::vault::Vault;
+use toolbus_infra::postgres::keyring::Keyring;
 
 use super::invoke::read_text;
-use crate::output::{Printer, note, say};
-use crate::settings::MasterArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

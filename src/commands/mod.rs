@@ -1,10 +1,7 @@
 pub mod approvals;
 pub mod artifact;
 pub mod audit;
-pub mod bench;
 pub mod cache;
-#[cfg(target_os = "linux")]
-pub mod chaos;
 pub mod connect;
 pub mod credential;
 pub mod dead;
@@ -30,8 +27,10 @@ pub mod watch;
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::output::Printer;
+use toolbus_drills::{bench, chaos};
+
 use crate::cli::{Cli, Command};
-use crate::output::Printer;
 
 pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode> {
     match command {
@@ -67,7 +66,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut <Cli as clap::CommandFactory>::command(), "toolbus", &mut script);
-            crate::output::say!("{}", String::from_utf8_lossy(&script));
+            toolbus_cli_support::output::say!("{}", String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
         Command::Doctor(args) => doctor::run(args, printer).await,

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, exit_code, say, time};
 use toolbus_schemas::Json;
 use toolbus_schemas::api::{Decision, DryRun};
 
 use super::invoke::{CallArgs, read_text};
-use crate::output::{Printer, exit_code, say, time};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,13 +3,14 @@
 use std::process::ExitCode;
 
 use serde_json::json;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, or_dash, say, table};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::api::{Experiment, Member, NewExperiment, ProjectChange, ProjectInfo, ProjectTool, Ranking};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::manifest::RateLimit;
 
-use crate::output::{Printer, or_dash, say, table};
-use crate::settings::{ClientArgs, FeatureArgs};
+use crate::settings::FeatureArgs;
 
 const HEADER: [&str; 5] = ["PROJECT", "RATE", "DAILY QUOTA", "MASKS RESULTS", "MEMBERS ONLY"];
 

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, say, table};
 use toolbus_schemas::api::{Page, RolloutChange, RolloutStatus};
 use toolbus_schemas::version;
 
 use super::tool_files;
-use crate::output::{Printer, say, table};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,21 +8,20 @@ use clap::value_parser;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use toolbus_backplane::artifacts::Keeping;
-use toolbus_backplane::outside::Outside;
-use toolbus_backplane::quota::{Quota, QuotaSettings};
-use toolbus_backplane::store::Unusable;
-use toolbus_backplane::vault::Vault;
-use toolbus_backplane::{Backplane, Connections, Endpoints, Limits, telemetry};
+use toolbus_cli_support::dev_folder::{self, Variables};
+use toolbus_cli_support::options::{DEFAULT_LISTEN, OperatorArgs, ServiceArgs, TrustArgs, base_url, seconds};
 use toolbus_coordinator::BusAuth;
+use toolbus_infra::artifacts::Keeping;
+use toolbus_infra::crypto::vault::Vault;
+use toolbus_infra::egress::Outside;
+use toolbus_infra::postgres::Unusable;
+use toolbus_infra::quota::{Quota, QuotaSettings};
+use toolbus_infra::{Backplane, Connections, Endpoints, Limits, telemetry};
 use toolbus_schemas::Name;
 use toolbus_worker::sandbox::SandboxConfig;
 
 use crate::embedded;
-use crate::local::{self, Variables};
-use crate::settings::{
-    DEFAULT_LISTEN, DiscoveryArgs, OperatorArgs, ReachArgs, SandboxArgs, ServiceArgs, TrustArgs, base_url, seconds,
-};
+use crate::settings::{DiscoveryArgs, ReachArgs, SandboxArgs};
 
 const SHORTEST_KEY: usize = 24;
 /// With the usual 128, a burst of connections makes some wait a second for their packet to be sent again.
@@ -210,12 +209,12 @@ impl SharedArgs {
     fn check(&self, role: &'static str, mut problems: Vec<String>) -> anyhow::Result<(Endpoints, Vault, Keeping)> {
         let vault = self.master_key.as_deref().and_then(Vault::new);
         if vault.is_none() {
-            let env = local::default_dir().join("env");
+            let env = dev_folder::default_dir().join("env");
             let mut problem = "TOOLBUS_MASTER_KEY must be 32 bytes in base64, the same in every process".to_owned();
             problem += &match env.exists() {
                 true => format!(
                     ". To join `toolbus dev`, first run: set -a; . {}; set +a",
-                    local::quote(&env.to_string_lossy())
+                    dev_folder::quote(&env.to_string_lossy())
                 ),
                 false => ". For a new database, `openssl rand -base64 32` prints one".to_owned(),
             };

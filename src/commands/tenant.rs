@@ -3,10 +3,11 @@
 use std::process::ExitCode;
 
 use serde_json::json;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, say};
 use toolbus_schemas::api::TenantChange;
 
-use crate::output::{Printer, say};
-use crate::settings::{ClientArgs, FeatureArgs};
+use crate::settings::FeatureArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

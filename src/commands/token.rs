@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, note, say, time};
 use toolbus_schemas::api::NewToken;
 
 use super::key::GrantArgs;
-use crate::output::{Printer, note, say, time};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

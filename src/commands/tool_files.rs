@@ -4,11 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use toolbus_cli_support::output::note;
 use toolbus_schemas::limits::{FILES_BYTES, MANIFEST_BYTES, MIB};
 use toolbus_schemas::manifest::{Entry, Files, Program, Run};
 use toolbus_schemas::{CallError, Code, Manifest};
-
-use crate::output::note;
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
@@ -38,10 +37,10 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
         fs::metadata(path)?.len() <= MANIFEST_BYTES as u64,
         CallError::new(Code::TOO_LARGE, "the manifest is too large")
     );
-    let mut manifest = Manifest::read(&fs::read(path)?)?;
+    let mut manifest = toolbus_core::manifest::read(&fs::read(path)?)?;
     if let Some(files) = manifest.run.files_mut().filter(|_| is_tool_manifest(path)) {
         add_folder(std::path::absolute(path)?.parent().context("the manifest has no folder")?, files)?;
-        manifest.check()?;
+        toolbus_core::manifest::check(&manifest)?;
     }
     if let Run::Sandboxed(Program { entry: Entry::Handler(handler), files, .. }) = &manifest.run {
         let file = handler.split(':').next().unwrap_or_default().trim_start_matches("./");
@@ -119,7 +118,7 @@ pub fn is_left_out(name: &str) -> bool {
 pub fn to_text(manifest: &Manifest) -> String {
     let value = serde_json::json!(manifest);
     let yaml = serde_saphyr::to_string(&value).ok();
-    let is_same = |text: &String| Manifest::read(text.as_bytes()).is_ok_and(|read| read == *manifest);
+    let is_same = |text: &String| toolbus_core::manifest::read(text.as_bytes()).is_ok_and(|read| read == *manifest);
     yaml.filter(is_same).unwrap_or_else(|| format!("{value:#}\n"))
 }
 

@@ -3,12 +3,11 @@
 use std::process::ExitCode;
 
 use serde_json::json;
+use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
+use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, table, time};
 use toolbus_client::Heard;
 use toolbus_schemas::api::{Execution, Overview};
 use toolbus_schemas::limits::MIB;
-
-use crate::output::{Printer, exit_code, note, or_dash, say, table, time};
-use crate::settings::{ClientArgs, OperatorArgs};
 
 #[derive(clap::Args)]
 pub struct StatusArgs {
@@ -122,7 +121,7 @@ pub async fn events(args: EventsArgs, printer: Printer) -> anyhow::Result<ExitCo
         } else {
             format!("{}  {kind:9}  {}  {}  {more}", time(event.time), data.tool_id, data.invocation_id)
         };
-        if !crate::output::write(&mut std::io::stdout(), line.trim_end()) {
+        if !toolbus_cli_support::output::write(&mut std::io::stdout(), line.trim_end()) {
             break;
         }
         shown += 1;

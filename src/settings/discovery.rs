@@ -1,11 +1,10 @@
 //! The coordinator's settings for search and the graph.
 
-use toolbus_backplane::BadSetting;
-use toolbus_backplane::neo4j::Address;
+use toolbus_cli_support::options::base_url;
 use toolbus_coordinator::EmbeddingSource;
+use toolbus_coordinator::Neo4jAddress;
+use toolbus_infra::BadSetting;
 use toolbus_packages::Cache;
-
-use super::base_url;
 
 /// Not a model's name, but the lack of one.
 const NONE: &str = "none";
@@ -43,7 +42,7 @@ impl DiscoveryArgs {
         Ok((model != NONE).then(|| EmbeddingSource::Local { model, hub_url: self.hub_url.clone(), cache }))
     }
 
-    pub fn neo4j(&self) -> Result<Option<Address>, BadSetting> {
-        self.neo4j_url.as_deref().filter(|url| !url.is_empty()).map(Address::new).transpose()
+    pub fn neo4j(&self) -> Result<Option<Neo4jAddress>, BadSetting> {
+        self.neo4j_url.as_deref().filter(|url| !url.is_empty()).map(Neo4jAddress::new).transpose()
     }
 }

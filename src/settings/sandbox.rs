@@ -4,14 +4,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::value_parser;
-use toolbus_backplane::environment::Environments;
+use toolbus_cli_support::dev_folder::Variables;
+use toolbus_cli_support::options::seconds;
+use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::manifest::Isolation;
-use toolbus_schemas::nesting::{Bounds, Limits, Scope};
 use toolbus_schemas::network::{HostRule, PrivateRule};
+use toolbus_schemas::resources::{Bounds, Limits, Scope};
 use toolbus_worker::sandbox::SandboxConfig;
-
-use super::seconds;
-use crate::local::Variables;
 
 /// A coordinator needs these too, since it reads a tool's image to pin it.
 #[derive(clap::Args, Clone)]

@@ -166,7 +166,7 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
 #[tokio::test]
 async fn a_process_with_another_master_key_stops() {
     let stack = Stack::with().workers(0).start().await;
-    let worker = stack.spawn("worker", &[("TOOLBUS_MASTER_KEY", &toolbus_backplane::vault::new_master_key())]);
+    let worker = stack.spawn("worker", &[("TOOLBUS_MASTER_KEY", &toolbus_infra::crypto::vault::new_master_key())]);
     assert!(!worker.exit().await.success());
     assert!(worker.log().contains("TOOLBUS_MASTER_KEY is not the key"));
 }

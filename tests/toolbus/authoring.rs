@@ -6,7 +6,6 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use toolbus_client::schemas::Manifest;
 
 use crate::support::{BINARY, python};
 
@@ -54,7 +53,7 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
         !desk.toolbus(&["tool", "init", "t/main.py:absent"]).0 && desk.toolbus(&["tool", "init", "t/main.py:run"]).0
     );
     let text = fs::read_to_string(desk.0.path().join("t/tool.yaml")).unwrap();
-    let manifest = Manifest::read(text.as_bytes()).unwrap();
+    let manifest = toolbus_core::manifest::read(text.as_bytes()).unwrap();
     let properties = json!({
         "city": {"type": "string", "description": "Where, by name."},
         "days": {"type": "integer", "default": 3, "description": "How far ahead."},

@@ -12,9 +12,9 @@ const REQUEST: &str = "tool.execute.request";
 fn assert_matches_schema(name: &str, message: &str) {
     let schema =
         std::fs::read_to_string(format!("{}/schemas/json/{name}.schema.json", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let schema = toolbus_schemas::validation::Schema::compile(&serde_json::from_str(&schema).unwrap()).unwrap();
+    let schema = toolbus_core::validation::Schema::compile(&serde_json::from_str(&schema).unwrap()).unwrap();
     let message = message.parse::<toolbus_schemas::Json>().unwrap().tree().unwrap();
-    schema.check(toolbus_schemas::validation::Side::Result, message).unwrap();
+    schema.check(toolbus_core::validation::Side::Result, message).unwrap();
 }
 
 #[tokio::test]

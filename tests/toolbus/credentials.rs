@@ -1,7 +1,7 @@
 //! Credentials on their way from the record to a vendor, past a tool that never holds them.
 
 use serde_json::{Value, json};
-use toolbus_backplane::vault::new_master_key;
+use toolbus_infra::crypto::vault::new_master_key;
 
 use crate::support::{Stack, Vendor, clients, code, eventually, merge, result};
 

@@ -298,7 +298,7 @@ async fn stuck_connections_are_closed_and_keep_nobody_out() {
     stack.coordinator.until_ready().await;
     assert!(stack.coordinator.metric(r#"toolbus_limits_reached_total{limit="connections"}"#).await > 0.0);
     assert_unharmed(&stack).await;
-    const { assert!(toolbus_backplane::listener::PROGRESS_TIMEOUT.as_secs() < 30) };
+    const { assert!(toolbus_infra::http_server::PROGRESS_TIMEOUT.as_secs() < 30) };
     // A reset closes one as well.
     let closed = stuck.iter_mut().map(async |socket| socket.read_to_end(&mut Vec::new()).await.is_ok());
     tokio::time::timeout(PATIENCE, join_all(closed)).await.expect("all are closed");

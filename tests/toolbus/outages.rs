@@ -87,7 +87,7 @@ async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
     tokio::time::sleep(Duration::from_secs(3)).await;
     let channel = stack.amqp.channel().await;
     let message = channel.basic_get(queue.as_str().into(), Default::default()).await.unwrap().unwrap();
-    assert!(toolbus_backplane::bus::delivery_count(&message) <= 1);
+    assert!(toolbus_infra::amqp::delivery_count(&message) <= 1);
     message.reject(lapin::options::BasicRejectOptions { requeue: true }).await.unwrap();
     stack.wire(Service::Postgres).mend();
     assert_eq!(code(&inbox.responses(1).await[0]), "success");

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use moka::sync::Cache;
 use parking_lot::Mutex;
-use toolbus_backplane::state::guards::{BreakerChange, Guards, Verdict};
+use toolbus_infra::redis::guards::{BreakerChange, Guards, Verdict};
 use toolbus_schemas::manifest::CircuitBreaker;
 use uuid::Uuid;
 

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use toolbus_backplane::store::claims::{self, Claim};
-use toolbus_backplane::store::{Execution, Store, StoreError};
+use toolbus_infra::postgres::claims::{self, Claim};
+use toolbus_infra::postgres::{Execution, Store, StoreError};
 use toolbus_sandbox_runner::protocol::Moment;
 use uuid::Uuid;
 

@@ -1,15 +1,17 @@
 //! Claims calls, runs their tools and reports the outcomes. It decides nothing about who may call what.
 
+mod attempt;
 mod breaker;
-mod fitness;
-mod gate;
-mod job;
+mod claim;
+mod consume;
+mod executors;
+mod guards;
 mod leases;
 mod mcp;
-mod pool;
 mod report;
-mod run;
 pub mod sandbox;
+mod sandbox_health;
+mod staged_tools;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,20 +22,20 @@ use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use toolbus_backplane::batch::Batcher;
-use toolbus_backplane::outside::Outside;
-use toolbus_backplane::store::claims::{Claim, Claimed};
-use toolbus_backplane::store::steps::{self, Applied, Change};
-use toolbus_backplane::store::workers::{self, Presence};
-use toolbus_backplane::{Backplane, listener, telemetry};
+use toolbus_infra::batch::Batcher;
+use toolbus_infra::egress::Outside;
+use toolbus_infra::postgres::claims::{Claim, Claimed};
+use toolbus_infra::postgres::steps::{self, Applied, Change};
+use toolbus_infra::postgres::workers::{self, Presence};
+use toolbus_infra::{Backplane, http_server, telemetry};
 use toolbus_sandbox_runner::protocol::Moment;
 use toolbus_schemas::Name;
 use uuid::Uuid;
 
+use self::sandbox_health::Fitness;
+use self::staged_tools::Stages;
 use crate::breaker::Breakers;
-use crate::fitness::Fitness;
 use crate::leases::Leases;
-use crate::run::stages::{self, Stages};
 use crate::sandbox::{Sandbox, SandboxConfig};
 
 /// Beside its pool of database connections: one watches the database, and one renews leases.
@@ -94,13 +96,13 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<Tcp
     let add_check = |name| (name, worker.backplane.health.check(format!("pool {name}")));
     let pools: Vec<(&Name, _)> = worker.config.pools.iter().map(add_check).collect();
     let work = async {
-        join_all(pools.iter().map(|(name, check)| pool::serve(&worker, name, check, &stop))).await;
+        join_all(pools.iter().map(|(name, check)| consume::serve(&worker, name, check, &stop))).await;
         worker.drain().await;
     };
     let report_health = async {
         if let Some(listener) = listener {
             let routes = telemetry::routes(Arc::clone(&worker.backplane));
-            listener::serve(listener, routes, MAX_CONNECTIONS, CancellationToken::new()).await;
+            http_server::serve(listener, routes, MAX_CONNECTIONS, CancellationToken::new()).await;
         }
         std::future::pending().await
     };
@@ -108,7 +110,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<Tcp
         () = work => {}
         never = report_health => never,
         never = worker.leases.keep(&worker.backplane.store, worker.config.lease) => match never {},
-        never = stages::keep_tidy(&worker) => match never {},
+        never = staged_tools::keep_tidy(&worker) => match never {},
         never = worker.servers.keep_tidy() => match never {},
         never = worker.stay_present() => match never {},
     }
@@ -129,7 +131,7 @@ impl Worker {
             1,
             |_| 0,
             sandbox.turns.patience(CLAIMS_WAIT),
-            move |claims| job::claim_all(store.clone(), id, claims),
+            move |claims| claim::claim_all(store.clone(), id, claims),
         );
         let store = backplane.store.clone();
         let result_bytes = |change: &Change| {

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use toolbus_backplane::announce;
-use toolbus_backplane::bus::Message;
-use toolbus_backplane::catalog::Definition;
-use toolbus_backplane::state::guards::{BreakerChange, Verdict};
-use toolbus_backplane::state::results::{self, Terms};
-use toolbus_backplane::store::Execution;
-use toolbus_backplane::store::steps::Change;
-use toolbus_schemas::machine::{self, Ending, Rules, Step};
+use toolbus_core::lifecycle::{self, Ending, Rules, Step};
+use toolbus_infra::amqp::Message;
+use toolbus_infra::announce;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::Execution;
+use toolbus_infra::postgres::steps::Change;
+use toolbus_infra::redis::guards::{BreakerChange, Verdict};
+use toolbus_infra::redis::results::{self, Terms};
 use toolbus_schemas::{Outcome, Status, event};
 
 use crate::Worker;
-use crate::gate::Pass;
+use crate::consume::Slot;
+use crate::guards::Pass;
 use crate::leases::Lease;
-use crate::pool::Slot;
 
 /// How long an event that the record cannot repeat waits for the broker to come back.
 const EVENT_PATIENCE: Duration = Duration::from_secs(600);
@@ -38,7 +38,7 @@ pub(crate) struct Ended<'a> {
 pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ended<'_>>, slot: Option<Slot>) {
     let rules = Rules::from(&tool.manifest);
     let decide = |ended: &Ended| {
-        let step = machine::after_attempt(rules, ended.execution.progress(), ended.ending.clone(), fastrand::f64());
+        let step = lifecycle::after_attempt(rules, ended.execution.progress(), ended.ending.clone(), fastrand::f64());
         Change { never_started: !ended.was_attempt, ..Change::of(&ended.execution, step) }
     };
     let changes: Vec<_> = ended.iter().map(decide).collect();

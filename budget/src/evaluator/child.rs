@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
+use toolbus_core::mcp::{Listed, tool_manifest};
+use toolbus_core::validation::Schema;
 use toolbus_schemas::json::{Tree, to_bytes};
-use toolbus_schemas::mcp::{Listed, NewServer, tool_manifest};
-use toolbus_schemas::validation::Schema;
-use toolbus_schemas::{CallError, Code, Json, Manifest};
+use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
 use super::policy::{self, CompiledPolicy};
@@ -117,8 +117,10 @@ impl Known {
                 answer = serde_json::json!(policy::judge(&policies, about, &tree(input)?));
             }
             Job::CheckPolicy { name } => drop(CompiledPolicy::compile(&name, &text(input)?)?),
-            Job::ReadManifest => *output = to_bytes(&Manifest::read(&input)?),
-            Job::ReadServer => *output = to_bytes(&NewServer::read(&input)?.manifest()?),
+            Job::ReadManifest => *output = to_bytes(&toolbus_core::manifest::read(&input)?),
+            Job::ReadServer => {
+                *output = to_bytes(&toolbus_core::mcp::server_manifest(&toolbus_core::mcp::read_server(&input)?)?)
+            }
             Job::ReadListedTool { server_ref, server } => {
                 let listed = Listed::read(&json(input)?).map_err(|why| CallError::new(Code::INVALID_MANIFEST, why))?;
                 *output = to_bytes(&tool_manifest((server_ref, &server), &listed)?);

@@ -10,21 +10,22 @@ mod protocol;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use child::run_if_asked;
 use moka::sync::Cache;
 use parking_lot::Mutex;
-pub use policy::Verdict;
 use serde::de::DeserializeOwned;
+use toolbus_core::validation::Check;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::Size;
-use toolbus_schemas::validation::Check;
 use toolbus_schemas::{CallError, Code, Json, Manifest};
 use uuid::Uuid;
 
 use self::process::{Death, Process};
 use self::protocol::Job;
 use crate::Pool;
+
+pub use child::run_if_asked;
+pub use policy::Verdict;
 
 /// The children that are kept for small jobs. One tenant gets half of them.
 const RESIDENT: usize = 4;
@@ -167,7 +168,7 @@ impl Evaluator {
         self.run::<()>(Task::on_source(tenant_id, "compiling the policy", job, rego.as_bytes())).await.map(drop)
     }
 
-    /// Reads and checks a manifest, as [`Manifest::read`] does.
+    /// Reads and checks a manifest, as [`toolbus_core::manifest::read`] does.
     pub async fn read_manifest(&self, tenant_id: &str, source: &[u8]) -> Result<Manifest, CallError> {
         self.manifest(tenant_id, Job::ReadManifest, source).await
     }

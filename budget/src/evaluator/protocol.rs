@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use toolbus_schemas::validation::Treatment;
+use toolbus_core::validation::Treatment;
 use toolbus_schemas::{CallError, Json, Manifest};
 use uuid::Uuid;
 

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use semver::Version;
-use toolbus_backplane::artifacts::Reader;
-use toolbus_backplane::store::Execution;
-use toolbus_backplane::store::keys::Key;
+use toolbus_infra::artifacts::Reader;
+use toolbus_infra::postgres::Execution;
 use toolbus_schemas::api::Role;
 use toolbus_schemas::capability::{Token, ToolRule};
-use toolbus_schemas::nesting::Bounds;
+use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{AgentContext, CallError, Code};
 use uuid::Uuid;
 
 use super::invalid;
+use super::sql::keys::Key;
 
 pub(crate) const CALLERS: &[Role] = &[Role::Agent, Role::Admin];
 

@@ -8,16 +8,16 @@ use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, DecodingKeyKind};
 use moka::sync::Cache;
 use serde_json::Value;
-use toolbus_backplane::outside::Outside;
-use toolbus_backplane::store::issuers::{self, Issuer};
-use toolbus_backplane::store::{Store, StoreError};
-use toolbus_backplane::vault::sha256;
+use toolbus_infra::crypto::vault::sha256;
+use toolbus_infra::egress::Outside;
+use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{IssuerInfo, NewIssuer};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code, check_id};
 
+use super::sql::issuers::{self, Issuer};
 use super::unavailable;
-use crate::fresh::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, Fresh};
 
 pub(super) const AUDIENCE_PREFIX: &str = "toolbus:";
 const MOST_ISSUERS: i64 = 8;

@@ -3,18 +3,18 @@
 mod caller;
 pub(crate) mod issuers;
 pub(crate) mod policy;
+pub(crate) mod routes;
 pub(crate) mod rules;
+pub(crate) mod sql;
 pub(crate) mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use caller::{Bearer, CALLERS, Caller};
 use chrono::Utc;
-use toolbus_backplane::Backplane;
-use toolbus_backplane::store::issuers::is_revoked;
-use toolbus_backplane::store::{Execution, StoreError, keys};
-use toolbus_backplane::vault::{Hash, sha256};
+use toolbus_infra::Backplane;
+use toolbus_infra::crypto::vault::{Hash, sha256};
+use toolbus_infra::postgres::{Execution, StoreError};
 use toolbus_schemas::audit::Entry;
 use toolbus_schemas::capability::Token;
 use toolbus_schemas::{AgentContext, CallError, Code, Name};
@@ -24,7 +24,11 @@ use self::issuers::Issuers;
 use self::tokens::Verified;
 use crate::Config;
 use crate::audit::{self, Auditor};
-use crate::fresh::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, Fresh};
+use sql::issuers::is_revoked;
+use sql::keys;
+
+pub(crate) use caller::{Bearer, CALLERS, Caller};
 
 /// The longest that a revoked key or token works where the notification was missed.
 const BEARER_LIFETIME: Duration = Duration::from_millis(1500);

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use toolbus_backplane::catalog::Definition;
-use toolbus_backplane::vault::sha256;
-pub(crate) use toolbus_budget::evaluator::Policy;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::crypto::vault::sha256;
 use toolbus_schemas::json::to_bytes;
 use uuid::Uuid;
 
 use super::Caller;
+
+pub(crate) use toolbus_budget::evaluator::Policy;
 
 pub(crate) const MOST_POLICIES: i64 = 32;
 

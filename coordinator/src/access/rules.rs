@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use semver::Version;
-use toolbus_backplane::oauth;
-use toolbus_backplane::store::credentials::{self, Place, Stored};
-use toolbus_backplane::store::grants::{self, Grant, GrantId};
-use toolbus_backplane::store::projects::{self, ProjectId};
-use toolbus_backplane::store::{Store, StoreError, rollouts, tenants};
+use toolbus_core::credential;
+use toolbus_infra::oauth;
+use toolbus_infra::postgres::credentials::{self, Place, Stored};
+use toolbus_infra::postgres::grants::{self, Grant, GrantId};
+use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Feature, ProjectSettings, Rollout, TenantSettings};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::{CallError, Code, credential};
+use toolbus_schemas::{CallError, Code};
 
 use super::caller::not_among;
 use super::policy::{self, Policy};
+use super::sql::tenants;
 use super::{Caller, unavailable};
-use crate::fresh::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, Fresh};
+use crate::projects::sql::ProjectId;
+use crate::{projects, registry};
 
 const COPY_LIFETIME: Duration = Duration::from_secs(2);
 
@@ -64,8 +67,8 @@ impl Rules {
         let (settings, stored, rollouts, has_projects) = tokio::try_join!(
             tenants::settings(&self.store, tenant_id),
             tenants::policies(&self.store, tenant_id),
-            rollouts::list(&self.store, tenant_id),
-            projects::any(&self.store, tenant_id)
+            registry::sql::list(&self.store, tenant_id),
+            projects::sql::any(&self.store, tenant_id)
         )?;
         let rollouts = rollouts.into_iter().map(|each| (each.tool_id, each.definition)).collect();
         Ok(Tenant {
@@ -98,7 +101,7 @@ impl Rules {
     }
 
     async fn read_project(&self, id: &ProjectId) -> Result<Option<Arc<Project>>, StoreError> {
-        Ok(projects::get(&self.store, id).await?.map(|found| {
+        Ok(projects::sql::get(&self.store, id).await?.map(|found| {
             let (tools, settings) = (found.tools.iter().flat_map(|rule| rule.parse()).collect(), found.settings);
             let (agents, users) = (found.agents.into_iter().collect(), found.users.into_iter().collect());
             Project { id: id.clone(), settings, tools, agents, users }.into()

@@ -7,13 +7,14 @@ use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use toolbus_backplane::store::StoreError;
-use toolbus_backplane::vault::{TOKEN_SECONDS, Vault, sha256};
+use toolbus_core::resource_limits::check_within;
+use toolbus_infra::crypto::vault::{TOKEN_SECONDS, Vault, sha256};
+use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Minted, NewToken};
 use toolbus_schemas::capability::{Token, ToolRule};
 use toolbus_schemas::limits::TOKEN_BYTES;
-use toolbus_schemas::nesting::{Bounds, Limits, Scope};
 use toolbus_schemas::request::is_misspelling;
+use toolbus_schemas::resources::{Bounds, Limits, Scope};
 use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
 use uuid::Uuid;
 
@@ -172,7 +173,7 @@ pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result
     let (bounds, seconds) = (Bounds { limits, permissions }, expires_in_seconds.unwrap_or(DEFAULT_SECONDS));
     let ids = [("agent_did", &agent_did), ("user_id", &user_id), ("project_id", &project_id)];
     ids.into_iter().try_for_each(|(field, id)| check_id(field, id.as_deref()))?;
-    check_bounds(&bounds).and_then(|()| bounds.check_within(&key.bounds))?;
+    check_bounds(&bounds).and_then(|()| check_within(&bounds, &key.bounds))?;
     if !(1..=TOKEN_SECONDS).contains(&seconds) {
         return Err(CallError::at(Code::MALFORMED, "expires_in_seconds", format!("must be from 1 to {TOKEN_SECONDS}")));
     }

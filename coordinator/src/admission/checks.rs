@@ -2,33 +2,35 @@
 
 use std::sync::Arc;
 
-use toolbus_backplane::catalog::Definition;
-use toolbus_backplane::oauth;
-use toolbus_backplane::store::projects::ProjectId;
-use toolbus_backplane::store::steps::Terms;
-use toolbus_backplane::store::tools::ToolVersion;
-use toolbus_backplane::store::{Execution, StoredCall, Ties, executions};
-use toolbus_backplane::telemetry::traces::Parent;
-use toolbus_backplane::vault::{Hash, Vault};
+use toolbus_core::http_tool::Plan;
+use toolbus_core::redaction::{masking, sensitive};
+use toolbus_core::resource_limits::{Grant, nest};
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::crypto::vault::{Hash, Vault};
+use toolbus_infra::oauth;
+use toolbus_infra::postgres::steps::Terms;
+use toolbus_infra::postgres::tools::ToolVersion;
+use toolbus_infra::postgres::{self, Execution, StoredCall, Ties};
+use toolbus_infra::telemetry::traces::Parent;
 use toolbus_schemas::api::Feature;
 use toolbus_schemas::bridge::ResumeFrom;
 use toolbus_schemas::capability::Share;
 use toolbus_schemas::json::{Tree, to_bytes};
-use toolbus_schemas::machine::Wait;
 use toolbus_schemas::manifest::CacheScope;
-use toolbus_schemas::nesting::{Bounds, Grant, nest};
+use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::size::Size;
-use toolbus_schemas::upstream::Plan;
+use toolbus_schemas::state::Wait;
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt, masking, sensitive};
+use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt};
 use uuid::Uuid;
 
-use super::ties;
+use super::relations;
 use super::versions::Chooser;
 use crate::Coordinator;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
 use crate::access::{Caller, unavailable};
+use crate::projects::sql::ProjectId;
 
 const REASON_BYTES: usize = 512;
 
@@ -143,7 +145,7 @@ pub(crate) async fn check(
     let policies = proposal.policies.unwrap_or(&tenant.policies);
     let checking = Checking { coordinator, caller, project, tool: &tool };
     let checked = async {
-        ties::settle(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
+        relations::settle(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
         checking.run(&version, policies, proposal).await
     };
     let mut cleared = checked.await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })?;
@@ -159,7 +161,7 @@ pub(crate) async fn check_again(
     tool_id: &str,
     tool_version: Option<&str>,
 ) -> Result<Cleared, CallError> {
-    let call = executions::call(&coordinator.backplane.store, execution.id).await.map_err(unavailable)?;
+    let call = postgres::executions::call(&coordinator.backplane.store, execution.id).await.map_err(unavailable)?;
     let call = call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
     let size = Size::of(call.parameters.as_str());
     let check = Box::pin(check_stored(coordinator, execution, call, tool_id, tool_version));
@@ -234,14 +236,14 @@ impl Checking<'_> {
         let budget = &coordinator.backplane.budget;
         let accepted = budget.evaluator.accept(tenant_id, &tool.compiled.parameters, &mut parameters).await;
         let mut sensitive = sensitive.to_vec();
-        let inline = ties::inline_calls(&manifest.run).iter().filter(|at| parameters.at_mut(at).is_some());
+        let inline = relations::inline_calls(&manifest.run).iter().filter(|at| parameters.at_mut(at).is_some());
         sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
         if tool.compiled.is_sensitive {
             let find = || sensitive::pointers(&manifest.parameters_schema, &parameters);
             sensitive.extend(budget.compute(tenant_id, find).await);
         }
         if let Some(plan) = &tool.compiled.workflow {
-            sensitive.extend(Box::pin(ties::sensitive_inputs(coordinator, tenant_id, plan, &parameters)).await?);
+            sensitive.extend(Box::pin(relations::sensitive_inputs(coordinator, tenant_id, plan, &parameters)).await?);
         }
         sensitive.sort_unstable();
         sensitive.dedup();
@@ -253,7 +255,9 @@ impl Checking<'_> {
             }
         };
         if manifest.run.is_composite() {
-            budget.compute(tenant_id, || ties::check_composite(tool, &parameters, &bounds, &proposal.ties)).await?;
+            budget
+                .compute(tenant_id, || relations::check_composite(tool, &parameters, &bounds, &proposal.ties))
+                .await?;
         }
         let mut call = StoredCall {
             ties: proposal.ties,

@@ -1,34 +1,36 @@
 //! Turns a request into a row to record. Every entrance comes through [`check`], and the cache is consulted only after.
 
+pub(crate) mod callable_tools;
 mod checks;
-pub(crate) mod meter;
-pub(crate) mod offer;
-mod ties;
+pub(crate) mod project_quota;
+pub(crate) mod relations;
 mod versions;
 
 use std::sync::Arc;
 
-pub(crate) use checks::{Cleared, Proposal, check, check_again};
-use toolbus_backplane::bus::ReplyTo;
-use toolbus_backplane::state::results::{self, Slot};
-use toolbus_backplane::store::insert::NewExecution;
-use toolbus_backplane::store::projects::ProjectId;
-use toolbus_backplane::store::steps::Terms;
-use toolbus_backplane::store::{Execution, Ties};
-use toolbus_backplane::telemetry::traces::Parent;
-use toolbus_backplane::vault::Hash;
 use toolbus_budget::Reservation;
+use toolbus_core::redaction::masking;
+use toolbus_infra::amqp::ReplyTo;
+use toolbus_infra::crypto::vault::Hash;
+use toolbus_infra::postgres::insert::NewExecution;
+use toolbus_infra::postgres::steps::Terms;
+use toolbus_infra::postgres::{Execution, Ties};
+use toolbus_infra::redis::results::{self, Slot};
+use toolbus_infra::telemetry::traces::Parent;
 use toolbus_schemas::json::{Tree, TreeError, to_bytes};
 use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
-use toolbus_schemas::machine::State;
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::size::Size;
-use toolbus_schemas::{CallError, Code, Json, Manifest, Outcome, Request, masking, workflow};
+use toolbus_schemas::state::State;
+use toolbus_schemas::{CallError, Code, Json, Manifest, Outcome, Request};
 use uuid::Uuid;
 
 use self::checks::Refusal;
 use crate::Coordinator;
 use crate::access::{Bearer, Caller};
+use crate::projects::sql::ProjectId;
+
+pub(crate) use checks::{Cleared, Proposal, check, check_again};
 
 /// A request as an entrance received it.
 pub(crate) struct Submission {
@@ -98,7 +100,9 @@ pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) ->
         Some(lineage) => lineage.caller.clone(),
         None => coordinator.access.identify(&request.agent_context, submission.bearer.as_ref()).await?,
     };
-    if submission.lineage.is_none() && request.invocation_id.as_deref().is_some_and(workflow::is_child_id) {
+    if submission.lineage.is_none()
+        && request.invocation_id.as_deref().is_some_and(toolbus_schemas::workflow::is_child_id)
+    {
         return Err(CallError::at(
             Code::MALFORMED,
             "invocation_id",

@@ -1,14 +1,13 @@
 //! Which version of a tool one caller gets.
 
-use toolbus_backplane::store::tools::ToolVersion;
+use toolbus_infra::postgres::tools::ToolVersion;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code};
 
 use crate::Coordinator;
 use crate::access::Caller;
 use crate::access::rules::{Project, Tenant};
-use crate::registry::choose;
-use crate::rollouts;
+use crate::registry::{choose, rollouts};
 
 #[derive(Clone, Copy)]
 pub(super) struct Chooser<'a> {

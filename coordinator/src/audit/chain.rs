@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use chrono::DateTime;
 use serde_json::Value;
-use toolbus_backplane::store::StoreError;
-use toolbus_backplane::store::audit::{self, Floor, Head, Pending, ROWS_AT_ONCE, Row, Tally};
-use toolbus_backplane::vault::{Hash, Vault};
+use toolbus_infra::crypto::vault::{Hash, Vault};
+use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::audit::{Entry, Verification, time};
 use toolbus_schemas::json::to_bytes;
 
 use super::Auditor;
+use super::sql::{self, Floor, Head, Pending, ROWS_AT_ONCE, Row, Tally};
 
 const SEAL_EVERY: Duration = Duration::from_millis(500);
 const PASSES_BEFORE_A_READ: usize = 5;
@@ -39,19 +39,19 @@ impl Auditor {
                 break;
             }
         }
-        audit::heads(&self.store, &[tenant_id]).await?.pop().ok_or(StoreError::Away)
+        sql::heads(&self.store, &[tenant_id]).await?.pop().ok_or(StoreError::Away)
     }
 
     async fn seal(&self) -> Result<usize, StoreError> {
         let _alone = self.sealing.lock().await;
-        let pending = audit::pending(&self.store).await?;
+        let pending = sql::pending(&self.store).await?;
         let lag = pending.first().and_then(|oldest| (chrono::Utc::now() - oldest.at).to_std().ok());
         metrics::gauge!("toolbus_audit_lag_seconds").set(lag.unwrap_or_default());
         if pending.is_empty() {
             return Ok(0);
         }
         let tenants = Vec::from_iter(pending.iter().map(|each| each.tenant_id.as_str()).collect::<BTreeSet<_>>());
-        let heads = audit::heads(&self.store, &tenants).await?;
+        let heads = sql::heads(&self.store, &tenants).await?;
         let mut heads: HashMap<_, _> = heads.into_iter().map(|head| (head.tenant_id.clone(), head)).collect();
         let (ids, usage, mut rows) = (Vec::from_iter(pending.iter().map(|each| each.id)), tally(&pending), Vec::new());
         let now = time(chrono::Utc::now());
@@ -60,14 +60,14 @@ impl Auditor {
             let entry = noted.entry.take().unwrap_or_else(|| self.masked(self.of_call(noted)));
             rows.push(append(&self.vault, head, serde_json::json!(Entry { sealed_at: Some(now.clone()), ..entry })));
         }
-        audit::seal(&self.store, &ids, &rows, &Vec::from_iter(heads.into_values()), &usage).await?;
+        sql::seal(&self.store, &ids, &rows, &Vec::from_iter(heads.into_values()), &usage).await?;
         Ok(ids.len())
     }
 
     /// A walk from the chain's floor, and that floor. One that no coordinator marked does not count.
     async fn walk(&self, tenant_id: &str, earlier: Option<(i64, Hash)>) -> Result<(Walk, i64), StoreError> {
         let (Floor { seq, link, mark }, mut walk) =
-            (audit::floor(&self.store, tenant_id).await?, Walk::new(tenant_id, earlier));
+            (sql::floor(&self.store, tenant_id).await?, Walk::new(tenant_id, earlier));
         let floor = Head { tenant_id: tenant_id.to_owned(), seq, link };
         if mark == self.mark(&floor) {
             walk.head = floor;
@@ -88,10 +88,10 @@ impl Auditor {
     /// Removes the entries that were sealed before `cutoff`. It stops at one that does not verify, and so keeps the evidence.
     pub(crate) async fn retire(&self, cutoff: DateTime<chrono::Utc>) -> Result<(), StoreError> {
         let cutoff = time(cutoff);
-        for tenant_id in audit::older_than(&self.store, &cutoff).await? {
+        for tenant_id in sql::older_than(&self.store, &cutoff).await? {
             let (mut walk, mut floor) = self.walk(&tenant_id, None).await?;
             loop {
-                let rows = audit::range(&self.store, &tenant_id, floor, i64::MAX).await?.into_iter();
+                let rows = sql::range(&self.store, &tenant_id, floor, i64::MAX).await?.into_iter();
                 let is_old = |row: &Row| row.entry["sealed_at"].as_str().is_some_and(|at| *at < *cutoff);
                 if let Err(problem) = rows.take_while(is_old).try_for_each(|row| walk.step(&self.vault, row)) {
                     tracing::warn!(
@@ -105,7 +105,7 @@ impl Auditor {
                     break;
                 }
                 let raised = Floor { seq: walk.head.seq, link: walk.head.link.clone(), mark: self.mark(&walk.head) };
-                audit::raise_floor(&self.store, &tenant_id, std::mem::replace(&mut floor, raised.seq), &raised).await?;
+                sql::raise_floor(&self.store, &tenant_id, std::mem::replace(&mut floor, raised.seq), &raised).await?;
             }
         }
         Ok(())
@@ -138,7 +138,7 @@ impl Auditor {
         let (mut walk, mut retired) = self.walk(tenant_id, earlier.clone()).await?;
         let end = self.head(tenant_id).await?;
         let problem = loop {
-            let rows = audit::range(&self.store, tenant_id, walk.head.seq, end.seq).await?;
+            let rows = sql::range(&self.store, tenant_id, walk.head.seq, end.seq).await?;
             // The oldest entries may have been retired under this walk.
             if rows.first().map_or(end.seq, |row| row.seq - 1) > walk.head.seq
                 && let (again, floor) = self.walk(tenant_id, earlier.clone()).await?
@@ -246,7 +246,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use serde_json::json;
-    use toolbus_backplane::vault::new_master_key;
+    use toolbus_infra::crypto::vault::new_master_key;
 
     use super::*;
 

@@ -2,17 +2,20 @@
 //! holds a parameter, a result, a secret or personal data.
 
 pub(crate) mod chain;
+pub(crate) mod routes;
+pub(crate) mod sql;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use moka::sync::Cache;
-use toolbus_backplane::batch::Batcher;
-use toolbus_backplane::store::{Execution, Store, StoreError, audit};
-use toolbus_backplane::vault::Vault;
+use toolbus_core::redaction::masking;
+use toolbus_infra::batch::Batcher;
+use toolbus_infra::crypto::vault::Vault;
+use toolbus_infra::postgres::{Execution, Store, StoreError};
 use toolbus_schemas::audit::{Entry, time};
-use toolbus_schemas::{CallError, excerpt, masking};
+use toolbus_schemas::{CallError, excerpt};
 use uuid::Uuid;
 
 /// For what concerns no tenant.
@@ -40,7 +43,7 @@ impl Auditor {
             move |entries: Vec<_>| {
                 let store = writer.clone();
                 async move {
-                    let _ = store.persist(|| audit::note(&store, &entries)).await;
+                    let _ = store.persist(|| sql::note(&store, &entries)).await;
                     Vec::new()
                 }
             },
@@ -51,7 +54,7 @@ impl Auditor {
 
     pub(crate) async fn note(&self, entries: Vec<(String, Entry)>) -> Result<(), StoreError> {
         let masked: Vec<_> = entries.into_iter().map(|(tenant_id, entry)| (tenant_id, self.masked(entry))).collect();
-        audit::note(&self.store, &masked).await
+        sql::note(&self.store, &masked).await
     }
 
     /// For a refusal that no execution records. It waits for nothing.
@@ -66,11 +69,11 @@ impl Auditor {
     /// Before a change, so that none is made unnoted.
     pub(crate) async fn foretell(&self, tenant_id: &str, entry: Entry) -> Result<i64, StoreError> {
         let entry = self.masked(Entry { outcome: "unknown".to_owned(), ..entry });
-        audit::foretell(&self.store, tenant_id, &entry, CHANGE_PATIENCE).await
+        sql::foretell(&self.store, tenant_id, &entry, CHANGE_PATIENCE).await
     }
 
     pub(crate) async fn conclude(&self, foretold: i64, tenant_id: &str, entry: Entry) {
-        if let Err(error) = audit::conclude(&self.store, foretold, tenant_id, &self.masked(entry)).await {
+        if let Err(error) = sql::conclude(&self.store, foretold, tenant_id, &self.masked(entry)).await {
             tracing::warn!(%error, "a change stays in the audit trail as `unknown`");
         }
     }

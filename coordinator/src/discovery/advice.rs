@@ -1,13 +1,14 @@
 //! Tells a tenant's operators what its recent calls suggest.
 
-use toolbus_backplane::store::advice::{self, Sample, UNUSED_DAYS};
-use toolbus_backplane::store::{StoreError, tenants};
+use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::Manifest;
 use toolbus_schemas::api::{Advice, AdviceKind};
 use toolbus_schemas::limits::RUN_SECONDS;
 use toolbus_schemas::manifest::{Run, SideEffects};
 
+use super::sql::advice::{self, Sample, UNUSED_DAYS};
 use crate::Coordinator;
+use crate::access::sql::tenants;
 
 const FEWEST_RUNS: i64 = 10;
 const FEWEST_TIMEOUTS: i64 = 3;
@@ -87,7 +88,7 @@ mod tests {
             ("limits: {timeout_seconds: 2}", sample(10, 0, 0, 1.7), &[AdviceKind::Timeout]),
         ] {
             let manifest = format!("tool_id: t\ndescription: d\nrun: {{kind: process, command: [x]}}\n{more}");
-            let advice = from_runs(&Manifest::read(manifest.as_bytes()).unwrap(), &sample);
+            let advice = from_runs(&toolbus_core::manifest::read(manifest.as_bytes()).unwrap(), &sample);
             assert_eq!(Vec::from_iter(advice.iter().map(|each| each.kind)), expected, "{more} {sample:?}");
         }
     }

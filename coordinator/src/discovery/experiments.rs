@@ -1,8 +1,9 @@
 //! Splits a project's agents between two rankings, and says which was followed more.
 
-use toolbus_backplane::store::experiments::Arm;
-use toolbus_backplane::vault::sha256;
+use toolbus_infra::crypto::vault::sha256;
 use toolbus_schemas::api::{self, Experiment};
+
+use super::sql::experiments::Arm;
 
 /// A difference of this many standard errors comes by chance one time in twenty.
 const BEYOND_CHANCE: f64 = 1.96;

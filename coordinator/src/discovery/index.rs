@@ -3,11 +3,11 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use toolbus_backplane::store::search::entries::{self, Entry};
-use toolbus_backplane::store::{StoreError, tools};
+use toolbus_infra::postgres::{StoreError, tools};
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{Manifest, excerpt};
 
+use super::sql::search::entries::{self, Entry};
 use crate::{Coordinator, jobs, registry};
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);

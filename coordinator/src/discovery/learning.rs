@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use moka::sync::Cache;
-use toolbus_backplane::store::search::learned::{self, Learned, Stamp};
-use toolbus_backplane::store::search::matches::{Learning, Match};
-use toolbus_backplane::store::{Store, StoreError};
+use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::capability::NameSet;
+
+use super::sql::search::learned::{self, Learned, Stamp};
+use super::sql::search::matches::{Learning, Match};
 
 /// For all tenants together. The vectors of one that does not fit are read again for each search.
 const MAX_BYTES: u64 = 128 << 20;

@@ -1,30 +1,34 @@
 //! Finds tools: search, the usage graph and recommendations. No call and no registration waits for any of it.
 
 mod advice;
-mod count;
+pub(crate) mod embedding_index;
 pub(crate) mod experiments;
+pub(crate) mod graph_maintenance;
 mod index;
 mod learning;
-mod meaning;
-mod mirror;
+pub(crate) mod neo4j;
+pub(crate) mod neo4j_mirror;
 mod rank;
 pub(crate) mod recommend;
+pub(crate) mod routes;
 pub(crate) mod search;
-mod tend;
-mod turns;
+pub(crate) mod search_limiter;
+pub(crate) mod sql;
+pub(crate) mod usage_counter;
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use futures::FutureExt;
-pub(crate) use learning::LearnedCache;
-pub(crate) use meaning::Meaning;
-use toolbus_backplane::store::StoreError;
+use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::Job;
 use toolbus_schemas::{CallError, Code};
-pub(crate) use turns::Turns;
 
 use crate::{Coordinator, jobs};
+
+pub(crate) use embedding_index::Meaning;
+pub(crate) use learning::LearnedCache;
+pub(crate) use search_limiter::Turns;
 
 pub(crate) const SEARCH_TOOLS: &str = include_str!("search_tools.yaml");
 const USUAL_LIMIT: u32 = 5;
@@ -33,11 +37,13 @@ const MOST_LIMIT: u32 = 100;
 pub(crate) async fn keep_up(coordinator: &Coordinator) -> Infallible {
     let loops = [
         index::keep_indexing(coordinator).boxed(),
-        meaning::keep_embedding(coordinator).boxed(),
-        count::keep_counting(coordinator).boxed(),
-        mirror::keep_mirroring(coordinator).boxed(),
-        jobs::keep_running(coordinator, Job::Relate, Duration::from_mins(5), || tend::relate(coordinator)).boxed(),
-        jobs::keep_running(coordinator, Job::Decay, Duration::from_hours(1), || tend::decay(coordinator)).boxed(),
+        embedding_index::keep_embedding(coordinator).boxed(),
+        usage_counter::keep_counting(coordinator).boxed(),
+        neo4j_mirror::keep_mirroring(coordinator).boxed(),
+        jobs::keep_running(coordinator, Job::Relate, Duration::from_mins(5), || graph_maintenance::relate(coordinator))
+            .boxed(),
+        jobs::keep_running(coordinator, Job::Decay, Duration::from_hours(1), || graph_maintenance::decay(coordinator))
+            .boxed(),
         jobs::keep_running(coordinator, Job::Advise, Duration::from_mins(15), || advice::renew(coordinator)).boxed(),
     ];
     futures::future::select_all(loops).await.0

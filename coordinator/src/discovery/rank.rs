@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use toolbus_backplane::store::search::matches::{Learning, Match};
+use super::sql::search::matches::{Learning, Match};
 
 /// What sharing every word adds to a similarity.
 const WORDS: f64 = 0.1;

@@ -4,14 +4,14 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use toolbus_backplane::store::experiments;
-use toolbus_backplane::store::graph::read::{self, EVERYONE, Record};
 use toolbus_schemas::api::{Edge, Feature, Hit, Occasion, Ranking, Recommendation, Recommendations, Relation};
 use toolbus_schemas::capability::NameSet;
 use toolbus_schemas::{CallError, Code, excerpt};
 
+use super::sql::experiments;
+use super::sql::graph::read::{self, EVERYONE, Record};
 use super::{failed, rounded, search};
-use crate::admission::offer::Offer;
+use crate::admission::callable_tools::Offer;
 
 /// Beyond those asked for, from each source.
 const SPARE: u32 = 20;

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use toolbus_backplane::store::StoreError;
-use toolbus_backplane::store::graph::count;
-use toolbus_backplane::store::search::entries::{self, Survey};
-use toolbus_backplane::store::search::matches::{self, Asked, Match};
+use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Feature, Hit, Hits, Search, SearchMode, SearchStatus};
 use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
 
+use super::embedding_index::Ready;
 use super::index::{self, label, name_key, storable};
 use super::learning::LearnedVectors;
-use super::meaning::Ready;
+use super::sql::graph::count;
+use super::sql::search::entries::{self, Survey};
+use super::sql::search::matches::{self, Asked, Match};
 use super::{failed, rank, rounded};
 use crate::Coordinator;
 use crate::access::Caller;
-use crate::admission::offer::Offer;
+use crate::admission::callable_tools::Offer;
 
 const QUERY_BYTES: usize = 2048;
 /// With fewer tools than this, comparing every vector is as quick as the index, and misses none.

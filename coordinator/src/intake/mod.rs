@@ -1,29 +1,26 @@
 //! Records admitted calls in batches, then dispatches or announces them. An entrance acknowledges only after that.
 
-pub(crate) mod bus;
-mod conflict;
-mod lanes;
+pub(crate) mod duplicates;
 mod recorder;
-mod spool;
-pub(crate) mod waiters;
 
 use std::collections::{HashMap, HashSet};
 
 use futures::StreamExt;
-use toolbus_backplane::announce;
-use toolbus_backplane::bus::work::Ticket;
-use toolbus_backplane::store::Execution;
-use toolbus_backplane::store::insert::{self, Inserted, NewExecution};
-use toolbus_backplane::store::lanes::{LaneId, Released};
-use toolbus_backplane::telemetry::traces::{self, KeyValue, Parent, Span};
-use toolbus_schemas::machine::{State, Wait};
+use toolbus_infra::amqp::work::Ticket;
+use toolbus_infra::announce;
+use toolbus_infra::postgres::Execution;
+use toolbus_infra::postgres::insert::{self, Inserted, NewExecution};
+use toolbus_infra::postgres::lanes::{LaneId, Released};
+use toolbus_infra::telemetry::traces::{self, KeyValue, Parent, Span};
+use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Response};
 use uuid::Uuid;
 
-use self::conflict::Settled;
+use self::duplicates::Settled;
+use crate::admission::{self, Admitted, project_quota};
+use crate::{Coordinator, approvals};
+
 pub(crate) use self::recorder::Recorder;
-use crate::admission::{self, Admitted, meter};
-use crate::{Coordinator, approval};
 
 const CONFLICTS_AT_ONCE: usize = 4;
 
@@ -43,14 +40,14 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
     }
     let store = &coordinator.backplane.store;
     let _rooms: Vec<_> = batch.iter_mut().map(|admitted| admitted.room.take()).collect();
-    meter::enforce(store, &mut batch).await;
+    project_quota::enforce(store, &mut batch).await;
     let metered: Vec<_> = batch.iter_mut().map(|admitted| admitted.metered.take()).collect();
     admission::answer_from_cache(coordinator, &mut batch).await;
     coordinator.outstanding.enforce(store, &mut batch).await;
     let rows = place(coordinator, batch);
     let mut inserted = insert_all(coordinator, &rows).await;
     let settling: Vec<_> =
-        rows.into_iter().map(|row| conflict::settle(coordinator, inserted.remove(&row.execution.id), row)).collect();
+        rows.into_iter().map(|row| duplicates::settle(coordinator, inserted.remove(&row.execution.id), row)).collect();
     let settled: Vec<_> = futures::stream::iter(settling).buffered(CONFLICTS_AT_ONCE).collect().await;
 
     let (mut queued, mut finished, mut recorded) = (Vec::new(), Vec::new(), Vec::new());
@@ -89,8 +86,8 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
     coordinator.dispatcher.rhythm.nudge();
     // What the broker does not take stays due in the record.
     let _ = tokio::join!(coordinator.dispatcher.send(queued), coordinator.backplane.announcer.finished(&[], &finished));
-    approval::ask(coordinator, &undecided).await;
-    meter::give_back(store, copies).await;
+    approvals::ask(coordinator, &undecided).await;
+    project_quota::give_back(store, copies).await;
     recorded
 }
 

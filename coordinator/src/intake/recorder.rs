@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use toolbus_backplane::batch::Batcher;
 use toolbus_budget::off_thread;
+use toolbus_infra::batch::Batcher;
 
 use super::{Recorded, bytes, record};
 use crate::Coordinator;

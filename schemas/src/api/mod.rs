@@ -7,18 +7,19 @@ mod operations;
 
 pub use access::*;
 use chrono::{DateTime, Utc};
-pub use discovery::*;
-pub use explain::{Explanation, explain};
-pub use operations::*;
 use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
 use crate::artifact::Progress;
 use crate::manifest::SideEffects;
-use crate::nesting::{Limits, Scope};
+use crate::resources::{Limits, Scope};
 use crate::version::ToolStatus;
 use crate::{CallError, Code, Name, Response, Status, words};
+
+pub use discovery::*;
+pub use explain::{Explanation, explain};
+pub use operations::*;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::is_default;
 use super::run::Kind;
-use crate::upstream::Styles;
+use crate::manifest::Styles;
 use crate::{Name, words};
 
 /// Strings may hold `${...}`. A request's are over `parameters` and `context`, and a reply's over `body`, `status` and

@@ -1,28 +1,24 @@
 //! A tool's manifest: what it is, what it may do and how it runs.
 
 mod api;
-mod check;
 mod mcp;
 mod policy;
-mod read;
 mod run;
-mod written;
+mod styles;
 
 pub use api::{Api, Encoding, Paginate, Paging};
-pub use check::Compiled;
 pub use mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
 pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
-pub use read::decode;
-pub(crate) use read::parse;
 pub use run::{Builtin, Entry, FileContent, Files, Isolation, Kind, Output, Program, Run};
 use schemars::JsonSchema;
 use semver::Version;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
+pub use styles::{Style, Styles};
 
 use crate::credential::CredentialUse;
-use crate::nesting::Limits;
 use crate::network::HostRule;
+use crate::resources::{Limits, Mount};
 use crate::{Name, words};
 
 /// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is refused.
@@ -31,7 +27,7 @@ use crate::{Name, words};
 pub struct Manifest {
     pub tool_id: Name,
     /// A version never changes. Without one, changed content becomes the next patch.
-    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "read::version")]
+    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "read_version")]
     #[schemars(with = "Option<String>")]
     pub version: Option<Version>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -116,7 +112,7 @@ impl Manifest {
 
     /// What it may reach: the hosts that it lists, and an API's own.
     pub fn hosts(&self) -> Vec<HostRule> {
-        let own = self.run.endpoint().and_then(|(url, _)| crate::upstream::origin(url).ok());
+        let own = self.run.endpoint().and_then(|(url, _)| crate::network::origin(url).ok());
         own.into_iter().chain(self.permissions.network.iter().cloned()).collect()
     }
 
@@ -205,31 +201,8 @@ pub struct Permissions {
     pub credentials: Vec<CredentialUse>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Mount {
-    pub path: String,
-    #[serde(default)]
-    pub mode: MountMode,
-}
-
-impl std::fmt::Display for Mount {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{} ({})", self.path, self.mode)
-    }
-}
-
-words! {
-    #[derive(Default)]
-    MountMode {
-        #[default]
-        ReadOnly = "ro",
-        ReadWrite = "rw",
-    }
-}
-
 /// An unused field is left out of the stored form, so that a worker from before the field can still read the tool.
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -239,4 +212,9 @@ fn any_object() -> Value {
 
 fn yes() -> bool {
     true
+}
+
+fn read_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Version>, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?;
+    text.as_deref().map(crate::version::parse).transpose().map_err(serde::de::Error::custom)
 }

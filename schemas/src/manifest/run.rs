@@ -7,13 +7,11 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
 use serde_json::Value;
-
 use uuid::Uuid;
 
 use super::{Api, Encoding, McpTool, Paginate, Remote, Server, ToolSettings, is_default};
-use crate::upstream::Styles;
+use crate::manifest::Styles;
 use crate::workflow::Workflow;
 use crate::{Name, words};
 

@@ -9,11 +9,12 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::names::is_misspelling;
 use crate::bridge::{DocumentContext, ResumeFrom};
-pub use crate::nesting::Limits as ResourceLimits;
-use crate::nesting::{Bounds, Scope};
+use crate::resources::{Bounds, Scope};
 use crate::{CallError, Json};
+
+pub use self::names::is_misspelling;
+pub use crate::resources::Limits as ResourceLimits;
 
 /// A request to run a tool. An unknown field is ignored, unless it looks meant for one of these.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -8,7 +8,7 @@ use super::names::{self, Field};
 use super::{AgentContext, Cancel, Malformed, Request, ResourceLimits, is_invocation_id};
 use crate::bridge::{DocumentContext, ResumeFrom};
 use crate::limits::{ID_BYTES, INTENT_BYTES, TOKEN_BYTES};
-use crate::nesting::{MOST_PERMISSIONS, Scope};
+use crate::resources::{MOST_PERMISSIONS, Scope};
 use crate::{CallError, Code, check_id, excerpt};
 
 const LONGEST_EXPIRY_SECONDS: f64 = 366.0 * 86_400.0;
@@ -204,7 +204,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::json::tests::any_tree;
+    use crate::testing::any_tree;
 
     fn read(body: &serde_json::Value) -> Result<Request, Malformed> {
         Request::read(body.to_string().as_bytes())
@@ -328,7 +328,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(500))]
+        #![proptest_config(crate::testing::seeded(500))]
 
         #[test]
         fn no_single_slip_drops_a_field(

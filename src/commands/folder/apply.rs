@@ -7,6 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde_json::json;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_client::{Code, Error, Http, Json};
 use toolbus_schemas::Manifest;
 use toolbus_schemas::api::{DryRun, ProjectTool, VersionInfo};
@@ -14,8 +16,6 @@ use toolbus_schemas::version::ToolStatus;
 
 use super::read::{self, Folder};
 use super::{Project, stored_projects, stored_tools};
-use crate::output::{Printer, note, say};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, say};
 use toolbus_schemas::{Manifest, Name};
 
 use super::{stored_projects, stored_tools};
 use crate::commands::tool_files;
-use crate::output::{Printer, say};
-use crate::settings::ClientArgs;
 
 const PARTS: [&str; 3] = ["tools", "projects", "policies"];
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use toolbus_core::manifest::decode;
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::manifest::decode;
 use toolbus_schemas::{Manifest, Name, check_id};
 
 use super::Project;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use toolbus_schemas::Name;
 use toolbus_schemas::credential::CredentialUse;
-use toolbus_schemas::manifest::{Mount, MountMode};
 use toolbus_schemas::mcp::NewServer;
 use toolbus_schemas::network::HostRule;
+use toolbus_schemas::resources::{Mount, MountMode};
 
 use super::{launcher, secrets};
 use crate::commands::tool_files;
@@ -74,9 +74,9 @@ pub(super) fn pair(text: &str) -> Result<(String, String), &'static str> {
 impl Args {
     pub(super) fn server(self) -> anyhow::Result<NewServer> {
         let mut server = match &self.file {
-            Some(file) => {
-                NewServer::read(&std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?)?
-            }
+            Some(file) => toolbus_core::mcp::read_server(
+                &std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?,
+            )?,
             None => NewServer::default(),
         };
         (server.name, server.url) = (self.name.unwrap_or(server.name), self.url.or(server.url));

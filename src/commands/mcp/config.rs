@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use toolbus_core::credential::{Credential, MIN_MASKED_BYTES};
 use toolbus_schemas::Name;
-use toolbus_schemas::credential::{Credential, CredentialUse, MIN_MASKED_BYTES, NewCredential};
-use toolbus_schemas::manifest::{Mount, MountMode};
+use toolbus_schemas::credential::{CredentialUse, NewCredential};
 use toolbus_schemas::mcp::NewServer;
-use toolbus_schemas::network::HostRule;
-use toolbus_schemas::upstream;
+use toolbus_schemas::network::{self, HostRule};
+use toolbus_schemas::resources::{Mount, MountMode};
 use url::Url;
 
 use super::secrets::{has_token_in_path, is_secret};
@@ -204,7 +204,7 @@ impl Imported {
 
     fn remote(&mut self, url: &str, headers: Vec<(String, String)>, known: &[String]) -> anyhow::Result<()> {
         let mut url = Url::parse(url).context("its `url` is no URL")?;
-        let host = upstream::target(&url).context("its `url` must be http:// or https://, without a user")?.to_string();
+        let host = network::target(&url).context("its `url` must be http:// or https://, without a user")?.to_string();
         ensure!(
             !has_token_in_path(&url) && !holds_any(url.path(), known),
             "its address seems to hold a secret, which no credential can stand for. `mcp add` stores it as it is"

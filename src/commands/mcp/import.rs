@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
+use toolbus_cli_support::output::{Printer, exit_code, note, say};
 use toolbus_client::{Error, Http};
 
 use super::config::{self, Imported};
 use super::settings::Settings;
 use super::{add, describe, forget_credentials, narrowing, register};
-use crate::output::{Printer, exit_code, note, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,7 +65,7 @@ pub(super) async fn run(
             let Imported { mut server, credentials, notes } =
                 config::convert(&settings, entry, hosts.collect::<Result<_, _>>()?, &workspace)?;
             server.stateful = args.stateful.contains(&name);
-            server.manifest()?;
+            toolbus_core::mcp::server_manifest(&server)?;
             notes.iter().for_each(|text| note!("{name}: {text}"));
             if args.dry_run {
                 (!printer.json).then(|| say!("{:#}", json!(server)));

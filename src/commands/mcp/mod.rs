@@ -14,11 +14,10 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use toolbus_cli_support::options::ClientArgs;
+use toolbus_cli_support::output::{Printer, note, say, table};
 use toolbus_client::Http;
 use toolbus_schemas::mcp::{Acceptance, Change, NewServer, ServerInfo};
-
-use crate::output::{Printer, note, say, table};
-use crate::settings::ClientArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,7 +56,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     match args.action {
         Action::Add(add) => {
             let (may_replace, server) = (add.replace, add.server()?);
-            server.manifest()?;
+            toolbus_core::mcp::server_manifest(&server)?;
             printer.show(&register(&http()?, &server, may_replace).await?, describe)
         }
         Action::Import(import) => import::run(&import, http, printer).await,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use toolbus_schemas::masking;
+use toolbus_core::redaction::masking;
 use url::Url;
 
 const PASSWORDS: [&str; 8] = ["pw", "pwd", "pass", "passwd", "password", "passphrase", "pin", "secret"];

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::task::JoinSet;
 use toolbus_client::{Error, Http};
+use toolbus_core::mcp::framing::{self, Events};
 use toolbus_schemas::Json;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::REQUEST_BYTES;
-use toolbus_schemas::mcp::framing::{self, Events};
 use toolbus_schemas::mcp::{INVOCATION_KEY, SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
 use uuid::Uuid;
 

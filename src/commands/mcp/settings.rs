@@ -3,7 +3,7 @@
 use anyhow::{Context, bail, ensure};
 use jsonc_parser::ast;
 use serde_json::{Map, Value};
-use toolbus_schemas::manifest::decode;
+use toolbus_core::manifest::decode;
 
 /// Where the clients keep their servers.
 const PLACES: [&str; 3] = ["/mcpServers", "/servers", "/mcp/servers"];

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use toolbus_schemas::manifest::decode;
+use toolbus_core::manifest::decode;
 
 use super::secrets::is_secret;
 use super::settings::{Settings, slug};

@@ -2,12 +2,11 @@
 
 use std::process::ExitCode;
 
+use toolbus_cli_support::output::{Printer, note, or_dash, say, table};
 use toolbus_client::Http;
 use toolbus_schemas::api::{Occasion, Ranking, Search};
 use toolbus_schemas::excerpt;
 use toolbus_schemas::manifest::SideEffects;
-
-use crate::output::{Printer, note, or_dash, say, table};
 
 #[derive(clap::Subcommand)]
 pub enum Action {

@@ -9,15 +9,14 @@ use std::process::ExitCode;
 use anyhow::{Context, bail, ensure};
 use futures::StreamExt;
 use serde_json::json;
+use toolbus_cli_support::dev_folder::quote;
+use toolbus_cli_support::options::base_url;
+use toolbus_cli_support::output::{Printer, exit_code, note, say};
 use toolbus_client::{Error, Http};
+use toolbus_core::openapi::{self, Credential, DESCRIPTION_BYTES, Import, Options};
 use toolbus_schemas::api::Registered;
 use toolbus_schemas::credential::Kind;
-use toolbus_schemas::openapi::{self, Credential, DESCRIPTION_BYTES, Import, Options};
 use toolbus_schemas::{Manifest, Name};
-
-use crate::local::quote;
-use crate::output::{Printer, exit_code, note, say};
-use crate::settings::base_url;
 
 const REGISTRATION_CONCURRENCY: usize = 8;
 const EDITS_SHOWN: usize = 10;

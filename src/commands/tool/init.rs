@@ -6,11 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
+use toolbus_cli_support::dev_folder::quote;
+use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_schemas::manifest::Entry;
 use toolbus_schemas::{Manifest, Name};
 
-use crate::local::quote;
-use crate::output::{Printer, note, say};
 use crate::python;
 
 pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
@@ -68,7 +68,7 @@ pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<
         Err(error) => error.to_string().starts_with("cannot read").then(|| note!("warning: {error}")),
         Ok(text) => {
             let (found, schema) =
-                (Manifest::read(text.as_bytes()).ok()?.parameters_schema, &manifest.parameters_schema);
+                (toolbus_core::manifest::read(text.as_bytes()).ok()?.parameters_schema, &manifest.parameters_schema);
             let is_refused =
                 |name: &&String| schema["additionalProperties"] == false && schema["properties"].get(*name).is_none();
             let name = found["properties"].as_object()?.keys().find(is_refused)?;
@@ -87,6 +87,6 @@ async fn describe(python: &Path, file: &Path, function: &str, tool_id: &str) -> 
     python.args(["-I", "-X", "utf8", "-c", include_str!("describe.py")]).arg(file).args([function, tool_id]);
     let output = python.output().await?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Manifest::read(&output.stdout)?;
+    toolbus_core::manifest::read(&output.stdout)?;
     Ok(String::from_utf8(output.stdout)?)
 }

@@ -10,14 +10,14 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde_json::json;
+use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
+use toolbus_cli_support::output::{Printer, exit_code, note, pretty, say, table};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::api::Registered;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, excerpt};
 
 use super::tool_files;
-use crate::output::{Printer, exit_code, note, pretty, say, table};
-use crate::settings::{ClientArgs, OperatorArgs};
 
 #[derive(clap::Args)]
 pub struct Args {

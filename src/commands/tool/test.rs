@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
-use toolbus_schemas::machine::Ending;
-use toolbus_schemas::manifest::{Compiled, Example, Program};
-use toolbus_schemas::nesting::{Bounds, nest};
+use toolbus_cli_support::output::{Printer, exit_code, note, say};
+use toolbus_core::lifecycle::Ending;
+use toolbus_core::manifest::Compiled;
+use toolbus_core::resource_limits::nest;
+use toolbus_schemas::manifest::{Example, Program};
+use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest, Outcome, excerpt};
 use toolbus_worker::sandbox::{Context, Job, Leash, Sandbox, Stage};
 
 use crate::commands::tool_files;
-use crate::output::{Printer, exit_code, note, say};
 use crate::settings::SandboxArgs;
 
 #[derive(clap::Args)]
@@ -76,8 +78,10 @@ async fn try_tool(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<
     }
     let pinned = sandbox.environments.pin(Some(program)).await?;
     let stage = sandbox.stage(program, program.files.clone(), pinned.as_ref()).await?.into();
-    let (subject, mut trials) =
-        (Subject { sandbox, manifest, compiled: manifest.compile()?, program, stage }, Vec::new());
+    let (subject, mut trials) = (
+        Subject { sandbox, manifest, compiled: toolbus_core::manifest::compile(&manifest)?, program, stage },
+        Vec::new(),
+    );
     for (number, example) in examples {
         let (outcome, files) = subject.call(example).await?;
         let problem = judge(example, &outcome);

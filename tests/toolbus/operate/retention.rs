@@ -1,7 +1,7 @@
 //! The audit trail's retention.
 
 use serde_json::json;
-use toolbus_backplane::vault::Vault;
+use toolbus_infra::crypto::vault::Vault;
 use toolbus_schemas::json::to_bytes;
 
 use crate::support::Stack;

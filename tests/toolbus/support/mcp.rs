@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 use toolbus_client::schemas::json::Tree;
-use toolbus_client::schemas::mcp::framing;
 use toolbus_client::{Http, Response};
+use toolbus_core::mcp::framing;
 
 use super::{Stack, merge};
 

@@ -13,10 +13,7 @@ use std::process::Output;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use amqp::{Amqp, Tap};
-pub use mcp::{Speaker, listed};
 use parking_lot::Mutex;
-pub use partners::{Partner, github_description, installed, node, python_with};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -24,6 +21,10 @@ use tempfile::TempDir;
 use toolbus_client::schemas::api::Readiness;
 use toolbus_client::{Bus, Http, Request, Response, Topology};
 use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, Supervised, Wire};
+
+pub use amqp::{Amqp, Tap};
+pub use mcp::{Speaker, listed};
+pub use partners::{Partner, github_description, installed, node, python_with};
 pub use tools::{GATE, LOG, merge, processes_named};
 pub use upstream::{Seen, Upstream, answer, ok};
 pub use vendor::Vendor;
@@ -136,7 +137,7 @@ impl Setup {
             ("REDIS_URL", wires[2].url(&urls.redis)),
             ("TOOLBUS_NAMESPACE", name.clone()),
             ("TOOLBUS_ADMIN_KEY", OPERATOR_KEY.to_owned()),
-            ("TOOLBUS_MASTER_KEY", toolbus_backplane::vault::new_master_key()),
+            ("TOOLBUS_MASTER_KEY", toolbus_infra::crypto::vault::new_master_key()),
             ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
             ("TOOLBUS_ALLOW_PATHS", effects.path().display().to_string()),
             ("TMPDIR", dir.path().display().to_string()),

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use toolbus_client::schemas::Manifest;
 
 use super::{Stack, eventually};
 
@@ -46,7 +45,7 @@ impl Stack {
     }
 
     pub async fn register(&self, manifest: Value) {
-        self.http.register(&Manifest::read(manifest.to_string().as_bytes()).unwrap()).await.unwrap();
+        self.http.register(&toolbus_core::manifest::read(manifest.to_string().as_bytes()).unwrap()).await.unwrap();
     }
 
     /// Unrepeatable, unless `more` says otherwise.

@@ -16,19 +16,19 @@ use serde_json::{Value, json};
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Semaphore, oneshot};
 use tokio::time::timeout;
+use toolbus_core::mcp::{Listed, Listing};
+use toolbus_core::redaction::masking::{self, Secrets};
 use toolbus_schemas::json::{Tree, TreeError};
 use toolbus_schemas::limits::{MIB, RESULT_BYTES};
 use toolbus_schemas::manifest::Isolation;
-use toolbus_schemas::masking::{self, Secrets};
-use toolbus_schemas::mcp::{Listed, Listing};
 use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 use uuid::Uuid;
 
-use super::board::{Board, Closure, Errand, Fault, QUICK_BYTES, Reach};
 use super::http::Remote;
+use super::pending_requests::{Board, Closure, Errand, Fault, QUICK_BYTES, Reach};
 use super::stdio::Process;
-use super::wire::{Way, Wire};
+use super::transport::{Way, Wire};
 use crate::sandbox::{Lent, Resident};
 
 const START_DEADLINE: Duration = Duration::from_secs(60);

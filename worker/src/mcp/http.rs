@@ -6,17 +6,17 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Method, RequestBuilder, Response};
-use toolbus_backplane::outside::{self, Outside, Trouble};
+use toolbus_core::http_tool::retry_after;
+use toolbus_core::mcp::framing::{self, Events};
+use toolbus_infra::egress::{self, Outside, Trouble};
 use toolbus_schemas::credential::Kind;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::mcp::framing::{self, Events};
 use toolbus_schemas::mcp::{SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
-use toolbus_schemas::upstream::retry_after;
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::board::{Board, Fault, MOST_BYTES, Reach};
-use super::wire::Outgoing;
+use super::pending_requests::{Board, Fault, MOST_BYTES, Reach};
+use super::transport::Outgoing;
 use crate::sandbox::Lent;
 
 const REFUSAL_BYTES: usize = 16 * 1024;
@@ -119,7 +119,7 @@ impl Remote {
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"))
         {
-            hear(&outside::read(response, MOST_BYTES).await.map_err(|trouble| self.fault(trouble))?).await;
+            hear(&egress::read(response, MOST_BYTES).await.map_err(|trouble| self.fault(trouble))?).await;
             return Ok(());
         }
         let mut events = Events::default();
@@ -159,7 +159,7 @@ impl Remote {
     async fn refusal(&self, board: &Board, response: Response, had_session: bool) -> Fault {
         let status = response.status().as_u16();
         let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()).map(Tree::from);
-        let body = outside::read(response, REFUSAL_BYTES).await.unwrap_or_default();
+        let body = egress::read(response, REFUSAL_BYTES).await.unwrap_or_default();
         let text = String::from_utf8_lossy(&body);
         let hint = match status {
             300..=399 => " (no redirect is followed: register the address that it leads to)",

@@ -4,16 +4,16 @@
 //! beneath it is ours, since `rmcp`'s round numbers, drop a reply with a broken character, and cannot say whether a
 //! request was sent.
 
-mod board;
 mod connection;
 mod http;
+pub(crate) mod pending_requests;
 mod pool;
 mod sessions;
 mod stdio;
-mod wire;
+pub(crate) mod transport;
 
-pub(crate) use board::{Errand, Fault, Reach};
 pub(crate) use connection::{Connection, Opening};
 pub(crate) use http::Remote;
+pub(crate) use pending_requests::{Errand, Fault, Reach};
 pub(crate) use pool::{Key, Servers};
 pub(crate) use sessions::{Session, pass_to_its_session};

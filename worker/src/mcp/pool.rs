@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use toolbus_backplane::vault::Hash;
+use toolbus_core::resource_limits::GrantedMount;
+use toolbus_infra::crypto::vault::Hash;
 use toolbus_schemas::CallError;
-use toolbus_schemas::nesting::GrantedMount;
 use toolbus_schemas::network::HostRule;
 use uuid::Uuid;
 

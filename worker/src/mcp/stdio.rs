@@ -8,8 +8,8 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 use toolbus_schemas::Code;
 
-use super::board::{Board, Fault, MOST_BYTES, QUICK_BYTES, Reach};
-use super::wire::Outgoing;
+use super::pending_requests::{Board, Fault, MOST_BYTES, QUICK_BYTES, Reach};
+use super::transport::Outgoing;
 use crate::sandbox::Resident;
 
 const QUEUED: usize = 16;

@@ -7,9 +7,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::task::block_in_place;
+use toolbus_core::channel::{LINE_BYTES, Line, Want, too_long};
 use toolbus_schemas::artifact::Source;
 use toolbus_schemas::bridge::CHECKPOINT_BYTES;
-use toolbus_schemas::channel::{LINE_BYTES, Line, Want, too_long};
 use toolbus_schemas::{CallError, Code, Json};
 
 use super::Job;

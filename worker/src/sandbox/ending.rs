@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use tokio::task::block_in_place;
+use toolbus_core::lifecycle::Ending;
 use toolbus_sandbox_runner::protocol::{
     End, Enforcement, Limit, MOST_OUT_FILES, OutFile, Report, STDERR_TAIL_BYTES, SetupFailure,
 };
 use toolbus_schemas::json::TreeError;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB, RESULT_BYTES};
-use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::{Entry, Isolation, Output};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};

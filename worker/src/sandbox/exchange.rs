@@ -10,11 +10,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use toolbus_core::lifecycle::Ending;
+use toolbus_sandbox_runner as runner;
+use toolbus_sandbox_runner::Runner;
 use toolbus_sandbox_runner::protocol::{Control, Report, SetupFailure, Spec, Tier};
-use toolbus_sandbox_runner::{self as runner, Runner};
 use toolbus_schemas::CallError;
 use toolbus_schemas::artifact::Source;
-use toolbus_schemas::machine::Ending;
 
 use super::ending::refusal;
 use super::proxy::{Denial, Proxy};

@@ -1,44 +1,47 @@
 //! Runs one call of a sandboxed tool. It needs no service, so `toolbus tool test` runs tools exactly as a worker does.
 
 mod channel;
-mod doors;
 mod ending;
 mod exchange;
+pub(crate) mod port_forward;
 mod proxy;
 mod python;
 mod resident;
 mod spec;
 mod stage;
+pub(crate) mod start_limiter;
 mod tiers;
-mod turns;
 mod warm;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use channel::Errand;
 use chrono::{DateTime, Utc};
-pub(crate) use ending::accept;
 use parking_lot::Mutex;
-pub use proxy::Lent;
-pub(crate) use proxy::Scrubber;
-pub(crate) use resident::Resident;
 use serde::Serialize;
-pub(crate) use stage::Folder;
-pub use stage::Stage;
-pub use tiers::{Offer, Tiers};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
-use toolbus_backplane::environment::Environments;
+use toolbus_core::lifecycle::Ending;
+use toolbus_core::manifest::Compiled;
+use toolbus_core::resource_limits::Grant;
+use toolbus_packages::tool_environments::Environments;
 use toolbus_sandbox_runner::protocol::{Moment, OutFile};
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::bridge::Document;
-use toolbus_schemas::machine::Ending;
-use toolbus_schemas::manifest::{Compiled, Entry, Isolation, Program};
-use toolbus_schemas::nesting::{Bounds, Grant};
+use toolbus_schemas::manifest::{Entry, Isolation, Program};
 use toolbus_schemas::network::PrivateRule;
+use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest};
+
+pub use channel::Errand;
+pub(crate) use ending::accept;
+pub use proxy::Lent;
+pub(crate) use proxy::Scrubber;
+pub(crate) use resident::Resident;
+pub(crate) use stage::Folder;
+pub use stage::Stage;
+pub use tiers::{Offer, Tiers};
 
 #[derive(Clone, Debug)]
 pub struct SandboxConfig {
@@ -64,7 +67,7 @@ pub struct Sandbox {
     // Declared before `tiers`, so that the parents end before their runner.
     parents: warm::Parents,
     pub tiers: Tiers,
-    pub(crate) turns: turns::Turns,
+    pub(crate) turns: start_limiter::Turns,
 }
 
 /// One call of a tool.
@@ -152,7 +155,7 @@ impl Sandbox {
             authority: Mutex::default(),
             parents: warm::Parents::new(config.warm_parents),
             tiers: Tiers::probe(executable, &config),
-            turns: turns::Turns::for_this_machine(),
+            turns: start_limiter::Turns::for_this_machine(),
             config,
         }
     }

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use toolbus_core::resource_limits::{Grant, GrantedMount};
 use toolbus_packages::EnvironmentKind;
 use toolbus_sandbox_runner::protocol::{Limits, Mount, Spec};
 use toolbus_schemas::CallError;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
 use toolbus_schemas::manifest::Entry;
-use toolbus_schemas::nesting::{Grant, GrantedMount};
 
-use super::{Job, Offer, Sandbox, doors, python};
+use super::{Job, Offer, Sandbox, port_forward, python};
 
 /// Left alone, these libraries start a thread for each core of the host, whatever the tool's limits.
 const THREAD_COUNTS: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
@@ -39,7 +39,7 @@ impl Sandbox {
             inputs_dir: job.inputs_dir.map(Into::into),
             mounts: grant.mounts.iter().map(mount).collect(),
             allow_paths: self.config.allow_paths.clone(),
-            doors: doors::of(&grant.network).into_iter().map(|(door, _)| door).collect(),
+            doors: port_forward::of(&grant.network).into_iter().map(|(door, _)| door).collect(),
             context: to_bytes(&job.context),
             stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
             limits,
@@ -53,7 +53,7 @@ impl Sandbox {
             THREAD_COUNTS.map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string())).to_vec();
         variables.extend(job.stage.environment.iter().flat_map(|environment| environment.env.clone()));
         if !job.grant.network.is_empty() {
-            variables.extend(doors::variables());
+            variables.extend(port_forward::variables());
         }
         variables.extend(self.authority(job).ok().flatten().iter().flat_map(|authority| authority.variables()));
         variables

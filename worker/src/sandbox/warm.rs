@@ -12,12 +12,13 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
+use toolbus_core::lifecycle::Ending;
+use toolbus_core::resource_limits::{GrantedMount, nest};
 use toolbus_sandbox_runner::protocol::{End, Limits, Moment, Role, SetupFailure, Spec};
 use toolbus_schemas::CallError;
-use toolbus_schemas::machine::Ending;
 use toolbus_schemas::manifest::Isolation;
-use toolbus_schemas::nesting::{Bounds, GrantedMount, nest};
 use toolbus_schemas::network::HostRule;
+use toolbus_schemas::resources::Bounds;
 use uuid::Uuid;
 
 use super::exchange::{Exchanged, Opened, descriptors};

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::capability::ToolRule;
 use crate::manifest::RateLimit;
-use crate::nesting::{Limits, Scope};
+use crate::resources::{Limits, Scope};
 use crate::{CallError, Json, words};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
-use toolbus_backplane::vault::sha256;
 use toolbus_client::{Error, Http};
+use toolbus_infra::crypto::vault::sha256;
 use toolbus_schemas::Manifest;
 
 const STAMP: &str = "# Imported. Once this file is edited, only `--replace` overwrites it. Checksum: ";
@@ -48,8 +48,11 @@ async fn edit_of(new: &Manifest, text: &str, folder: &Path, http: Option<&Http>)
 
     let Some(http) = http else { return Ok(None) };
     let Some(registered) = registered(http, &new.tool_id).await? else { return Ok(None) };
-    let is_from_file =
-        || old_text.is_some_and(|old| Manifest::read(old.as_bytes()).is_ok_and(|old| old.content() == registered));
+    let is_from_file = || {
+        old_text.is_some_and(|old| {
+            toolbus_core::manifest::read(old.as_bytes()).is_ok_and(|old| old.content() == registered)
+        })
+    };
     let is_imported = registered == new.content() || is_from_file();
     Ok((!is_imported).then(|| format!("the registered tool {}", new.tool_id)))
 }

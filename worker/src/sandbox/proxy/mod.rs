@@ -4,7 +4,7 @@
 
 pub(super) mod authority;
 mod forward;
-mod lend;
+pub(crate) mod inject;
 mod scrub;
 
 use std::convert::Infallible;
@@ -21,9 +21,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-pub use lend::Lent;
 use parking_lot::Mutex;
-pub(crate) use scrub::Scrubber;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::Semaphore;
@@ -34,7 +32,10 @@ use toolbus_schemas::network::{Host, HostRule, PrivateRule, may_dial};
 
 use self::authority::Authority;
 use self::forward::Upstream;
-use super::doors;
+use super::port_forward;
+
+pub use inject::Lent;
+pub(crate) use scrub::Scrubber;
 
 const TLS_HANDSHAKE: u8 = 0x16;
 const MOST_CONNECTIONS: usize = 64;
@@ -106,9 +107,9 @@ impl Proxy {
         self.overwrites.load(Ordering::Relaxed)
     }
 
-    /// `listeners` are in the order of [`doors::of`]. Dropping this closes every connection.
+    /// `listeners` are in the order of [`port_forward::of`]. Dropping this closes every connection.
     pub(super) async fn serve(self: &Arc<Self>, listeners: Vec<OwnedFd>) -> Infallible {
-        let doors = listeners.into_iter().zip(doors::of(&self.rules));
+        let doors = listeners.into_iter().zip(port_forward::of(&self.rules));
         let serve = |(listener, (door, host)): (_, (toolbus_sandbox_runner::protocol::Door, Option<Host>))| {
             self.serve_door(listener, host.map(|host| (host, door.address.port())))
         };

@@ -1,0 +1,83 @@
+//! Routes for keys. The operator manages every tenant's, and an admin its own tenant's.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use toolbus_infra::crypto::vault;
+use toolbus_schemas::api::{KeyInfo, NewKey, Page};
+use toolbus_schemas::capability::ToolRule;
+use toolbus_schemas::{CallError, Code, Name, check_id};
+use uuid::Uuid;
+
+use crate::access::Principal;
+use crate::access::sql::keys::{self, Key};
+use crate::ingress::http::authorize::{Changed, changed};
+use crate::ingress::http::extract::{Given, Id, Query};
+use crate::ingress::http::{Answer, App, no_such, page, page_size};
+
+/// An admin can change any tool and key of its tenant, so the tenant is its only bound.
+pub(crate) async fn create(
+    State(app): State<App>,
+    admin: Principal,
+    Given(new): Given<NewKey>,
+) -> Answer<(StatusCode, Changed<KeyInfo>)> {
+    check(&new)?;
+    let tenant_id = match (admin.tenant_id(), new.tenant_id.as_deref()) {
+        (Some(own), Some(named)) if own != named => {
+            Err(CallError::at(Code::NOT_ALLOWED, "tenant_id", "names another tenant, which takes the operator's key"))
+        }
+        (own, named) => own
+            .or(named)
+            .ok_or_else(|| CallError::at(Code::MALFORMED, "tenant_id", "is required with the operator's key")),
+    }?;
+    let secret = vault::new_key();
+    let key =
+        keys::create(&app.coordinator.backplane.store, tenant_id, &vault::sha256(secret.as_bytes()), &new).await?;
+    let (change, Json(made)) = audited(key);
+    Ok((StatusCode::CREATED, (change, Json(KeyInfo { key: Some(secret), ..made }))))
+}
+
+fn check(new: &NewKey) -> Result<(), CallError> {
+    new.limits.iter().try_for_each(|limits| limits.check(Code::MALFORMED))?;
+    new.permissions.iter().try_for_each(|permissions| permissions.check(Code::MALFORMED))?;
+    for (field, id) in [("agent_did", &new.agent_did), ("project_id", &new.project_id), ("user_id", &new.user_id)] {
+        check_id(field, id.as_deref())?;
+    }
+    if new.expires_in_seconds == Some(0) {
+        return Err(CallError::at(Code::MALFORMED, "expires_in_seconds", "must be 1 or more"));
+    }
+    match new.tools.iter().flatten().find_map(|rule| rule.parse::<ToolRule>().err()) {
+        Some(problem) => Err(CallError::at(Code::MALFORMED, "tools", format!("is wrong: {problem}"))),
+        None => Ok(()),
+    }
+}
+
+/// In the key's own tenant, whoever made the change.
+fn audited(key: Key) -> Changed<KeyInfo> {
+    let (mut change, key) = changed(format!("key:{}", key.id), KeyInfo::from(key));
+    change.tenant_id = Some(key.tenant_id.clone());
+    (change, key)
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ListQuery {
+    tenant_id: Option<Name>,
+    cursor: Option<Uuid>,
+    limit: Option<u32>,
+}
+
+pub(crate) async fn list(
+    State(app): State<App>,
+    admin: Principal,
+    Query(query): Query<ListQuery>,
+) -> Answer<Json<Page<KeyInfo>>> {
+    let (tenant_id, size) = (admin.tenant_id().or(query.tenant_id.as_deref()), page_size(query.limit));
+    let keys = keys::list(&app.coordinator.backplane.store, tenant_id, query.cursor, size + 1).await?;
+    Ok(Json(page(keys.into_iter().map(KeyInfo::from).collect(), size, |key| key.id.clone())))
+}
+
+pub(crate) async fn revoke(State(app): State<App>, admin: Principal, Id(id): Id) -> Answer<Changed<KeyInfo>> {
+    let key = keys::revoke(&app.coordinator.backplane.store, admin.tenant_id(), id.parse().unwrap_or_default()).await?;
+    key.map(audited).ok_or_else(|| no_such("key"))
+}

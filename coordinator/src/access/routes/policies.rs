@@ -1,0 +1,95 @@
+//! Routes for a tenant's policies, and the dry run that tries them.
+
+use axum::Json;
+use axum::extract::State;
+use toolbus_schemas::api::{Decision, DryRun, Judgement, NewPolicy, Page, PolicyInfo, Removed};
+use toolbus_schemas::{CallError, Code, Request};
+
+use crate::access::policy::{self, MOST_POLICIES};
+use crate::access::sql::tenants;
+use crate::admission::{self, Proposal};
+use crate::ingress::http::authorize::{Changed, changed};
+use crate::ingress::http::body::{CALL, Unread};
+use crate::ingress::http::extract::{Given, Id, Member, Named, parse};
+use crate::ingress::http::{Answer, App, no_such, removed, whole};
+
+pub(crate) async fn list(State(app): State<App>, Member(reader): Member) -> Answer<Json<Page<PolicyInfo>>> {
+    Ok(whole(tenants::policies(&app.coordinator.backplane.store, &reader.tenant_id).await?))
+}
+
+pub(crate) async fn show(app: State<App>, reader: Member, Id(name): Id) -> Answer<Json<PolicyInfo>> {
+    list(app, reader)
+        .await?
+        .0
+        .items
+        .into_iter()
+        .find(|policy| policy.name == name)
+        .map(Json)
+        .ok_or_else(|| no_such("policy"))
+}
+
+pub(crate) async fn put(
+    State(app): State<App>,
+    Member(admin): Member,
+    Named(name): Named,
+    Given(NewPolicy { rego }): Given<NewPolicy>,
+) -> Answer<Changed<PolicyInfo>> {
+    app.coordinator.backplane.budget.evaluator.check_policy(&admin.tenant_id, &name, &rego).await?;
+    let stored =
+        tenants::put_policy(&app.coordinator.backplane.store, &admin.tenant_id, (&name, &rego), MOST_POLICIES).await?;
+    Ok(changed(name.clone(), PolicyInfo { name, rego, updated_at: stored.ok_or_else(too_many)? }))
+}
+
+pub(crate) async fn remove(State(app): State<App>, Member(admin): Member, Id(name): Id) -> Answer<Changed<Removed>> {
+    removed(tenants::remove_policy(&app.coordinator.backplane.store, &admin.tenant_id, &name).await?, "policy", name)
+}
+
+/// Makes every check of a call, and records and counts nothing.
+pub(crate) async fn dry_run(State(app): State<App>, Member(admin): Member, body: Unread) -> Answer<Json<Judgement>> {
+    let body = body.read_to_keep_parsed(CALL).await?;
+    let (coordinator, DryRun { request, policies: drafts }) = (&app.coordinator, parse(&body.bytes)?);
+    let request = Request::read(request.as_str().as_bytes()).map_err(|malformed| malformed.error)?;
+    if drafts.len() > MOST_POLICIES as usize {
+        return Err(too_many().into());
+    }
+    let mut policies = coordinator.rules.tenant(&admin.tenant_id).await?.policies.clone();
+    for (name, rego) in &drafts {
+        policies.retain(|stored| stored.name != **name);
+        coordinator.backplane.budget.evaluator.check_policy(&admin.tenant_id, name, rego).await?;
+        policies.push(policy::of(name.to_string(), rego.clone()));
+    }
+    let checked = async {
+        let asker = request.agent_context.capability_token.is_none().then_some(&admin);
+        let caller = coordinator.access.identify(&request.agent_context, asker).await?;
+        if caller.tenant_id != admin.tenant_id {
+            return Err(
+                CallError::at(Code::INVALID_TOKEN, "agent_context.capability_token", "is another tenant's").into()
+            );
+        }
+        let proposal =
+            Proposal { policies: Some(&policies), ..Proposal::of(&request, admission::read_parameters(&request)?) };
+        admission::check(coordinator, &caller, proposal).await
+    };
+    Ok(Json(match checked.await {
+        Ok(cleared) => {
+            let reasons = cleared.call.approval_reasons;
+            let decision = if reasons.is_empty() { Decision::Allow } else { Decision::RequireApproval };
+            Judgement { decision, reasons, tool_version: Some(cleared.tool.version.to_string()), error: None }
+        }
+        Err(refusal) if refusal.error.retryable => return Err(refusal.error.into()),
+        Err(refusal) => {
+            let listed =
+                refusal.error.details.get("reasons").and_then(|reasons| serde_json::from_value(reasons.clone()).ok());
+            Judgement {
+                decision: Decision::Deny,
+                reasons: listed.unwrap_or_else(|| vec![refusal.error.message.clone()]),
+                tool_version: refusal.tool.map(|tool| tool.version.to_string()),
+                error: Some(refusal.error),
+            }
+        }
+    }))
+}
+
+fn too_many() -> CallError {
+    CallError::new(Code::TOO_LARGE, format!("a tenant may have {MOST_POLICIES} policies"))
+}

@@ -1,0 +1,106 @@
+//! Tenants and their keys. A key itself is never stored, only its hash.
+
+use chrono::{DateTime, Utc};
+use toolbus_infra::crypto::vault::Hash;
+use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::api::{KeyInfo, NewKey, Role};
+use toolbus_schemas::capability::ToolRule;
+use toolbus_schemas::resources::Bounds;
+use uuid::Uuid;
+
+macro_rules! columns {
+    () => {
+        "id, tenant_id, role, agent_did, project_id, user_id, act_for_users, to_jsonb(tools) AS tools, bounds,
+        created_at, expires_at, revoked_at"
+    };
+}
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub(crate) struct Key {
+    pub id: Uuid,
+    pub tenant_id: String,
+    #[sqlx(try_from = "String")]
+    pub role: Role,
+    pub agent_did: Option<String>,
+    pub project_id: Option<String>,
+    pub user_id: Option<String>,
+    pub act_for_users: bool,
+    #[sqlx(json(nullable))]
+    pub tools: Option<Vec<ToolRule>>,
+    #[sqlx(json)]
+    pub bounds: Bounds,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
+    pub revoked_at: Option<DateTime<Utc>>,
+}
+
+impl From<Key> for KeyInfo {
+    fn from(key: Key) -> Self {
+        let Key {
+            id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at, ..
+        } = key;
+        Self {
+            id: id.to_string(),
+            key: None,
+            tenant_id,
+            role,
+            agent_did,
+            project_id,
+            user_id: key.user_id,
+            act_for_users: key.act_for_users,
+            tools: tools.map(|rules| rules.into_iter().map(Into::into).collect()),
+            limits: bounds.limits,
+            permissions: bounds.permissions,
+            created_at,
+            expires_at,
+            revoked_at,
+        }
+    }
+}
+
+/// Makes the tenant too, if it is new.
+pub(crate) async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<Key, StoreError> {
+    const CREATE: &str = concat!(
+        "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
+        INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds, user_id, act_for_users)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9, $10, $11) RETURNING ",
+        columns!()
+    );
+    let query = sqlx::query_as(CREATE).bind(Uuid::now_v7()).bind(tenant_id).bind(hash).bind(key.role.as_str());
+    let query = query.bind(&key.agent_did).bind(&key.project_id).bind(&key.tools);
+    let bounds =
+        Bounds { limits: key.limits.unwrap_or_default(), permissions: key.permissions.clone().unwrap_or_default() };
+    let query = query.bind(key.expires_in_seconds.map(f64::from)).bind(sqlx::types::Json(bounds));
+    store.first(query.bind(&key.user_id).bind(key.act_for_users)).await?.ok_or(sqlx::Error::RowNotFound.into())
+}
+
+pub(crate) async fn by_hash(store: &Store, hash: &Hash) -> Result<Option<Key>, StoreError> {
+    store.first(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE hash = $1")).bind(hash)).await
+}
+
+pub(crate) async fn by_id(store: &Store, id: Uuid) -> Result<Option<Key>, StoreError> {
+    store.first(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE id = $1")).bind(id)).await
+}
+
+/// Oldest first. Without a tenant, every tenant's.
+pub(crate) async fn list(
+    store: &Store,
+    tenant_id: Option<&str>,
+    after: Option<Uuid>,
+    limit: u32,
+) -> Result<Vec<Key>, StoreError> {
+    const LIST: &str = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM keys WHERE ($1::text IS NULL OR tenant_id = $1) AND id > $2 ORDER BY id LIMIT $3"
+    );
+    store.all(sqlx::query_as(LIST).bind(tenant_id).bind(after.unwrap_or_default()).bind(i64::from(limit))).await
+}
+
+pub(crate) async fn revoke(store: &Store, tenant_id: Option<&str>, id: Uuid) -> Result<Option<Key>, StoreError> {
+    const REVOKE: &str = concat!(
+        "UPDATE keys SET revoked_at = coalesce(revoked_at, now()) WHERE ($1::text IS NULL OR tenant_id = $1) AND id = $2
+        RETURNING ", columns!(), ", pg_notify('toolbus_changes', '')::text"
+    );
+    store.first(sqlx::query_as(REVOKE).bind(tenant_id).bind(id)).await
+}

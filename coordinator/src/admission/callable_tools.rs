@@ -1,0 +1,122 @@
+//! The tools that a caller may call, for showing to a model. A policy judges parameters, so it hides none.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::tools::ToolVersion;
+use toolbus_schemas::api::{Feature, Page};
+use toolbus_schemas::capability::NameSet;
+use toolbus_schemas::{CallError, Manifest};
+
+use super::versions::Chooser;
+use crate::Coordinator;
+use crate::access::Caller;
+use crate::access::rules::{Project, Tenant};
+use crate::projects::sql::ProjectId;
+
+const CHECKED_AT_ONCE: usize = 256;
+/// A page of tools ends with the one that takes the memory of their definitions past this.
+pub(crate) const PAGE_WEIGHT: usize = 64 << 20;
+
+/// It leaves the caller's role out of account, so that a viewer can look at what its key lists.
+pub(crate) struct Offer<'a> {
+    pub coordinator: &'a Coordinator,
+    pub caller: &'a Caller,
+    tenant: Arc<Tenant>,
+    project: Option<Arc<Project>>,
+}
+
+impl<'a> Offer<'a> {
+    pub(crate) async fn to(coordinator: &'a Coordinator, caller: &'a Caller) -> Result<Self, CallError> {
+        let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
+        // Whoever looks after the tenant may look outside its projects.
+        let is_outside = caller.project_id.is_none() && caller.bearer.as_ref().is_some_and(|bearer| bearer.is_staff());
+        let project = if is_outside { None } else { coordinator.rules.project_of(caller, &tenant).await? };
+        Ok(Self { coordinator, caller, tenant, project })
+    }
+
+    pub(crate) fn tenant_id(&self) -> &str {
+        &self.caller.tenant_id
+    }
+
+    pub(crate) fn project_id(&self) -> Option<&ProjectId> {
+        self.project.as_ref().map(|project| &project.id)
+    }
+
+    pub(crate) fn has(&self, feature: Feature) -> bool {
+        self.tenant.has(self.project.as_deref(), feature)
+    }
+
+    pub(crate) fn names(&self) -> NameSet {
+        let own = self.caller.bearer.iter().flat_map(|bearer| bearer.tool_lists());
+        NameSet::common_to(own.chain(self.project.iter().map(|project| &project.tools)).map(Vec::as_slice))
+    }
+
+    pub(crate) fn lists(&self, tool_id: &str) -> bool {
+        self.caller.bearer.as_ref().is_none_or(|bearer| bearer.lists_tool(tool_id))
+            && self.project.as_ref().is_none_or(|project| project.may_call(tool_id).is_ok())
+    }
+
+    /// Whether it is listed and there, whatever its status.
+    pub(crate) async fn knows(&self, tool_id: &str) -> Result<bool, CallError> {
+        Ok(self.lists(tool_id) && !self.coordinator.registry.versions(self.tenant_id(), tool_id).await?.is_empty())
+    }
+
+    /// Each in the version that a call would get. A page is short only where it is the last, or its tools are huge.
+    pub(crate) async fn page(&self, after: &str, size: u32) -> Result<Page<Arc<Definition>>, CallError> {
+        let (mut items, mut after) = (Vec::new(), after.to_owned());
+        let mut weight = 0;
+        loop {
+            let found = self.coordinator.registry.page_of_versions(self.tenant_id(), &after, size + 1).await?;
+            let is_last = found.len() <= size as usize;
+            for versions in found {
+                if items.len() == size as usize || weight > PAGE_WEIGHT {
+                    return Ok(Page { items, next_cursor: Some(after) });
+                }
+                after = versions[0].tool_id.clone();
+                if self.caller.may_call(&after).is_ok() {
+                    items.extend(self.callable(&versions).await?.inspect(|tool| weight += tool.weight));
+                }
+            }
+            if is_last {
+                return Ok(Page { items, next_cursor: None });
+            }
+        }
+    }
+
+    /// The first `limit` of `items` whose tools can be called now and are wanted, each with the version that a call would get.
+    pub(crate) async fn first<T>(
+        &self,
+        items: Vec<T>,
+        tool_id: fn(&T) -> &String,
+        is_wanted: impl Fn(&Manifest) -> bool,
+        limit: u32,
+    ) -> Result<Vec<(T, Arc<Definition>)>, CallError> {
+        let (mut left, mut found, mut step, limit) = (items.into_iter(), Vec::new(), limit as usize, limit as usize);
+        loop {
+            let next: Vec<_> = left.by_ref().take(if found.len() < limit { step } else { 0 }).collect();
+            if next.is_empty() {
+                found.truncate(limit);
+                return Ok(found);
+            }
+            let ids: Vec<_> = next.iter().map(|item| tool_id(item).as_str()).collect();
+            let known = self.coordinator.registry.versions_of(self.tenant_id(), &ids).await?;
+            let versions = |id: &str| known.iter().find(|each| each[0].tool_id == id).map_or(&[][..], Vec::as_slice);
+            let tools = try_join_all(Vec::from_iter(ids.iter().map(|id| self.callable(versions(id))))).await?;
+            let tools = tools.into_iter().map(|tool| tool.filter(|tool| is_wanted(&tool.manifest)));
+            found.extend(next.into_iter().zip(tools).filter_map(|(item, tool)| Some((item, tool?))));
+            step = (2 * step).min(CHECKED_AT_ONCE);
+        }
+    }
+
+    async fn callable(&self, versions: &[ToolVersion]) -> Result<Option<Arc<Definition>>, CallError> {
+        let chooser = Chooser { caller: self.caller, tenant: &self.tenant, project: self.project.as_deref() };
+        let tool_id = versions.first().map(|any| &any.tool_id).filter(|tool_id| self.lists(tool_id));
+        let tool = tool_id.and_then(|tool_id| chooser.pick(tool_id, None, versions).ok());
+        let Some(tool) = tool.filter(|tool| tool.status.check(&tool.tool_id, &tool.version).is_ok()) else {
+            return Ok(None);
+        };
+        Ok(Some(self.coordinator.registry.definition(&tool).await?).filter(|tool| tool.manifest.run.server().is_none()))
+    }
+}

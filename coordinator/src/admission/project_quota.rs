@@ -1,0 +1,52 @@
+//! Counts calls against their projects' rate limits and quotas. The counts are in the record, so they hold across the
+//! fleet and whatever becomes of Redis.
+
+use std::collections::HashMap;
+
+use toolbus_infra::postgres::Store;
+use toolbus_schemas::{CallError, Code};
+
+use super::Admitted;
+use crate::projects;
+use crate::projects::sql::{Counted, ProjectId};
+
+/// Refuses the calls that their project has no room for.
+pub(crate) async fn enforce(store: &Store, batch: &mut [Admitted]) {
+    let mut by_project: HashMap<ProjectId, Vec<&mut Admitted>> = HashMap::new();
+    for admitted in batch {
+        if let Some(project) = admitted.metered.clone() {
+            by_project.entry(project).or_default().push(admitted);
+        }
+    }
+    for (project, calls) in by_project {
+        let wanted = calls.len();
+        let counted = store.persist(|| projects::sql::count(store, &project, wanted)).await.ok().flatten();
+        let granted = counted.as_ref().map_or(0, |counted| counted.granted as usize);
+        calls.into_iter().skip(granted).for_each(|admitted| admitted.refuse(refusal(counted.as_ref())));
+    }
+}
+
+/// For requests that turned out to be copies of earlier ones.
+pub(crate) async fn give_back(store: &Store, mut copies: Vec<ProjectId>) {
+    copies.sort_by(|a, b| (&a.tenant_id, &a.id).cmp(&(&b.tenant_id, &b.id)));
+    for same in copies.chunk_by(|a, b| a == b) {
+        // Otherwise they stay counted until the window or the day ends.
+        let _ = projects::sql::uncount(store, &same[0], same.len()).await;
+    }
+}
+
+fn refusal(counted: Option<&Counted>) -> CallError {
+    let Some(counted) = counted else {
+        return CallError::at(
+            Code::NOT_ALLOWED,
+            "agent_context.project_id",
+            "names a project that has just been removed",
+        );
+    };
+    let (limit, seconds) =
+        (if counted.is_quota_spent { "daily_quota" } else { "rate_limit" }, counted.retry_after_seconds);
+    let message = format!("the project has reached its `{limit}`: call again in {} s", seconds.ceil());
+    CallError::new(Code::RATE_LIMITED, message)
+        .with("limit", limit)
+        .with("retry_after_ms", (seconds * 1000.0).ceil() as u64)
+}

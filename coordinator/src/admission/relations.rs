@@ -1,0 +1,129 @@
+//! The checks of what joins a call to others: its steps, its documents, and the checkpoint that it resumes from.
+
+use toolbus_core::workflow::Plan;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::{self, Resume, Ties, checkpoints};
+use toolbus_schemas::api::TenantSettings;
+use toolbus_schemas::bridge::ResumeFrom;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::manifest::{Builtin, Run};
+use toolbus_schemas::resources::Bounds;
+use toolbus_schemas::workflow::DEPTH;
+use toolbus_schemas::{CallError, Code};
+
+use super::Proposal;
+use crate::Coordinator;
+use crate::access::{Caller, unavailable};
+use crate::executors::workflow;
+
+/// Completes the proposal's ties.
+pub(super) async fn settle(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    settings: &TenantSettings,
+    tool: &Definition,
+    proposal: &mut Proposal<'_>,
+) -> Result<(), CallError> {
+    let is_program = matches!(tool.manifest.run, Run::Sandboxed(_));
+    for (field, is_given) in
+        [("document_context", proposal.ties.documents.is_some()), ("resume_from", proposal.resume_from.is_some())]
+    {
+        if is_given && !is_program {
+            return Err(CallError::at(Code::MALFORMED, field, "is only for `process` and `python` tools"));
+        }
+    }
+    proposal.ties.is_mirrored = is_program && settings.state.is_some();
+    if let Some(from) = proposal.resume_from {
+        Box::pin(resume(coordinator, caller, from, proposal.tool_id, &mut proposal.ties)).await?;
+    }
+    Ok(())
+}
+
+async fn resume(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    from: &ResumeFrom,
+    tool_id: &str,
+    ties: &mut Ties,
+) -> Result<(), CallError> {
+    let store = &coordinator.backplane.store;
+    let none = || {
+        CallError::at(
+            Code::CHECKPOINT_NOT_FOUND,
+            "resume_from",
+            "names no checkpoint that this tool saved in a call of yours",
+        )
+    };
+    let (name, mut number) = (from.name.as_deref(), None);
+    let mut resume =
+        Resume { invocation_id: from.invocation_id.clone(), execution_id: None, name: name.map(str::to_owned) };
+    if let Some(found) =
+        postgres::executions::by_invocation(store, &caller.tenant_id, &from.invocation_id).await.map_err(unavailable)?
+    {
+        let earlier = found.execution;
+        let call = postgres::executions::call(store, earlier.id).await.map_err(unavailable)?.ok_or_else(none)?;
+        // Whoever merely names a user is not that user.
+        let is_own = caller.made(&earlier)
+            && caller.bearer.as_ref().is_none_or(|bearer| bearer.sees(&earlier))
+            && (caller.verified_user().is_some() || !call.has_verified_user);
+        resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(none)?);
+        number = checkpoints::find(store, earlier.id, tool_id, name).await.map_err(unavailable)?;
+        ties.inherits_secrets |= call.is_sensitive();
+        ties.documents = ties.documents.take().or(call.ties.documents);
+    }
+    if number.is_none() && (name.is_some() || !ties.is_mirrored) {
+        return Err(none());
+    }
+    ties.resume = Some(resume);
+    Ok(())
+}
+
+/// Points at the calls among a built-in tool's parameters. Any of their own parameters may be sensitive.
+pub(super) fn inline_calls(run: &Run) -> &'static [&'static str] {
+    match run {
+        Run::Builtin(Builtin::Workflow) => &["/steps", "/parameters"],
+        Run::Builtin(Builtin::Batch) => &["/calls"],
+        _ => &[],
+    }
+}
+
+pub(super) fn check_composite(
+    tool: &Definition,
+    parameters: &Tree,
+    bounds: &Bounds,
+    ties: &Ties,
+) -> Result<(), CallError> {
+    let run = &tool.manifest.run;
+    if ties.depth >= DEPTH {
+        return Err(CallError::new(Code::INVALID_WORKFLOW, format!("workflows may be nested {DEPTH} deep")));
+    }
+    if bounds.limits.bounds_a_process() || bounds.permissions != Default::default() {
+        let message = "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
+        return Err(CallError::new(Code::INVALID_WORKFLOW, message));
+    }
+    workflow::inline_plan(run, parameters)?.iter().chain(&tool.compiled.workflow).try_for_each(Plan::check_paths)
+}
+
+/// Points at each of a workflow's parameters that a step would pass to a sensitive field of its tool.
+pub(super) async fn sensitive_inputs(
+    coordinator: &Coordinator,
+    tenant_id: &str,
+    plan: &Plan,
+    parameters: &Tree,
+) -> Result<Vec<String>, CallError> {
+    let mut pointers = Vec::new();
+    for (tool_id, tool_version) in plan.tools() {
+        let version = match coordinator.registry.find(tenant_id, tool_id, tool_version).await {
+            Ok(version) => version,
+            Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+            // Its step will fail, if it comes to run.
+            Err(_) => continue,
+        };
+        let tool = coordinator.registry.definition(&version).await?;
+        if tool.compiled.is_sensitive {
+            let find = || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);
+            pointers.extend(coordinator.backplane.budget.compute(tenant_id, find).await);
+        }
+    }
+    Ok(pointers)
+}

@@ -1,0 +1,127 @@
+//! Calls that need a person's decision. They wait in the record and hold nothing.
+
+pub(crate) mod routes;
+pub(crate) mod sql;
+
+use std::time::Duration;
+
+use toolbus_core::lifecycle::Step;
+use toolbus_infra::postgres::steps::{self, Change, Terms};
+use toolbus_infra::postgres::{self, Execution};
+use toolbus_schemas::audit::Entry;
+use toolbus_schemas::state::Wait;
+use toolbus_schemas::{CallError, Code};
+
+use crate::access::{Bearer, unavailable};
+use crate::{Coordinator, admission, audit, reconciler};
+
+/// The upkeep may raise a waiting call's revision under a decision.
+const TRIES: usize = 5;
+
+/// Audits and announces that the calls wait, then gives each its deadline. One that gets no further stays due, and
+/// the upkeep asks again.
+pub(crate) async fn ask(coordinator: &Coordinator, undecided: &[Execution]) {
+    if !undecided.is_empty() && coordinator.backplane.publisher.is_ready() {
+        let _ = Box::pin(try_to_ask(coordinator, undecided)).await;
+    }
+}
+
+async fn try_to_ask(coordinator: &Coordinator, undecided: &[Execution]) -> Result<(), CallError> {
+    let (backplane, mut entries, mut changes) = (&coordinator.backplane, Vec::new(), Vec::new());
+    for execution in undecided {
+        let call = postgres::executions::call(&backplane.store, execution.id).await.map_err(unavailable)?;
+        let token_id = call.as_ref().and_then(|call| Some(call.token.as_ref()?.id.as_str()));
+        let entry = Entry {
+            outcome: "pending_approval".to_owned(),
+            reason: call.as_ref().map(|call| call.approval_reasons.join("; ")),
+            ..audit::about(execution, token_id)
+        };
+        entries.push((execution.tenant_id.clone(), entry));
+        let seconds = coordinator.rules.tenant(&execution.tenant_id).await?.settings.approval_seconds;
+        let after = Duration::from_secs(seconds.into());
+        changes.push(Change::of(execution, Step::Wait { reason: Wait::Approval, after, on: None, limit: Some(after) }));
+    }
+    coordinator.auditor.note(entries).await.map_err(unavailable)?;
+    let events: Vec<_> = undecided.iter().map(|execution| backplane.announcer.approval_event(execution)).collect();
+    let taken = backplane.publisher.publish(&events).await.unwrap_or_default();
+    let changes: Vec<_> =
+        changes.into_iter().zip(taken).filter_map(|(change, is_taken)| is_taken.then_some(change)).collect();
+    steps::apply(&backplane.store, &changes).await;
+    Ok(())
+}
+
+pub(crate) enum Ruling<'a> {
+    Approve,
+    Reject(Option<&'a str>),
+}
+
+/// An approved call that its maker may no longer make ends with that refusal.
+pub(crate) async fn decide(
+    coordinator: &Coordinator,
+    approver: &Bearer,
+    invocation_id: &str,
+    ruling: Ruling<'_>,
+) -> Result<Execution, CallError> {
+    let backplane = &coordinator.backplane;
+    for _ in 0..TRIES {
+        let found = postgres::executions::by_invocation(&backplane.store, &approver.tenant_id, invocation_id)
+            .await
+            .map_err(unavailable)?;
+        let execution =
+            found.ok_or_else(|| CallError::at(Code::NOT_FOUND, "invocation_id", "names no execution"))?.execution;
+        if execution.waiting_for() != Some(Wait::Approval) {
+            break;
+        }
+        let refusal = match ruling {
+            Ruling::Reject(reason) => {
+                let because = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+                CallError::new(
+                    Code::NOT_APPROVED,
+                    format!("an approver rejected the call, and it did not run{because}"),
+                )
+            }
+            Ruling::Approve if is_own(approver, &execution) => {
+                let message = "nobody may approve their own call: it takes another key, of another agent and user";
+                return Err(CallError::new(Code::NOT_ALLOWED, message));
+            }
+            Ruling::Approve => match approve(coordinator, &execution).await {
+                Ok(true) => return Ok(execution),
+                Ok(false) => continue,
+                Err(error) if error.retryable => return Err(error),
+                Err(refusal) => refusal,
+            },
+        };
+        if coordinator.finish(execution.clone(), refusal.into()).await {
+            return Ok(execution);
+        }
+    }
+    Err(CallError::at(Code::ALREADY_FINISHED, "invocation_id", "names a call that does not wait for approval"))
+}
+
+/// False where the row has moved on, and must be read again.
+async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<bool, CallError> {
+    if Box::pin(reconciler::move_to_successor(coordinator, execution)).await? {
+        return Ok(false);
+    }
+    let cleared =
+        admission::check_again(coordinator, execution, &execution.tool_id, execution.tool_version.as_deref()).await?;
+    if Some(cleared.tool.id) != execution.tool_ref {
+        return Err(CallError::new(
+            Code::NOT_APPROVED,
+            "another tool has taken this name since the call was made: call again",
+        ));
+    }
+    let terms =
+        Terms { wait: cleared.wait_once_approved(), ..cleared.terms(&coordinator.backplane.vault, execution.id) };
+    let is_in_line = sql::approve(&coordinator.backplane.store, execution, &terms).await.map_err(unavailable)?;
+    coordinator.dispatcher.rhythm.nudge();
+    coordinator.upkeep.nudge();
+    Ok(is_in_line)
+}
+
+fn is_own(approver: &Bearer, execution: &Execution) -> bool {
+    let is_same = |own: Option<&String>, theirs: &Option<String>| own.is_some() && own == theirs.as_ref();
+    approver.key_id() == execution.key_id
+        || is_same(approver.agent_did(), &execution.agent_did)
+        || is_same(approver.user_id(), &execution.user_id)
+}

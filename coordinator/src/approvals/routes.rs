@@ -1,0 +1,106 @@
+//! Routes for those who decide on calls.
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use toolbus_core::redaction::masking;
+use toolbus_infra::postgres;
+use toolbus_schemas::api::{self, Approval, Page};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::{CallError, Code, Response};
+use uuid::Uuid;
+
+use super::sql::{self, Undecided};
+use crate::access::Bearer;
+use crate::approvals::{self, Ruling};
+use crate::executions::routes::history;
+use crate::ingress::http::authorize::{Change, Changed};
+use crate::ingress::http::extract::{Given, Id, Member, Query};
+use crate::ingress::http::{Answer, App, page, page_size};
+
+/// A page ends with the call that takes it past this.
+const PAGE_BYTES: usize = 4 << 20;
+const REASON_BYTES: usize = 1024;
+
+#[derive(Deserialize)]
+pub(crate) struct ListQuery {
+    #[serde(default)]
+    cursor: Uuid,
+    limit: Option<u32>,
+}
+
+pub(crate) async fn list(
+    State(app): State<App>,
+    Member(approver): Member,
+    Query(query): Query<ListQuery>,
+) -> Answer<Json<Page<Approval>>> {
+    let (store, size) = (&app.coordinator.backplane.store, page_size(query.limit));
+    let rows = sql::list(store, &approver.tenant_id, query.cursor, size + 1).await?;
+    let Page { items: rows, mut next_cursor } = page(rows, size, |row| row.execution.id.to_string());
+    let (mut items, mut bytes) = (Vec::new(), 0);
+    for Undecided { execution, expires_at } in rows {
+        let Some(call) = postgres::executions::call(store, execution.id).await? else { continue };
+        let (parameters, mask) =
+            app.parsing(&approver.tenant_id, &call, || (call.shown_parameters(), call.mask())).await;
+        let mut tool_context = call.tool_context;
+        if let Some(context) = &mut tool_context {
+            masking::json(context, &mask);
+        }
+        let approval = Approval {
+            invocation_id: execution.invocation_id,
+            tool_id: execution.tool_id,
+            tool_version: execution.tool_version,
+            agent_did: execution.agent_did,
+            user_id: execution.user_id.clone().filter(|_| call.has_verified_user),
+            claimed_user_id: execution.user_id,
+            project_id: execution.project_id,
+            parameters,
+            tool_context,
+            intent: call.intent.map(|intent| mask(&intent).into_owned()),
+            reasons: call.approval_reasons,
+            created_at: execution.created_at,
+            expires_at,
+        };
+        bytes += to_bytes(&approval).len();
+        items.push(approval);
+        if bytes > PAGE_BYTES {
+            next_cursor = Some(execution.id.to_string());
+            break;
+        }
+    }
+    Ok(Json(Page { items, next_cursor }))
+}
+
+pub(crate) async fn approve(
+    State(app): State<App>,
+    Member(approver): Member,
+    Id(id): Id,
+    Given(given): Given<api::Ruling>,
+) -> Answer<Changed<Response>> {
+    decide(&app, &approver, id, Ruling::Approve, &given).await
+}
+
+pub(crate) async fn reject(
+    State(app): State<App>,
+    Member(approver): Member,
+    Id(id): Id,
+    Given(given): Given<api::Ruling>,
+) -> Answer<Changed<Response>> {
+    decide(&app, &approver, id, Ruling::Reject(given.reason.as_deref()), &given).await
+}
+
+async fn decide(
+    app: &App,
+    approver: &Bearer,
+    id: String,
+    ruling: Ruling<'_>,
+    given: &api::Ruling,
+) -> Answer<Changed<Response>> {
+    if given.reason.as_ref().is_some_and(|reason| reason.len() > REASON_BYTES) {
+        return Err(CallError::at(Code::MALFORMED, "reason", format!("may have {REASON_BYTES} bytes")).into());
+    }
+    let execution = approvals::decide(&app.coordinator, approver, &id, ruling).await?;
+    let response = history::response_for(app, approver, &history::find(app, approver, &id).await?).await?;
+    let (subject, reason) = (Some(execution.tool_id), given.reason.clone());
+    Ok((Extension(Change { subject, invocation_id: Some(id), reason, ..Change::default() }), Json(response)))
+}

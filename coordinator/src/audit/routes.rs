@@ -1,0 +1,126 @@
+//! Routes that search, export and verify an audit trail. The operator reads the one that belongs to no tenant.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use chrono::{DateTime, Utc};
+use serde::Deserialize;
+use serde_json::Value;
+use toolbus_infra::postgres::StoreError;
+use toolbus_schemas::api::Page;
+use toolbus_schemas::audit::{Sealed, Verification, time};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::{CallError, Code};
+
+use super::sql::{self, Row, Search};
+use crate::access::Principal;
+use crate::ingress::http::authorize::chain;
+use crate::ingress::http::extract::Query;
+use crate::ingress::http::{Answer, App, page, page_size, turn};
+
+/// One page looks through this many entries, so it may be short or empty and still have a cursor.
+const ENTRIES_SEARCHED: i64 = 20_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SearchQuery {
+    action: Option<String>,
+    outcome: Option<String>,
+    code: Option<String>,
+    actor: Option<String>,
+    agent_did: Option<String>,
+    user_id: Option<String>,
+    project_id: Option<String>,
+    #[serde(alias = "tool_id")]
+    subject: Option<String>,
+    invocation_id: Option<String>,
+    text: Option<String>,
+    since: Option<DateTime<Utc>>,
+    until: Option<DateTime<Utc>>,
+    cursor: Option<i64>,
+    limit: Option<u32>,
+}
+
+pub(crate) async fn search(
+    State(app): State<App>,
+    reader: Principal,
+    Query(query): Query<SearchQuery>,
+) -> Answer<Json<Page<Sealed>>> {
+    let (auditor, size, _turn) = (&app.coordinator.auditor, page_size(query.limit), turn(&app.listings).await?);
+    let fields = [
+        ("action", query.action),
+        ("outcome", query.outcome),
+        ("code", query.code),
+        ("actor", query.actor),
+        ("agent_did", query.agent_did),
+        ("user_id", query.user_id),
+        ("project_id", query.project_id),
+        ("subject", query.subject),
+        ("invocation_id", query.invocation_id),
+    ];
+    let fields = fields.into_iter().filter_map(|(name, value)| Some((name, auditor.pseudonym(value?)))).collect();
+    let search = Search { fields, text: query.text, since: query.since.map(time), until: query.until.map(time) };
+    let end = (auditor.head(chain(&reader)).await?.seq + 1).min(query.cursor.unwrap_or(i64::MAX)).max(1);
+    let first = auditor.floor(chain(&reader)).await? + 1;
+    let start = (end - ENTRIES_SEARCHED).max(first);
+    let rows = sql::search(&app.coordinator.backplane.store, chain(&reader), start..end, &search, size + 1).await?;
+    let Page { items, next_cursor } = page(rows.into_iter().map(sealed).collect(), size, |last| last.seq.to_string());
+    Ok(Json(Page { items, next_cursor: next_cursor.or((start > first).then(|| start.to_string())) }))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ExportQuery {
+    #[serde(default)]
+    after: i64,
+}
+
+/// Oldest first, as JSON Lines. A failure midway breaks the connection.
+pub(crate) async fn export(
+    State(app): State<App>,
+    reader: Principal,
+    Query(ExportQuery { after }): Query<ExportQuery>,
+) -> Answer<Response> {
+    let head = app.coordinator.auditor.head(chain(&reader)).await?;
+    let parts = futures::stream::try_unfold((app, head, after), |(app, head, after)| async move {
+        let rows = sql::range(&app.coordinator.backplane.store, &head.tenant_id, after, head.seq).await?;
+        let Some(last) = rows.last().map(|row| row.seq) else { return Ok::<_, StoreError>(None) };
+        let lines: Vec<u8> =
+            rows.into_iter().flat_map(|row| to_bytes(&sealed(row)).into_iter().chain([b'\n'])).collect();
+        Ok(Some((lines, (app, head, last))))
+    });
+    Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(parts)).into_response())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct VerifyQuery {
+    head: Option<String>,
+}
+
+pub(crate) async fn verify(
+    State(app): State<App>,
+    reader: Principal,
+    Query(query): Query<VerifyQuery>,
+) -> Answer<Json<Verification>> {
+    let read = |head: String| {
+        let parts = head
+            .split_once(':')
+            .and_then(|(seq, hash)| Some((seq.parse().ok().filter(|seq| *seq > 0)?, hex::decode(hash).ok()?)));
+        parts.ok_or_else(|| {
+            CallError::at(Code::MALFORMED, "head", "must be SEQ:HASH, as an earlier verification gave it")
+        })
+    };
+    let (earlier, _turn) = (query.head.map(read).transpose()?, turn(&app.verifications).await?);
+    Ok(Json(app.coordinator.auditor.verify(chain(&reader), earlier).await?))
+}
+
+fn sealed(Row { seq, hash, entry, .. }: Row) -> Sealed {
+    Sealed {
+        seq,
+        hash: hex::encode(hash),
+        entry: if let Value::Object(fields) = entry { fields } else { Default::default() },
+    }
+}

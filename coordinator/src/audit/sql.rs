@@ -1,0 +1,223 @@
+//! The audit trail's rows: what waits to be sealed, the chains, and their heads.
+
+use std::time::Duration;
+
+use chrono::{DateTime, NaiveDate, Utc};
+use serde::Serialize;
+use serde_json::Value;
+use sqlx::types::Json;
+use toolbus_infra::crypto::vault::Hash;
+use toolbus_infra::postgres::execution::{open_outcome, read_outcome};
+use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_schemas::audit::Entry;
+use toolbus_schemas::{CallError, Outcome};
+use uuid::Uuid;
+
+pub(crate) const ROWS_AT_ONCE: usize = 1000;
+
+/// Adds entries to the tenants' chains, for the next sealing.
+pub(crate) async fn note(store: &Store, entries: &[(String, Entry)]) -> Result<(), StoreError> {
+    let entries: Vec<_> = entries.iter().collect();
+    let query =
+        sqlx::query_as("INSERT INTO audit_pending (tenant_id, entry) SELECT * FROM unnest($1::text[], $2::jsonb[])");
+    store.run(query.bind(column(&entries, |each| each.0.as_str())).bind(column(&entries, |each| Json(&each.1)))).await
+}
+
+/// Notes a change before it is made. The entry is sealed as it stands unless [`conclude`] comes within `patience`.
+pub(crate) async fn foretell(
+    store: &Store,
+    tenant_id: &str,
+    entry: &Entry,
+    patience: Duration,
+) -> Result<i64, StoreError> {
+    const FORETELL: &str = "INSERT INTO audit_pending (tenant_id, entry, ready_at) VALUES ($1, $2, now() + $3 * interval '1 s') RETURNING id";
+    let query = sqlx::query_as(FORETELL).bind(tenant_id).bind(Json(entry)).bind(patience.as_secs_f64());
+    Ok(store.first::<(i64,)>(query).await?.ok_or(sqlx::Error::RowNotFound)?.0)
+}
+
+pub(crate) async fn conclude(store: &Store, foretold: i64, tenant_id: &str, entry: &Entry) -> Result<(), StoreError> {
+    const CONCLUDE: &str = "WITH replaced AS (DELETE FROM audit_pending WHERE id = $1)
+        INSERT INTO audit_pending (tenant_id, entry) VALUES ($2, $3)";
+    store.run(sqlx::query_as(CONCLUDE).bind(foretold).bind(tenant_id).bind(Json(entry))).await
+}
+
+/// A whole entry, or the facts of a finished call.
+#[derive(Debug, sqlx::FromRow)]
+pub(crate) struct Pending {
+    pub id: i64,
+    pub tenant_id: String,
+    #[sqlx(json(nullable))]
+    pub entry: Option<Entry>,
+    pub at: DateTime<Utc>,
+    execution_id: Option<Uuid>,
+    pub invocation_id: Option<String>,
+    pub key_id: Option<Uuid>,
+    pub token_id: Option<String>,
+    pub agent_did: Option<String>,
+    pub user_id: Option<String>,
+    pub project_id: Option<String>,
+    pub tool_id: Option<String>,
+    pub tool_version: Option<String>,
+    pub status: Option<String>,
+    pub error_code: Option<String>,
+    pub was_admitted: bool,
+    pub duration_ms: i64,
+    /// Of a call that failed without running. Any other error may quote a tool.
+    outcome: Option<Vec<u8>>,
+}
+
+impl Pending {
+    pub fn take_refusal(&mut self, store: &Store) -> Option<CallError> {
+        let Outcome { error, .. } = read_outcome(&open_outcome(&store.vault, self.execution_id?, self.outcome.take()?));
+        error
+    }
+}
+
+pub(crate) async fn pending(store: &Store) -> Result<Vec<Pending>, StoreError> {
+    const PENDING: &str = "
+        SELECT p.id, coalesce(p.tenant_id, e.tenant_id, '') AS tenant_id, p.entry, p.ready_at AS at, p.execution_id,
+            e.invocation_id, e.key_id, e.token_id, e.agent_did, e.user_id, e.project_id, e.tool_id, e.tool_version,
+            e.status, e.error_code, e.call IS NOT NULL AS was_admitted,
+            coalesce(1000 * extract(epoch FROM e.finished_at - e.started_at), 0)::bigint AS duration_ms,
+            CASE WHEN e.error_code IS NOT NULL AND e.attempts = 0 AND e.wait IS DISTINCT FROM 'idempotency_key'
+                THEN e.outcome END AS outcome
+        FROM (SELECT * FROM audit_pending WHERE ready_at <= now() ORDER BY id LIMIT $1) p
+        LEFT JOIN executions e ON e.id = p.execution_id ORDER BY p.id";
+    store.all(sqlx::query_as(PENDING).bind(ROWS_AT_ONCE as i64)).await
+}
+
+/// Where a chain ends. A new one ends at 0, with an empty link.
+#[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
+pub(crate) struct Head {
+    pub tenant_id: String,
+    pub seq: i64,
+    pub link: Hash,
+}
+
+/// A head that was moved back still follows the last entry, so that sealing goes on and verifying fails.
+pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<Head>, StoreError> {
+    const HEADS: &str = "
+        SELECT t AS tenant_id, coalesce(h.link, '') AS link,
+            greatest(0, h.seq, (SELECT seq FROM audit WHERE tenant_id = t ORDER BY seq DESC LIMIT 1)) AS seq
+        FROM unnest($1::text[]) t LEFT JOIN audit_heads h ON h.tenant_id = t";
+    store.all(sqlx::query_as(HEADS).bind(tenants)).await
+}
+
+/// Where a chain begins: after `seq`, with `link`. `mark` shows that a coordinator put it there.
+#[derive(Clone, Debug, Default, sqlx::FromRow)]
+pub(crate) struct Floor {
+    pub seq: i64,
+    pub link: Hash,
+    pub mark: Hash,
+}
+
+pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<Floor, StoreError> {
+    const FLOOR: &str =
+        "SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark FROM audit_heads WHERE tenant_id = $1";
+    Ok(store.first(sqlx::query_as(FLOOR).bind(tenant_id)).await?.unwrap_or_default())
+}
+
+/// The chains whose first entry was sealed before `cutoff`.
+pub(crate) async fn older_than(store: &Store, cutoff: &str) -> Result<Vec<String>, StoreError> {
+    const OLDER: &str = r#"SELECT tenant_id FROM audit_heads h WHERE (SELECT entry ->> 'sealed_at' FROM audit a
+        WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1) COLLATE "C" < $1"#;
+    Ok(store.aside(sqlx::query_as(OLDER).bind(cutoff)).await?.into_iter().map(|(id,)| id).collect())
+}
+
+/// Deletes the entries between the floor at `from` and the new one, unless another has moved it.
+pub(crate) async fn raise_floor(store: &Store, tenant_id: &str, from: i64, to: &Floor) -> Result<(), StoreError> {
+    const RAISE: &str = "
+        WITH raised AS (UPDATE audit_heads SET floor_seq = $3, floor_link = $4, floor_mark = $5
+            WHERE tenant_id = $1 AND floor_seq = $2 RETURNING 1)
+        DELETE FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 AND EXISTS (SELECT FROM raised)";
+    store.run(sqlx::query_as(RAISE).bind(tenant_id).bind(from).bind(to.seq).bind(&to.link).bind(&to.mark)).await
+}
+
+#[derive(Debug, sqlx::FromRow)]
+pub(crate) struct Row {
+    pub tenant_id: String,
+    pub seq: i64,
+    pub hash: Hash,
+    pub entry: Value,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Tally {
+    pub tenant_id: String,
+    pub project_id: String,
+    pub day: NaiveDate,
+    pub tool_id: String,
+    pub agent_did: String,
+    pub calls: i64,
+    pub failed: i64,
+    pub duration_ms: i64,
+}
+
+/// Moves `pending` into the chains, all or nothing. Where another coordinator has taken one of those or of the places,
+/// the statement breaks a constraint and fails.
+pub(crate) async fn seal(
+    store: &Store,
+    pending: &[i64],
+    rows: &[Row],
+    heads: &[Head],
+    usage: &[Tally],
+) -> Result<(), StoreError> {
+    const SEAL: &str = "
+        WITH taken AS (DELETE FROM audit_pending WHERE id = ANY($1) RETURNING id, execution_id),
+        graphed AS (INSERT INTO graph_pending (executions)
+            SELECT array_agg(execution_id) FROM taken WHERE execution_id IS NOT NULL HAVING count(*) > 0),
+        moved AS (INSERT INTO audit_heads SELECT * FROM unnest($6::text[], $7::bigint[], $8::bytea[])
+            ON CONFLICT (tenant_id) DO UPDATE SET seq = excluded.seq, link = excluded.link),
+        counted AS (INSERT INTO project_usage AS u SELECT n.* FROM jsonb_populate_recordset(NULL::project_usage, $9) n
+            WHERE (SELECT true FROM projects p WHERE p.tenant_id = n.tenant_id AND p.id = n.project_id)
+            ON CONFLICT (tenant_id, project_id, day, tool_id, agent_did) DO UPDATE SET calls = u.calls + excluded.calls,
+                failed = u.failed + excluded.failed, duration_ms = u.duration_ms + excluded.duration_ms)
+        INSERT INTO audit SELECT tenant_id, CASE WHEN (SELECT count(*) FROM taken) = cardinality($1) THEN seq END, hash, entry
+        FROM unnest($2::text[], $3::bigint[], $4::bytea[], $5::jsonb[]) AS n(tenant_id, seq, hash, entry)";
+    let (rows, heads): (Vec<_>, Vec<_>) = (rows.iter().collect(), heads.iter().collect());
+    let query = sqlx::query_as(SEAL)
+        .bind(pending)
+        .bind(column(&rows, |row| row.tenant_id.as_str()))
+        .bind(column(&rows, |row| row.seq))
+        .bind(column(&rows, |row| row.hash.as_slice()))
+        .bind(column(&rows, |row| &row.entry))
+        .bind(column(&heads, |head| head.tenant_id.as_str()))
+        .bind(column(&heads, |head| head.seq))
+        .bind(column(&heads, |head| head.link.as_slice()))
+        .bind(Json(usage));
+    store.run(query).await
+}
+
+/// Oldest first, up to and including `last`.
+pub(crate) async fn range(store: &Store, tenant_id: &str, after: i64, last: i64) -> Result<Vec<Row>, StoreError> {
+    let query =
+        sqlx::query_as("SELECT * FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq LIMIT $4");
+    store.all(query.bind(tenant_id).bind(after).bind(last).bind(ROWS_AT_ONCE as i64)).await
+}
+
+#[derive(Debug)]
+pub(crate) struct Search {
+    /// An object of the fields that must be equal.
+    pub fields: Value,
+    pub text: Option<String>,
+    pub since: Option<String>,
+    pub until: Option<String>,
+}
+
+/// Newest first, among the entries in `seqs`.
+pub(crate) async fn search(
+    store: &Store,
+    tenant_id: &str,
+    seqs: std::ops::Range<i64>,
+    search: &Search,
+    limit: u32,
+) -> Result<Vec<Row>, StoreError> {
+    const SEARCH: &str = r#"
+        SELECT * FROM audit WHERE tenant_id = $1 AND seq >= $2 AND seq < $3 AND entry @> $4
+            AND ($5::text IS NULL OR strpos(lower(entry::text), lower($5)) > 0)
+            AND ($6::text IS NULL OR (entry ->> 'at') COLLATE "C" >= $6)
+            AND ($7::text IS NULL OR (entry ->> 'at') COLLATE "C" < $7)
+        ORDER BY seq DESC LIMIT $8"#;
+    let query = sqlx::query_as(SEARCH).bind(tenant_id).bind(seqs.start).bind(seqs.end).bind(&search.fields);
+    store.all(query.bind(&search.text).bind(&search.since).bind(&search.until).bind(i64::from(limit))).await
+}

@@ -1,0 +1,116 @@
+//! Finds and reads a call's documents, and pins what it has read.
+
+use indexmap::IndexSet;
+use toolbus_core::bridge::{get_mapping, render_parameters};
+use toolbus_infra::crypto::vault::{Hash, sha256};
+use toolbus_schemas::bridge::{DOCUMENT_BYTES, Document, DocumentContext, MOST_DOCUMENTS, Mapping, Pinning};
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::MIB;
+use toolbus_schemas::{CallError, Code, Json, Request, Status, excerpt};
+
+use super::{Errand, sql};
+use crate::access::unavailable;
+use crate::admission::{self, Proposal};
+
+impl Errand<'_> {
+    pub(super) async fn documents(&mut self, wanted: &DocumentContext) -> Result<Json, CallError> {
+        let missing =
+            |what| CallError::new(Code::DOCUMENT_NOT_FOUND, format!("the tenant's settings have no `{what}`"));
+        let bridge = self.settings.documents.as_ref().ok_or_else(|| missing("documents"))?;
+        if let Some(earlier) = self.call.ties.resume.as_ref().and_then(|resume| resume.execution_id) {
+            sql::inherit(&self.coordinator.backplane.store, self.execution.id, earlier).await.map_err(unavailable)?;
+        }
+        let mut refs: IndexSet<_> = wanted.document_refs.iter().cloned().collect();
+        if let Some(query) = &wanted.query {
+            let search = bridge.search.as_ref().ok_or_else(|| missing("documents.search"))?;
+            let found: Vec<String> =
+                serde_json::from_str(&self.read(search, "query", query, 0).await?).unwrap_or_default();
+            refs.extend(found);
+            if refs.len() > MOST_DOCUMENTS {
+                let problem = format!("finds over {MOST_DOCUMENTS} documents: make it narrower");
+                return Err(CallError::at(Code::TOO_LARGE, "document_context.query", problem));
+            }
+        }
+        self.children.ties.reads_resource = bridge.server.is_some();
+        let (get, mut documents, mut bytes) = (get_mapping(bridge)?, Vec::new(), 0);
+        for (number, reference) in refs.into_iter().enumerate() {
+            let text = self.read(&get, "ref", &reference, number).await?;
+            let document = Document { sha256: hex::encode(sha256(text.as_bytes())), reference, text };
+            if let Some(Pinning::Exactly(hashes)) = self.pinning()
+                && hashes.get(&document.reference).is_some_and(|hash| !hash.eq_ignore_ascii_case(&document.sha256))
+            {
+                let message =
+                    format!("the document `{}` no longer has the pinned text", excerpt(&document.reference, 256));
+                return Err(CallError::new(Code::DOCUMENT_CHANGED, message).with("sha256", document.sha256));
+            }
+            bytes += document.text.len();
+            if bytes > DOCUMENT_BYTES {
+                let message = format!("the documents are over {} MiB together: ask for fewer", DOCUMENT_BYTES / MIB);
+                return Err(CallError::new(Code::TOO_LARGE, message));
+            }
+            documents.push(document);
+        }
+        Json::of(&documents).map_err(|error| CallError::new(Code::DOCUMENTS_UNAVAILABLE, error.to_string()))
+    }
+
+    fn pinning(&self) -> Option<&Pinning> {
+        self.call.ties.documents.as_ref()?.version_pinning.as_ref()
+    }
+
+    /// The text of a `ref`, or the refs of a `query` as JSON.
+    async fn read(&mut self, mapping: &Mapping, kind: &str, name: &str, number: usize) -> Result<String, CallError> {
+        let (store, id) = (&self.coordinator.backplane.store, self.execution.id);
+        let (scope, key) = (Tree::object([(kind, name.into())]), self.pin_key(kind, name));
+        let is_pinned = self.pinning() != Some(&Pinning::Kept(false));
+        if is_pinned && let Some(text) = sql::get(store, id, &key).await.map_err(unavailable)? {
+            self.may_still_read(mapping, &scope).await.map_err(|error| explain(name, error))?;
+            return Ok(text);
+        }
+        let found =
+            self.call_one(mapping, format!("{kind}.{number}"), &scope).await?.map_err(|error| explain(name, error))?;
+        let text = match found {
+            Tree::Null if kind == "ref" => {
+                return Err(explain(name, CallError::new(Code::TOOL_FAILED, "it has no text")));
+            }
+            _ if kind == "ref" => found.text(),
+            Tree::Array(ref refs) if refs.iter().all(|each| each.as_str().is_some()) => found.text(),
+            _ => {
+                let problem = "`documents.search.result` must give a list of texts";
+                return Err(CallError::new(Code::DOCUMENTS_UNAVAILABLE, problem));
+            }
+        };
+        if is_pinned { sql::put(store, id, &key, text).await.map_err(unavailable) } else { Ok(text) }
+    }
+
+    fn pin_key(&self, kind: &str, name: &str) -> Hash {
+        self.coordinator
+            .backplane
+            .vault
+            .hash("pin", &[self.execution.tenant_id.as_bytes(), kind.as_bytes(), name.as_bytes()])
+    }
+
+    /// A pin outlives neither a right nor a policy's leave.
+    async fn may_still_read(&mut self, mapping: &Mapping, scope: &Tree) -> Result<(), CallError> {
+        let (request, ties) =
+            (Request::new(mapping.tool_id.to_string(), Json::empty_object()), self.children.ties.clone());
+        let proposal = Proposal { ties, ..Proposal::of(&request, render_parameters(mapping, scope)?) };
+        let caller = self.children.caller().await?;
+        match Box::pin(admission::check(self.coordinator, &caller, proposal)).await.map_err(|refusal| refusal.error) {
+            Err(error) if error.code == Code::UNAVAILABLE || error.code.status() == Status::PermissionDenied => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn explain(name: &str, error: CallError) -> CallError {
+    let (code, what) = match error.code {
+        Code::UNAVAILABLE => return error,
+        code if code.status() == Status::PermissionDenied => (Code::DOCUMENT_DENIED, "may not be read by this caller"),
+        Code::TOOL_FAILED | Code::SCHEMA_VIOLATION => (Code::DOCUMENT_NOT_FOUND, "was not found"),
+        _ => (Code::DOCUMENTS_UNAVAILABLE, "cannot be read now"),
+    };
+    CallError::new(code, format!("the document `{}` {what} ({error})", excerpt(name, 256)))
+        .with("cause", error.code.to_string())
+}

@@ -1,0 +1,97 @@
+//! Routes that outsiders come back to without a key: a person's browser after a consent, and a webhook's receiver.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use toolbus_infra::crypto::webhook;
+use toolbus_infra::oauth::{self, GrantLife};
+use toolbus_schemas::audit::Entry;
+use toolbus_schemas::limits::RESULT_BYTES;
+use toolbus_schemas::{CallError, Code, excerpt};
+
+use crate::ingress::http::body::{Kind, Unread};
+use crate::ingress::http::extract::{Id, Query};
+use crate::ingress::http::{Answer, App, Failure};
+use crate::{audit, callbacks};
+
+pub(crate) async fn webhook(
+    State(app): State<App>,
+    Id(id): Id,
+    headers: HeaderMap,
+    body: Unread,
+) -> Answer<Json<Value>> {
+    // Before the body, so that a stranger's is never held.
+    webhook::execution_of(&app.coordinator.backplane.vault, &id)
+        .ok_or_else(|| crate::ingress::http::no_such("call that awaits a callback"))?;
+    let signed =
+        webhook::HEADERS.map(|name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default());
+    let body = body.read(Kind::Json(RESULT_BYTES)).await?;
+    toolbus_budget::off_thread(callbacks::take(&app.coordinator, &id, signed, &body.bytes)).await?;
+    Ok(Json(json!({"accepted": true})))
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Consented {
+    #[serde(default)]
+    state: String,
+    code: Option<String>,
+    error: Option<String>,
+}
+
+/// A person reads the answer, so it is plain text.
+pub(crate) async fn consent(State(app): State<App>, Query(query): Query<Consented>) -> Response {
+    // In a task of its own, since a code works once.
+    let redeemed = tokio::spawn(redeem(app, query))
+        .await
+        .unwrap_or_else(|_| Err(CallError::unavailable("the coordinator").into()));
+    let (status, text) = match redeemed {
+        Ok((name, life)) => (StatusCode::OK, connected(&name, &life)),
+        Err(Failure(error)) => (
+            StatusCode::from_u16(error.code.http_status()).unwrap_or_default(),
+            format!("Nothing was connected. {error}\n"),
+        ),
+    };
+    (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::REFERRER_POLICY, "no-referrer")], text)
+        .into_response()
+}
+
+fn connected(name: &str, life: &GrantLife) -> String {
+    match life {
+        GrantLife::Renewable => format!("`{name}` is connected. You can close this page.\n"),
+        GrantLife::Limited(left) => format!(
+            "`{name}` is connected, but it will lapse in about {} min, because the provider gave no refresh token. \
+            You will then be asked to consent again. For a connection that lasts, an admin must ask the provider for \
+            offline access: most take the scope `offline_access`, and Google takes `access_type=offline&prompt=consent` \
+            in the `authorize_url`.\n",
+            left.as_secs().div_ceil(60).max(1)
+        ),
+        GrantLife::UntilRevoked => format!(
+            "`{name}` is connected. The provider gave no refresh token and named no expiry, so the connection will \
+            lapse only if the provider ends its token. You can close this page.\n"
+        ),
+    }
+}
+
+/// Gives the credential's name.
+async fn redeem(app: App, Consented { state, code, error }: Consented) -> Answer<(String, GrantLife)> {
+    let (coordinator, store) = (&app.coordinator, &app.coordinator.backplane.store);
+    let state = oauth::State::open(store, &state)?;
+    let refusal = || {
+        CallError::new(
+            Code::CREDENTIAL_DENIED,
+            format!("the provider said: {}", excerpt(error.as_deref().unwrap_or("nothing"), 80)),
+        )
+    };
+    let (code, tenant_id) = (code.ok_or_else(refusal)?, &state.place.tenant_id);
+    let user_id = [&state.grant.user_id, &state.place.user_id].into_iter().find(|id| !id.is_empty()).cloned();
+    let entry = Entry { subject: Some(state.place.name.clone()), user_id, ..audit::entry("credential.consent") };
+    let foretold = coordinator.auditor.foretell(tenant_id, entry.clone()).await?;
+    let redeemed = state.redeem(store, &coordinator.config.outside, &code).await;
+    let entry = if let Err(error) = &redeemed { audit::refused(entry, error) } else { entry };
+    coordinator.auditor.conclude(foretold, tenant_id, entry).await;
+    coordinator.epoch.advance();
+    Ok(redeemed.map(|life| (state.place.name, life))?)
+}

@@ -1,0 +1,25 @@
+//! What a webhook's receiver has sent back. It may come while the worker still has the call.
+
+use toolbus_infra::postgres::execution::{open_outcome, read_outcome, seal_outcome};
+use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::Outcome;
+use uuid::Uuid;
+
+/// False unless it is the first, and the call is unfinished. The call is then due at once, at a new revision, so that
+/// nothing decided without the callback holds: neither a longer wait nor the failure of its delivery.
+pub(crate) async fn put(store: &Store, execution: Uuid, outcome: &Outcome) -> Result<bool, StoreError> {
+    const PUT: &str = "
+        UPDATE executions SET callback = $2, revision = revision + 1, state = 'delayed', wait = 'callback', claim = NULL,
+            due_at = now()
+        WHERE id = $1 AND callback IS NULL AND status IS NULL RETURNING 1";
+    Ok(store
+        .first::<()>(sqlx::query_as(PUT).bind(execution).bind(seal_outcome(&store.vault, execution, outcome)))
+        .await?
+        .is_some())
+}
+
+pub(crate) async fn get(store: &Store, execution: Uuid) -> Result<Option<Outcome>, StoreError> {
+    let query =
+        sqlx::query_as("SELECT callback FROM executions WHERE id = $1 AND callback IS NOT NULL").bind(execution);
+    Ok(store.first(query).await?.map(|(sealed,)| read_outcome(&open_outcome(&store.vault, execution, sealed))))
+}

@@ -1,0 +1,53 @@
+//! Which edges Neo4j has yet to hear of. A mirror is a number, which Neo4j holds too for as long as it holds the graph.
+
+use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_schemas::api::Edge;
+
+use super::Row;
+
+pub(crate) struct Changed {
+    pub tenant_id: String,
+    pub edge: Edge,
+    revision: i64,
+}
+
+/// 0 before the first.
+pub(crate) async fn current(store: &Store) -> Result<i64, StoreError> {
+    store.count_aside(sqlx::query_as("SELECT mirror FROM installation")).await
+}
+
+/// From here on every edge is due again.
+pub(crate) async fn start_over(store: &Store) -> Result<i64, StoreError> {
+    const START: &str = "UPDATE installation
+        SET mirror = greatest(mirror + 1, (1000 * extract(epoch FROM now()))::bigint) RETURNING mirror";
+    store.count_aside(sqlx::query_as(START)).await
+}
+
+pub(crate) async fn due(store: &Store, mirror: i64, limit: usize) -> Result<Vec<Changed>, StoreError> {
+    #[derive(sqlx::FromRow)]
+    struct Due {
+        tenant_id: String,
+        revision: i64,
+        #[sqlx(flatten)]
+        edge: Row,
+    }
+    let query = sqlx::query_as("SELECT * FROM edges WHERE mirror < $1 LIMIT $2").bind(mirror).bind(limit as i64);
+    let changed = |Due { tenant_id, revision, edge }| Changed { tenant_id, revision, edge: edge.into() };
+    Ok(store.aside(query).await?.into_iter().map(changed).collect())
+}
+
+/// An edge that has changed again stays due.
+pub(crate) async fn mark(store: &Store, mirror: i64, sent: &[Changed]) -> Result<(), StoreError> {
+    const MARK: &str = "
+        UPDATE edges SET mirror = $1 WHERE ctid = ANY(ARRAY(SELECT e.ctid
+            FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::bigint[]) AS n(tenant_id, kind, source, target, revision)
+            JOIN edges e USING (tenant_id, kind, source, target, revision) FOR UPDATE OF e SKIP LOCKED))";
+    let rows: Vec<_> = sent.iter().collect();
+    let query = sqlx::query_as(MARK)
+        .bind(mirror)
+        .bind(column(&rows, |row| row.tenant_id.as_str()))
+        .bind(column(&rows, |row| row.edge.kind.as_str()))
+        .bind(column(&rows, |row| row.edge.source.as_str()))
+        .bind(column(&rows, |row| row.edge.target.as_str()));
+    store.run_aside(query.bind(column(&rows, |row| row.revision))).await
+}

@@ -1,0 +1,26 @@
+//! The usage graph: who uses which tool, and how tools relate.
+
+pub mod count;
+pub(crate) mod maintenance;
+pub mod mirror;
+pub mod read;
+
+use toolbus_schemas::api::{Edge, Relation};
+
+#[derive(Debug, sqlx::FromRow)]
+struct Row {
+    #[sqlx(try_from = "String")]
+    kind: Relation,
+    source: String,
+    target: String,
+    calls: i64,
+    failures: i64,
+    duration_ms: i64,
+    weight: f64,
+}
+
+impl From<Row> for Edge {
+    fn from(Row { kind, source, target, calls, failures, duration_ms, weight }: Row) -> Self {
+        Self { kind, source, target, calls, failures, duration_ms, weight }
+    }
+}

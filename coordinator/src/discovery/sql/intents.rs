@@ -1,0 +1,156 @@
+//! What tools were called for, and the vector that each tool has learned from that.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use toolbus_infra::crypto::vault::Hash;
+use toolbus_infra::postgres::{Store, StoreError, column};
+
+use super::search::learned::{self, Learned};
+
+/// The newest that are kept for one tool: of each caller, and in all.
+const OF_A_CALLER: i64 = 50;
+const OF_A_TOOL: i64 = 500;
+
+pub(crate) struct Intent {
+    pub tenant_id: String,
+    pub tool_id: String,
+    pub caller: String,
+    pub text: String,
+    pub at: DateTime<Utc>,
+}
+
+/// The same text from the same caller counts once.
+pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreError> {
+    const ADD: &str = "
+        INSERT INTO intents (tenant_id, tool_id, caller, digest, at, sealed)
+        SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[], $4::bytea[], $5::timestamptz[], $6::bytea[])
+        ON CONFLICT (tenant_id, tool_id, caller, digest) DO UPDATE SET at = greatest(intents.at, excluded.at)";
+    const TRIM: &str = "
+        WITH of_callers AS (SELECT tenant_id, tool_id, caller, digest, at,
+                row_number() OVER (PARTITION BY tenant_id, tool_id, caller ORDER BY at DESC) > $3 AS is_old
+            FROM intents WHERE (tenant_id, tool_id) IN (SELECT * FROM unnest($1::text[], $2::text[]))),
+        placed AS (SELECT *, row_number() OVER (PARTITION BY tenant_id, tool_id ORDER BY is_old, at DESC) AS place FROM of_callers)
+        DELETE FROM intents i USING placed p WHERE (p.is_old OR p.place > $4)
+            AND (i.tenant_id, i.tool_id, i.caller, i.digest) = (p.tenant_id, p.tool_id, p.caller, p.digest)";
+    let hash =
+        |intent: &Intent, text: &str| store.vault.hash("intent", &[intent.tenant_id.as_bytes(), text.as_bytes()]);
+    let keyed = intents.iter().map(|each| ((&each.tool_id, hash(each, &each.caller), hash(each, &each.text)), each));
+    let keyed: BTreeMap<_, _> = keyed.collect();
+    let (keys, rows): (Vec<_>, Vec<_>) = keyed.iter().map(|(key, intent)| (key, *intent)).unzip();
+    let (tenants, tools) = (column(&rows, |row| row.tenant_id.as_str()), column(&rows, |row| row.tool_id.as_str()));
+    let query = sqlx::query_as(ADD).bind(&tenants).bind(&tools);
+    let query = query.bind(column(&keys, |key| key.1.as_slice())).bind(column(&keys, |key| key.2.as_slice()));
+    let sealed = column(&rows, |row| store.vault.seal(&context(&row.tenant_id), row.text.clone().into_bytes()));
+    store.run_aside(query.bind(column(&rows, |row| row.at)).bind(sealed)).await?;
+    store.run_aside(sqlx::query_as(TRIM).bind(&tenants).bind(&tools).bind(OF_A_CALLER).bind(OF_A_TOOL)).await
+}
+
+fn context(tenant_id: &str) -> Vec<u8> {
+    format!("intent {tenant_id}").into_bytes()
+}
+
+#[derive(sqlx::FromRow)]
+pub(crate) struct Due {
+    tenant_id: String,
+    tool_id: String,
+    caller: Hash,
+    digest: Hash,
+    sealed: Vec<u8>,
+}
+
+impl Due {
+    /// Empty where it is damaged.
+    pub fn text(&self, store: &Store) -> String {
+        let plain = store.vault.open(&context(&self.tenant_id), self.sealed.clone());
+        plain.ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
+    }
+}
+
+/// The oldest, with tenants taking turns.
+pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due>, StoreError> {
+    const DUE: &str = "
+        SELECT * FROM (SELECT tenant_id, tool_id, caller, digest, sealed FROM intents WHERE model < $1 ORDER BY model, at LIMIT 5000) oldest
+        ORDER BY row_number() OVER (PARTITION BY tenant_id) LIMIT $2";
+    store.aside(sqlx::query_as(DUE).bind(model).bind(limit)).await
+}
+
+/// Stores the vectors, and makes each tool's learned vector the mean of those that it now has.
+pub(crate) async fn teach(
+    store: &Store,
+    model: i32,
+    intents: &[Due],
+    vectors: Vec<Option<Vec<f32>>>,
+) -> Result<(), StoreError> {
+    let mut by_tool: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (intent, vector) in intents.iter().zip(vectors) {
+        by_tool.entry((intent.tenant_id.as_str(), intent.tool_id.as_str())).or_default().push((intent, vector));
+    }
+    for ((tenant_id, tool_id), taught) in by_tool {
+        teach_tool(store, model, tenant_id, tool_id, &taught).await?;
+    }
+    Ok(())
+}
+
+async fn teach_tool(
+    store: &Store,
+    model: i32,
+    tenant_id: &str,
+    tool_id: &str,
+    taught: &[(&Due, Option<Vec<f32>>)],
+) -> Result<(), StoreError> {
+    const KNOWN: &str = "SELECT sealed_embedding FROM intents
+        WHERE tenant_id = $1 AND tool_id = $2 AND model = $3 AND sealed_embedding IS NOT NULL";
+    // The mean is written only beside its intents, so one that was forgotten meanwhile does not come back.
+    const TEACH: &str = "
+        WITH taught AS (UPDATE intents i SET model = $3, sealed_embedding = n.sealed
+            FROM unnest($4::bytea[], $5::bytea[], $6::bytea[]) AS n(caller, digest, sealed)
+            WHERE (i.tenant_id, i.tool_id, i.caller, i.digest) = ($1, $2, n.caller, n.digest) AND i.model < $3
+            RETURNING 1)
+        INSERT INTO learned_vectors (tenant_id, tool_id, model, sealed)
+        SELECT $1, $2, $3, $7 WHERE $7::bytea IS NOT NULL AND EXISTS (SELECT FROM taught)
+        ON CONFLICT (tenant_id, tool_id) DO UPDATE SET model = $3, revision = excluded.revision, sealed = excluded.sealed";
+    let known: Vec<(Vec<u8>,)> = store.aside(sqlx::query_as(KNOWN).bind(tenant_id).bind(tool_id).bind(model)).await?;
+    let known = known.into_iter().filter_map(|(sealed,)| learned::open(store, tenant_id, sealed));
+    let vectors: Vec<_> = known.chain(taught.iter().filter_map(|(_, vector)| vector.clone())).collect();
+    let seal = |vector: &[f32]| learned::seal(store, tenant_id, vector);
+    let rows: Vec<_> = taught.iter().collect();
+    let query = sqlx::query_as(TEACH)
+        .bind(tenant_id)
+        .bind(tool_id)
+        .bind(model)
+        .bind(column(&rows, |(intent, _)| intent.caller.as_slice()))
+        .bind(column(&rows, |(intent, _)| intent.digest.as_slice()))
+        .bind(column(&rows, |(_, vector)| vector.as_deref().map(seal)))
+        .bind(Learned::from_intents(&vectors).map(|learned| seal(&learned.0)));
+    store.run_aside(query).await
+}
+
+/// Forgets what the tenant has taught one tool or all of them. Returns how many intents went.
+pub(crate) async fn forget(store: &Store, tenant_id: &str, tool_id: Option<&str>) -> Result<i64, StoreError> {
+    const INTENTS: &str = "
+        WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents
+            WHERE tenant_id = $1 AND ($2::text IS NULL OR tool_id = $2) LIMIT 5000)) RETURNING 1)
+        SELECT count(*) FROM gone";
+    const VECTORS: &str = "DELETE FROM learned_vectors WHERE tenant_id = $1 AND ($2::text IS NULL OR tool_id = $2)";
+    let mut total = 0;
+    while let gone @ 1.. = store.count_aside(sqlx::query_as(INTENTS).bind(tenant_id).bind(tool_id)).await? {
+        total += gone;
+    }
+    // Second, since teaching that was under way may have made one.
+    store.run_aside(sqlx::query_as(VECTORS).bind(tenant_id).bind(tool_id)).await.map(|()| total)
+}
+
+/// Forgets some intents that are over 90 days old, and has their tools learn again from the rest.
+pub(crate) async fn expire(store: &Store) -> Result<i64, StoreError> {
+    const EXPIRE: &str = "
+        WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents
+            WHERE at < now() - interval '90 d' LIMIT 2000 FOR UPDATE SKIP LOCKED)) RETURNING tenant_id, tool_id),
+        tools AS (SELECT tenant_id, tool_id, (SELECT ctid FROM intents i WHERE (i.tenant_id, i.tool_id) = (g.tenant_id, g.tool_id)
+            AND at >= now() - interval '90 d' LIMIT 1) AS survivor FROM (SELECT DISTINCT * FROM gone) g),
+        relearned AS (UPDATE intents SET model = 0 WHERE ctid = ANY(ARRAY(SELECT survivor FROM tools))),
+        unlearned AS (DELETE FROM learned_vectors v USING tools t
+            WHERE (v.tenant_id, v.tool_id) = (t.tenant_id, t.tool_id) AND survivor IS NULL)
+        SELECT count(*) FROM gone";
+    store.count_aside(sqlx::query_as(EXPIRE)).await
+}

@@ -1,0 +1,119 @@
+//! Finds the candidates for a query, with the figures that rank them.
+
+use pgvector::Vector;
+use sqlx::AssertSqlSafe;
+use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::api::Search;
+use toolbus_schemas::capability::NameSet;
+
+use super::models::MOST_INDEXED;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Asked<'a> {
+    pub tenant_id: &'a str,
+    pub among: &'a NameSet,
+    /// Its query and filters.
+    pub search: &'a Search,
+    /// The query, as an entry's `names` are written.
+    pub name: &'a str,
+    /// The model, and its vector of the query.
+    pub meaning: Option<(i32, &'a [f32])>,
+    /// The tools that have learned from intents, those nearest to the query first.
+    pub taught: &'a [&'a str],
+    /// Whether the tools' vectors are searched through their index. That knows no filter, so it may give too few.
+    pub is_approximate: bool,
+    /// From each way of matching.
+    pub candidates: u32,
+}
+
+/// Each similarity is a cosine.
+#[derive(Clone, Debug, Default, sqlx::FromRow)]
+pub(crate) struct Match {
+    pub tool_id: String,
+    /// Its own text is among the nearest.
+    pub is_near: bool,
+    pub is_named: bool,
+    /// The stems that it shares with the query.
+    pub words: Vec<String>,
+    /// Between the query and its own text.
+    pub described: Option<f64>,
+    /// The vector of its own text, where it has learned from intents too.
+    pub embedding: Option<Vec<f32>>,
+    /// What [`find`] leaves for its caller to add.
+    #[sqlx(skip)]
+    pub learning: Option<Learning>,
+}
+
+/// How a tool's intents bear on a query.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Learning {
+    /// Between the query and its intents.
+    pub similarity: f64,
+    /// Between its own text and its intents.
+    pub agreement: f64,
+    /// Of its intents, where its own text has 1.
+    pub weight: f64,
+}
+
+/// Gives at least `candidates` tools, if the filters leave that many.
+pub(crate) async fn find(store: &Store, asked: Asked<'_>) -> Result<Vec<Match>, StoreError> {
+    let (model, vector) = asked.meaning.map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
+    let size = vector.map_or(0, <[f32]>::len);
+    // The planner takes the test of the owner to pass nearly every row, and so keeps to the index.
+    let (vectors, order) = match asked.is_approximate && (1..=MOST_INDEXED).contains(&size) {
+        true => (
+            format!(
+                "(SELECT * FROM search_vectors WHERE dimensions = {size} AND array_position(ARRAY[$1, ''], owner) IS NOT NULL
+                ORDER BY embedding::vector({size}) <#> $10 LIMIT $12)"
+            ),
+            "",
+        ),
+        false => ("search_vectors".to_owned(), "ORDER BY v.embedding <#> $10 LIMIT $12"),
+    };
+    // Each way of matching has its own candidates, so that no number of intents can crowd a tool out.
+    let statement = format!(
+        "WITH allowed AS NOT MATERIALIZED (SELECT owner, tool_id, names, words, vector_model FROM search_entries e
+            WHERE owner IN ($1, '') AND is_callable AND (tool_id = ANY($2) OR tool_id ^@ ANY($3))
+                AND ($4::text IS NULL OR category = $4) AND (cardinality($5::text[]) = 0 OR tags @> $5)
+                AND (cardinality($6::text[]) = 0 OR side_effects = ANY($6))
+                AND (owner = $1 OR (SELECT true FROM search_entries WHERE owner = $1 AND tool_id = e.tool_id) IS NULL)),
+        asked AS (SELECT tsvector_to_array(to_tsvector('english', $7)) AS words,
+            replace(plainto_tsquery('english', $7)::text, ' & ', ' | ')::tsquery AS any_word),
+        found AS (SELECT owner, tool_id, bool_or(is_near) AS is_near FROM (
+            (SELECT a.owner, a.tool_id, true AS is_near FROM {vectors} v JOIN allowed a USING (tool_id)
+                WHERE v.owner IN ($1, '') AND v.owner = a.owner AND v.model = $9 AND $10::vector IS NOT NULL {order})
+            UNION ALL (SELECT a.owner, a.tool_id, false FROM unnest($11::text[]) AS taught(id),
+                LATERAL (SELECT * FROM allowed WHERE tool_id = taught.id OFFSET 0) a LIMIT $12)
+            UNION ALL (SELECT owner, tool_id, false FROM (SELECT * FROM allowed WHERE names @> ARRAY[$8::text] OFFSET 0) named LIMIT $12)
+            UNION ALL (SELECT owner, tool_id, false FROM (SELECT * FROM allowed
+                WHERE words @@ plainto_tsquery('english', $7) OFFSET 0) worded LIMIT $12 / 4)
+            UNION ALL (SELECT owner, tool_id, false FROM allowed WHERE vector_model < $9 AND words @@ (SELECT any_word FROM asked)
+                ORDER BY ts_rank(words, (SELECT any_word FROM asked)) DESC LIMIT $12 * 2)
+            UNION ALL (SELECT owner, tool_id, false FROM allowed WHERE vector_model < $9 LIMIT $12)) ways
+            GROUP BY owner, tool_id)
+        SELECT f.tool_id, f.is_near, $8 = ANY(e.names) AS is_named,
+            ARRAY(SELECT word FROM unnest(tsvector_to_array(e.words)) word WHERE word = ANY(asked.words)) AS words,
+            -(d.embedding <#> $10) AS described,
+            (SELECT d.embedding::real[] FROM learned_vectors l
+                WHERE (l.tenant_id, l.tool_id) = ($1, f.tool_id) AND cardinality($11) > 0) AS embedding
+        FROM found f CROSS JOIN asked
+        CROSS JOIN LATERAL (SELECT names, words FROM search_entries WHERE (owner, tool_id) = (f.owner, f.tool_id) OFFSET 0) e
+        LEFT JOIN LATERAL (SELECT embedding FROM search_vectors
+            WHERE (owner, tool_id) = (f.owner, f.tool_id) AND model = $9 OFFSET 0) d ON true"
+    );
+    let Search { query, category, tags, side_effects, .. } = asked.search;
+    let statement = sqlx::query_as(AssertSqlSafe(statement))
+        .bind(asked.tenant_id)
+        .bind(&asked.among.names)
+        .bind(&asked.among.prefixes)
+        .bind(category)
+        .bind(tags)
+        .bind(Vec::from_iter(side_effects.iter().map(|each| each.as_str())))
+        .bind(query)
+        .bind(asked.name)
+        .bind(model)
+        .bind(vector.map(|vector| Vector::from(vector.to_vec())))
+        .bind(asked.taught)
+        .bind(i64::from(asked.candidates));
+    store.aside(statement).await
+}

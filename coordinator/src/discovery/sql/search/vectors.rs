@@ -1,0 +1,56 @@
+//! The vectors of the tools' own texts.
+
+use pgvector::Vector;
+use toolbus_infra::postgres::{Store, StoreError, column};
+
+#[derive(Debug, sqlx::FromRow)]
+pub(crate) struct Due {
+    pub owner: String,
+    pub tool_id: String,
+    pub text: String,
+}
+
+/// Owners take turns, so that one's large import does not hold up another's single tool.
+pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due>, StoreError> {
+    const DUE: &str = "
+        SELECT owner, tool_id, text FROM (SELECT owner, tool_id FROM search_entries WHERE tried_model < $1
+            ORDER BY row_number() OVER (PARTITION BY owner) LIMIT $2) due JOIN search_entries USING (owner, tool_id)";
+    store.aside(sqlx::query_as(DUE).bind(model).bind(limit)).await
+}
+
+/// A tool that the model gave no usable vector is found by its words. One whose text has changed stays due.
+pub(crate) async fn put(
+    store: &Store,
+    model: i32,
+    tools: &[Due],
+    vectors: Vec<Option<Vec<f32>>>,
+) -> Result<(), StoreError> {
+    const PUT: &str = "
+        WITH marked AS (UPDATE search_entries e SET tried_model = $1, is_related = false,
+                vector_model = CASE WHEN n.embedding IS NULL THEN 0 ELSE $1 END
+            FROM unnest($2::text[], $3::text[], $4::text[], $5::vector[]) AS n(owner, tool_id, text, embedding)
+            WHERE (e.owner, e.tool_id) = (n.owner, n.tool_id) AND e.text = n.text AND e.tried_model < $1
+            RETURNING e.owner, e.tool_id, n.embedding),
+        dropped AS (DELETE FROM search_vectors v USING marked m
+            WHERE (v.owner, v.tool_id) = (m.owner, m.tool_id) AND m.embedding IS NULL)
+        INSERT INTO search_vectors (owner, tool_id, model, dimensions, embedding)
+        SELECT owner, tool_id, $1, vector_dims(embedding), embedding FROM marked WHERE embedding IS NOT NULL
+        ON CONFLICT (owner, tool_id) DO UPDATE
+        SET model = $1, dimensions = excluded.dimensions, embedding = excluded.embedding";
+    let tools: Vec<_> = tools.iter().collect();
+    let query = sqlx::query_as(PUT).bind(model).bind(column(&tools, |tool| tool.owner.as_str()));
+    let query =
+        query.bind(column(&tools, |tool| tool.tool_id.as_str())).bind(column(&tools, |tool| tool.text.as_str()));
+    store.run_aside(query.bind(Vec::from_iter(vectors.into_iter().map(|vector| vector.map(Vector::from))))).await
+}
+
+/// The next few tools, after the owner and id in `after`, whose similar tools have not been looked for.
+pub(crate) async fn unrelated(
+    store: &Store,
+    model: i32,
+    after: &(String, String),
+) -> Result<Vec<(String, String)>, StoreError> {
+    const UNRELATED: &str = "SELECT owner, tool_id FROM search_entries
+        WHERE (owner, tool_id) > ($2, $3) AND vector_model = $1 AND NOT is_related ORDER BY owner, tool_id LIMIT 100";
+    store.aside(sqlx::query_as(UNRELATED).bind(model).bind(&after.0).bind(&after.1)).await
+}

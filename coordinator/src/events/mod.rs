@@ -1,0 +1,174 @@
+//! `/v1/events`: a tenant's lifecycle events as server-sent events. An id is a place in the tenant's stream.
+
+pub(crate) mod sql;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::IntoResponse;
+use axum::response::sse::{Event as Frame, KeepAlive, Sse};
+use futures::{StreamExt, stream};
+use moka::sync::Cache;
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::sleep;
+use toolbus_infra::amqp::Link;
+use toolbus_infra::amqp::stream::{Start, StreamReader};
+use toolbus_infra::postgres;
+use toolbus_schemas::{CallError, Code, Event};
+
+use crate::access::Bearer;
+use crate::ingress::http::extract::{Member, Presented};
+use crate::ingress::http::{Answer, App, TENANTS_REMEMBERED, turn};
+
+const READERS: usize = 1024;
+const READERS_OF_A_TENANT: usize = 64;
+const FRAMES_AHEAD: usize = 32;
+const CHECK_KEY_EVERY: Duration = Duration::from_secs(5);
+/// A reader then connects again, which also tells the record that the stream is in use.
+const LONGEST_READ: Duration = Duration::from_hours(1);
+
+pub(crate) struct Readers {
+    link: Mutex<Option<Link>>,
+    places: Arc<Semaphore>,
+    /// For the readers that see only their own calls, which takes a look at the record.
+    lookups: Semaphore,
+    of_tenants: Cache<String, Arc<Semaphore>>,
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        Self {
+            link: Mutex::default(),
+            places: Semaphore::new(READERS).into(),
+            lookups: Semaphore::new(1),
+            of_tenants: Cache::new(TENANTS_REMEMBERED),
+        }
+    }
+}
+
+struct Reading {
+    app: App,
+    bearer: Arc<Bearer>,
+    reader: StreamReader,
+    epoch: i64,
+    /// The offset that must come next, or events are missing.
+    expected: Option<i64>,
+    _places: [OwnedSemaphorePermit; 2],
+}
+
+pub(crate) async fn follow(
+    State(app): State<App>,
+    Member(bearer): Member,
+    Presented(secret): Presented,
+    headers: HeaderMap,
+) -> Answer<impl IntoResponse> {
+    let (backplane, readers, tenant_id) = (&app.coordinator.backplane, &app.readers, &bearer.tenant_id);
+    let own = readers.of_tenants.get_with_by_ref(tenant_id, || Semaphore::new(READERS_OF_A_TENANT).into());
+    let (Ok(own), Ok(any)) = (own.try_acquire_owned(), Arc::clone(&readers.places).try_acquire_owned()) else {
+        return Err(CallError::new(
+            Code::TOO_MANY_CALLS,
+            format!("a tenant may have {READERS_OF_A_TENANT} streams of events open, and a coordinator {READERS}: close one, or read from the bus"),
+        )
+        .into());
+    };
+    let last = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
+        let place = id.to_str().ok().and_then(|id| id.split_once('-'));
+        let place = place.and_then(|(epoch, offset)| {
+            Some((epoch.parse::<i64>().ok()?, offset.parse::<i64>().ok()?.checked_add(1)?))
+        });
+        place
+            .filter(|(_, next)| *next > 0)
+            .ok_or_else(|| CallError::at(Code::MALFORMED, "Last-Event-ID", "must be an `id:` of this stream"))
+    });
+    let (last, epoch) = (last.transpose()?, sql::touch(&backplane.store, tenant_id).await?);
+    let (start, expected) = match last {
+        None => (Start::Now, None),
+        Some((of, next)) if of == epoch => (Start::At(next), Some(next)),
+        Some(_) => (Start::First, Some(i64::MIN)),
+    };
+    let link = {
+        let mut link = readers.link.lock().await;
+        match link.clone().filter(Link::is_open) {
+            Some(open) => open,
+            None => link.insert(Link::open(&backplane.broker, "events").await?).clone(),
+        }
+    };
+    let reader = StreamReader::open(&link, backplane.topology(), (tenant_id, epoch), start).await?;
+    metrics::gauge!("toolbus_event_readers").increment(1);
+    let reading =
+        Reading { app: app.clone(), bearer: Arc::clone(&bearer), reader, epoch, expected, _places: [own, any] };
+    // In a task of its own, so that a reader which takes nothing more still gives its places back.
+    let (frames, mut to_send) = mpsc::channel(FRAMES_AHEAD);
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = reading.send(&frames) => {}
+            () = frames.closed() => {}
+            () = app.stop.cancelled() => {}
+            _ = tokio::time::timeout(LONGEST_READ, until_refused(&app, &secret)) => {}
+        }
+    });
+    let frames = stream::iter([Frame::default().comment("following")])
+        .chain(stream::poll_fn(move |context| to_send.poll_recv(context)));
+    Ok(([("x-accel-buffering", "no")], Sse::new(frames.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())))
+}
+
+async fn until_refused(app: &App, secret: &str) {
+    while !app.coordinator.access.authenticate(secret).await.is_err_and(|error| error.code != Code::UNAVAILABLE) {
+        sleep(CHECK_KEY_EVERY).await;
+    }
+}
+
+impl Reading {
+    async fn send(mut self, frames: &mpsc::Sender<Frame>) -> Option<Infallible> {
+        loop {
+            for frame in self.next().await? {
+                frames.send(frame).await.ok()?;
+            }
+        }
+    }
+
+    /// `None` ends the stream, and its reader resumes it.
+    async fn next(&mut self) -> Option<Vec<Frame>> {
+        let (offset, body) = self.reader.next().await.ok()?;
+        // Each segment of a stream begins with a record of the broker's own, which takes an offset.
+        let has_gap =
+            self.expected.replace(offset + 1).is_some_and(|expected| ![offset, offset - 1].contains(&expected));
+        let mut frames = Vec::from_iter(
+            has_gap.then(|| Frame::default().event("gap").data(r#"{"message": "some events are no longer kept"}"#)),
+        );
+        if let Ok(event) = serde_json::from_slice::<Event>(&body)
+            && self.may_see(&event).await?
+        {
+            frames.push(Frame::default().id(format!("{}-{offset}", self.epoch)).json_data(&event).ok()?);
+        }
+        Some(frames)
+    }
+
+    async fn may_see(&self, Event { data, .. }: &Event) -> Option<bool> {
+        let (bearer, is_own_tenant) = (&self.bearer, data.tenant_id == self.bearer.tenant_id);
+        if bearer.is_staff()
+            || !is_own_tenant
+            || bearer.agent_did().is_some_and(|own| data.agent_did.as_ref() != Some(own))
+        {
+            return Some(is_own_tenant && bearer.is_staff());
+        }
+        let _turn = turn(&self.app.readers.lookups).await.ok()?;
+        let found = postgres::executions::by_invocation(
+            &self.app.coordinator.backplane.store,
+            &data.tenant_id,
+            &data.invocation_id,
+        )
+        .await
+        .ok()?;
+        Some(found.is_some_and(|found| bearer.sees(&found.execution)))
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        metrics::gauge!("toolbus_event_readers").decrement(1);
+    }
+}

@@ -1,0 +1,28 @@
+//! Which tenants' events the broker keeps, and when each was last read.
+
+use toolbus_infra::postgres::{Store, StoreError};
+
+/// Notes a reader, and gives the epoch of the tenant's stream.
+pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreError> {
+    const TOUCH: &str = "
+        INSERT INTO event_streams (tenant_id, epoch) VALUES ($1, 1000 * date_part('epoch', now()))
+        ON CONFLICT (tenant_id) DO UPDATE SET read_at = now() RETURNING epoch";
+    store.count_aside(sqlx::query_as(TOUCH).bind(tenant_id)).await
+}
+
+/// Some that nobody has read for a day, each as its tenant and epoch.
+pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError> {
+    store
+        .aside(sqlx::query_as(
+            "SELECT tenant_id, epoch FROM event_streams WHERE read_at < now() - interval '1 d' LIMIT 100",
+        ))
+        .await
+}
+
+pub(crate) async fn forget(store: &Store, tenant_id: &str, epoch: i64) -> Result<(), StoreError> {
+    store
+        .run_aside(
+            sqlx::query_as("DELETE FROM event_streams WHERE tenant_id = $1 AND epoch = $2").bind(tenant_id).bind(epoch),
+        )
+        .await
+}

@@ -1,0 +1,25 @@
+//! Requests to cancel. They only set a flag: the upkeep ends a waiting call, and its worker ends a running one.
+
+use toolbus_infra::postgres::{Store, StoreError};
+use uuid::Uuid;
+
+/// Keeps a cancel for a day, for a request of this caller that has not been recorded yet. Both the insert and the
+/// claim of an execution look for it, so it holds however the two race.
+pub(crate) async fn remember(
+    store: &Store,
+    tenant_id: &str,
+    invocation_id: &str,
+    (agent_did, user_id): (Option<&str>, Option<&str>),
+) -> Result<(), StoreError> {
+    const REMEMBER: &str = "INSERT INTO cancellations (tenant_id, invocation_id, agent_did, user_id)
+        VALUES ($1, $2, coalesce($3, ''), coalesce($4, '')) ON CONFLICT DO NOTHING";
+    store.run(sqlx::query_as(REMEMBER).bind(tenant_id).bind(invocation_id).bind(agent_did).bind(user_id)).await
+}
+
+/// False where the execution had already finished.
+pub(crate) async fn request(store: &Store, id: Uuid) -> Result<bool, StoreError> {
+    const REQUEST: &str = "
+        UPDATE executions SET cancel_requested = true, due_at = CASE WHEN claim IS NULL THEN now() ELSE due_at END
+        WHERE id = $1 AND status IS NULL RETURNING id";
+    Ok(store.first::<(Uuid,)>(sqlx::query_as(REQUEST).bind(id)).await?.is_some())
+}

@@ -1,0 +1,100 @@
+//! Routes that store and fetch a tenant's artifacts.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use toolbus_core::redaction::masking;
+use toolbus_infra::artifacts::{Origin, Stored};
+use toolbus_infra::postgres::executions;
+use toolbus_schemas::artifact::{self, Artifact};
+use toolbus_schemas::{AgentContext, CallError, Code};
+
+use crate::access::Bearer;
+use crate::ingress::http::body::{Kind, Received, Unread};
+use crate::ingress::http::extract::{Id, Member, Query};
+use crate::ingress::http::{Answer, App};
+use crate::memory;
+
+const LABEL_BYTES: usize = 255;
+/// A download holds a part or two at a time.
+const DOWNLOAD_BYTES: usize = 2 << 20;
+
+#[derive(Deserialize)]
+pub(crate) struct UploadQuery {
+    name: Option<String>,
+}
+
+pub(crate) async fn upload(
+    State(app): State<App>,
+    Member(key): Member,
+    Query(UploadQuery { name }): Query<UploadQuery>,
+    headers: HeaderMap,
+    body: Unread,
+) -> Answer<(StatusCode, Json<Artifact>)> {
+    let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let media_type = media_type.unwrap_or("application/octet-stream");
+    for (field, text) in [("name", name.as_deref().unwrap_or_default()), ("Content-Type", media_type)] {
+        if text.len() > LABEL_BYTES {
+            return Err(CallError::at(Code::MALFORMED, field, format!("may have {LABEL_BYTES} bytes")).into());
+        }
+    }
+    let Received { bytes: content, room: _room } = body.read(Kind::Artifact).await?;
+    let stored = app.coordinator.backplane.artifacts.put(Origin::Upload(&key.tenant_id), media_type, content).await;
+    Ok((StatusCode::CREATED, Json(Artifact { name, ..stored.map_err(CallError::from)? })))
+}
+
+pub(crate) async fn download(State(app): State<App>, Member(key): Member, Id(id): Id) -> Answer<Response> {
+    let artifacts = &app.coordinator.backplane.artifacts;
+    let stored = find(&app, &key, &id).await?;
+    let headers = [
+        (header::CONTENT_TYPE, stored.media_type.clone()),
+        (header::CONTENT_LENGTH, stored.bytes.to_string()),
+        // A tool wrote it, so a browser must not run it as a page of this site.
+        (header::CONTENT_DISPOSITION, "attachment".to_owned()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
+        (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'".to_owned()),
+    ];
+    let budget = &app.coordinator.backplane.budget;
+    let room = memory::reserve_reply(budget, &key.tenant_id, (stored.bytes as usize).min(DOWNLOAD_BYTES)).await?;
+    // The first part is read now, so that a store that is away gets an error and not a cut body.
+    let mut parts = artifacts.read(stored).boxed();
+    let first = parts.next().await.transpose().map_err(CallError::from)?;
+    let parts = stream::iter(first.map(Ok)).chain(parts).inspect(move |_| {
+        let _kept_until_the_last_part = &room;
+    });
+    Ok((headers, Body::from_stream(parts)).into_response())
+}
+
+/// An artifact that `reader` may fetch. One that belongs to a call has the rights of that call's result in history. It
+/// cannot be masked, since its id is its hash, so where history would mask it only the call's maker gets it.
+pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> Answer<Stored> {
+    let backplane = &app.coordinator.backplane;
+    let caller = reader.caller(&AgentContext::default())?;
+    let stored = backplane.artifacts.find(caller.as_reader(), id).await.map_err(CallError::from)?;
+    let stored = stored.ok_or_else(|| artifact::not_found(id))?;
+    let Some(execution_id) = stored.execution_id else { return Ok(stored) };
+    let owner = executions::by_id(&backplane.store, execution_id).await?.map(|found| found.execution);
+    let owner = owner.filter(|owner| reader.sees(owner)).ok_or_else(|| artifact::not_found(id))?;
+    if !reader.made(&owner) && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?) {
+        let message = "the artifact holds sensitive or personal data, so only the maker of its call may fetch it";
+        return Err(CallError::new(Code::NOT_ALLOWED, message).into());
+    }
+    Ok(stored)
+}
+
+async fn holds_personal_data(app: &App, reader: &Bearer, stored: Stored) -> Answer<bool> {
+    let _room =
+        memory::reserve_reply(&app.coordinator.backplane.budget, &reader.tenant_id, stored.bytes as usize).await?;
+    let parts = app.coordinator.backplane.artifacts.read(stored).try_collect::<Vec<_>>();
+    let content = parts.await.map_err(CallError::from)?.concat();
+    Ok(tokio::task::block_in_place(|| match serde_json::from_slice::<toolbus_schemas::Json>(&content) {
+        Ok(mut json) => masking::json(&mut json, &masking::personal),
+        Err(_) => content.utf8_chunks().any(|chunk| masking::personal(chunk.valid()) != chunk.valid()),
+    }))
+}

@@ -1,0 +1,203 @@
+//! Routes that read executions. Only a call's own maker sees its outcome as it was given.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use toolbus_core::redaction::masking;
+use toolbus_infra::Backplane;
+use toolbus_infra::postgres::executions::{self, Found};
+use toolbus_infra::postgres::{self, StoredCall, workers};
+use toolbus_infra::redis::status;
+use toolbus_infra::telemetry::traces::Parent;
+use toolbus_schemas::api::{
+    Execution, ExecutionSummary, Explanation, GraphStep, History, Page, Role, StatusOnly, explain,
+};
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::state::Wait;
+use toolbus_schemas::workflow::child_prefix;
+use toolbus_schemas::{CallError, Code, Outcome, Response, Status};
+use uuid::Uuid;
+
+use crate::access::Bearer;
+use crate::executions::sql::{self, Filter};
+use crate::executors::workflow;
+use crate::ingress::http::extract::{Id, Member, Query};
+use crate::ingress::http::{Answer, App, page, page_size, turn, whole};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ListQuery {
+    tool_id: Option<String>,
+    status: Option<Status>,
+    agent_did: Option<String>,
+    error_code: Option<Code>,
+    session_id: Option<String>,
+    project_id: Option<String>,
+    id_prefix: Option<String>,
+    cursor: Option<Uuid>,
+    limit: Option<u32>,
+}
+
+pub(crate) async fn list(
+    State(app): State<App>,
+    Member(reader): Member,
+    Query(ListQuery { tool_id, status, agent_did, error_code, session_id, project_id, id_prefix, cursor, limit }): Query<ListQuery>,
+) -> Answer<Json<Page<ExecutionSummary>>> {
+    let (sight, size) = (reader.sight(), page_size(limit));
+    if sight.agent_did.zip(agent_did.as_deref()).is_some_and(|(own, asked)| own != asked) {
+        return Ok(whole([]));
+    }
+    let (agent_did, user_id) = (agent_did.or(sight.agent_did.map(Into::into)), sight.user_id.map(Into::into));
+    let filter = Filter {
+        agent_did,
+        user_id,
+        key_id: sight.key_id,
+        tool_id,
+        status,
+        error_code,
+        session_id,
+        project_id,
+        id_prefix,
+    };
+    let _turn = turn(&app.listings).await?;
+    let rows = sql::list(&app.coordinator.backplane.store, &reader.tenant_id, &filter, cursor, size + 1).await?;
+    let Page { items, next_cursor } = page(rows, size, |(id, _)| id.to_string());
+    let items = items.into_iter().map(|(_, summary)| summary).filter(|summary| reader.sees_calls_of(&summary.tool_id));
+    Ok(Json(Page { items: items.collect(), next_cursor }))
+}
+
+pub(crate) async fn show(State(app): State<App>, Member(reader): Member, Id(id): Id) -> Answer<Json<Execution>> {
+    let (backplane, found) = (&app.coordinator.backplane, find(&app, &reader, &id).await?);
+    let execution = &found.execution;
+    let mut response = response_for(&app, &reader, &found).await?;
+    let (pool, is_served) = workers::pool_of(&backplane.store, execution.id).await?;
+    let lacks_worker = response.status == Status::Pending && !is_served;
+    let call = executions::call(&backplane.store, execution.id).await?;
+    let mut parameters = None;
+    if let Some(call) = &call {
+        parameters = Some(app.parsing(&execution.tenant_id, call, || call.shown_parameters()).await);
+    }
+    let mut approval_reasons = call.as_ref().map(|call| call.approval_reasons.clone()).unwrap_or_default();
+    let Outcome { mut log, is_log_masked, .. } = found.outcome().unwrap_or_default();
+    let mut is_masked = is_log_masked || call.as_ref().is_some_and(|call| !call.sensitive.is_empty());
+    // Whoever decides on a waiting call must see exactly what the tool will get.
+    let is_deciding = response.status == Status::PendingApproval && reader.role() != Role::Viewer;
+    if !reader.made(execution) && !is_deciding {
+        let clean = |json: &mut toolbus_schemas::Json| masking::json(json, &masking::clean);
+        is_masked |= tokio::task::block_in_place(|| parameters.as_mut().is_some_and(clean));
+        for text in approval_reasons.iter_mut().chain(&mut log) {
+            is_masked |= masking::text(text, &masking::clean);
+        }
+    }
+    response.execution_metadata.masked |= is_masked;
+    let mut parent_id = None;
+    if let Some(id) = execution.parent_id {
+        parent_id = executions::by_id(&backplane.store, id).await?.map(|parent| parent.execution.invocation_id);
+    }
+    let mut history = History {
+        session_id: execution.session_id.clone(),
+        project_id: execution.project_id.clone(),
+        parent_id,
+        trace_id: call.as_ref().and_then(|call| call.trace).map(Parent::trace_id),
+        graph: graph(&app, execution, call.as_ref()).await?,
+        explanation: Explanation::default(),
+        agent_did: execution.agent_did.clone(),
+        pool,
+        waiting_for: execution.waiting_for().map(Wait::as_str).or(lacks_worker.then_some("worker")).map(str::to_owned),
+        timeline: found.timeline(),
+        progress: match response.status {
+            Status::Running => status::progress(&backplane.state, &backplane.vault, execution).await,
+            _ => None,
+        },
+        log,
+        parameters,
+        approval_reasons,
+    };
+    history.explanation = explain(&response, &history);
+    Ok(Json(Execution { response, history }))
+}
+
+async fn graph(app: &App, execution: &postgres::Execution, call: Option<&StoredCall>) -> Answer<Vec<GraphStep>> {
+    let Some((call, tool_ref)) = call.zip(execution.tool_ref) else { return Ok(Vec::new()) };
+    let tool = app.coordinator.backplane.catalog.get(tool_ref).await?;
+    let Some(tool) = tool.ok().filter(|tool| tool.manifest.run.is_composite()) else { return Ok(Vec::new()) };
+    let steps = || {
+        let inline =
+            workflow::inline_plan(&tool.manifest.run, &call.parameters.tree().unwrap_or(Tree::Null)).ok().flatten();
+        inline.iter().chain(&tool.compiled.workflow).flat_map(|plan| plan.graph(&child_prefix(execution.id))).collect()
+    };
+    let budget = &app.coordinator.backplane.budget;
+    let (tenant_id, size) = (&execution.tenant_id, Size::of(call.parameters.as_str()));
+    Ok(budget.parse(tenant_id, size, budget.compute(tenant_id, steps)).await)
+}
+
+/// For anybody but the call's maker personal data is masked, and the result of a sensitive call is withheld.
+pub(crate) async fn response_for(app: &App, reader: &Bearer, found: &Found) -> Answer<Response> {
+    let (backplane, execution) = (&app.coordinator.backplane, &found.execution);
+    if !reader.sees(execution) {
+        let outcome = found.outcome().map(|outcome| {
+            let execution_metadata = ExecutionMetadata { masked: outcome.error.is_none(), ..Default::default() };
+            Outcome { error: outcome.error, execution_metadata, ..Outcome::default() }
+        });
+        return Ok(Response { metadata: None, ..execution.response(outcome) });
+    }
+    if reader.made(execution) {
+        return Ok(found.response());
+    }
+    let mut outcome = found.outcome();
+    if let Some(outcome) = &mut outcome {
+        if outcome.execution_metadata.sensitive || is_sensitive(backplane, execution).await? {
+            withhold_result(outcome);
+        }
+        tokio::task::block_in_place(|| masking::outcome(outcome, &masking::clean));
+    }
+    let mut response = execution.response(outcome);
+    let repeated = response.artifacts.iter_mut().map(|artifact| &mut artifact.metadata);
+    for metadata in repeated.chain([&mut response.metadata]).flatten() {
+        response.execution_metadata.masked |= masking::json(metadata, &masking::clean);
+    }
+    Ok(response)
+}
+
+/// For an outcome that does not say so itself. A call that shared another's outcome has only its tool to go by.
+async fn is_sensitive(backplane: &Backplane, execution: &postgres::Execution) -> Answer<bool> {
+    if let Some(call) = executions::call(&backplane.store, execution.id).await? {
+        return Ok(call.is_sensitive());
+    }
+    let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await?;
+    Ok(tool.is_ok_and(|tool| tool.compiled.is_sensitive))
+}
+
+fn withhold_result(outcome: &mut Outcome) {
+    let is_success = outcome.error.is_none();
+    outcome.execution_metadata.masked |= is_success || !outcome.artifacts.is_empty() || !outcome.sources.is_empty();
+    outcome.execution_metadata.next = None;
+    outcome.result = toolbus_schemas::Json::of(&masking::SECRET).ok().filter(|_| is_success);
+    outcome.artifacts.clear();
+    outcome.sources.clear();
+}
+
+/// For callers that poll: Redis answers where it knows enough of the call to say who may see it.
+pub(crate) async fn status(State(app): State<App>, Member(reader): Member, Id(id): Id) -> Answer<Json<StatusOnly>> {
+    let sight = reader.sight();
+    let status = match status::get(&app.coordinator.backplane.state, &reader.tenant_id, &id).await {
+        Ok(Some((status, made_with, agent)))
+            if sight.user_id.is_none() && sight.takes_in(made_with, agent.as_deref()) =>
+        {
+            status
+        }
+        _ => find(&app, &reader, &id).await?.response().status,
+    };
+    Ok(Json(StatusOnly { invocation_id: id, status }))
+}
+
+pub(crate) async fn find(app: &App, reader: &Bearer, id: &str) -> Answer<Found> {
+    let found = executions::by_invocation(&app.coordinator.backplane.store, &reader.tenant_id, id).await?;
+    Ok(found.filter(|found| reader.sees(&found.execution)).ok_or_else(not_found)?)
+}
+
+pub(crate) fn not_found() -> CallError {
+    CallError::at(Code::NOT_FOUND, "invocation_id", "names no execution that this key can see")
+}

@@ -1,0 +1,122 @@
+//! Lists a tenant's executions. Each filter has an index over the announced rows, and the few others are read whole.
+
+use chrono::{DateTime, Utc};
+use sqlx::AssertSqlSafe;
+use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::api::ExecutionSummary;
+use toolbus_schemas::{Code, Status};
+use uuid::Uuid;
+
+/// Each field that is set must match.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Filter {
+    pub agent_did: Option<String>,
+    /// Empty for the calls without one.
+    pub user_id: Option<String>,
+    pub key_id: Option<Uuid>,
+    pub tool_id: Option<String>,
+    pub status: Option<Status>,
+    pub error_code: Option<Code>,
+    pub session_id: Option<String>,
+    pub project_id: Option<String>,
+    /// How the invocation id begins. Only the first 10,000 such ids are looked at.
+    pub id_prefix: Option<String>,
+}
+
+#[derive(sqlx::FromRow)]
+struct Listed {
+    id: Uuid,
+    invocation_id: String,
+    tool_id: String,
+    tool_version: Option<String>,
+    agent_did: Option<String>,
+    #[sqlx(try_from = "String")]
+    shown_status: Status,
+    error_code: Option<String>,
+    attempts: i32,
+    created_at: DateTime<Utc>,
+    finished_at: Option<DateTime<Utc>>,
+}
+
+const STATUS: &str =
+    "coalesce(status, CASE WHEN state = 'running' OR wait = 'steps' AND started_at IS NOT NULL THEN 'running'
+    WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval' ELSE 'pending' END)";
+const COLUMNS: &str =
+    "id, tenant_id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, session_id, project_id,
+    error_code, attempts, created_at, finished_at";
+const MATCHES: &str =
+    "tenant_id = $1 AND id < $2 AND ($3::text IS NULL OR agent_did = $3) AND ($4::uuid IS NULL OR key_id = $4)
+    AND ($5::text IS NULL OR tool_id = $5) AND ($6::text IS NULL OR shown_status = $6)
+    AND ($8::text IS NULL OR user_id = $8 OR $8 = '' AND user_id IS NULL) AND ($9::text IS NULL OR error_code = $9)
+    AND ($10::text IS NULL OR session_id = $10) AND ($11::text IS NULL OR project_id = $11)
+    AND ($12::text IS NULL OR invocation_id ^@ $12)";
+
+/// Newest first, each with the id that continues the list after it.
+pub(crate) async fn list(
+    store: &Store,
+    tenant_id: &str,
+    filter: &Filter,
+    before: Option<Uuid>,
+    limit: u32,
+) -> Result<Vec<(Uuid, ExecutionSummary)>, StoreError> {
+    let newest = |status: &str, rows: &str| {
+        format!(
+            "(SELECT * FROM (SELECT {COLUMNS}, {status} AS shown_status FROM executions {rows}) e WHERE {MATCHES} ORDER BY id DESC LIMIT $7)"
+        )
+    };
+    let statement = if filter.id_prefix.is_some() {
+        let rows =
+            "WHERE (tenant_id, invocation_id) >= ($1, $12) AND (tenant_id, invocation_id) < ($1, $12 || chr(1114111))
+            ORDER BY tenant_id, invocation_id LIMIT 10000";
+        newest(STATUS, rows)
+    } else if *filter == Filter::default() {
+        newest(STATUS, "")
+    } else {
+        let (announced, others) =
+            (newest("status", "WHERE due_at IS NULL"), newest(STATUS, "WHERE due_at IS NOT NULL OFFSET 0"));
+        format!("{announced} UNION ALL {others} ORDER BY id DESC LIMIT $7")
+    };
+    let query = sqlx::query_as(AssertSqlSafe(statement))
+        .bind(tenant_id)
+        .bind(before.unwrap_or(Uuid::max()))
+        .bind(&filter.agent_did)
+        .bind(filter.key_id)
+        .bind(&filter.tool_id)
+        .bind(filter.status.map(Status::as_str))
+        .bind(i64::from(limit))
+        .bind(&filter.user_id)
+        .bind(filter.error_code.map(String::from))
+        .bind(&filter.session_id)
+        .bind(&filter.project_id)
+        .bind(&filter.id_prefix);
+    let summarise = |row: Listed| {
+        let Listed {
+            id,
+            invocation_id,
+            tool_id,
+            tool_version,
+            agent_did,
+            shown_status: status,
+            created_at,
+            finished_at,
+            ..
+        } = row;
+        let (error_code, attempts) =
+            (row.error_code.and_then(|code| code.try_into().ok()), row.attempts.unsigned_abs());
+        (
+            id,
+            ExecutionSummary {
+                invocation_id,
+                tool_id,
+                tool_version,
+                agent_did,
+                status,
+                error_code,
+                attempts,
+                created_at,
+                finished_at,
+            },
+        )
+    };
+    Ok(store.all(query).await?.into_iter().map(summarise).collect())
+}

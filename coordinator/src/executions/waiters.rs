@@ -1,0 +1,124 @@
+//! Lets HTTP callers wait for an outcome. Responses come through a queue of this coordinator's own, and the record is
+//! polled in case one does not.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use toolbus_budget::Reservation;
+use toolbus_infra::Backplane;
+use toolbus_infra::amqp::{BusError, Link, ReplyTo};
+use toolbus_infra::health::Check;
+use toolbus_infra::postgres::executions;
+use toolbus_schemas::Response;
+use uuid::Uuid;
+
+use crate::memory;
+
+const POLL_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(crate) struct Waiters {
+    /// New for each connection, since the broker may still hold the last one's.
+    queue_id: Mutex<Uuid>,
+    waiting: Mutex<HashMap<Uuid, Entry>>,
+}
+
+/// A large response comes with the memory that it takes.
+type Delivered = (Response, Option<Reservation>);
+
+struct Entry {
+    tenant_id: String,
+    response: oneshot::Sender<Delivered>,
+}
+
+impl Entry {
+    /// A response that its tenant has no room for is dropped, and read from the record when there is.
+    fn deliver(self, backplane: &Backplane, body: &[u8]) -> Option<()> {
+        let read = || serde_json::from_slice(body).ok();
+        let delivered = if body.len() <= memory::SMALL_BYTES {
+            (read()?, None)
+        } else {
+            let account = memory::replies_account(&self.tenant_id);
+            let room = backplane.budget.requests.try_reserve(&account, memory::for_reply(body.len()))?;
+            (tokio::task::block_in_place(read)?, Some(room))
+        };
+        self.response.send(delivered).ok()
+    }
+}
+
+pub(crate) struct Waiter<'a> {
+    waiters: &'a Waiters,
+    id: Uuid,
+    response: oneshot::Receiver<Delivered>,
+    pub reply_to: ReplyTo,
+}
+
+impl Waiters {
+    /// Call it before recording, so that no response can come first.
+    pub(crate) fn register(&self, backplane: &Backplane, tenant_id: &str) -> Waiter<'_> {
+        let (id, (sender, response)) = (Uuid::new_v4(), oneshot::channel());
+        self.waiting.lock().insert(id, Entry { tenant_id: tenant_id.to_owned(), response: sender });
+        let queue = backplane.topology().coordinator_queue(&self.queue_id.lock().to_string());
+        let reply_to = ReplyTo { queue: Some(queue), correlation_id: Some(id.to_string()), ..ReplyTo::default() };
+        Waiter { waiters: self, id, response, reply_to }
+    }
+
+    pub(crate) async fn listen(&self, backplane: &Backplane, check: Check) -> std::convert::Infallible {
+        let consume = |link: Link| self.consume(backplane, link, &check);
+        backplane.keep_consuming(&check, &CancellationToken::new(), consume).await;
+        std::future::pending().await
+    }
+
+    async fn consume(&self, backplane: &Backplane, link: Link, check: &Check) -> Result<(), BusError> {
+        let queue_id = Uuid::new_v4();
+        let mut inbox = link.consume_private(&backplane.topology().coordinator_queue(&queue_id.to_string())).await?;
+        *self.queue_id.lock() = queue_id;
+        check.pass();
+        loop {
+            let delivery = inbox.next().await?;
+            let id = delivery.properties.correlation_id().as_ref().and_then(|id| id.as_str().parse().ok());
+            // The caller may have just stopped waiting.
+            if let Some(waiter) = id.and_then(|id| self.waiting.lock().remove(&id)) {
+                waiter.deliver(backplane, &delivery.data);
+            }
+        }
+    }
+}
+
+impl Waiter<'_> {
+    /// The response that the broker brings, which may never come.
+    pub(crate) async fn delivered(mut self) -> Option<Response> {
+        (&mut self.response).await.ok().map(|(response, _)| response)
+    }
+
+    /// Returns only with a final response. The caller bounds the wait.
+    pub(crate) async fn outcome(&mut self, backplane: &Backplane, tenant_id: &str, execution: Uuid) -> Response {
+        let poll = async {
+            loop {
+                tokio::time::sleep(POLL_EVERY).await;
+                let Ok(Some(bytes)) = executions::outcome_bytes(&backplane.store, execution).await else { continue };
+                let account = memory::replies_account(tenant_id);
+                let _room = backplane.budget.requests.reserve(&account, memory::for_reply(bytes)).await;
+                let found = executions::by_id(&backplane.store, execution).await.ok().flatten();
+                if let Some(response) =
+                    found.map(|found| found.response()).filter(|response| response.status.is_final())
+                {
+                    return response;
+                }
+            }
+        };
+        tokio::select! {
+            Ok((response, _)) = &mut self.response => response,
+            response = poll => response,
+        }
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.waiters.waiting.lock().remove(&self.id);
+    }
+}

@@ -1,0 +1,293 @@
+//! Makes calls on behalf of another, with the rights that its maker has now, and waits for them. Each has an id that
+//! follows from its key, so making it again only finds it.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::future::{AbortHandle, abortable};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, timeout_at};
+use toolbus_core::workflow::Launch;
+use toolbus_infra::artifacts::{ArtifactError, Reader};
+use toolbus_infra::postgres::{self, Execution, StoredCall, Ties, children};
+use toolbus_infra::telemetry::traces::Parent;
+use toolbus_schemas::artifact::{self, Artifact, TEXT_RESULT_NAME};
+use toolbus_schemas::json::{Tree, escape_pointer};
+use toolbus_schemas::workflow::child_prefix;
+use toolbus_schemas::{AgentContext, CallError, Code, Json, Request, Response};
+use uuid::Uuid;
+
+use crate::Coordinator;
+use crate::access::{Caller, unavailable};
+use crate::admission::{self, Lineage, Submission};
+use crate::intake::{self, Recorded};
+
+/// The record is asked in case a response is lost, and more often for calls whose responses go elsewhere.
+const POLL_EVERY: Duration = Duration::from_secs(2);
+const FIRST_POLL: Duration = Duration::from_millis(50);
+const CONTEXT_BYTES_AT_ONCE: usize = 2 << 20;
+
+type Delivery<'a> = Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
+
+/// Which parameters of the calls nobody but their tools may see.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Secrecy {
+    /// Those that their own tools or their launches mark.
+    Marked,
+    All,
+}
+
+pub(crate) struct Children<'a> {
+    coordinator: &'a Coordinator,
+    parent: &'a Execution,
+    call: &'a StoredCall,
+    pub prefix: String,
+    pub secrecy: Secrecy,
+    pub ties: Ties,
+    pub may_outlive: bool,
+    pub trace: Option<Parent>,
+    /// Those that an earlier holder made.
+    earlier: HashMap<String, Uuid>,
+    open: HashMap<String, (Uuid, Option<AbortHandle>)>,
+    ended: Vec<(String, Response)>,
+    deliveries: FuturesUnordered<Delivery<'a>>,
+    next_poll: Instant,
+    pause: Duration,
+}
+
+impl<'a> Children<'a> {
+    /// `scope` comes before each key.
+    pub(crate) fn new(coordinator: &'a Coordinator, parent: &'a Execution, call: &'a StoredCall, scope: &str) -> Self {
+        Self {
+            coordinator,
+            parent,
+            call,
+            prefix: child_prefix(parent.id) + scope,
+            secrecy: if call.is_sensitive() { Secrecy::All } else { Secrecy::Marked },
+            ties: Ties { depth: call.ties.depth.saturating_add(1), priority: call.ties.priority, ..Ties::default() },
+            may_outlive: false,
+            trace: call.trace,
+            earlier: HashMap::new(),
+            open: HashMap::new(),
+            ended: Vec::new(),
+            deliveries: FuturesUnordered::new(),
+            next_poll: Instant::now() + POLL_EVERY,
+            pause: POLL_EVERY,
+        }
+    }
+
+    pub(crate) async fn find_earlier(&mut self) -> Result<(), CallError> {
+        let store = &self.coordinator.backplane.store;
+        let made = children::list(store, &self.parent.tenant_id, &self.prefix).await.map_err(unavailable)?;
+        let keyed = made.into_iter().filter_map(|(name, id)| Some((name.strip_prefix(&self.prefix)?.to_owned(), id)));
+        self.earlier = keyed.collect();
+        Ok(())
+    }
+
+    pub(crate) fn was_made_earlier(&self, key: &str) -> bool {
+        self.earlier.contains_key(key)
+    }
+
+    fn adopt(&mut self, key: String) {
+        (self.next_poll, self.pause) = (Instant::now(), FIRST_POLL);
+        self.open.extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
+    }
+
+    /// Waits for the earlier calls that have not been launched again, too. False where there is none.
+    pub(crate) fn adopt_the_rest(&mut self) -> bool {
+        let keys: Vec<_> = self.earlier.keys().cloned().collect();
+        keys.into_iter().for_each(|key| self.adopt(key));
+        !self.open.is_empty()
+    }
+
+    pub(crate) fn tenant_id(&self) -> &'a str {
+        &self.parent.tenant_id
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.ended.is_empty()
+    }
+
+    pub(crate) async fn caller(&self) -> Result<Caller, CallError> {
+        self.coordinator.access.caller_of(self.parent, self.call.token.clone()).await
+    }
+
+    /// Fails only where a service is away. A refusal is the call's response.
+    pub(crate) async fn launch(&mut self, launches: Vec<Launch>) -> Result<(), CallError> {
+        let (earlier, new): (Vec<_>, Vec<_>) = launches.into_iter().partition(|each| self.was_made_earlier(&each.key));
+        earlier.into_iter().for_each(|launch| self.adopt(launch.key));
+        if new.is_empty() {
+            return Ok(());
+        }
+        let caller = self.caller().await;
+        let mut new = new.into_iter().peekable();
+        while new.peek().is_some() {
+            self.make(new.by_ref().take(self.calls_at_once()).collect(), &caller).await?;
+        }
+        Ok(())
+    }
+
+    /// Each call gets its own copy of the `tool_context`.
+    pub(crate) fn context_bytes(&self) -> usize {
+        self.call.tool_context.as_ref().map_or(0, |context| context.as_str().len())
+    }
+
+    pub(crate) fn calls_at_once(&self) -> usize {
+        (CONTEXT_BYTES_AT_ONCE / self.context_bytes().max(1)).max(1)
+    }
+
+    async fn make(&mut self, launches: Vec<Launch>, caller: &Result<Caller, CallError>) -> Result<(), CallError> {
+        let coordinator = self.coordinator;
+        let (mut batch, mut waiters) = (Vec::new(), Vec::new());
+        for launch in launches {
+            let (key, waiter) =
+                (launch.key.clone(), coordinator.waiters.register(&coordinator.backplane, &self.parent.tenant_id));
+            let admitted = match caller.clone() {
+                Ok(caller) => {
+                    let submission =
+                        Submission { reply_to: waiter.reply_to.clone(), ..self.submission(launch, caller) };
+                    Box::pin(admission::admit(coordinator, &submission)).await
+                }
+                Err(error) => Err(error),
+            };
+            match admitted {
+                Ok(admitted) => {
+                    batch.push(admitted);
+                    waiters.push((key, waiter));
+                }
+                Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+                Err(error) => self.ended.push((key, Response::unrecorded(None, error))),
+            }
+        }
+        for ((key, waiter), recorded) in waiters.into_iter().zip(Box::pin(intake::record(coordinator, batch)).await) {
+            match recorded {
+                Recorded::Announced(response) | Recorded::Answer(response) => self.ended.push((key, *response)),
+                Recorded::Pending(id) => {
+                    let (delivered, handle) = abortable(waiter.delivered());
+                    self.open.insert(key.clone(), (id, Some(handle)));
+                    self.deliveries.push(Box::pin(async move { Some((key, delivered.await.ok()??)) }));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn submission(&self, launch: Launch, caller: Caller) -> Submission {
+        let mut sensitive = launch.sensitive;
+        if self.secrecy == Secrecy::All {
+            let parameters = launch.parameters.tree().unwrap_or(Tree::Null);
+            sensitive = parameters.fields().map(|(name, _)| format!("/{}", escape_pointer(name))).collect();
+        }
+        let bytes = launch.parameters.as_str().len();
+        let request = Request {
+            invocation_id: Some(format!("{}{}", self.prefix, launch.key)),
+            tool_version: launch.tool_version,
+            agent_context: AgentContext { session_id: self.parent.session_id.clone(), ..AgentContext::default() },
+            priority: self.ties.priority,
+            intent: self.call.intent.clone(),
+            tool_context: self.call.tool_context.clone(),
+            ..Request::new(launch.tool_id, launch.parameters)
+        };
+        let parent_id = (!self.may_outlive).then_some(self.parent.id);
+        Submission {
+            trace: self.trace,
+            lineage: Some(Lineage {
+                caller,
+                parent_id,
+                ties: Ties { inherits_secrets: !sensitive.is_empty(), ..self.ties.clone() },
+                sensitive,
+                is_compensation: launch.is_compensation,
+            }),
+            ..Submission::of(request, bytes)
+        }
+    }
+
+    /// The calls that have ended since the last time, which may be none after a pause. It may be dropped at any point.
+    pub(crate) async fn next(&mut self) -> Result<Vec<(String, Response)>, CallError> {
+        if self.ended.is_empty() {
+            match timeout_at(self.next_poll, self.deliveries.next()).await {
+                Ok(Some(first)) => {
+                    self.take(first);
+                    while let Some(Some(more)) = self.deliveries.next().now_or_never() {
+                        self.take(more);
+                    }
+                }
+                Ok(None) | Err(_) => tokio::time::sleep_until(self.next_poll).await,
+            }
+        }
+        if self.next_poll <= Instant::now() && !self.open.is_empty() {
+            self.poll().await?;
+        }
+        Ok(self.found())
+    }
+
+    /// Reads from the record all that have ended.
+    pub(crate) async fn poll(&mut self) -> Result<(), CallError> {
+        let ids: Vec<_> = self.open.values().map(|(id, _)| *id).collect();
+        let found =
+            postgres::executions::finished(&self.coordinator.backplane.store, &ids).await.map_err(unavailable)?;
+        let is_elsewhere = self.open.values().any(|(_, delivery)| delivery.is_none());
+        self.pause = if is_elsewhere && !found.is_empty() {
+            Duration::ZERO
+        } else {
+            (self.pause * 2).clamp(FIRST_POLL, POLL_EVERY)
+        };
+        self.next_poll = Instant::now() + self.pause;
+        for found in found {
+            let key = found.execution.invocation_id.strip_prefix(&self.prefix).map(str::to_owned);
+            self.take(key.map(|key| (key, found.response())));
+        }
+        Ok(())
+    }
+
+    /// Those that have ended, without waiting.
+    pub(crate) fn found(&mut self) -> Vec<(String, Response)> {
+        std::mem::take(&mut self.ended)
+    }
+
+    fn take(&mut self, ended: Option<(String, Response)>) {
+        if let Some((key, response)) = ended
+            && let Some((_, delivery)) = self.open.remove(&key)
+        {
+            delivery.inspect(AbortHandle::abort);
+            self.ended.push((key, response));
+        }
+    }
+
+    /// Makes the calls, and gives their responses by key.
+    pub(crate) async fn all(&mut self, launches: Vec<Launch>) -> Result<HashMap<String, Response>, CallError> {
+        self.launch(launches).await?;
+        let mut responses = HashMap::new();
+        while !self.is_empty() {
+            responses.extend(self.next().await?);
+        }
+        Ok(responses)
+    }
+
+    /// A result that was too large for its response. The outer error is PostgreSQL's being away.
+    pub(crate) async fn read_result(&self, artifact: &Artifact) -> Result<Result<Json, CallError>, CallError> {
+        let reader = Reader::maker_of(self.parent, self.call);
+        let content = match self.coordinator.backplane.artifacts.content(reader, &artifact.id).await {
+            Err(error @ ArtifactError::Store(_)) => return Err(error.into()),
+            Err(error) => return Ok(Err(error.into())),
+            Ok(found) => found.and_then(|(_, content)| String::from_utf8(content).ok()),
+        };
+        let is_text = artifact.name.as_deref() == Some(TEXT_RESULT_NAME);
+        let read = |text: String| if is_text { Json::of(&text).ok() } else { text.parse().ok() };
+        Ok(tokio::task::block_in_place(|| content.and_then(read)).ok_or_else(|| artifact::not_found(&artifact.id)))
+    }
+
+    pub(crate) async fn cancel_all(&self) -> Result<(), CallError> {
+        self.cancel(&Vec::from_iter(self.open.keys().map(String::as_str)), false).await
+    }
+
+    /// With `spare_started`, those that have started go on.
+    pub(crate) async fn cancel(&self, keys: &[&str], spare_started: bool) -> Result<(), CallError> {
+        let ids: Vec<_> = keys.iter().filter_map(|key| Some(self.open.get(*key)?.0)).collect();
+        children::cancel(&self.coordinator.backplane.store, &ids, spare_started).await.map_err(unavailable)?;
+        self.coordinator.upkeep.nudge();
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! A run's part of its tenant's memory and CPU. A run that finds no memory lets go, and is taken up again from the record.
+
+use std::time::{Duration, Instant};
+
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use toolbus_budget::Reservation;
+use toolbus_core::workflow::{Flow, Launch, MayStart};
+use toolbus_infra::postgres::{self, Execution};
+use toolbus_schemas::CallError;
+use uuid::Uuid;
+
+use super::Children;
+use crate::access::unavailable;
+use crate::{Coordinator, memory};
+
+const BYTES_PER_RUN: usize = 32 << 10;
+/// Shorter than a run takes to come due again.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(4);
+/// Longer than that.
+const SHORTAGE_LASTS: Duration = Duration::from_secs(10);
+/// A run that holds less gives way only to its own tenant's.
+const MODEST_BYTES: usize = 4 << 20;
+
+/// The runs that have lately found no memory.
+pub(super) struct Shortages {
+    /// How much each needed.
+    runs: Cache<Uuid, usize>,
+    tenants: Cache<String, ()>,
+    last: Mutex<Option<Instant>>,
+}
+
+impl Default for Shortages {
+    fn default() -> Self {
+        Self {
+            runs: Cache::builder().time_to_live(6 * SHORTAGE_LASTS).build(),
+            tenants: Cache::builder().time_to_live(SHORTAGE_LASTS).build(),
+            last: Mutex::default(),
+        }
+    }
+}
+
+impl Shortages {
+    /// The error makes the run let go, as it does where a service is away.
+    fn note(&self, run: Uuid, tenant_id: &str, bytes: usize) -> CallError {
+        self.runs.insert(run, bytes);
+        self.tenants.insert(tenant_id.to_owned(), ());
+        *self.last.lock() = Some(Instant::now());
+        CallError::unavailable("memory for the tenant's workflows")
+    }
+}
+
+pub(super) struct Allowance<'a> {
+    pub coordinator: &'a Coordinator,
+    run: Uuid,
+    tenant_id: String,
+    room: Reservation,
+    /// For the run's call and its plan.
+    pub base_bytes: usize,
+}
+
+impl<'a> Allowance<'a> {
+    /// With room to read the run's call. One that has had to let go waits in line for twice what it lacked.
+    pub(super) async fn take(coordinator: &'a Coordinator, workflow: &Execution) -> Result<Self, CallError> {
+        let (backplane, shortages) = (&coordinator.backplane, &coordinator.composer.shortages);
+        let (run, tenant_id) = (workflow.id, workflow.tenant_id.clone());
+        let stored = postgres::executions::stored_bytes(&backplane.store, &tenant_id, &workflow.invocation_id).await;
+        let base_bytes = BYTES_PER_RUN + 2 * stored.map_err(unavailable)?;
+        let lacked = shortages.runs.remove(&run);
+        let bytes = lacked.map_or(base_bytes, |lacked| 2 * lacked);
+        let (pool, account) = (&backplane.budget.requests, memory::workflows_account(&tenant_id));
+        let room = pool.reserve_within(&account, bytes, pool.total(), WAIT_TIMEOUT).await;
+        let room = room.ok_or_else(|| shortages.note(run, &tenant_id, bytes / 2))?;
+        Ok(Self { coordinator, run, tenant_id, room, base_bytes })
+    }
+
+    /// Makes room for so much beside the base.
+    pub(super) fn hold(&mut self, more_bytes: usize) -> Result<(), CallError> {
+        let bytes = self.base_bytes + more_bytes;
+        if self.room.try_grow_to(bytes) {
+            return Ok(());
+        }
+        Err(self.coordinator.composer.shortages.note(self.run, &self.tenant_id, bytes))
+    }
+
+    /// Whether the run should let go if it only waits.
+    pub(super) fn is_needed_by_others(&self) -> bool {
+        let shortages = &self.coordinator.composer.shortages;
+        let has_shortage = shortages.last.lock().is_some_and(|at| at.elapsed() < SHORTAGE_LASTS);
+        has_shortage && (self.room.amount() > MODEST_BYTES || shortages.tenants.contains_key(&self.tenant_id))
+    }
+
+    pub(super) async fn compute<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.coordinator.backplane.budget.compute(&self.tenant_id, work).await
+    }
+
+    pub(super) async fn next_launches(
+        &mut self,
+        flow: &mut Flow<'_>,
+        children: &Children<'_>,
+        may_start: MayStart,
+    ) -> Result<Vec<Launch>, CallError> {
+        let launches = self.compute(|| flow.next(|key| children.was_made_earlier(key), may_start)).await;
+        let parameter_bytes: usize = launches.iter().map(|launch| launch.parameters.as_str().len()).sum();
+        let launched_bytes = parameter_bytes + launches.len().min(children.calls_at_once()) * children.context_bytes();
+        self.hold(flow.weight() + memory::for_request(launched_bytes)).map(|()| launches)
+    }
+}

@@ -1,0 +1,79 @@
+//! Runs workflows and batches. All of a run's state is its calls in the record, so any coordinator can take it over;
+//! the one that holds it keeps a copy in memory.
+
+mod driver;
+pub(crate) mod memory_share;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+use toolbus_core::workflow::Plan;
+use toolbus_infra::postgres::Execution;
+use toolbus_schemas::CallError;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::manifest::{Builtin, Run};
+
+use crate::Coordinator;
+
+pub(crate) use super::children::{Children, Secrecy};
+
+const HELD_AT_ONCE: usize = 2048;
+
+type Offer = (Execution, OwnedSemaphorePermit);
+
+pub(crate) struct Composer {
+    places: Arc<Semaphore>,
+    offers: mpsc::Sender<Offer>,
+    offered: Mutex<mpsc::Receiver<Offer>>,
+    shortages: memory_share::Shortages,
+}
+
+impl Composer {
+    pub(crate) fn new() -> Self {
+        let (offers, offered) = mpsc::channel(HELD_AT_ONCE);
+        Self {
+            places: Semaphore::new(HELD_AT_ONCE).into(),
+            offers,
+            offered: offered.into(),
+            shortages: Default::default(),
+        }
+    }
+
+    /// One that finds no place is due again shortly.
+    pub(crate) fn offer(&self, workflow: Execution) {
+        if let Ok(place) = Arc::clone(&self.places).try_acquire_owned() {
+            let _ = self.offers.try_send((workflow, place));
+        }
+    }
+
+    /// Runs that only wait then give up their places.
+    fn is_crowded(&self) -> bool {
+        self.places.available_permits() < HELD_AT_ONCE / 8
+    }
+}
+
+pub(crate) async fn keep_composing(coordinator: &Arc<Coordinator>) -> Infallible {
+    let (mut offered, mut runs) = (coordinator.composer.offered.lock().await, JoinSet::new());
+    loop {
+        let Some((workflow, place)) = offered.recv().await else { return std::future::pending().await };
+        while runs.try_join_next().is_some() {}
+        let coordinator = Arc::clone(coordinator);
+        runs.spawn(async move {
+            let (id, _place) = (workflow.id, place);
+            if let Err(error) = Box::pin(driver::run(&coordinator, workflow)).await {
+                tracing::warn!(execution = %id, %error, "letting go of a workflow, which is due again shortly");
+            }
+        });
+    }
+}
+
+/// `None` unless the tool takes its plan as its parameters.
+pub(crate) fn inline_plan(run: &Run, parameters: &Tree) -> Result<Option<Plan>, CallError> {
+    match run {
+        Run::Builtin(Builtin::Workflow) => Plan::inline(parameters).map(Some),
+        Run::Builtin(Builtin::Batch) => Plan::batch(parameters).map(Some),
+        _ => Ok(None),
+    }
+}

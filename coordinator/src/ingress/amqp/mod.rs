@@ -1,0 +1,313 @@
+//! The entrance from the bus. A delivery is acknowledged only once it is recorded, answered or in the dead queue.
+
+pub(crate) mod spool;
+pub(crate) mod tenant_queues;
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+use toolbus_budget::{Reservation, off_thread};
+use toolbus_infra::Pacer;
+use toolbus_infra::amqp::dead_letters::DeadLetter;
+use toolbus_infra::amqp::{self, BusError, Delivery, Link, Message, ReplyTo};
+use toolbus_infra::crypto::vault::Hash;
+use toolbus_infra::health::{Check, Health};
+use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::request::{Cancel, Malformed};
+use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
+use toolbus_schemas::{CallError, Code, Request, Response};
+
+use self::tenant_queues::{Batch, Lanes, PREFETCH, Receipt, Waiting};
+use crate::admission::{self, Admitted, Submission};
+use crate::executions::cancel;
+use crate::intake::{Recorded, Recorder, unrecorded};
+use crate::{Coordinator, memory};
+
+/// A suspect that has come back this often, with no other message beside it, is itself the cause.
+const DELIVERIES_BEFORE_DOOM: i64 = 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Requests,
+    Cancels,
+    /// Taken one at a time on a connection of their own, so that a message which breaks its consumer takes no other
+    /// with it.
+    Suspects,
+}
+
+/// The queues that a coordinator takes from, each with its check of health. HTTP needs none of them.
+pub(crate) struct Sources([(Check, Source); 3]);
+
+impl Sources {
+    pub(crate) fn new(health: &Health) -> Self {
+        let sources = [("requests", Source::Requests), ("cancels", Source::Cancels), ("suspects", Source::Suspects)];
+        Self(sources.map(|(name, source)| (health.optional_check(name), source)))
+    }
+}
+
+pub(crate) async fn serve(coordinator: &Arc<Coordinator>, Sources(sources): Sources, stop: &CancellationToken) {
+    let backplane = &coordinator.backplane;
+    let prepared = stop.run_until_cancelled(through_outage(coordinator, || coordinator.registry.prepare())).await;
+    if let Some(Err(error)) = prepared {
+        tracing::error!(%error, "the registry could not be prepared");
+    }
+    let consumers = sources.iter().map(|(check, source)| {
+        backplane.keep_consuming(check, stop, |link| consume(coordinator, *source, link, check, stop))
+    });
+    join_all(consumers).await;
+}
+
+async fn consume(
+    coordinator: &Arc<Coordinator>,
+    source: Source,
+    link: Link,
+    check: &Check,
+    stop: &CancellationToken,
+) -> Result<(), BusError> {
+    let topology = coordinator.backplane.topology();
+    let mut inbox = match source {
+        Source::Requests => link.consume_alone(&topology.requests_queue(), PREFETCH).await?,
+        Source::Cancels => link.consume_alone(&topology.cancels_queue(), PREFETCH).await?,
+        Source::Suspects => link.consume_alone(&topology.suspects(), 1).await?,
+    };
+    check.pass();
+    let recorder = Recorder::new(coordinator);
+    let mut lanes = Lanes::new(coordinator);
+    let mut under_way = FuturesUnordered::new();
+    // What has not begun by the end of a stop goes back to the broker.
+    while !(stop.is_cancelled() && under_way.is_empty()) {
+        let flood_ends = lanes.flood_ends();
+        tokio::select! {
+            biased;
+            Some(done) = under_way.next() => {
+                lanes.acknowledge(Result::ok(done).flatten().ok_or(BusError::Closed)?, &inbox).await?;
+            }
+            () = stop.cancelled(), if !stop.is_cancelled() => {}
+            first = inbox.next(), if lanes.has_room() && !stop.is_cancelled() => {
+                let mut next = Some(first?);
+                // Small ones that have already come make one batch. A large one takes long enough to sort.
+                while let Some(delivery) = next {
+                    let is_small = delivery.data.len() <= memory::SMALL_BYTES;
+                    lanes.add(delivery).await;
+                    next = if is_small { inbox.ready()? } else { None };
+                }
+            }
+            () = sleep_until(flood_ends.unwrap_or_else(Instant::now)), if flood_ends.is_some() => {}
+            else => break,
+        }
+        for batch in lanes.next_batches(stop.is_cancelled()) {
+            // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
+            under_way.push(tokio::spawn(take(Arc::clone(coordinator), recorder.clone(), source, batch)));
+        }
+    }
+    Ok(())
+}
+
+/// Gives the receipt if the batch may be acknowledged.
+async fn take(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source, batch: Batch) -> Option<Receipt> {
+    let Batch { mut waiting, receipt } = batch;
+    let backplane = &coordinator.backplane;
+    if !receipt.lane.is_large {
+        return handle(&coordinator, &recorder, source, waiting, None).await.then_some(receipt);
+    }
+    let large = waiting.first_mut()?;
+    let account = memory::messages_account(&receipt.lane.tenant_id);
+    let room = backplane.budget.requests.reserve(&account, memory::for_request(large.bytes)).await;
+    if let Some(spooled) = large.spooled.take() {
+        let read = tokio::task::block_in_place(|| spooled.read(&backplane.vault));
+        large.delivery.data =
+            read.inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR")).ok()?;
+    }
+    off_thread(Box::pin(handle(&coordinator, &recorder, source, waiting, Some(room.into())))).await.then_some(receipt)
+}
+
+#[derive(Default)]
+struct Outbox {
+    answers: Vec<Message>,
+    dead: Vec<Message>,
+}
+
+/// Whether the batch may be acknowledged.
+async fn handle(
+    coordinator: &Coordinator,
+    recorder: &Recorder,
+    source: Source,
+    mut batch: Vec<Waiting>,
+    room: Option<Arc<Reservation>>,
+) -> bool {
+    let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
+    for Waiting { delivery, read, .. } in &mut batch {
+        let mut sender = Sender::of(coordinator, delivery);
+        if delivery.routing_key.as_str() == CANCEL_KEY {
+            sender.cancel(&mut outbox).await;
+            continue;
+        }
+        let read = read.take().unwrap_or_else(|| Request::read(&delivery.data));
+        if let Some(call) = sender.admit(read, source, room.clone(), &mut outbox).await {
+            admitted.push(call);
+            senders.push(sender);
+        }
+    }
+    let recorded = recorder.record(admitted).await;
+    if recorded.len() != senders.len() {
+        return false;
+    }
+    for (sender, recorded) in senders.iter().zip(recorded) {
+        if let Recorded::Answer(response) = recorded {
+            outbox.answers.push(sender.answer(&response));
+        }
+    }
+    // A queue that refuses its answer is the sender's own trouble, and must not hold up the others.
+    let publisher = &coordinator.backplane.publisher;
+    publisher.publish_patiently(&outbox.answers).await;
+    outbox.dead.is_empty() || publisher.deliver_patiently(&outbox.dead).await
+}
+
+/// One delivery, and where its answer goes.
+struct Sender<'a> {
+    coordinator: &'a Coordinator,
+    delivery: &'a Delivery,
+    reply_to: ReplyTo,
+    /// Until the call is recorded.
+    span: Span,
+}
+
+impl<'a> Sender<'a> {
+    fn of(coordinator: &'a Coordinator, delivery: &'a Delivery) -> Self {
+        let properties = &delivery.properties;
+        let reply_to = ReplyTo {
+            queue: properties.reply_to().as_ref().map(ToString::to_string).filter(|queue| !queue.is_empty()),
+            correlation_id: properties.correlation_id().as_ref().map(ToString::to_string),
+            sandbox: delivery.routing_key.as_str() == SANDBOX_REQUEST_KEY,
+            is_merged: false,
+        };
+        let span = Span::start(amqp::traceparent(delivery), SpanKind::Consumer, || {
+            let destination =
+                format!("{}:{}", coordinator.backplane.topology().requests_exchange, delivery.routing_key);
+            let attributes = vec![
+                KeyValue::new("messaging.system", "rabbitmq"),
+                KeyValue::new("messaging.operation.name", "process"),
+                KeyValue::new("messaging.operation.type", "process"),
+                KeyValue::new("messaging.destination.name", destination.clone()),
+                KeyValue::new("messaging.rabbitmq.destination.routing_key", delivery.routing_key.to_string()),
+                KeyValue::new("messaging.rabbitmq.message.delivery_tag", delivery.delivery_tag as i64),
+            ];
+            (format!("process {destination}"), attributes)
+        });
+        Self { coordinator, delivery, reply_to, span }
+    }
+
+    async fn admit(
+        &mut self,
+        read: Result<Request, Malformed>,
+        source: Source,
+        room: Option<Arc<Reservation>>,
+        outbox: &mut Outbox,
+    ) -> Option<Admitted> {
+        let (coordinator, delivery) = (self.coordinator, self.delivery);
+        if let Some(error) = self.mend_address() {
+            let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
+            outbox.dead.push(self.bury(error.clone()));
+            outbox.answers.push(self.answer(&unrecorded(invocation_id, error)));
+            return None;
+        }
+        let request = read.map_err(|malformed| self.unreadable(malformed, outbox)).ok()?;
+        let is_doomed = source == Source::Suspects && amqp::delivery_count(delivery) >= DELIVERIES_BEFORE_DOOM;
+        let doom = is_doomed
+            .then(|| CallError::new(Code::LOST_TOO_OFTEN, "every coordinator that took this request was lost"));
+        outbox.dead.extend(doom.clone().map(|error| self.bury(error)));
+        let submission = Submission {
+            trace: self.span.context,
+            reply_to: self.reply_to.clone(),
+            delivery_hash: request.invocation_id.is_none().then(|| self.hash()),
+            is_redelivered: delivery.redelivered || source == Source::Suspects,
+            doom,
+            room,
+            ..Submission::of(request, delivery.data.len())
+        };
+        let admitted = through_outage(coordinator, || admission::admit(coordinator, &submission)).await;
+        crate::intake::note(&mut self.span, &admitted);
+        let error = match admitted {
+            Ok(admitted) => return Some(admitted),
+            Err(error) => error,
+        };
+        let Request { invocation_id, tool_id, .. } = submission.request;
+        outbox.dead.extend((error.code == Code::MALFORMED).then(|| self.bury(error.clone())));
+        outbox.answers.push(self.answer(&Response { tool_id: Some(tool_id), ..unrecorded(invocation_id, error) }));
+        None
+    }
+
+    /// The call's own response tells of a cancel that worked. One that is refused is answered only at its own
+    /// `reply_to`, where it cannot be taken for that response.
+    async fn cancel(&mut self, outbox: &mut Outbox) {
+        self.mend_address();
+        let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.unreadable(malformed, outbox))
+        else {
+            return;
+        };
+        let cancelled = through_outage(self.coordinator, || cancel::from_bus(self.coordinator, &cancel)).await;
+        if let (Err(error), Some(_)) = (cancelled, &self.reply_to.queue) {
+            outbox.answers.push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
+        }
+    }
+
+    /// Drops whatever part of the reply address no answer can be sent to, and says what was wrong with it.
+    fn mend_address(&mut self) -> Option<CallError> {
+        let topology = self.coordinator.backplane.topology();
+        let id = self.reply_to.correlation_id.take_if(|id| id.contains('\0'));
+        let queue = self.reply_to.queue.take_if(|queue| queue.contains('\0') || topology.is_system_queue(queue));
+        let problem = "holds a NUL or names one of the system's own queues: use a queue of your own";
+        let refusal = queue.map(|_| CallError::at(Code::MALFORMED, "reply_to", problem));
+        refusal.or(id.map(|_| CallError::at(Code::MALFORMED, "correlation_id", "must hold no NUL")))
+    }
+
+    fn unreadable(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Outbox) {
+        let error = if self.delivery.data.len() > REQUEST_BYTES { admission::request_too_large() } else { error };
+        outbox.dead.push(self.bury(error.clone()));
+        let refusal = unrecorded(invocation_id, error);
+        outbox.answers.extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
+    }
+
+    fn answer(&self, response: &Response) -> Message {
+        self.coordinator.backplane.announcer.response(&self.reply_to, response)
+    }
+
+    fn bury(&self, error: CallError) -> Message {
+        let backplane = &self.coordinator.backplane;
+        let letter = DeadLetter::new(self.delivery.routing_key.as_str(), &self.reply_to, &self.delivery.data, error);
+        tracing::warn!(letter = %letter.id, code = %letter.error.code, bytes = letter.bytes, "keeping a message in the dead queue");
+        metrics::counter!("toolbus_dead_letters_total").increment(1);
+        letter.to_message(backplane.topology(), &backplane.vault)
+    }
+
+    /// Of the body and of the properties that the broker leaves alone when it delivers a message again.
+    fn hash(&self) -> Hash {
+        let properties = &self.delivery.properties;
+        let names = [properties.message_id(), properties.app_id()].map(|name| name.as_ref().map(|name| name.as_str()));
+        let named = to_bytes(&(names, properties.timestamp(), &self.reply_to));
+        self.coordinator.backplane.vault.hash("delivery", &[&named, &self.delivery.data])
+    }
+}
+
+/// Holds the delivery while the record is away. Handing it back would use up its deliveries.
+async fn through_outage<T, F>(coordinator: &Coordinator, mut operation: impl FnMut() -> F) -> Result<T, CallError>
+where
+    F: Future<Output = Result<T, CallError>>,
+{
+    let mut pacer = Pacer::default();
+    loop {
+        match operation().await {
+            Err(error) if error.code == Code::UNAVAILABLE => {
+                pacer.pause().await;
+                coordinator.backplane.store.until_up().await;
+            }
+            done => return done,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Sorts one consumer's deliveries by tenant and by size, so that those of one tenant never wait for those of another.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use tokio::time::Instant;
+use toolbus_infra::amqp::{BusError, Delivery, Inbox};
+use toolbus_schemas::Request;
+use toolbus_schemas::request::Malformed;
+
+use super::spool::{Spool, Spooled};
+use crate::Coordinator;
+use crate::memory::SMALL_BYTES;
+
+pub(crate) const PREFETCH: u16 = 512;
+const BATCHES_AT_ONCE: usize = 2;
+const BATCH_DELIVERIES: usize = 256;
+/// While large bodies keep going to disk, no work on any of them begins. Other tenants' messages lie between them in the
+/// queue, and come out sooner that way.
+const FLOOD_GAP: Duration = Duration::from_millis(250);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct LaneKey {
+    pub tenant_id: String,
+    pub is_large: bool,
+}
+
+/// A delivery that waits in a lane.
+pub(crate) struct Waiting {
+    pub delivery: Delivery,
+    /// Of its body, wherever that is.
+    pub bytes: usize,
+    /// Kept only for a small delivery.
+    pub read: Option<Result<Request, Malformed>>,
+    /// In place of the delivery's own body.
+    pub spooled: Option<Spooled>,
+}
+
+/// Deliveries of one lane. A large one comes alone.
+pub(crate) struct Batch {
+    pub waiting: Vec<Waiting>,
+    pub receipt: Receipt,
+}
+
+/// To be handed back once its batch may be acknowledged.
+pub(crate) struct Receipt {
+    pub lane: LaneKey,
+    tags: Vec<u64>,
+    bytes_in_memory: usize,
+}
+
+#[derive(Default)]
+struct Lane {
+    waiting: VecDeque<Waiting>,
+    batches_under_way: usize,
+}
+
+pub(crate) struct Lanes<'a> {
+    coordinator: &'a Coordinator,
+    lanes: HashMap<LaneKey, Lane>,
+    unacknowledged: BTreeSet<u64>,
+    /// Of the large deliveries. The prefetch bounds the small ones.
+    bytes_in_memory: usize,
+    spool: Spool,
+    /// Until when the large deliveries are left alone.
+    flood_ends: Option<Instant>,
+}
+
+impl<'a> Lanes<'a> {
+    pub(crate) fn new(coordinator: &'a Coordinator) -> Self {
+        Self {
+            coordinator,
+            lanes: HashMap::new(),
+            unacknowledged: BTreeSet::new(),
+            bytes_in_memory: 0,
+            spool: Spool::default(),
+            flood_ends: None,
+        }
+    }
+
+    /// False only where the disk has taken no more. The rest then wait in the broker.
+    pub(crate) fn has_room(&self) -> bool {
+        self.bytes_in_memory <= self.coordinator.backplane.budget.prefetch_bytes()
+    }
+
+    pub(crate) async fn add(&mut self, delivery: Delivery) {
+        let bytes = delivery.data.len();
+        let is_large = bytes > SMALL_BYTES;
+        let read = || Request::read(&delivery.data);
+        let read = if is_large { block_in_place(read) } else { read() };
+        let tenant_id = match &read {
+            Ok(request) => self.coordinator.access.tenant_of(&request.agent_context).await,
+            Err(_) => String::new(),
+        };
+        let mut waiting = Waiting { delivery, bytes, read: Some(read).filter(|_| !is_large), spooled: None };
+        if is_large {
+            self.put_away(&mut waiting);
+        }
+        self.unacknowledged.insert(waiting.delivery.delivery_tag);
+        self.lanes.entry(LaneKey { tenant_id, is_large }).or_default().waiting.push_back(waiting);
+    }
+
+    fn put_away(&mut self, waiting: &mut Waiting) {
+        let backplane = &self.coordinator.backplane;
+        if self.bytes_in_memory + waiting.bytes > backplane.budget.prefetch_bytes() {
+            match block_in_place(|| self.spool.put(&backplane.vault, &waiting.delivery.data)) {
+                Ok(spooled) => (waiting.spooled, waiting.delivery.data) = (Some(spooled), Vec::new()),
+                Err(error) => tracing::warn!(%error, "large requests cannot wait in $TMPDIR, so others wait for them"),
+            }
+        }
+        self.bytes_in_memory += waiting.delivery.data.len();
+        // Past half of the prefetch they must go on, or they would soon fill it.
+        let has_room = self.unacknowledged.len() < usize::from(PREFETCH / 2);
+        self.flood_ends = (waiting.spooled.is_some() && has_room).then(|| Instant::now() + FLOOD_GAP);
+    }
+
+    /// When large deliveries that are being left alone may begin.
+    pub(crate) fn flood_ends(&self) -> Option<Instant> {
+        self.flood_ends
+    }
+
+    /// The batches that may begin now. No large one does in a stop, since there may be minutes of them.
+    pub(crate) fn next_batches(&mut self, is_stopping: bool) -> Vec<Batch> {
+        let mut batches = Vec::new();
+        self.flood_ends.take_if(|ends| *ends <= Instant::now());
+        for (key, lane) in &mut self.lanes {
+            let at_once =
+                if key.is_large { usize::from(self.flood_ends.is_none() && !is_stopping) } else { BATCHES_AT_ONCE };
+            while lane.batches_under_way < at_once && !lane.waiting.is_empty() {
+                let count = if key.is_large { 1 } else { lane.waiting.len().min(BATCH_DELIVERIES) };
+                let waiting: Vec<_> = lane.waiting.drain(..count).collect();
+                let tags = waiting.iter().map(|each| each.delivery.delivery_tag).collect();
+                let bytes_in_memory = if key.is_large { waiting[0].delivery.data.len() } else { 0 };
+                batches.push(Batch { waiting, receipt: Receipt { lane: key.clone(), tags, bytes_in_memory } });
+                lane.batches_under_way += 1;
+            }
+        }
+        batches
+    }
+
+    /// One acknowledgement covers all of the batch that no earlier delivery still comes before.
+    pub(crate) async fn acknowledge(&mut self, receipt: Receipt, inbox: &Inbox) -> Result<(), BusError> {
+        self.bytes_in_memory -= receipt.bytes_in_memory;
+        if let Some(lane) = self.lanes.get_mut(&receipt.lane) {
+            lane.batches_under_way -= 1;
+            if lane.batches_under_way == 0 && lane.waiting.is_empty() {
+                self.lanes.remove(&receipt.lane);
+            }
+        }
+        for tag in &receipt.tags {
+            self.unacknowledged.remove(tag);
+        }
+        let oldest_open = self.unacknowledged.first().copied().unwrap_or(u64::MAX);
+        let (leading, others) = receipt.tags.split_at(receipt.tags.partition_point(|tag| *tag < oldest_open));
+        if let Some(last) = leading.last() {
+            inbox.ack_through(*last).await?;
+        }
+        futures::future::try_join_all(others.iter().map(|tag| inbox.ack(*tag))).await.map(drop)
+    }
+}

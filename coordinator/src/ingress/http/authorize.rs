@@ -1,0 +1,127 @@
+//! Stands before every route: finds who asks, checks the route's rule, and audits refusals and changes.
+
+use axum::extract::{Request, State};
+use axum::http::header::CACHE_CONTROL;
+use axum::http::{HeaderMap, HeaderValue};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde::Serialize;
+use serde_json::json;
+use toolbus_budget::off_thread;
+use toolbus_infra::telemetry::bearer_key;
+use toolbus_schemas::api::Role;
+use toolbus_schemas::audit::{Entry, time};
+use toolbus_schemas::{CallError, Code};
+
+use super::routes::Route;
+use super::{Answer, App, query_names, tenant_share};
+use crate::access::{CALLERS, Principal};
+use crate::audit::{self, OPERATOR_CHAIN};
+
+/// What a handler says of the change that it made.
+#[derive(Clone, Default)]
+pub(crate) struct Change {
+    /// Where the operator changed a tenant's things.
+    pub tenant_id: Option<String>,
+    pub subject: Option<String>,
+    pub invocation_id: Option<String>,
+    pub reason: Option<String>,
+    pub details: Option<String>,
+}
+
+pub(crate) type Changed<T> = (Extension<Change>, Json<T>);
+
+/// The answer goes into the audit trail, so it must hold no secret.
+pub(crate) fn changed<T: Serialize>(subject: String, answer: T) -> Changed<T> {
+    let change = Change { subject: Some(subject), details: Some(json!(answer).to_string()), ..Change::default() };
+    (Extension(change), Json(answer))
+}
+
+pub(crate) async fn guard(
+    State((app, route)): State<(App, Route)>,
+    mut request: Request,
+    next: Next,
+) -> Answer<Response> {
+    if route.is_open() {
+        return Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], next.run(request).await).into_response());
+    }
+    let principal = app.coordinator.access.authenticate(secret(request.headers())?).await.inspect_err(|error| {
+        // In an outage a call gets no further than this.
+        if error.code == Code::UNAVAILABLE && route.roles == CALLERS {
+            metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
+        }
+    })?;
+    if let Err(error) = permit(&principal, &route).and_then(|()| query_names::check(&route, request.uri())) {
+        app.coordinator.auditor.refusal(chain(&principal), begin(&principal, &route, request.uri().path()), &error);
+        return Err(error.into());
+    }
+    request.extensions_mut().insert(principal.clone());
+    request.extensions_mut().insert(route.clone());
+    let (sharer, tenant_id, shared_route) = (app.clone(), principal.owner().to_owned(), route.clone());
+    let handle = |request| async move {
+        if route.action.is_none() {
+            return Ok(next.run(request).await);
+        }
+        // In a task of its own, so that hanging up cannot keep a change out of the trail.
+        let changing = tokio::spawn(off_thread(audited(app, principal, route, request, next)));
+        changing.await.map_err(|_| CallError::unavailable("the coordinator"))?
+    };
+    let response = tenant_share::within_share(sharer, tenant_id, shared_route, request, handle).await?;
+    Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response())
+}
+
+async fn audited(app: App, principal: Principal, route: Route, request: Request, next: Next) -> Answer<Response> {
+    let (auditor, entry) = (&app.coordinator.auditor, begin(&principal, &route, request.uri().path()));
+    let foretold = auditor.foretell(chain(&principal), entry.clone()).await?;
+    let mut response = next.run(request).await;
+    if route.roles == [Role::Admin] {
+        // An admin's change must hold here before it is answered. Other coordinators hear of it from the database.
+        app.coordinator.epoch.advance();
+    }
+    let Change { tenant_id, subject, invocation_id, reason, details } =
+        response.extensions_mut().remove().unwrap_or_default();
+    let entry = Entry { at: time(chrono::Utc::now()), ..entry };
+    let entry = match response.extensions().get::<CallError>() {
+        Some(error) if error.code == Code::UNAVAILABLE => Entry { outcome: "unknown".to_owned(), ..entry },
+        Some(error) => audit::refused(entry, error),
+        None => Entry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
+    };
+    auditor.conclude(foretold, tenant_id.as_deref().unwrap_or(chain(&principal)), entry).await;
+    Ok(response)
+}
+
+/// The audit chain that its deeds go to, and that it reads.
+pub(crate) fn chain(principal: &Principal) -> &str {
+    match principal {
+        Principal::Operator => OPERATOR_CHAIN,
+        Principal::Member(bearer) => &bearer.tenant_id,
+    }
+}
+
+pub(crate) fn secret(headers: &HeaderMap) -> Result<&str, CallError> {
+    bearer_key(headers).ok_or_else(|| CallError::new(Code::INVALID_TOKEN, "send a key as `Authorization: Bearer KEY`"))
+}
+
+fn permit(principal: &Principal, route: &Route) -> Result<(), CallError> {
+    match principal {
+        Principal::Operator if route.is_for_operator => Ok(()),
+        Principal::Operator => {
+            Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant: make a tenant's key and use that"))
+        }
+        Principal::Member(bearer) => bearer.require_role(route.roles, &format!("use {} {}", route.method, route.path)),
+    }
+}
+
+fn begin(principal: &Principal, route: &Route, path: &str) -> Entry {
+    // Decoded, so that personal data in it is found.
+    let subject = Some(percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned());
+    let entry = Entry { subject, ..audit::entry(route.action.unwrap_or("request")) };
+    let Principal::Member(bearer) = principal else { return Entry { actor: Some("operator".to_owned()), ..entry } };
+    Entry {
+        actor: Some(bearer.actor()),
+        agent_did: bearer.agent_did().cloned(),
+        user_id: bearer.user_id().cloned(),
+        ..entry
+    }
+}

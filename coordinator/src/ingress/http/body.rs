@@ -1,0 +1,165 @@
+//! Reads a request's body, once the memory for it has been reserved.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::header::EXPECT;
+use futures::StreamExt;
+use tokio::time::timeout;
+use toolbus_budget::Reservation;
+use toolbus_infra::http_server::PROGRESS_TIMEOUT;
+use toolbus_schemas::limits::{ARTIFACT_BYTES, MANIFEST_BYTES, REQUEST_BYTES};
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code};
+
+use super::{Answer, App, Failure};
+use crate::access::Principal;
+use crate::memory::{self, SMALL_BYTES};
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// This much of a refused body is read and dropped, so that its sender gets to read the refusal.
+const BYTES_DRAINED: usize = 128 << 20;
+const BETWEEN_DRAINS: Duration = Duration::from_millis(10);
+
+/// A body that has not been read yet.
+pub(crate) struct Unread {
+    app: App,
+    /// Empty for the operator and for an open route.
+    account: String,
+    body: Body,
+    /// Its sender waits to be asked for it.
+    is_held_back: bool,
+}
+
+/// What a route takes.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    /// JSON of at most so many bytes.
+    Json(usize),
+    Artifact,
+    Manifest,
+}
+
+pub(crate) const CALL: Kind = Kind::Json(REQUEST_BYTES);
+
+pub(crate) struct Received {
+    pub bytes: Bytes,
+    pub room: Reservation,
+}
+
+impl FromRequest<App> for Unread {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, app: &App) -> Answer<Self> {
+        let account = request.extensions().get().and_then(Principal::tenant_id).unwrap_or_default().to_owned();
+        let is_held_back = request.headers().contains_key(EXPECT);
+        Ok(Self { app: app.clone(), account, is_held_back, body: request.into_body() })
+    }
+}
+
+impl Kind {
+    fn limit(self) -> usize {
+        match self {
+            Self::Json(limit) => limit,
+            Self::Artifact => ARTIFACT_BYTES,
+            Self::Manifest => MANIFEST_BYTES,
+        }
+    }
+
+    fn memory_for(self, bytes: usize) -> usize {
+        match self {
+            Self::Json(_) | Self::Manifest => memory::for_request(bytes),
+            Self::Artifact => memory::for_request(0) + bytes + bytes / 4,
+        }
+    }
+}
+
+impl Unread {
+    pub(crate) async fn read(self, kind: Kind) -> Result<Received, CallError> {
+        let declared = self.body.size_hint().exact().map(|bytes| bytes as usize);
+        let Self { app, account, body, is_held_back } = self;
+        let mut chunks = body.into_data_stream();
+        let pool = &app.coordinator.backplane.budget.requests;
+        // A caller whose calls pile up is told so at once. Files come in bursts that have nowhere else to wait.
+        let max_waiting = if let Kind::Json(_) = kind { pool.total() } else { 16 * pool.total() };
+        let reserve = async |bytes| memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await;
+        let mut was_asked_for = !is_held_back;
+        let read = async {
+            let mut expected = declared.unwrap_or(SMALL_BYTES.min(kind.limit()));
+            if expected > kind.limit() {
+                return Err(too_large(kind));
+            }
+            let mut room = reserve(expected).await?;
+            was_asked_for = true;
+            let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
+            while let Some(chunk) = next_chunk(&mut chunks).await? {
+                if bytes.len() + chunk.len() > kind.limit() {
+                    return Err(too_large(kind));
+                }
+                if bytes.len() + chunk.len() > expected {
+                    expected = kind.limit();
+                    drop(room);
+                    room = reserve(expected).await?;
+                }
+                bytes.extend_from_slice(&chunk);
+            }
+            Ok(Received { bytes: bytes.into(), room })
+        };
+        let received = timeout(BODY_TIMEOUT, read).await.unwrap_or_else(|_| Err(too_slow()));
+        if was_asked_for && received.as_ref().is_err_and(|error| error.code != Code::MALFORMED) {
+            app.drains.spawn(timeout(BODY_TIMEOUT, drain(chunks, app.drains.len())));
+        }
+        received
+    }
+
+    /// For a body that is parsed whole and kept so while its calls run.
+    pub(crate) async fn read_to_keep_parsed(self, kind: Kind) -> Result<Received, CallError> {
+        let (app, account) = (self.app.clone(), self.account.clone());
+        let mut received = self.read(kind).await?;
+        let size = Size::of(&received.bytes).check("the body")?;
+        let needed = kind.memory_for(size.bytes) + size.weight();
+        if !received.room.try_grow_to(needed) {
+            let pool = &app.coordinator.backplane.budget.requests;
+            let Received { bytes, room } = received;
+            drop(room);
+            received = Received { bytes, room: memory::reserve(pool, &account, needed, pool.total()).await? };
+        }
+        Ok(received)
+    }
+}
+
+impl Received {
+    pub(crate) fn into_room(self) -> Option<Arc<Reservation>> {
+        Some(self.room.into())
+    }
+}
+
+async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>, CallError> {
+    let next = timeout(PROGRESS_TIMEOUT, chunks.next()).await.map_err(|_| too_slow())?;
+    next.transpose().map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))
+}
+
+/// In a flood the drains begin one after another, so that they do not hold up the refusals of the rest.
+async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
+    tokio::time::sleep((BETWEEN_DRAINS * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
+    let mut total = 0;
+    while total <= BYTES_DRAINED
+        && let Ok(Some(chunk)) = next_chunk(&mut chunks).await
+    {
+        total += chunk.len();
+    }
+}
+
+fn too_large(kind: Kind) -> CallError {
+    let limit = kind.limit();
+    let error = CallError::new(Code::TOO_LARGE, format!("the body is over its limit of {limit} bytes"));
+    error.with("limit", "body_bytes").with("value", limit)
+}
+
+fn too_slow() -> CallError {
+    let (pause, whole) = (PROGRESS_TIMEOUT.as_secs(), BODY_TIMEOUT.as_secs());
+    let message = format!("the body did not arrive in time: it may pause for {pause} s, and take {whole} s in all");
+    CallError::new(Code::MALFORMED, message).with("limit", "body_time")
+}

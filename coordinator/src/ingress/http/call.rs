@@ -1,0 +1,134 @@
+//! Makes one call for an HTTP caller and waits for it. Every route that runs a tool comes through here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use toolbus_core::mcp::Presented;
+use toolbus_infra::amqp::ReplyTo;
+use toolbus_infra::postgres;
+use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code, Request, Response, Status};
+use uuid::Uuid;
+
+use super::App;
+use super::extract::Entrance;
+use crate::access::Bearer;
+use crate::admission::{self, Submission};
+use crate::executions::waiters::Waiter;
+use crate::intake::{self, Recorded, unrecorded};
+use crate::memory::SMALL_BYTES;
+
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_hours(1);
+const RECORD_DEADLINE: Duration = Duration::from_secs(15);
+
+/// A call that has been recorded or refused.
+pub(crate) struct Begun<'a> {
+    app: &'a App,
+    tenant_id: String,
+    pub so_far: Response,
+    /// Its execution, while it has no outcome.
+    pending: Option<(Uuid, Waiter<'a>)>,
+}
+
+/// The query's `wait`.
+pub(crate) fn patience(seconds: Option<f64>, default: f64) -> Result<Duration, CallError> {
+    let wait = Duration::try_from_secs_f64(seconds.unwrap_or(default).min(LONGEST_WAIT.as_secs_f64()));
+    wait.map_err(|_| CallError::at(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))
+}
+
+impl App {
+    /// `bytes` is the size of the request as it came.
+    pub(crate) async fn begin(
+        &self,
+        bearer: &Arc<Bearer>,
+        request: Request,
+        bytes: usize,
+        entrance: Entrance,
+    ) -> Begun<'_> {
+        self.submit(Submission { bearer: Some(Arc::clone(bearer)), ..Submission::of(request, bytes) }, entrance).await
+    }
+
+    pub(crate) async fn submit(&self, mut submission: Submission, Entrance { route, trace }: Entrance) -> Begun<'_> {
+        let coordinator = &self.coordinator;
+        // Made here, so that a caller who is told to send the id again knows it.
+        let invocation_id = submission.request.invocation_id.get_or_insert_with(|| Uuid::now_v7().to_string()).clone();
+        let mut span = Span::start(trace, SpanKind::Server, || {
+            (
+                format!("POST {route}"),
+                vec![KeyValue::new("http.request.method", "POST"), KeyValue::new("http.route", route)],
+            )
+        });
+        let maker = submission.lineage.as_ref().map(|lineage| &lineage.caller.tenant_id);
+        let tenant_id =
+            maker.or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id)).cloned().unwrap_or_default();
+        let waiter = coordinator.waiters.register(&coordinator.backplane, &tenant_id);
+        submission.reply_to = ReplyTo { sandbox: submission.reply_to.sandbox, ..waiter.reply_to.clone() };
+        submission.trace = span.context;
+        // Its row may still be written, so the same request under another id could run twice.
+        let away = || {
+            let message =
+                "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
+            CallError::new(Code::UNAVAILABLE, message).with("service", "PostgreSQL")
+        };
+        let record = async {
+            let admitted = admission::admit(coordinator, &submission).await;
+            intake::note(&mut span, &admitted);
+            let admitted = admitted?;
+            let status = admitted.row.execution.status().unwrap_or(Status::Pending);
+            let so_far = Response { status, ..admitted.row.execution.response(None) };
+            let recorded = if coordinator.backplane.store.is_up() {
+                self.recorder.record(vec![admitted]).await.pop()
+            } else {
+                None
+            };
+            Ok((recorded.ok_or_else(away)?, so_far))
+        };
+        let (so_far, pending) = match timeout(RECORD_DEADLINE, record).await.unwrap_or_else(|_| Err(away())) {
+            Ok((Recorded::Pending(id), so_far)) => (so_far, Some((id, waiter))),
+            Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => (*response, None),
+            Err(error) => (unrecorded(Some(invocation_id), error), None),
+        };
+        Begun { app: self, tenant_id, so_far, pending }
+    }
+
+    /// A response of this tenant's as a model reads it.
+    pub(crate) async fn present(&self, tenant_id: &str, response: &Response) -> Presented {
+        let (registry, mut is_mcp) = (&self.coordinator.registry, false);
+        if let Some(tool_id) = response.tool_id.as_ref().filter(|_| response.result.is_some())
+            && let Ok(version) = registry.find(tenant_id, tool_id, response.tool_version.as_deref()).await
+        {
+            is_mcp = registry.definition(&version).await.is_ok_and(|tool| tool.manifest.run.mcp().is_some());
+        }
+        let size = Size::of(response.result.as_ref().map_or("", |result| result.as_str()));
+        self.coordinator.backplane.budget.parse(tenant_id, size, async { Presented::of(response, is_mcp) }).await
+    }
+}
+
+impl Begun<'_> {
+    pub(crate) fn execution(&self) -> Option<Uuid> {
+        self.pending.as_ref().map(|(id, _)| *id)
+    }
+
+    /// The response is not final where the time has passed, or the coordinator is stopping.
+    pub(crate) async fn wait(self, patience: Duration) -> Response {
+        let (coordinator, store) = (&self.app.coordinator, &self.app.coordinator.backplane.store);
+        // Only the record knows whether a call that needs approval is a copy of one that has it.
+        let must_look = !patience.is_zero() || self.so_far.status == Status::PendingApproval;
+        let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.so_far };
+        let outcome = waiter.outcome(&coordinator.backplane, &self.tenant_id, id);
+        match coordinator.hurry.run_until_cancelled(timeout(patience, outcome)).await {
+            Some(Ok(response)) => response,
+            // A large outcome is read only within the tenant's share, which the wait has not found.
+            _ => match postgres::executions::outcome_bytes(store, id).await {
+                Ok(bytes) if bytes.is_none_or(|bytes| bytes <= SMALL_BYTES) => postgres::executions::by_id(store, id)
+                    .await
+                    .ok()
+                    .flatten()
+                    .map_or(self.so_far, |found| found.response()),
+                _ => self.so_far,
+            },
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Serves the console's files, and the links that sign in to it. The console uses only the public routes.
+
+use std::time::Duration;
+
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use include_dir::{Dir, include_dir};
+use toolbus_infra::crypto::vault;
+use toolbus_infra::redis::notes;
+use toolbus_schemas::api::{ConsoleKeys, SignIn, SignInLink};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::{CallError, Code};
+
+use super::extract::{Given, Presented};
+use super::{Answer, App, misrouted};
+use crate::access::Principal;
+
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
+
+/// No inline script or style, nothing from elsewhere, and no way to turn text into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+const LINK_LIFETIME: Duration = Duration::from_hours(1);
+const PURPOSE: &str = "sign-in";
+
+pub(crate) fn files() -> Router {
+    Router::new()
+        .route("/", get(async || file("index.html")))
+        .route("/console/{*path}", get(async |Path(path): Path<String>| file(&path)))
+}
+
+fn file(path: &str) -> Response {
+    let media_type = match path.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        _ => "image/svg+xml",
+    };
+    let headers = [
+        (header::CONTENT_TYPE, media_type),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "no-referrer"),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
+    match FILES.get_file(path) {
+        Some(file) => (headers, file.contents()).into_response(),
+        None => misrouted(StatusCode::NOT_FOUND, "there is no such file"),
+    }
+}
+
+/// The link holds a ticket and no key, so a terminal or a history that keeps it keeps nothing that lasts.
+pub(crate) async fn link(
+    State(app): State<App>,
+    asker: Principal,
+    Presented(secret): Presented,
+    Given(more): Given<ConsoleKeys>,
+) -> Answer<Json<SignInLink>> {
+    let (backplane, ticket) = (&app.coordinator.backplane, vault::new_key().replace('_', "-"));
+    let keys = match asker {
+        Principal::Operator => ConsoleKeys { operator_key: Some(secret), ..more },
+        Principal::Member(_) => ConsoleKeys { key: Some(secret), ..more },
+    };
+    for secret in keys.key.iter().chain(&keys.operator_key) {
+        app.coordinator.access.authenticate(secret).await?;
+    }
+    let place = backplane.vault.hash(PURPOSE, &[ticket.as_bytes()]);
+    notes::put(
+        &backplane.state,
+        &place,
+        &BASE64_STANDARD.encode(backplane.vault.seal(&place, to_bytes(&keys))),
+        LINK_LIFETIME,
+    )
+    .await;
+    notes::get(&backplane.state, &place).await.ok_or_else(|| CallError::unavailable("Redis"))?;
+    Ok(Json(SignInLink { url: format!("{}/#/sign-in?ticket={ticket}", app.coordinator.config.public_url) }))
+}
+
+pub(crate) async fn sign_in(
+    State(app): State<App>,
+    Given(SignIn { ticket }): Given<SignIn>,
+) -> Answer<Json<ConsoleKeys>> {
+    let backplane = &app.coordinator.backplane;
+    let place = backplane.vault.hash(PURPOSE, &[ticket.as_bytes()]);
+    let sealed = notes::take(&backplane.state, &place).await.and_then(|text| BASE64_STANDARD.decode(text).ok());
+    let keys = sealed.and_then(|sealed| serde_json::from_slice(&backplane.vault.open(&place, sealed).ok()?).ok());
+    let spent =
+        || CallError::new(Code::NOT_FOUND, "this link has been used or has expired: `toolbus console` prints another");
+    Ok(Json(keys.ok_or_else(spent)?))
+}

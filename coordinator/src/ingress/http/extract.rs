@@ -1,0 +1,186 @@
+//! What handlers take from a request. Every rejection is an error object with a code.
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+use toolbus_infra::postgres::tools::SHARED;
+use toolbus_infra::telemetry::traces::{self, Parent};
+use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
+
+use super::body::{Kind, Unread};
+use super::routes::Route;
+use super::{Answer, App, Failure};
+use crate::access::{Bearer, Principal};
+
+const JSON_BYTES: usize = 256 * 1024;
+
+/// Only the guard provides it, so a route without one serves nobody.
+impl FromRequestParts<App> for Principal {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+        Ok(parts
+            .extensions
+            .get()
+            .cloned()
+            .ok_or_else(|| CallError::new(Code::NOT_ALLOWED, "this route has no rule"))?)
+    }
+}
+
+impl Principal {
+    pub(crate) fn tenant_id(&self) -> Option<&str> {
+        if let Self::Member(bearer) = self { Some(&bearer.tenant_id) } else { None }
+    }
+
+    /// Whose tools it reads and manages.
+    pub(crate) fn owner(&self) -> &str {
+        self.tenant_id().unwrap_or(SHARED)
+    }
+}
+
+/// A key or a token of a tenant.
+pub(crate) struct Member(pub Arc<Bearer>);
+
+impl FromRequestParts<App> for Member {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        match Principal::from_request_parts(parts, app).await? {
+            Principal::Member(bearer) => Ok(Self(bearer)),
+            Principal::Operator => Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant").into()),
+        }
+    }
+}
+
+/// The one parameter of the path.
+pub(crate) struct Id(pub String);
+
+/// The same, where it must be a [`Name`].
+pub(crate) struct Named(pub String);
+
+/// The two parameters of the path.
+pub(crate) struct Ids(pub String, pub String);
+
+async fn path<const N: usize>(parts: &mut Parts, app: &App) -> Answer<[String; N]> {
+    let ids = axum::extract::Path::<Vec<String>>::from_request_parts(parts, app).await.ok();
+    let ids: Option<[String; N]> = ids.and_then(|path| path.0.try_into().ok());
+    let ids = ids.ok_or_else(|| CallError::at(Code::MALFORMED, "id", "in the path must be UTF-8"))?;
+    ids.iter().try_for_each(|id| check_id("id", Some(id)))?;
+    Ok(ids)
+}
+
+impl FromRequestParts<App> for Id {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        path(parts, app).await.map(|[id]| Self(id))
+    }
+}
+
+impl FromRequestParts<App> for Named {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        let [name] = path(parts, app).await?;
+        Ok(Self(Name::try_from(name).map_err(|problem| CallError::new(Code::MALFORMED, problem))?.to_string()))
+    }
+}
+
+impl FromRequestParts<App> for Ids {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        path(parts, app).await.map(|[first, second]| Self(first, second))
+    }
+}
+
+/// A small JSON body. An empty one is `{}`.
+pub(crate) struct Given<T>(pub T);
+
+impl<T: DeserializeOwned> axum::extract::FromRequest<App> for Given<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: axum::extract::Request, app: &App) -> Answer<Self> {
+        let body = Unread::from_request(request, app).await?.read_to_keep_parsed(Kind::Json(JSON_BYTES)).await?;
+        Ok(Self(parse(&body.bytes)?))
+    }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, CallError> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
+    let mut reader = serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { body });
+    let read = serde_path_to_error::deserialize(&mut reader).map_err(|error| error.to_string());
+    let read = read.and_then(|value| reader.end().map(|()| value).map_err(|error| error.to_string()));
+    read.map_err(|problem| CallError::new(Code::MALFORMED, excerpt(&problem, 400)))
+}
+
+pub(crate) struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+        let malformed = |cause: &str| CallError::new(Code::MALFORMED, excerpt(cause, 400));
+        if parts.uri.query().is_some_and(|query| query.contains("%00")) {
+            return Err(malformed("the query holds a NUL").into());
+        }
+        Ok(Self(
+            axum::extract::Query::try_from_uri(&parts.uri).map_err(|rejection| malformed(&rejection.body_text()))?.0,
+        ))
+    }
+}
+
+/// Who is calling, from the query, for routes whose body is somebody else's format.
+pub(crate) struct Context(pub AgentContext);
+
+impl FromRequestParts<App> for Context {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+        let Query(context) = Query::<AgentContext>::from_request_parts(parts, app).await?;
+        let AgentContext { agent_did, session_id, project_id, user_id, .. } = &context;
+        for (field, id) in
+            [("agent_did", agent_did), ("session_id", session_id), ("project_id", project_id), ("user_id", user_id)]
+        {
+            check_id(field, id.as_deref())?;
+        }
+        Ok(Self(AgentContext { capability_token: None, ..context }))
+    }
+}
+
+/// For a list that is ordered by name and has no filter.
+#[derive(serde::Deserialize)]
+pub(crate) struct PageQuery {
+    #[serde(default)]
+    pub cursor: String,
+    pub limit: Option<u32>,
+}
+
+/// The route that a call came by, and the trace that it continues.
+#[derive(Clone, Copy)]
+pub(crate) struct Entrance {
+    pub route: &'static str,
+    pub trace: Option<Parent>,
+}
+
+impl FromRequestParts<App> for Entrance {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+        let trace = parts.headers.get(traces::HEADER).and_then(|value| Parent::read(value.to_str().ok()?));
+        Ok(Self { route: parts.extensions.get::<Route>().map_or("", |route| route.path), trace })
+    }
+}
+
+/// The key or token as it was sent.
+pub(crate) struct Presented(pub String);
+
+impl FromRequestParts<App> for Presented {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+        Ok(Self(super::authorize::secret(&parts.headers)?.to_owned()))
+    }
+}

@@ -1,0 +1,155 @@
+//! The HTTP entrance. Each route's rule is checked before its handler, which calls the same functions as the bus.
+
+pub(crate) mod authorize;
+pub(crate) mod body;
+pub(crate) mod call;
+pub(crate) mod console;
+pub(crate) mod extract;
+pub(crate) mod openapi;
+pub(crate) mod query_names;
+pub(crate) mod routes;
+pub(crate) mod tenant_share;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use toolbus_budget::Pool;
+use toolbus_infra::postgres::{StoreError, StoredCall};
+use toolbus_infra::{http_server, telemetry};
+use toolbus_schemas::api::{ErrorBody, Page, Removed};
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code};
+
+use self::authorize::{Changed, changed};
+use crate::intake::Recorder;
+use crate::{Coordinator, access, events};
+
+pub(crate) const LISTINGS_AT_ONCE: usize = 2;
+pub(crate) const TENANTS_REMEMBERED: u64 = 10_000;
+pub(crate) const TURN_DEADLINE: std::time::Duration = std::time::Duration::from_secs(15);
+pub(crate) const DEFAULT_PAGE: u32 = 100;
+pub(crate) const LARGEST_PAGE: u32 = 1000;
+
+#[derive(Clone)]
+pub(crate) struct App {
+    pub coordinator: Arc<Coordinator>,
+    pub recorder: Recorder,
+    /// One for each request that is under way.
+    pub connections: Pool,
+    /// Each reads a refused body to its end.
+    pub drains: TaskTracker,
+    /// A filtered list may scan a long history, and must leave the database connections to the calls.
+    pub listings: Arc<Semaphore>,
+    /// Each reads a whole audit trail.
+    pub verifications: Arc<Semaphore>,
+    pub dead_queue: Arc<Semaphore>,
+    pub readers: Arc<events::Readers>,
+    /// Ends the streams of events.
+    pub stop: CancellationToken,
+}
+
+pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener, stop: CancellationToken) {
+    let max_connections = http_server::max_connections(coordinator.backplane.budget.bytes());
+    let app = App {
+        coordinator: Arc::clone(coordinator),
+        recorder: Recorder::new(coordinator),
+        drains: TaskTracker::new(),
+        connections: Pool::new(max_connections),
+        listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
+        verifications: Semaphore::new(LISTINGS_AT_ONCE).into(),
+        dead_queue: Semaphore::new(1).into(),
+        readers: Arc::default(),
+        stop: stop.clone(),
+    };
+    let routes = routes::router(app)
+        .merge(console::files())
+        .merge(telemetry::routes(Arc::clone(&coordinator.backplane)))
+        .fallback(async || misrouted(StatusCode::NOT_FOUND, "there is no such route: /openapi.json lists them"))
+        .method_not_allowed_fallback(async || {
+            misrouted(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
+        });
+    http_server::serve(listener, routes, max_connections, stop).await;
+}
+
+impl App {
+    /// Runs `work`, which takes the call's parameters apart, within its tenant's share of the memory.
+    pub(crate) async fn parsing<T>(&self, tenant_id: &str, call: &StoredCall, work: impl FnOnce() -> T) -> T {
+        let size = Size::of(call.parameters.as_str());
+        self.coordinator.backplane.budget.parse(tenant_id, size, async { work() }).await
+    }
+}
+
+pub(crate) fn misrouted(status: StatusCode, message: &str) -> Response {
+    (status, Json(ErrorBody { error: CallError::new(Code::MALFORMED, message) })).into_response()
+}
+
+pub(crate) struct Failure(pub CallError);
+
+pub(crate) type Answer<T> = Result<T, Failure>;
+
+impl From<CallError> for Failure {
+    fn from(error: CallError) -> Self {
+        Self(error)
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self(access::unavailable(error))
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        refusal(&self.0, (axum::Extension(self.0.clone()), Json(ErrorBody { error: self.0.clone() })))
+    }
+}
+
+pub(crate) fn refusal(error: &CallError, body: impl IntoResponse) -> Response {
+    let status = StatusCode::from_u16(error.code.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
+    let mut response = (status, body).into_response();
+    let retry_after_ms = error.details.get("retry_after_ms").and_then(|ms| ms.as_u64()).unwrap_or(1);
+    response.headers_mut().extend(match status {
+        StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            Some((header::RETRY_AFTER, retry_after_ms.div_ceil(1000).into()))
+        }
+        _ => None,
+    });
+    response
+}
+
+pub(crate) async fn turn(turns: &Semaphore) -> Answer<SemaphorePermit<'_>> {
+    let turn = tokio::time::timeout(TURN_DEADLINE, turns.acquire()).await.ok().and_then(Result::ok);
+    Ok(turn.ok_or_else(|| CallError::unavailable("the list"))?)
+}
+
+pub(crate) fn no_such(thing: &str) -> Failure {
+    CallError::at(Code::NOT_FOUND, "id", format!("names no {thing}")).into()
+}
+
+pub(crate) fn removed(was_there: bool, thing: &str, name: String) -> Answer<Changed<Removed>> {
+    if was_there { Ok(changed(name.clone(), Removed { removed: name })) } else { Err(no_such(thing)) }
+}
+
+/// For a list that is short by its own limit.
+pub(crate) fn whole<T>(items: impl IntoIterator<Item = T>) -> Json<Page<T>> {
+    Json(Page { items: items.into_iter().collect(), next_cursor: None })
+}
+
+pub(crate) fn page_size(limit: Option<u32>) -> u32 {
+    limit.unwrap_or(DEFAULT_PAGE).clamp(1, LARGEST_PAGE)
+}
+
+/// `rows` were read with a limit of one more than `size`, which shows whether another page follows.
+pub(crate) fn page<R>(mut rows: Vec<R>, size: u32, cursor: impl Fn(&R) -> String) -> Page<R> {
+    let has_more = rows.len() > size as usize;
+    rows.truncate(size as usize);
+    Page { next_cursor: rows.last().filter(|_| has_more).map(cursor), items: rows }
+}

@@ -1,0 +1,198 @@
+//! `/mcp`: the caller's tools as an MCP server. `rmcp` speaks each revision, and no request needs an earlier one's coordinator.
+//!
+//! `rmcp` rounds large numbers, so arguments are read beside it, and a structured result is put into its answer afterwards.
+
+mod call;
+mod handler;
+mod progress;
+mod questions;
+mod tasks;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, Request, State};
+use axum::http::HeaderValue;
+use axum::response::Response;
+use futures::TryStreamExt;
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use toolbus_budget::Reservation;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::crypto::vault::Hash;
+use toolbus_infra::redis::notes;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::mcp::SESSION_HEADER;
+use toolbus_schemas::{AgentContext, CallError, Json, check_id};
+use uuid::Uuid;
+
+use super::http::body::{CALL, Received, Unread};
+use super::http::extract::{Context, Entrance, Member, Query};
+use super::http::{Answer, App};
+use super::search_and_call::{self, Listing, Target};
+use crate::access::{Bearer, Caller};
+
+const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+const NOTE_LIFETIME: Duration = Duration::from_hours(24);
+
+/// One request.
+#[derive(Clone)]
+struct Handler(Arc<Asked>);
+
+struct Asked {
+    app: App,
+    bearer: Arc<Bearer>,
+    caller: Caller,
+    context: AgentContext,
+    /// Of a client from before 2026-07-28. It is only a name, and nothing is stored for it.
+    session: Option<String>,
+    bytes: usize,
+    entrance: Entrance,
+    listing: Listing,
+    /// Of a `tools/call`.
+    target: Result<Target, CallError>,
+    /// The one that it calls, if the caller may.
+    tool: Option<Arc<Definition>>,
+    /// Stands in the answer for `structured`.
+    marker: Value,
+    structured: OnceLock<Json>,
+    _room: Reservation,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Peeked {
+    method: String,
+    params: Params,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Params {
+    name: Option<String>,
+    arguments: Option<Json>,
+    request_id: Value,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Mode {
+    #[serde(default)]
+    tools: Listing,
+}
+
+pub(crate) async fn serve(
+    State(app): State<App>,
+    Member(bearer): Member,
+    entrance: Entrance,
+    Context(mut context): Context,
+    Query(Mode { tools: listing }): Query<Mode>,
+    request: Request,
+) -> Answer<Response> {
+    let (parts, body) = request.into_parts();
+    let unread = Unread::from_request(Request::from_parts(parts.clone(), body), &app).await?;
+    let Received { bytes: body, room } = unread.read_to_keep_parsed(CALL).await?;
+    let coordinator = Arc::clone(&app.coordinator);
+    let Peeked { method, params } = serde_json::from_slice(&body).unwrap_or_default();
+    let session = parts.headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()).map(str::to_owned);
+    check_id("Mcp-Session-Id", session.as_deref())?;
+    context.session_id = context.session_id.or(session.clone());
+    let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
+
+    let target = match params.name.unwrap_or_default() {
+        name if listing == Listing::Search && name == search_and_call::CALL => {
+            Target::within(params.arguments.as_ref())
+        }
+        tool_id => Ok(Target { tool_id, parameters: params.arguments, intent: None }),
+    };
+    let mut tool = None;
+    if let Ok(Target { tool_id, .. }) = &target
+        && method == "tools/call"
+        && caller.may_call(tool_id).is_ok()
+        && let Ok(version) = coordinator.registry.find(&caller.tenant_id, tool_id, None).await
+    {
+        tool = coordinator.registry.definition(&version).await.ok();
+    }
+    let (bytes, marker) = (body.len(), json!({"marker": Uuid::new_v4()}));
+    let asked = Arc::new(Asked {
+        app,
+        bearer,
+        caller,
+        context,
+        session,
+        bytes,
+        entrance,
+        listing,
+        target,
+        tool,
+        marker,
+        structured: OnceLock::new(),
+        _room: room,
+    });
+
+    // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left to the proxies.
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .with_json_response(method != "tools/call")
+        .with_max_request_body_bytes(REQUEST_BYTES)
+        .disable_allowed_hosts()
+        .with_allowed_origins(origins(&coordinator.config.public_url));
+    let handler = Handler(Arc::clone(&asked));
+    let service =
+        StreamableHttpService::new(move || Ok(handler.clone()), Arc::new(NeverSessionManager::default()), config);
+    let mut response = service.handle(Request::from_parts(parts, Body::from(body))).await.map(Body::new);
+    match method.as_str() {
+        _ if !response.status().is_success() => {}
+        "initialize" => drop(
+            HeaderValue::try_from(Uuid::new_v4().to_string())
+                .map(|id| response.headers_mut().insert(SESSION_HEADER, id)),
+        ),
+        "notifications/cancelled" => {
+            if let Some(invocation_id) = asked.noted(&params.request_id).await {
+                asked.cancel(&invocation_id).await;
+            }
+        }
+        "tools/call" | "tasks/get" => {
+            response = response
+                .map(|body| Body::from_stream(body.into_data_stream().map_ok(move |frame| asked.splice(frame))));
+        }
+        _ => {}
+    }
+    Ok(response)
+}
+
+fn origins(public_url: &str) -> Vec<String> {
+    let own = url::Url::parse(public_url).ok();
+    let own =
+        own.and_then(|url| Some(format!("{}://{}:{}", url.scheme(), url.host_str()?, url.port_or_known_default()?)));
+    LOCAL_HOSTS.iter().map(|host| format!("http://{host}:*")).chain(own).collect()
+}
+
+impl Asked {
+    /// Each frame is one whole message.
+    fn splice(&self, frame: Bytes) -> Bytes {
+        match self.structured.get().zip(std::str::from_utf8(&frame).ok()) {
+            Some((structured, text)) => text.replacen(&self.marker.to_string(), structured.as_str(), 1).into(),
+            None => frame,
+        }
+    }
+
+    fn note_key(&self, about: &Value) -> Option<Hash> {
+        let whose = (&self.caller.tenant_id, self.bearer.key_id(), self.caller.identity(), self.session.as_ref()?);
+        Some(self.app.coordinator.backplane.vault.hash("mcp", &[&to_bytes(&(whose, about))]))
+    }
+
+    /// For a later request of this session, on whichever coordinator.
+    async fn note(&self, about: &Value, text: &str) {
+        if let Some(key) = self.note_key(about) {
+            notes::put(&self.app.coordinator.backplane.state, &key, text, NOTE_LIFETIME).await;
+        }
+    }
+
+    async fn noted(&self, about: &Value) -> Option<String> {
+        notes::get(&self.app.coordinator.backplane.state, &self.note_key(about)?).await
+    }
+}

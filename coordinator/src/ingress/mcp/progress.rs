@@ -1,0 +1,93 @@
+//! Tells a waiting client how its call stands: as progress if it gave a token, and as log messages if it asked for those.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::{Duration, Instant};
+
+use rmcp::model::{CustomNotification, ProgressNotificationParam, ServerNotification};
+use serde_json::{Value, json};
+use toolbus_infra::postgres::{self, Execution};
+use toolbus_infra::redis::status;
+use toolbus_schemas::Status;
+use uuid::Uuid;
+
+use super::Asked;
+use super::handler::Context;
+
+/// What a session's log level is noted under. No request's id is this.
+pub(super) const LEVEL_NOTE: Value = Value::Bool(true);
+const LEVEL_KEY: &str = "io.modelcontextprotocol/logLevel";
+const QUICK_LOOKS: Duration = Duration::from_millis(200);
+const SLOW_LOOKS: Duration = Duration::from_secs(1);
+const QUICK_FOR: Duration = Duration::from_secs(10);
+/// Clients give up on a call that has been silent for long.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Progress must rise with every notification.
+const NUDGE: f64 = 0.0001;
+const UNDECIDED: &str = "waiting for approval";
+
+impl Asked {
+    /// What the tool last reported, if it has, and a line about the call.
+    pub(super) async fn standing(&self, execution: &Execution) -> (Option<f64>, String) {
+        let backplane = &self.app.coordinator.backplane;
+        match execution.status() {
+            Some(Status::PendingApproval) => (None, UNDECIDED.to_owned()),
+            Some(Status::Running) => {
+                let (progress, message) = status::progress(&backplane.state, &backplane.vault, execution)
+                    .await
+                    .map(|told| (told.progress, told.message))
+                    .unzip();
+                (progress, message.flatten().unwrap_or_else(|| "running".to_owned()))
+            }
+            _ => (
+                None,
+                execution
+                    .waiting_for()
+                    .map_or_else(|| "waiting for a worker".to_owned(), |wait| format!("waiting for: {wait}")),
+            ),
+        }
+    }
+
+    pub(super) async fn tell_progress(&self, execution: Option<Uuid>, status: Status, context: &Context) -> Infallible {
+        let (began, token) = (Instant::now(), context.meta.get_progress_token());
+        tokio::time::sleep(QUICK_LOOKS).await;
+        let level = match context.meta.get(LEVEL_KEY).and_then(Value::as_str) {
+            Some(level) => Some(level.to_owned()),
+            None => self.noted(&LEVEL_NOTE).await,
+        };
+        let wants_logs = matches!(level.as_deref(), Some("debug" | "info"));
+        let Some(id) = execution.filter(|_| token.is_some() || wants_logs) else { return pending().await };
+        let (mut last, mut told_at, mut sent) = (None, began, -NUDGE);
+        loop {
+            let found = postgres::executions::by_id(&self.app.coordinator.backplane.store, id).await.ok().flatten();
+            let now = match found.filter(|found| found.execution.finished_at.is_none()) {
+                Some(found) => Some(self.standing(&found.execution).await),
+                None => None,
+            };
+            let is_news = now != last
+                && now.as_ref().is_some_and(|(progress, _)| progress.is_some() || status == Status::PendingApproval);
+            if let Some((progress, message)) = now.clone().filter(|_| is_news || told_at.elapsed() >= HEARTBEAT) {
+                (told_at, sent, last) = (Instant::now(), progress.unwrap_or_default().max(sent + NUDGE), now);
+                // A client that has gone is noticed by the call itself.
+                if let Some(token) = token.clone() {
+                    let _ = context
+                        .peer
+                        .notify_progress(
+                            ProgressNotificationParam::new(token, sent)
+                                .with_total(sent.max(100.0))
+                                .with_message(&message),
+                        )
+                        .await;
+                }
+                if wants_logs && is_news {
+                    let log = CustomNotification::new(
+                        "notifications/message",
+                        Some(json!({"level": "info", "data": message})),
+                    );
+                    let _ = context.peer.send_notification(ServerNotification::CustomNotification(log)).await;
+                }
+            }
+            tokio::time::sleep(if began.elapsed() < QUICK_FOR { QUICK_LOOKS } else { SLOW_LOOKS }).await;
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Lists a caller's tools for a model API, runs the tool calls of one reply, and gives the messages to append.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use futures::future::join_all;
+use serde::Deserialize;
+use serde_json::Value;
+use toolbus_core::model_api;
+use toolbus_core::model_api::{Reply, ToolCall};
+use toolbus_infra::catalog::Definition;
+use toolbus_schemas::api::Page;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::model_api::{Format, ToolResults};
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code, Name, Request, Response};
+
+use super::http::body::{CALL, Unread};
+use super::http::extract::{Context, Entrance, Member, Query, parse};
+use super::http::{Answer, App, LARGEST_PAGE, call, page_size};
+use super::search_and_call::{self, Listing, Target};
+use crate::Coordinator;
+use crate::access::Caller;
+use crate::admission::callable_tools::Offer;
+use crate::memory::SMALL_BYTES;
+
+const DEFAULT_WAIT_SECONDS: f64 = 50.0;
+/// Of all the calls of one reply. It is more than any model can read.
+const MAX_RESULT_BYTES: usize = 8 << 20;
+
+/// A catalogue that is too long for one request is offered as search and call, unless the caller asks for pages.
+pub(crate) async fn list(
+    offer: &Offer<'_>,
+    format: Format,
+    listing: Option<Listing>,
+    cursor: &str,
+    limit: Option<u32>,
+) -> Result<Page<Value>, CallError> {
+    let max_tools = model_api::max_tools(format).unwrap_or(LARGEST_PAGE);
+    let wants_pages =
+        listing == Some(Listing::All) || !cursor.is_empty() || limit.is_some_and(|limit| limit <= max_tools);
+    if listing != Some(Listing::Search) {
+        let size = if wants_pages { page_size(limit.or(Some(LARGEST_PAGE))) } else { max_tools };
+        let Page { items, next_cursor } = offer.page(cursor, size).await?;
+        // A cursor may lead only to tools that this caller cannot call.
+        let fits = match &next_cursor {
+            Some(cursor) if !wants_pages => offer.page(cursor, max_tools).await?.items.is_empty(),
+            _ => true,
+        };
+        if fits {
+            let items = items.iter().filter_map(|tool| model_api::definition(format, &tool.manifest)).collect();
+            return Ok(Page { items, next_cursor: next_cursor.filter(|_| wants_pages) });
+        }
+    }
+    let mut items = Vec::new();
+    for mut tool in search_and_call::list()? {
+        let mut name = tool["name"].as_str().unwrap_or_default().to_owned();
+        // A call by the name of one of the tenant's own tools runs that tool.
+        while offered(offer, &name).await?.is_some_and(|own| own.manifest.run.kind() != "builtin") {
+            name.push('_');
+        }
+        let schema = tool["inputSchema"].take();
+        items.push(model_api::define(format, &name, tool["description"].as_str().unwrap_or_default(), schema));
+    }
+    Ok(Page { items, next_cursor: None })
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ReplyQuery {
+    wait: Option<f64>,
+    reply_id: Option<String>,
+}
+
+pub(crate) async fn run(
+    State(app): State<App>,
+    Member(bearer): Member,
+    entrance: Entrance,
+    Context(context): Context,
+    Query(query): Query<ReplyQuery>,
+    body: Unread,
+) -> Answer<(StatusCode, Json<ToolResults>)> {
+    let coordinator = &app.coordinator;
+    let wait = call::patience(query.wait, DEFAULT_WAIT_SECONDS)?;
+    let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
+    let body = body.read_to_keep_parsed(CALL).await?;
+    let Reply { format, identity, calls } = Reply::read(&parse(&body.bytes)?)?;
+    // Some APIs put the arguments in a string, whose values the body's count has passed over.
+    let arguments = calls.iter().filter_map(|call| call.arguments.as_ref().ok());
+    arguments.map(|json| Size::of(json.as_str())).sum::<Size>().check("the reply")?;
+    let identity = query.reply_id.filter(|id| !id.is_empty()).or(identity);
+    if identity.is_none() && !calls.is_empty() {
+        let problem =
+            "is required where the body has no `id`, since call ids alone do not tell a resend from a new reply";
+        return Err(CallError::at(Code::MALFORMED, "reply_id", problem).into());
+    }
+    // A token may be renewed between a send and its resend, so it is no part of this.
+    let maker = (
+        bearer.key_id().filter(|_| caller.agent_did.is_none()),
+        caller.identity(),
+        &caller.project_id,
+        &context.session_id,
+    );
+    let result_bytes = AtomicUsize::new(0);
+    let respond = async |place: usize| -> Response {
+        let call = &calls[place];
+        let Target { tool_id, parameters, intent } = match interpret(coordinator, &caller, format, call).await {
+            Ok(Wanted::Call(target)) => target,
+            Ok(Wanted::Search(query)) => return search_and_call::search(coordinator, &caller, Some(&query)).await,
+            Err(error) => return Response::unrecorded(None, error),
+        };
+        // From what the model wrote, since a new version of the tool may read its keys differently.
+        let written = call.arguments.as_ref().ok().and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
+        let written = written.unwrap_or_default();
+        let which = to_bytes(&(&maker, &identity, place, &call.id, &call.name));
+        let hash = coordinator.backplane.vault.hash("tool call", &[&which, &written]);
+        let request = Request { tool_id, parameters, intent, agent_context: context.clone(), ..Request::default() };
+        let request = request.with_id(format!("call-{}", hex::encode(hash)));
+        let response = app.begin(&bearer, request, 0, entrance).await.wait(wait).await;
+        let bytes = response.result.as_ref().map_or(0, |result| result.as_str().len());
+        let is_too_much = result_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_RESULT_BYTES;
+        if is_too_much && bytes > SMALL_BYTES { without_result(response) } else { response }
+    };
+    let running: Vec<_> = (0..calls.len()).map(&respond).collect();
+    let responses = join_all(running).await;
+    let mut refusals = responses.iter().filter(|response| !response.recorded).filter_map(|each| each.error.as_ref());
+    if let Some(error) = refusals.find(|error| error.code == Code::UNAVAILABLE) {
+        return Err(error.clone().into());
+    }
+    let statuses: Vec<_> = calls
+        .iter()
+        .zip(&responses)
+        .map(|(call, response)| toolbus_core::model_api::call_status(call, response))
+        .collect();
+    if statuses.iter().any(|call| !call.status.is_final()) {
+        return Ok((StatusCode::ACCEPTED, Json(ToolResults { format, messages: Vec::new(), calls: statuses })));
+    }
+    let mut results = Vec::new();
+    for response in &responses {
+        results.push(app.present(&bearer.tenant_id, response).await);
+    }
+    let messages = model_api::messages(format, calls.iter().zip(results));
+    Ok((StatusCode::OK, Json(ToolResults { format, messages, calls: statuses })))
+}
+
+fn without_result(response: Response) -> Response {
+    let message = format!(
+        "the call succeeded, but the results of this reply's calls are over {} MiB together: read its result by its id",
+        MAX_RESULT_BYTES >> 20
+    );
+    let error = CallError::new(Code::TOO_LARGE, message).with("limit", "reply_results").after_side_effect();
+    Response { status: error.code.status(), result: None, error: Some(error), ..response }
+}
+
+/// What a model's call asks for.
+enum Wanted {
+    Call(Target),
+    /// With these parameters, by a caller whose tools do not include `search_tools`.
+    Search(toolbus_schemas::Json),
+}
+
+async fn interpret(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    format: Format,
+    call: &ToolCall,
+) -> Result<Wanted, CallError> {
+    let arguments = call.arguments.clone()?;
+    let tool_id = model_api::tool_id(format, &call.name);
+    check_name(tool_id)?;
+    let tool = match Offer::to(coordinator, caller).await {
+        Ok(offer) => offered(&offer, tool_id).await?,
+        Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+        // Admission refuses the call for the same reason, and records that.
+        Err(_) => None,
+    };
+    let parameters = match (tool, tool_id.trim_end_matches('_')) {
+        (Some(tool), _) => model_api::parameters(format, &tool.manifest, &arguments)?,
+        (None, search_and_call::SEARCH) => return Ok(Wanted::Search(arguments)),
+        (None, search_and_call::CALL) => {
+            // A search shows a tool's own keys, so there are no aliases to turn back.
+            let target = Target::within(Some(&arguments))?;
+            check_name(&target.tool_id)?;
+            return Ok(Wanted::Call(target));
+        }
+        (None, _) => arguments,
+    };
+    Ok(Wanted::Call(Target { tool_id: tool_id.to_owned(), parameters: Some(parameters), intent: None }))
+}
+
+fn check_name(tool_id: &str) -> Result<(), CallError> {
+    if Name::is_valid(tool_id) {
+        Ok(())
+    } else {
+        Err(CallError::new(Code::TOOL_NOT_FOUND, "there is no tool of that name"))
+    }
+}
+
+/// The version of the tool that this caller's list shows and its call gets.
+async fn offered(offer: &Offer<'_>, tool_id: &str) -> Result<Option<Arc<Definition>>, CallError> {
+    let found = offer.first(vec![tool_id.to_owned()], |tool_id| tool_id, |_| true, 1).await?;
+    Ok(found.into_iter().next().map(|(_, tool)| tool))
+}

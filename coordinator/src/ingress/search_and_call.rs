@@ -1,0 +1,99 @@
+//! The mode in which a catalogue of any size is two tools: one finds a tool, and the other calls it.
+//! `/mcp` and the model APIs both have it.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::INTENT_BYTES;
+use toolbus_schemas::{CallError, Code, Json, Outcome, Response, excerpt};
+
+use crate::Coordinator;
+use crate::access::Caller;
+use crate::discovery::{SEARCH_TOOLS, search};
+
+pub(crate) const SEARCH: &str = "search_tools";
+pub(crate) const CALL: &str = "call_tool";
+
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Listing {
+    #[default]
+    All,
+    Search,
+}
+
+/// As MCP lists them.
+pub(crate) fn list() -> Result<Vec<Value>, CallError> {
+    let search = toolbus_core::manifest::read(SEARCH_TOOLS.as_bytes())?;
+    Ok(vec![
+        json!({
+            "name": CALL,
+            "description": "Calls a tool that search_tools has found.",
+            "inputSchema": {
+                "type": "object",
+                "required": ["tool_id"],
+                "properties": {
+                    "tool_id": {"type": "string"},
+                    "parameters": {
+                        "type": "object",
+                        "additionalProperties": true,
+                        "description": "As the tool's parameters_schema describes them.",
+                    },
+                    "intent": {"type": "string", "description": "The query that you searched with. It improves later searches."},
+                },
+            },
+        }),
+        json!({
+            "name": SEARCH,
+            "description": search.description,
+            "inputSchema": search.parameters_schema,
+            "annotations": {"readOnlyHint": true, "destructiveHint": false, "idempotentHint": true, "openWorldHint": false},
+        }),
+    ])
+}
+
+/// What a model's call is for.
+pub(crate) struct Target {
+    pub tool_id: String,
+    pub parameters: Option<Json>,
+    pub intent: Option<String>,
+}
+
+impl Target {
+    /// From the arguments of `call_tool`.
+    pub(crate) fn within(arguments: Option<&Json>) -> Result<Self, CallError> {
+        let wrong = |field, problem: &str| CallError::at(Code::SCHEMA_VIOLATION, field, problem);
+        let arguments = read(arguments)?;
+        if let Some((other, _)) =
+            arguments.fields().find(|(name, _)| !["tool_id", "parameters", "intent"].contains(&name.as_str()))
+        {
+            let problem =
+                format!("take only `tool_id`, `parameters` and `intent`: put {:?} in `parameters`", excerpt(other, 80));
+            return Err(wrong("arguments", &problem));
+        }
+        let tool_id =
+            arguments.get("tool_id").as_str().ok_or_else(|| wrong("tool_id", "must name a tool from search_tools"))?;
+        Ok(Self {
+            tool_id: tool_id.to_owned(),
+            parameters: Some(arguments.get("parameters")).filter(|tree| **tree != Tree::Null).map(Tree::to_json),
+            intent: arguments.get("intent").as_str().map(|intent| excerpt(intent, INTENT_BYTES).into_owned()),
+        })
+    }
+}
+
+/// It stands for the list, so it is not recorded, and needs no place among the caller's tools.
+pub(crate) async fn search(coordinator: &Coordinator, caller: &Caller, parameters: Option<&Json>) -> Response {
+    let found = async {
+        let mut tree = read(parameters)?;
+        toolbus_core::manifest::compile(&toolbus_core::manifest::read(SEARCH_TOOLS.as_bytes())?)?
+            .parameters
+            .accept(&mut tree)?;
+        search::as_a_tool(coordinator, caller, &tree.to_json()).await
+    };
+    Response::new(Some(found.await.map_or_else(Outcome::from, Outcome::success)))
+}
+
+fn read(arguments: Option<&Json>) -> Result<Tree, CallError> {
+    let tree = arguments.map_or(Ok(Tree::object([])), Json::tree);
+    tree.map_err(|error| CallError::at(Code::MALFORMED, "arguments", error))
+}

@@ -1,0 +1,155 @@
+//! A request that meets an existing execution: by its id, by its idempotency key, or as a copy of a request without
+//! an id. The existing one is never changed or run again.
+
+use toolbus_infra::Pacer;
+use toolbus_infra::amqp::ReplyTo;
+use toolbus_infra::postgres::executions::{self, Found};
+use toolbus_infra::postgres::insert::{self, Inserted, NewExecution};
+use toolbus_infra::postgres::lanes::Released;
+use toolbus_infra::postgres::{StoreError, replies};
+use toolbus_schemas::state::{State, Wait};
+use toolbus_schemas::{CallError, Code, Response, Status};
+use uuid::Uuid;
+
+use crate::{Coordinator, audit};
+
+/// A larger outcome goes through the upkeep, so that a batch of small requests cannot hold gigabytes of answers.
+const BYTES_ANSWERED_AT_ONCE: usize = 64 * 1024;
+
+pub(super) enum Settled {
+    New(Box<NewExecution>, Inserted),
+    /// The sender will be answered with this execution's outcome.
+    Joined {
+        id: Uuid,
+        resend: Option<Released>,
+    },
+    Answer(Box<Response>),
+}
+
+pub(super) async fn settle(coordinator: &Coordinator, inserted: Option<Inserted>, mut row: NewExecution) -> Settled {
+    if let Some(inserted) = inserted {
+        return Settled::New(row.into(), inserted);
+    }
+    let mut pacer = Pacer::default();
+    loop {
+        match try_settle(coordinator, &mut row).await {
+            Ok(Some(settled)) => return settled,
+            Err(error) if error.is_about_the_data() => {
+                tracing::error!(execution = %row.execution.id, %error, "the record refused a request");
+                return refuse(coordinator, &row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
+            }
+            Err(_) => coordinator.backplane.store.until_up().await,
+            // Another request took the place in between.
+            Ok(None) => {}
+        }
+        pacer.pause().await;
+    }
+}
+
+async fn try_settle(coordinator: &Coordinator, row: &mut NewExecution) -> Result<Option<Settled>, StoreError> {
+    let store = &coordinator.backplane.store;
+    let mut existing = executions::by_invocation(store, &row.execution.tenant_id, &row.execution.invocation_id).await?;
+    if existing.is_none() && row.delivery_hash.is_some() {
+        existing = insert::twin(store, row).await?;
+    }
+    if let Some(existing) = existing {
+        coordinator.upkeep.nudge();
+        return join(coordinator, row, existing).await.map(Some);
+    }
+    if let Some(hash) = &row.idempotency_hash
+        && let Some(leader) = insert::idempotency_holder(store, hash).await?
+    {
+        if !is_same_call(row, &leader) {
+            return Ok(Some(refuse(coordinator, row, reused("idempotency_key"))));
+        }
+        follow(row, &leader);
+    }
+    let Some(inserted) = insert::all(store, &[row], coordinator.dispatcher.timeout).await?.pop() else {
+        return Ok(None);
+    };
+    if let Some(leader) = row.leader {
+        // Otherwise the follower looks by itself a little later.
+        let _ = replies::wait_for(store, leader, None).await;
+    }
+    Ok(Some(Settled::New(row.clone().into(), inserted)))
+}
+
+async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) -> Result<Settled, StoreError> {
+    if !is_same_call(row, &existing) {
+        return Ok(refuse(coordinator, row, reused("invocation_id")));
+    }
+    if let Some(error) = why_not_told(row, &existing) {
+        return Ok(refuse(coordinator, row, error));
+    }
+    let execution = &existing.execution;
+    let is_finished = execution.state == State::Finished;
+    // A request without an id was taken for this call, and may have been another that only looks the same.
+    let is_merged = execution.invocation_id != row.execution.invocation_id;
+    let reply_to = ReplyTo { is_merged, ..row.execution.reply_to() };
+    if is_finished && existing.bytes() <= BYTES_ANSWERED_AT_ONCE {
+        return Ok(Settled::Answer(existing.response_to(&reply_to).into()));
+    }
+    let is_same_delivery =
+        execution.id == row.execution.id || (row.is_redelivered && execution.reply == row.execution.reply);
+    if is_finished || is_merged || !is_same_delivery {
+        replies::wait_for(&coordinator.backplane.store, execution.id, Some(&reply_to)).await?;
+    }
+    // Whoever recorded it may have died before dispatching it.
+    let may_be_stranded = is_same_delivery && execution.state == State::Queued && execution.revision == 0;
+    Ok(Settled::Joined { id: execution.id, resend: super::work_for(row, execution).filter(|_| may_be_stranded) })
+}
+
+fn is_same_call(row: &NewExecution, earlier: &Found) -> bool {
+    // The same range may have come to mean a newer version, and another range may mean the same one.
+    let has_same_version =
+        earlier.asked_version == row.asked_version || earlier.execution.tool_version == row.execution.tool_version;
+    earlier.fingerprint == row.fingerprint
+        && earlier.execution.project_id == row.execution.project_id
+        && earlier.context_hash.as_ref().is_none_or(|hash| *hash == row.context_hash && has_same_version)
+}
+
+/// Whoever may not make a call may not read its outcome either. Any failed check can hide a denial that comes after
+/// it, so then only the very key and token that made the call are told.
+fn why_not_told(row: &NewExecution, existing: &Found) -> Option<CallError> {
+    let error = row.outcome.as_ref().filter(|_| !row.is_cleared)?.error.as_ref()?;
+    let is_denial = error.code.status() == Status::PermissionDenied || error.code == Code::CREDENTIAL_MISSING;
+    let is_maker = (row.execution.key_id, &row.token_id) == (existing.execution.key_id, &existing.token_id);
+    let has_nothing_to_tell = existing.execution.attempts == 0
+        && existing.execution.wait.is_none()
+        && existing.outcome().is_some_and(|outcome| outcome.error.is_some());
+    (!has_nothing_to_tell && (is_denial || !is_maker)).then(|| CallError { retryable: false, ..error.clone() })
+}
+
+/// Makes `row` an execution of its own that runs nothing and ends as `leader` does.
+fn follow(row: &mut NewExecution, leader: &Found) {
+    (row.idempotency_hash, row.call, row.expires_in_seconds) = (None, None, None);
+    (row.execution.lock_key, row.execution.cache_key) = (None, None);
+    row.execution.tool_id.clone_from(&leader.execution.tool_id);
+    row.execution.tool_version.clone_from(&leader.execution.tool_version);
+    row.outcome = (leader.bytes() <= BYTES_ANSWERED_AT_ONCE).then(|| leader.outcome()).flatten();
+    // Also where it ends at once, so that the leader's error is never taken for a refusal of its own.
+    row.execution.wait = Some(Wait::Leader.to_string());
+    if row.outcome.is_some() {
+        row.execution.state = State::Finished;
+    } else {
+        (row.execution.state, row.leader) = (State::Delayed, Some(leader.execution.id));
+    }
+}
+
+fn reused(field: &str) -> CallError {
+    let problem = "belongs to a call with another tool, version, parameters, `tool_context`, project or caller";
+    CallError::at(Code::ID_REUSED, field, format!("{problem}: use a new one"))
+}
+
+fn refuse(coordinator: &Coordinator, row: &NewExecution, error: CallError) -> Settled {
+    coordinator.auditor.refusal(
+        &row.execution.tenant_id,
+        audit::about(&row.execution, row.token_id.as_deref()),
+        &error,
+    );
+    let own = row.execution.response(None);
+    let refusal = super::unrecorded(own.invocation_id, error);
+    Settled::Answer(
+        Response { tenant_id: own.tenant_id, tool_id: own.tool_id, metadata: own.metadata, ..refusal }.into(),
+    )
+}

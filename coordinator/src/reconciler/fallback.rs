@@ -1,0 +1,35 @@
+//! Hands a failed call to its tool's fallback, which is admitted like any call, with the caller's rights as they are now.
+
+use toolbus_core::lifecycle::Step;
+use toolbus_infra::postgres::executions::Found;
+use toolbus_infra::postgres::{Execution, StoreError, steps};
+use toolbus_schemas::{CallError, Code, Outcome};
+
+use crate::access::unavailable;
+use crate::{Coordinator, admission};
+
+/// The step that ends the call with the first tool's error, if the fallback is refused.
+pub(super) async fn hand_over(coordinator: &Coordinator, found: &Found) -> Result<Option<Step>, StoreError> {
+    match admit(coordinator, &found.execution).await {
+        Ok(()) => Ok(None),
+        Err(refusal) if refusal.code == Code::UNAVAILABLE => Err(StoreError::Away),
+        Err(refusal) => {
+            let outcome = found.provisional_outcome();
+            let error = outcome.error.map(|error| {
+                let message = format!("{} (and its fallback was refused with {})", error.message, refusal.code);
+                CallError { message, ..error }.with("fallback_refused", refusal.to_string())
+            });
+            Ok(Some(Step::Finish(Outcome { error, ..outcome })))
+        }
+    }
+}
+
+async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), CallError> {
+    let backplane = &coordinator.backplane;
+    let failed = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await.map_err(unavailable)??;
+    let fallback = failed.manifest.fallback.as_deref().unwrap_or_default();
+    let mut cleared = admission::check_again(coordinator, execution, fallback, None).await?;
+    cleared.call.fallback_from.get_or_insert_with(|| execution.tool_id.clone());
+    let terms = cleared.terms(&backplane.vault, execution.id);
+    steps::hand_over(&backplane.store, execution, &cleared.tool, &terms).await.map_err(unavailable)
+}

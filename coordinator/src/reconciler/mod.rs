@@ -1,0 +1,228 @@
+//! Acts on rows that are due: lapsed leases, work never claimed, retries, waits, expiry, cancels, and outcomes never
+//! announced. Messages only make these happen sooner, so this loop is what makes every call end.
+
+mod fallback;
+pub(crate) mod new_version;
+mod retention;
+pub(crate) mod sql;
+mod storage;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use toolbus_budget::Pool;
+use toolbus_core::lifecycle::{self, Due, Rules, Step};
+use toolbus_infra::announce;
+use toolbus_infra::postgres::steps::{self, Change};
+use toolbus_infra::postgres::{self, Execution, StoreError, replies};
+use toolbus_infra::redis::guards::{Guards, Verdict};
+use toolbus_schemas::state::{State, Wait};
+use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
+
+use crate::{Coordinator, approvals, callbacks};
+use sql::Taken;
+
+pub(crate) use new_version::move_to_successor;
+pub(crate) use retention::{keep_retiring, keep_sweeping};
+pub(crate) use storage::keep_measuring;
+
+const SLOWEST: Duration = Duration::from_millis(250);
+/// A call that shares another's outcome is woken by it, and looks by itself this often.
+const LEADER_POLL: Duration = Duration::from_secs(5);
+/// Of outcomes, in one statement or one publish.
+const BYTES_AT_ONCE: usize = 16 << 20;
+/// The tasks that admit calls again, of which one tenant gets half.
+const READMISSIONS: usize = 32;
+
+pub(crate) async fn keep_up(coordinator: &Arc<Coordinator>) -> Infallible {
+    let readmissions = Pool::new(READMISSIONS);
+    loop {
+        coordinator.backplane.store.until_up().await;
+        let passes = tokio::join!(advance(coordinator, &readmissions), answer_duplicates(coordinator));
+        // A row that a failed pass has taken is due again shortly.
+        let (rows, replies) = (passes.0.unwrap_or(0), passes.1.unwrap_or(0));
+        if rows < sql::ROWS_AT_ONCE && replies < replies::ROWS_AT_ONCE {
+            coordinator.upkeep.rest(rows + replies > 0, SLOWEST).await;
+            coordinator.outstanding.rest_in_a_lull().await;
+        }
+    }
+}
+
+/// One pass. Returns how many rows it took.
+async fn advance(coordinator: &Arc<Coordinator>, readmissions: &Pool) -> Result<usize, StoreError> {
+    let (backplane, lease) = (&coordinator.backplane, coordinator.config.lease);
+    let (may_reap, may_announce) = (backplane.store.has_been_up_for(lease), backplane.publisher.is_ready());
+    let taken = sql::take(&backplane.store, may_reap, may_announce, lease).await?;
+    let count = taken.len();
+    // Admission may have to wait for its tenant's share, which must hold up no other row.
+    let needs_admission = |row: &Taken| {
+        let execution = &row.found.execution;
+        execution.state == State::Delayed && matches!(execution.waiting_for(), Some(Wait::Fallback | Wait::NewVersion))
+    };
+    let (to_admit, others): (Vec<_>, Vec<_>) = taken.into_iter().partition(needs_admission);
+    let mut by_tenant: HashMap<String, Vec<Taken>> = HashMap::new();
+    for row in to_admit {
+        by_tenant.entry(row.found.execution.tenant_id.clone()).or_default().push(row);
+    }
+    for (tenant_id, rows) in by_tenant {
+        // Rows that find no turn, or whose task fails, are due again shortly.
+        if let Some(turn) = readmissions.try_reserve(&tenant_id, 1) {
+            let coordinator = Arc::clone(coordinator);
+            tokio::spawn(async move {
+                let _turn = turn;
+                let _ = act_on(&coordinator, rows).await;
+                coordinator.upkeep.nudge();
+            });
+        }
+    }
+    act_on(coordinator, others).await.map(|()| count)
+}
+
+async fn act_on(coordinator: &Coordinator, taken: Vec<Taken>) -> Result<(), StoreError> {
+    let backplane = &coordinator.backplane;
+    let (count, mut room) = (taken.len(), BYTES_AT_ONCE);
+    let (mut finished, mut changed, mut changes, mut undecided) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut sent = Vec::new();
+    for row in taken {
+        if let Some(outcome) = row.found.outcome() {
+            metrics::counter!("toolbus_announcements_repeated_total").increment(1);
+            finished.push((row.found.execution, outcome));
+            sent.push(row.sent);
+        } else if let Some(step) = decide(coordinator, &row, &mut room).await? {
+            if matches!(step, Step::Wait { reason: Wait::Approval, .. }) {
+                undecided.push(row.found.execution);
+                continue;
+            }
+            changes.push(Change::of(&row.found.execution, step));
+            changed.push((row.found.execution, row.claim));
+        }
+    }
+    let applied = steps::apply(&backplane.store, &changes).await;
+    let mut events = Vec::new();
+    for (((execution, claim), change), applied) in changed.into_iter().zip(changes).zip(applied) {
+        let Some(execution) = applied.map(|applied| applied.onto(execution)) else { continue };
+        if let Some(claim) = claim {
+            free_guards(coordinator, &execution, claim).await;
+            events.extend(backplane.announcer.unfinished(&execution, &change.step));
+        }
+        if let Step::Finish(outcome) = change.step {
+            announce::count(&outcome);
+            finished.push((execution, outcome));
+        }
+    }
+    if count > 0 {
+        coordinator.dispatcher.rhythm.nudge();
+    }
+    // What the broker does not take stays due.
+    let _ = backplane.announcer.finish_announcing(&events, &finished, &sent).await;
+    approvals::ask(coordinator, &undecided).await;
+    Ok(())
+}
+
+/// `None` where the row has already been moved.
+async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Option<Step>, StoreError> {
+    let execution = &row.found.execution;
+    let wait = execution.waiting_for();
+    // A call that shares another's outcome never runs, and one whose callback is in has its outcome.
+    if row.is_restored && wait != Some(Wait::Leader) {
+        let backplane = &coordinator.backplane;
+        let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await?;
+        // Whatever a workflow says of itself, the steps that it made after the backup have no rows.
+        if !tool.is_ok_and(|tool| tool.manifest.is_repeatable() && !tool.manifest.run.is_composite()) {
+            let called_back = callbacks::sql::get(&backplane.store, execution.id).await?;
+            return Ok(Some(Step::Finish(called_back.unwrap_or_else(|| lifecycle::restored().into()))));
+        }
+    }
+    // Only its holder can end a workflow that has started, since its steps must end first.
+    if wait == Some(Wait::Steps)
+        && (execution.started_at.is_some()
+            || !(execution.cancel_requested || row.is_expired && execution.attempts == 0))
+    {
+        coordinator.composer.offer(execution.clone());
+        return Ok(None);
+    }
+    match wait.filter(|_| !execution.cancel_requested) {
+        Some(Wait::Leader) => return follow_leader(coordinator, row, room).await.map(Some),
+        Some(Wait::Callback)
+            if let Some(outcome) = callbacks::sql::get(&coordinator.backplane.store, execution.id).await? =>
+        {
+            return Ok(Some(Step::Finish(outcome)));
+        }
+        Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.found).await,
+        Some(Wait::NewVersion) => return Box::pin(new_version::decide(coordinator, execution)).await,
+        _ => {}
+    }
+    // A tool whose manifest cannot be read is taken to be unrepeatable.
+    let mut rules = Rules::default();
+    if let (Some(_), Some(tool_ref)) = (row.claim, execution.tool_ref) {
+        rules = coordinator.backplane.catalog.get(tool_ref).await?.map_or(rules, |tool| Rules::from(&tool.manifest));
+    }
+    let due =
+        Due { state: execution.state, wait, is_expired: row.is_expired, is_out_of_patience: row.is_out_of_patience };
+    Ok(Some(lifecycle::when_due(due, rules, execution.progress())))
+}
+
+/// Copies the leader's outcome, if the pass has `room` for more bytes.
+async fn follow_leader(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Step, StoreError> {
+    let look_again = |after| Step::Wait { reason: Wait::Leader, after, on: row.waits_on.clone(), limit: None };
+    if *room == 0 {
+        return Ok(look_again(Duration::ZERO));
+    }
+    let leader = row.waits_on.as_deref().and_then(|id| Uuid::from_slice(id).ok()).unwrap_or_default();
+    let Some(leader) = postgres::executions::by_id(&coordinator.backplane.store, leader).await? else {
+        let message = "the call with this idempotency key is no longer kept";
+        return Ok(Step::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).into()));
+    };
+    *room = room.saturating_sub(leader.bytes());
+    Ok(leader.outcome().map_or_else(|| look_again(LEADER_POLL), Step::Finish))
+}
+
+/// Frees what a lost worker held, so that the next call need not wait for those leases as well.
+async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uuid) {
+    let backplane = &coordinator.backplane;
+    tracing::warn!(
+        invocation_id = execution.invocation_id,
+        tenant = execution.tenant_id,
+        attempt = execution.attempts,
+        "a lease has lapsed"
+    );
+    metrics::counter!("toolbus_leases_reaped_total").increment(1);
+    let Ok(Ok(tool)) = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await else { return };
+    let (lock_key, cache_key) = (execution.lock_key.as_deref(), execution.cache_key.as_deref());
+    let guards =
+        Guards { tenant_id: &execution.tenant_id, tool: &tool, lock_key, cache_key, share: execution.share.as_ref() };
+    if guards.exist() && guards.release(&backplane.state, claim, Verdict::Neutral).await.is_ok() {
+        guards.wake_waiters(&backplane.store).await;
+    }
+}
+
+/// Sends finished calls' outcomes to their further senders. Returns how many replies it took.
+async fn answer_duplicates(coordinator: &Coordinator) -> Result<usize, StoreError> {
+    let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
+    let due = replies::take_due(store).await?;
+    let mut left = due.iter().peekable();
+    while left.peek().is_some() {
+        let (mut gone, mut answered, mut messages, mut bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        while let Some(reply) = left.next_if(|_| bytes < BYTES_AT_ONCE) {
+            match postgres::executions::by_id(store, reply.execution_id).await? {
+                None => gone.push(reply.id),
+                Some(found) if found.execution.finished_at.is_some() => {
+                    bytes += found.bytes();
+                    answered.push(reply.id);
+                    let sender = reply.reply_to();
+                    messages.push(backplane.announcer.response(&sender, &found.response_to(&sender)));
+                }
+                Some(_) => {}
+            }
+        }
+        let taken = backplane.publisher.publish(&messages).await.unwrap_or_default();
+        gone.extend(answered.into_iter().zip(taken).filter_map(|(id, is_taken)| is_taken.then_some(id)));
+        if !gone.is_empty() {
+            replies::remove(store, &gone).await?;
+        }
+    }
+    Ok(due.len())
+}

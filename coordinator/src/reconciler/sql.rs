@@ -1,0 +1,81 @@
+//! Finds the rows whose due time has come, and clears out what is no longer kept.
+
+use std::time::Duration;
+
+use toolbus_infra::postgres::execution::columns;
+use toolbus_infra::postgres::executions::Found;
+use toolbus_infra::postgres::steps::Sent;
+use toolbus_infra::postgres::{Store, StoreError};
+use uuid::{Builder, Uuid};
+
+pub(crate) const ROWS_AT_ONCE: usize = 256;
+
+#[derive(Debug, sqlx::FromRow)]
+pub(crate) struct Taken {
+    #[sqlx(flatten)]
+    pub found: Found,
+    pub claim: Option<Uuid>,
+    pub waits_on: Option<Vec<u8>>,
+    pub is_restored: bool,
+    #[sqlx(flatten)]
+    pub sent: Sent,
+    pub is_expired: bool,
+    pub is_out_of_patience: bool,
+}
+
+/// Takes due rows for this coordinator alone. Taking raises the revision, so a worker whose lease had lapsed can
+/// write nothing from here on, and makes the row due again in case this coordinator dies; an announcement that the
+/// broker keeps refusing is tried ever more rarely.
+///
+/// Leases are left alone unless `may_reap`, and until the database has been committing for `lease`: their workers could not
+/// have renewed them. Finished rows are left alone unless `may_announce`.
+pub(crate) async fn take(
+    store: &Store,
+    may_reap: bool,
+    may_announce: bool,
+    lease: Duration,
+) -> Result<Vec<Taken>, StoreError> {
+    const TAKE: &str = concat!(
+        "WITH due AS (SELECT id, due_at, coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
+            FROM executions
+            WHERE due_at <= now() AND (status IS NULL OR $4)
+                AND (claim IS NULL OR $1 AND (SELECT beat_at > now() - interval '3 s'
+                    AND greatest(steady_since, pg_postmaster_start_time()) + $2 * interval '1 s' <= now() FROM heartbeat))
+            ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED)
+        UPDATE executions e SET revision = e.revision + 1,
+            due_at = now() + least(greatest(interval '5 s', now() - e.finished_at), interval '10 min')
+        WHERE e.id = ANY(ARRAY(SELECT id FROM (SELECT id, sum(bytes) OVER (ORDER BY due_at, id) - bytes AS before
+            FROM due) sized WHERE before < 16 * 1024 * 1024))
+        RETURNING ", columns!(), ", e.fingerprint, e.outcome, e.claim, e.waits_on, e.is_restored,
+            e.is_response_sent, e.is_event_sent,
+            coalesce(e.expires_at <= now(), false) AS is_expired,
+            coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
+    );
+    let query = sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
+    let taken: Vec<Taken> = store.all(query.bind(may_announce)).await?;
+    Ok(taken.into_iter().map(|row| Taken { found: row.found.opened(store), ..row }).collect())
+}
+
+/// Deletes some executions that finished more than `retention` ago, with old cancels and sessions and the rows of dead workers.
+/// None goes while the audit is behind. Returns how many executions went.
+pub(crate) async fn sweep(store: &Store, retention: Duration) -> Result<i64, StoreError> {
+    const SWEEP: &str = "
+        WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
+        cancels AS (DELETE FROM cancellations WHERE created_at < now() - interval '24 h'),
+        sessions AS (DELETE FROM mcp_sessions WHERE used_at < now() - interval '7 d'),
+        gone AS (DELETE FROM executions WHERE id = ANY(ARRAY(SELECT id FROM executions
+            WHERE id < $1 AND due_at IS NULL AND finished_at < now() - $2 * interval '1 s'
+                AND NOT EXISTS (SELECT FROM executions p WHERE p.id = executions.parent_id AND p.status IS NULL)
+                AND NOT EXISTS (SELECT FROM audit_pending WHERE ready_at < now() - interval '1 h')
+            ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED)) RETURNING id),
+        artifacts AS (UPDATE artifacts SET expires_at = least(expires_at, now())
+            WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))),
+        pins AS (DELETE FROM pins WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))),
+        checkpoints AS (DELETE FROM checkpoints WHERE execution_id = ANY(ARRAY(SELECT id FROM gone)))
+        SELECT count(*) FROM gone";
+    // An id begins with the time of its making, so the primary key also finds the old rows.
+    let cutoff_ms = chrono::Utc::now().timestamp_millis().unsigned_abs().saturating_sub(retention.as_millis() as u64);
+    let youngest: Uuid = Builder::from_unix_timestamp_millis(cutoff_ms, &[0; 10]).into_uuid();
+    let gone = store.first(sqlx::query_as(SWEEP).bind(youngest).bind(retention.as_secs_f64())).await?;
+    Ok(gone.map_or(0, |(count,)| count))
+}

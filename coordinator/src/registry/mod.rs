@@ -1,0 +1,324 @@
+//! Tools and their immutable versions. A tenant's own tool hides a shared one of the same name.
+
+pub(crate) mod mcp_servers;
+pub(crate) mod rollouts;
+pub(crate) mod routes;
+pub(crate) mod sql;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use semver::Version;
+use toolbus_budget::Reservation;
+use toolbus_infra::Backplane;
+use toolbus_infra::catalog::{self, Definition};
+use toolbus_infra::crypto::vault::sha256;
+use toolbus_infra::postgres::tools::{self, NewVersion, SHARED, ToolVersion};
+use toolbus_packages::tool_environments::Environments;
+use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::limits::DEFINITION_BYTES;
+use toolbus_schemas::version::{self, ToolStatus};
+use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, nearest};
+use uuid::Uuid;
+
+use crate::access::unavailable;
+use crate::epoch_cache::{Epoch, Fresh};
+use crate::memory;
+
+const ECHO: &str = "
+tool_id: echo
+version: 1.0.0
+description: Returns its parameters unchanged.
+side_effects: pure
+run: {kind: builtin, name: echo}
+";
+const BUILTINS: [&str; 4] = [
+    ECHO,
+    crate::discovery::SEARCH_TOOLS,
+    include_str!("../executors/workflow/workflow.yaml"),
+    include_str!("../executors/workflow/batch.yaml"),
+];
+const LISTING_LIFETIME: Duration = Duration::from_secs(5);
+const DEFINITION_WEIGHT: usize = 48 << 20;
+/// A call that holds a heavier definition counts it against its tenant, since the catalog may have let go of it.
+const LIGHT_WEIGHT: usize = 1 << 20;
+const NAMES_COMPARED: u32 = 1000;
+/// Each failed try means that another registration of the same tool has succeeded.
+const REGISTRATION_TRIES: u32 = 50;
+
+pub(crate) struct Registry {
+    backplane: Arc<Backplane>,
+    environments: Environments,
+    listings: Fresh<(String, String), Arc<Vec<ToolVersion>>>,
+    names: Fresh<String, Arc<Vec<String>>>,
+}
+
+impl Registry {
+    pub(crate) fn new(backplane: Arc<Backplane>, epoch: Epoch, environments: Environments) -> Self {
+        Self {
+            backplane,
+            environments,
+            listings: Fresh::new(epoch.clone(), LISTING_LIFETIME),
+            names: Fresh::new(epoch, LISTING_LIFETIME),
+        }
+    }
+
+    /// Registers the tools that every tenant has, and warms the caches.
+    pub(crate) async fn prepare(&self) -> Result<(), CallError> {
+        self.backplane.catalog.warm().await.map_err(unavailable)?;
+        for builtin in BUILTINS {
+            match self.register(SHARED, toolbus_core::manifest::read(builtin.as_bytes())?).await {
+                // Any other refusal means that the operator has removed or replaced it.
+                Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The version that `wanted` means for this tenant, whatever its status. A refusal is always checked against the
+    /// record, so a tool can be called as soon as its registration has answered.
+    pub(crate) async fn find(
+        &self,
+        tenant_id: &str,
+        tool_id: &str,
+        wanted: Option<&str>,
+    ) -> Result<ToolVersion, CallError> {
+        self.find_with(tenant_id, tool_id, |versions| choose(tool_id, wanted, versions)).await
+    }
+
+    /// The same, where `pick` chooses among the versions.
+    pub(crate) async fn find_with(
+        &self,
+        tenant_id: &str,
+        tool_id: &str,
+        pick: impl Fn(&[ToolVersion]) -> Result<ToolVersion, CallError>,
+    ) -> Result<ToolVersion, CallError> {
+        let key = (tenant_id.to_owned(), tool_id.to_owned());
+        let copy = self.listings.get(&key).and_then(|versions| pick(&versions).ok());
+        let source = if copy.is_some() { "memory" } else { "postgres" };
+        metrics::counter!("toolbus_version_lookups_total", "source" => source).increment(1);
+        match copy {
+            Some(found) => Ok(found),
+            None => {
+                let read = async { self.versions(tenant_id, tool_id).await.map(Arc::new) };
+                pick(&self.listings.load(key, read).await?)
+            }
+        }
+    }
+
+    pub(crate) async fn definition(&self, version: &ToolVersion) -> Result<Arc<Definition>, CallError> {
+        self.backplane.catalog.get(version.id).await.map_err(unavailable)?
+    }
+
+    /// For a call that is being admitted, with the memory for a heavy one.
+    pub(crate) async fn definition_within_share(
+        &self,
+        tenant_id: &str,
+        version: &ToolVersion,
+    ) -> Result<(Arc<Definition>, Option<Reservation>), CallError> {
+        let weight = match self.definition(version).await? {
+            tool if tool.weight <= LIGHT_WEIGHT => return Ok((tool, None)),
+            tool => tool.weight,
+        };
+        let account = memory::definitions_account(tenant_id);
+        let room = memory::reserve(&self.backplane.budget.requests, &account, weight, usize::MAX).await?;
+        Ok((self.definition(version).await?, Some(room)))
+    }
+
+    /// Every version that the tenant sees under this name.
+    pub(crate) async fn versions(&self, tenant_id: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
+        if !Name::is_valid(tool_id) {
+            return Ok(Vec::new());
+        }
+        Ok(visible(tools::versions(&self.backplane.store, tenant_id, tool_id).await.map_err(unavailable)?))
+    }
+
+    /// For each of the next `limit` tools, the version that a call without `tool_version` gets.
+    pub(crate) async fn page(&self, tenant_id: &str, after: &str, limit: u32) -> Result<Vec<ToolVersion>, CallError> {
+        let tools = self.page_of_versions(tenant_id, after, limit).await?;
+        tools.iter().map(|versions| choose(&versions[0].tool_id, None, versions)).collect()
+    }
+
+    /// The same tools, each as the versions that the tenant sees.
+    pub(crate) async fn page_of_versions(
+        &self,
+        tenant_id: &str,
+        after: &str,
+        limit: u32,
+    ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
+        Ok(by_tool(&tools::page(&self.backplane.store, tenant_id, after, limit).await.map_err(unavailable)?))
+    }
+
+    /// The same for each of `tool_ids` that exists.
+    pub(crate) async fn versions_of(
+        &self,
+        tenant_id: &str,
+        tool_ids: &[&str],
+    ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
+        Ok(by_tool(&tools::versions_of(&self.backplane.store, tenant_id, tool_ids).await.map_err(unavailable)?))
+    }
+
+    /// The tool that a mistyped name most likely meant, among those that `is_allowed`.
+    pub(crate) async fn suggest(
+        &self,
+        tenant_id: &str,
+        typed: &str,
+        is_allowed: impl Fn(&str) -> bool,
+    ) -> Option<String> {
+        let names = match self.names.get(&tenant_id.to_owned()) {
+            Some(names) => names,
+            None => {
+                let page = self.page(tenant_id, "", NAMES_COMPARED);
+                let read =
+                    async { page.await.map(|page| Arc::new(page.into_iter().map(|tool| tool.tool_id).collect())) };
+                self.names.load(tenant_id.to_owned(), read).await.ok()?
+            }
+        };
+        nearest(typed, names.iter().map(String::as_str).filter(|name| is_allowed(name))).map(str::to_owned)
+    }
+
+    pub(crate) async fn register(&self, owner: &str, mut manifest: Manifest) -> Result<Registered, CallError> {
+        let mut files = to_bytes(&manifest.run.files_mut().map(std::mem::take).unwrap_or_default());
+        // An image's tag moves, so what it names now is part of the content. Packages are resolved only for a new version.
+        let image = manifest.run.program().filter(|program| program.image.is_some());
+        let mut pinned = self.environments.pin(image).await?;
+        let image_id = pinned.as_ref().map(|pinned| pinned.id()).unwrap_or_default();
+        // The id is appended for a moment, since a copy of the files may be large.
+        files.extend(image_id.bytes());
+        let files_hash = sha256(&files);
+        files.truncate(files.len() - image_id.len());
+        let (asked, tool_id) = (manifest.version.clone(), manifest.tool_id.to_string());
+        for _ in 0..REGISTRATION_TRIES {
+            let own = self.own_versions(owner, &tool_id).await?;
+            let rival = match &asked {
+                Some(asked) => own.iter().find(|each| each.version.cmp_precedence(asked).is_eq()),
+                None => own.iter().max_by_key(|each| &each.version),
+            };
+            if let Some(rival) = rival {
+                let is_same = rival.files_hash == files_hash
+                    && self.definition(rival).await?.manifest.content() == manifest.content();
+                if is_same && rival.status != ToolStatus::Removed {
+                    return Ok(Registered {
+                        tool_id,
+                        version: rival.version.clone(),
+                        status: rival.status,
+                        created: false,
+                    });
+                }
+                if asked.is_some() {
+                    let problem = format!(
+                        "{} of {tool_id} is taken, and a version never changes: raise it or leave it out",
+                        rival.version
+                    );
+                    return Err(CallError::at(Code::VERSION_EXISTS, "version", problem));
+                }
+            }
+            let version = asked
+                .clone()
+                .unwrap_or_else(|| rival.map_or(Version::new(1, 0, 0), |rival| next_patch(&rival.version)));
+            manifest.version = Some(version.clone());
+            let (id, definition) = (Uuid::now_v7(), serde_json::json!(manifest).to_string());
+            if definition.len() > DEFINITION_BYTES {
+                return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
+            }
+            if catalog::weight_of(&definition) > DEFINITION_WEIGHT {
+                let message =
+                    "the manifest has too many parts: it may have about 150,000 values, or 15,000 expressions";
+                return Err(CallError::new(Code::TOO_LARGE, message).with("limit", "definition_memory"));
+            }
+            if owner != SHARED {
+                self.backplane
+                    .quotas
+                    .check(owner, StorageKind::ToolFiles, files.len())
+                    .await
+                    .map_err(unavailable)??;
+            }
+            if pinned.is_none() {
+                pinned = self.environments.pin(manifest.run.program()).await?;
+            }
+            let (files, files_hash, pinned) =
+                (&files, &files_hash, pinned.as_ref().map(|pinned| serde_json::json!(pinned).to_string()));
+            let new = NewVersion {
+                id,
+                owner,
+                tool_id: &tool_id,
+                version: &version,
+                definition: &definition,
+                files,
+                files_hash,
+                pinned: pinned.as_deref(),
+                server: manifest.server_name(),
+            };
+            if tools::insert(&self.backplane.store, &new).await.map_err(unavailable)? {
+                self.listings.expire_all();
+                self.backplane.catalog.share(id, &definition).await?;
+                tracing::info!(owner, tool = tool_id, %version, "registered");
+                return Ok(Registered { tool_id, version, status: ToolStatus::Active, created: true });
+            }
+        }
+        Err(CallError::unavailable("the registry"))
+    }
+
+    /// Changes one version, or all of them.
+    pub(crate) async fn set_status(
+        &self,
+        owner: &str,
+        tool_id: &str,
+        only: Option<&Version>,
+        status: ToolStatus,
+    ) -> Result<Vec<VersionInfo>, CallError> {
+        let mut own = self.own_versions(owner, tool_id).await?;
+        if own.is_empty() && !self.versions(owner, tool_id).await?.is_empty() {
+            return Err(CallError::new(
+                Code::NOT_ALLOWED,
+                "this tool is shared, so only the operator's key may change it",
+            ));
+        }
+        let newest = choose(tool_id, only.map(Version::to_string).as_deref(), &own)?;
+        if newest.status == ToolStatus::Removed && status != ToolStatus::Removed {
+            newest.status.check(tool_id, &newest.version)?;
+        }
+        own.retain(|each| each.status != ToolStatus::Removed && only.is_none_or(|only| each.version == *only));
+        own.sort_by(|a, b| b.version.cmp(&a.version));
+        let ids: Vec<_> = own.iter().map(|each| each.id).collect();
+        tools::set_status(&self.backplane.store, &ids, status).await.map_err(unavailable)?;
+        self.listings.expire_all();
+        for id in ids {
+            self.backplane.catalog.forget(id).await;
+        }
+        tracing::info!(owner, tool = tool_id, %status, versions = own.len(), "status changed");
+        Ok(own.into_iter().map(|each| VersionInfo { version: each.version, status }).collect())
+    }
+
+    async fn own_versions(&self, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
+        let mut versions = tools::versions(&self.backplane.store, owner, tool_id).await.map_err(unavailable)?;
+        versions.retain(|each| each.is_shared == (owner == SHARED));
+        Ok(versions)
+    }
+}
+
+fn by_tool(rows: &[ToolVersion]) -> Vec<Vec<ToolVersion>> {
+    rows.chunk_by(|a, b| a.tool_id == b.tool_id).map(|versions| visible(versions.to_vec())).collect()
+}
+
+fn visible(versions: Vec<ToolVersion>) -> Vec<ToolVersion> {
+    let (shared, own): (Vec<_>, Vec<_>) = versions.into_iter().partition(|each| each.is_shared);
+    if shared.is_empty() || own.iter().any(|each| each.status != ToolStatus::Removed) { own } else { shared }
+}
+
+pub(crate) fn choose(tool_id: &str, wanted: Option<&str>, versions: &[ToolVersion]) -> Result<ToolVersion, CallError> {
+    if versions.is_empty() {
+        return Err(CallError::at(
+            Code::TOOL_NOT_FOUND,
+            "tool_id",
+            format!("names no tool: {:?}", excerpt(tool_id, 80)),
+        ));
+    }
+    version::select(tool_id, wanted, versions, |each| (&each.version, each.status)).cloned()
+}
+
+fn next_patch(last: &Version) -> Version {
+    Version::new(last.major, last.minor, last.patch.saturating_add(last.pre.is_empty().into()))
+}

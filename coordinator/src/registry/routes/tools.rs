@@ -1,0 +1,197 @@
+//! Routes for tools and their cached results.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use futures::{StreamExt, TryStreamExt};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use toolbus_budget::off_thread;
+use toolbus_infra::Backplane;
+use toolbus_infra::postgres::tools;
+use toolbus_infra::redis::results;
+use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
+use toolbus_schemas::model_api::Format;
+use toolbus_schemas::version::{self, ToolStatus};
+use toolbus_schemas::{CallError, Code};
+
+use crate::access::Principal;
+use crate::admission::callable_tools::{Offer, PAGE_WEIGHT};
+use crate::ingress::http::authorize::{Changed, changed};
+use crate::ingress::http::body::{Kind, Received, Unread};
+use crate::ingress::http::extract::{Context, Id, Member, Query};
+use crate::ingress::http::{Answer, App, page, page_size};
+use crate::ingress::model_api;
+use crate::ingress::search_and_call::Listing;
+use crate::memory;
+
+const LOADED_AT_ONCE: usize = 3;
+
+pub(crate) async fn register(
+    State(app): State<App>,
+    admin: Principal,
+    body: Unread,
+) -> Answer<(StatusCode, Changed<Registered>)> {
+    let Received { bytes, room: _room } = body.read(Kind::Manifest).await?;
+    let manifest = app.coordinator.backplane.budget.evaluator.read_manifest(admin.owner(), &bytes).await?;
+    drop(bytes);
+    let registered = app.coordinator.registry.register(admin.owner(), manifest).await?;
+    Ok((
+        if registered.created { StatusCode::CREATED } else { StatusCode::OK },
+        changed(registered.tool_id.clone(), registered),
+    ))
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ListQuery {
+    #[serde(default)]
+    cursor: String,
+    limit: Option<u32>,
+    format: Option<Format>,
+    tools: Option<Listing>,
+}
+
+/// A page may be short where the key lists only some tools, or where they are huge.
+pub(crate) async fn list(
+    State(app): State<App>,
+    reader: Principal,
+    Context(context): Context,
+    Query(query): Query<ListQuery>,
+) -> Answer<Response> {
+    if let Some(format) = query.format {
+        let Principal::Member(bearer) = &reader else {
+            return Err(
+                CallError::at(Code::NOT_ALLOWED, "format", "lists what a tenant's key may call: use one").into()
+            );
+        };
+        let caller = app.coordinator.access.identify(&context, Some(bearer)).await?;
+        let offer = Offer::to(&app.coordinator, &caller).await?;
+        let page = model_api::list(&offer, format, query.tools, &query.cursor, query.limit).await?;
+        return Ok(Json(page).into_response());
+    }
+    let (registry, size) = (&app.coordinator.registry, page_size(query.limit));
+    let found = page(registry.page(reader.owner(), &query.cursor, size + 1).await?, size, |tool| tool.tool_id.clone());
+    let mut items = Vec::new();
+    let visible: Vec<_> = found.items.iter().filter(|tool| may_see(&reader, &tool.tool_id)).collect();
+    let loading: Vec<_> = visible.iter().map(|found| registry.definition(found)).collect();
+    let mut tools = futures::stream::iter(loading).buffered(LOADED_AT_ONCE);
+    let mut weight = 0;
+    let mut cut_after = None;
+    for found in visible {
+        if weight > PAGE_WEIGHT {
+            cut_after = items.last().map(|last: &ToolSummary| last.tool_id.clone());
+            break;
+        }
+        let Some(tool) = tools.try_next().await? else { break };
+        weight += tool.weight;
+        let manifest = tool.manifest.clone();
+        items.push(ToolSummary {
+            tool_id: found.tool_id.clone(),
+            version: found.version.clone(),
+            status: found.status,
+            shared: found.is_shared,
+            kind: manifest.run.kind().to_owned(),
+            tool_name: manifest.tool_name,
+            description: manifest.description,
+            category: manifest.category,
+            tags: manifest.tags,
+            side_effects: manifest.side_effects,
+            parameters_schema: manifest.parameters_schema,
+        });
+    }
+    Ok(Json(Page { items, next_cursor: cut_after.or(found.next_cursor.clone()) }).into_response())
+}
+
+#[derive(Deserialize)]
+pub(crate) struct VersionQuery {
+    version: Option<String>,
+}
+
+/// The manifest without its files. Only those who manage the tool see its command and environment.
+pub(crate) async fn show(
+    State(app): State<App>,
+    reader: Principal,
+    Id(id): Id,
+    Query(query): Query<VersionQuery>,
+) -> Answer<Json<Value>> {
+    if !may_see(&reader, &id) {
+        return Err(CallError::at(Code::NOT_ALLOWED, "tool_id", "is not among this key's tools").into());
+    }
+    let registry = &app.coordinator.registry;
+    let found = registry.find(reader.owner(), &id, query.version.as_deref()).await?;
+    let tool = registry.definition(&found).await?;
+    let mut versions = registry.versions(reader.owner(), &id).await?;
+    versions.sort_by(|a, b| b.version.cmp(&a.version));
+    let versions: Vec<_> =
+        versions.into_iter().map(|each| VersionInfo { version: each.version, status: each.status }).collect();
+
+    let mut shown = json!(tool.manifest);
+    if matches!(&reader, Principal::Member(bearer) if bearer.role() != Role::Admin || found.is_shared) {
+        shown["run"] = json!({"kind": tool.manifest.run.kind()});
+    } else if let Some(pinned) =
+        toolbus_infra::postgres::tools::pinned::<toolbus_packages::Pinned>(&app.coordinator.backplane.store, found.id)
+            .await?
+    {
+        shown["locked"] = json!(pinned.summary());
+    }
+    (shown["status"], shown["shared"], shown["versions"]) =
+        (json!(found.status), json!(found.is_shared), json!(versions));
+    Ok(Json(shown))
+}
+
+/// The manifest as it was registered, with its files.
+pub(crate) async fn manifest(
+    State(app): State<App>,
+    admin: Principal,
+    Id(id): Id,
+    Query(query): Query<VersionQuery>,
+) -> Answer<Response> {
+    let registry = &app.coordinator.registry;
+    let found = registry.find(admin.owner(), &id, query.version.as_deref()).await?;
+    if found.is_shared && admin.tenant_id().is_some() || !may_see(&admin, &id) {
+        return Err(CallError::new(Code::NOT_ALLOWED, "only a key that manages this tool may read it whole").into());
+    }
+    let mut manifest = registry.definition(&found).await?.manifest.clone();
+    let Backplane { store, budget, .. } = &*app.coordinator.backplane;
+    let _room = memory::reserve_reply(budget, admin.owner(), tools::files_bytes(store, found.id).await?).await?;
+    if let Some(files) = manifest.run.files_mut() {
+        *files = off_thread(tools::files(store, found.id)).await?.unwrap_or_default();
+    }
+    Ok(tokio::task::block_in_place(|| Json(manifest).into_response()))
+}
+
+pub(crate) async fn set_status(
+    State(app): State<App>,
+    admin: Principal,
+    Id(tool_id): Id,
+    Query(query): Query<VersionQuery>,
+    status: ToolStatus,
+) -> Answer<Changed<StatusChanged>> {
+    let only = query.version.as_deref().map(version::parse).transpose();
+    let only = only.map_err(|problem| CallError::at(Code::MALFORMED, "version", format!("is wrong: {problem}")))?;
+    let versions = app.coordinator.registry.set_status(admin.owner(), &tool_id, only.as_ref(), status).await?;
+    Ok(changed(tool_id.clone(), StatusChanged { tool_id, versions }))
+}
+
+pub(crate) async fn clear_cache(
+    State(app): State<App>,
+    Member(key): Member,
+    Id(id): Id,
+) -> Answer<Changed<CacheCleared>> {
+    app.coordinator.registry.find(&key.tenant_id, &id, None).await?;
+    let removed = results::clear(&app.coordinator.backplane.state, &key.tenant_id, &id).await;
+    Ok(changed(id, CacheCleared { removed: removed.map_err(|_| CallError::unavailable("Redis"))? }))
+}
+
+pub(crate) async fn cache_stats(State(app): State<App>, Member(key): Member) -> Answer<Json<CacheStats>> {
+    let stats = results::stats(&app.coordinator.backplane.state, &key.tenant_id).await;
+    Ok(Json(stats.map_err(|_| CallError::unavailable("Redis"))?))
+}
+
+fn may_see(reader: &Principal, tool_id: &str) -> bool {
+    match reader {
+        Principal::Operator => true,
+        Principal::Member(bearer) => bearer.lists_tool(tool_id),
+    }
+}

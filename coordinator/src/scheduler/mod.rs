@@ -1,0 +1,144 @@
+//! Moves recorded calls to the workers' queues, each tenant within its window.
+
+pub(crate) mod outstanding;
+mod windows;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use toolbus_core::lifecycle::Step;
+use toolbus_infra::Backplane;
+use toolbus_infra::amqp::work::Work;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::StoreError;
+use toolbus_infra::postgres::lanes::{self, LaneId, Released, Surveyed};
+use toolbus_infra::postgres::steps::{self, Change};
+use toolbus_schemas::manifest::Run;
+use uuid::Uuid;
+
+use self::outstanding::Outstanding;
+use self::windows::Windows;
+use crate::poll_interval::Rhythm;
+
+const CALLS_PER_MESSAGE: usize = 128;
+/// Of the calls that one message points at, all of which its worker reads at once.
+const BYTES_PER_MESSAGE: i64 = 4 << 20;
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
+const SLOWEST_WITH_BACKLOG: Duration = Duration::from_millis(40);
+const SLOWEST: Duration = Duration::from_millis(250);
+/// A survey costs by the lane, and with many lanes much is queued anyway.
+const LANES_PER_MILLISECOND_OF_REST: usize = 20;
+
+pub(crate) struct Dispatcher {
+    backplane: Arc<Backplane>,
+    windows: Mutex<Windows>,
+    pub rhythm: Rhythm,
+    /// A queued call that no worker has claimed after this long is dispatched again.
+    pub timeout: Duration,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(backplane: Arc<Backplane>, lease: Duration) -> Self {
+        Self { backplane, windows: Mutex::default(), rhythm: Rhythm::default(), timeout: lease.max(SHORTEST_TIMEOUT) }
+    }
+
+    /// Whether a new call is recorded as queued, to be sent at once, and not as held.
+    pub(crate) fn has_room(&self, lane: &LaneId) -> bool {
+        self.backplane.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
+    }
+
+    pub(crate) fn note_slots(&self, pool: &str, slots: i64) {
+        self.windows.lock().set_slots(pool, slots);
+    }
+
+    /// Publishes work for queued calls, and returns once the broker has confirmed it or they are held again.
+    pub(crate) async fn send(&self, calls: Vec<Released>) -> bool {
+        if calls.is_empty() {
+            return true;
+        }
+        let works = self.pack(&calls).await;
+        let to_message = |(lane, work): &(&LaneId, Work)| {
+            work.to_message(self.backplane.topology(), &lane.pool, self.windows.lock().is_express(lane), self.timeout)
+        };
+        let messages: Vec<_> = works.iter().map(to_message).collect();
+        let pools: Vec<_> = works.iter().map(|(lane, _)| lane.pool.as_str()).collect();
+        let problem = match self.backplane.publisher.deliver(&pools, &messages).await {
+            Ok(true) => return true,
+            Ok(false) => "the broker returned or refused a work message".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        tracing::warn!(problem, calls = calls.len(), "holding calls that could not be dispatched");
+        metrics::counter!("toolbus_dispatch_failures_total").increment(1);
+        let changes: Vec<_> = calls.iter().map(|call| Change::of_ticket(&call.ticket, Step::Requeue)).collect();
+        steps::apply(&self.backplane.store, &changes).await;
+        false
+    }
+
+    /// One message for each call, except that calls of an instant tool share one.
+    async fn pack<'a>(&self, calls: &'a [Released]) -> Vec<(&'a LaneId, Work)> {
+        let mut works: Vec<(&LaneId, Work)> = Vec::new();
+        let mut open: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
+        for call in calls {
+            let (key, ticket, bytes) = ((&call.lane, call.tool_ref), call.ticket.clone(), i64::from(call.bytes));
+            if let Some((index, total)) = open.get_mut(&key)
+                && works[*index].1.tickets.len() < CALLS_PER_MESSAGE
+                && *total + bytes <= BYTES_PER_MESSAGE
+            {
+                *total += bytes;
+                works[*index].1.tickets.push(ticket);
+                continue;
+            }
+            if matches!(self.backplane.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if is_instant(&tool)) {
+                open.insert(key, (works.len(), bytes));
+            }
+            works.push((
+                &call.lane,
+                Work { tenant_id: call.lane.tenant_id.clone(), tool_ref: call.tool_ref, tickets: vec![ticket] },
+            ));
+        }
+        works
+    }
+
+    pub(crate) async fn keep_releasing(&self, outstanding: &Outstanding) -> Infallible {
+        let mut last = Vec::new();
+        loop {
+            self.backplane.store.until_up().await;
+            match self.release().await {
+                Ok(Some(survey)) => {
+                    let has_backlog = survey.iter().any(|lane| lane.has_held && lane.slots > 0);
+                    self.rhythm.rest(survey != last, if has_backlog { SLOWEST_WITH_BACKLOG } else { SLOWEST }).await;
+                    let more = Duration::from_millis((survey.len() / LANES_PER_MILLISECOND_OF_REST) as u64);
+                    tokio::time::sleep(more.min(SLOWEST)).await;
+                    outstanding.rest_in_a_lull().await;
+                    last = survey;
+                }
+                Ok(None) | Err(_) => tokio::time::sleep(SLOWEST).await,
+            }
+        }
+    }
+
+    /// One pass. `None` where the broker takes no work.
+    async fn release(&self) -> Result<Option<Vec<Surveyed>>, StoreError> {
+        let store = &self.backplane.store;
+        if !self.backplane.publisher.is_ready() {
+            return Ok(None);
+        }
+        let survey = lanes::survey(store).await?;
+        let open = self.windows.lock().update(&survey, Instant::now());
+        if open.is_empty() {
+            return Ok(Some(survey));
+        }
+        let released = lanes::release(store, &open, self.timeout).await?;
+        let now = Instant::now();
+        released.iter().for_each(|call| self.windows.lock().released(&call.lane, now));
+        self.rhythm.nudge();
+        Ok(self.send(released).await.then_some(survey))
+    }
+}
+
+fn is_instant(tool: &Definition) -> bool {
+    matches!(tool.manifest.run, Run::Builtin(_))
+}

@@ -1,0 +1,155 @@
+//! Counts unfinished calls: for each tenant, whose limit this enforces, and for each pool, as metrics.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use toolbus_infra::postgres::lanes::{self, Unfinished};
+use toolbus_infra::postgres::{Store, StoreError, workers};
+use toolbus_schemas::api::PoolLoad;
+use toolbus_schemas::{CallError, Code};
+
+use crate::admission::Admitted;
+use crate::overview;
+use crate::scheduler::Dispatcher;
+
+const COUNT_EVERY: Duration = Duration::from_secs(1);
+/// A count that takes longer than this is not repeated for every batch.
+const CHEAP: Duration = Duration::from_millis(25);
+/// A slow count rests this many times as long as it took.
+const REST_FACTOR: u32 = 10;
+/// A lull begins this long after the last call came, if none is unfinished.
+const LULL_AFTER: Duration = Duration::from_secs(10);
+const LULL_REST: Duration = Duration::from_secs(1);
+
+pub(crate) struct Outstanding {
+    limit: u32,
+    counts: Mutex<Counts>,
+    is_lull: watch::Sender<bool>,
+}
+
+#[derive(Default)]
+struct Counts {
+    /// The last count, plus what this coordinator has admitted since.
+    by_tenant: HashMap<String, u32>,
+    /// Every pool that has had a gauge, so that an emptied one is set to zero.
+    pools: HashSet<String>,
+    rest_until: Option<Instant>,
+    last_call: Option<Instant>,
+    census: Vec<Unfinished>,
+}
+
+impl Outstanding {
+    pub(crate) fn new(limit: u32) -> Self {
+        Self { limit, counts: Mutex::default(), is_lull: watch::Sender::new(false) }
+    }
+
+    /// Lets a loop that only serves calls rest longer while there are none. It returns as soon as one comes.
+    pub(crate) async fn rest_in_a_lull(&self) {
+        let _ = tokio::time::timeout(LULL_REST, self.is_lull.subscribe().wait_for(|is_lull| !is_lull)).await;
+    }
+
+    fn set_lull(&self, is_lull: bool) {
+        self.is_lull.send_if_modified(|was| std::mem::replace(was, is_lull) != is_lull);
+    }
+
+    /// Refuses the calls that would take their tenant past its limit.
+    pub(crate) async fn enforce(&self, store: &Store, batch: &mut [Admitted]) {
+        let mut unfinished: Vec<_> = batch.iter_mut().filter(|each| each.row.outcome.is_none()).collect();
+        let room = self.limit.saturating_sub(unfinished.len() as u32);
+        let is_near = |each: &&mut Admitted| {
+            self.counts.lock().by_tenant.get(&each.row.execution.tenant_id).is_some_and(|count| *count > room)
+        };
+        // The running figure knows nothing of calls that have finished, so it alone refuses nobody.
+        if unfinished.iter().any(is_near) {
+            let _ = self.count(store).await;
+        }
+        let mut counts = self.counts.lock();
+        counts.last_call = Some(Instant::now());
+        self.set_lull(false);
+        for admitted in &mut unfinished {
+            let count = counts.by_tenant.entry(admitted.row.execution.tenant_id.clone()).or_default();
+            if *count < self.limit {
+                *count += 1;
+            } else {
+                let message = format!("the tenant has {} unfinished calls, its limit: call again later", self.limit);
+                admitted.refuse(CallError::new(Code::TOO_MANY_CALLS, message).with("limit", self.limit));
+            }
+        }
+    }
+
+    pub(crate) async fn keep_counting(&self, store: &Store, dispatcher: &Dispatcher) -> Infallible {
+        loop {
+            store.until_up().await;
+            if let Ok(served) = workers::capacity(store).await {
+                served.iter().for_each(|each| dispatcher.note_slots(&each.pool, each.slots));
+                let pools = &mut self.counts.lock().pools;
+                pools.extend(served.iter().map(|each| each.pool.clone()));
+                for pool in pools.iter() {
+                    let found = served.iter().find(|each| each.pool == *pool);
+                    let (workers, slots) = found.map_or((0, 0), |found| (found.workers, found.slots));
+                    metrics::gauge!("toolbus_pool_workers", "pool" => pool.clone()).set(workers as f64);
+                    metrics::gauge!("toolbus_pool_slots", "pool" => pool.clone()).set(slots as f64);
+                }
+            }
+            // The last figures stand until the next count.
+            if self.count(store).await.is_ok() {
+                let census = self.counts.lock().census.clone();
+                let _ = overview::sql::note_backlog(store, &census).await;
+            }
+            tokio::time::sleep(COUNT_EVERY).await;
+        }
+    }
+
+    async fn count(&self, store: &Store) -> Result<(), StoreError> {
+        let began = Instant::now();
+        if self.counts.lock().rest_until.is_some_and(|until| began < until) {
+            return Ok(());
+        }
+        let census = lanes::census(store).await?;
+        let took = began.elapsed();
+        let mut counts = self.counts.lock();
+        counts.rest_until = (took > CHEAP).then(|| began + took * REST_FACTOR);
+        self.set_lull(census.is_empty() && counts.last_call.is_none_or(|at| at.elapsed() > LULL_AFTER));
+        counts.by_tenant.clear();
+        for lane in &census {
+            *counts.by_tenant.entry(lane.lane.tenant_id.clone()).or_default() +=
+                (lane.waiting + lane.running + lane.undecided + lane.composite) as u32;
+        }
+        for load in by_pool(counts.pools.clone(), &census) {
+            let gauge = |name: &'static str, value: f64| metrics::gauge!(name, "pool" => load.pool.clone()).set(value);
+            gauge("toolbus_backlog", load.waiting as f64);
+            gauge("toolbus_backlog_age_seconds", load.oldest_seconds);
+            gauge("toolbus_running", load.running as f64);
+            gauge("toolbus_awaiting_approval", load.awaiting_approval as f64);
+            counts.pools.insert(load.pool);
+        }
+        counts.census = census;
+        Ok(())
+    }
+
+    /// One tenant's unfinished calls or everybody's, as last counted, in each of `pools` and any other that has some.
+    pub(crate) fn loads(&self, pools: impl IntoIterator<Item = String>, tenant_id: Option<&str>) -> Vec<PoolLoad> {
+        by_pool(
+            pools,
+            self.counts.lock().census.iter().filter(|lane| tenant_id.is_none_or(|own| own == lane.lane.tenant_id)),
+        )
+    }
+}
+
+fn by_pool<'a>(
+    pools: impl IntoIterator<Item = String>,
+    census: impl IntoIterator<Item = &'a Unfinished>,
+) -> Vec<PoolLoad> {
+    let mut loads: BTreeMap<_, _> = pools.into_iter().map(|pool| (pool, PoolLoad::default())).collect();
+    for lane in census {
+        let load = loads.entry(lane.lane.pool.clone()).or_default();
+        load.waiting += lane.waiting;
+        load.running += lane.running;
+        load.awaiting_approval += lane.undecided;
+        load.oldest_seconds = load.oldest_seconds.max(lane.oldest_seconds);
+    }
+    loads.into_iter().map(|(pool, load)| PoolLoad { pool, ..load }).collect()
+}

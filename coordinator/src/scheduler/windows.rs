@@ -1,0 +1,179 @@
+//! How many of each tenant's calls may be queued or running in a pool. The rest are held in the record, where they
+//! can be ordered, cancelled and counted, and where they are in nobody else's way.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use toolbus_infra::postgres::lanes::{LaneId, Surveyed};
+
+/// A lane may queue this much of its own recent throughput, so that short calls never wait for the next release.
+const BUFFER_SECONDS: f64 = 0.2;
+const LARGEST_BUFFER: f64 = 4096.0;
+
+#[derive(Default)]
+pub(super) struct Windows {
+    lanes: HashMap<LaneId, Lane>,
+    pools: HashMap<String, Pool>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Pool {
+    slots: u32,
+    /// What each of the lanes that want more can have. All the slots when absent.
+    share: Option<u32>,
+    /// The last survey gave its slots.
+    is_surveyed: bool,
+}
+
+struct Lane {
+    /// At the last survey, plus what has been queued since.
+    active: u32,
+    has_held: bool,
+    /// Calls queued per second, fading with a time constant of one second.
+    rate: f64,
+    rate_at: Instant,
+}
+
+impl Pool {
+    fn share(self) -> u32 {
+        self.share.unwrap_or(self.slots).min(self.slots)
+    }
+
+    fn window(self, lane: &Lane, now: Instant) -> u32 {
+        let share = self.share();
+        let buffer = (lane.rate(now) * BUFFER_SECONDS).min(LARGEST_BUFFER) as u32;
+        if share == 0 { 0 } else { share + buffer.max(share.div_ceil(4)) }
+    }
+}
+
+impl Lane {
+    fn new(now: Instant) -> Self {
+        Self { active: 0, has_held: false, rate: 0.0, rate_at: now }
+    }
+
+    fn rate(&self, now: Instant) -> f64 {
+        self.rate * (-now.saturating_duration_since(self.rate_at).as_secs_f64()).exp()
+    }
+
+    fn queue(&mut self, now: Instant) {
+        (self.active, self.rate, self.rate_at) = (self.active + 1, self.rate(now) + 1.0, now);
+    }
+}
+
+impl Windows {
+    /// Whether a new call is queued at once. It never passes a call that is held.
+    pub(super) fn admit(&mut self, id: &LaneId, now: Instant) -> bool {
+        let pool = self.pool(id);
+        let lane = self.lane(id, now);
+        lane.has_held |= lane.active >= pool.window(lane, now);
+        if !lane.has_held {
+            lane.queue(now);
+        }
+        !lane.has_held
+    }
+
+    pub(super) fn released(&mut self, id: &LaneId, now: Instant) {
+        self.lane(id, now).queue(now);
+    }
+
+    /// Whether the lane is within its share, so that its calls go ahead of those of lanes that are over theirs.
+    pub(super) fn is_express(&self, id: &LaneId) -> bool {
+        self.lanes.get(id).is_none_or(|lane| lane.active <= self.pool(id).share())
+    }
+
+    /// A pool that has calls opens only by a survey, which also says which of its lanes have held ones.
+    pub(super) fn set_slots(&mut self, pool: &str, slots: i64) {
+        let pool = self.pools.entry(pool.to_owned()).or_default();
+        if !pool.is_surveyed {
+            pool.slots = slots as u32;
+        }
+    }
+
+    /// Takes in a survey, sorted by pool. Returns the window of each lane that has held calls and room for some.
+    pub(super) fn update(&mut self, survey: &[Surveyed], now: Instant) -> Vec<(LaneId, u32)> {
+        self.lanes.retain(|_, lane| {
+            (lane.active, lane.has_held) = (0, false);
+            lane.rate(now) > 1.0
+        });
+        self.pools.values_mut().for_each(|pool| (pool.share, pool.is_surveyed) = (None, false));
+        let mut open = Vec::new();
+        for lanes in survey.chunk_by(|a, b| a.lane.pool == b.lane.pool) {
+            let slots = lanes[0].slots as u32;
+            let demands = lanes.iter().map(|each| if each.has_held { u32::MAX } else { each.active as u32 });
+            let pool = Pool { slots, share: fair_share(slots, demands.collect()), is_surveyed: true };
+            self.pools.insert(lanes[0].lane.pool.clone(), pool);
+            for surveyed in lanes {
+                let lane = self.lane(&surveyed.lane, now);
+                (lane.active, lane.has_held) = (surveyed.active as u32, surveyed.has_held);
+                let window = pool.window(lane, now);
+                open.extend((lane.has_held && lane.active < window).then(|| (surveyed.lane.clone(), window)));
+            }
+        }
+        open
+    }
+
+    fn pool(&self, id: &LaneId) -> Pool {
+        self.pools.get(&id.pool).copied().unwrap_or_default()
+    }
+
+    fn lane(&mut self, id: &LaneId, now: Instant) -> &mut Lane {
+        self.lanes.entry(id.clone()).or_insert_with(|| Lane::new(now))
+    }
+}
+
+/// Max-min fairness: small demands are met in full, and the others split what is left evenly. `None` if all are met.
+fn fair_share(slots: u32, mut demands: Vec<u32>) -> Option<u32> {
+    demands.sort_unstable();
+    let mut left = slots;
+    for (index, demand) in demands.iter().enumerate() {
+        let even = left.div_ceil((demands.len() - index) as u32);
+        if *demand >= even {
+            return Some(even.max(1));
+        }
+        left -= demand;
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lane(tenant: &str) -> LaneId {
+        LaneId { pool: "default".to_owned(), tenant_id: tenant.to_owned() }
+    }
+
+    fn surveyed(tenant: &str, active: i64, has_held: bool) -> Surveyed {
+        Surveyed { lane: lane(tenant), active, has_held, slots: 16 }
+    }
+
+    #[test]
+    fn floods_split_what_the_modest_leave() {
+        const FLOOD: u32 = u32::MAX;
+        assert_eq!(fair_share(16, vec![3, 4]), None);
+        assert_eq!(fair_share(16, vec![FLOOD]), Some(16));
+        assert_eq!(fair_share(16, vec![FLOOD, 2, FLOOD]), Some(7));
+        assert_eq!(fair_share(2, vec![FLOOD; 5]), Some(1));
+    }
+
+    #[test]
+    fn a_first_worker_lets_no_call_pass_those_that_waited_for_it() {
+        let (mut windows, now) = (Windows::default(), Instant::now());
+        windows.update(&[Surveyed { slots: 0, ..surveyed("first", 0, true) }], now);
+        windows.set_slots("default", 16);
+        assert!(!windows.admit(&lane("not_surveyed"), now));
+    }
+
+    #[test]
+    fn a_flood_is_held_and_a_newcomer_goes_ahead_of_it() {
+        let (mut windows, now) = (Windows::default(), Instant::now());
+        assert!(!windows.admit(&lane("early"), now), "a pool without workers holds everything");
+        windows.set_slots("default", 16);
+        assert_eq!((0..100).filter(|_| windows.admit(&lane("flood"), now)).count(), 20);
+        assert!(!windows.is_express(&lane("flood")));
+
+        assert_eq!(windows.update(&[surveyed("flood", 12, true)], now), [(lane("flood"), 20)]);
+        assert!(!windows.admit(&lane("flood"), now), "a new call does not pass the held ones");
+        assert!(windows.admit(&lane("newcomer"), now) && windows.is_express(&lane("newcomer")));
+    }
+}

@@ -1,0 +1,177 @@
+//! Writes ADF's blocks as Markdown. A spelling is used only once it has been read back as the same node.
+
+use toolbus_schemas::json::Tree;
+
+use super::{
+    CLOSE, CONTENT_FOLLOWS, OPEN, TEXT_HOLDERS, WHOLE, content_of, inline, kind_of, parse, shell_of, tidy, typed,
+};
+
+struct Written {
+    whole: String,
+    /// Its children alone, from which a list makes an item.
+    inner: String,
+}
+
+/// `nodes` are tidy.
+pub(super) fn write(nodes: &[Tree]) -> String {
+    let written: Vec<_> = nodes.iter().map(block).collect();
+    let markdown = join("doc", nodes, &written);
+    if parse::blocks(&markdown).is_ok_and(|read| read == nodes) {
+        return markdown;
+    }
+    nodes.iter().map(|node| comment(node, WHOLE)).collect::<Vec<_>>().join("\n\n")
+}
+
+fn block(node: &Tree) -> Written {
+    let kind = kind_of(node);
+    let plain = plain_part(node);
+    let content = content_of(node);
+    // Whatever Markdown's own syntax leaves out goes in comments around it.
+    let complete = |markdown: String| {
+        let markdown = if plain == *node { markdown } else { enclosed(node, &markdown) };
+        reads_as(&markdown, node).then_some(markdown)
+    };
+    let without_child_blocks = match kind {
+        "paragraph" | "heading" => text_block(&plain),
+        "codeBlock" => Some(code_block(node)),
+        "rule" => Some("---".to_owned()),
+        "table" => table(node),
+        _ => None,
+    };
+    if let Some(whole) = without_child_blocks.and_then(complete) {
+        return Written { whole, inner: String::new() };
+    }
+
+    let holds_text = TEXT_HOLDERS.contains(&kind);
+    let children: Vec<_> = content.iter().filter(|_| !holds_text).map(block).collect();
+    let inner = match holds_text {
+        true => text_block(&paragraph(content)).unwrap_or_default(),
+        false => join(kind, content, &children),
+    };
+    let around_child_blocks = match kind {
+        "blockquote" => Some(indented(&inner, "> ", "> ")),
+        "bulletList" | "orderedList" => Some(list(node, &children)),
+        _ => None,
+    };
+    let in_comments = || Some(enclosed(node, &inner)).filter(|markdown| !inner.is_empty() && reads_as(markdown, node));
+    let whole = around_child_blocks.and_then(complete).or_else(in_comments).unwrap_or_else(|| comment(node, WHOLE));
+    Written { whole, inner }
+}
+
+fn reads_as(markdown: &str, node: &Tree) -> bool {
+    parse::blocks(markdown).is_ok_and(|read| read == std::slice::from_ref(node))
+}
+
+/// As much of a node as Markdown's own syntax can say.
+fn plain_part(node: &Tree) -> Tree {
+    let kind = kind_of(node);
+    let is_plain = |name: &str| {
+        [("heading", "level"), ("codeBlock", "language"), ("orderedList", "order")].contains(&(kind, name))
+    };
+    let attrs: Vec<_> = node.get("attrs").fields().filter(|(name, _)| is_plain(name)).collect();
+    let mut plain = typed(kind);
+    if !attrs.is_empty() {
+        plain.set("attrs", Tree::object(attrs.into_iter().map(|(name, value)| (name.as_str(), value.clone()))));
+    }
+    if *node.get("content") != Tree::Null {
+        plain.set("content", node.get("content").clone());
+    }
+    plain
+}
+
+fn join(parent: &str, nodes: &[Tree], written: &[Written]) -> String {
+    let mut markdown = String::new();
+    let mut previous = None;
+    for (node, Written { whole, .. }) in nodes.iter().zip(written) {
+        let kind = kind_of(node);
+        let is_list = ["bulletList", "orderedList"].contains(&kind) && !whole.starts_with(OPEN);
+        let may_interrupt = is_list && (whole.starts_with("- ") || whole.starts_with("1. "));
+        markdown.push_str(match previous {
+            None => "",
+            Some("paragraph") if parent == "listItem" && may_interrupt => "\n",
+            Some(_) => "\n\n",
+        });
+        // Markdown would take two lists in a row for one.
+        match is_list && previous == Some(kind) {
+            true => markdown.push_str(&enclosed(node, whole)),
+            false => markdown.push_str(whole),
+        }
+        previous = Some(kind);
+    }
+    markdown
+}
+
+fn paragraph(content: &[Tree]) -> Tree {
+    tidy(&Tree::object([("type", "paragraph".into()), ("content", Tree::Array(content.to_vec()))]))
+}
+
+/// A paragraph or a heading.
+fn text_block(node: &Tree) -> Option<String> {
+    let prefix = match node.get("attrs").get("level").text().parse() {
+        Ok(level @ 1..=6) => format!("{} ", "#".repeat(level)),
+        _ => String::new(),
+    };
+    let spellings = inline::spellings(content_of(node), !prefix.is_empty());
+    spellings.map(|text| format!("{prefix}{text}")).find(|markdown| reads_as(markdown, node))
+}
+
+fn code_block(node: &Tree) -> String {
+    let code: String = content_of(node).iter().filter_map(|text| text.get("text").as_str()).collect();
+    let fence = "`".repeat(inline::longest_run_of_backticks(&code).max(2) + 1);
+    let language = node.get("attrs").get("language").as_str().unwrap_or_default();
+    format!("{fence}{language}\n{code}\n{fence}")
+}
+
+fn list(node: &Tree, items: &[Written]) -> String {
+    let first: u32 = node.get("attrs").get("order").text().parse().unwrap_or(1);
+    let item = |(number, item): (u64, &Written)| {
+        let marker = if kind_of(node) == "orderedList" { format!("{number}. ") } else { "- ".to_owned() };
+        indented(&item.inner, &marker, &" ".repeat(marker.len()))
+    };
+    (u64::from(first)..).zip(items).map(item).collect::<Vec<_>>().join("\n")
+}
+
+/// `None` where a cell holds more than one paragraph.
+fn table(node: &Tree) -> Option<String> {
+    let mut lines = Vec::new();
+    for (index, row) in content_of(node).iter().enumerate() {
+        let usual_kind = if index == 0 { "tableHeader" } else { "tableCell" };
+        let cells = content_of(row).iter().map(|each| cell(each, usual_kind)).collect::<Option<Vec<_>>>()?;
+        lines.push(format!("| {} |", cells.join(" | ")));
+        if index == 0 {
+            lines.push(format!("|{}", " --- |".repeat(cells.len())));
+        }
+    }
+    Some(lines.join("\n"))
+}
+
+fn cell(node: &Tree, usual_kind: &str) -> Option<String> {
+    let [only] = content_of(node) else { return None };
+    let shell = shell_of(node);
+    let description = if shell == typed(usual_kind) { String::new() } else { comment(&shell, WHOLE) };
+    let reads_back = |text: &String| {
+        let read = parse::blocks(&format!("| {text} |\n| --- |")).unwrap_or_default();
+        let cell = read.first().and_then(|table| content_of(table).first()).and_then(|row| content_of(row).first());
+        cell.is_some_and(|cell| content_of(cell) == std::slice::from_ref(only))
+    };
+    let spellings = inline::spellings(content_of(only), true);
+    spellings.map(|text| format!("{description}{}", text.replace('|', "\\|"))).find(reads_back)
+}
+
+fn indented(markdown: &str, first: &str, rest: &str) -> String {
+    let line = |(index, line): (usize, &str)| {
+        let prefix = if index == 0 { first } else { rest };
+        format!("{}{line}", if line.is_empty() { prefix.trim_end() } else { prefix })
+    };
+    markdown.split('\n').enumerate().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn enclosed(node: &Tree, markdown: &str) -> String {
+    format!("{}\n\n{markdown}\n\n{CLOSE}", comment(&shell_of(node), CONTENT_FOLLOWS))
+}
+
+fn comment(node: &Tree, end: &str) -> String {
+    // The first could end the comment, and the second a table's cell. JSON has them only within strings.
+    let json = node.to_json().as_str().replace('>', "\\u003e").replace('|', "\\u007c");
+    format!("{OPEN}{json}{end}")
+}

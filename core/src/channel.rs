@@ -1,0 +1,77 @@
+//! What a tool may say on its descriptor 3.
+
+use serde::{Deserialize, Deserializer};
+use toolbus_schemas::artifact::{Progress, Source};
+use toolbus_schemas::bridge::{CHECKPOINT_BYTES, DocumentContext};
+use toolbus_schemas::limits::MIB;
+use toolbus_schemas::{CallError, Code, Json, Name, excerpt};
+
+/// Of any line but a checkpoint's.
+pub const LINE_BYTES: usize = 16 * 1024;
+
+pub enum Line {
+    Progress(Progress),
+    Source(Source),
+    Want(Want),
+}
+
+/// What only a worker can do for a tool.
+pub enum Want {
+    Checkpoint(Checkpoint),
+    Documents(DocumentContext),
+}
+
+pub struct Checkpoint {
+    pub state: Json,
+    pub name: Option<Name>,
+    pub expires_in_seconds: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fields {
+    progress: Option<f64>,
+    message: Option<String>,
+    source: Option<Source>,
+    #[serde(default, deserialize_with = "even_null")]
+    checkpoint: Option<Json>,
+    name: Option<Name>,
+    expires_in_seconds: Option<f64>,
+    document: Option<DocumentContext>,
+}
+
+fn even_null<'a, D: Deserializer<'a>>(given: D) -> Result<Option<Json>, D::Error> {
+    Json::deserialize(given).map(Some)
+}
+
+impl Line {
+    pub fn read(bytes: &[u8]) -> Result<Self, CallError> {
+        let is_long = bytes.len() > LINE_BYTES;
+        let fields = match serde_json::from_slice::<Fields>(bytes) {
+            Ok(fields) if fields.checkpoint.is_some() || !is_long => fields,
+            Err(error) if !is_long => return Err(CallError::new(Code::MALFORMED, excerpt(&error.to_string(), 200))),
+            _ => return Err(too_long()),
+        };
+        let Fields { name, expires_in_seconds, message, .. } = fields;
+        Ok(match (fields.progress, fields.source, fields.checkpoint, fields.document) {
+            (Some(progress @ 0.0..=100.0), None, None, None) => Self::Progress(Progress { progress, message }),
+            (None, Some(source), None, None) => Self::Source(Source { sha256: None, ..source }),
+            (None, None, Some(state), None) => {
+                Self::Want(Want::Checkpoint(Checkpoint { state, name, expires_in_seconds }))
+            }
+            (None, None, None, Some(wanted)) if !wanted.is_empty() => {
+                wanted.check().map(|()| Self::Want(Want::Documents(wanted)))?
+            }
+            _ => {
+                let expected = "expected a `progress` from 0 to 100, a `checkpoint`, a `source`, or a `document` with `refs` or a `query`";
+                return Err(CallError::new(Code::MALFORMED, expected));
+            }
+        })
+    }
+}
+
+pub fn too_long() -> CallError {
+    let message =
+        format!("a line may have {LINE_BYTES} bytes, or {} MiB of JSON as a checkpoint", CHECKPOINT_BYTES / MIB);
+    CallError::new(Code::TOO_LARGE, message)
+}

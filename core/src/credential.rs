@@ -1,0 +1,289 @@
+//! Credentials: how an admin gives one, how a manifest asks for one, and where its value may go.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::credential::{CredentialUse, Kind, NewCredential, TokenRequest};
+use toolbus_schemas::network::{self, HostRule};
+use toolbus_schemas::request::Secret;
+use toolbus_schemas::resources::MOST_PERMISSIONS;
+use toolbus_schemas::{CallError, Code, Manifest, Name, check_id, manifest};
+use url::Url;
+use url::form_urlencoded::byte_serialize;
+
+use crate::http_tool::RESERVED_HEADERS;
+
+const SECRET_BYTES: usize = 16 * 1024;
+/// A shorter value, such as `admin`, would be found in ordinary text.
+pub const MIN_MASKED_BYTES: usize = 8;
+const MIN_WIRE_FORM_BYTES: usize = 4;
+
+/// An OAuth client. Its secret is its credential's value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OauthClient {
+    pub token_url: String,
+    pub client_id: String,
+    pub authorize_url: Option<String>,
+    /// Used until a grant has replaced it.
+    pub refresh_token: Option<Secret>,
+    pub scope: Option<String>,
+    pub per_user: bool,
+    pub token_request: TokenRequest,
+}
+
+fn oauth_client(new: &NewCredential) -> Result<Option<OauthClient>, CallError> {
+    let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+    let NewCredential { token_url, client_id, authorize_url, refresh_token, scope, per_user, token_request, .. } =
+        new.clone();
+    if new.kind != Kind::Oauth2 {
+        let has_any = [&token_url, &client_id, &authorize_url, &scope].into_iter().any(Option::is_some)
+            || refresh_token.is_some()
+            || per_user;
+        return if has_any { Err(bad("kind", "must be `oauth2` for these fields")) } else { Ok(None) };
+    }
+    for (field, url) in [("token_url", &token_url), ("authorize_url", &authorize_url)] {
+        let is_safe = |url: &String| {
+            Url::parse(url).is_ok_and(|url| network::target(&url).is_some() && (new.allow_http || is_private_way(&url)))
+        };
+        if !url.iter().all(is_safe) {
+            return Err(bad(field, "must be an https:// URL"));
+        }
+    }
+    if per_user && (authorize_url.is_none() || refresh_token.is_some() || new.user_id.is_some()) {
+        return Err(bad("per_user", "needs `authorize_url`, and no `refresh_token` or `user_id`"));
+    }
+    let (token_url, client_id) =
+        token_url.zip(client_id).ok_or_else(|| bad("token_url", "and `client_id` are required"))?;
+    Ok(Some(OauthClient { token_url, client_id, authorize_url, refresh_token, scope, per_user, token_request }))
+}
+
+/// Whether nobody on the way can read what is sent there.
+pub fn is_private_way(url: &Url) -> bool {
+    let is_loopback =
+        |rule: HostRule| rule.host.address().map_or(rule.host.as_str() == "localhost", |address| address.is_loopback());
+    url.scheme() == "https" || network::target(url).is_some_and(is_loopback)
+}
+
+/// What is sealed. The hosts are inside, so whoever can write to the database cannot aim the value elsewhere.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Credential {
+    pub kind: Kind,
+    pub hosts: Vec<HostRule>,
+    pub allow_http: bool,
+    /// It is no secret, so it is not masked.
+    #[serde(default)]
+    setting: bool,
+    /// The header, the query's parameter or the variable.
+    pub place: String,
+    username: String,
+    pub value: Secret,
+    #[serde(default)]
+    pub oauth: Option<OauthClient>,
+}
+
+impl TryFrom<NewCredential> for Credential {
+    type Error = CallError;
+
+    fn try_from(new: NewCredential) -> Result<Self, CallError> {
+        let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+        let oauth = oauth_client(&new)?;
+        let NewCredential { kind, hosts, user_id, allow_http, setting, name, username, value, .. } = new;
+        // A public client has no secret.
+        let value = value.or(oauth.as_ref().map(|_| "".into())).ok_or_else(|| bad("value", "is required"))?;
+        check_id("user_id", user_id.as_deref())?;
+        let hosts =
+            hosts.iter().map(|host| host.parse().map_err(|why: String| bad("hosts", &format!("is wrong: {why}"))));
+        let hosts: Vec<HostRule> = hosts.collect::<Result<_, _>>()?;
+        if !(1..=MOST_PERMISSIONS).contains(&hosts.len()) || hosts.iter().any(|rule| rule.host.as_str() == "*") {
+            return Err(bad("hosts", &format!("must list 1 to {MOST_PERMISSIONS} hosts, and not `*`")));
+        }
+        let secret = value.reveal();
+        let shortest = if oauth.is_some() || setting { 0 } else { 1 };
+        let is_refused = |letter: char| if kind == Kind::Env { letter == '\0' } else { letter.is_control() };
+        if !(shortest..=SECRET_BYTES).contains(&secret.len()) || secret.contains(is_refused) {
+            return Err(bad("value", &format!("must be 1 to {SECRET_BYTES} bytes with no control character")));
+        }
+        if setting && !matches!(kind, Kind::Header | Kind::Query | Kind::Env) {
+            return Err(bad("setting", "is only for `header`, `query` and `env`"));
+        }
+        let place = match (kind, name) {
+            (Kind::Bearer | Kind::Basic | Kind::Oauth2 | Kind::Webhook, None) => "authorization".to_owned(),
+            (Kind::Bearer | Kind::Basic | Kind::Oauth2 | Kind::Webhook, Some(_)) => {
+                return Err(bad("name", "is only for `header`, `query` and `env`"));
+            }
+            (Kind::Header, Some(name))
+                if Name::is_valid(&name) && !RESERVED_HEADERS.contains(&&*name.to_lowercase()) =>
+            {
+                name.to_lowercase()
+            }
+            (Kind::Query, Some(name)) if (1..=64).contains(&name.len()) => name,
+            (Kind::Env, Some(name)) if is_variable(&name) => name,
+            (Kind::Header | Kind::Query | Kind::Env, _) => {
+                let problem = "must name the query's parameter, the variable, or a header other than Host and its kin";
+                return Err(bad("name", problem));
+            }
+        };
+        check_id("username", username.as_deref().filter(|name| !name.is_empty()))?;
+        if (kind == Kind::Basic) != username.as_ref().is_some_and(|name| !name.contains(':')) {
+            return Err(bad("username", "is required for `basic` and for no other kind, and holds no `:`"));
+        }
+        let credential =
+            Self { kind, hosts, allow_http, setting, place, username: username.unwrap_or_default(), value, oauth };
+        if kind == Kind::Webhook && !(24..=64).contains(&credential.signing_key().len()) {
+            return Err(bad("secret", "must be `whsec_` and 24 to 64 bytes in base64"));
+        }
+        Ok(credential)
+    }
+}
+
+impl Credential {
+    /// What goes in its place.
+    pub fn as_sent(&self) -> String {
+        let secret = self.value.reveal();
+        match self.kind {
+            Kind::Bearer => format!("Bearer {secret}"),
+            // None of these values is sent to the credential's hosts.
+            Kind::Oauth2 | Kind::Webhook | Kind::Env => String::new(),
+            Kind::Header => secret.to_owned(),
+            Kind::Basic => format!("Basic {}", self.basic()),
+            Kind::Query => byte_serialize(secret.as_bytes()).collect(),
+        }
+    }
+
+    /// Of a webhook's.
+    pub fn signing_key(&self) -> Vec<u8> {
+        BASE64_STANDARD.decode(self.value.reveal().trim_start_matches("whsec_")).unwrap_or_default()
+    }
+
+    /// What an `oauth2` credential is while it has this access token.
+    pub fn bearing(self, access_token: Secret) -> Self {
+        Self { kind: Kind::Bearer, value: access_token, oauth: None, ..self }
+    }
+
+    /// The spellings in which it is masked. A short value has only those of the form in which it travels.
+    pub fn spellings(&self) -> Vec<String> {
+        let secret = self.value.reveal();
+        if self.setting || secret.is_empty() {
+            return Vec::new();
+        }
+        if secret.len() < MIN_MASKED_BYTES {
+            return self.wire_forms().into_iter().filter(|form| form.len() >= MIN_WIRE_FORM_BYTES).collect();
+        }
+        let mut spellings = crate::redaction::masking::spellings(secret);
+        spellings.extend((self.kind == Kind::Basic).then(|| self.basic()));
+        spellings
+    }
+
+    fn wire_forms(&self) -> Vec<String> {
+        let (place, secret) = (&self.place, self.value.reveal());
+        match self.kind {
+            Kind::Basic => vec![self.basic()],
+            Kind::Bearer => vec![self.as_sent()],
+            Kind::Header => {
+                let capitalised: Vec<_> = place.split('-').map(capitalise).collect();
+                vec![format!("{place}: {secret}"), format!("{}: {secret}", capitalised.join("-"))]
+            }
+            Kind::Query => {
+                crate::redaction::masking::spellings(secret).iter().map(|value| format!("{place}={value}")).collect()
+            }
+            Kind::Env => vec![format!("{place}={secret}")],
+            Kind::Oauth2 | Kind::Webhook => Vec::new(),
+        }
+    }
+
+    pub fn is_for(&self, target: &HostRule) -> bool {
+        self.hosts.iter().any(|host| host.covers(target))
+    }
+
+    /// A placeholder must be of use at one of the tool's hosts. A tool that holds the value may reach no others.
+    pub fn check(&self, asked: &CredentialUse, tool: &Manifest) -> Result<(), CallError> {
+        let (mut network, is_webhook) =
+            (tool.hosts(), tool.run.api().is_some_and(|api| api.kind == manifest::Kind::Webhook));
+        if tool.run.endpoint().is_some() {
+            // It is sent only to the API's own.
+            network.truncate(1);
+        }
+        let meets = |rule: &HostRule| self.hosts.iter().any(|host| host.overlaps(rule));
+        let problem = match network.iter().find(|rule| !self.is_for(rule)) {
+            _ if is_webhook != (self.kind == Kind::Webhook) => {
+                "is of the wrong kind: `webhook` is for webhooks, and for nothing else".to_owned()
+            }
+            _ if self.kind == Kind::Env && !asked.is_exposed() => {
+                "is of the kind `env`, which only a program can take, with `expose: true`".to_owned()
+            }
+            Some(wider) if asked.is_exposed() => format!("may not be exposed to a tool that can reach {wider}"),
+            _ if asked.is_exposed() || network.iter().any(meets) => return Ok(()),
+            _ => {
+                let list = |rules: &[HostRule]| rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+                format!(
+                    "is for none of the tool's hosts: it is for {}, and the tool has {}",
+                    list(&self.hosts),
+                    list(&network)
+                )
+            }
+        };
+        let message = format!("the credential `{}` {problem}", asked.name());
+        Err(CallError::new(Code::CREDENTIAL_DENIED, message).with("credential", asked.name()))
+    }
+
+    fn basic(&self) -> String {
+        BASE64_STANDARD.encode(format!("{}:{}", self.username, self.value.reveal()))
+    }
+}
+
+/// Whether a program's variable may have this name.
+pub fn is_variable(name: &str) -> bool {
+    (1..=128).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+}
+
+fn capitalise(word: &str) -> String {
+    let mut letters = word.chars();
+    letters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(letters).collect()
+}
+
+pub fn missing(name: &str) -> CallError {
+    let message = format!(
+        "the tool needs the credential `{name}`: an admin must store it for the tenant or this user, with `toolbus credential set {name}`"
+    );
+    CallError::new(Code::CREDENTIAL_MISSING, message).with("credential", name)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn credential(mut fields: Value) -> Result<Credential, CallError> {
+        fields["hosts"] = json!(["api.example"]);
+        serde_json::from_value::<NewCredential>(fields).unwrap().try_into()
+    }
+
+    #[test]
+    fn a_short_value_is_masked_only_as_it_travels_and_a_setting_never() {
+        for (fields, expected) in [
+            (json!({"kind": "basic", "username": "svc", "value": "admin"}), &["c3ZjOmFkbWlu"][..]),
+            (json!({"kind": "bearer", "value": "test"}), &["Bearer test"]),
+            (json!({"kind": "header", "name": "X-KEY", "value": "1"}), &["x-key: 1", "X-Key: 1"]),
+            (json!({"kind": "query", "name": "key", "value": "a b"}), &["key=a b", "key=a%20b", "key=a+b"]),
+            (json!({"kind": "env", "name": "DB_PW", "value": "admin"}), &["DB_PW=admin"]),
+            (json!({"kind": "env", "name": "DB_PW", "value": "12345678"}), &["12345678"]),
+            (json!({"kind": "env", "name": "ROOT", "value": "/srv/long/path", "setting": true}), &[]),
+        ] {
+            assert_eq!(credential(fields).unwrap().spellings(), expected);
+        }
+    }
+
+    #[test]
+    fn only_a_variable_may_have_lines_and_only_a_setting_may_be_empty() {
+        for (fields, is_stored) in [
+            (json!({"kind": "env", "name": "PEM", "value": "one\ntwo"}), true),
+            (json!({"kind": "header", "name": "X-Key", "value": "one\ntwo"}), false),
+            (json!({"kind": "env", "name": "A", "value": "", "setting": true}), true),
+            (json!({"kind": "bearer", "value": ""}), false),
+            (json!({"kind": "bearer", "value": "a long token", "setting": true}), false),
+        ] {
+            assert_eq!(credential(fields.clone()).is_ok(), is_stored, "{fields}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Every growing delay. The `backoff` crate is unmaintained, so no other module names it.
+
+use std::time::Duration;
+
+use backoff::ExponentialBackoffBuilder;
+use backoff::backoff::Backoff;
+use toolbus_schemas::manifest::Retry;
+
+/// The wait before a tool's next try, after `retries` earlier ones. `jitter` is uniform in 0 to 1.
+pub fn before_retry(policy: &Retry, retries: u32, jitter: f64) -> Duration {
+    let seconds = Duration::from_secs_f64;
+    nth(seconds(policy.backoff_base), policy.backoff_mult, seconds(policy.max_backoff), retries, jitter)
+}
+
+/// The wait before trying a backing service again after `failures` in a row.
+pub fn before_reconnect(failures: u32, jitter: f64) -> Duration {
+    nth(Duration::from_millis(50), 2.0, Duration::from_secs(1), failures, jitter)
+}
+
+/// When a call that waits for a lock or a slot looks again by itself, in case nothing wakes it.
+pub fn before_recheck(waits: u32, jitter: f64) -> Duration {
+    nth(Duration::from_millis(250), 2.0, Duration::from_secs(15), waits, jitter)
+}
+
+/// Within a quarter of the plain exponential delay either way, and never above `most`.
+fn nth(first: Duration, multiplier: f64, most: Duration, earlier: u32, jitter: f64) -> Duration {
+    let mut delays = ExponentialBackoffBuilder::new()
+        .with_initial_interval(first.min(most))
+        .with_multiplier(multiplier)
+        .with_max_interval(most)
+        .with_randomization_factor(0.0)
+        .with_max_elapsed_time(None)
+        .build();
+    let plain = std::iter::from_fn(|| delays.next_backoff()).nth(earlier.min(128) as usize).unwrap_or(most);
+    let (low, high) = (plain.mul_f64(0.75), plain.mul_f64(1.25).min(most));
+    low + high.saturating_sub(low).mul_f64(jitter)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_retry_waits_longer_each_time_up_to_the_cap() {
+        let policy = Retry { max_retries: 9, backoff_base: 1.0, backoff_mult: 3.0, max_backoff: 20.0 };
+        let ms = |retries, jitter| before_retry(&policy, retries, jitter).as_millis();
+        assert_eq!([ms(0, 0.5), ms(1, 0.5), ms(2, 0.5)], [1000, 3000, 9000]);
+        assert_eq!([ms(0, 0.0), ms(0, 1.0)], [750, 1250]);
+        assert_eq!([ms(u32::MAX, 0.0), ms(u32::MAX, 1.0)], [15_000, 20_000]);
+    }
+}

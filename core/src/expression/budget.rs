@@ -1,0 +1,61 @@
+//! Bounds the memory and the work of one expression, or of all that make one value. Both bounds grow with the scope, so
+//! that a small input cannot ask for much and a large one can still be copied and sorted.
+
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::MIB;
+
+use super::Fault;
+
+/// Work is counted in bytes that are read or built, and one step of an expression counts as this many.
+pub(super) const STEP: usize = 32;
+const BASE_MEMORY: usize = 16 * MIB;
+const BASE_WORK: usize = 64 * MIB;
+
+pub(super) struct Budget<'s> {
+    pub scope: &'s Tree,
+    /// Found only once a base is used up, since that takes a walk of the whole scope.
+    scope_weight: Option<usize>,
+    /// What has been built and is still in use.
+    held: usize,
+    work: usize,
+}
+
+impl<'s> Budget<'s> {
+    pub(super) fn new(scope: &'s Tree) -> Self {
+        Self { scope, scope_weight: None, held: 0, work: 0 }
+    }
+
+    /// For bytes that are about to be built, or that may be.
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.held = self.held.saturating_add(bytes);
+        self.work = self.work.saturating_add(bytes);
+        if self.held <= BASE_MEMORY && self.work <= BASE_WORK {
+            return Ok(());
+        }
+        let read = *self.scope_weight.get_or_insert_with(|| self.scope.weight());
+        let max_memory = (BASE_MEMORY + 16 * read).min(4 * BASE_MEMORY + 2 * read);
+        if self.held > max_memory {
+            let limit = max_memory / MIB;
+            return Err(Fault::Invalid(format!("it builds too much: the limit for what it reads is {limit} MiB")));
+        }
+        if self.work > BASE_WORK + (64 * read).min(2048 * MIB) {
+            return Err(Fault::Invalid("it takes too many steps for what it reads".to_owned()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn copy(&mut self, value: &Tree) -> Result<Tree, Fault> {
+        self.spend(value.weight()).map(|()| value.clone())
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.held
+    }
+
+    /// Of all that has been built since [`Self::held`] gave `before`, only `kept` is still in use.
+    pub(super) fn keep_only(&mut self, before: usize, kept: Option<&Tree>) -> Result<(), Fault> {
+        self.held = before;
+        // The outcome of a comparison is mostly dropped at once.
+        self.spend(kept.filter(|kept| !matches!(kept, Tree::Bool(_))).map_or(0, Tree::weight))
+    }
+}

@@ -1,0 +1,267 @@
+//! Turns the bytes of a reply into `body`. What they are is for the `Content-Type` and the manifest to say: nothing is
+//! guessed from the bytes, and no character is replaced.
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE};
+use toolbus_schemas::Json;
+use toolbus_schemas::json::{Tree, TreeError};
+use toolbus_schemas::manifest::Kind;
+
+use super::Plan;
+use super::body_use::BodyUse;
+use super::paging::Pager;
+
+/// What each value of JSON counts for beside its text, since it takes far more room once it is parsed.
+const PART_BYTES: usize = 16;
+const JSON_LINES: [&str; 6] = ["ndjson", "x-ndjson", "jsonl", "x-jsonl", "jsonlines", "x-jsonlines"];
+
+/// What a body turned out to be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Empty,
+    Json,
+    Text,
+    /// Text that is declared to be JSON, and is not.
+    BrokenJson,
+    /// Bytes that are no text, or not the text that they are declared to be.
+    File,
+}
+
+#[derive(Debug)]
+pub struct Content {
+    /// Null for a file.
+    pub body: Tree,
+    pub format: Format,
+    /// What the parsed JSON counts for beside its text.
+    pub extra_bytes: usize,
+    /// Set where the JSON had half a character, or a key twice in one object.
+    pub was_repaired: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum UnreadableJson {
+    #[error("has too many parts")]
+    TooManyParts,
+    #[error(transparent)]
+    Tree(#[from] TreeError),
+}
+
+/// A `Content-Type` in lower case.
+struct MediaType<'a> {
+    kind: &'a str,
+    subtype: &'a str,
+    charset: Option<&'a str>,
+}
+
+impl Plan {
+    /// `content_type` is in lower case. `room` bounds [`Content::extra_bytes`].
+    pub fn content(
+        &self,
+        content_type: &str,
+        bytes: &[u8],
+        is_success: bool,
+        room: usize,
+    ) -> Result<Content, UnreadableJson> {
+        let plain = |body, format| Ok(Content { body, format, extra_bytes: 0, was_repaired: false });
+        if bytes.is_empty() {
+            return plain(Tree::Null, Format::Empty);
+        }
+        let media_type = MediaType::parse(content_type);
+        let Some(text) = media_type.decode(bytes) else { return plain(Tree::Null, Format::File) };
+        let is_lines = JSON_LINES.contains(&media_type.subtype);
+        // Servers often label JSON as plain text, or not at all. A failure's body is only read for its message.
+        let is_expected = !is_success || self.expects_json();
+        let is_unlabelled = content_type.is_empty() && text.trim_start().starts_with(['{', '[']);
+        let json = match is_lines {
+            true if self.expects_json() => list_of_lines(&text),
+            false if media_type.is_json() || is_expected || is_unlabelled => text.parse().ok(),
+            true | false => None,
+        };
+        match json {
+            Some(json) => read_json(&json, room),
+            None if media_type.is_json() => plain(Tree::String(text), Format::BrokenJson),
+            None => plain(Tree::String(text), Format::Text),
+        }
+    }
+
+    /// Whether the manifest says, by looking inside the body, that it is JSON whatever its label.
+    fn expects_json(&self) -> bool {
+        let conditions = [&self.next, &self.error_when, &self.credential_refused_when, &self.rate_limited_when];
+        self.kind == Kind::Graphql
+            || self.pager.as_ref().is_some_and(Pager::expects_json)
+            || self.result_use.looks_inside()
+            || !self.result_use.takes_whole() && BodyUse::of(conditions.into_iter().flatten()).looks_inside()
+    }
+}
+
+/// `None` where any line is not one JSON value.
+fn list_of_lines(text: &str) -> Option<Json> {
+    let mut list = String::from("[");
+    for (index, line) in text.lines().filter(|line| !line.trim().is_empty()).enumerate() {
+        serde_json::from_str::<serde::de::IgnoredAny>(line).ok()?;
+        list.extend([if index > 0 { "," } else { "" }, line]);
+    }
+    list.push(']');
+    list.parse().ok()
+}
+
+fn read_json(json: &Json, room: usize) -> Result<Content, UnreadableJson> {
+    let extra_bytes = json.as_str().bytes().filter(|byte| b",[{".contains(byte)).count() * PART_BYTES;
+    if extra_bytes > room {
+        return Err(UnreadableJson::TooManyParts);
+    }
+    let (body, was_repaired) = match json.tree() {
+        Ok(body) => (body, false),
+        Err(_) => (json.lenient_tree()?, true),
+    };
+    Ok(Content { body, format: Format::Json, extra_bytes, was_repaired })
+}
+
+impl<'a> MediaType<'a> {
+    fn parse(content_type: &'a str) -> Self {
+        // A header that was sent twice is joined with a comma.
+        let mut parts = content_type.split([';', ',']).map(str::trim);
+        let (kind, subtype) = parts.next().and_then(|essence| essence.split_once('/')).unwrap_or_default();
+        let charset = parts.find_map(|parameter| parameter.strip_prefix("charset="));
+        Self { kind, subtype, charset: charset.map(|label| label.trim_matches('"')).filter(|label| !label.is_empty()) }
+    }
+
+    fn is_json(&self) -> bool {
+        // The second form is that of AWS, such as `x-amz-json-1.1`.
+        let is_json = self.subtype.ends_with("json") || self.subtype.starts_with("x-amz-json");
+        is_json && !JSON_LINES.contains(&self.subtype)
+    }
+
+    /// `None` for a file.
+    fn decode(&self, bytes: &[u8]) -> Option<String> {
+        if ["image", "audio", "video"].contains(&self.kind) || ["pdf", "octet-stream"].contains(&self.subtype) {
+            return None;
+        }
+        let encoding = match self.charset {
+            None => UTF_8,
+            // This label leaves the order of the bytes to the mark.
+            Some("utf-16") if bytes.starts_with(b"\xfe\xff") => UTF_16BE,
+            Some(label) => Encoding::for_label(label.as_bytes())?,
+        };
+        let (text, had_errors) = encoding.decode_with_bom_removal(bytes);
+        let is_declared_text = self.kind == "text"
+            || ["json", "xml", "yaml", "javascript", "urlencoded"].iter().any(|end| self.subtype.ends_with(end));
+        (!had_errors && (is_declared_text || !text.contains('\0'))).then(|| text.into_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::http_tool::testing::plan;
+    use crate::testing::any_tree;
+
+    fn read(result: &str, content_type: &str, bytes: &[u8]) -> Content {
+        plan(json!({"result": result})).content(content_type, bytes, true, usize::MAX).unwrap()
+    }
+
+    #[test]
+    fn text_is_read_by_its_label_and_other_bytes_are_a_file() {
+        let cases: [(&str, &[u8], Option<&str>); 12] = [
+            ("text/plain; charset=shift_jis", b"\x93\xfa\x96\x7b", Some("日本")),
+            ("text/csv; header=present; charset=\"windows-1252\"", b"\x80 5 \x93a\x94", Some("€ 5 “a”")),
+            ("text/plain; charset=iso-8859-1", b"\xc3\xa9", Some("Ã©")),
+            ("text/plain; charset=utf-16", b"\xff\xfea\0", Some("a")),
+            ("text/plain; charset=utf-16", b"\xfe\xff\0a", Some("a")),
+            ("text/plain", "\u{feff}é".as_bytes(), Some("é")),
+            ("text/plain", b"caf\xe9", None),
+            ("text/plain", b"\xff\xfea\0", None),
+            ("text/plain; charset=shift_jis", b"\x93", None),
+            ("text/plain; charset=no-such-thing", b"a", None),
+            ("application/json", b"{\"a\": \"caf\xe9\"}", None),
+            ("application/zip; charset=iso-8859-1", b"PK\x03\x04\0", None),
+        ];
+        for (content_type, bytes, expected) in cases {
+            let content = read("body", content_type, bytes);
+            assert_eq!(content.body.as_str(), expected, "{content_type}");
+            assert_eq!(content.format == Format::File, expected.is_none(), "{content_type}");
+        }
+    }
+
+    #[test]
+    fn the_declared_type_and_the_manifest_decide_what_is_json() {
+        let (one, two) = ("{\"a\":1}\n", "{\"a\":1}\n{\"a\":2}\n");
+        for (result, content_type, text, expected, format) in [
+            ("body", "application/x-ndjson", one, json!(one), Format::Text),
+            ("body", "application/x-ndjson", two, json!(two), Format::Text),
+            ("lines(body)", "application/jsonl", one, json!(one), Format::Text),
+            ("body[].a", "application/x-ndjson", one, json!([{"a": 1}]), Format::Json),
+            ("body[].a", "application/x-ndjson", two, json!([{"a": 1}, {"a": 2}]), Format::Json),
+            ("body[].a", "application/x-ndjson", "1,2\n", json!("1,2\n"), Format::Text),
+            ("body", "text/plain", one, json!(one), Format::Text),
+            ("body.a", "text/plain", one, json!({"a": 1}), Format::Json),
+            ("body", "", one, json!({"a": 1}), Format::Json),
+            ("body", "application/problem+json", one, json!({"a": 1}), Format::Json),
+            ("body", "application/json", two, json!(two), Format::BrokenJson),
+        ] {
+            let content = read(result, content_type, text.as_bytes());
+            assert_eq!((content.body, content.format), ((&expected).into(), format), "{result} of {content_type}");
+        }
+    }
+
+    #[test]
+    fn json_that_is_not_read_as_it_was_written_is_flagged() {
+        for (text, expected) in [(r#"{"a": 1, "a": 2}"#, true), (r#""\ud83d""#, true), (r#""\ufffd""#, false)] {
+            assert_eq!(read("body", "application/json", text.as_bytes()).was_repaired, expected, "{text}");
+        }
+    }
+
+    fn any_encoding() -> impl Strategy<Value = &'static Encoding> {
+        let labels = ["utf-8", "shift_jis", "euc-kr", "gb18030", "big5", "windows-1252", "iso-8859-2", "koi8-r"];
+        prop::sample::select(labels.map(|label| Encoding::for_label(label.as_bytes()).unwrap()).to_vec())
+    }
+
+    fn labelled(encoding: &'static Encoding) -> String {
+        format!("text/plain; charset={}", encoding.name().to_lowercase())
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn json_keeps_every_digit_and_character(value in any_tree()) {
+            let content = read("body", "application/json", value.to_json().as_str().as_bytes());
+            prop_assert_eq!((content.body, content.was_repaired), (value, false));
+        }
+
+        #[test]
+        fn json_lines_keep_every_value_however_many_there_are(
+            values in prop::collection::vec(any_tree(), 1..4),
+            ending in "\r?\n",
+        ) {
+            let text: String = values.iter().map(|value| value.to_json().as_str().to_owned() + &ending).collect();
+            prop_assert_eq!(read("body[0]", "application/x-ndjson", text.as_bytes()).body, Tree::Array(values));
+            prop_assert_eq!(read("body", "application/x-ndjson", text.as_bytes()).body, Tree::String(text));
+        }
+
+        #[test]
+        fn text_in_a_declared_charset_arrives_as_it_was_written(
+            text in "[ -~\r\n€éßłЖя日本語한글中文😀]{1,20}",
+            encoding in any_encoding(),
+        ) {
+            let is_writable = |character: &char| !encoding.encode(&character.to_string()).2;
+            let text: String = text.chars().filter(is_writable).chain(['.']).collect();
+            let content = read("body", &labelled(encoding), &encoding.encode(&text).0);
+            prop_assert_eq!(content.body, Tree::String(text));
+        }
+
+        #[test]
+        fn any_bytes_are_text_with_nothing_replaced_or_else_a_file(
+            bytes in prop::collection::vec(any::<u8>(), 1..6),
+            encoding in any_encoding(),
+        ) {
+            let content = read("body", &labelled(encoding), &bytes);
+            match content.body.as_str() {
+                Some(text) => prop_assert!(!text.contains(char::REPLACEMENT_CHARACTER)),
+                None => prop_assert_eq!(content.format, Format::File),
+            }
+        }
+    }
+}

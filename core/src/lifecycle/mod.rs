@@ -1,0 +1,65 @@
+//! The life of an execution: its states, every legal move between them, and the decisions that pick a move.
+//!
+//! A stored execution also has a revision, which every move raises and every write must match. Whoever acts on an
+//! old view of an execution therefore writes nothing.
+
+mod decide;
+#[cfg(test)]
+mod model;
+
+use std::time::Duration;
+
+use toolbus_schemas::state::{State, Wait};
+use toolbus_schemas::{Code, Outcome};
+
+pub use decide::{Due, Ending, Progress, Rules, after_attempt, cancelled, restored, when_due};
+
+/// A move that a worker or the upkeep decided on.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Finish(Outcome),
+    /// Back into line, having lost nothing.
+    Requeue,
+    /// Back into line, because its worker was lost.
+    Recover,
+    Retry {
+        after: Duration,
+        code: Code,
+    },
+    /// Hand over to the fallback tool. The outcome stands if that is refused.
+    FallBack(Outcome),
+    /// Look again after a time, or sooner when what `on` names is released. `limit` bounds the whole wait.
+    Wait {
+        reason: Wait,
+        after: Duration,
+        on: Option<Vec<u8>>,
+        limit: Option<Duration>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Move<'a> {
+    Dispatch,
+    Claim,
+    Take(&'a Step),
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("an execution that is {0} cannot make that move")]
+pub struct Refused(pub State);
+
+/// Every legal transition.
+pub fn transition(state: State, next: Move) -> Result<State, Refused> {
+    use State::{Delayed, Finished, Held, Queued, Running};
+    match (state, next) {
+        (Held, Move::Dispatch) => Ok(Queued),
+        (Queued, Move::Claim) => Ok(Running),
+        (Held | Queued | Delayed | Running, Move::Take(Step::Finish(_))) => Ok(Finished),
+        (Held | Queued | Delayed | Running, Move::Take(Step::Requeue)) | (Running, Move::Take(Step::Recover)) => {
+            Ok(Held)
+        }
+        (Running, Move::Take(Step::Retry { .. } | Step::FallBack(_))) => Ok(Delayed),
+        (Queued | Delayed | Running, Move::Take(Step::Wait { .. })) => Ok(Delayed),
+        (Held | Queued | Delayed | Running | Finished, _) => Err(Refused(state)),
+    }
+}

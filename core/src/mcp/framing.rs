@@ -1,0 +1,119 @@
+//! Streamable HTTP as a client meets it: events in, and headers out. Both work on bytes and digits as they were sent.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::Value;
+use toolbus_schemas::json::Tree;
+
+/// Takes server-sent events out of a body, however it is cut into chunks.
+#[derive(Default)]
+pub struct Events {
+    line: Vec<u8>,
+    data: Vec<u8>,
+    follows_return: bool,
+}
+
+impl Events {
+    /// The data of each event that `chunk` completes.
+    pub fn feed(&mut self, chunk: &[u8]) -> Vec<Vec<u8>> {
+        let mut events = Vec::new();
+        for piece in chunk.split_inclusive(|byte| b"\r\n".contains(byte)) {
+            let follows_return = std::mem::replace(&mut self.follows_return, piece.ends_with(b"\r"));
+            match piece {
+                b"\n" if follows_return => {}
+                [rest @ .., b'\r' | b'\n'] => {
+                    self.line.extend(rest);
+                    events.extend(self.end_line());
+                }
+                _ => self.line.extend(piece),
+            }
+        }
+        events
+    }
+
+    fn end_line(&mut self) -> Option<Vec<u8>> {
+        let line = std::mem::take(&mut self.line);
+        if let Some(value) = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).strip_prefix(b"data:") {
+            self.data.extend(value.strip_prefix(b" ").unwrap_or(value));
+            self.data.push(b'\n');
+        }
+        let mut data = line.is_empty().then(|| std::mem::take(&mut self.data))?;
+        data.pop();
+        Some(data).filter(|data| !data.is_empty())
+    }
+
+    /// The bytes of the unfinished event, which the caller must bound.
+    pub fn held(&self) -> usize {
+        self.line.len() + self.data.len()
+    }
+}
+
+/// The headers that mirror a request since 2026-07-28. `schema` is that of the tool that it calls.
+pub fn mirrored(method: &str, params: &Tree, schema: Option<&Value>) -> Vec<(String, String)> {
+    let key = match method {
+        "tools/call" => "name",
+        "resources/read" => "uri",
+        _ => "taskId",
+    };
+    let mut headers = vec![("mcp-method".to_owned(), encode(method))];
+    headers.extend(params.get(key).as_str().map(|name| ("mcp-name".to_owned(), encode(name))));
+    schema.into_iter().for_each(|schema| mirror_arguments(schema, params.get("arguments"), &mut headers));
+    headers
+}
+
+fn mirror_arguments(schema: &Value, arguments: &Tree, headers: &mut Vec<(String, String)>) {
+    for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+        match (property["x-mcp-header"].as_str(), arguments.get(name)) {
+            (Some(header), value @ (Tree::String(_) | Tree::Number(_) | Tree::Bool(_))) => {
+                headers.push((format!("mcp-param-{header}"), encode(&value.text())));
+            }
+            (_, within) => mirror_arguments(property, within, headers),
+        }
+    }
+}
+
+fn encode(text: &str) -> String {
+    let is_plain = text.trim() == text && text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    if is_plain && !text.starts_with("=?base64?") {
+        text.to_owned()
+    } else {
+        format!("=?base64?{}?=", BASE64_STANDARD.encode(text))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::tree;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn events_survive_any_line_ending_and_any_cut(
+            events in prop::collection::vec("[ a-zé:]{1,8}(\n[ a-z]{0,8}){0,2}", 0..5),
+            ending in "\n|\r|\r\n",
+            size in 1..20_usize,
+        ) {
+            let write = |event: &String| format!(": note\nid: 1\ndata: {}\n\n", event.replace('\n', "\ndata: "));
+            let body = events.iter().map(write).collect::<String>().replace('\n', &ending);
+            let mut reader = Events::default();
+            let read: Vec<_> = body.as_bytes().chunks(size).flat_map(|chunk| reader.feed(chunk)).collect();
+            prop_assert_eq!(read, events.into_iter().map(String::into_bytes).collect::<Vec<_>>());
+            prop_assert_eq!(reader.held(), 0);
+        }
+    }
+
+    #[test]
+    fn an_argument_stays_text_in_its_header() {
+        let schema =
+            json!({"properties": {"a": {"x-mcp-header": "A"}, "b": {"properties": {"c": {"x-mcp-header": "C"}}}}});
+        let params = tree(r#"{"name": "t", "arguments": {"a": "x\r\ny", "b": {"c": 18446744073709551617}}}"#);
+        let values: Vec<_> =
+            mirrored("tools/call", &params, Some(&schema)).into_iter().map(|(_, value)| value).collect();
+        assert_eq!(values, ["tools/call", "t", "=?base64?eA0KeQ==?=", "18446744073709551617"]);
+    }
+}

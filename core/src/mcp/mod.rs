@@ -1,0 +1,10 @@
+//! MCP without any I/O: servers and the pins of their tools, the framing of its HTTP, and results as a model reads them.
+
+pub mod framing;
+mod pin;
+mod present;
+mod server;
+
+pub use pin::{Listed, Listing, differences, pin_of, suggested_side_effects};
+pub use present::{ARTIFACT_URI, Presented, input_schema};
+pub use server::{read_server, server_manifest, tool_manifest};

@@ -1,0 +1,169 @@
+//! Tools and responses as a model gets them, over MCP or through a model API.
+
+use serde_json::{Value, json};
+use toolbus_schemas::artifact::Artifact;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::{Code, Json, Manifest, Response};
+
+/// What an artifact's id follows in a resource link.
+pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
+
+/// A response as MCP's content blocks.
+#[derive(Debug)]
+pub struct Presented {
+    pub content: Vec<Tree>,
+    /// Only an object, since the revisions of 2025 take nothing else.
+    pub structured: Option<Json>,
+    pub is_error: bool,
+}
+
+impl Presented {
+    /// Of a final response. Its last block says in words whether it was masked, cut or merged.
+    pub fn of(response: &Response, is_mcp: bool) -> Self {
+        let mut presented = match &response.error {
+            Some(error) => {
+                let message = text(&format!("{error}{}", advice(error)));
+                Self { content: vec![message], structured: None, is_error: true }
+            }
+            None => Self::success(response, is_mcp),
+        };
+        let notices = response.execution_metadata.notices();
+        if !notices.is_empty() {
+            presented.content.push(text(&notices.join(" ")));
+        }
+        presented
+    }
+
+    /// An MCP tool's result has this form already.
+    fn success(response: &Response, is_mcp: bool) -> Self {
+        let json = response.result.clone().unwrap_or_else(|| Tree::Null.to_json());
+        let (mut content, structured) = match json.tree() {
+            Ok(result) if is_mcp && matches!(result.get("content"), Tree::Array(_)) => {
+                (Self::blocks_of(&result), result.get("structuredContent").clone())
+            }
+            Ok(result) => (vec![text(&result.text())], result),
+            // Taking it apart would change it, so it is shown as the tool wrote it.
+            Err(_) => (vec![text(json.as_str())], Tree::Null),
+        };
+        content.extend(response.artifacts.iter().map(link));
+        let structured = matches!(structured, Tree::Object(_)).then(|| structured.to_json());
+        Self { content, structured, is_error: false }
+    }
+
+    /// The content of an MCP tool's result. Many clients show a model nothing else, and a server may put only a
+    /// summary there, so its `structuredContent` follows unless a block already holds that.
+    pub fn blocks_of(result: &Tree) -> Vec<Tree> {
+        let mut blocks = result.get("content").items().to_vec();
+        let structured = result.get("structuredContent");
+        if *structured != Tree::Null && !is_shown(structured, result.get("content")) {
+            blocks.push(text(&structured.text()));
+        }
+        blocks
+    }
+
+    /// For an API that takes only text.
+    pub fn text(&self) -> String {
+        self.content.iter().map(Self::text_of).collect::<Vec<_>>().join("\n")
+    }
+
+    /// Bytes in base64 would only fill a model's context, so they are named and left out.
+    pub fn text_of(block: &Tree) -> String {
+        match (block.get("text").as_str().or(block.get("resource").get("text").as_str()), block.get("type").as_str()) {
+            (Some(text), _) => text.to_owned(),
+            (None, Some(kind @ ("image" | "audio"))) => {
+                format!("[{kind} of type {}, not shown]", block.get("mimeType").text())
+            }
+            (None, Some("resource")) => {
+                format!("[the binary resource {}, not shown]", block.get("resource").get("uri").text())
+            }
+            (None, _) => block.text(),
+        }
+    }
+}
+
+/// The SDKs wrap a value that is no object in an object of one field, and give the value itself as the content.
+fn is_shown(structured: &Tree, content: &Tree) -> bool {
+    let only_field = structured.fields().next().filter(|_| structured.fields().count() == 1).map(|(_, field)| field);
+    let texts = || content.items().iter().filter_map(|block| block.get("text").as_str());
+    let spells = |text: &str, value: &Tree| {
+        value.as_str() == Some(text) || text.parse::<Json>().is_ok_and(|json| json.tree().as_ref() == Ok(value))
+    };
+    let is_in_content = |value: &Tree| value == content || texts().any(|text| spells(text, value));
+    is_in_content(structured) || only_field.is_some_and(is_in_content)
+}
+
+fn advice(error: &toolbus_schemas::CallError) -> &'static str {
+    match error.retryable {
+        true => " (Calling again may succeed.)",
+        false if [Code::TOOL_FAILED, Code::OUTCOME_UNKNOWN].contains(&error.code) => "",
+        false if error.details.contains_key("may_have_acted") => " (The tool may have acted.)",
+        false => "",
+    }
+}
+
+fn text(text: &str) -> Tree {
+    Tree::object([("type", "text".into()), ("text", text.into())])
+}
+
+fn link(artifact: &Artifact) -> Tree {
+    let Artifact { id, name, media_type, bytes, .. } = artifact;
+    Tree::from(&json!({
+        "type": "resource_link", "uri": format!("{ARTIFACT_URI}{id}"), "name": name.as_ref().unwrap_or(id),
+        "mimeType": media_type, "size": bytes,
+    }))
+}
+
+/// The tool's schema with the root that MCP and the model APIs demand. `None` where it takes no object.
+pub fn input_schema(manifest: &Manifest) -> Option<Value> {
+    let mut schema = match &manifest.parameters_schema {
+        Value::Bool(true) => json!({}),
+        schema => Value::Object(schema.as_object()?.clone()),
+    };
+    let types = schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+    types.iter().find(|kind| kind.is_null() || *kind == "object")?;
+    schema["type"] = "object".into();
+    Some(schema)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use toolbus_schemas::{CallError, Outcome};
+
+    fn shown(outcome: Outcome, is_mcp: bool) -> String {
+        Presented::of(&Response::new(Some(outcome)), is_mcp).text()
+    }
+
+    #[test]
+    fn a_model_gets_the_structured_content_once() {
+        for (summary, structured, expected) in [
+            ("Found 1 order.", r#"{"id":18446744073709551617}"#, "Found 1 order.\n{\"id\":18446744073709551617}"),
+            ("Found 2.", "[1,2]", "Found 2.\n[1,2]"),
+            (r#"{"b": 2, "a": 1}"#, r#"{"a":1,"b":2}"#, r#"{"b": 2, "a": 1}"#),
+            ("A long file.", r#"{"result":"A long file."}"#, "A long file."),
+        ] {
+            let content = json!([{"type": "text", "text": summary}]);
+            let result = format!(r#"{{"content":{content},"structuredContent":{structured}}}"#);
+            assert_eq!(shown(Outcome::success(result.parse().unwrap()), true), expected);
+        }
+    }
+
+    #[test]
+    fn a_result_that_cannot_be_taken_apart_is_shown_as_it_was_written() {
+        for result in [r#"{"a":1,"a":2}"#.to_owned(), "[".repeat(110) + &"]".repeat(110)] {
+            assert_eq!(shown(Outcome::success(result.parse().unwrap()), false), result);
+        }
+    }
+
+    #[test]
+    fn the_flags_are_said_in_words_after_a_result_or_a_failure() {
+        for mut outcome in [Outcome::success(Json::empty_object()), CallError::new(Code::TOOL_FAILED, "no").into()] {
+            let plain = shown(outcome.clone(), false);
+            outcome.execution_metadata.masked = true;
+            let notice = outcome.execution_metadata.notices().concat();
+            assert_eq!(shown(outcome.clone(), false), format!("{plain}\n{notice}"));
+            outcome.execution_metadata.merged_with = Some("earlier".to_owned());
+            assert!(shown(outcome, false).ends_with("was taken for a repeat of the call earlier."));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A tool as each API's `tools` lists it. An API refuses the whole request for one tool that breaks a rule of its own.
+
+use serde_json::{Value, json};
+use toolbus_schemas::model_api::Format;
+use toolbus_schemas::{CallError, Json, Manifest};
+
+use super::keys::Aliases;
+use super::schema;
+use crate::mcp::input_schema;
+
+const MAX_OPENAI_DESCRIPTION_BYTES: usize = 1024;
+const CONTINUED: &str = " (Continued in the description of the parameters.)";
+/// Goes before an id that begins with a digit or `-`, which Gemini refuses. No tool's id holds a dot.
+const GEMINI_PREFIX: &str = "tool.";
+
+/// How many tools one request may have, where the API sets a limit.
+pub fn max_tools(format: Format) -> Option<u32> {
+    match format {
+        Format::Openai => Some(128),
+        Format::Gemini => Some(512),
+        Format::OpenaiResponses | Format::Anthropic => None,
+    }
+}
+
+/// `None` for a tool that takes no object.
+pub fn definition(format: Format, manifest: &Manifest) -> Option<Value> {
+    Some(define(format, &manifest.tool_id, &manifest.description, input_schema(manifest)?))
+}
+
+/// The root of `parameters_schema` must have the type `object`.
+pub fn define(format: Format, tool_id: &str, description: &str, parameters_schema: Value) -> Value {
+    let aliases = Aliases::of(&parameters_schema, format);
+    let mut schema = schema::conform(parameters_schema);
+    aliases.apply(&mut schema);
+    match format {
+        Format::Openai => {
+            let description = fit_description(description, &mut schema);
+            let function = json!({"name": tool_id, "description": description, "parameters": schema});
+            json!({"type": "function", "function": function})
+        }
+        Format::OpenaiResponses => {
+            let description = fit_description(description, &mut schema);
+            // Strict is its default, which refuses any schema with an optional field.
+            json!({"type": "function", "name": tool_id, "description": description, "parameters": schema, "strict": false})
+        }
+        Format::Anthropic => json!({"name": tool_id, "description": description, "input_schema": schema}),
+        Format::Gemini => {
+            let begins_well = tool_id.starts_with(|letter: char| letter.is_ascii_alphabetic() || letter == '_');
+            let name = if begins_well { tool_id.to_owned() } else { format!("{GEMINI_PREFIX}{tool_id}") };
+            json!({"name": name, "description": description, "parametersJsonSchema": schema})
+        }
+    }
+}
+
+/// The tool that a model means by this name.
+pub fn tool_id(format: Format, name: &str) -> &str {
+    name.strip_prefix(GEMINI_PREFIX).filter(|_| format == Format::Gemini).unwrap_or(name)
+}
+
+/// A model's arguments with the tool's own keys in place of those that its definition showed.
+pub fn parameters(format: Format, manifest: &Manifest, arguments: &Json) -> Result<Json, CallError> {
+    let schema = &manifest.parameters_schema;
+    Aliases::of(schema, format).restore(schema, arguments)
+}
+
+/// What does not fit goes into the schema's own description, which has no limit, so the model still reads all of it.
+fn fit_description(description: &str, schema: &mut Value) -> String {
+    if description.len() <= MAX_OPENAI_DESCRIPTION_BYTES {
+        return description.to_owned();
+    }
+    let room = description.floor_char_boundary(MAX_OPENAI_DESCRIPTION_BYTES - CONTINUED.len());
+    let (start, rest) = description.split_at(description[..room].rfind(char::is_whitespace).unwrap_or(room));
+    schema["description"] = match schema["description"].as_str() {
+        Some(own) => format!("{}\n\n{own}", rest.trim_start()).into(),
+        None => rest.trim_start().into(),
+    };
+    format!("{start}{CONTINUED}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_description_fits_openai_and_loses_no_word() {
+        let description = "Größe zählt. ".repeat(200);
+        let tool = define(Format::Openai, "t", &description, json!({"type": "object"}));
+        let start = tool["function"]["description"].as_str().unwrap();
+        let rest = tool["function"]["parameters"]["description"].as_str().unwrap();
+        assert!(start.len() <= MAX_OPENAI_DESCRIPTION_BYTES);
+        assert_eq!(format!("{} {rest}", start.strip_suffix(CONTINUED).unwrap()), description);
+        assert_eq!(define(Format::Anthropic, "t", &description, json!({"type": "object"}))["description"], description);
+    }
+
+    #[test]
+    fn a_name_that_gemini_refuses_is_changed_and_found_again() {
+        for (tool_id, name) in [("3d_print", "tool.3d_print"), ("-x", "tool.-x"), ("_a-b", "_a-b")] {
+            assert_eq!(define(Format::Gemini, tool_id, "Prints.", json!({"type": "object"}))["name"], name);
+            assert_eq!(super::tool_id(Format::Gemini, name), tool_id);
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Turns a request body into the parameter `body`, sent as the media type that fits its value.
+
+use serde_json::{Value, json};
+use toolbus_schemas::manifest::{Encoding, Style};
+
+use super::operation::{Draft, expression_for};
+use super::outline::{ANY, LIST, OBJECT, Reach, TEXT, is_file};
+use super::parameter::style_of;
+use super::references::entries;
+use super::schema::{Position, artifact};
+
+const JSON: &str = "application/json";
+
+/// How a media type is written, in the order in which they are preferred.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Family {
+    Json,
+    /// An object sent as one means what it says in any API, which is not so for a vendor's kinds of patch.
+    MergePatch,
+    OtherJson,
+    /// `*/*`, with a schema that JSON can hold or with none.
+    Wildcard,
+    Form,
+    Multipart,
+    JsonPatch,
+    /// JSON is YAML too.
+    Yaml,
+    Raw,
+    Unsupported,
+}
+
+struct Offer<'a> {
+    family: Family,
+    media_type: &'a str,
+    schema: &'a Value,
+    encoding: &'a Value,
+}
+
+impl Draft<'_> {
+    pub(super) fn add_body(&mut self, body: &Value, method: &str) -> Result<(), String> {
+        let documents = self.documents;
+        let mut offers = Vec::new();
+        for (media_type, media) in entries(documents.resolve(&body["content"])?) {
+            let media = documents.resolve(media)?;
+            let family = self.family(media_type, &media["schema"]);
+            offers.push(Offer { family, media_type, schema: &media["schema"], encoding: &media["encoding"] });
+        }
+        offers.sort_by_key(|offer| offer.family);
+        let best = offers.first().ok_or("its request body has no `content`")?;
+        let is_required = body["required"] == true;
+        if !is_required && ["get", "head", "delete"].contains(&method) && is_empty_object(best.schema) {
+            return Ok(());
+        }
+
+        let offered = |family| offers.iter().find(|offer| offer.family == family);
+        let types = documents.types(&[best.schema]);
+        let with_files = offered(Family::Multipart).filter(|offer| !self.file_fields(offer.schema).is_empty());
+        let takes_patch_list = method == "patch" && (types & LIST == 0 || best.family == Family::MergePatch);
+        let json_patch = offered(Family::JsonPatch).filter(|_| takes_patch_list);
+        let mut content_type = ContentType::Usual;
+        let (schema, encoding) = match (best.family, with_files, json_patch) {
+            (Family::Unsupported, ..) => {
+                return Err(format!("its body is {}, which is not supported", best.media_type));
+            }
+            (Family::Json, Some(multipart), _) if types & TEXT == 0 || types == ANY => {
+                (json!({"anyOf": [self.data(best)?, self.with_a_file(multipart)?]}), Encoding::Auto)
+            }
+            (Family::Form, None, _) => (self.form(best, Position::Data)?, Encoding::Form),
+            (Family::Form, Some(multipart), _) => (self.form(multipart, Position::Multipart)?, Encoding::Multipart),
+            (Family::Multipart, ..) => (self.form(best, Position::Multipart)?, Encoding::Multipart),
+            (Family::Wildcard, ..) => (self.data(best)?, if types == ANY { Encoding::Auto } else { Encoding::Json }),
+            (Family::JsonPatch, ..) => {
+                content_type = ContentType::Fixed(best.media_type);
+                (self.patch_list(best)?, Encoding::Json)
+            }
+            (Family::Raw, ..) => {
+                content_type = raw_content_type(&offers);
+                let kinds: Vec<_> = offers.iter().map(|offer| offer.media_type).collect();
+                let text = json!({"type": "string", "description": format!("The body, as {}.", kinds.join(" or "))});
+                (json!({"anyOf": [text, artifact()]}), Encoding::Raw)
+            }
+            (_, _, Some(patch)) => {
+                content_type = ContentType::ByType("array", patch.media_type, Some(best.media_type));
+                let object = json!({"type": "object", "allOf": [self.data(best)?]});
+                (json!({"anyOf": [object, self.patch_list(patch)?]}), Encoding::Json)
+            }
+            _ => {
+                if best.media_type != JSON && !best.media_type.contains('*') {
+                    content_type = ContentType::Fixed(best.media_type);
+                }
+                (self.data(best)?, Encoding::Json)
+            }
+        };
+        let found = expression_for(&self.add_property("body", schema, body, is_required));
+        self.headers.extend(content_type.template(&found)?.map(|header| ("Content-Type".to_owned(), header.into())));
+        self.body = Some((format!("${{{found}}}"), encoding));
+        Ok(())
+    }
+
+    fn family(&self, media_type: &str, schema: &Value) -> Family {
+        let is_bytes = self.documents.parts(&[schema], Reach::Certain).into_iter().any(is_file);
+        let types = self.documents.types(&[schema]);
+        match essence(media_type).as_str() {
+            "application/x-www-form-urlencoded" if types & OBJECT != 0 => Family::Form,
+            "multipart/form-data" if types & OBJECT != 0 => Family::Multipart,
+            other if other.starts_with("multipart/") => Family::Unsupported,
+            _ if is_bytes => Family::Raw,
+            JSON => Family::Json,
+            "application/merge-patch+json" => Family::MergePatch,
+            "application/json-patch+json" => Family::JsonPatch,
+            "*/*" | "application/*" | "application/*+json" if types != TEXT => Family::Wildcard,
+            other if is_json(other) => Family::OtherJson,
+            other if other.ends_with("yaml") && types & TEXT == 0 => Family::Yaml,
+            _ => Family::Raw,
+        }
+    }
+
+    fn data(&mut self, offer: &Offer) -> Result<Value, String> {
+        self.schemas.convert(offer.schema, Position::Data)
+    }
+
+    /// A JSON Patch is a list, although Kubernetes describes it as an object.
+    fn patch_list(&mut self, offer: &Offer) -> Result<Value, String> {
+        if self.documents.types(&[offer.schema]) == LIST {
+            return self.data(offer);
+        }
+        let operations = ["add", "remove", "replace", "move", "copy", "test"];
+        let properties =
+            json!({"op": {"enum": operations}, "path": {"type": "string"}, "from": {"type": "string"}, "value": {}});
+        let step = json!({"type": "object", "required": ["op", "path"], "properties": properties});
+        Ok(json!({"type": "array", "description": "A JSON Patch (RFC 6902).", "items": step}))
+    }
+
+    fn file_fields(&self, schema: &Value) -> Vec<String> {
+        let fields = self.documents.properties(&[schema], Reach::Possible).into_iter();
+        fields.filter(|(_, schemas)| self.documents.may_hold_file(schemas)).map(|(name, _)| name.to_owned()).collect()
+    }
+
+    /// The schema of a multipart body that holds at least one file. A body without any is sent as JSON.
+    fn with_a_file(&mut self, offer: &Offer) -> Result<Value, String> {
+        let files = json!({"anyOf": [artifact(), {"type": "array", "items": {}, "contains": artifact()}]});
+        let holding = |name: &String| json!({"required": [name], "properties": {name: files}});
+        let choices: Vec<_> = self.file_fields(offer.schema).iter().map(holding).collect();
+        Ok(json!({"allOf": [self.form(offer, Position::Multipart)?, {"anyOf": choices}]}))
+    }
+
+    /// The schema of a form or of a multipart body, whose fields get their styles.
+    fn form(&mut self, offer: &Offer, position: Position) -> Result<Value, String> {
+        let documents = self.documents;
+        let is_multipart = position == Position::Multipart;
+        if !is_multipart {
+            // OpenAPI sends an object as JSON, unless its `encoding` gives a style.
+            self.styles.body.insert("*".to_owned(), Style::JsonObjects);
+        }
+        let fields = documents.properties(&[offer.schema], Reach::Possible);
+        for (name, encoding) in entries(documents.resolve(offer.encoding)?) {
+            let schemas = fields.get(name.as_str()).map_or(&[&Value::Null][..], Vec::as_slice);
+            let holds_files = is_multipart && documents.may_hold_file(schemas);
+            let types = documents.types(schemas);
+            if entries(&encoding["headers"]).any(|(_, header)| header["required"] == true) {
+                return Err(format!("the part `{name}` needs headers of its own, which is not supported"));
+            }
+            if ["style", "explode", "allowReserved"].iter().any(|word| encoding.get(word).is_some()) {
+                let style = style_of(encoding, "query").map_err(|why| format!("the field `{name}` {why}"))?;
+                self.styles.body.insert(name.clone(), style);
+            } else if let Some(media_type) = encoding["contentType"].as_str() {
+                // Text that is said to be JSON is JSON already.
+                if is_json(media_type) && types != TEXT && !holds_files {
+                    self.styles.body.insert(name.clone(), Style::Json);
+                } else if types == OBJECT && !holds_files {
+                    return Err(format!("the field `{name}` is written as {media_type}, which is not supported"));
+                }
+                if is_multipart && !media_type.contains([',', '*']) {
+                    self.styles.part_types.insert(name.clone(), media_type.to_owned());
+                }
+            }
+        }
+        self.schemas.convert(offer.schema, position)
+    }
+}
+
+enum ContentType<'a> {
+    /// The one that the encoding gives.
+    Usual,
+    Fixed(&'a str),
+    /// The first for a body of this JSON type, and for any other the second, or else the usual one.
+    ByType(&'static str, &'a str, Option<&'a str>),
+}
+
+impl ContentType<'_> {
+    /// The header's template, where `body` finds the body.
+    fn template(&self, body: &str) -> Result<Option<String>, String> {
+        let checked = |media_type: &str| match media_type.contains(['\'', '\\', '{']) {
+            true => Err(format!("{media_type} is no media type")),
+            false => Ok(media_type.to_owned()),
+        };
+        Ok(match *self {
+            Self::Usual => None,
+            Self::Fixed(media_type) => Some(checked(media_type)?),
+            Self::ByType(kind, first, second) => {
+                let second =
+                    second.map(checked).transpose()?.map_or("`null`".to_owned(), |second| format!("'{second}'"));
+                Some(format!("${{type(not_null({body}, `false`)) == '{kind}' && '{}' || {second}}}", checked(first)?))
+            }
+        })
+    }
+}
+
+/// Where several media types are taken, a file is sent as its own and not under the first one's label.
+fn raw_content_type<'a>(offers: &[Offer<'a>]) -> ContentType<'a> {
+    let raw: Vec<_> = offers.iter().filter(|offer| offer.family == Family::Raw).map(|offer| offer.media_type).collect();
+    match raw.iter().find(|media_type| !media_type.contains('*')) {
+        None => ContentType::Usual,
+        Some(only) if raw.len() == 1 => ContentType::Fixed(only),
+        Some(first) => ContentType::ByType("string", first, None),
+    }
+}
+
+/// Stripe gives each GET a body that can hold nothing.
+fn is_empty_object(schema: &Value) -> bool {
+    *schema == json!({"type": "object", "properties": {}, "additionalProperties": false})
+}
+
+fn essence(media_type: &str) -> String {
+    media_type.split(';').next().unwrap_or_default().trim().to_lowercase()
+}
+
+/// One JSON value, and so not `application/x-ndjson`.
+pub(super) fn is_json(media_type: &str) -> bool {
+    let essence = essence(media_type);
+    essence.ends_with("/json") || essence.ends_with("+json") || essence.starts_with("application/x-amz-json")
+}

@@ -1,0 +1,216 @@
+//! One operation's manifest. Its parameters become the tool's, and its request body the parameter `body`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Map, Value, json};
+use toolbus_schemas::credential::Kind;
+use toolbus_schemas::excerpt;
+use toolbus_schemas::manifest::{Encoding, Styles};
+
+use super::access::Credential;
+use super::references::Documents;
+use super::schema::Schemas;
+use super::{Description, Operation, swagger};
+
+const SUMMARY_BYTES: usize = 2000;
+
+pub(super) struct Converted {
+    pub manifest: Value,
+    pub credential: Option<(String, Credential)>,
+    /// What the tool does otherwise than its description says.
+    pub notes: BTreeSet<String>,
+}
+
+/// A manifest's request and its parameters' schema, while they are put together.
+pub(super) struct Draft<'d> {
+    pub documents: &'d Documents,
+    pub schemas: Schemas<'d>,
+    properties: Map<String, Value>,
+    required: Vec<String>,
+    /// The template for each `{name}` of the path.
+    pub segments: BTreeMap<String, String>,
+    pub query: Map<String, Value>,
+    pub headers: Map<String, Value>,
+    pub body: Option<(String, Encoding)>,
+    pub styles: Styles,
+    pub notes: BTreeSet<String>,
+}
+
+impl Description<'_> {
+    pub(super) fn convert(&self, operation: &Operation, tool_id: &str) -> Result<Converted, String> {
+        let (mut parameters, body) = self.inputs(operation)?;
+        let mut draft = Draft::new(self);
+        let base_url = self.base_url(operation, &mut draft.notes)?;
+        let credential = self.credential(operation, &parameters, &base_url, &mut draft.notes)?;
+        if let Some((_, credential)) = &credential {
+            parameters.retain(|parameter| !credential.is_sent_as(text(parameter, "name"), text(parameter, "in")));
+            if matches!(credential.kind, Kind::Bearer | Kind::Oauth2) {
+                parameters.iter_mut().for_each(|parameter| draft.relax_token(parameter));
+            }
+        }
+        let mut run = self.reply_rules(operation, &parameters);
+        let (parameters, body) = match self.is_swagger {
+            true => swagger::upgrade(parameters, self.consumes(operation)?)?,
+            false => (parameters, body),
+        };
+        for parameter in &parameters {
+            draft.add_parameter(parameter, operation.path)?;
+        }
+        if let Some(body) = &body {
+            draft.add_body(body, operation.method)?;
+        }
+
+        let (body, encoding) = draft.body.take().unzip();
+        let mut request = json!({
+            "kind": "http",
+            "method": operation.method.to_uppercase(),
+            "url": base_url + &draft.path(operation.path)?,
+            "query": draft.query,
+            "headers": draft.headers,
+            "body": body,
+            "encoding": encoding.filter(|encoding| *encoding != Encoding::Json),
+            "styles": draft.styles,
+            "credential": credential.as_ref().map(|(name, _)| name),
+        });
+        if let Some(fields) = request.as_object_mut() {
+            fields.append(&mut run);
+        }
+        let schema = json!({
+            "type": "object",
+            "properties": draft.properties,
+            "required": draft.required,
+            "additionalProperties": false,
+            "$defs": draft.schemas.definitions()?,
+        });
+        let only_reads = ["get", "head", "options"].contains(&operation.method);
+        let manifest = json!({
+            "tool_id": tool_id,
+            "description": excerpt(&self.summary(operation), SUMMARY_BYTES),
+            "tags": self.documents.list(&operation.own["tags"], "tags")?,
+            "side_effects": if only_reads { "read" } else { "external" },
+            "retry": {"max_retries": 2},
+            "run": tidy(request),
+            "parameters_schema": tidy(schema),
+        });
+        draft.notes.append(&mut draft.schemas.notes);
+        Ok(Converted { manifest: tidy(manifest), credential, notes: draft.notes })
+    }
+
+    /// The parameters, where the operation's own replace those of its path, and the request body.
+    fn inputs(&self, operation: &Operation) -> Result<(Vec<Value>, Option<Value>), String> {
+        let mut parameters: Vec<Value> = Vec::new();
+        for level in [operation.shared, &operation.own] {
+            for parameter in self.documents.list(&level["parameters"], "parameters")? {
+                let parameter = self.documents.merged(parameter, "a parameter")?;
+                parameters.retain(|other| !is_same_parameter(other, &parameter));
+                parameters.push(parameter);
+            }
+        }
+        let body = operation.own.get("requestBody").filter(|body| !body.is_null());
+        if self.is_swagger && body.is_some() {
+            return Err("it has a `requestBody`, which Swagger 2.0 does not know".to_owned());
+        }
+        Ok((parameters, body.map(|body| self.documents.merged(body, "its request body")).transpose()?))
+    }
+
+    fn consumes<'a>(&'a self, operation: &'a Operation) -> Result<&'a [Value], String> {
+        self.documents.list(operation.own.get("consumes").unwrap_or(&self.documents.root["consumes"]), "consumes")
+    }
+
+    fn summary(&self, Operation { method, path, own, .. }: &Operation) -> String {
+        let texts: Vec<_> =
+            ["summary", "description"].iter().filter_map(|field| self.documents.prose(&own[field])).collect();
+        let about = if texts.is_empty() { format!("{} {path}", method.to_uppercase()) } else { texts.join("\n\n") };
+        if own["deprecated"] == true { format!("Deprecated. {about}") } else { about }
+    }
+}
+
+impl<'d> Draft<'d> {
+    fn new(description: &'d Description<'d>) -> Self {
+        Self {
+            documents: &description.documents,
+            schemas: Schemas::new(description),
+            properties: Map::new(),
+            required: Vec::new(),
+            segments: BTreeMap::new(),
+            query: Map::new(),
+            headers: Map::new(),
+            body: None,
+            styles: Styles::default(),
+            notes: BTreeSet::new(),
+        }
+    }
+
+    /// Adds a parameter of the tool for `source`, a parameter or a request body. Returns the name that it got.
+    pub(super) fn add_property(&mut self, name: &str, mut schema: Value, source: &Value, is_required: bool) -> String {
+        let mut name = name.to_owned();
+        while self.properties.contains_key(&name) {
+            name = format!("{name}_{}", source["in"].as_str().unwrap_or("of_request"));
+        }
+        if let Some(about) = self.documents.prose(&source["description"]).filter(|_| schema.is_object()) {
+            schema["description"] = about.into();
+        }
+        if is_required {
+            self.required.push(name.clone());
+        }
+        self.properties.insert(name.clone(), schema);
+        name
+    }
+
+    /// Slack lists its token as a parameter too. A caller must not need the secret that the credential keeps from it.
+    fn relax_token(&mut self, parameter: &mut Value) {
+        let is_token = parameter["name"] == "token"
+            && parameter["in"] != "path"
+            && text(parameter, "description").to_lowercase().starts_with("authentication token");
+        if is_token {
+            parameter["required"] = false.into();
+            parameter["description"] = "Leave this out: the tool's credential is sent.".into();
+            let holder = if parameter["schema"].is_object() { &mut parameter["schema"] } else { parameter };
+            holder["x-sensitive"] = true.into();
+            self.notes
+                .insert("the parameter `token` is optional, since the credential is sent in its place".to_owned());
+        }
+    }
+
+    /// The template of the path. Some descriptions tell operations apart by a fragment, which is never sent.
+    fn path(&self, path: &str) -> Result<String, String> {
+        let mut template = String::new();
+        let mut rest = path.split('#').next().unwrap_or_default();
+        while let Some((text, after)) = rest.split_once('{') {
+            let (name, after) = after.split_once('}').ok_or("its path has a `{` that is never closed")?;
+            let segment = self.segments.get(name);
+            template.push_str(text);
+            template.push_str(segment.ok_or_else(|| format!("its path has {{{name}}}, which no parameter describes"))?);
+            rest = after;
+        }
+        Ok(template + rest)
+    }
+}
+
+/// The expression that finds a parameter of the tool.
+pub(super) fn expression_for(name: &str) -> String {
+    field_of("parameters", name)
+}
+
+pub(super) fn field_of(object: &str, name: &str) -> String {
+    let is_plain = name.starts_with(|first: char| first.is_ascii_alphabetic())
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    if is_plain { format!("{object}.{name}") } else { format!("{object}.{}", json!(name)) }
+}
+
+fn text<'a>(object: &'a Value, field: &str) -> &'a str {
+    object[field].as_str().unwrap_or_default()
+}
+
+fn is_same_parameter(one: &Value, other: &Value) -> bool {
+    let (name, other_name) = (text(one, "name"), text(other, "name"));
+    one["in"] == other["in"] && (name == other_name || (one["in"] == "header" && name.eq_ignore_ascii_case(other_name)))
+}
+
+/// Without the fields that say nothing.
+fn tidy(mut object: Value) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, field| ![json!(null), json!([]), json!({})].contains(field));
+    }
+    object
+}

@@ -1,0 +1,262 @@
+//! Makes a description's schemas into one JSON Schema of what a request may hold. What they refer to goes under
+//! `$defs`, so nothing is inlined and recursion survives.
+
+use std::collections::{BTreeSet, HashSet};
+
+use indexmap::IndexMap;
+use serde_json::{Map, Value, json};
+use toolbus_schemas::excerpt;
+
+use super::Description;
+use super::outline::{Reach, is_file};
+use super::references::{entries, items};
+use crate::validation::Schema;
+
+const MAX_DEFINITIONS: usize = 5000;
+/// The keywords that hold a single subschema.
+const OF_ONE: [&str; 12] = [
+    "items",
+    "additionalItems",
+    "additionalProperties",
+    "not",
+    "if",
+    "then",
+    "else",
+    "contains",
+    "propertyNames",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "contentSchema",
+];
+const OF_A_LIST: [&str; 4] = ["allOf", "anyOf", "oneOf", "prefixItems"];
+const OF_NAMED: [&str; 4] = ["properties", "patternProperties", "dependentSchemas", "dependencies"];
+/// They say nothing about a request's value. So it is with every `$` keyword but `$ref`, since references are resolved.
+const DROPPED: [&str; 8] =
+    ["nullable", "discriminator", "xml", "externalDocs", "example", "examples", "definitions", "id"];
+
+/// Where a value stands in a request, which decides whether it can be a file.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) enum Position {
+    #[default]
+    Data,
+    Multipart,
+    Part,
+}
+
+/// What a subschema must know of the schemas around it.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Context {
+    position: Position,
+    /// The properties of this object that only replies hold.
+    read_only: BTreeSet<String>,
+}
+
+impl Context {
+    /// The context of the subschemas under a keyword.
+    fn under(&self, keyword: &str) -> Self {
+        match (keyword, self.position) {
+            ("allOf" | "anyOf" | "oneOf" | "then" | "else", _) => self.clone(),
+            ("properties" | "patternProperties" | "additionalProperties", Position::Multipart)
+            | ("items", Position::Part) => Self { position: Position::Part, ..Self::default() },
+            _ => Self::default(),
+        }
+    }
+}
+
+pub(super) struct Schemas<'d> {
+    description: &'d Description<'d>,
+    /// Each reference that has been met, with its name under `$defs`.
+    met: IndexMap<(String, Context), String>,
+    names: HashSet<String>,
+    pub notes: BTreeSet<String>,
+}
+
+pub(super) fn artifact() -> Value {
+    json!({"type": "object", "description": "A file, as an artifact's reference.", "required": ["$artifact"]})
+}
+
+impl<'d> Schemas<'d> {
+    pub(super) fn new(description: &'d Description<'d>) -> Self {
+        Self { description, met: IndexMap::new(), names: HashSet::new(), notes: BTreeSet::new() }
+    }
+
+    pub(super) fn convert(&mut self, source: &Value, position: Position) -> Result<Value, String> {
+        self.subschema(source, &Context { position, ..Context::default() })
+    }
+
+    /// The `$defs` for everything converted so far.
+    pub(super) fn definitions(&mut self) -> Result<Map<String, Value>, String> {
+        let documents = &self.description.documents;
+        let mut definitions = Map::new();
+        while let Some((key, name)) = self.met.get_index(definitions.len()) {
+            if definitions.len() == MAX_DEFINITIONS {
+                return Err(format!("it refers to over {MAX_DEFINITIONS} schemas"));
+            }
+            let name = name.clone();
+            let (reference, context) = key.clone();
+            let target = documents.target(&reference)?;
+            documents.resolve(target)?;
+            definitions.insert(name, self.subschema(target, &context)?);
+        }
+        Ok(definitions)
+    }
+
+    fn subschema(&mut self, source: &Value, outer: &Context) -> Result<Value, String> {
+        match source {
+            Value::Object(_) => {}
+            Value::Null => return Ok(json!({})),
+            Value::Bool(_) => return Ok(source.clone()),
+            _ => return Err(format!("it has {} where a schema belongs", excerpt(&source.to_string(), 60))),
+        }
+        if outer.position == Position::Part && is_file(source) {
+            return Ok(self.file(source));
+        }
+        let mut context = outer.clone();
+        if ["properties", "required", "allOf", "anyOf", "oneOf"].iter().any(|word| source.get(word).is_some()) {
+            context.read_only.extend(self.read_only(source, Reach::Certain));
+        }
+        let mut schema = json!({});
+        for (word, value) in entries(source) {
+            if let Some(value) = self.keyword(word, value, source, &context)? {
+                schema[renamed(word, source)] = value;
+            }
+        }
+        if source["format"] == "password" {
+            schema["x-sensitive"] = true.into();
+        }
+        // OpenAPI 2.0 has no choices, so Kubernetes says this with a format.
+        if source["format"] == "int-or-string" && source["type"] == "string" {
+            schema["type"] = json!(["string", "integer"]);
+        }
+        let is_nullable = source["nullable"] == true || source["x-nullable"] == true;
+        Ok(if is_nullable { or_null(schema) } else { schema })
+    }
+
+    /// What one keyword of `source` holds in JSON Schema. `None` where it is left out.
+    fn keyword(
+        &mut self,
+        word: &str,
+        value: &Value,
+        source: &Value,
+        context: &Context,
+    ) -> Result<Option<Value>, String> {
+        let documents = &self.description.documents;
+        Ok(match (word, value) {
+            ("$ref", Value::String(reference)) => Some(format!("#/$defs/{}", self.name(reference, context)?).into()),
+            ("const" | "default" | "x-sensitive", _) => Some(value.clone()),
+            _ if value.is_null() || DROPPED.contains(&word) || word.starts_with('$') || word.starts_with("x-") => None,
+            ("description" | "title", _) => documents.prose(value).map(Value::from),
+            _ if OF_A_LIST.contains(&word) || (word == "items" && value.is_array()) => {
+                let inner = context.under(word);
+                let converted = documents.list(value, word)?.iter().map(|item| self.subschema(item, &inner));
+                Some(converted.collect::<Result<_, _>>()?)
+            }
+            _ if OF_ONE.contains(&word) => Some(self.subschema(value, &context.under(word))?),
+            _ if OF_NAMED.contains(&word) => {
+                let inner = context.under(word);
+                let mut named = Map::new();
+                for (name, each) in entries(documents.resolve(value)?) {
+                    if word == "dependencies" && each.is_array() {
+                        named.insert(name.clone(), each.clone());
+                    } else if word != "properties" || !context.read_only.contains(name) {
+                        named.insert(name.clone(), self.subschema(each, &inner)?);
+                    }
+                }
+                Some(named.into())
+            }
+            ("required", Value::Bool(_)) => None,
+            ("required", _) => {
+                let in_a_branch = self.read_only(source, Reach::Possible);
+                let mut seen = HashSet::new();
+                let names = documents.list(value, word)?.iter().filter_map(Value::as_str);
+                let sent = names.filter(|name| !context.read_only.contains(*name) && !in_a_branch.contains(*name));
+                Some(sent.filter(|name| seen.insert(*name)).collect())
+            }
+            ("enum", _) => Some(documents.list(value, word)?.into()),
+            ("exclusiveMinimum", Value::Bool(is_set)) => source.get("minimum").filter(|_| *is_set).cloned(),
+            ("exclusiveMaximum", Value::Bool(is_set)) => source.get("maximum").filter(|_| *is_set).cloned(),
+            ("minimum" | "maximum", Value::String(bound)) if bound.ends_with(".inf") => None,
+            ("pattern", Value::String(pattern)) if !self.compiles(pattern) => {
+                let shown = excerpt(pattern, 100);
+                self.notes.insert(format!("the pattern `{shown}` does not compile, so only the API checks it"));
+                None
+            }
+            _ => Some(value.clone()),
+        })
+    }
+
+    fn file(&self, source: &Value) -> Value {
+        let is_text =
+            source["contentMediaType"].as_str().is_some_and(|kind| kind.starts_with("text/") || kind.ends_with("json"));
+        let mut schema = if is_text { json!({"anyOf": [{"type": "string"}, artifact()]}) } else { artifact() };
+        if let Some(about) = self.description.documents.prose(&source["description"]) {
+            schema["description"] = format!("{about}\n\nGive a file as an artifact's reference.").into();
+        }
+        schema
+    }
+
+    fn read_only(&self, source: &Value, reach: Reach) -> BTreeSet<String> {
+        let documents = &self.description.documents;
+        let properties = documents.properties(&[source], reach).into_iter();
+        properties.filter(|(_, schemas)| documents.is_read_only(schemas)).map(|(name, _)| name.to_owned()).collect()
+    }
+
+    fn compiles(&self, pattern: &str) -> bool {
+        let mut known = self.description.patterns.borrow_mut();
+        *known.entry(pattern.to_owned()).or_insert_with(|| Schema::compile(&json!({"pattern": pattern})).is_ok())
+    }
+
+    /// A schema gets a second definition only where its context changes it.
+    fn name(&mut self, reference: &str, context: &Context) -> Result<String, String> {
+        let mut context = context.clone();
+        if !context.read_only.is_empty() {
+            let documents = &self.description.documents;
+            let target = documents.target(reference)?;
+            let own = self.read_only(target, Reach::Certain);
+            let parts = documents.parts(&[target], Reach::Possible);
+            let mentions = |part: &Value, name: &str| {
+                part["properties"].get(name).is_some() || items(&part["required"]).iter().any(|each| each == name)
+            };
+            context.read_only.retain(|name| !own.contains(name) && parts.iter().any(|part| mentions(part, name)));
+        }
+        let key = (reference.to_owned(), context);
+        if let Some(name) = self.met.get(&key) {
+            return Ok(name.clone());
+        }
+        let last = reference.trim_end_matches('#').rsplit(['/', '#']).next().unwrap_or_default();
+        let last = [".yaml", ".yml", ".json"].iter().find_map(|end| last.strip_suffix(end)).unwrap_or(last);
+        let mut name = last.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
+        while name.is_empty() || !self.names.insert(name.clone()) {
+            name.push('_');
+        }
+        self.met.insert(key, name.clone());
+        Ok(name)
+    }
+}
+
+/// The keyword of JSON Schema 2020-12 that says the same.
+fn renamed<'w>(word: &'w str, source: &Value) -> &'w str {
+    match word {
+        "items" if source["items"].is_array() => "prefixItems",
+        "additionalItems" if source["items"].is_array() => "items",
+        // A discriminator picks the branch, so the branches may overlap, and in practice they do.
+        "oneOf" if source.get("discriminator").is_some() && source.get("anyOf").is_none() => "anyOf",
+        _ => word,
+    }
+}
+
+fn or_null(mut schema: Value) -> Value {
+    let is_simple = !["$ref", "allOf", "anyOf", "oneOf", "const"].iter().any(|word| schema.get(word).is_some());
+    let Some(kind) = schema.get("type").filter(|kind| kind.is_string() && is_simple).cloned() else {
+        return json!({"anyOf": [schema, {"type": "null"}]});
+    };
+    if kind != "null" {
+        schema["type"] = json!([kind, "null"]);
+    }
+    if let Some(Value::Array(values)) = schema.get_mut("enum")
+        && !values.contains(&Value::Null)
+    {
+        values.push(Value::Null);
+    }
+    schema
+}

@@ -1,0 +1,237 @@
+//! Finds the parameters that a schema marks `"x-sensitive": true`. In doubt it finds more.
+
+use serde_json::Value;
+use toolbus_schemas::json::{Tree, escape_pointer};
+
+use crate::expression::{Expression, Shape};
+use crate::redaction::masking::{self, SECRET, Secrets};
+
+/// Past this many pointers or subschemas, the whole value counts as sensitive.
+const MOST_PARTS: usize = 256;
+/// So it does past this many looks at a subschema.
+const MAX_STEPS: usize = 20_000_000;
+const POINTER_BYTES: usize = 1024;
+/// Of the values that are looked for in a tool's error and log.
+const MOST_VALUES: usize = 1024;
+
+pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
+    match schema {
+        Value::Object(fields) => is_marked(schema) || fields.values().any(is_marked_anywhere),
+        Value::Array(items) => items.iter().any(is_marked_anywhere),
+        _ => false,
+    }
+}
+
+fn is_marked(schema: &Value) -> bool {
+    // `"true"` or `1` is a slip, and was surely meant as a mark.
+    schema.get("x-sensitive").is_some_and(|mark| *mark != false && !mark.is_null())
+}
+
+/// A JSON Pointer to each sensitive part of `value`.
+pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
+    let mut search = Search::new(schema);
+    let is_whole = search.visit(vec![schema], value, "").is_some();
+    if is_whole { search.found } else { vec![String::new()] }
+}
+
+/// Points at each part of its scope that one of `shapes` would put in a sensitive field. Of that scope only `parameters` is
+/// known.
+pub(crate) fn sources<'s>(schema: &Value, shapes: impl Iterator<Item = &'s Shape>, parameters: &Tree) -> Vec<String> {
+    let mut search = Search::new(schema);
+    shapes.for_each(|shape| search.trace(vec![schema], shape, parameters));
+    search.found
+}
+
+struct Search<'a> {
+    root: &'a Value,
+    steps: usize,
+    found: Vec<String>,
+}
+
+impl<'a> Search<'a> {
+    fn new(root: &'a Value) -> Self {
+        Self { root, steps: 0, found: Vec::new() }
+    }
+
+    /// `None` where there is too much to go through.
+    fn visit(&mut self, schemas: Vec<&'a Value>, value: &Tree, at: &str) -> Option<()> {
+        let Some(schemas) = self.unmarked(schemas) else {
+            self.found.push(at.to_owned());
+            return (self.found.len() <= MOST_PARTS && self.steps <= MAX_STEPS).then_some(());
+        };
+        let mut descend = |step: &str, inner: Vec<&'a Value>, value| {
+            self.spend(schemas.len())?;
+            match inner.is_empty() {
+                true => Some(()),
+                false if at.len() + step.len() > POINTER_BYTES => None,
+                false => self.visit(inner, value, &format!("{at}/{}", escape_pointer(step))),
+            }
+        };
+        match value {
+            Tree::Object(fields) => fields.iter().try_for_each(|(key, field)| {
+                descend(key, schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field)
+            }),
+            Tree::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
+                descend(&index.to_string(), schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item)
+            }),
+            _ => Some(()),
+        }
+    }
+
+    fn trace(&mut self, schemas: Vec<&'a Value>, shape: &Shape, parameters: &Tree) {
+        let all_it_reads = || shape.expressions().into_iter().flat_map(Expression::paths).map(|path| path.pointer());
+        let Some(schemas) = self.unmarked(schemas) else { return self.found.extend(all_it_reads()) };
+        match shape {
+            Shape::Fixed(_) => {}
+            Shape::Object(fields) => {
+                for (key, field) in fields {
+                    self.trace(schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field, parameters);
+                }
+            }
+            Shape::Array(items) => {
+                for (index, item) in items.iter().enumerate() {
+                    self.trace(schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item, parameters);
+                }
+            }
+            Shape::Template(template) => match template.copied() {
+                Some(path) if path.names.first() == Some(&"parameters") => {
+                    let value = path.names[1..].iter().fold(parameters, |value, name| value.get(name));
+                    let found_before = self.found.len();
+                    if self.visit(schemas, value, &path.pointer()).is_none() {
+                        self.found.truncate(found_before);
+                        self.found.push(path.pointer());
+                    }
+                }
+                // Its value is not known yet, and may come to hold a field that is marked.
+                _ if schemas.iter().copied().any(is_marked_anywhere) => self.found.extend(all_it_reads()),
+                _ => {}
+            },
+        }
+    }
+
+    /// With every branch that could apply. `None` where one is marked, or where they cannot all be found.
+    fn unmarked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
+        let mut all: Vec<&Value> = Vec::new();
+        self.spend(left.len())?;
+        while let Some(schema) = left.pop() {
+            self.spend(all.len())?;
+            if all.iter().any(|seen| std::ptr::eq(*seen, schema)) {
+                continue;
+            }
+            all.push(schema);
+            for reference in ["$ref", "$dynamicRef"].iter().filter_map(|word| schema[word].as_str()) {
+                left.push(self.root.pointer(reference.strip_prefix('#')?)?);
+            }
+            left.extend(["allOf", "anyOf", "oneOf"].iter().filter_map(|word| schema[word].as_array()).flatten());
+            left.extend(["if", "then", "else"].iter().filter_map(|word| schema.get(word)));
+            let dependent = ["dependentSchemas", "dependencies"].iter().filter_map(|word| schema[word].as_object());
+            left.extend(dependent.flat_map(|schemas| schemas.values()));
+            (all.len() <= MOST_PARTS && !is_marked(schema)).then_some(())?;
+        }
+        Some(all)
+    }
+
+    fn spend(&mut self, steps: usize) -> Option<()> {
+        self.steps += steps;
+        (self.steps <= MAX_STEPS).then_some(())
+    }
+}
+
+/// A pattern is taken to match every field that `properties` does not name.
+fn of_field<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
+    if let Some(named) = schema["properties"].get(key) {
+        return vec![named];
+    }
+    let patterned = schema["patternProperties"].as_object().into_iter().flat_map(|schemas| schemas.values());
+    ["additionalProperties", "unevaluatedProperties"]
+        .iter()
+        .filter_map(|word| schema.get(word))
+        .chain(patterned)
+        .collect()
+}
+
+fn of_item(schema: &Value, index: usize) -> Vec<&Value> {
+    if let Some(placed) = schema["prefixItems"].get(index).or(schema["items"].get(index)) {
+        return vec![placed];
+    }
+    ["items", "additionalItems", "unevaluatedItems", "contains"].iter().filter_map(|word| schema.get(word)).collect()
+}
+
+/// Puts a mask at each pointer. Returns what was there, or `None` where that is too much to look for in a text.
+pub fn take(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
+    let mask = |pointer: &String| Some(std::mem::replace(value.at_mut(pointer)?, Tree::String(SECRET.to_owned())));
+    let (mut left, mut values): (Vec<_>, _) = (pointers.iter().filter_map(mask).collect(), Vec::new());
+    while let Some(part) = left.pop() {
+        match part {
+            Tree::String(text) | Tree::Number(text) => values.extend(masking::spellings(&text)),
+            Tree::Array(items) => left.extend(items),
+            Tree::Object(fields) => left.extend(fields.into_values()),
+            Tree::Null | Tree::Bool(_) => {}
+        }
+        (values.len() <= MOST_VALUES).then_some(())?;
+    }
+    Some(values.into_iter().collect())
+}
+
+/// A mask for the sensitive values of `parameters`.
+pub fn mask(mut parameters: Tree, pointers: &[String]) -> impl masking::Mask + use<> {
+    let secrets = take(&mut parameters, pointers);
+    move |text| secrets.as_ref().map_or(SECRET.into(), |secrets| secrets.hide(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{any_tree, tree};
+
+    #[test]
+    fn a_mark_is_found_through_references_branches_and_lists() {
+        let secret = json!({"x-sensitive": true});
+        let schema = json!({"$defs": {"secret": secret, "loop": {"$ref": "#/$defs/loop"}}, "properties": {
+            "a/b": {"$ref": "#/$defs/secret"},
+            "list": {"items": {"anyOf": [{"type": "null"}, {"properties": {"pin": secret}}]}},
+            "map": {"additionalProperties": secret, "properties": {"open": {}}},
+            "anchored": {"$ref": "#elsewhere"},
+            "plain": {"$ref": "#/$defs/loop"},
+        }});
+        let mut value = tree(
+            r#"{"a/b":"first","list":[{"pin":12345,"n":1}],"map":{"open":1,"k":["second"]},"anchored":1,"plain":"p"}"#,
+        );
+        let found = pointers(&schema, &value);
+        assert_eq!(found, ["/a~1b", "/list/0/pin", "/map/k", "/anchored"]);
+        assert_eq!(take(&mut value, &found).unwrap().hide("first 12345 second p"), "[secret] [secret] [secret] p");
+        assert_eq!(value.to_json().as_str().matches(SECRET).count(), 4);
+    }
+
+    #[test]
+    fn what_a_template_would_put_in_a_marked_field_is_found() {
+        let secret = json!({"x-sensitive": true});
+        let schema = json!({"properties": {"pin": secret, "card": {"properties": {"number": secret}}, "to": {}}});
+        let parameters = tree(r#"{"pin": 1, "to": 2, "paying": {"number": 3, "name": 4}}"#);
+        for (shape, expected) in [
+            (json!("${parameters}"), &["/parameters/pin"][..]),
+            (json!({"pin": "${base64(parameters.code)}", "to": "${parameters.to}"}), &["/parameters/code"]),
+            (json!({"card": "${parameters.paying}"}), &["/parameters/paying/number"]),
+            (json!({"card": "${merge(parameters.paying)}", "pin": 7}), &["/parameters/paying"]),
+            (json!({"to": "${parameters.pin}"}), &[]),
+        ] {
+            let shape = Shape::compile(&shape, &["parameters"]).unwrap();
+            assert_eq!(sources(&schema, std::iter::once(&shape), &parameters), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn no_marked_value_survives(key in "(?s).{0,6}", secret in any_tree()) {
+            let mut value = Tree::Object([(key.clone(), secret)].into());
+            let found = pointers(&json!({"properties": {&key: {"x-sensitive": true}}}), &value);
+            take(&mut value, &found);
+            prop_assert_eq!(value, Tree::Object([(key, Tree::String(SECRET.into()))].into()));
+        }
+    }
+}

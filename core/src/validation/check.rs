@@ -1,0 +1,168 @@
+//! One of a tool's schemas, with what the manifest says is to be done by it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
+
+use super::{Schema, Side};
+
+/// Without these keywords, each part of a schema is applied to each part of a value once at most, and runs no regular
+/// expression. An older `$schema` turns the checks of formats on.
+const COSTLY_KEYWORDS: [&str; 10] = [
+    "$ref",
+    "$dynamicRef",
+    "$recursiveRef",
+    "$schema",
+    "pattern",
+    "patternProperties",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "contentEncoding",
+    "contentMediaType",
+];
+/// The most that a plain schema and a value may weigh, each alone and multiplied.
+const MAX_QUICK_WEIGHT: usize = 128 << 10;
+const MAX_QUICK_PRODUCT: usize = 1 << 30;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Treatment {
+    pub side: Side,
+    pub repairs: bool,
+    pub validates: bool,
+    /// The schema is for the value's `structuredContent`, as that of an MCP tool's result is.
+    pub is_structured_content: bool,
+}
+
+#[derive(Debug)]
+pub struct Check {
+    /// Names the compiled schema in an evaluator.
+    pub id: Uuid,
+    pub source: String,
+    pub treatment: Treatment,
+    /// The compiled schema and its weight, where it is small and has no costly keyword.
+    plain: Option<(Schema, usize)>,
+}
+
+impl Check {
+    /// Only a plain schema is compiled here, so only that can be refused.
+    pub(crate) fn new(schema: &Value, treatment: Treatment) -> Result<Self, String> {
+        let source = schema.to_string();
+        let weight = Size::of(&source).weight();
+        let is_plain = weight <= MAX_QUICK_WEIGHT && !has_costly_keyword(schema);
+        let plain = if is_plain { Some((Schema::compile(schema)?, weight)) } else { None };
+        Ok(Self { id: Uuid::new_v4(), source, treatment, plain })
+    }
+
+    /// Accepts a small, valid value under a plain schema, which provably takes little, and gives a pointer to each repair.
+    /// `None` leaves the value as it was and the decision open.
+    pub fn accept_quickly(&self, value: &mut Tree) -> Option<Vec<String>> {
+        if !self.treatment.repairs && !self.treatment.validates {
+            return Some(Vec::new());
+        }
+        let (schema, schema_weight) = self.plain.as_ref()?;
+        let is_small = |value: &Tree| value.weight() <= MAX_QUICK_WEIGHT.min(MAX_QUICK_PRODUCT / schema_weight);
+        let mut repaired_value = is_small(value).then(|| value.clone())?;
+        let repaired = self.treatment.repair(schema, &mut repaired_value);
+        // Repair may have turned a string into many values.
+        let kept = (!repaired.is_empty()).then(|| repaired_value.clone());
+        if kept.as_ref().is_some_and(|kept| !is_small(kept)) {
+            return None;
+        }
+        if self.treatment.validates
+            && !schema.validator.is_valid(&self.treatment.part(repaired_value).into_approximate())
+        {
+            return None;
+        }
+        if let Some(kept) = kept {
+            *value = kept;
+        }
+        Some(repaired)
+    }
+
+    /// Repairs and validates in this process, without a bound. It is for a schema that is ours or the user's own.
+    pub fn accept(&self, value: &mut Tree) -> Result<Vec<String>, CallError> {
+        let schema = Schema::read(&self.source)?;
+        let repaired = self.treatment.repair(&schema, value);
+        self.treatment.validate(&schema, value.clone()).map(|()| repaired)
+    }
+}
+
+impl Schema {
+    /// Compiles a [`Check`]'s source.
+    pub fn read(source: &str) -> Result<Self, CallError> {
+        let compiled =
+            serde_json::from_str(source).map_err(|error| error.to_string()).and_then(|it| Self::compile(&it));
+        compiled.map_err(|problem| CallError::new(Code::INVALID_MANIFEST, format!("the tool's schema {problem}")))
+    }
+}
+
+impl Treatment {
+    /// Gives a pointer to each repair.
+    pub fn repair(self, schema: &Schema, value: &mut Tree) -> Vec<String> {
+        if self.repairs { schema.repair(value) } else { Vec::new() }
+    }
+
+    pub fn validate(self, schema: &Schema, value: Tree) -> Result<(), CallError> {
+        if self.validates { schema.check(self.side, self.part(value)) } else { Ok(()) }
+    }
+
+    fn part(self, mut value: Tree) -> Tree {
+        if !self.is_structured_content {
+            return value;
+        }
+        value.at_mut("/structuredContent").map_or(Tree::Null, |part| std::mem::replace(part, Tree::Null))
+    }
+}
+
+/// A property that is merely named like one counts too.
+fn has_costly_keyword(schema: &Value) -> bool {
+    match schema {
+        Value::Array(items) => items.iter().any(has_costly_keyword),
+        Value::Object(fields) => {
+            fields.iter().any(|(key, field)| COSTLY_KEYWORDS.contains(&key.as_str()) || has_costly_keyword(field))
+        }
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{any_tree, tree};
+
+    fn check(schema: Value) -> Check {
+        let treatment =
+            Treatment { side: Side::Parameters, repairs: true, validates: true, is_structured_content: false };
+        Check::new(&schema, treatment).unwrap()
+    }
+
+    #[test]
+    fn only_a_small_value_under_a_plain_schema_is_accepted_quickly() {
+        let list = check(json!({"type": "array"}));
+        assert_eq!(list.accept_quickly(&mut tree(r#""[1]""#)), Some(vec![String::new()]));
+        let long = json!(vec![0; 10_000]);
+        assert_eq!(list.accept_quickly(&mut Tree::from(&long)), None);
+        assert_eq!(list.accept_quickly(&mut Tree::String(long.to_string())), None);
+        assert_eq!(check(json!({"items": {"pattern": "a"}})).accept_quickly(&mut tree("[]")), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+
+        #[test]
+        fn the_quick_way_agrees_with_the_full_one(given in any_tree(), is_quoted in any::<bool>()) {
+            let check = check(json!({"type": ["object", "array", "integer"], "items": {"type": ["number", "string"]}}));
+            let given = if is_quoted { Tree::String(given.to_json().as_str().to_owned()) } else { given };
+            let (mut quickly, mut fully) = (given.clone(), given.clone());
+            let repaired = check.accept_quickly(&mut quickly);
+            prop_assert_eq!(&repaired, &check.accept(&mut fully).ok());
+            prop_assert_eq!(quickly, if repaired.is_some() { fully } else { given });
+        }
+    }
+}

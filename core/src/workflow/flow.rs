@@ -1,0 +1,445 @@
+//! One run of a plan: which calls to make next, and how it ended. It is a function of its calls' responses, so whoever
+//! takes a run over rebuilds it from the record.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use toolbus_schemas::artifact::Artifact;
+use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
+use toolbus_schemas::size::Size;
+use toolbus_schemas::workflow::{StepReport, StepStatus};
+use toolbus_schemas::{CallError, Code, Json, Outcome, Response};
+
+use super::plan::{Call, OnError, Plan};
+use super::scope::{EndedStep, Scope, tree_of};
+
+const MOST_ITEMS: usize = 50_000;
+/// Of the items and the results that one run keeps.
+const KEPT_BYTES: usize = 32 * MIB;
+/// The same once they are parsed.
+const KEPT_WEIGHT: usize = 128 * MIB;
+const CALLS_AT_ONCE: usize = 256;
+/// One [`Flow::next`] gives no more parameters once it has this many bytes.
+const LAUNCHED_BYTES: usize = 8 * MIB;
+/// It stops after this long too, so that costly expressions hold up nothing else.
+const TURN: Duration = Duration::from_millis(50);
+const LISTED: usize = 100;
+
+/// A call to make.
+#[derive(Debug)]
+pub struct Launch {
+    /// The end of its id.
+    pub key: String,
+    pub tool_id: String,
+    pub tool_version: Option<String>,
+    pub parameters: Json,
+    /// Points at the parameters that are made from sensitive data.
+    pub sensitive: Vec<String>,
+    /// It undoes a failed step.
+    pub is_compensation: bool,
+}
+
+/// Which new calls a run may make.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MayStart {
+    Anything,
+    /// It was cancelled or has timed out, and still owes these.
+    Compensations,
+    Nothing,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    step: usize,
+    item: usize,
+    is_undo: bool,
+}
+
+#[derive(Default)]
+struct Run {
+    /// Once the step has begun. One without `for_each` has one.
+    items: Option<Vec<Tree>>,
+    results: Vec<Tree>,
+    /// By item.
+    artifacts: BTreeMap<usize, Vec<Artifact>>,
+    is_sensitive: bool,
+    is_truncated: bool,
+    launched: usize,
+    open: usize,
+    failed: Vec<usize>,
+    error: Option<CallError>,
+    compensated: Option<bool>,
+    status: Option<StepStatus>,
+}
+
+pub struct Flow<'a> {
+    plan: &'a Plan,
+    prefix: String,
+    scope: Scope,
+    runs: Vec<Run>,
+    open: HashMap<String, Place>,
+    /// Compensations that are yet to be made.
+    owed: Vec<(Place, CallError)>,
+    failure: Option<CallError>,
+    kept_bytes: usize,
+    kept_weight: usize,
+    may_have_acted: bool,
+    has_more: bool,
+    /// Gathers the artifacts, the sources and the flags of the steps.
+    outcome: Outcome,
+}
+
+impl<'a> Flow<'a> {
+    /// `prefix` and a call's key make its id. `sensitive` points into `parameters`.
+    pub fn new(plan: &'a Plan, prefix: String, parameters: Tree, sensitive: &[String]) -> Self {
+        Self {
+            plan,
+            prefix,
+            scope: Scope::new(parameters, sensitive),
+            runs: plan.steps.iter().map(|_| Run::default()).collect(),
+            open: HashMap::new(),
+            owed: Vec::new(),
+            failure: None,
+            kept_bytes: 0,
+            kept_weight: 0,
+            may_have_acted: false,
+            has_more: false,
+            outcome: Outcome::default(),
+        }
+    }
+
+    /// The calls that are due. One that `exists` was made by an earlier holder of the run, and is given whatever has
+    /// happened since; any other only if `may_start`.
+    pub fn next(&mut self, exists: impl Fn(&str) -> bool, may_start: MayStart) -> Vec<Launch> {
+        let (plan, mut launches, mut bytes) = (self.plan, Vec::new(), 0);
+        let began = Instant::now();
+        self.has_more = false;
+        loop {
+            let ended = self.ended();
+            for (at, step) in plan.steps.iter().enumerate() {
+                if self.runs[at].items.is_none() && step.needs.iter().all(|need| self.runs[*need].status.is_some()) {
+                    if self.is_too_large() || self.is_out_of_time(began) {
+                        continue;
+                    }
+                    self.begin(at);
+                }
+                while let Run { items: Some(items), status: None, launched, open, .. } = &self.runs[at]
+                    && *launched < items.len()
+                    && bytes < LAUNCHED_BYTES
+                {
+                    let place = Place { step: at, item: *launched, is_undo: false };
+                    let has_room = *open < step.concurrency && self.open.len() < CALLS_AT_ONCE;
+                    let is_allowed = may_start == MayStart::Anything && self.failure.is_none();
+                    if !(is_allowed && has_room || exists(&self.key(place))) || self.is_out_of_time(began) {
+                        break;
+                    }
+                    self.runs[at].launched += 1;
+                    let launch = self.launch(place, &step.call, None);
+                    bytes += launch.as_ref().map_or(0, |launch| launch.parameters.as_str().len());
+                    launches.extend(launch);
+                }
+            }
+            if self.ended() == ended {
+                break;
+            }
+        }
+        for (place, error) in std::mem::take(&mut self.owed) {
+            let is_due = may_start != MayStart::Nothing && self.open.len() < CALLS_AT_ONCE || exists(&self.key(place));
+            match &plan.steps[place.step].on_error {
+                OnError::Compensate(call) if is_due && bytes < LAUNCHED_BYTES && !self.is_out_of_time(began) => {
+                    let launch = self.launch(place, call, Some(&error));
+                    bytes += launch.as_ref().map_or(0, |launch| launch.parameters.as_str().len());
+                    launches.extend(launch);
+                }
+                _ => self.owed.push((place, error)),
+            }
+        }
+        launches
+    }
+
+    /// Whether the last [`Self::next`] ran out of time, and is to be called again.
+    pub fn has_more(&self) -> bool {
+        self.has_more
+    }
+
+    fn is_out_of_time(&mut self, began: Instant) -> bool {
+        self.has_more |= began.elapsed() > TURN;
+        self.has_more
+    }
+
+    /// About the memory that the run's items and results take.
+    pub fn weight(&self) -> usize {
+        self.kept_weight.min(KEPT_WEIGHT)
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.kept_bytes > KEPT_BYTES || self.kept_weight > KEPT_WEIGHT
+    }
+
+    /// Fails the run once it holds too much.
+    fn keep(&mut self, size: Size) -> Result<(), CallError> {
+        self.kept_bytes += size.bytes;
+        self.kept_weight += size.weight();
+        if !self.is_too_large() {
+            return Ok(());
+        }
+        let (text, parsed) = (KEPT_BYTES / MIB, KEPT_WEIGHT / MIB);
+        let message = format!(
+            "the steps' items and results are over {text} MiB together, or {parsed} MiB once parsed: pass artifacts"
+        );
+        Err(self.failure.get_or_insert_with(|| CallError::new(Code::TOO_LARGE, message)).clone())
+    }
+
+    /// The artifact whose content must take the place of a response's result before that is noted. A result that the run
+    /// has no room for is left as it is, and fails the run.
+    pub fn wants<'r>(&self, response: &'r Response) -> Option<&'r Artifact> {
+        let has_room = |artifact: &&Artifact| self.kept_bytes + artifact.bytes as usize <= KEPT_BYTES;
+        response.result_artifact().filter(has_room).filter(|_| !self.plan.is_batch)
+    }
+
+    /// Ends the run, through no fault of any step's.
+    pub fn abandon(&mut self, error: CallError) {
+        self.failure.get_or_insert(error);
+    }
+
+    /// Takes a call's final response.
+    pub fn note(&mut self, key: &str, response: Response) {
+        self.may_have_acted |= response.error.as_ref().is_none_or(|error| error.details.contains_key("may_have_acted"));
+        let Some(place) = self.open.remove(key) else { return };
+        self.take_flags(place, &response);
+        let result_size = match response.result_artifact().filter(|_| !self.plan.is_batch) {
+            Some(artifact) => Size { bytes: artifact.bytes as usize, values: 0 },
+            None => response.result.as_ref().map(|result| Size::of(result.as_str())).unwrap_or_default(),
+        };
+        if self.keep([result_size, Size::of(to_bytes(&response.artifacts))].into_iter().sum()).is_err() {
+            // The call itself went as it went, so it is compensated only if it failed.
+            return self.settle(place, Tree::Null, response.error);
+        }
+        if self.plan.is_batch {
+            return self.settle(place, tree_of(&response), response.error);
+        }
+        self.pass_on(place, &response);
+        match response.result.map(|result| result.lenient_tree()).transpose() {
+            Ok(result) => self.settle(place, result.unwrap_or(Tree::Null), response.error),
+            Err(error) => self.settle(place, Tree::Null, Some(CallError::at(Code::TOO_LARGE, "result", error))),
+        }
+    }
+
+    /// What a call's response says of its result holds of the run's result too.
+    fn take_flags(&mut self, place: Place, Response { execution_metadata: flags, .. }: &Response) {
+        let run = &mut self.runs[place.step];
+        run.is_sensitive |= flags.sensitive;
+        run.is_truncated |= flags.truncated;
+        let own = &mut self.outcome.execution_metadata;
+        own.sensitive |= flags.sensitive;
+        own.truncated |= flags.truncated;
+        own.masked |= flags.masked;
+        own.result_repaired |= flags.result_repaired;
+    }
+
+    /// Keeps a call's artifacts for later steps, and the first artifacts and sources for the run's own response.
+    fn pass_on(&mut self, place: Place, response: &Response) {
+        if !place.is_undo && !response.artifacts.is_empty() {
+            self.runs[place.step].artifacts.insert(place.item, response.artifacts.clone());
+        }
+        let Outcome { artifacts, sources, execution_metadata, .. } = &mut self.outcome;
+        artifacts.extend(response.artifacts.iter().cloned());
+        for source in &response.sources {
+            if sources.len() <= LISTED && !sources.contains(source) {
+                sources.push(source.clone());
+            }
+        }
+        execution_metadata.truncated |= artifacts.len().max(sources.len()) > LISTED;
+        artifacts.truncate(LISTED);
+        sources.truncate(LISTED);
+    }
+
+    /// The open calls that are no compensation.
+    pub fn open_steps(&self) -> Vec<&str> {
+        self.open.iter().filter(|(_, place)| !place.is_undo).map(|(key, _)| key.as_str()).collect()
+    }
+
+    /// Once a step has failed the run: the calls that need not start any more.
+    pub fn needless(&self) -> Vec<&str> {
+        if self.failure.is_some() { self.open_steps() } else { Vec::new() }
+    }
+
+    /// For when no call is open and none is due. `stop` is why the run was cut short.
+    pub fn finish(mut self, stop: Option<CallError>) -> Outcome {
+        let mut outcome = std::mem::take(&mut self.outcome);
+        for (place, _) in &self.owed {
+            self.runs[place.step].compensated = Some(false);
+        }
+        if !self.plan.is_batch || stop.is_some() || self.failure.is_some() {
+            let names = self.plan.steps.iter().map(|step| step.name.clone());
+            *outcome.steps = names.enumerate().map(|(at, name)| (name, self.report(at))).collect();
+        }
+        let is_whole = self.runs.iter().all(|run| run.status.is_some()) && self.failure.is_none();
+        let stop = stop.filter(|_| !is_whole || self.runs.iter().any(|run| run.error.is_some()));
+        match stop.or(self.failure.take()).map_or_else(|| self.result(), Err) {
+            Ok(result) => outcome.result = Some(result),
+            Err(error) if self.may_have_acted => outcome.error = Some(error.after_side_effect()),
+            Err(error) => outcome.error = Some(error),
+        }
+        outcome
+    }
+
+    fn ended(&self) -> usize {
+        self.runs.iter().filter(|run| run.status.is_some()).count()
+    }
+
+    fn key(&self, Place { step, item, is_undo }: Place) -> String {
+        let step = &self.plan.steps[step];
+        let item = if step.for_each.is_some() { format!(".{item}") } else { String::new() };
+        format!("{}{item}{}", step.name, if is_undo { ".undo" } else { "" })
+    }
+
+    fn begin(&mut self, at: usize) {
+        let step = &self.plan.steps[at];
+        let items = || match step.for_each.as_ref().map(|items| self.scope.value(items)).transpose()? {
+            None => Ok(vec![Tree::Null]),
+            Some(Tree::Array(items)) if items.len() <= MOST_ITEMS => Ok(items),
+            Some(_) => {
+                let problem = format!("must give a list of at most {MOST_ITEMS} items");
+                Err(CallError::at(Code::SCHEMA_VIOLATION, "for_each", problem))
+            }
+        };
+        let holds = step.when.as_ref().map_or(Ok(true), |when| self.scope.holds(when)).map_err(CallError::from);
+        let items = holds.and_then(|holds| holds.then(items).transpose());
+        let size = items.iter().flatten().flatten().map(|item| Size::of(item.to_json().as_str())).sum();
+        let items = self.keep(size).and(items);
+        self.runs[at].items = Some(Vec::new());
+        match items {
+            Ok(None) => self.end(at, StepStatus::Skipped),
+            Ok(Some(items)) if items.is_empty() => self.end(at, StepStatus::Success),
+            Ok(Some(items)) => {
+                (self.runs[at].results, self.runs[at].items) = (vec![Tree::Null; items.len()], Some(items));
+            }
+            Err(error) => {
+                self.fail(at, error);
+                self.end(at, StepStatus::Failed);
+            }
+        }
+    }
+
+    /// A call whose parameters cannot be worked out fails here.
+    fn launch(&mut self, place: Place, call: &Call, error: Option<&CallError>) -> Option<Launch> {
+        let run = &mut self.runs[place.step];
+        run.open += usize::from(!place.is_undo);
+        let item = run.items.iter().find_map(|items| items.get(place.item).cloned()).unwrap_or(Tree::Null);
+        self.scope.enter_call(item, place.item, error);
+        let parameters = match self.scope.value(&call.parameters) {
+            Ok(parameters) => parameters.to_json(),
+            Err(why) => {
+                self.settle(place, Tree::Null, Some(why.into()));
+                return None;
+            }
+        };
+        let key = self.key(place);
+        self.open.insert(key.clone(), place);
+        Some(Launch {
+            key,
+            tool_id: call.tool_id.clone(),
+            tool_version: call.tool_version.clone(),
+            parameters,
+            sensitive: self.scope.sensitive_parts(&call.parameters, self.plan.steps[place.step].for_each.as_ref()),
+            is_compensation: place.is_undo,
+        })
+    }
+
+    fn settle(&mut self, place: Place, result: Tree, error: Option<CallError>) {
+        let run = &mut self.runs[place.step];
+        if place.is_undo {
+            run.compensated = Some(run.compensated.unwrap_or(true) && error.is_none());
+            return;
+        }
+        (run.open, run.results[place.item]) = (run.open - 1, result);
+        if let Some(error) = error {
+            run.failed.push(place.item);
+            if matches!(self.plan.steps[place.step].on_error, OnError::Compensate(_)) && error.code != Code::CANCELLED {
+                self.owed.push((Place { is_undo: true, ..place }, error.clone()));
+            }
+            // The lowest index, whatever the order in which the items ended.
+            if run.failed.iter().all(|item| place.item <= *item) {
+                run.error = None;
+            }
+            self.fail(place.step, error);
+        }
+        let run = &self.runs[place.step];
+        if run.open == 0 && run.launched == run.results.len() {
+            self.end(place.step, if run.error.is_some() { StepStatus::Failed } else { StepStatus::Success });
+        }
+    }
+
+    fn fail(&mut self, at: usize, error: CallError) {
+        let step = &self.plan.steps[at];
+        // A call that was cancelled because another had failed is not the cause.
+        let cause = self.failure.as_ref().map(|failure| failure.details.get("cause").and_then(|code| code.as_str()));
+        let was_a_cancel = cause == Some(Some(&Code::CANCELLED.to_string())) && error.code != Code::CANCELLED;
+        if !matches!(step.on_error, OnError::Continue) && (cause.is_none() || was_a_cancel) {
+            let failure = CallError::new(Code::STEP_FAILED, format!("the step `{}` failed with {error}", step.name));
+            self.failure = Some(failure.with("step", step.name.as_str()).with("cause", error.code.to_string()));
+        }
+        self.runs[at].error.get_or_insert(error);
+    }
+
+    /// Shows the step to those after it.
+    fn end(&mut self, at: usize, status: StepStatus) {
+        let (step, run) = (&self.plan.steps[at], &mut self.runs[at]);
+        run.status = Some(status);
+        let mut results = std::mem::take(&mut run.results);
+        let result = match status {
+            StepStatus::Skipped => Tree::Null,
+            _ if step.for_each.is_some() => Tree::Array(results),
+            _ => results.pop().unwrap_or(Tree::Null),
+        };
+        let artifacts = Tree::Array(std::mem::take(&mut run.artifacts).values().flatten().map(tree_of).collect());
+        let ended = EndedStep { status, result, error: run.error.as_ref(), artifacts, is_sensitive: run.is_sensitive };
+        self.scope.add_step(&step.name, ended);
+    }
+
+    fn report(&self, at: usize) -> StepReport {
+        let (step, run) = (&self.plan.steps[at], &self.runs[at]);
+        let error_code = run.error.as_ref().map(|error| error.code);
+        let status = match (run.status, error_code) {
+            (_, Some(Code::CANCELLED)) => StepStatus::Cancelled,
+            (_, Some(_)) => StepStatus::Failed,
+            (Some(status), None) => status,
+            (None, None) if run.launched > 0 => StepStatus::Cancelled,
+            (None, None) => StepStatus::NotRun,
+        };
+        let mut failed_items = if step.for_each.is_some() { run.failed.clone() } else { Vec::new() };
+        failed_items.sort_unstable();
+        failed_items.truncate(LISTED);
+        StepReport {
+            status,
+            invocation_id: (run.launched > 0).then(|| format!("{}{}", self.prefix, step.name)),
+            error_code,
+            items: step.for_each.as_ref().and(run.items.as_ref()).map(Vec::len),
+            failed_items,
+            compensated: run.compensated,
+            truncated: run.is_truncated,
+        }
+    }
+
+    fn result(&self) -> Result<Json, CallError> {
+        let results = self.plan.steps.iter().map(|step| (&*step.name, self.scope.result_of(&step.name).clone()));
+        let result = match &self.plan.result {
+            Some(shape) => self
+                .scope
+                .value(shape)
+                .map_err(|why| CallError::at(Code::STEP_FAILED, "result", format!("has no value: {why}")))?,
+            None if self.plan.is_batch => {
+                Tree::object([("items", Tree::Array(results.map(|(_, each)| each).collect()))])
+            }
+            None => Tree::object(results),
+        };
+        let problem = format!("is over {} MiB: each step's own can be read under its id", ARTIFACT_BYTES / MIB);
+        let result = Some(result.to_json()).filter(|result| result.as_str().len() <= ARTIFACT_BYTES);
+        result.ok_or_else(|| CallError::at(Code::TOO_LARGE, "result", problem))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,368 @@
+//! Reads a workflow or a batch, and refuses whatever could not run to its end.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use toolbus_schemas::api::GraphStep;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::workflow::Workflow;
+use toolbus_schemas::{CallError, Code, Name};
+
+use crate::expression::{Expression, Path, Shape};
+use crate::redaction::sensitive;
+
+const MOST_STEPS: usize = 500;
+/// Of all the expressions of one plan. It comes to about 20,000 short ones.
+const MAX_COMPILED_WEIGHT: usize = 64 << 20;
+const MOST_CALLS: usize = 1000;
+const USUAL_CONCURRENCY: usize = 16;
+const MOST_CONCURRENCY: usize = 256;
+const SCOPE: [&str; 2] = ["parameters", "steps"];
+const STEP_FIELDS: [&str; 4] = ["result", "status", "error", "artifacts"];
+const ERROR_FIELDS: [&str; 4] = ["code", "message", "retryable", "details"];
+
+#[derive(Debug)]
+pub struct Plan {
+    pub(super) steps: Vec<Step>,
+    pub(super) result: Option<Shape>,
+    /// It is answered with each call's outcome.
+    pub(super) is_batch: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Step {
+    pub name: String,
+    pub call: Call,
+    pub needs: BTreeSet<usize>,
+    pub when: Option<Expression>,
+    pub for_each: Option<Shape>,
+    pub concurrency: usize,
+    pub on_error: OnError,
+}
+
+#[derive(Debug)]
+pub(super) struct Call {
+    pub tool_id: String,
+    pub tool_version: Option<String>,
+    pub parameters: Shape,
+}
+
+#[derive(Debug)]
+pub(super) enum OnError {
+    Fail,
+    Continue,
+    Compensate(Call),
+}
+
+impl Plan {
+    pub fn of(workflow: &Workflow) -> Result<Self, CallError> {
+        let result = workflow.result.as_ref().map_or(Tree::Null, Tree::from);
+        Self::inline(&Tree::object([("steps", (&workflow.steps).into()), ("result", result)]))
+    }
+
+    /// From the parameters of the tool `workflow`.
+    pub fn inline(source: &Tree) -> Result<Self, CallError> {
+        only(source, "parameters", &["steps", "result", "parameters"])?;
+        let names: Vec<_> = source.get("steps").fields().map(|(name, _)| name.as_str()).collect();
+        if !(1..=MOST_STEPS).contains(&names.len()) {
+            return Err(invalid("steps", format!("must map 1 to {MOST_STEPS} names to steps")));
+        }
+        let compiled = |field| crate::expression::compiled_weight(source.get(field).to_json().as_str());
+        if compiled("steps") + compiled("result") > MAX_COMPILED_WEIGHT {
+            let problem = "hold too many expressions, or too much text beside them: move the data to `parameters`";
+            return Err(CallError::at(Code::TOO_LARGE, "steps", problem));
+        }
+        let steps = source.get("steps").fields().map(|(name, step)| Step::read(name, step, &names));
+        let steps = steps.collect::<Result<Vec<_>, _>>()?;
+        refuse_cycles(&steps)?;
+        let result = given(source.get("result")).map(|result| shape("result", result, &SCOPE)).transpose()?;
+        for path in result.iter().flat_map(Shape::expressions).flat_map(Expression::paths) {
+            if let ["steps", name, ..] = path.names[..] {
+                position("result", name, &names)?;
+            }
+        }
+        Ok(Self { steps, result, is_batch: false })
+    }
+
+    /// From the parameters of the tool `batch`. Nothing in them is a template.
+    pub fn batch(source: &Tree) -> Result<Self, CallError> {
+        only(source, "parameters", &["calls"])?;
+        let calls = source.get("calls").items();
+        if !(1..=MOST_CALLS).contains(&calls.len()) {
+            return Err(invalid("calls", format!("must list 1 to {MOST_CALLS} calls")));
+        }
+        let read = |(index, call): (usize, &Tree)| {
+            let at = format!("calls[{index}]");
+            only(call, &at, &Call::FIELDS)?;
+            Ok(Step {
+                name: index.to_string(),
+                call: Call::read(&at, call, |parameters| Ok(Shape::Fixed(parameters.clone())))?,
+                needs: BTreeSet::new(),
+                when: None,
+                for_each: None,
+                concurrency: 1,
+                on_error: OnError::Continue,
+            })
+        };
+        let steps = calls.iter().enumerate().map(read).collect::<Result<_, CallError>>()?;
+        Ok(Self { steps, result: None, is_batch: true })
+    }
+
+    /// Refuses a misspelt field of a step. It is no part of reading a plan, so that a stored one can always be read.
+    pub fn check_paths(&self) -> Result<(), CallError> {
+        for step in &self.steps {
+            step.paths().iter().try_for_each(|path| check_path(&format!("steps.{}", step.name), path))?;
+        }
+        let mut of_result = self.result.iter().flat_map(Shape::expressions).flat_map(Expression::paths);
+        of_result.try_for_each(|path| check_path("result", &path))
+    }
+
+    /// `prefix` is how the ids of the run's calls begin.
+    pub fn graph(&self, prefix: &str) -> Vec<GraphStep> {
+        let describe = |step: &Step| GraphStep {
+            name: step.name.clone(),
+            tool_id: step.call.tool_id.clone(),
+            needs: step.needs.iter().map(|need| self.steps[*need].name.clone()).collect(),
+            invocation_id: format!("{prefix}{}", step.name),
+        };
+        self.steps.iter().map(describe).collect()
+    }
+
+    /// Each tool that it may call, with the version that it asks for.
+    pub fn tools(&self) -> BTreeSet<(&str, Option<&str>)> {
+        self.steps.iter().flat_map(Step::calls).map(|call| (&*call.tool_id, call.tool_version.as_deref())).collect()
+    }
+
+    /// Points at each part of `parameters` that a call of this tool would put in a field which `schema` marks sensitive.
+    pub fn sensitive_inputs(&self, tool_id: &str, schema: &Value, parameters: &Tree) -> Vec<String> {
+        let mut sources = Vec::new();
+        for step in &self.steps {
+            let calls = step.calls().filter(|call| call.tool_id == tool_id);
+            let read = sensitive::sources(schema, calls.map(|call| &call.parameters), parameters);
+            if read.iter().any(|pointer| pointer.starts_with("/item")) {
+                let of_items = step.for_each.iter().flat_map(Shape::expressions).flat_map(Expression::paths);
+                sources.extend(of_items.map(|path| path.pointer()));
+            }
+            sources.extend(read);
+        }
+        sources.iter().filter_map(|pointer| pointer.strip_prefix("/parameters")).map(str::to_owned).collect()
+    }
+
+    /// The tool of each step that `ran`, with each other tool whose step it waited for.
+    pub fn dependencies(&self, ran: impl Fn(&str) -> bool) -> BTreeSet<(&str, &str)> {
+        let steps = self.steps.iter().filter(|step| ran(&step.name));
+        let pairs = steps.flat_map(|step| step.needs.iter().map(move |need| (step, &self.steps[*need])));
+        let tools =
+            pairs.filter(|(_, need)| ran(&need.name)).map(|(step, need)| (&*step.call.tool_id, &*need.call.tool_id));
+        tools.filter(|(tool, other)| tool != other).collect()
+    }
+}
+
+impl Step {
+    fn read(name: &str, source: &Tree, names: &[&str]) -> Result<Self, CallError> {
+        let at = format!("steps.{name}");
+        let field = |field: &str| format!("{at}.{field}");
+        if !Name::is_valid(name) {
+            return Err(invalid(&at, "must have a name of 1 to 64 letters, digits, `_` or `-`"));
+        }
+        only(source, &at, &[&Call::FIELDS[..], &["depends_on", "when", "for_each", "on_error"]].concat())?;
+        let (for_each, concurrency) = read_for_each(&field("for_each"), source.get("for_each"))?;
+        let scope = [&SCOPE[..], if for_each.is_some() { &["item", "index"] } else { &[] }].concat();
+        let call = Call::read(&at, source, |parameters| shape(&field("parameters"), parameters, &scope))?;
+        let when = given(source.get("when")).map(|when| {
+            let text = if let Tree::Bool(flag) = when { format!("`{flag}`") } else { when.text() };
+            Expression::compile(&text, &SCOPE).map_err(|problem| invalid(&field("when"), problem))
+        });
+        let when = when.transpose()?;
+        let on_error = read_on_error(&field("on_error"), source.get("on_error"), &scope)?;
+
+        let mut step =
+            Self { name: name.to_owned(), call, needs: BTreeSet::new(), when, for_each, concurrency, on_error };
+        let mut needs = BTreeSet::new();
+        for path in step.paths() {
+            match path.names[..] {
+                [] | ["steps"] => {
+                    return Err(invalid(&at, "must name each step that it reads, as in `steps.NAME.result`"));
+                }
+                ["steps", other, ..] => drop(needs.insert(position(&at, other, names)?)),
+                _ => {}
+            }
+        }
+        let listed = source.get("depends_on");
+        for other in if let Tree::Array(items) = listed { &items[..] } else { std::slice::from_ref(listed) } {
+            needs.extend(given(other).map(|other| position(&field("depends_on"), &other.text(), names)).transpose()?);
+        }
+        step.needs = needs;
+        Ok(step)
+    }
+
+    /// Its own call, and its compensation.
+    fn calls(&self) -> impl Iterator<Item = &Call> {
+        let compensation = if let OnError::Compensate(call) = &self.on_error { Some(call) } else { None };
+        std::iter::once(&self.call).chain(compensation)
+    }
+
+    /// What its expressions read, those of its compensation included.
+    fn paths(&self) -> Vec<Path<'_>> {
+        let shapes = self.calls().map(|call| &call.parameters).chain(&self.for_each);
+        shapes.flat_map(Shape::expressions).chain(&self.when).flat_map(Expression::paths).collect()
+    }
+}
+
+/// Refuses a path into a step or an error that names a field which those never have.
+fn check_path(at: &str, path: &Path) -> Result<(), CallError> {
+    let (name, fields) = match path.names[..] {
+        ["steps", _, "error", name, ..] | ["error", name, ..] => (name, &ERROR_FIELDS),
+        ["steps", _, name, ..] => (name, &STEP_FIELDS),
+        _ => return Ok(()),
+    };
+    if fields.contains(&name) {
+        return Ok(());
+    }
+    let written = path.names.join(".");
+    Err(invalid(at, format!("reads `{written}`, but in place of `{name}` there is only: {}", fields.join(", "))))
+}
+
+impl Call {
+    const FIELDS: [&str; 3] = ["tool_id", "tool_version", "parameters"];
+
+    fn read(at: &str, source: &Tree, compile: impl Fn(&Tree) -> Result<Shape, CallError>) -> Result<Self, CallError> {
+        let tool_id = source.get("tool_id").as_str().filter(|tool_id| Name::is_valid(tool_id));
+        let tool_version = given(source.get("tool_version")).map(Tree::text);
+        if tool_version.as_ref().is_some_and(|text| text.len() > 128 || text.contains(char::is_control)) {
+            return Err(invalid(&format!("{at}.tool_version"), "must be a version or a range"));
+        }
+        Ok(Self {
+            tool_id: tool_id.ok_or_else(|| invalid(&format!("{at}.tool_id"), "must name a tool"))?.to_owned(),
+            tool_version,
+            parameters: compile(given(source.get("parameters")).unwrap_or(&Tree::object([])))?,
+        })
+    }
+}
+
+fn read_for_each(at: &str, source: &Tree) -> Result<(Option<Shape>, usize), CallError> {
+    let (items, concurrency) = match source {
+        Tree::Null => return Ok((None, 1)),
+        Tree::Object(_) => {
+            only(source, at, &["items", "concurrency"])?;
+            (source.get("items"), given(source.get("concurrency")))
+        }
+        items => (items, None),
+    };
+    let items = match items {
+        Tree::String(text) if !text.contains("${") => Tree::String(format!("${{{text}}}")),
+        Tree::String(_) | Tree::Array(_) => items.clone(),
+        _ => return Err(invalid(at, "must be a list, an expression that gives one, or {items, concurrency}")),
+    };
+    let concurrency = concurrency.map_or(Some(USUAL_CONCURRENCY), |number| number.text().parse().ok());
+    let concurrency = concurrency.filter(|number| (1..=MOST_CONCURRENCY).contains(number));
+    let wrong = || invalid(&format!("{at}.concurrency"), format!("must be from 1 to {MOST_CONCURRENCY}"));
+    Ok((Some(shape(at, &items, &SCOPE)?), concurrency.ok_or_else(wrong)?))
+}
+
+fn read_on_error(at: &str, source: &Tree, scope: &[&str]) -> Result<OnError, CallError> {
+    match (source, source.as_str()) {
+        (Tree::Null, _) | (_, Some("fail")) => Ok(OnError::Fail),
+        (_, Some("continue")) => Ok(OnError::Continue),
+        (Tree::Object(_), _) => {
+            only(source, at, &Call::FIELDS)?;
+            let scope = [scope, &["error"]].concat();
+            Call::read(at, source, |parameters| shape(at, parameters, &scope)).map(OnError::Compensate)
+        }
+        _ => Err(invalid(at, "must be `fail`, `continue`, or a compensating call as {tool_id, parameters}")),
+    }
+}
+
+fn refuse_cycles(steps: &[Step]) -> Result<(), CallError> {
+    let mut is_reached = vec![false; steps.len()];
+    while let Some(next) =
+        (0..steps.len()).find(|at| !is_reached[*at] && steps[*at].needs.iter().all(|need| is_reached[*need]))
+    {
+        is_reached[next] = true;
+    }
+    let stuck = steps.iter().zip(is_reached).filter(|(_, is_reached)| !is_reached);
+    let stuck: Vec<_> = stuck.map(|(step, _)| step.name.as_str()).collect();
+    if stuck.is_empty() {
+        return Ok(());
+    }
+    Err(invalid("steps", format!("has a cycle, so these could never start: {}", stuck.join(", "))))
+}
+
+fn position(at: &str, name: &str, names: &[&str]) -> Result<usize, CallError> {
+    let unknown = || invalid(at, format!("names the step `{name}`, and there are only: {}", names.join(", ")));
+    names.iter().position(|each| *each == name).ok_or_else(unknown)
+}
+
+fn only(source: &Tree, at: &str, fields: &[&str]) -> Result<(), CallError> {
+    match source.fields().find(|(name, _)| !fields.contains(&name.as_str())) {
+        Some((name, _)) => Err(invalid(at, format!("takes no `{name}`, but only: {}", fields.join(", ")))),
+        None => Ok(()),
+    }
+}
+
+fn shape(at: &str, source: &Tree, scope: &[&str]) -> Result<Shape, CallError> {
+    Shape::of(source, scope).map_err(|problem| invalid(at, problem))
+}
+
+fn given(value: &Tree) -> Option<&Tree> {
+    (*value != Tree::Null).then_some(value)
+}
+
+fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
+    CallError::at(Code::INVALID_WORKFLOW, field, problem)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::any_tree;
+
+    #[test]
+    fn every_way_of_reading_a_step_implies_the_dependency() {
+        for expression in
+            ["steps.a.result", "steps.a", "steps.\"a\".result[*].x", "length(steps.a.result)", "steps | a.result[0]"]
+        {
+            let steps = json!({"b": {"tool_id": "t", "when": expression}, "a": {"tool_id": "t"}});
+            let plan = Plan::of(&Workflow { steps, result: None }).unwrap();
+            assert_eq!(plan.steps[0].needs, [1].into(), "{expression}");
+        }
+    }
+
+    #[test]
+    fn what_could_not_run_is_refused() {
+        for (more, said) in [
+            (json!({"depends_on": ["a"]}), "cycle"),
+            (json!({"depends_on": "z"}), "the step `z`"),
+            (json!({"parameters": {"x": "${steps.z.result}"}}), "the step `z`"),
+            (json!({"parameters": "${steps.*.result}"}), "must name each step"),
+            (json!({"parameters": "${@}"}), "must name each step"),
+            (json!({"parameters": "${item}"}), "looks up `item`"),
+            (json!({"when": "a ="}), "JMESPath"),
+            (json!({"parameters": "${steps.b.reslt.id}"}), "in place of `reslt`"),
+            (json!({"when": "steps.b.error.cod == 'E3108'"}), "in place of `cod`"),
+            (json!({"for_each": {"items": [], "concurrency": 0}}), "from 1 to"),
+            (json!({"on_error": "ignore"}), "must be `fail`"),
+            (json!({"retry": 1}), "takes no `retry`"),
+        ] {
+            let mut steps = json!({"a": more, "b": {"tool_id": "t"}});
+            steps["a"]["tool_id"] = "t".into();
+            let error = Plan::of(&Workflow { steps, result: None }).and_then(|plan| plan.check_paths()).unwrap_err();
+            assert!(error.code == Code::INVALID_WORKFLOW && error.message.contains(said), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn any_value_in_any_field_is_read_or_refused(value in any_tree(), field in 0..6_usize) {
+            let field = ["tool_version", "parameters", "depends_on", "when", "for_each", "on_error"][field];
+            let step = Tree::object([("tool_id", "t".into()), (field, value)]);
+            let read = Plan::inline(&Tree::object([("steps", Tree::object([("a", step)]))]));
+            prop_assert!(read.err().is_none_or(|error| error.code == Code::INVALID_WORKFLOW));
+        }
+    }
+}

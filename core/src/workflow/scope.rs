@@ -1,0 +1,100 @@
+//! What a workflow's expressions read: its parameters and the steps that have ended, and which of those are sensitive.
+
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::workflow::StepStatus;
+use toolbus_schemas::{CallError, Json};
+
+use crate::expression::{Expected, Expression, Path, Shape, Unfilled};
+
+pub(super) struct Scope {
+    values: Tree,
+    /// JSON Pointers into `values`.
+    sensitive: Vec<String>,
+}
+
+/// A step that has ended, as later steps read it.
+pub(super) struct EndedStep<'a> {
+    pub status: StepStatus,
+    pub result: Tree,
+    pub error: Option<&'a CallError>,
+    pub artifacts: Tree,
+    pub is_sensitive: bool,
+}
+
+impl Scope {
+    /// `sensitive` points into `parameters`.
+    pub(super) fn new(parameters: Tree, sensitive: &[String]) -> Self {
+        Self {
+            values: Tree::object([("parameters", parameters), ("steps", Tree::object([]))]),
+            sensitive: sensitive.iter().map(|pointer| format!("/parameters{pointer}")).collect(),
+        }
+    }
+
+    pub(super) fn add_step(&mut self, name: &str, step: EndedStep) {
+        let shown = Tree::object([
+            ("status", step.status.as_str().into()),
+            ("result", step.result),
+            ("error", step.error.map_or(Tree::Null, tree_of)),
+            ("artifacts", step.artifacts),
+        ]);
+        if let Some(steps) = self.values.at_mut("/steps") {
+            steps.set(name, shown);
+        }
+        if step.is_sensitive {
+            // An artifact's reference shows the start of its content.
+            self.sensitive.extend(["result", "artifacts"].map(|field| format!("/steps/{name}/{field}")));
+        }
+    }
+
+    /// Sets what only one call reads: its item and that item's index, and the error that it compensates for.
+    pub(super) fn enter_call(&mut self, item: Tree, index: usize, error: Option<&CallError>) {
+        self.values.set("item", item);
+        self.values.set("index", Tree::Number(index.to_string()));
+        self.values.set("error", error.map_or(Tree::Null, tree_of));
+    }
+
+    pub(super) fn result_of(&self, step: &str) -> &Tree {
+        self.values.get("steps").get(step).get("result")
+    }
+
+    pub(super) fn value(&self, shape: &Shape) -> Result<Tree, Unfilled> {
+        shape.value_expecting(&self.values, &|path| self.expect(path))
+    }
+
+    pub(super) fn holds(&self, condition: &Expression) -> Result<bool, Unfilled> {
+        condition.holds_expecting(&self.values, &|path| self.expect(path))
+    }
+
+    /// Points at each part of a call's parameters that is made from sensitive data. `for_each` gave its item.
+    pub(super) fn sensitive_parts(&self, parameters: &Shape, for_each: Option<&Shape>) -> Vec<String> {
+        if self.sensitive.is_empty() {
+            return Vec::new();
+        }
+        let mut sources = self.sensitive.clone();
+        if for_each.is_some_and(|items| !items.parts_from(&self.sensitive).is_empty()) {
+            sources.push("/item".to_owned());
+        }
+        parameters.parts_from(&sources)
+    }
+
+    fn expect(&self, path: &Path) -> Expected {
+        match path.names[..] {
+            ["parameters", ..] => Expected::Optional,
+            ["error", ..] | ["steps", _, "error", ..] => Expected::Unset,
+            ["steps", name, "result", ref rest @ ..] => {
+                let status = self.values.get("steps").get(name).get("status").as_str();
+                match status.and_then(|word| word.parse().ok()) {
+                    Some(StepStatus::Skipped) => Expected::Unset,
+                    // A workflow that goes on after a failure may pass the missing result on, but not look into it.
+                    Some(StepStatus::Failed) if rest.is_empty() && path.is_whole => Expected::Unset,
+                    _ => Expected::Present,
+                }
+            }
+            _ => Expected::Present,
+        }
+    }
+}
+
+pub(super) fn tree_of(value: &impl serde::Serialize) -> Tree {
+    Json::of(value).ok().and_then(|json| json.lenient_tree().ok()).unwrap_or(Tree::Null)
+}

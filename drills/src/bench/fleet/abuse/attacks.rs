@@ -1,0 +1,289 @@
+//! The inputs that the abusing tenant sends. Each attack checks its answers, and lasts until its work has ended.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use lapin::options::QueueDeclareOptions;
+use lapin::types::{AMQPValue, FieldTable};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use toolbus_client::{Bus, Code, Error, Http, Request, Topology};
+use toolbus_infra::Endpoints;
+use toolbus_infra::amqp::Broker;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::topology::tenant_key;
+
+use super::watch::timed;
+use crate::bench::fleet::register;
+
+pub(super) const LARGE_BYTES: usize = 7_000_000;
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(600);
+pub(super) const FLOOD: usize = 200;
+/// An attack of small requests comes in rounds, each of so many at once by each entrance.
+const ROUNDS: usize = 25;
+const AT_ONCE: usize = 2;
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(100);
+const STUCK_CONNECTIONS: usize = 5000;
+const PIECE_BYTES: usize = 64 << 10;
+
+/// In milliseconds from when each request was begun.
+#[derive(Default)]
+pub(super) struct Timings {
+    pub refused_ms: Vec<f64>,
+    /// Until the broker confirmed it, or HTTP answered that it is recorded.
+    pub queued_ms: Vec<f64>,
+}
+
+pub(super) struct Abuser {
+    url: String,
+    key: String,
+    endpoints: Endpoints,
+    http: Http,
+    bus: Bus,
+}
+
+/// A workflow, whose own result is small whatever its parameters are.
+pub(super) async fn register_sink(http: &Http, tool_id: &str, schema: Value) -> anyhow::Result<()> {
+    let run = json!({"kind": "workflow", "steps": {"only": {"tool_id": "echo", "parameters": {}}}});
+    register(http, tool_id, json!({"parameters_schema": schema, "run": run})).await
+}
+
+/// A filter of `and`, `or`, `not` and strings.
+pub(super) fn filter_schema() -> Value {
+    let filter = json!({"$ref": "#/$defs/filter"});
+    let operation = |name| {
+        let fields = json!({"op": {"const": name}, "args": {"type": "array", "items": filter}});
+        json!({"type": "object", "properties": fields, "required": ["op", "args"]})
+    };
+    let choices = json!([operation("and"), operation("or"), operation("not"), {"type": "string"}]);
+    json!({"type": "object", "properties": {"filter": filter}, "$defs": {"filter": {"anyOf": choices}}})
+}
+
+pub(super) fn text_request() -> Request {
+    Request::new("echo", json!({"text": "x".repeat(LARGE_BYTES)}))
+}
+
+pub(super) fn rows(bytes: usize) -> Value {
+    let row = |id| json!({"id": id, "name": "a name", "tags": ["a", "b"]});
+    json!({"rows": Vec::from_iter((100_000..).take(bytes / (row(100_000).to_string().len() + 1)).map(row))})
+}
+
+pub(super) fn rows_request() -> Request {
+    Request::new("echo", rows(LARGE_BYTES))
+}
+
+pub(super) async fn nothing() -> anyhow::Result<Timings> {
+    sleep(Duration::from_secs(3)).await;
+    Ok(Timings::default())
+}
+
+pub(super) async fn hoard(http: &Http) -> anyhow::Result<Timings> {
+    let mut timings = Timings::default();
+    for number in 0..40 {
+        let began = Instant::now();
+        match http.upload(None, "application/octet-stream", vec![number; 10 << 20]).await {
+            Ok(_) => {}
+            Err(Error::Refused(error)) if error.code == Code::OVER_STORAGE_QUOTA => {
+                timings.refused_ms.push(since(began))
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    ensure!(!timings.refused_ms.is_empty(), "the quota refused nothing");
+    Ok(timings)
+}
+
+impl Abuser {
+    pub(super) async fn new(url: String, key: String, endpoints: Endpoints) -> anyhow::Result<Self> {
+        let http = Http::new(&url, &key)?;
+        register_sink(&http, "filter", filter_schema()).await?;
+        let bus = Bus::new(&endpoints.amqp_url, Topology::default())?.with_key(&key);
+        Ok(Self { url, key, endpoints, http, bus })
+    }
+
+    pub(super) async fn wrong_filters(&self) -> anyhow::Result<Timings> {
+        let filter = (0..13).fold(json!(7), |inner, _| json!({"op": "and", "args": ["a", inner]}));
+        self.in_rounds(Request::new("filter", json!({"filter": filter})), Code::SCHEMA_VIOLATION).await
+    }
+
+    pub(super) async fn doubling_expressions(&self) -> anyhow::Result<Timings> {
+        let doubling = format!("${{parameters{}}}", "|[@,@]".repeat(30));
+        let steps = json!({"only": {"tool_id": "echo", "parameters": {"all": doubling}}});
+        self.in_rounds(Request::new("workflow", json!({"steps": steps, "parameters": {"a": 1}})), Code::STEP_FAILED)
+            .await
+    }
+
+    pub(super) async fn squaring_policy(&self) -> anyhow::Result<Timings> {
+        let rule = r#"deny if count(replace(input.parameters.text, "x", input.parameters.text)) < 0"#;
+        self.http.put_policy("squaring", format!("package toolbus\n{rule}")).await?;
+        let timings =
+            self.in_rounds(Request::new("echo", json!({"text": "x".repeat(60_000)})), Code::NOT_ALLOWED).await;
+        self.http.remove_policy("squaring").await?;
+        timings
+    }
+
+    /// Each must be refused with `code`, or because the tenant has had its share of the evaluator.
+    async fn in_rounds(&self, request: Request, code: Code) -> anyhow::Result<Timings> {
+        let refusal = async |number: usize| {
+            let began = Instant::now();
+            let response = match number % 2 {
+                0 => self.http.submit(&request, CALL_TIMEOUT).await?,
+                _ => self.bus.invoke(request.clone(), CALL_TIMEOUT).await?,
+            };
+            match response.error {
+                Some(error) if [code, Code::TOO_MANY_CALLS].contains(&error.code) => Ok(since(began)),
+                other => bail!("{code} was expected, and the answer was {other:?}"),
+            }
+        };
+        let mut timings = Timings::default();
+        for _ in 0..ROUNDS {
+            timings.refused_ms.extend(try_join_all((0..2 * AT_ONCE).map(&refusal)).await?);
+            sleep(BETWEEN_ROUNDS).await;
+        }
+        Ok(timings)
+    }
+
+    pub(super) async fn flood_http(&self, request: Request) -> anyhow::Result<Timings> {
+        let body = to_bytes(&request);
+        let head = format!(
+            "POST /v1/executions?wait=0 HTTP/1.1\r\nHost: toolbus\r\nAuthorization: Bearer {}\r\nContent-Length: {}\r\n\r\n",
+            self.key,
+            body.len()
+        );
+        let message: Arc<[u8]> = [head.as_bytes(), &body].concat().into();
+        let mut posts = JoinSet::new();
+        for _ in 0..FLOOD {
+            posts.spawn(post(self.address().to_owned(), Arc::clone(&message)));
+        }
+        let mut timings = Timings::default();
+        for answer in posts.join_all().await {
+            match answer? {
+                (status, ms) if status.ends_with("429") => timings.refused_ms.push(ms),
+                (status, ms) if status.ends_with("202") => timings.queued_ms.push(ms),
+                (status, _) => bail!("a large request got {status}"),
+            }
+        }
+        self.until_all_ended().await.map(|()| timings)
+    }
+
+    /// One publisher, with so many messages unconfirmed.
+    pub(super) async fn flood_bus(&self, at_once: usize) -> anyhow::Result<Timings> {
+        let request = text_request();
+        let submit = async |_| {
+            let began = Instant::now();
+            self.bus.submit(request.clone()).await.map(|id| (id, since(began)))
+        };
+        let submitted: Vec<_> = stream::iter(0..FLOOD).map(&submit).buffer_unordered(at_once).try_collect().await?;
+        let (ids, queued_ms): (Vec<_>, _) = submitted.into_iter().unzip();
+        let timings = Timings { queued_ms, ..Timings::default() };
+        for id in ids {
+            while self.http.executions(&[("id_prefix", id.clone())]).await?.items.is_empty() {
+                sleep(BETWEEN_ROUNDS).await;
+            }
+        }
+        self.until_all_ended().await.map(|()| timings)
+    }
+
+    /// What the same burst costs when only the broker takes part.
+    pub(super) async fn flood_broker(&self) -> anyhow::Result<Timings> {
+        const QUEUE: &str = "unread";
+        let connection = Broker::new(&self.endpoints)?.connect("bench").await?;
+        let channel = connection.create_channel().await?;
+        channel.confirm_select(Default::default()).await?;
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+        channel.queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), arguments).await?;
+        let body = to_bytes(&text_request());
+        let publish = async |_| {
+            let began = Instant::now();
+            channel
+                .basic_publish("".into(), QUEUE.into(), Default::default(), &body, Default::default())
+                .await?
+                .await?;
+            anyhow::Ok(since(began))
+        };
+        let queued_ms = try_join_all((0..FLOOD).map(&publish)).await?;
+        channel.queue_delete(QUEUE.into(), Default::default()).await?;
+        Ok(Timings { queued_ms, ..Timings::default() })
+    }
+
+    /// A third send nothing, a third half a head, and a third half a body. It lasts until all have been closed.
+    pub(super) async fn stuck_connections(&self) -> anyhow::Result<Timings> {
+        let half_head =
+            format!("POST /v1/executions HTTP/1.1\r\nHost: toolbus\r\nAuthorization: Bearer {}\r\n", self.key);
+        let half_body = format!("{half_head}Content-Length: 100\r\n\r\n{{");
+        let mut stuck = JoinSet::new();
+        for sent in ["", &half_head, &half_body].into_iter().cycle().take(STUCK_CONNECTIONS) {
+            let mut socket = TcpStream::connect(self.address()).await?;
+            let began = Instant::now();
+            socket.write_all(sent.as_bytes()).await?;
+            stuck.spawn(async move {
+                // A reset closes it as well.
+                let _ = socket.read_to_end(&mut Vec::new()).await;
+                since(began)
+            });
+        }
+        Ok(Timings { refused_ms: stuck.join_all().await, ..Timings::default() })
+    }
+
+    pub(super) async fn full_event_queue(&self) -> anyhow::Result<Timings> {
+        let connection = Broker::new(&self.endpoints)?.connect("bench").await?;
+        let channel = connection.create_channel().await?;
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-max-length".into(), 1.into());
+        arguments.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
+        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
+        let queue = channel.queue_declare("".into(), options, arguments).await?.name().clone();
+        let (exchange, key) = (self.endpoints.topology.events_exchange.clone(), tenant_key("bench", "#"));
+        channel.queue_bind(queue, exchange.into(), key.into(), Default::default(), FieldTable::default()).await?;
+        try_join_all((0..FLOOD).map(|_| timed(self.bus.invoke(Request::new("echo", json!({})), CALL_TIMEOUT)))).await?;
+        // Until the repeats of their events have ended.
+        sleep(Duration::from_secs(12)).await;
+        connection.close(200, "done".into()).await?;
+        Ok(Timings::default())
+    }
+
+    async fn until_all_ended(&self) -> anyhow::Result<()> {
+        for status in ["pending", "running"] {
+            while !self.http.executions(&[("status", status.to_owned())]).await?.items.is_empty() {
+                sleep(BETWEEN_ROUNDS).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn address(&self) -> &str {
+        self.url.trim_start_matches("http://")
+    }
+}
+
+/// The status line up to its code, and how long that took. It sends all of the message whatever the answer is.
+async fn post(address: String, message: Arc<[u8]>) -> anyhow::Result<(String, f64)> {
+    let began = Instant::now();
+    let mut socket = TcpStream::connect(address).await?;
+    let (mut incoming, mut outgoing) = socket.split();
+    let answer = async {
+        let mut status = [0; "HTTP/1.1 200".len()];
+        incoming.read_exact(&mut status).await?;
+        Ok((String::from_utf8_lossy(&status).into_owned(), since(began)))
+    };
+    // In pieces, so that this process reads the answers to its other requests meanwhile.
+    let send = async {
+        for piece in message.chunks(PIECE_BYTES) {
+            outgoing.write_all(piece).await?;
+            tokio::task::yield_now().await;
+        }
+        std::io::Result::Ok(())
+    };
+    tokio::join!(answer, send).0
+}
+
+fn since(began: Instant) -> f64 {
+    began.elapsed().as_secs_f64() * 1000.0
+}

@@ -1,0 +1,70 @@
+//! Whether time and memory grow in proportion below the limits: each kind of valid work, at its usual size and at ten times that.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use toolbus_cli_support::fleet::Member;
+use toolbus_cli_support::output::percentile;
+use toolbus_client::Request;
+
+use super::Fleet;
+use super::attacks::{self, CALL_TIMEOUT, LARGE_BYTES};
+use super::watch::{MemoryWatch, timed};
+use crate::bench::fleet::process::megabytes_with_children;
+
+const ROUNDS: usize = 5;
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(500);
+
+impl Fleet {
+    pub(super) async fn growth(&mut self) -> anyhow::Result<()> {
+        let row = json!({"type": "object", "properties": {"id": {"type": "integer"}, "name": {"pattern": "^a"}}});
+        let schema = json!({"type": "object", "properties": {"rows": {"type": "array", "items": row}}});
+        attacks::register_sink(&self.http, "rows", schema).await?;
+        tokio::task::block_in_place(|| self.coordinator.process.stop(Duration::ZERO));
+        for terms in [1000, 10_000] {
+            let request = Request::new("filter", json!({"filter": filter(terms)}));
+            self.measure(&format!("a valid filter of {terms} terms"), request).await?;
+        }
+        for bytes in [LARGE_BYTES / 10, LARGE_BYTES] {
+            let request = Request::new("rows", attacks::rows(bytes));
+            self.measure(&format!("a request of {} KB of rows", bytes / 1000), request).await?;
+        }
+        for items in [1000, 10_000] {
+            let step = json!({"tool_id": "echo", "for_each": "${parameters.items}", "parameters": {"n": "${item}"}});
+            let plan = json!({"steps": {"each": step}, "parameters": {"items": Vec::from_iter(0..items)}});
+            self.measure(&format!("a for_each of {items} items"), Request::new("workflow", plan)).await?;
+        }
+        Ok(())
+    }
+
+    /// On a new coordinator without the embedding model, so that no earlier work has left it memory to use again.
+    async fn measure(&mut self, name: &str, request: Request) -> anyhow::Result<()> {
+        let mut variables = self.variables.clone();
+        variables.insert("TOOLBUS_EMBEDDING_MODEL".to_owned(), "none".to_owned());
+        let address = self.coordinator.url.trim_start_matches("http://").to_owned();
+        let coordinator = Member::start("coordinator", "coordinator".to_owned(), Some(address), &variables, &self.dir)?;
+        coordinator.until_ready().await?;
+        timed(self.http.invoke(Request::new("filter", json!({"filter": "a"})), CALL_TIMEOUT)).await?;
+        tokio::time::sleep(BETWEEN_ROUNDS).await;
+        let pid = coordinator.process.pid();
+        let at_rest = megabytes_with_children(pid)?;
+        let memory = MemoryWatch::start(pid);
+        let mut times = Vec::new();
+        for _ in 0..ROUNDS {
+            times.push(timed(self.http.submit(&request, CALL_TIMEOUT)).await?);
+            tokio::time::sleep(BETWEEN_ROUNDS).await;
+        }
+        times.sort_by(f64::total_cmp);
+        self.note(format!("{name}: median ms"), percentile(&times, 50));
+        self.note(format!("{name}: MB above rest"), memory.peak()? - at_rest);
+        Ok(())
+    }
+}
+
+/// A balanced tree with so many strings at its bottom.
+fn filter(terms: usize) -> Value {
+    match terms {
+        1 => json!("a term"),
+        _ => json!({"op": "or", "args": [filter(terms / 2), filter(terms - terms / 2)]}),
+    }
+}

@@ -1,0 +1,99 @@
+//! What is measured while an attack runs. Each has a thread of its own, so that the attack's work does not delay it.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, ensure};
+use serde_json::json;
+use tokio::task::{JoinSet, block_in_place};
+use tokio_util::sync::CancellationToken;
+use toolbus_client::{Bus, Http, Request, Response};
+
+use crate::bench::fleet::process::megabytes_with_children;
+
+const SAMPLE_EVERY: Duration = Duration::from_millis(5);
+const CALL_EVERY: Duration = Duration::from_millis(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(super) struct MemoryWatch {
+    stop: CancellationToken,
+    sampler: JoinHandle<anyhow::Result<f64>>,
+}
+
+impl MemoryWatch {
+    pub(super) fn start(pid: u32) -> Self {
+        let stop = CancellationToken::new();
+        let stopped = stop.clone();
+        let sampler = std::thread::spawn(move || {
+            let mut peak = megabytes_with_children(pid)?;
+            while !stopped.is_cancelled() {
+                std::thread::sleep(SAMPLE_EVERY);
+                peak = peak.max(megabytes_with_children(pid)?);
+            }
+            Ok(peak)
+        });
+        Self { stop, sampler }
+    }
+
+    /// In megabytes, with the evaluators.
+    pub(super) fn peak(self) -> anyhow::Result<f64> {
+        self.stop.cancel();
+        block_in_place(|| self.sampler.join()).map_err(|_| anyhow!("the sampler failed"))?
+    }
+}
+
+/// Calls `echo` at a steady pace by both entrances, whether or not earlier calls have been answered.
+pub(super) struct QuietTenant {
+    stop: CancellationToken,
+    caller: JoinHandle<anyhow::Result<[Vec<f64>; 2]>>,
+}
+
+impl QuietTenant {
+    /// Returns once both of its connections are open.
+    pub(super) async fn start(http: Http, bus: Arc<Bus>) -> anyhow::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (stop, connected) = (CancellationToken::new(), CancellationToken::new());
+        let (stopped, on_connection) = (stop.clone(), connected.clone().drop_guard());
+        let call = async move {
+            timed(http.invoke(echo(), CALL_TIMEOUT)).await?;
+            timed(bus.invoke(echo(), CALL_TIMEOUT)).await?;
+            drop(on_connection);
+            let (mut over_http, mut on_the_bus) = (JoinSet::new(), JoinSet::new());
+            let mut pace = tokio::time::interval(CALL_EVERY);
+            while stopped.run_until_cancelled(pace.tick()).await.is_some() {
+                let (http, bus) = (http.clone(), Arc::clone(&bus));
+                over_http.spawn(async move { timed(http.submit(&echo(), CALL_TIMEOUT)).await });
+                on_the_bus.spawn(async move { timed(bus.invoke(echo(), CALL_TIMEOUT)).await });
+            }
+            Ok([sorted(over_http).await?, sorted(on_the_bus).await?])
+        };
+        let caller = std::thread::spawn(move || runtime.block_on(call));
+        connected.cancelled().await;
+        Ok(Self { stop, caller })
+    }
+
+    /// The milliseconds of its calls over HTTP and on the bus, in rising order. It fails if any call did.
+    pub(super) async fn stop(self) -> anyhow::Result<[Vec<f64>; 2]> {
+        self.stop.cancel();
+        tokio::task::spawn_blocking(|| self.caller.join()).await?.map_err(|_| anyhow!("the quiet tenant failed"))?
+    }
+}
+
+fn echo() -> Request {
+    Request::new("echo", json!({"n": 1}))
+}
+
+/// The milliseconds of a call that must succeed.
+pub(super) async fn timed(call: impl Future<Output = Result<Response, toolbus_client::Error>>) -> anyhow::Result<f64> {
+    let began = Instant::now();
+    let response = call.await?;
+    ensure!(response.error.is_none() && response.status.is_final(), "a valid call failed: {:?}", response.error);
+    Ok(began.elapsed().as_secs_f64() * 1000.0)
+}
+
+async fn sorted(calls: JoinSet<anyhow::Result<f64>>) -> anyhow::Result<Vec<f64>> {
+    let mut times = calls.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times)
+}

@@ -1,0 +1,56 @@
+//! `echo` on an empty system, and again with a large catalogue and history, and many tenants that have a backlog.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+use toolbus_cli_support::fleet::new_admin_key;
+use toolbus_cli_support::output::note;
+use toolbus_client::{Http, Request};
+use toolbus_infra::crypto::vault::Vault;
+
+use super::{Fleet, SLOTS, register};
+use crate::bench::relay::Relay;
+use crate::bench::{Args, CALLS, compare, history};
+
+const TENANTS: u32 = 1000;
+const BACKLOG_OF_EACH: u32 = 100;
+const TENANTS_AT_ONCE: usize = 64;
+
+impl Fleet {
+    pub(super) async fn tenfold(&mut self, args: &Args) -> anyhow::Result<()> {
+        let _workers = [self.worker(SLOTS).await?, self.worker(SLOTS).await?];
+        self.beside_the_relay(args, "empty").await?;
+        let vault = Vault::new(&self.variables["TOOLBUS_MASTER_KEY"]).context("no master key")?;
+        history::fill(args, (&self.endpoints, vault), &self.http, "bench").await?;
+        note!("giving {TENANTS} tenants a backlog");
+        register(
+            &self.operator,
+            "unserved",
+            json!({"pool": "unserved", "run": {"kind": "process", "command": ["cat"]}}),
+        )
+        .await?;
+        let backlogs = stream::iter(0..TENANTS).map(|number| self.backlog(number));
+        backlogs.buffer_unordered(TENANTS_AT_ONCE).try_collect::<()>().await?;
+        self.beside_the_relay(args, "full").await
+    }
+
+    async fn backlog(&self, number: u32) -> anyhow::Result<()> {
+        let key = new_admin_key(&self.operator, &format!("tenant-{number}")).await?;
+        let http = Http::new(&self.coordinator.url, &key)?;
+        for _ in 0..BACKLOG_OF_EACH {
+            http.submit(&Request::new("unserved", json!({})), Duration::ZERO).await?.error.map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    /// The relay shows how much of a difference is the machine's.
+    async fn beside_the_relay(&mut self, args: &Args, state: &str) -> anyhow::Result<()> {
+        let relay = Relay::start(&self.endpoints).await?;
+        let [toolbus, bare] = compare(args, CALLS, &self.endpoints, &self.key, relay.topology.clone()).await?;
+        self.note(format!("{state}: echo, calls a second"), toolbus.calls_per_second);
+        self.note(format!("{state}: bare relay, calls a second"), bare.calls_per_second);
+        relay.remove().await
+    }
+}

@@ -1,0 +1,81 @@
+//! What toolbus adds to a call of a stdio MCP server, beside what the bare relay takes.
+
+use std::process::{ExitCode, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use toolbus_cli_support::output::{Printer, note, percentile, say, table};
+use toolbus_infra::Endpoints;
+use toolbus_schemas::mcp::NewServer;
+
+use super::relay::Relay;
+use super::subject::{Load, Subject};
+use super::{Args, CALLS_ALONE, ECHO, medians};
+
+const SERVER: &str = include_str!("server.py");
+const NAME: &str = "bench";
+const THROUGH: Load = Load { tool_id: "bench__echo", echoes: false };
+
+pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (http, calls) = (args.system.client.http()?, args.calls.unwrap_or(CALLS_ALONE));
+    ensure!(http.mcp_server(NAME).await.is_err(), "there is already a server called {NAME}: remove it first");
+    let command = ["python3", "-c", SERVER].map(String::from).into();
+    http.add_mcp_server(&NewServer { name: NAME.to_owned(), command, ..NewServer::default() }).await?;
+    let relay = Relay::start(endpoints).await.context("cannot start the relay")?;
+    let measure = async {
+        let key = args.system.client.key()?;
+        let (toolbus, bare) = (
+            Subject::new(endpoints, endpoints.topology.clone(), &key).await?,
+            Subject::new(endpoints, relay.topology.clone(), &key).await?,
+        );
+        let mut rounds = Vec::new();
+        for number in 0..=args.rounds {
+            let round = [
+                toolbus.drive(THROUGH, calls, 1).await?.p50_ms,
+                direct(calls).await?,
+                bare.drive(ECHO, calls, 1).await?.p50_ms,
+            ];
+            // The first warms everything up.
+            if number > 0 {
+                note!("round {number}: {round:.2?}");
+                rounds.push(round);
+            }
+        }
+        anyhow::Ok(medians(&rounds))
+    };
+    let measured = measure.await;
+    relay.remove().await?;
+    http.remove_mcp_server(NAME).await?;
+
+    let [through, direct, relay] = measured?;
+    let times = (through - direct) / relay;
+    let report = json!({"through_ms": through, "direct_ms": direct, "added_ms": through - direct, "relay_ms": relay, "times_relay": times});
+    printer.show(&report, |_| {
+        let rows =
+            [("the server, through toolbus", through), ("the server, directly", direct), ("the bare relay", relay)];
+        table(["ONE CALL ALONE", "MEDIAN"], rows.map(|(name, ms)| [name.to_owned(), format!("{ms:.2} ms")]));
+        say!("\ntoolbus adds {:.1} ms, which is {times:.1} times the relay's latency.", through - direct);
+    })
+}
+
+/// The median of calls over the server's own pipes, in milliseconds.
+async fn direct(calls: u32) -> anyhow::Result<f64> {
+    let mut command = tokio::process::Command::new("python3");
+    command.args(["-c", SERVER]).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    let mut server = command.spawn().context("cannot start python3")?;
+    let (mut stdin, stdout) = server.stdin.take().zip(server.stdout.take()).context("the server has no pipes")?;
+    let (mut lines, mut latencies) = (BufReader::new(stdout).lines(), Vec::new());
+    for number in 0..=calls {
+        let method = if number == 0 { "initialize" } else { "tools/call" };
+        let request = json!({"jsonrpc": "2.0", "id": number, "method": method, "params": {"name": "echo", "arguments": {"n": number}}});
+        let began = Instant::now();
+        stdin.write_all(format!("{request}\n").as_bytes()).await?;
+        let answer: Value = serde_json::from_str(&lines.next_line().await?.context("the server has ended")?)?;
+        ensure!(answer["id"] == number, "the server gave a wrong answer");
+        latencies.extend((number > 0).then(|| began.elapsed().as_secs_f64() * 1000.0));
+    }
+    latencies.sort_by(f64::total_cmp);
+    Ok(percentile(&latencies, 50))
+}

@@ -1,0 +1,90 @@
+//! Whole calls of sandboxed tools, beside bubblewrap alone and beside a cold Python.
+
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use toolbus_cli_support::output::{Printer, note, say, table};
+use toolbus_infra::Endpoints;
+use toolbus_schemas::Json;
+
+use super::subject::{Load, Subject};
+use super::{Args, medians};
+
+const CALLS: u32 = 2000;
+const PYTHON_CALLS: u32 = 30;
+const BWRAP: [&str; 9] = ["--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true"];
+const BWRAPS_PER_CORE: u32 = 2;
+const NUMPY_TOOL: &str = "import json, sys, numpy
+def run(parameters): return {'n': int(numpy.array([parameters['n']]).sum())}
+if __name__ == '__main__': print(json.dumps(run(json.load(sys.stdin)), separators=',:'))
+";
+
+pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
+    let has_bwrap = bwrap().inspect_err(|error| note!("warning: {error:#}")).is_ok();
+    let [nothing, warm, cold] = register(args).await?;
+    let subject = Subject::new(endpoints, endpoints.topology.clone(), &args.system.client.key()?).await?;
+    for load in [nothing, warm, cold] {
+        subject.drive(load, 8, 8).await?;
+    }
+    let (calls, mut rounds) = (args.calls.unwrap_or(CALLS), Vec::new());
+    for number in 1..=args.rounds {
+        let round = [
+            subject.drive(nothing, calls, args.in_flight).await?.calls_per_second,
+            if has_bwrap { tokio::task::block_in_place(|| bwrap_rate(calls))? } else { f64::NAN },
+            subject.drive(warm, calls.min(PYTHON_CALLS), 1).await?.p50_ms,
+            subject.drive(cold, calls.min(PYTHON_CALLS), 1).await?.p50_ms,
+        ];
+        note!("round {number}: {round:.1?}");
+        rounds.push(round);
+    }
+    let [ours, bwrap, warm_ms, process_ms] = medians(&rounds);
+    let report =
+        json!({"true_per_second": ours, "bwrap_per_second": bwrap, "warm_ms": warm_ms, "process_ms": process_ms});
+    printer.show(&report, |_| {
+        let rows = [
+            ("calls of a sandboxed `true`", format!("{ours:.0} a second")),
+            ("bwrap --unshare-all alone", if has_bwrap { format!("{bwrap:.0} a second") } else { "-".to_owned() }),
+            ("numpy as a `python` tool", format!("{warm_ms:.1} ms")),
+            ("numpy as a `process` tool", format!("{process_ms:.1} ms")),
+        ];
+        table(["", "MEDIAN"], rows.map(|(name, figure)| [name.to_owned(), figure]));
+        say!("\nA warm start answers {:.1} times as fast.", process_ms / warm_ms);
+    })
+}
+
+async fn register(args: &Args) -> anyhow::Result<[Load; 3]> {
+    let with_numpy = |mut run: Value| {
+        (run["files"], run["packages"]) = (json!({"main.py": NUMPY_TOOL}), json!(["python=3.12", "numpy"]));
+        run
+    };
+    let tools = [
+        ("bench_true", json!({"kind": "process", "command": ["true"]})),
+        ("bench_numpy_warm", with_numpy(json!({"kind": "python", "handler": "main.py:run"}))),
+        ("bench_numpy_process", with_numpy(json!({"kind": "process", "command": ["python3", "main.py"]}))),
+    ];
+    let http = args.system.client.http()?;
+    for (tool_id, run) in &tools {
+        let manifest =
+            json!({"tool_id": tool_id, "description": "For `toolbus bench`.", "side_effects": "pure", "run": run});
+        http.register(&toolbus_core::manifest::read(Json::from(manifest).as_str().as_bytes())?).await?;
+    }
+    Ok(tools.map(|(tool_id, run)| Load { tool_id, echoes: run.get("files").is_some() }))
+}
+
+fn bwrap() -> anyhow::Result<()> {
+    let status = Command::new("bwrap").args(BWRAP).status().context("bubblewrap is not installed")?;
+    ensure!(status.success(), "bwrap does not work here");
+    Ok(())
+}
+
+fn bwrap_rate(runs: u32) -> anyhow::Result<f64> {
+    let at_once = std::thread::available_parallelism()?.get() as u32 * BWRAPS_PER_CORE;
+    let (each, began) = (runs.div_ceil(at_once), Instant::now());
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..at_once).map(|_| scope.spawn(|| (0..each).try_for_each(|_| bwrap()))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().ok().context("a thread failed")?)
+    })?;
+    Ok(f64::from(each * at_once) / began.elapsed().as_secs_f64())
+}

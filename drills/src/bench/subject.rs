@@ -1,0 +1,105 @@
+//! Drives calls over the bus and times them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use futures::StreamExt;
+use serde::Serialize;
+use serde_json::json;
+use tokio::task::JoinSet;
+use toolbus_cli_support::output::percentile;
+use toolbus_client::{Bus, Json, Request, Topology};
+use toolbus_infra::Endpoints;
+
+/// A first call may wait for its packages.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    pub tool_id: &'static str,
+    /// Its result must be its parameters.
+    pub echoes: bool,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Figures {
+    pub calls_per_second: f64,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
+    /// The median latency of one call at a time.
+    pub alone_ms: f64,
+}
+
+/// A system, with a dashboard that reads all of its events.
+pub(super) struct Subject {
+    bus: Arc<Bus>,
+    events: Arc<AtomicU32>,
+    _dashboard: JoinSet<()>,
+}
+
+impl Subject {
+    pub(super) async fn new(endpoints: &Endpoints, topology: Topology, key: &str) -> anyhow::Result<Self> {
+        let bus =
+            Bus::new(&endpoints.amqp_url, topology)?.with_key(key).with_trusted_roots(endpoints.trusted_roots.clone());
+        let (stream, events, mut dashboard) = (bus.events(None).await?, Arc::new(AtomicU32::new(0)), JoinSet::new());
+        let seen = Arc::clone(&events);
+        dashboard.spawn(stream.for_each(move |_| {
+            seen.fetch_add(1, Ordering::Relaxed);
+            std::future::ready(())
+        }));
+        Ok(Self { bus: bus.into(), events, _dashboard: dashboard })
+    }
+
+    /// Checks every answer, and gives each call's milliseconds.
+    pub(super) async fn send(&self, load: Load, calls: u32, in_flight: u32) -> anyhow::Result<Vec<f64>> {
+        let (next, mut callers, mut latencies) = (Arc::new(AtomicU32::new(0)), JoinSet::new(), Vec::new());
+        for _ in 0..in_flight {
+            callers.spawn(call_until(Arc::clone(&self.bus), load, Arc::clone(&next), calls));
+        }
+        while let Some(joined) = callers.join_next().await {
+            latencies.extend(joined??);
+        }
+        Ok(latencies)
+    }
+
+    /// Stops the clock only when each call's two events have come too.
+    pub(super) async fn drive(&self, load: Load, calls: u32, in_flight: u32) -> anyhow::Result<Figures> {
+        self.events.store(0, Ordering::Relaxed);
+        let began = Instant::now();
+        let mut latencies = self.send(load, calls, in_flight).await?;
+        let answered = Instant::now();
+        while self.events.load(Ordering::Relaxed) < 2 * calls {
+            ensure!(answered.elapsed() < PATIENCE, "some calls' events did not arrive");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        let calls_per_second = f64::from(calls) / began.elapsed().as_secs_f64();
+        latencies.sort_by(f64::total_cmp);
+        Ok(Figures {
+            calls_per_second,
+            p50_ms: percentile(&latencies, 50),
+            p99_ms: percentile(&latencies, 99),
+            alone_ms: 0.0,
+        })
+    }
+}
+
+async fn call_until(bus: Arc<Bus>, load: Load, next: Arc<AtomicU32>, calls: u32) -> anyhow::Result<Vec<f64>> {
+    let mut latencies = Vec::new();
+    loop {
+        let number = next.fetch_add(1, Ordering::Relaxed);
+        if number >= calls {
+            return Ok(latencies);
+        }
+        let (parameters, began) = (Json::from(json!({"n": number})), Instant::now());
+        let response = bus.invoke(Request::new(load.tool_id, parameters.clone()), PATIENCE).await?;
+        latencies.push(began.elapsed().as_secs_f64() * 1000.0);
+        response.error.map_or(Ok(()), Err)?;
+        ensure!(
+            !load.echoes || response.result.is_some_and(|result| result == parameters),
+            "`{}` gave a wrong result",
+            load.tool_id
+        );
+    }
+}

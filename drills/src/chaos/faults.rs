@@ -1,0 +1,175 @@
+//! The faults, and how each is caused and healed.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::StreamExt;
+use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
+use lapin::types::FieldTable;
+use rustix::process::Signal;
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+use toolbus_devstack::{Cluster, Service};
+use toolbus_schemas::topology::Topology;
+
+use super::load::Load;
+use super::stack::{COORDINATORS, Stack, WORKERS};
+use super::{Args, response_recorder};
+
+const COPY: &str = "copy";
+const REQUESTS_REPEATED: usize = 300;
+
+/// A node is an index into the stack's.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Fault {
+    Kill(usize),
+    Freeze(usize),
+    Restart(Service),
+    /// A node of the RabbitMQ cluster. The one lost before comes back first.
+    LoseBroker(usize),
+    EmptyRedis,
+    Cut(usize, Service),
+    Stall(usize, Service),
+    Duplicate,
+}
+
+/// Every kind comes once in each eleven, in a seeded order and with seeded targets and lengths. The longest outlast a
+/// lease by half.
+pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Duration)> {
+    let (count, lease, mut brokers) = (args.faults, args.lease_seconds, (0..Cluster::NODES).cycle());
+    let (coordinators, workers, nodes) =
+        (0..COORDINATORS, COORDINATORS..COORDINATORS + WORKERS, 0..COORDINATORS + WORKERS);
+    let mut faults = Vec::new();
+    while faults.len() < count as usize {
+        let mut pick = |range: &Range<usize>| random.usize(range.clone());
+        let mut round = [
+            Fault::Kill(pick(&coordinators)),
+            Fault::Kill(pick(&workers)),
+            Fault::Freeze(pick(&coordinators)),
+            Fault::Freeze(pick(&workers)),
+            brokers.next().filter(|_| args.cluster).map_or(Fault::Restart(Service::RabbitMq), Fault::LoseBroker),
+            Fault::Restart(Service::Postgres),
+            Fault::Restart(Service::Redis),
+            Fault::EmptyRedis,
+            Fault::Cut(pick(&nodes), Service::ALL[pick(&(0..3))]),
+            Fault::Stall(pick(&nodes), Service::ALL[pick(&(0..3))]),
+            Fault::Duplicate,
+        ];
+        random.shuffle(&mut round);
+        faults.extend(round.map(|fault| match fault {
+            Fault::Freeze(_) | Fault::Cut(..) | Fault::Stall(..) => (fault, lease.mul_f64(0.1 + 1.4 * random.f64())),
+            _ => (fault, Duration::from_secs_f64(0.5 + random.f64())),
+        }));
+    }
+    faults.truncate(count as usize);
+    faults
+}
+
+impl Fault {
+    /// Returns once the fault has been healed. `sent` calls have gone out so far.
+    pub(super) async fn strike(
+        self,
+        length: Duration,
+        stack: &mut Stack,
+        load: &Load,
+        sent: usize,
+    ) -> anyhow::Result<()> {
+        match self {
+            Self::Kill(node) => {
+                stack.nodes[node].member.process.signal(Signal::KILL)?;
+                sleep(length).await;
+                block_in_place(|| stack.nodes[node].member.restart())?;
+            }
+            Self::Freeze(node) => {
+                stack.nodes[node].member.process.signal(Signal::STOP)?;
+                sleep(length).await;
+                stack.nodes[node].member.process.signal(Signal::CONT)?;
+            }
+            Self::Restart(service) => {
+                block_in_place(|| stack.services.kill(service));
+                sleep(length).await;
+                block_in_place(|| stack.services.revive(service))?;
+            }
+            Self::LoseBroker(node) => {
+                let cluster = stack.cluster.as_mut().context("the stack has no cluster")?;
+                block_in_place(|| cluster.revive().map(|()| cluster.kill(node)))?;
+                sleep(length).await;
+            }
+            Self::EmptyRedis => {
+                let mut redis = redis::Client::open(stack.services.urls().redis.as_str())?
+                    .get_multiplexed_async_connection()
+                    .await?;
+                redis::pipe().cmd("FLUSHALL").cmd("SCRIPT").arg("FLUSH").exec_async(&mut redis).await?;
+            }
+            Self::Cut(node, service) | Self::Stall(node, service) => {
+                let wire = &stack.nodes[node].wires[service as usize];
+                if matches!(self, Self::Cut(..)) {
+                    wire.cut()
+                } else {
+                    wire.stall()
+                }
+                sleep(length).await;
+                wire.mend();
+            }
+            Self::Duplicate => {
+                let requests = futures::future::join_all(
+                    (sent.saturating_sub(REQUESTS_REPEATED)..sent).map(|number| load.send(number)),
+                );
+                tokio::join!(repeat_work(&stack.amqp_url, length), requests).0?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For `length`, publishes every work message a second time.
+async fn repeat_work(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
+    let (channel, topology) = (response_recorder::open(amqp_url).await?, Topology::default());
+    let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
+    let tap = channel.queue_declare("".into(), exclusive, FieldTable::default()).await?.name().clone();
+    for key in [true, false].map(|express| topology.work_queue("default", express)) {
+        channel
+            .queue_bind(
+                tap.clone(),
+                topology.work_exchange().into(),
+                key.into(),
+                Default::default(),
+                FieldTable::default(),
+            )
+            .await?;
+    }
+    let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+    let messages = channel.basic_consume(tap, "".into(), no_ack, FieldTable::default()).await?;
+    let mut messages = std::pin::pin!(messages.take_until(sleep(length)));
+    while let Some(message) = messages.next().await.transpose()? {
+        if message.properties.app_id().is_none() {
+            let properties = message.properties.with_app_id(COPY.into());
+            channel
+                .basic_publish(message.exchange, message.routing_key, Default::default(), &message.data, properties)
+                .await?
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |node: usize| match node.checked_sub(COORDINATORS) {
+            None => format!("coordinator-{}", node + 1),
+            Some(worker) => format!("worker-{}", worker + 1),
+        };
+        match *self {
+            Self::Kill(node) => write!(formatter, "kill -9 {}", name(node)),
+            Self::Freeze(node) => write!(formatter, "SIGSTOP {}", name(node)),
+            Self::Restart(service) => write!(formatter, "kill -9 {service}"),
+            Self::LoseBroker(node) => write!(formatter, "kill -9 RabbitMQ node {}", node + 1),
+            Self::EmptyRedis => write!(formatter, "empty Redis"),
+            Self::Cut(node, service) => write!(formatter, "cut {} from {service}", name(node)),
+            Self::Stall(node, service) => write!(formatter, "stall the link from {} to {service}", name(node)),
+            Self::Duplicate => write!(formatter, "duplicate requests and work messages"),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The flood drill: one tenant fills a pool with calls of 100 ms, a second calls now and then, and a third floods too.
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use chrono::{DateTime, Utc};
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use toolbus_cli_support::output::{Printer, exit_code, note, percentile, say};
+use toolbus_client::{Bus, Event, Request};
+use toolbus_schemas::event;
+
+use super::Args;
+use super::stack::{SLOTS_PER_WORKER, Stack, WORKERS};
+
+const TOOL: &str = "wait";
+const PHASE: Duration = Duration::from_secs(8);
+const SETTLING: Duration = Duration::from_secs(2);
+const PROBES: u32 = 100;
+const PROMISED_P95_SECONDS: f64 = 0.5;
+
+pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    stack.add_tool(TOOL, &["sleep", "0.1"], json!({"side_effects": "pure"})).await?;
+    let caller = async |tenant_id| stack.bus(&stack.tenant(tenant_id).await?);
+    let (first, second, quiet) = (caller("first").await?, caller("second").await?, caller("quiet").await?);
+    let (events, mut listener) = (Arc::new(Mutex::new(Vec::new())), JoinSet::new());
+    let kept = Arc::clone(&events);
+    listener.spawn(quiet.events(None).await?.for_each(move |event| {
+        kept.lock().push(event);
+        std::future::ready(())
+    }));
+    let phase = async || {
+        sleep(SETTLING).await;
+        let from = Utc::now();
+        sleep(PHASE).await;
+        (from, Utc::now())
+    };
+
+    note!("one tenant floods");
+    flood(&first, args.calls).await?;
+    let alone = phase().await;
+    note!("a quiet tenant calls");
+    let waits = probe(&quiet, &events).await?;
+    note!("a second tenant floods");
+    flood(&second, args.calls).await?;
+    let together = phase().await;
+    sleep(SETTLING).await;
+
+    let (events, slots) = (events.lock(), WORKERS * SLOTS_PER_WORKER);
+    let (mean, peak) = slots_used(&events, "first", alone);
+    let shares = ["first", "second"].map(|tenant_id| slots_used(&events, tenant_id, together).0);
+    let [p50, p95, longest] = [50, 95, 100].map(|percent| percentile(&waits, percent));
+    let report = json!({
+        "calls": args.calls, "slots": slots, "alone": {"mean_slots": mean, "peak_slots": peak}, "together_mean_slots": shares,
+        "quiet_start_seconds": {"p50": p50, "p95": p95, "longest": longest},
+    });
+    printer.show(&report, |_| {
+        say!(
+            "A flood of {} calls alone used {mean:.1} of {slots} slots on average, and {peak} at its peak.",
+            args.calls
+        );
+        say!("A quiet tenant's calls started after {p50:.3} s at p50, {p95:.3} s at p95 and {longest:.3} s at most.");
+        say!("Two floods used {:.1} and {:.1} slots.", shares[0], shares[1]);
+    })?;
+    Ok(exit_code(p95 <= PROMISED_P95_SECONDS && peak >= slots))
+}
+
+async fn flood(bus: &Bus, calls: u32) -> anyhow::Result<()> {
+    let sending =
+        futures::stream::iter(0..calls).map(|_| bus.submit(Request::new(TOOL, json!({})))).buffer_unordered(256);
+    Ok(sending.try_for_each(|_| async { Ok(()) }).await?)
+}
+
+/// The sorted times from sending each call to its start.
+async fn probe(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::Result<Vec<f64>> {
+    let (mut sent, began) = (HashMap::new(), Instant::now());
+    for number in 0..PROBES {
+        tokio::time::sleep_until((began + PHASE * number / PROBES).into()).await;
+        let at = Utc::now();
+        sent.insert(bus.submit(Request::new(TOOL, json!({}))).await?, at);
+    }
+    sleep(SETTLING).await;
+    let events = events.lock();
+    let starts: HashMap<_, _> = events
+        .iter()
+        .filter(|event| event.kind == event::STARTED)
+        .map(|event| (&event.data.invocation_id, event.time))
+        .collect();
+    let mut waits: Vec<_> =
+        sent.iter().map(|(id, at)| (starts.get(id).copied().unwrap_or_else(Utc::now) - at).as_seconds_f64()).collect();
+    waits.sort_by(f64::total_cmp);
+    Ok(waits)
+}
+
+/// The mean and the peak number of the tenant's calls that were between their start and their end.
+fn slots_used(events: &[Event], tenant_id: &str, (from, to): (DateTime<Utc>, DateTime<Utc>)) -> (f64, usize) {
+    let own = events.iter().filter(|event| event.data.tenant_id == tenant_id);
+    let mut steps: Vec<_> = own.map(|event| (event.time, if event.kind == event::STARTED { 1 } else { -1 })).collect();
+    steps.sort_unstable();
+    let (mut running, mut peak, mut slot_seconds, mut last) = (0i32, 0, 0.0, from);
+    for (at, step) in steps.into_iter().take_while(|(at, _)| *at <= to) {
+        if at > from {
+            slot_seconds += f64::from(running) * (at - last).as_seconds_f64();
+            (peak, last) = (peak.max(running), at);
+        }
+        running += step;
+    }
+    (slot_seconds / (to - from).as_seconds_f64(), peak.unsigned_abs() as usize)
+}

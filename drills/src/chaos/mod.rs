@@ -1,0 +1,63 @@
+//! `toolbus chaos`: drills on a private stack, judged from outside by what callers and tools saw.
+
+mod faults;
+mod flood;
+mod judge;
+mod load;
+mod response_recorder;
+mod stack;
+mod storm;
+mod takeover;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::value_parser;
+use toolbus_cli_support::options::seconds;
+use toolbus_cli_support::output::Printer;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_enum, default_value_t = Drill::Faults)]
+    drill: Drill,
+    /// The calls to send: in all for `faults`, and in each tenant's flood for `flood`
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    calls: u32,
+    /// The faults to inject
+    #[arg(long, default_value_t = 12, value_parser = value_parser!(u32).range(0..=1000))]
+    faults: u32,
+    /// The same seed gives the same calls and the same faults
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// The lease of the stack's workers
+    #[arg(long, default_value = "5", value_parser = seconds::<1>)]
+    lease_seconds: Duration,
+    /// Run RabbitMQ as three nodes behind a balancer. A node that is killed stays down until the next is
+    #[arg(long)]
+    cluster: bool,
+    /// Keep the stack's data and logs in this new folder
+    #[arg(long, value_name = "FOLDER")]
+    keep: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Drill {
+    /// Kill, freeze and cut everything under load, and count broken promises
+    Faults,
+    /// Flood a pool from one tenant, and time another's calls
+    Flood,
+    /// Kill a worker, and time its calls' start on another
+    Takeover,
+}
+
+pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let mut stack = stack::Stack::start(&args).await?;
+    let outcome = match args.drill {
+        Drill::Faults => storm::run(&mut stack, &args, printer).await,
+        Drill::Flood => flood::run(&stack, &args, printer).await,
+        Drill::Takeover => takeover::run(&mut stack, &args, printer).await,
+    };
+    tokio::task::block_in_place(|| drop(stack));
+    outcome
+}

@@ -1,0 +1,139 @@
+//! The private stack that a drill breaks: the services, two coordinators and two workers, each on wires of its own.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::task::block_in_place;
+use toolbus_cli_support::fleet::{self, Member};
+use toolbus_cli_support::output::note;
+use toolbus_client::{Bus, Http, Topology};
+use toolbus_devstack::{Cluster, Service, Services, Urls, Wire};
+use toolbus_infra::crypto::vault;
+
+use super::Args;
+
+pub(super) const COORDINATORS: usize = 2;
+pub(super) const WORKERS: usize = 2;
+pub(super) const SLOTS_PER_WORKER: usize = 8;
+
+pub(super) struct Node {
+    pub member: Member,
+    /// In the order of [`Service::ALL`].
+    pub wires: [Wire; 3],
+}
+
+pub(super) struct Stack {
+    /// The coordinators, then the workers.
+    pub nodes: Vec<Node>,
+    /// It takes the place of the services' broker.
+    pub cluster: Option<Cluster>,
+    pub services: Services,
+    /// How callers reach the broker. No fault touches it.
+    pub amqp_url: String,
+    _balancer: Option<Wire>,
+    operator: Http,
+    /// The one folder that the drills' tools may write to.
+    effects: PathBuf,
+    _private: TempDir,
+}
+
+impl Stack {
+    pub(super) async fn start(args: &Args) -> anyhow::Result<Self> {
+        let dir = match &args.keep {
+            Some(dir) => std::path::absolute(dir)?,
+            None => tempfile::Builder::new().prefix("toolbus-chaos-").tempdir()?.keep(),
+        };
+        ensure!(!dir.join("services").exists(), "{} already holds a stack", dir.display());
+        note!("starting a private stack in {}", dir.display());
+        let services = fleet::start_services(&dir, args.keep.is_none(), false).await?;
+        let cluster = args.cluster.then(|| block_in_place(|| Cluster::start(&services))).transpose()?;
+        let mut balancer = None;
+        if cluster.is_some() {
+            block_in_place(|| services.kill(Service::RabbitMq));
+            balancer = Some(wire(&services, cluster.as_ref(), Service::RabbitMq).await?);
+        }
+        let direct = services.urls();
+        let amqp_url = balancer.as_ref().map_or_else(|| direct.amqp.clone(), |wire| wire.url(&direct.amqp));
+        // Open to all inside a private folder, since a root worker's tools run as another user.
+        let private =
+            tempfile::Builder::new().prefix("toolbus-effects-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let effects = private.path().join("open");
+        std::fs::create_dir(&effects)?;
+        std::fs::set_permissions(&effects, Permissions::from_mode(0o777))?;
+        let admin_key = vault::new_key();
+        let settings = [
+            ("TOOLBUS_ADMIN_KEY", admin_key.clone()),
+            ("TOOLBUS_MASTER_KEY", vault::new_master_key()),
+            ("TOOLBUS_LEASE_SECONDS", args.lease_seconds.as_secs_f64().to_string()),
+            ("TOOLBUS_CONCURRENCY", SLOTS_PER_WORKER.to_string()),
+            ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
+            ("TOOLBUS_ALLOW_PATHS", effects.to_string_lossy().into_owned()),
+        ];
+        let mut nodes = Vec::new();
+        for (role, count) in [("coordinator", COORDINATORS), ("worker", WORKERS)] {
+            for number in 1..=count {
+                let [amqp, postgres, redis] = Service::ALL.map(|service| wire(&services, cluster.as_ref(), service));
+                let wires = [amqp.await?, postgres.await?, redis.await?];
+                let urls = Urls {
+                    amqp: wires[0].url(&direct.amqp),
+                    postgres: wires[1].url(&direct.postgres),
+                    redis: wires[2].url(&direct.redis),
+                };
+                let mut variables = fleet::url_variables(&urls);
+                variables.extend(settings.clone().map(|(name, value)| (name.to_owned(), value)));
+                nodes.push(Node {
+                    member: Member::start(role, format!("{role}-{number}"), None, &variables, &dir)?,
+                    wires,
+                });
+            }
+        }
+        let operator = Http::new(&nodes[0].member.url, admin_key)?;
+        let stack =
+            Self { operator, nodes, cluster, services, amqp_url, effects, _balancer: balancer, _private: private };
+        stack.until_ready().await?;
+        Ok(stack)
+    }
+
+    pub(super) async fn until_ready(&self) -> anyhow::Result<()> {
+        for node in &self.nodes {
+            node.member.until_ready().await?;
+        }
+        Ok(())
+    }
+
+    /// A new tenant's key.
+    pub(super) async fn tenant(&self, tenant_id: &str) -> anyhow::Result<String> {
+        fleet::new_admin_key(&self.operator, tenant_id).await
+    }
+
+    /// A caller that reaches the broker directly.
+    pub(super) fn bus(&self, key: &str) -> anyhow::Result<Bus> {
+        Ok(Bus::new(&self.amqp_url, Topology::default())?.with_key(key))
+    }
+
+    /// Registers, for every tenant, a sandboxed tool that runs `command` and may write to `$EFFECTS`.
+    pub(super) async fn add_tool(&self, tool_id: &str, command: &[&str], mut manifest: Value) -> anyhow::Result<()> {
+        manifest["tool_id"] = json!(tool_id);
+        manifest["description"] = json!("Part of a drill.");
+        manifest["permissions"] = json!({"filesystem": [{"path": self.effects, "mode": "rw"}]});
+        manifest["run"] = json!({"kind": "process", "command": command, "env": {"EFFECTS": self.effects_log()}});
+        self.operator.register(&toolbus_core::manifest::read(manifest.to_string().as_bytes())?).await?;
+        Ok(())
+    }
+
+    pub(super) fn effects_log(&self) -> PathBuf {
+        self.effects.join("log")
+    }
+}
+
+async fn wire(services: &Services, cluster: Option<&Cluster>, service: Service) -> std::io::Result<Wire> {
+    let wire = Wire::to(services.port(service)).await?;
+    if let (Some(cluster), Service::RabbitMq) = (cluster, service) {
+        wire.repoint(&cluster.ports());
+    }
+    Ok(wire)
+}

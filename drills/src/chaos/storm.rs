@@ -1,0 +1,114 @@
+//! The faults drill: a steady load, with the faults spread evenly through it.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::task::{JoinSet, block_in_place};
+use tokio::time::sleep;
+use toolbus_cli_support::output::{Printer, exit_code, note};
+
+use super::Args;
+use super::faults::{self, Fault};
+use super::judge::{self, Struck};
+use super::load::Load;
+use super::response_recorder::{Ledger, Witness};
+use super::stack::Stack;
+
+const IN_FLIGHT: usize = 200;
+const LOOK_EVERY: Duration = Duration::from_millis(5);
+/// Beyond three leases: with no answer for this long, what is unanswered counts as lost.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Long enough for an announcement that was never marked to be repeated.
+const AFTERMATH: Duration = Duration::from_secs(6);
+
+pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (mut random, calls) = (fastrand::Rng::with_seed(args.seed), args.calls as usize);
+    let load = Load::prepare(stack, args.calls, &mut random).await?;
+    let plan = faults::plan(args, &mut random);
+    let witness = Witness::start(&stack.amqp_url, calls).await?;
+    if !args.cluster {
+        block_in_place(|| stack.services.flush_queue_names())?;
+    }
+
+    let patience = PATIENCE + 3 * args.lease_seconds;
+    let pace = Arc::new(Pace { sent: AtomicUsize::new(0), allowed: AtomicUsize::new(0), patience });
+    let (began, mut sender) = (Instant::now(), JoinSet::new());
+    sender.spawn(send_all(Arc::clone(&load), Arc::clone(&witness.ledger), Arc::clone(&pace)));
+    let struck = strike_all(stack, &load, &plan, &pace).await?;
+    sender.join_all().await;
+    let seconds = began.elapsed().as_secs_f64();
+    sleep(AFTERMATH).await;
+
+    let effects = std::fs::read_to_string(stack.effects_log()).unwrap_or_default();
+    let verdict = judge::judge(&load.kinds, &witness.ledger.lock().calls, &effects, &struck, args.seed, seconds);
+    printer.show(&verdict, judge::Verdict::print)?;
+    Ok(exit_code(verdict.violations == 0))
+}
+
+/// Keeps the load and the faults in step, so that every fault meets traffic however fast the machine is.
+struct Pace {
+    sent: AtomicUsize,
+    /// The load goes no further until the current fault is over.
+    allowed: AtomicUsize,
+    patience: Duration,
+}
+
+async fn strike_all(
+    stack: &mut Stack,
+    load: &Load,
+    plan: &[(Fault, Duration)],
+    pace: &Pace,
+) -> anyhow::Result<Vec<Struck>> {
+    let (calls, mut struck) = (load.kinds.len(), Vec::new());
+    let mark = |half_steps: usize| calls * half_steps / (2 * plan.len()).max(1);
+    for (index, (fault, length)) in plan.iter().enumerate() {
+        pace.allowed.store(mark(2 * index + 2), Relaxed);
+        while pace.sent.load(Relaxed) < mark(2 * index + 1) {
+            sleep(LOOK_EVERY).await;
+        }
+        note!("fault {} of {}, after {} calls: {fault}", index + 1, plan.len(), pace.sent.load(Relaxed));
+        let began = Instant::now();
+        fault.strike(*length, stack, load, pace.sent.load(Relaxed)).await?;
+        let is_harmless =
+            matches!(fault, Fault::Duplicate | Fault::EmptyRedis | Fault::Restart(toolbus_devstack::Service::Redis));
+        struck.push(Struck { began, healed: Instant::now(), is_harmless });
+        stack.until_ready().await?;
+    }
+    pace.allowed.store(calls, Relaxed);
+    Ok(struck)
+}
+
+/// Sends from a task of its own, since healing a fault blocks the one that strikes.
+async fn send_all(load: Arc<Load>, ledger: Arc<Mutex<Ledger>>, pace: Arc<Pace>) {
+    let (calls, mut sending) = (load.kinds.len(), JoinSet::new());
+    let (mut answered, mut last_progress, mut written_off) = (0, Instant::now(), 0);
+    loop {
+        while sending.try_join_next().is_some() {}
+        {
+            let mut ledger = ledger.lock();
+            let sent = pace.sent.load(Relaxed);
+            if ledger.answered > answered {
+                (answered, last_progress) = (ledger.answered, Instant::now());
+            }
+            let is_stuck = last_progress.elapsed() > pace.patience;
+            if sent == calls && (is_stuck || (answered == calls && ledger.calls.iter().all(|seen| seen.is_complete())))
+            {
+                return;
+            }
+            if is_stuck {
+                (written_off, last_progress) = (sent.saturating_sub(answered), Instant::now());
+            }
+            for number in sent..(answered + written_off + IN_FLIGHT).min(pace.allowed.load(Relaxed)) {
+                ledger.calls[number].sent_at = Some(Instant::now());
+                let load = Arc::clone(&load);
+                sending.spawn(async move { load.send(number).await });
+                pace.sent.store(number + 1, Relaxed);
+            }
+        }
+        sleep(LOOK_EVERY).await;
+    }
+}

@@ -1,0 +1,191 @@
+//! A connection for consuming, and the loop that rebuilds it.
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use futures::{FutureExt, StreamExt};
+use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
+use lapin::types::FieldTable;
+use lapin::{Channel, Connection, Consumer};
+use tokio_util::sync::CancellationToken;
+
+use super::read_limit::Valve;
+use super::{Broker, BusError, Delivery, declare, in_time};
+use crate::health::Check;
+use crate::{Backplane, Pacer};
+
+/// A process that cannot reach the record keeps its deliveries this long, then lets a healthier one have them.
+const HOLD_WITHOUT_RECORD: Duration = Duration::from_secs(5);
+/// A link that lasted this long was no failure in a row.
+const SETTLED: Duration = Duration::from_secs(2);
+const GOODBYE: Duration = Duration::from_secs(1);
+
+impl Backplane {
+    /// Runs `consume` on a new link after every failure, until `stop`. It consumes nothing while the record is away,
+    /// so an outage costs a message one delivery at most. `consume` passes `check` once it listens, and returns `Ok`
+    /// only for `stop`.
+    pub async fn keep_consuming<F>(&self, check: &Check, stop: &CancellationToken, consume: impl Fn(Link) -> F)
+    where
+        F: Future<Output = Result<(), BusError>>,
+    {
+        let mut pacer = Pacer::default();
+        let connect = async || {
+            self.store.until_up().await;
+            Link::open(&self.broker, check.name()).await
+        };
+        while let Some(opened) = stop.run_until_cancelled(connect()).await {
+            let began = Instant::now();
+            match opened {
+                Err(error) => check.fail(error),
+                Ok(link) => {
+                    tokio::select! {
+                        ended = consume(link.clone()) => ended.unwrap_or_else(|error| check.fail(error)),
+                        () = self.store.until_down_for(HOLD_WITHOUT_RECORD) => check.fail("paused until PostgreSQL can be used"),
+                    }
+                    link.close().await;
+                    if began.elapsed() > SETTLED {
+                        pacer = Pacer::default();
+                    }
+                }
+            }
+            stop.run_until_cancelled(pacer.pause()).await;
+        }
+        check.retire();
+    }
+}
+
+/// One connection with the topology declared. Closing it hands back every delivery not yet acknowledged.
+#[derive(Clone)]
+pub struct Link {
+    connection: std::sync::Arc<Connection>,
+    valve: Valve,
+    broker: Broker,
+}
+
+impl Link {
+    pub async fn open(broker: &Broker, purpose: &str) -> Result<Self, BusError> {
+        let valve = Valve::default();
+        let link =
+            Self { connection: broker.connect_through(&valve, purpose).await?.into(), valve, broker: broker.clone() };
+        link.declare_base().await?;
+        Ok(link)
+    }
+
+    pub(super) async fn declare_base(&self) -> Result<(), BusError> {
+        declare::base(&self.channel().await?, self.broker.topology()).await
+    }
+
+    pub async fn declare_pool(&self, pool: &str) -> Result<(), BusError> {
+        declare::pool(&self.channel().await?, self.broker.topology(), pool).await
+    }
+
+    /// Takes at most `prefetch` unacknowledged messages from `queue`.
+    pub async fn consume(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
+        let channel = self.channel().await?;
+        in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        Inbox::new(channel, queue, BasicConsumeOptions::default(), None).await
+    }
+
+    /// The same for messages of any size, of which only a few MiB are read ahead. The link can serve nothing else.
+    pub async fn consume_alone(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
+        let channel = self.channel().await?;
+        in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        Inbox::new(channel, queue, BasicConsumeOptions::default(), Some(self.valve.clone())).await
+    }
+
+    /// Makes a queue that goes with this link. Its messages need no acknowledgement, and the link can serve nothing else.
+    pub async fn consume_private(&self, queue: &str) -> Result<Inbox, BusError> {
+        let channel = self.channel().await?;
+        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
+        in_time(channel.queue_declare(queue.into(), options, FieldTable::default())).await?;
+        Inbox::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }, Some(self.valve.clone()))
+            .await
+    }
+
+    /// Makes a queue for the work with this key, which goes with this link. Its name is new each time, since the broker
+    /// may still hold the last link's.
+    pub async fn declare_private_work(&self, key: &str) -> Result<String, BusError> {
+        let (channel, options) = (self.channel().await?, QueueDeclareOptions { exclusive: true, ..Default::default() });
+        let queue = format!("{key}.{}", uuid::Uuid::new_v4().simple());
+        in_time(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
+        declare::bind(&channel, &queue, &self.broker.topology().work_exchange(), key).await.map(|()| queue)
+    }
+
+    pub(super) async fn channel(&self) -> Result<Channel, BusError> {
+        in_time(self.connection.create_channel()).await
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.connection.status().connected()
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.connection.status().blocked()
+    }
+
+    pub async fn close(&self) {
+        // A dead link cannot say goodbye, and the broker gives it up by itself.
+        let _ = tokio::time::timeout(GOODBYE, self.connection.close(200, "closing".into())).await;
+    }
+}
+
+/// A consumer on a channel of its own.
+pub struct Inbox {
+    channel: Channel,
+    consumer: Consumer,
+    throttle: Option<Throttle>,
+}
+
+/// The valve of a link that has one consumer.
+struct Throttle(Valve);
+
+impl Drop for Throttle {
+    fn drop(&mut self) {
+        self.0.abandon();
+    }
+}
+
+impl Inbox {
+    async fn new(
+        channel: Channel,
+        queue: &str,
+        options: BasicConsumeOptions,
+        valve: Option<Valve>,
+    ) -> Result<Self, BusError> {
+        let consumer = in_time(channel.basic_consume(queue.into(), "".into(), options, FieldTable::default())).await?;
+        // From here on, since the first deliveries are already on their way.
+        valve.iter().for_each(|valve| valve.ask_for_more(Waker::noop()));
+        Ok(Self { channel, consumer, throttle: valve.map(Throttle) })
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Delivery, BusError> {
+        let next = std::future::poll_fn(|context| {
+            let next = self.consumer.poll_next_unpin(context);
+            if let Some(Throttle(valve)) = self.throttle.as_ref().filter(|_| next.is_pending()) {
+                valve.ask_for_more(context.waker());
+            }
+            next
+        });
+        Ok(next.await.ok_or(BusError::Closed)??)
+    }
+
+    /// A delivery that has already arrived, if any has.
+    pub fn ready(&mut self) -> Result<Option<Delivery>, BusError> {
+        self.next().now_or_never().transpose()
+    }
+
+    /// Acknowledges every delivery up to and including this one.
+    pub async fn ack_through(&self, delivery_tag: u64) -> Result<(), BusError> {
+        in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions { multiple: true })).await
+    }
+
+    pub async fn ack(&self, delivery_tag: u64) -> Result<(), BusError> {
+        in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions::default())).await
+    }
+
+    /// Hands back every delivery not yet acknowledged.
+    pub async fn close(self) -> Result<(), BusError> {
+        in_time(self.channel.close(200, "handing back".into())).await
+    }
+}

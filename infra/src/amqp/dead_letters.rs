@@ -1,0 +1,116 @@
+//! The dead queue: messages that could not be read or handled. Each is sealed, since it may hold a key.
+
+use chrono::{DateTime, Utc};
+use lapin::options::{BasicAckOptions, BasicGetOptions, QueueDeclareOptions, QueuePurgeOptions};
+use lapin::types::FieldTable;
+use lapin::{Acker, Channel};
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::topology::Topology;
+use toolbus_schemas::{CallError, json};
+use uuid::Uuid;
+
+use super::message::short;
+use super::{BusError, Link, Message, ReplyTo, in_time};
+use crate::crypto::vault::Vault;
+
+const CONTEXT: &[u8] = b"dead";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeadLetter {
+    pub id: Uuid,
+    pub died_at: DateTime<Utc>,
+    pub error: CallError,
+    pub routing_key: String,
+    pub reply_to: ReplyTo,
+    /// The size as it arrived. No more is kept than a request may hold.
+    pub bytes: usize,
+    #[serde(skip)]
+    pub body: Vec<u8>,
+}
+
+impl DeadLetter {
+    pub fn new(routing_key: &str, reply_to: &ReplyTo, body: &[u8], error: CallError) -> Self {
+        Self {
+            id: Uuid::new_v4(),
+            died_at: Utc::now(),
+            error,
+            routing_key: routing_key.to_owned(),
+            reply_to: reply_to.clone(),
+            bytes: body.len(),
+            body: body[..body.len().min(REQUEST_BYTES)].to_vec(),
+        }
+    }
+
+    /// Sealed as one line of JSON followed by the body.
+    pub fn to_message(&self, topology: &Topology, vault: &Vault) -> Message {
+        let plain = [&json::to_bytes(self), &b"\n"[..], &self.body].concat();
+        Message::new("", &topology.dead_queue(), "application/octet-stream", vault.seal(CONTEXT, plain))
+    }
+
+    /// The message as its sender published it.
+    pub fn to_replay(&self, topology: &Topology) -> Message {
+        let mut message =
+            Message::new(&topology.requests_exchange, &self.routing_key, "application/json", self.body.clone());
+        if let Some(queue) = self.reply_to.queue.as_deref().and_then(short) {
+            message.properties = message.properties.with_reply_to(queue);
+        }
+        if let Some(id) = self.reply_to.correlation_id.as_deref().and_then(short) {
+            message.properties = message.properties.with_correlation_id(id);
+        }
+        message
+    }
+
+    fn open(vault: &Vault, sealed: Vec<u8>) -> Option<Self> {
+        let plain = vault.open(CONTEXT, sealed).ok()?;
+        let end = plain.iter().position(|byte| *byte == b'\n')?;
+        Some(Self { body: plain[end + 1..].to_vec(), ..serde_json::from_slice(&plain[..end]).ok()? })
+    }
+}
+
+/// Deletes the messages whose properties break any consumer, and returns how many. No process can read one in order to
+/// seal it, and each may hold a key.
+pub async fn purge_undecodable(link: &Link, topology: &Topology) -> Result<u32, BusError> {
+    let queue = topology.undecodable_queue();
+    in_time(link.channel().await?.queue_purge(queue.as_str().into(), QueuePurgeOptions::default())).await
+}
+
+/// Reads the dead queue once through, oldest first. What is not removed goes back when the link closes.
+pub struct DeadReader {
+    channel: Channel,
+    queue: String,
+    vault: Vault,
+    left: u32,
+}
+
+/// `letter` is `None` for a message that this master key cannot open.
+pub struct DeadEntry {
+    pub letter: Option<DeadLetter>,
+    acker: Acker,
+}
+
+impl DeadEntry {
+    pub async fn remove(self) -> Result<(), BusError> {
+        in_time(self.acker.ack(BasicAckOptions::default())).await.map(drop)
+    }
+}
+
+impl DeadReader {
+    pub async fn new(link: &Link, topology: &Topology, vault: Vault) -> Result<Self, BusError> {
+        let (channel, queue) = (link.channel().await?, topology.dead_queue());
+        let options = QueueDeclareOptions { passive: true, ..Default::default() };
+        let left = in_time(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
+        Ok(Self { channel, queue, vault, left: left.message_count() })
+    }
+
+    /// Stops at what was there at the start, so that a replayed message which dies again is not met twice.
+    pub async fn next(&mut self) -> Result<Option<DeadEntry>, BusError> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        let got = in_time(self.channel.basic_get(self.queue.as_str().into(), BasicGetOptions::default())).await?;
+        Ok(got.map(|got| DeadEntry {
+            letter: DeadLetter::open(&self.vault, got.delivery.data),
+            acker: got.delivery.acker,
+        }))
+    }
+}

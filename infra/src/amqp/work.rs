@@ -1,0 +1,51 @@
+//! The message from a coordinator to a worker. It only points at rows: the call itself is read when it is claimed.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use toolbus_schemas::capability::Share;
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::topology::Topology;
+use uuid::Uuid;
+
+use super::Message;
+use crate::crypto::vault::Hash;
+
+/// Calls of one tenant to one version of a tool. Only a tool known to be short gets more than one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Work {
+    pub tenant_id: String,
+    pub tool_ref: Uuid,
+    pub tickets: Vec<Ticket>,
+}
+
+/// The right to claim one execution, for as long as it stays at this revision.
+#[derive(Clone, Debug, Serialize, Deserialize, sqlx::FromRow)]
+pub struct Ticket {
+    pub id: Uuid,
+    pub revision: i32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lock_key: Option<Hash>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_key: Option<Hash>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[sqlx(json(nullable))]
+    pub share: Option<Share>,
+    /// How often it has found a guard taken.
+    pub waits: i32,
+    /// It has already waited its turn at the rate limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub had_turn: bool,
+}
+
+impl Work {
+    /// The broker drops the message after `lifetime`, when the record sends a new one anyway.
+    pub fn to_message(&self, topology: &Topology, pool: &str, express: bool, lifetime: Duration) -> Message {
+        self.with_key(topology, &topology.work_queue(pool, express), lifetime)
+    }
+
+    pub fn with_key(&self, topology: &Topology, key: &str, lifetime: Duration) -> Message {
+        let message = Message::new(&topology.work_exchange(), key, "application/json", to_bytes(self));
+        Message { properties: message.properties.with_expiration(lifetime.as_millis().to_string().into()), ..message }
+    }
+}

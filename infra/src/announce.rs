@@ -1,0 +1,209 @@
+//! Tells callers and dashboards what the record says. Every message is made from the row alone, so whoever repeats
+//! an announcement sends the same one.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{DateTime, TimeDelta, Utc};
+use tokio::sync::Notify;
+use toolbus_core::lifecycle::Step;
+use toolbus_schemas::event::{self, EventData, EventError};
+use toolbus_schemas::topology::Topology;
+use toolbus_schemas::{Code, Event, Outcome, Response, Status};
+use uuid::Uuid;
+
+use crate::amqp::{BusError, Message, Publisher, ReplyTo};
+use crate::batch::Batcher;
+use crate::health::Check;
+use crate::postgres::steps::{self, Sent};
+use crate::postgres::{Execution, Store, replies};
+use crate::redis::SharedState;
+use crate::redis::status::{self, Entry};
+
+/// After a write that no caller waits for, so that the next gathers more.
+const REST: Duration = Duration::from_millis(20);
+/// A final event that a queue refuses is repeated for this long, which covers an election in the broker. The other queues
+/// get each repeat, so a queue that is simply full must not keep them coming.
+const REPEAT_EVENTS_FOR: TimeDelta = TimeDelta::seconds(8);
+/// The check of events passes again once none has been refused for this long.
+const REFUSAL_SHOWN_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Announcer {
+    topology: Topology,
+    publisher: Publisher,
+    store: Store,
+    event_refused: Arc<Notify>,
+    marks: Batcher<Uuid, ()>,
+    statuses: Batcher<Entry, ()>,
+}
+
+impl Announcer {
+    pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: SharedState) -> Self {
+        // A lost mark only repeats an announcement, and a lost status is read from the record.
+        let marked = store.clone();
+        let mark = move |ids: Vec<Uuid>| {
+            let store = marked.clone();
+            async move {
+                if let Ok(awaited) = steps::mark_announced(&store, &ids).await {
+                    let _ = replies::wake(&store, &awaited).await;
+                }
+                tokio::time::sleep(REST).await;
+                Vec::new()
+            }
+        };
+        let note = move |entries: Vec<Entry>| {
+            let state = state.clone();
+            async move {
+                let _ = status::put(&state, &entries).await;
+                tokio::time::sleep(REST).await;
+                Vec::new()
+            }
+        };
+        let (marks, statuses) = (Batcher::new(1, |_| 0, mark), Batcher::new(1, |_| 0, note));
+        Self { topology: topology.clone(), publisher, store, event_refused: Arc::default(), marks, statuses }
+    }
+
+    /// Publishes `first`, then each finished execution's response and final event, and marks those that the broker
+    /// took. The others stay due, and the upkeep announces them.
+    pub async fn finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
+        self.finish_announcing(first, finished, &[]).await
+    }
+
+    /// The same, but for the messages that have been `sent` already. That is about the first of `finished`.
+    pub async fn finish_announcing(
+        &self,
+        first: &[Message],
+        finished: &[(Execution, Outcome)],
+        sent: &[Sent],
+    ) -> Result<(), BusError> {
+        self.statuses
+            .offer(finished.iter().map(|(execution, outcome)| Entry::of(execution, outcome.status())).collect());
+        let sent_before = |at: usize| sent.get(at).copied().unwrap_or_default();
+        let mut messages = first.to_vec();
+        for (at, (execution, outcome)) in finished.iter().enumerate() {
+            if !sent_before(at).is_response_sent {
+                messages.push(self.response(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
+            }
+            if !sent_before(at).is_event_sent {
+                messages.push(self.final_event(execution, outcome));
+            }
+        }
+        let mut taken = self.publisher.publish(&messages).await?.into_iter().skip(first.len());
+        let mut announced = Vec::new();
+        let mut partly_announced = Vec::new();
+        for (at, (execution, _)) in finished.iter().enumerate() {
+            let is_response_sent = sent_before(at).is_response_sent || taken.next() == Some(true);
+            let mut is_event_sent = sent_before(at).is_event_sent || taken.next() == Some(true);
+            if !is_event_sent {
+                metrics::counter!("toolbus_events_refused_total").increment(1);
+                self.event_refused.notify_one();
+                is_event_sent = execution.finished_at.is_some_and(|at| Utc::now() - at > REPEAT_EVENTS_FOR);
+            }
+            match (is_response_sent, is_event_sent) {
+                (true, true) => announced.push(execution.id),
+                (false, false) => {}
+                _ => partly_announced.push((execution.id, Sent { is_response_sent, is_event_sent })),
+            }
+        }
+        self.marks.offer(announced);
+        if !partly_announced.is_empty() {
+            // A lost mark only repeats an announcement.
+            let _ = steps::mark_partly_announced(&self.store, &partly_announced).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn watch_refusals(self, check: Check) -> Infallible {
+        loop {
+            check.pass();
+            self.event_refused.notified().await;
+            check.fail(format!(
+                "a queue that is bound to `{}` refuses events, as a full one with `reject-publish` does, and misses them",
+                self.topology.events_exchange
+            ));
+            while tokio::time::timeout(REFUSAL_SHOWN_FOR, self.event_refused.notified()).await.is_ok() {}
+        }
+    }
+
+    /// Notes an attempt that did not end its call, and gives the `retrying` event if another is to follow.
+    pub fn unfinished(&self, execution: &Execution, step: &Step) -> Option<Message> {
+        self.note_status(execution, Status::Pending);
+        let (after, code) = match step {
+            Step::Retry { after, code } => (*after, *code),
+            Step::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),
+            Step::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
+            Step::Finish(_) | Step::Requeue | Step::Wait { .. } => return None,
+        };
+        let (error, retry_in_ms) = (Some(EventError { code }), Some(after.as_millis() as u64));
+        let data = EventData { error, retry_in_ms, ..execution.event_data(Status::Pending) };
+        Some(self.attempt_event(event::RETRYING, execution, data))
+    }
+
+    /// Keeps an unfinished execution's status in Redis.
+    pub fn note_status(&self, execution: &Execution, status: Status) {
+        self.statuses.offer(vec![Entry::of(execution, status)]);
+    }
+
+    /// Writes the marks that are still queued, so that a clean exit repeats no announcement.
+    pub async fn flush(&self) {
+        self.marks.flush().await;
+    }
+
+    pub fn response(&self, reply_to: &ReplyTo, response: &Response) -> Message {
+        Message::response(&self.topology, reply_to, response)
+    }
+
+    /// The event `kind` of the execution's current attempt.
+    pub fn attempt_event(&self, kind: &str, execution: &Execution, data: EventData) -> Message {
+        let id = format!("{}.{}.{}", execution.id, kind.rsplit('.').next().unwrap_or(kind), execution.revision);
+        let time = execution.started_at.filter(|_| kind == event::STARTED).unwrap_or_else(Utc::now);
+        self.event(kind, id, time, data)
+    }
+
+    /// Each tool that the execution is given to may need its own.
+    pub fn approval_event(&self, execution: &Execution) -> Message {
+        let id = format!("{}.approval_required.{}", execution.id, execution.fallbacks);
+        self.event(event::APPROVAL_REQUIRED, id, execution.created_at, execution.event_data(Status::PendingApproval))
+    }
+
+    /// The `number`th of the execution's current attempt.
+    pub fn progress_event(&self, execution: &Execution, number: u64, progress: f64) -> Message {
+        let data = EventData { progress: Some(progress), ..execution.event_data(Status::Running) };
+        self.event(
+            event::PROGRESS,
+            format!("{}.progress.{}.{number}", execution.id, execution.revision),
+            Utc::now(),
+            data,
+        )
+    }
+
+    fn final_event(&self, execution: &Execution, outcome: &Outcome) -> Message {
+        let data = EventData {
+            duration_ms: Some(outcome.execution_metadata.duration_ms),
+            cached: Some(outcome.cached),
+            error: outcome.error.as_ref().map(|error| EventError { code: error.code }),
+            ..execution.event_data(outcome.status())
+        };
+        let kind = if outcome.error.is_none() { event::COMPLETED } else { event::FAILED };
+        self.event(kind, format!("{}.final", execution.id), execution.finished_at.unwrap_or(execution.created_at), data)
+    }
+
+    fn event(&self, kind: &str, id: String, time: DateTime<Utc>, data: EventData) -> Message {
+        Message::event(&self.topology, &Event::new(kind, id, time, data))
+    }
+}
+
+/// Counts an outcome. Only the process whose write finished the execution calls it.
+pub fn count(outcome: &Outcome) {
+    let cached = if outcome.cached { "true" } else { "false" };
+    metrics::counter!("toolbus_calls_total", "status" => outcome.status().as_str(), "cached" => cached).increment(1);
+    if let Some(error) = &outcome.error {
+        metrics::counter!("toolbus_call_errors_total", "code" => error.code.to_string()).increment(1);
+    }
+    if !outcome.cached && outcome.error.as_ref().is_none_or(|error| !error.code.is_refusal()) {
+        let about = &outcome.execution_metadata;
+        metrics::histogram!("toolbus_call_seconds").record(Duration::from_millis(about.queued_ms + about.duration_ms));
+    }
+}

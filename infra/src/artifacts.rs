@@ -1,0 +1,297 @@
+//! Stores files by tenant and content hash. PostgreSQL knows of each, and holds it unless a bucket does.
+//! Either way the content is sealed, part by part.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStoreExt, RetryConfig};
+use tokio::io::AsyncReadExt;
+use tokio_util::io::StreamReader;
+use toolbus_schemas::api::StorageKind;
+use toolbus_schemas::artifact::{self, Artifact, Input, JSON_RESULT_NAME, TEXT_RESULT_NAME};
+use toolbus_schemas::limits::{INPUT_BYTES, MIB};
+use toolbus_schemas::{CallError, Code, Json};
+use uuid::Uuid;
+
+use crate::BadSetting;
+use crate::crypto::vault::{SEALING_BYTES, Unopenable, sha256};
+use crate::postgres::{Execution, Store, StoreError, StoredCall, artifacts as rows};
+use crate::quota::Quotas;
+
+pub use crate::postgres::artifacts::{Reader, Stored};
+
+/// Content is written and read in parts of this size. Stored parts have it, so it cannot change.
+const PART_BYTES: usize = 2 * MIB;
+/// For one object, which a caller may be reading slowly.
+const TRANSFER_DEADLINE: &str = "120s";
+
+type Parts = stream::BoxStream<'static, Result<Bytes, ArtifactError>>;
+
+/// Where new artifacts go, and for how long.
+#[derive(Clone)]
+pub struct Keeping {
+    lifetime: Duration,
+    bucket: Option<Arc<(AmazonS3, Path)>>,
+}
+
+impl Keeping {
+    /// `url` is `s3://BUCKET/PREFIX`. Its address, region and keys come from the usual `AWS_*` variables.
+    pub fn new(url: Option<&str>, lifetime: Duration) -> Result<Self, BadSetting> {
+        let bad = |problem: String| BadSetting { variable: "TOOLBUS_ARTIFACT_URL", problem };
+        let open = |url: &str| {
+            let place = url.strip_prefix("s3://").filter(|place| !place.is_empty());
+            let place = place.ok_or_else(|| bad("must look like s3://BUCKET/PREFIX".into()))?;
+            let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+            let retry =
+                RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+            let built = AmazonS3Builder::from_env()
+                .with_bucket_name(bucket)
+                .with_retry(retry)
+                .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), TRANSFER_DEADLINE)
+                .build();
+            Ok(Arc::new((built.map_err(|error| bad(format!("cannot be used: {error}")))?, Path::from(prefix))))
+        };
+        Ok(Self { lifetime, bucket: url.filter(|url| !url.is_empty()).map(open).transpose()? })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ArtifactError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("the bucket: {0}")]
+    Bucket(#[from] object_store::Error),
+    #[error("the artifact is in a bucket, and TOOLBUS_ARTIFACT_URL is not set")]
+    NoBucket,
+    #[error("the bucket: {0}")]
+    Cut(#[from] std::io::Error),
+    #[error(transparent)]
+    Damaged(#[from] Unopenable),
+    #[error(transparent)]
+    OverQuota(CallError),
+}
+
+impl From<ArtifactError> for CallError {
+    fn from(error: ArtifactError) -> Self {
+        if let ArtifactError::OverQuota(error) = error {
+            return error;
+        }
+        tracing::warn!(%error, "artifacts cannot be reached");
+        Self::unavailable(if matches!(error, ArtifactError::Store(_)) { "PostgreSQL" } else { "the artifact store" })
+    }
+}
+
+/// Where an artifact comes from, which decides who may read it and how long it is kept.
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    /// Of this tenant.
+    Upload(&'a str),
+    /// A file that a tool left. It is open to the tenant, unless the call is sensitive.
+    File(&'a Execution, &'a StoredCall),
+    /// It has the call's rights and the call's lifetime.
+    Result(&'a Execution, &'a StoredCall),
+}
+
+/// A result as a file holds it.
+pub struct ResultFile {
+    pub name: &'static str,
+    pub media_type: &'static str,
+    pub content: Vec<u8>,
+}
+
+impl ResultFile {
+    pub fn of(result: &Json) -> Self {
+        match tokio::task::block_in_place(|| result.parse::<String>()) {
+            Ok(text) => Self { name: TEXT_RESULT_NAME, media_type: "text/plain", content: text.into_bytes() },
+            Err(_) => Self { name: JSON_RESULT_NAME, media_type: "application/json", content: result.as_str().into() },
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Artifacts {
+    store: Store,
+    keeping: Keeping,
+    quotas: Quotas,
+}
+
+impl Artifacts {
+    pub(crate) fn new(store: Store, keeping: Keeping, quotas: Quotas) -> Self {
+        Self { store, keeping, quotas }
+    }
+
+    /// Content that is already open to the tenant is kept longer, and not stored again. A call's own always is.
+    pub async fn put(&self, origin: Origin<'_>, media_type: &str, content: Bytes) -> Result<Artifact, ArtifactError> {
+        let store = &self.store;
+        let hashed = content.clone();
+        let id =
+            tokio::task::spawn_blocking(move || hex::encode(sha256(&hashed))).await.map_err(|_| StoreError::Away)?;
+        let (tenant_id, owner) = match origin {
+            Origin::Upload(tenant_id) => (tenant_id, None),
+            Origin::File(execution, call) if !call.is_sensitive() => (&*execution.tenant_id, None),
+            Origin::File(execution, call) | Origin::Result(execution, call) => {
+                (&*execution.tenant_id, Some((execution.id, call.is_sensitive())))
+            }
+        };
+        let lifetime = match origin {
+            Origin::Result(_, call) => Duration::from_hours(24 * call.retention_days.max(1)),
+            Origin::Upload(_) | Origin::File(..) => self.keeping.lifetime,
+        };
+        let mut known = None;
+        if owner.is_none()
+            && let Some(found) = self.find(Reader { tenant_id, ..Reader::default() }, &id).await?
+            && found.execution_id.is_none()
+        {
+            known = rows::prolong(store, &[found.copy], lifetime).await?.pop();
+        }
+        let stored = match known {
+            Some(stored) => stored,
+            None => {
+                let new = Stored {
+                    copy: Uuid::now_v7(),
+                    tenant_id: tenant_id.to_owned(),
+                    id,
+                    bytes: content.len() as i64,
+                    media_type: media_type.to_owned(),
+                    in_bucket: self.keeping.bucket.is_some(),
+                    execution_id: owner.map(|(execution_id, _)| execution_id),
+                    holds_result: matches!(origin, Origin::Result(..)),
+                    is_sensitive: owner.is_some_and(|(_, is_sensitive)| is_sensitive),
+                    expires_at: Default::default(),
+                    is_usable: true,
+                };
+                rows::begin(store, &new).await?;
+                // Only now that it is counted, so that uploads which come together cannot all find the same room.
+                if let Err(refusal) = self.quotas.check(tenant_id, StorageKind::Artifacts, 0).await? {
+                    rows::delete(store, new.copy).await?;
+                    return Err(ArtifactError::OverQuota(refusal));
+                }
+                self.write(&new, &content).await?;
+                metrics::counter!("toolbus_artifact_bytes_total").increment(content.len() as u64);
+                rows::finish(store, new.copy, lifetime).await?
+            }
+        };
+        Ok(Artifact {
+            id: stored.id,
+            name: None,
+            media_type: media_type.to_owned(),
+            bytes: content.len() as u64,
+            preview: artifact::preview(&content),
+            expires_at: stored.expires_at,
+            metadata: None,
+        })
+    }
+
+    /// A copy that is not usable belongs to somebody else's call, whose rights then decide.
+    pub async fn find(&self, reader: Reader<'_>, id: &str) -> Result<Option<Stored>, ArtifactError> {
+        Ok(rows::find(&self.store, reader, &[id]).await?.pop())
+    }
+
+    /// Checks that a call may use its inputs, and gives them a new lifetime so that they outlast its wait. Says whether
+    /// any is sensitive.
+    pub async fn reserve(&self, reader: Reader<'_>, inputs: &[Input]) -> Result<bool, CallError> {
+        if inputs.is_empty() {
+            return Ok(false);
+        }
+        let ids: Vec<_> = inputs.iter().map(|input| input.id.as_str()).collect();
+        let found = rows::find(&self.store, reader, &ids).await.map_err(ArtifactError::from)?;
+        let bytes = |id: &&str| {
+            let usable = found.iter().find(|stored| stored.id == *id && stored.is_usable);
+            usable.map(|stored| stored.bytes).ok_or_else(|| artifact::not_found(id))
+        };
+        if ids.iter().map(bytes).sum::<Result<i64, _>>()? > INPUT_BYTES as i64 {
+            return Err(CallError::at(
+                Code::TOO_LARGE,
+                "parameters",
+                format!("name over {} MiB of artifacts", INPUT_BYTES / MIB),
+            ));
+        }
+        let copies: Vec<_> = found.iter().map(|stored| stored.copy).collect();
+        rows::prolong(&self.store, &copies, self.keeping.lifetime).await.map_err(ArtifactError::from)?;
+        Ok(found.iter().any(|stored| stored.is_sensitive))
+    }
+
+    /// The whole of an artifact that `reader` may use, with its media type.
+    pub async fn content(&self, reader: Reader<'_>, id: &str) -> Result<Option<(String, Vec<u8>)>, ArtifactError> {
+        let Some(stored) = self.find(reader, id).await?.filter(|stored| stored.is_usable) else { return Ok(None) };
+        let media_type = stored.media_type.clone();
+        Ok(Some((media_type, self.read(stored).try_collect::<Vec<_>>().await?.concat())))
+    }
+
+    pub fn read(&self, stored: Stored) -> impl Stream<Item = Result<Bytes, ArtifactError>> + Send + use<> {
+        let artifacts = self.clone();
+        stream::once(async move { artifacts.open(stored).await }).try_flatten()
+    }
+
+    /// Deletes some expired artifacts, and returns how many.
+    pub async fn sweep(&self) -> Result<usize, ArtifactError> {
+        let expired = rows::expired(&self.store, self.keeping.bucket.is_some()).await?;
+        for stored in &expired {
+            if let Some((bucket, path)) = self.place(stored)? {
+                match bucket.delete(&path).await {
+                    Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            rows::delete(&self.store, stored.copy).await?;
+        }
+        Ok(expired.len())
+    }
+
+    async fn write(&self, new: &Stored, content: &Bytes) -> Result<(), ArtifactError> {
+        let seal = |(number, part): (usize, &[u8])| self.store.vault.seal(&context(new, number), part.to_vec());
+        let parts = content.chunks(PART_BYTES).enumerate().map(seal);
+        if let Some((bucket, path)) = self.place(new)? {
+            return Ok(bucket.put(&path, parts.map(Bytes::from).collect()).await.map(drop)?);
+        }
+        for (number, part) in (0..).zip(parts) {
+            rows::put_part(&self.store, new.copy, number, &part).await?;
+        }
+        Ok(())
+    }
+
+    async fn open(self, stored: Stored) -> Result<Parts, ArtifactError> {
+        let (store, count) = (self.store.clone(), (stored.bytes as usize).div_ceil(PART_BYTES));
+        let parts: Parts = match self.place(&stored)? {
+            // In one request, since not every store serves ranges.
+            Some((bucket, path)) => {
+                let size = PART_BYTES + SEALING_BYTES;
+                let object = StreamReader::new(bucket.get(&path).await?.into_stream().map_err(std::io::Error::other));
+                let next = move |mut object: StreamReader<_, _>| async move {
+                    let mut part = Vec::new();
+                    (&mut object).take(size as u64).read_to_end(&mut part).await?;
+                    Ok(Some((part.into(), object)))
+                };
+                stream::try_unfold(object, next).take(count).boxed()
+            }
+            None => {
+                let next = move |number| {
+                    let store = store.clone();
+                    async move { Ok(rows::part(&store, stored.copy, number).await?.into()) }
+                };
+                stream::iter(0..count as i32).then(next).boxed()
+            }
+        };
+        let open = move |(number, part): (usize, Result<Bytes, ArtifactError>)| {
+            Ok(self.store.vault.open(&context(&stored, number), part?.into())?.into())
+        };
+        Ok(parts.enumerate().map(open).boxed())
+    }
+
+    /// `None` for a copy in PostgreSQL.
+    fn place(&self, stored: &Stored) -> Result<Option<(&AmazonS3, Path)>, ArtifactError> {
+        if !stored.in_bucket {
+            return Ok(None);
+        }
+        let (bucket, prefix) = self.keeping.bucket.as_deref().ok_or(ArtifactError::NoBucket)?;
+        Ok(Some((bucket, Path::from(format!("{prefix}/{}/{}.{}", stored.tenant_id, stored.id, stored.copy)))))
+    }
+}
+
+fn context(stored: &Stored, part: usize) -> Vec<u8> {
+    format!("artifact {} {} {part}", stored.tenant_id, stored.id).into()
+}

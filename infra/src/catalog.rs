@@ -1,0 +1,133 @@
+//! Tool definitions by their id, from memory, then Redis, then the record. A definition never changes, so no copy
+//! can be stale; which version a name means, and whether it may run, is asked elsewhere.
+
+use std::sync::Arc;
+
+use moka::sync::Cache;
+use semver::Version;
+use tokio::sync::Mutex;
+use tokio::task::block_in_place;
+use toolbus_core::expression;
+use toolbus_core::manifest::Compiled;
+use toolbus_core::mcp::pin_of;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code, Manifest};
+use uuid::Uuid;
+
+use crate::postgres::{Store, StoreError, servers, tools};
+use crate::redis::{SharedState, definitions};
+
+/// A longer manifest is not compiled on a thread that serves others.
+const QUICK_BYTES: usize = 16 << 10;
+
+/// One version of a tool, without its files.
+#[derive(Debug)]
+pub struct Definition {
+    pub id: Uuid,
+    pub version: Version,
+    pub manifest: Manifest,
+    pub compiled: Compiled,
+    /// About the memory that it takes.
+    pub weight: usize,
+}
+
+/// About the memory that a definition with this text takes.
+pub fn weight_of(text: &str) -> usize {
+    2 * Size::of(text).weight() + expression::compiled_weight(text)
+}
+
+/// A definition, or why this process cannot use it.
+pub type Loaded = Result<Arc<Definition>, CallError>;
+
+pub struct Catalog {
+    memory: Cache<Uuid, Arc<Definition>>,
+    /// Calls that need the same definition wait for the first of them to load it.
+    loading: [Mutex<()>; 64],
+    store: Store,
+    state: SharedState,
+}
+
+impl Catalog {
+    pub(crate) fn new(store: Store, state: SharedState, memory_bytes: usize) -> Self {
+        let memory = Cache::builder().max_capacity(memory_bytes as u64);
+        // One that is heavier than the whole would never be kept, and every call would have a copy of its own.
+        let weigh = move |_: &Uuid, tool: &Arc<Definition>| tool.weight.min(memory_bytes / 2) as u32;
+        Self { memory: memory.weigher(weigh).build(), loading: std::array::from_fn(|_| Mutex::new(())), store, state }
+    }
+
+    pub async fn get(&self, id: Uuid) -> Result<Loaded, StoreError> {
+        let count = |source: &'static str| metrics::counter!("toolbus_definition_lookups_total", "source" => source);
+        let mut found = self.memory.get(&id);
+        let mut _turn = None;
+        if found.is_none() {
+            _turn = Some(self.loading[id.as_u128() as usize % self.loading.len()].lock().await);
+            found = self.memory.get(&id);
+        }
+        if let Some(definition) = found {
+            count("memory").increment(1);
+            return Ok(Ok(definition));
+        }
+        if let Ok(Some(text)) = definitions::get(&self.state, &self.store.vault, id).await
+            && let Ok(definition) = self.keep(id, &text)
+        {
+            count("redis").increment(1);
+            return Ok(Ok(definition));
+        }
+        count("postgres").increment(1);
+        let Some(text) = tools::definition(&self.store, id).await? else {
+            return Ok(Err(CallError::new(Code::TOOL_NOT_FOUND, "the tool is no longer in the registry")));
+        };
+        Ok(self.share(id, &text).await)
+    }
+
+    /// The version that takes over the waiting calls of an MCP tool whose server has been registered again. There is one
+    /// only where the tool is unchanged. A call that `has_run` is not taken over by a version that must not run twice.
+    pub async fn successor(&self, tool: &Definition, has_run: bool) -> Result<Option<Arc<Definition>>, StoreError> {
+        let Some(own) = tool.manifest.run.mcp() else { return Ok(None) };
+        let Some(id) = servers::replacement(&self.store, tool.id).await? else { return Ok(None) };
+        let Ok(later) = self.get(id).await? else { return Ok(None) };
+        let is_unchanged = later.manifest.run.mcp().is_some_and(|theirs| theirs.tool == own.tool)
+            && pin_of(&later.manifest, false) == pin_of(&tool.manifest, false);
+        let could_repeat_effect = has_run && tool.manifest.is_repeatable() && !later.manifest.is_repeatable();
+        Ok((is_unchanged && !could_repeat_effect).then_some(later))
+    }
+
+    /// Puts a definition from the record into both caches.
+    pub async fn share(&self, id: Uuid, text: &str) -> Loaded {
+        // Without Redis the next process reads the record instead.
+        let _ = definitions::put(&self.state, &self.store.vault, id, text).await;
+        self.keep(id, text)
+    }
+
+    /// Loads the most recently registered definitions.
+    pub async fn warm(&self) -> Result<(), StoreError> {
+        for (id, text) in tools::recent_definitions(&self.store).await? {
+            if let Err(error) = self.share(id, &text).await {
+                tracing::warn!(tool = %id, %error, "a stored tool cannot be used");
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn forget(&self, id: Uuid) {
+        self.memory.invalidate(&id);
+        // The copy in Redis expires by itself.
+        let _ = definitions::delete(&self.state, id).await;
+    }
+
+    fn keep(&self, id: Uuid, text: &str) -> Loaded {
+        if text.len() > QUICK_BYTES { block_in_place(|| self.compile(id, text)) } else { self.compile(id, text) }
+    }
+
+    fn compile(&self, id: Uuid, text: &str) -> Loaded {
+        let unreadable = |cause: String| {
+            CallError::new(Code::INVALID_MANIFEST, format!("this release cannot read the tool's manifest: {cause}"))
+        };
+        let manifest: Manifest = serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
+        let version = manifest.version.clone().ok_or_else(|| unreadable("it has no version".to_owned()))?;
+        let compiled = toolbus_core::manifest::compile(&manifest)?;
+        let definition = Arc::new(Definition { id, version, manifest, compiled, weight: weight_of(text) });
+        self.memory.insert(id, Arc::clone(&definition));
+        Ok(definition)
+    }
+}

@@ -1,0 +1,4 @@
+//! Encryption, keyed hashes and signatures.
+
+pub mod vault;
+pub mod webhook;

@@ -1,0 +1,141 @@
+//! HTTP to addresses that a tenant gave, under the rules that hold for tools. Each address is checked as it is dialled.
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use moka::sync::Cache;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::{Client, Method, RequestBuilder, Response};
+use toolbus_core::credential::is_private_way;
+use toolbus_schemas::network::{self, PrivateRule, may_dial};
+use url::Url;
+
+const DOCUMENT_DEADLINE: Duration = Duration::from_secs(5);
+const DOCUMENT_BYTES: usize = 128 * 1024;
+const DIAL_DEADLINE: Duration = Duration::from_secs(10);
+/// Shorter than servers commonly keep one, since a request on a connection that is just being closed has no known outcome.
+const IDLE_CONNECTION: Duration = Duration::from_secs(4);
+const CLIENTS_KEPT: u64 = 64;
+
+#[derive(Clone)]
+pub struct Outside {
+    allow_private: Arc<[PrivateRule]>,
+    trusted_roots: Option<Arc<str>>,
+    /// By port, which the rules need and a resolver is not told, and by whether it has TLS.
+    clients: Cache<(u16, bool), Client>,
+}
+
+/// None quotes a URL, which may hold a key.
+#[derive(Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("has no public address, and TOOLBUS_ALLOW_PRIVATE does not list it")]
+    NotPublic,
+    /// Provably nothing was sent.
+    #[error("cannot be reached: {0}")]
+    Unreached(String),
+    #[error("broke off: {0}")]
+    Broken(String),
+    #[error("gave more than {0} bytes")]
+    TooLarge(usize),
+}
+
+impl From<reqwest::Error> for Trouble {
+    fn from(error: reqwest::Error) -> Self {
+        let error = error.without_url();
+        let cause =
+            std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last().unwrap_or(&error);
+        match cause.downcast_ref::<Self>() {
+            Some(_) => Self::NotPublic,
+            None if error.is_connect() || error.is_builder() => Self::Unreached(cause.to_string()),
+            None => Self::Broken(cause.to_string()),
+        }
+    }
+}
+
+impl Outside {
+    /// `trusted_roots` are more roots, as PEM.
+    pub fn new(allow_private: Vec<PrivateRule>, trusted_roots: Option<String>) -> Self {
+        Self {
+            allow_private: allow_private.into(),
+            trusted_roots: trusted_roots.map(Into::into),
+            clients: Cache::new(CLIENTS_KEPT),
+        }
+    }
+
+    /// On a pooled connection. It follows no redirect, repeats nothing and unpacks nothing.
+    pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, Trouble> {
+        let target = network::target(url)
+            .ok_or_else(|| Trouble::Unreached("it is no http:// or https:// URL without a user".into()))?;
+        let (port, has_tls) = (target.port.unwrap_or_default(), url.scheme() == "https");
+        if target
+            .host
+            .address()
+            .is_some_and(|address| !may_dial(&self.allow_private, target.host.as_str(), (address, port).into()))
+        {
+            return Err(Trouble::NotPublic);
+        }
+        let client = self.clients.try_get_with((port, has_tls), || self.client(port, has_tls));
+        Ok(client.map_err(|error| Trouble::Unreached(error.to_string()))?.request(method, url.clone()))
+    }
+
+    fn client(&self, port: u16, has_tls: bool) -> reqwest::Result<Client> {
+        let roots =
+            reqwest::Certificate::from_pem_bundle(self.trusted_roots.as_deref().unwrap_or_default().as_bytes())?;
+        let client =
+            Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
+        let client = client
+            .no_gzip()
+            .no_deflate()
+            .no_brotli()
+            .no_zstd()
+            .user_agent(concat!("toolbus/", env!("CARGO_PKG_VERSION")));
+        let client = if has_tls { client.tls_certs_merge(roots) } else { client.tls_certs_only([]) };
+        let resolver = Resolver { allow_private: Arc::clone(&self.allow_private), port };
+        client.dns_resolver(resolver).connect_timeout(DIAL_DEADLINE).pool_idle_timeout(IDLE_CONNECTION).build()
+    }
+
+    /// A small document. The error completes a sentence about the address.
+    pub async fn fetch(&self, url: &str) -> Result<String, String> {
+        let url = Url::parse(url).ok().filter(is_private_way).ok_or("must be an https:// URL")?;
+        let get = async {
+            let response = self.request(Method::GET, &url)?.timeout(DOCUMENT_DEADLINE).send().await?;
+            Ok::<_, Trouble>((response.status(), read(response, DOCUMENT_BYTES).await?))
+        };
+        match get.await.map_err(|trouble| trouble.to_string())? {
+            (status, _) if !status.is_success() => Err(format!("answered {status}")),
+            (_, body) => {
+                String::from_utf8(body).ok().filter(|text| !text.contains('\0')).ok_or_else(|| "gave no text".into())
+            }
+        }
+    }
+}
+
+pub async fn read(mut response: Response, most: usize) -> Result<Vec<u8>, Trouble> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        if body.len() + chunk.len() > most {
+            return Err(Trouble::TooLarge(most));
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}
+
+struct Resolver {
+    allow_private: Arc<[PrivateRule]>,
+    port: u16,
+}
+
+impl Resolve for Resolver {
+    fn resolve(&self, name: Name) -> Resolving {
+        let (allow_private, port) = (Arc::clone(&self.allow_private), self.port);
+        Box::pin(async move {
+            let found = tokio::net::lookup_host((name.as_str(), port)).await?;
+            let allowed: Vec<SocketAddr> =
+                found.filter(|address| may_dial(&allow_private, name.as_str(), *address)).collect();
+            if allowed.is_empty() { Err(Trouble::NotPublic.into()) } else { Ok(Box::new(allowed.into_iter()) as Addrs) }
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them, and what else both need: the vault,
+//! outbound HTTP, OAuth and tools' environments.
+//!
+//! PostgreSQL is the record, RabbitMQ moves the work, and Redis holds only what can be rebuilt.
+
+pub mod amqp;
+pub mod announce;
+pub mod artifacts;
+pub mod batch;
+pub mod catalog;
+pub mod crypto;
+pub mod delta;
+pub mod egress;
+pub mod health;
+pub mod http_server;
+pub mod oauth;
+pub mod postgres;
+pub mod quota;
+pub mod redis;
+pub mod telemetry;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use toolbus_budget::Budget;
+use toolbus_core::delay;
+use toolbus_schemas::topology::Topology;
+
+use self::amqp::{Broker, Marks, Publisher};
+use self::announce::Announcer;
+use self::artifacts::{Artifacts, Keeping};
+use self::catalog::Catalog;
+use self::crypto::vault::Vault;
+use self::health::Health;
+use self::postgres::{Migration, Store, Unusable};
+use self::quota::{QuotaSettings, Quotas};
+use self::redis::SharedState;
+
+/// Where the services are. It has no `Debug`, since the URLs hold passwords.
+#[derive(Clone)]
+pub struct Endpoints {
+    pub amqp_url: String,
+    pub postgres_url: String,
+    pub redis_url: String,
+    /// More trusted roots, as PEM.
+    pub trusted_roots: Option<String>,
+    pub topology: Topology,
+}
+
+impl Endpoints {
+    /// Every URL that cannot be used. Nothing is connected to find out.
+    pub fn problems(&self) -> Vec<BadSetting> {
+        [Broker::new(self).err(), postgres::connect_options(self).err(), SharedState::new(self).err()]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+}
+
+/// A setting that cannot be used. The text never quotes it.
+#[derive(Debug, thiserror::Error)]
+#[error("{variable} {problem}")]
+pub struct BadSetting {
+    pub variable: &'static str,
+    pub problem: String,
+}
+
+/// One process's links to the services. Each connects in the background and reconnects by itself.
+pub struct Backplane {
+    pub budget: Budget,
+    pub quotas: Quotas,
+    pub health: Health,
+    pub vault: Vault,
+    pub store: Store,
+    pub state: SharedState,
+    pub broker: Broker,
+    pub publisher: Publisher,
+    pub marks: Marks,
+    pub catalog: Catalog,
+    pub announcer: Announcer,
+    pub artifacts: Artifacts,
+}
+
+/// How much one process may use, and how much a tenant may store.
+pub struct Limits {
+    pub memory_bytes: usize,
+    pub database_connections: u32,
+    pub quotas: QuotaSettings,
+}
+
+/// The tasks that keep a [`Backplane`] connected. They end when this is dropped.
+pub struct Connections(JoinSet<Unusable>);
+
+impl Connections {
+    /// Returns only when waiting longer cannot help.
+    pub async fn failure(&mut self) -> Unusable {
+        match self.0.join_next().await {
+            Some(Ok(failure)) => failure,
+            Some(Err(_)) | None => Unusable::Stopped,
+        }
+    }
+}
+
+impl Backplane {
+    /// With `migrations` the process prepares the database; without, it waits until another has.
+    pub fn start(
+        endpoints: &Endpoints,
+        vault: Vault,
+        keeping: Keeping,
+        limits: Limits,
+        migrations: Option<Vec<Migration>>,
+    ) -> Result<(Arc<Self>, Connections), BadSetting> {
+        let health = Health::default();
+        let store = Store::new(endpoints, limits.database_connections, vault.clone())?;
+        let state = SharedState::new(endpoints)?;
+        let broker = Broker::new(endpoints)?;
+        let publisher = Publisher::default();
+        let marks = Marks::new(broker.clone(), publisher.clone());
+        let mut tasks = JoinSet::new();
+        tasks.spawn(store.clone().monitor(health.check("postgres"), migrations, marks.clone()));
+        let forever = |never| match never {};
+        tasks.spawn(futures::FutureExt::map(store.clone().keep_raising_mark(marks.clone()), forever));
+        // Calls are admitted, run and recorded without Redis and without publishing. Only some of them wait.
+        let watching = state.clone().monitor(health.optional_check("redis"), health.optional_check("redis_eviction"));
+        tasks.spawn(futures::FutureExt::map(watching, forever));
+        let publishing = publisher.clone().maintain(broker.clone(), health.optional_check("publishing"));
+        tasks.spawn(futures::FutureExt::map(publishing, forever));
+        let budget = Budget::new(limits.memory_bytes);
+        let catalog = Catalog::new(store.clone(), state.clone(), budget.catalog_bytes());
+        let announcer = Announcer::new(&endpoints.topology, publisher.clone(), store.clone(), state.clone());
+        tasks
+            .spawn(futures::FutureExt::map(announcer.clone().watch_refusals(health.optional_check("events")), forever));
+        let quotas = Quotas::new(store.clone(), limits.quotas);
+        let artifacts = Artifacts::new(store.clone(), keeping, quotas.clone());
+        let backplane = Self {
+            budget,
+            quotas,
+            health,
+            vault,
+            store,
+            state,
+            broker,
+            publisher,
+            marks,
+            catalog,
+            announcer,
+            artifacts,
+        };
+        Ok((Arc::new(backplane), Connections(tasks)))
+    }
+
+    pub fn topology(&self) -> &Topology {
+        self.broker.topology()
+    }
+}
+
+/// Paces the tries at a service that is away.
+#[derive(Default)]
+pub struct Pacer {
+    failures: u32,
+}
+
+impl Pacer {
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.next_delay()).await;
+    }
+
+    pub fn next_delay(&mut self) -> Duration {
+        self.failures = self.failures.saturating_add(1);
+        delay::before_reconnect(self.failures - 1, fastrand::f64())
+    }
+}

@@ -1,0 +1,87 @@
+//! Reads what a provider's token address has answered.
+
+use chrono::Utc;
+use serde_json::{Map, Value};
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::request::Secret;
+use url::form_urlencoded;
+
+use crate::postgres::grants::Tokens;
+
+/// The standard's code for a grant that has ended, then GitHub's, and then Slack's.
+const GRANT_ENDED: [&str; 5] =
+    ["invalid_grant", "bad_refresh_token", "invalid_refresh_token", "token_revoked", "token_expired"];
+/// The standard's codes for a provider that is in trouble, and then Slack's.
+const PASSING: [&str; 8] = [
+    "server_error",
+    "temporarily_unavailable",
+    "slow_down",
+    "internal_error",
+    "fatal_error",
+    "service_unavailable",
+    "request_timeout",
+    "ratelimited",
+];
+
+pub(super) struct TokenReply {
+    pub status: u16,
+    fields: Tree,
+}
+
+/// Why a reply holds no token. Each has only the error's code, since its description may quote a token.
+#[derive(Debug, PartialEq)]
+pub(super) enum Refusal {
+    /// Only a new consent can mend it.
+    GrantEnded(String),
+    /// A later request may succeed.
+    Passing(Option<String>),
+    /// The client's secret or settings are wrong, which no consent would mend.
+    Other(String),
+}
+
+impl TokenReply {
+    pub(super) fn read(status: u16, body: &[u8]) -> Self {
+        // Some providers answer with a form.
+        let form = || form_urlencoded::parse(body).map(|(name, value)| (name.into_owned(), value.into())).collect();
+        let fields: Map<String, Value> = serde_json::from_slice(body).unwrap_or_else(|_| form());
+        Self { status, fields: (&Value::Object(fields)).into() }
+    }
+
+    pub(super) fn tokens(&self) -> Option<Tokens> {
+        self.tokens_in(&self.fields)
+    }
+
+    /// The tokens of the person who consented, which Slack puts beside those of the app's bot.
+    pub(super) fn user_tokens(&self) -> Option<Tokens> {
+        self.tokens_in(self.fields.get("authed_user"))
+    }
+
+    fn tokens_in(&self, fields: &Tree) -> Option<Tokens> {
+        let token = |name| match fields.get(name) {
+            Tree::String(text) if !text.is_empty() && !text.contains(char::is_control) => Some(Secret::from(text)),
+            _ => None,
+        };
+        let access_token = token("access_token").filter(|_| (200..300).contains(&self.status))?;
+        let life =
+            fields.get("expires_in").text().parse::<f64>().ok().filter(|seconds| (0.001..1e10).contains(seconds));
+        let renew_after_ms = |seconds: f64| ((seconds - (seconds / 2.0).min(60.0)) * 1000.0) as i64;
+        let renew_at = life.map(|seconds| Utc::now().timestamp_millis() + renew_after_ms(seconds));
+        Some(Tokens { access_token, refresh_token: token("refresh_token"), renew_at })
+    }
+
+    /// Some providers send their error under 200.
+    pub(super) fn refusal(&self) -> Refusal {
+        let Some(error) = self.fields.get("error").as_str() else { return Refusal::Passing(None) };
+        let is_code = error.len() <= 40 && error.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+        let reason = if is_code { error } else { "an error" }.to_owned();
+        // Atlassian says so under `unauthorized_client`.
+        let names_the_token = self.fields.get("error_description").as_str() == Some("refresh_token is invalid");
+        if self.status >= 500 || self.status == 429 || PASSING.contains(&error) {
+            Refusal::Passing(Some(reason))
+        } else if GRANT_ENDED.contains(&error) || names_the_token {
+            Refusal::GrantEnded(reason)
+        } else {
+            Refusal::Other(reason)
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Keeps the data keys, sealed under each master key that is in use, and rotates both while everything runs.
+
+use std::time::Duration;
+
+use sqlx::PgConnection;
+use toolbus_schemas::audit::{self, Entry};
+
+use super::{StoreError, connect, connect_options, credentials, grants};
+use crate::Endpoints;
+use crate::crypto::vault::{Hash, Ring, Vault};
+
+/// Within this time every process has read the ring again, or has noticed that the database is away.
+const EVERYONE_KNOWS: Duration = Duration::from_secs(5);
+const ROTATION_LOCK: i64 = i64::from_be_bytes(*b"toolbusk");
+
+#[derive(Debug, thiserror::Error)]
+pub enum RotationError {
+    #[error("TOOLBUS_MASTER_KEY is not a master key of this database")]
+    UnknownKey,
+    #[error("{0} coordinators or workers still run with another master key: restart them with this one first")]
+    OthersInUse(i64),
+    #[error("TOOLBUS_MASTER_KEY is the old key, and this would end the one that was added: run it with the new key")]
+    OldKey,
+    #[error("another rotation is under way")]
+    Busy,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl From<sqlx::Error> for RotationError {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Store(error.into())
+    }
+}
+
+/// Names each process's watching connection, which shows what master keys are in use.
+pub(super) fn user_name(master_check: &Hash) -> String {
+    format!("toolbus master {}", hex::encode(&master_check[..6]))
+}
+
+/// Gives the vault the current ring. False if the database does not know its master key.
+pub(super) async fn refresh(connection: &mut PgConnection, vault: &Vault) -> sqlx::Result<bool> {
+    const READ: &str = "SELECT (SELECT sealed FROM keyring WHERE master_check = $1),
+        master_check = $1 AND NOT EXISTS (SELECT FROM keyring) FROM installation";
+    Ok(match sqlx::query_as(READ).bind(vault.check_value()).fetch_one(connection).await? {
+        (Some(wrapped), _) => vault.load(wrapped).is_ok(),
+        (None, is_the_first) => is_the_first,
+    })
+}
+
+/// A command's own link to the ring.
+pub struct Keyring {
+    connection: PgConnection,
+    vault: Vault,
+}
+
+impl Keyring {
+    /// Afterwards `vault` opens whatever the fleet has sealed.
+    pub async fn open(endpoints: &Endpoints, vault: &Vault) -> Result<Self, RotationError> {
+        let connection = connect(&connect_options(endpoints).map_err(StoreError::from)?).await?;
+        let mut keyring = Self { connection, vault: vault.clone() };
+        keyring.refresh().await.map(|()| keyring)
+    }
+
+    /// Lets processes run with `new` as well.
+    pub async fn add(&mut self, new: &Vault) -> Result<(), RotationError> {
+        self.take_turn().await?;
+        let (own, ring) = (self.vault.clone(), self.vault.ring());
+        self.write(&own, &ring).await?;
+        self.write(new, &ring).await?;
+        self.note("master_key.add").await
+    }
+
+    /// Ends every other master key, starts a data key that none of them has held, and seals the credentials under it.
+    /// Returns its generation, and how many credentials there were. It is safe to repeat after an interruption.
+    pub async fn rotate(&mut self) -> Result<(u16, usize), RotationError> {
+        const OTHERS: &str = "SELECT count(*) FROM pg_stat_activity
+            WHERE datname = current_database() AND application_name LIKE 'toolbus master %' AND application_name <> $1";
+        const RETIRE: &str = "WITH retired AS (DELETE FROM keyring WHERE master_check <> $1)
+            UPDATE installation SET master_check = $1";
+        self.take_turn().await?;
+        let (own, mut ring) = (self.vault.clone(), self.vault.ring());
+        const IS_OLD: &str =
+            "SELECT master_check = $1 AND EXISTS (SELECT FROM keyring WHERE master_check <> $1) FROM installation";
+        if sqlx::query_scalar(IS_OLD).bind(own.check_value()).fetch_one(&mut self.connection).await? {
+            return Err(RotationError::OldKey);
+        }
+        match sqlx::query_scalar(OTHERS).bind(user_name(&own.check_value())).fetch_one(&mut self.connection).await? {
+            0 => {}
+            others => return Err(RotationError::OthersInUse(others)),
+        }
+        sqlx::query(RETIRE).bind(own.check_value()).execute(&mut self.connection).await?;
+        // Everyone must be able to open the new generation before anyone seals under it.
+        ring.grow();
+        self.write(&own, &ring).await?;
+        tokio::time::sleep(EVERYONE_KNOWS).await;
+        let generation = ring.advance();
+        self.write(&own, &ring).await?;
+        tokio::time::sleep(EVERYONE_KNOWS).await;
+        self.refresh().await?;
+        let resealed = credentials::reseal(&mut self.connection, &own).await?;
+        grants::reseal(&mut self.connection, &own).await?;
+        self.note("master_key.rotate").await.map(|()| (generation, resealed))
+    }
+
+    /// The lock ends with the connection.
+    async fn take_turn(&mut self) -> Result<(), RotationError> {
+        let lock = sqlx::query_scalar("SELECT pg_try_advisory_lock($1)").bind(ROTATION_LOCK);
+        if lock.fetch_one(&mut self.connection).await? { self.refresh().await } else { Err(RotationError::Busy) }
+    }
+
+    async fn refresh(&mut self) -> Result<(), RotationError> {
+        refresh(&mut self.connection, &self.vault).await?.then_some(()).ok_or(RotationError::UnknownKey)
+    }
+
+    async fn write(&mut self, master: &Vault, ring: &Ring) -> sqlx::Result<()> {
+        let write =
+            sqlx::query("INSERT INTO keyring VALUES ($1, $2) ON CONFLICT (master_check) DO UPDATE SET sealed = $2");
+        write.bind(master.check_value()).bind(master.wrap(ring)).execute(&mut self.connection).await.map(drop)
+    }
+
+    async fn note(&mut self, action: &str) -> Result<(), RotationError> {
+        let (at, actor) = (audit::time(chrono::Utc::now()), Some("operator".to_owned()));
+        let entry = Entry { at, action: action.to_owned(), outcome: "done".to_owned(), actor, ..Entry::default() };
+        let note = sqlx::query("INSERT INTO audit_pending (tenant_id, entry) VALUES ('', $1)");
+        Ok(note.bind(sqlx::types::Json(entry)).execute(&mut self.connection).await.map(drop)?)
+    }
+}

@@ -1,0 +1,241 @@
+//! All SQL.
+//!
+//! Every write is one statement that carries its own guard, so no transaction is ever open between two round trips
+//! and a dropped future cannot leave one behind. Losing a race is a return value. Times are the database's.
+
+pub mod artifacts;
+pub mod asks;
+pub mod checkpoints;
+pub mod children;
+pub mod claims;
+pub mod credentials;
+pub mod execution;
+pub mod executions;
+pub mod grants;
+mod heartbeat;
+pub mod insert;
+pub mod keyring;
+pub mod lanes;
+mod monitor;
+mod pool;
+pub mod replies;
+mod restore_detection;
+pub mod servers;
+pub mod steps;
+pub mod storage;
+pub mod tools;
+pub mod workers;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
+use sqlx::query::QueryAs;
+use sqlx::{ConnectOptions, Connection, FromRow, Postgres};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use self::pool::{Plans, Pool};
+use crate::crypto::vault::Vault;
+use crate::{BadSetting, Endpoints, Pacer};
+
+pub use execution::{Execution, Resume, StoredCall, Ties};
+pub use heartbeat::find_stall;
+pub use monitor::{Migration, Unusable, describe_server};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+/// Only a coordinator opens them.
+pub const SIDE_CONNECTIONS: u32 = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("PostgreSQL: {0}")]
+    Database(#[from] sqlx::Error),
+    #[error("PostgreSQL did not answer in time")]
+    TimedOut,
+    #[error("PostgreSQL is away")]
+    Away,
+    #[error(transparent)]
+    Setting(#[from] BadSetting),
+}
+
+impl StoreError {
+    fn code(&self) -> Option<String> {
+        let Self::Database(sqlx::Error::Database(error)) = self else { return None };
+        error.code().map(Into::into)
+    }
+
+    /// Whether the data was at fault, so that the same statement would fail again.
+    pub fn is_about_the_data(&self) -> bool {
+        self.code().is_some_and(|code| ["22", "23", "54"].iter().any(|class| code.starts_with(class)))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Starting,
+    Up { since_outage: Option<Instant> },
+    Down,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pool: Pool,
+    /// For the four writes that every call makes.
+    hot: Pool,
+    /// For searches, the graph and reports, which must leave the others to the calls.
+    side: Pool,
+    reach: watch::Sender<Reach>,
+    /// Set when a statement finds the disk full, and cleared by the monitor once it finds space.
+    suspects_disk: Arc<AtomicBool>,
+    reprieve: Arc<Mutex<Option<Instant>>>,
+    deadline: Duration,
+    pub vault: Vault,
+}
+
+pub type Query<'q, T> = QueryAs<'q, Postgres, T, PgArguments>;
+
+impl Store {
+    pub(crate) fn new(endpoints: &Endpoints, connections: u32, vault: Vault) -> Result<Self, BadSetting> {
+        let (options, kept) = (connect_options(endpoints)?, (connections / 3).max(2).min(connections - 1));
+        let (pool, hot) =
+            (Pool::new(&options, Plans::EachTime, connections - kept), Pool::new(&options, Plans::Kept, kept));
+        let side = Pool::new(&options, Plans::Free, SIDE_CONNECTIONS);
+        Ok(Self {
+            pool,
+            hot,
+            side,
+            reach: watch::Sender::new(Reach::Starting),
+            suspects_disk: Arc::default(),
+            reprieve: Arc::default(),
+            deadline: DEADLINE,
+            vault,
+        })
+    }
+
+    /// A store with one connection of its own, which no other work can hold up.
+    pub fn dedicated(&self, deadline: Duration) -> Self {
+        Self { pool: Pool::new(self.pool.options(), Plans::EachTime, 1), deadline, ..self.clone() }
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(*self.reach.borrow(), Reach::Up { .. })
+    }
+
+    /// Whether this process has had the record, without a break, for `span` or since it started.
+    pub fn has_been_up_for(&self, span: Duration) -> bool {
+        matches!(*self.reach.borrow(), Reach::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
+    }
+
+    fn go_down(&self) {
+        if self.is_up() {
+            self.reach.send_replace(Reach::Down);
+        }
+    }
+
+    pub async fn until_up(&self) {
+        let _ = self.reach.subscribe().wait_for(|reach| matches!(reach, Reach::Up { .. })).await;
+    }
+
+    pub async fn until_down_for(&self, span: Duration) {
+        loop {
+            let _ = self.reach.subscribe().wait_for(|reach| *reach == Reach::Down).await;
+            if timeout(span, self.until_up()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Repeats `operation` through an outage. It gives up only on an error about the data.
+    pub async fn persist<T, F>(&self, mut operation: impl FnMut() -> F) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        let mut pacer = Pacer::default();
+        loop {
+            match operation().await {
+                Err(error) if !error.is_about_the_data() => {
+                    if self.is_up() {
+                        tracing::warn!(%error, "trying a statement again");
+                    }
+                    pacer.pause().await;
+                    self.until_up().await;
+                }
+                done => return done,
+            }
+        }
+    }
+
+    pub async fn all<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        self.all_on(&self.pool, query).await
+    }
+
+    pub async fn aside<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        self.all_on(&self.side, query).await
+    }
+
+    pub async fn run_aside(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
+        self.aside(query).await.map(drop)
+    }
+
+    /// For a statement that gives one number.
+    pub async fn count_aside(&self, query: Query<'_, (i64,)>) -> Result<i64, StoreError> {
+        Ok(self.aside(query).await?.pop().map_or(0, |(count,)| count))
+    }
+
+    async fn all_on<T>(&self, pool: &Pool, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        if !self.is_up() {
+            return Err(StoreError::Away);
+        }
+        let rows = timeout(self.deadline, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?;
+        if rows.as_ref().is_err_and(|error| error.code().as_deref() == Some(heartbeat::DISK_FULL)) {
+            self.suspects_disk.store(true, Ordering::SeqCst);
+        }
+        rows
+    }
+
+    pub async fn first<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        Ok(self.all(query).await?.into_iter().next())
+    }
+
+    pub async fn run(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
+        self.all(query).await.map(drop)
+    }
+}
+
+pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions, BadSetting> {
+    let has_scheme = ["postgres://", "postgresql://"].iter().any(|scheme| endpoints.postgres_url.starts_with(scheme));
+    let options = endpoints.postgres_url.parse::<PgConnectOptions>().ok().filter(|_| has_scheme);
+    let mut options = options.ok_or_else(|| BadSetting {
+        variable: "POSTGRES_URL",
+        problem: "must look like postgres://USER:PASSWORD@HOST:5432/DATABASE".to_owned(),
+    })?;
+    if let Some(roots) = &endpoints.trusted_roots {
+        options = options.ssl_root_cert_from_pem(roots.clone().into_bytes());
+    }
+    Ok(options.application_name("toolbus").disable_statement_logging())
+}
+
+/// One connection outside the pool.
+async fn connect(options: &PgConnectOptions) -> Result<sqlx::PgConnection, StoreError> {
+    Ok(timeout(DEADLINE, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
+}
+
+/// One column of a batch, as the array that `unnest` takes.
+pub fn column<'a, R, T>(rows: &[&'a R], field: impl Fn(&'a R) -> T) -> Vec<T> {
+    rows.iter().map(|row| field(row)).collect()
+}

@@ -1,0 +1,163 @@
+//! Prepares the database, watches whether it can be used, and hears of changes to who may call what.
+
+use std::time::{Duration, Instant};
+
+use sqlx::migrate::{MigrateError, MigrationType, Migrator};
+use sqlx::postgres::{PgListener, PgPoolOptions};
+use sqlx::{PgConnection, SqlSafeStr};
+use tokio::time::{sleep, timeout};
+
+use super::{DEADLINE, Reach, Store, StoreError, connect, connect_options, keyring, restore_detection};
+use crate::amqp::Marks;
+use crate::crypto::vault::Hash;
+use crate::health::Check;
+use crate::{Endpoints, Pacer};
+
+const PING_EVERY: Duration = Duration::from_secs(1);
+const PING_DEADLINE: Duration = Duration::from_secs(3);
+const MIGRATION_DEADLINE: Duration = Duration::from_secs(3600);
+const RESTORE_DEADLINE: Duration = Duration::from_secs(30);
+/// A listener never writes, so only a new connection gets it off a link that has gone silent.
+const LISTENER_LIFETIME: Duration = Duration::from_secs(60);
+
+/// One file of `migrations/`.
+#[derive(Clone, Copy)]
+pub struct Migration {
+    pub version: i64,
+    pub name: &'static str,
+    pub sql: &'static str,
+}
+
+/// Why a process cannot go on, however long it waits.
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    #[error("TOOLBUS_MASTER_KEY is not the key that this database was set up with, or was rotated to")]
+    OtherMasterKey,
+    #[error("the database cannot be migrated: {0}")]
+    Migration(MigrateError),
+    #[error("a task that keeps a connection has stopped")]
+    Stopped,
+}
+
+enum Trouble {
+    Passing(String),
+    Lasting(Unusable),
+}
+
+impl<E: Into<StoreError>> From<E> for Trouble {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        Self::Passing(match error.code().as_deref() {
+            Some("42P01") => "waiting for a coordinator to set the database up".to_owned(),
+            _ => error.to_string(),
+        })
+    }
+}
+
+impl Store {
+    pub(crate) async fn monitor(self, check: Check, mut migrations: Option<Vec<Migration>>, marks: Marks) -> Unusable {
+        let mut pacer = Pacer::default();
+        loop {
+            let Err(trouble) = self.watch(&check, &mut migrations, &marks).await;
+            if self.is_up() {
+                self.go_down();
+                pacer = Pacer::default();
+            }
+            match trouble {
+                Trouble::Passing(problem) => check.fail(problem),
+                Trouble::Lasting(failure) => return failure,
+            }
+            pacer.pause().await;
+        }
+    }
+
+    async fn watch(
+        &self,
+        check: &Check,
+        migrations: &mut Option<Vec<Migration>>,
+        marks: &Marks,
+    ) -> Result<std::convert::Infallible, Trouble> {
+        let master = &self.vault.check_value();
+        let mut connection =
+            connect(&self.pool.options().clone().application_name(&keyring::user_name(master))).await?;
+        if let Some(files) = migrations {
+            timeout(MIGRATION_DEADLINE, migrate(&mut connection, files, master))
+                .await
+                .map_err(|_| StoreError::TimedOut)??;
+            *migrations = None;
+        }
+        let checked = timeout(RESTORE_DEADLINE, restore_detection::check(&mut connection, marks)).await;
+        if let Err(error) = checked.map_err(|_| StoreError::TimedOut)?? {
+            let problem =
+                format!("PostgreSQL has restarted, and only the broker can tell whether from a backup: {error}");
+            return Err(Trouble::Passing(problem));
+        }
+        loop {
+            let ping = keyring::refresh(&mut connection, &self.vault);
+            if !timeout(PING_DEADLINE, ping).await.map_err(|_| StoreError::TimedOut)?? {
+                return Err(Trouble::Lasting(Unusable::OtherMasterKey));
+            }
+            self.until_committing(&mut connection, check).await?;
+            if !self.is_up() {
+                let since_outage = (*self.reach.borrow() == Reach::Down).then(Instant::now);
+                self.reach.send_replace(Reach::Up { since_outage });
+                check.pass();
+            }
+            sleep(PING_EVERY).await;
+        }
+    }
+
+    /// Calls `changed` whenever a key, a tool or a rule changes, and whenever such a change may have been missed.
+    pub async fn watch_changes(&self, changed: impl Fn()) -> std::convert::Infallible {
+        let pool = PgPoolOptions::new()
+            .max_connections(1)
+            .acquire_timeout(DEADLINE)
+            .connect_lazy_with(self.pool.options().clone());
+        let listen = async || -> sqlx::Result<()> {
+            let mut listener = PgListener::connect_with(&pool).await?;
+            listener.listen("toolbus_changes").await?;
+            loop {
+                changed();
+                listener.try_recv().await?;
+            }
+        };
+        loop {
+            self.until_up().await;
+            if let Ok(Err(_)) = timeout(LISTENER_LIFETIME, listen()).await {
+                sleep(PING_EVERY).await;
+            }
+        }
+    }
+}
+
+/// The server's version and the version of pgvector that it offers. It needs no tables.
+pub async fn describe_server(endpoints: &Endpoints) -> Result<(String, Option<String>), StoreError> {
+    const DESCRIBE: &str = "SELECT current_setting('server_version'),
+        (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";
+    let mut connection = connect(&connect_options(endpoints)?).await?;
+    Ok(timeout(DEADLINE, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
+        .await
+        .map_err(|_| StoreError::TimedOut)??)
+}
+
+async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Hash) -> Result<(), Trouble> {
+    let migrations = files.iter().map(|file| {
+        sqlx::migrate::Migration::new(
+            file.version,
+            file.name.into(),
+            MigrationType::Simple,
+            file.sql.into_sql_str(),
+            false,
+        )
+    });
+    let mut migrator = Migrator::with_migrations(migrations.collect());
+    // During an upgrade an older coordinator may restart on a newer database.
+    migrator.set_ignore_missing(true);
+    migrator.run_direct(None, &mut *connection, false).await.map_err(|error| match error {
+        MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
+        lasting => Trouble::Lasting(Unusable::Migration(lasting)),
+    })?;
+    let first_key = sqlx::query("INSERT INTO installation (master_check) VALUES ($1) ON CONFLICT DO NOTHING");
+    first_key.bind(master).execute(connection).await?;
+    Ok(())
+}

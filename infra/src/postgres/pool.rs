@@ -1,0 +1,103 @@
+//! Connections to PostgreSQL. The driver's own pool makes a round trip at every release, with no deadline.
+
+use std::time::Duration;
+
+use deadpool::managed::{self, Manager, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult};
+use sqlx::postgres::{PgConnectOptions, PgRow};
+use sqlx::{Connection, Executor, FromRow, PgConnection};
+
+use super::{Query, StoreError, connect, restore_detection};
+
+const PING_DEADLINE: Duration = Duration::from_secs(2);
+/// A connection that has been idle this long is pinged before use, since the server may have restarted.
+const TRUSTED_IDLE: Duration = Duration::from_millis(1500);
+/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every
+/// statement here is written for index lookups in nested loops, and these settings leave the planner no other choice.
+/// The last two free the locks of a client that has frozen.
+const SESSION: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+    SET enable_mergejoin = off; SET jit = off; SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
+
+#[derive(Clone, Copy)]
+pub(super) enum Plans {
+    EachTime,
+    /// Only for statements that can reach each table through one index alone, whatever its size.
+    Kept,
+    /// Made each time, with every kind of join and with bitmaps, which text indexes need.
+    Free,
+}
+
+#[derive(Clone)]
+pub(super) struct Pool(managed::Pool<Connector>);
+
+struct Connector(PgConnectOptions, Plans);
+
+impl Manager for Connector {
+    type Type = PgConnection;
+    type Error = StoreError;
+
+    async fn create(&self) -> Result<PgConnection, StoreError> {
+        let plans = match self.1 {
+            Plans::EachTime => "SET plan_cache_mode = force_custom_plan",
+            Plans::Kept => "SET plan_cache_mode = force_generic_plan",
+            Plans::Free => {
+                "SET plan_cache_mode = force_custom_plan; RESET enable_bitmapscan; RESET enable_hashjoin;
+                RESET enable_mergejoin; SET max_parallel_workers_per_gather = 0; SET hnsw.ef_search = 100;
+                SELECT set_config('hnsw.iterative_scan', 'relaxed_order', false) FROM pg_extension
+                WHERE extname = 'vector' AND extversion !~ '^0[.][0-7][.]'"
+            }
+        };
+        let mut connection = connect(&self.0).await?;
+        for settings in [SESSION, plans] {
+            connection.execute(settings).await?;
+        }
+        if restore_detection::is_checked(&mut connection).await? { Ok(connection) } else { Err(StoreError::Away) }
+    }
+
+    async fn recycle(&self, connection: &mut PgConnection, about: &Metrics) -> RecycleResult<StoreError> {
+        let is_alive = about.last_used() < TRUSTED_IDLE
+            || matches!(tokio::time::timeout(PING_DEADLINE, connection.ping()).await, Ok(Ok(())));
+        if is_alive { Ok(()) } else { Err(RecycleError::Backend(StoreError::Away)) }
+    }
+}
+
+impl Pool {
+    pub(super) fn new(options: &PgConnectOptions, plans: Plans, connections: u32) -> Self {
+        let pool = managed::Pool::builder(Connector(options.clone(), plans))
+            .max_size(connections as usize)
+            .queue_mode(QueueMode::Lifo);
+        Self(pool.build().expect("a pool without timeouts needs no runtime"))
+    }
+
+    pub(super) fn options(&self) -> &PgConnectOptions {
+        &self.0.manager().0
+    }
+
+    /// The caller bounds the wait.
+    pub(super) async fn fetch<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    where
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+    {
+        let lent = self
+            .0
+            .get()
+            .await
+            .map_err(|error| if let PoolError::Backend(error) = error { error } else { StoreError::Away })?;
+        let mut lent = Lent(Some(lent));
+        let Some(connection) = &mut lent.0 else { return Err(StoreError::Away) };
+        let rows = query.fetch_all(&mut **connection).await.map_err(StoreError::from);
+        // Otherwise each connection keeps buffers as large as its largest row.
+        connection.shrink_buffers();
+        // Any other error may come from a server that has been demoted, which only a new connection leaves.
+        lent.0.take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_about_the_data));
+        rows
+    }
+}
+
+/// Closes its connection, unless that has been given back after a statement that ran to the end.
+struct Lent(Option<Object<Connector>>);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}

@@ -1,0 +1,151 @@
+//! Notices that the database has been restored, before this process does anything else with it.
+//!
+//! A dump gives itself away, since loading it makes new tables. A copy of PostgreSQL's files looks just like a server
+//! that has crashed, and point-in-time recovery just like a failover. Only something outside the database can tell them
+//! apart, and that is the high-water mark: a copy's is lower than the one in the broker.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use sqlx::{Connection, Executor, PgConnection};
+use tokio::time::{sleep, timeout};
+
+use super::Store;
+use crate::amqp::{BusError, Marks};
+
+/// The mark is raised this often, and sooner after a claim, though never sooner than the shortest rest.
+const LONGEST_REST: Duration = Duration::from_secs(5);
+const SHORTEST_REST: Duration = Duration::from_millis(250);
+
+macro_rules! read_own_mark {
+    () => {
+        "SELECT mark, server_started_at IS NOT DISTINCT FROM pg_postmaster_start_time() AS is_checked
+        FROM high_water_mark"
+    };
+}
+
+#[derive(sqlx::FromRow)]
+struct OwnMark {
+    mark: i64,
+    /// Some process has compared it with the broker's since this server started.
+    is_checked: bool,
+}
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Current,
+    Restored,
+    /// Only the broker can tell, and it is away.
+    Undecided,
+}
+
+/// `in_broker` is `None` where the broker cannot be read, and `Some(None)` where it has no mark.
+fn judge(own: i64, remembered: Option<i64>, in_broker: Option<Option<i64>>) -> Verdict {
+    match remembered.max(in_broker.flatten()) {
+        Some(outside) if outside > own => Verdict::Restored,
+        Some(_) => Verdict::Current,
+        // No process has used this database yet.
+        None if own == 0 => Verdict::Current,
+        // An emptied broker and new processes are what a restore comes with, and nothing says that this is none.
+        None if in_broker.is_some() => Verdict::Restored,
+        None => Verdict::Undecided,
+    }
+}
+
+/// The inner error means that the database must not be used yet, and says why the broker cannot vouch for it.
+pub(super) async fn check(connection: &mut PgConnection, marks: &Marks) -> sqlx::Result<Result<(), BusError>> {
+    // Before the database's own, which can only be the same or higher afterwards.
+    let remembered = marks.remembered();
+    let own: OwnMark = sqlx::query_as(read_own_mark!()).fetch_one(&mut *connection).await?;
+    if own.is_checked && remembered <= Some(own.mark) {
+        return mark_calls_if_restored(connection, false).await.map(Ok);
+    }
+
+    // The lock makes the broker's readers take turns. The timeout frees it of a process that has frozen.
+    let mut transaction = connection.begin().await?;
+    transaction.execute("SET LOCAL idle_in_transaction_session_timeout = '25s'").await?;
+    let own: OwnMark = sqlx::query_as(concat!(read_own_mark!(), " FOR UPDATE")).fetch_one(&mut *transaction).await?;
+    // The process that checked it first has found it as high as the broker's.
+    let in_broker = if own.is_checked { Ok(Some(own.mark)) } else { marks.read_from_broker().await };
+    let readable = in_broker.as_ref().ok().copied();
+    let verdict = judge(own.mark, remembered, readable);
+    if verdict == Verdict::Undecided {
+        return Ok(in_broker.map(drop));
+    }
+    const RECORD: &str =
+        "UPDATE high_water_mark SET mark = greatest(mark, $1), server_started_at = pg_postmaster_start_time()";
+    sqlx::query(RECORD).bind(remembered.max(readable.flatten())).execute(&mut *transaction).await?;
+    mark_calls_if_restored(&mut transaction, verdict == Verdict::Restored).await?;
+    transaction.commit().await.map(Ok)
+}
+
+/// Whether [`check`] has passed since this connection's server started. A server can come back from an older copy
+/// sooner than a process notices that it was away.
+pub(super) async fn is_checked(connection: &mut PgConnection) -> sqlx::Result<bool> {
+    let own: OwnMark = sqlx::query_as(read_own_mark!()).fetch_one(connection).await?;
+    Ok(own.is_checked)
+}
+
+/// If the database is an older copy or comes from a dump, marks every unfinished call and makes it due. Fencing tokens
+/// and the high-water mark leap past any that was given since the backup.
+async fn mark_calls_if_restored(connection: &mut PgConnection, is_older_copy: bool) -> sqlx::Result<()> {
+    const MARK: &str = "
+        WITH restored AS (UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid
+            WHERE $1 OR relation <> tableoid OR written_by <> xmin
+            RETURNING setval('fencing_tokens', nextval('fencing_tokens') + 1e9::bigint)),
+        leap AS (UPDATE high_water_mark SET mark = mark + 1e9::bigint WHERE EXISTS (SELECT FROM restored)),
+        streams AS (DELETE FROM event_streams WHERE EXISTS (SELECT FROM restored)),
+        marked AS (UPDATE executions SET is_restored = true, due_at = now()
+            WHERE due_at IS NOT NULL AND status IS NULL AND EXISTS (SELECT FROM restored) RETURNING 1)
+        SELECT (SELECT count(*) FROM marked) FROM restored";
+    let query = sqlx::query_scalar::<_, i64>(MARK).bind(is_older_copy);
+    if let Some(unfinished) = query.fetch_optional(connection).await? {
+        tracing::warn!(
+            unfinished,
+            "the database is from a backup; unfinished calls that are not repeatable end in E3109"
+        );
+    }
+    Ok(())
+}
+
+impl Store {
+    pub(crate) async fn keep_raising_mark(self, marks: Marks) -> Infallible {
+        loop {
+            self.until_up().await;
+            let raise = sqlx::query_as("UPDATE high_water_mark SET mark = mark + 1 RETURNING mark");
+            let is_kept = match self.first::<(i64,)>(raise).await {
+                Ok(Some((mark,))) => marks.keep(mark).await,
+                Ok(None) | Err(_) => false,
+            };
+            sleep(SHORTEST_REST).await;
+            if is_kept {
+                let _ = timeout(LONGEST_REST, marks.until_wanted()).await;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_database_is_current_only_where_something_outside_it_says_so() {
+        let (away, empty) = (None, Some(None));
+        for (own, remembered, in_broker, expected) in [
+            (9, None, Some(Some(9)), Verdict::Current),
+            (9, None, Some(Some(10)), Verdict::Restored),
+            (9, Some(8), Some(Some(10)), Verdict::Restored),
+            (9, Some(10), Some(Some(8)), Verdict::Restored),
+            (9, Some(9), away, Verdict::Current),
+            (9, Some(9), empty, Verdict::Current),
+            (9, None, empty, Verdict::Restored),
+            (9, None, away, Verdict::Undecided),
+            (0, None, empty, Verdict::Current),
+            (0, None, away, Verdict::Current),
+            (0, None, Some(Some(1)), Verdict::Restored),
+        ] {
+            assert_eq!(judge(own, remembered, in_broker), expected, "{own} {remembered:?} {in_broker:?}");
+        }
+    }
+}

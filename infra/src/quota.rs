@@ -1,0 +1,121 @@
+//! How much a tenant may store of artifacts, checkpoints and tools' files.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use toolbus_schemas::api::{StorageKind, StorageUse};
+use toolbus_schemas::limits::MIB;
+use toolbus_schemas::{CallError, Code, Name};
+
+use crate::postgres::{Store, StoreError, storage};
+
+/// Megabytes for every tenant, then those of the tenants that differ: `10240,acme=50000`.
+#[derive(Clone, Debug, Default)]
+pub struct Quota {
+    usual_mb: u32,
+    by_tenant: HashMap<String, u32>,
+}
+
+impl FromStr for Quota {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected megabytes, and then any tenants that differ, like 10240,acme=50000";
+        let mut parts = text.split(',').map(str::trim);
+        let usual_mb = parts.next().and_then(|usual| usual.parse().ok()).ok_or(EXPECTED)?;
+        let of_tenant = |part: &str| {
+            let (tenant_id, megabytes) = part.split_once('=').filter(|(name, _)| Name::is_valid(name.trim()))?;
+            Some((tenant_id.trim().to_owned(), megabytes.trim().parse().ok()?))
+        };
+        let by_tenant = parts.filter(|part| !part.is_empty()).map(of_tenant).collect::<Option<_>>().ok_or(EXPECTED)?;
+        Ok(Self { usual_mb, by_tenant })
+    }
+}
+
+/// The default lets nothing be stored.
+#[derive(Clone, Debug, Default)]
+pub struct QuotaSettings {
+    pub artifacts: Quota,
+    pub checkpoints: Quota,
+    pub tool_files: Quota,
+}
+
+#[derive(Clone)]
+pub struct Quotas {
+    store: Store,
+    settings: Arc<QuotaSettings>,
+}
+
+impl Quotas {
+    pub(crate) fn new(store: Store, settings: QuotaSettings) -> Self {
+        Self { store, settings: settings.into() }
+    }
+
+    /// The inner error says that `more_bytes` would take the tenant past its quota.
+    pub async fn check(
+        &self,
+        tenant_id: &str,
+        kind: StorageKind,
+        more_bytes: usize,
+    ) -> Result<Result<(), CallError>, StoreError> {
+        let StorageUse { used_bytes, quota_bytes, .. } = self.use_of(tenant_id, kind).await?;
+        if used_bytes + more_bytes as u64 <= quota_bytes {
+            return Ok(Ok(()));
+        }
+        let (limit, setting, remedy) = match kind {
+            StorageKind::Artifacts => ("artifact_quota", "TOOLBUS_ARTIFACT_QUOTA_MB", "wait until some expire"),
+            StorageKind::Checkpoints => ("checkpoint_quota", "TOOLBUS_CHECKPOINT_QUOTA_MB", "expire some"),
+            StorageKind::ToolFiles => ("tool_files_quota", "TOOLBUS_TOOL_FILES_QUOTA_MB", "remove old versions"),
+        };
+        metrics::counter!("toolbus_limits_reached_total", "limit" => limit).increment(1);
+        let message = format!(
+            "this would take the tenant's {} past their quota of {} MB: {remedy}, or ask the operator to raise {setting}",
+            kind.as_str().replace('_', " "),
+            quota_bytes / MIB as u64,
+        );
+        Ok(Err(CallError::new(Code::OVER_STORAGE_QUOTA, message).with("limit", limit).with("value", quota_bytes)))
+    }
+
+    pub async fn of_tenant(&self, tenant_id: &str) -> Result<Vec<StorageUse>, StoreError> {
+        futures::future::try_join_all(StorageKind::ALL.map(|kind| self.use_of(tenant_id, kind))).await
+    }
+
+    /// Those of all tenants, with the nearest to their quotas first.
+    pub async fn fullest(&self) -> Result<Vec<StorageUse>, StoreError> {
+        let describe = |(tenant_id, kind, bytes): (String, String, i64)| {
+            Some(self.describe(&tenant_id, kind.parse().ok()?, bytes.max(0).unsigned_abs()))
+        };
+        let mut all: Vec<_> = storage::of_all(&self.store).await?.into_iter().filter_map(describe).collect();
+        all.sort_by(|a, b| b.fraction().total_cmp(&a.fraction()));
+        Ok(all)
+    }
+
+    async fn use_of(&self, tenant_id: &str, kind: StorageKind) -> Result<StorageUse, StoreError> {
+        Ok(self.describe(tenant_id, kind, storage::used(&self.store, tenant_id, kind).await?))
+    }
+
+    fn describe(&self, tenant_id: &str, kind: StorageKind, used_bytes: u64) -> StorageUse {
+        let quota = match kind {
+            StorageKind::Artifacts => &self.settings.artifacts,
+            StorageKind::Checkpoints => &self.settings.checkpoints,
+            StorageKind::ToolFiles => &self.settings.tool_files,
+        };
+        let quota_bytes = u64::from(*quota.by_tenant.get(tenant_id).unwrap_or(&quota.usual_mb)) * MIB as u64;
+        StorageUse { tenant_id: tenant_id.to_owned(), kind, used_bytes, quota_bytes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_is_a_number_and_then_the_tenants_that_differ() {
+        let quota: Quota = " 10, acme = 20,".parse().unwrap();
+        assert_eq!((quota.usual_mb, quota.by_tenant), (10, [("acme".to_owned(), 20)].into()));
+        for wrong in ["", "10GB", "acme=20", "10,acme", "10,a b=1", "-1"] {
+            assert!(wrong.parse::<Quota>().is_err(), "{wrong}");
+        }
+    }
+}

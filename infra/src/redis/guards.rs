@@ -1,0 +1,221 @@
+//! The fleet-wide guards of one call: its lock, its share of a cacheable run, its slot, its place in the rate limit,
+//! its part of its agent's memory and CPU, and its tool's breaker.
+//! They are taken all together or not at all, so no two calls can deadlock, and each is a
+//! lease, so a dead worker's come back by themselves.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::{Script, ScriptInvocation};
+use toolbus_schemas::capability::Share;
+use toolbus_schemas::state::Wait;
+use uuid::Uuid;
+
+use super::results::{self, Slot};
+use super::{SharedState, StateError, milliseconds};
+use crate::catalog::Definition;
+use crate::postgres::{Store, steps};
+
+macro_rules! script {
+    ($file:literal) => {
+        LazyLock::new(|| Script::new(concat!(include_str!("scripts/guards.lua"), include_str!($file))))
+    };
+}
+static ACQUIRE: LazyLock<Script> = script!("scripts/acquire.lua");
+static RENEW: LazyLock<Script> = script!("scripts/renew.lua");
+static RELEASE: LazyLock<Script> = script!("scripts/release.lua");
+
+/// Calls that waited for an identical one can all be answered from its result.
+const SHARERS_WOKEN: u32 = 1000;
+/// One large call may make room for several small ones.
+const SIBLINGS_WOKEN: u32 = 8;
+
+#[derive(Clone, Copy)]
+pub struct Guards<'a> {
+    pub tenant_id: &'a str,
+    pub tool: &'a Definition,
+    pub lock_key: Option<&'a [u8]>,
+    pub cache_key: Option<&'a [u8]>,
+    pub share: Option<&'a Share>,
+}
+
+#[derive(Debug)]
+pub enum Acquired {
+    /// With the generation of the tool's cache.
+    All {
+        generation: String,
+    },
+    /// An identical call has finished meanwhile. This is its sealed result.
+    Cached(Vec<u8>),
+    BreakerOpen {
+        retry_after: Duration,
+    },
+    /// `turn_in` is known only for the rate limit.
+    Taken {
+        by: Wait,
+        turn_in: Option<Duration>,
+    },
+}
+
+/// What a run says of the tool's health.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Healthy,
+    Faulty,
+    /// It ran, and showed neither.
+    Neutral,
+    /// It never started, and gives its place in the rate limit back.
+    Unused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BreakerChange {
+    Opened,
+    Closed,
+}
+
+impl<'a> Guards<'a> {
+    pub fn exist(&self) -> bool {
+        self.are_binding() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
+    }
+
+    /// Whether the call may not run without them. The others only save work.
+    pub fn are_binding(&self) -> bool {
+        self.lock_key.is_some()
+            || self.share.is_some()
+            || self.tool.manifest.max_concurrency.is_some()
+            || self.tool.manifest.rate_limit.is_some()
+    }
+
+    /// The tools of one API share a breaker. Any other has one for each version, so that a mended tool starts closed.
+    pub fn breaker_name(&self) -> Option<String> {
+        let Definition { manifest, compiled, version, .. } = self.tool;
+        manifest.breaker()?;
+        Some(
+            compiled
+                .plan
+                .as_ref()
+                .map_or_else(|| format!("{}:{version}", manifest.tool_id), |plan| format!("@{}", plan.origin)),
+        )
+    }
+
+    pub fn slot(&self) -> Option<Slot<'a>> {
+        Some(Slot { tenant_id: self.tenant_id, tool_id: &self.tool.manifest.tool_id, cache_key: self.cache_key? })
+    }
+
+    /// What a call that waits for `reason` is woken by.
+    pub fn waits_on(&self, reason: Wait) -> Option<Vec<u8>> {
+        let manifest = &self.tool.manifest;
+        match reason {
+            Wait::Lock => self.lock_key.map(<[u8]>::to_vec),
+            Wait::SameCall => self.cache_key.map(<[u8]>::to_vec),
+            Wait::Concurrency => {
+                manifest.max_concurrency.map(|_| format!("{}:{}", self.tenant_id, manifest.tool_id).into())
+            }
+            Wait::Share => self.share.map(|share| share.agent.clone().into()),
+            Wait::Approval
+            | Wait::Retry
+            | Wait::Rate
+            | Wait::Leader
+            | Wait::Fallback
+            | Wait::NewVersion
+            | Wait::Redis
+            | Wait::Packages
+            | Wait::Sandbox
+            | Wait::Upstream
+            | Wait::Callback
+            | Wait::Steps => None,
+        }
+    }
+
+    /// Wakes the calls that wait for what this one held. Any that is missed looks again by itself.
+    pub async fn wake_waiters(&self, store: &Store) {
+        for (reason, most) in
+            [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::Share, SIBLINGS_WOKEN), (Wait::SameCall, SHARERS_WOKEN)]
+        {
+            if let Some(key) = self.waits_on(reason) {
+                let _ = steps::wake(store, &key, most).await;
+            }
+        }
+    }
+
+    /// Safe to repeat with the same token.
+    pub async fn acquire(
+        &self,
+        state: &SharedState,
+        token: Uuid,
+        lease: Duration,
+        had_turn: bool,
+    ) -> Result<Acquired, StateError> {
+        let manifest = &self.tool.manifest;
+        let rate = manifest.rate_limit.map_or((0, 0.0), |rate| (rate.calls, rate.per_seconds * 1000.0));
+        let mut script = self.invoke(&ACQUIRE, state, token, lease);
+        script.key(self.slot().map(|slot| slot.key(state)).unwrap_or_default());
+        script.key(results::counts_key(state, self.tenant_id));
+        script.arg(manifest.max_concurrency.unwrap_or(0)).arg(rate).arg(had_turn).arg(manifest.tool_id.as_str());
+        let most = self.share.map_or([None; 2], |share| [share.most_memory_mb, share.most_cpu_millicores]);
+        script.arg(&most.map(|most| most.unwrap_or(u32::MAX)));
+        let (answer, detail): (String, Vec<u8>) = state.script(&script).await?;
+        let text = || String::from_utf8_lossy(&detail).into_owned();
+        let span = || text().parse().ok().map(Duration::from_millis);
+        Ok(match answer.as_str() {
+            "all" => Acquired::All { generation: text() },
+            "open" => Acquired::BreakerOpen { retry_after: span().unwrap_or_default() },
+            "cached" => Acquired::Cached(detail),
+            guard => Acquired::Taken { by: guard.parse().unwrap_or(Wait::Redis), turn_in: span() },
+        })
+    }
+
+    /// Also puts back what an emptied Redis has lost.
+    pub async fn renew(&self, state: &SharedState, token: Uuid, lease: Duration) -> Result<(), StateError> {
+        state.script(&self.invoke(&RENEW, state, token, lease)).await
+    }
+
+    /// Gives up only what `token` holds, and tells the breaker how the run went.
+    pub async fn release(
+        &self,
+        state: &SharedState,
+        token: Uuid,
+        verdict: Verdict,
+    ) -> Result<Option<BreakerChange>, StateError> {
+        let breaker = self.tool.manifest.breaker().unwrap_or_default();
+        let mut script = self.invoke(&RELEASE, state, token, Duration::ZERO);
+        script.arg(format!("{verdict:?}")).arg(breaker.window).arg(breaker.runs_needed()).arg(breaker.failure_rate);
+        let change: String =
+            state.script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds)))).await?;
+        if let Some(name) = self.breaker_name().filter(|_| change == "opened") {
+            // It is open whether or not it is listed.
+            let _ = super::breakers::note_opened(state, self.tenant_id, &name).await;
+        }
+        Ok(match change.as_str() {
+            "opened" => Some(BreakerChange::Opened),
+            "closed" => Some(BreakerChange::Closed),
+            _ => None,
+        })
+    }
+
+    fn invoke(
+        &self,
+        script: &'static Script,
+        state: &SharedState,
+        token: Uuid,
+        lease: Duration,
+    ) -> ScriptInvocation<'static> {
+        let (tenant_id, manifest) = (self.tenant_id, &self.tool.manifest);
+        let key = |kind: &str, name: Option<String>| {
+            name.map(|name| state.key(format_args!("{kind}:{tenant_id}:{name}"))).unwrap_or_default()
+        };
+        let tool_if = |is_set: bool| is_set.then(|| manifest.tool_id.to_string());
+        let mut invocation = script.prepare_invoke();
+        invocation.key(key("lock", self.lock_key.map(hex::encode)));
+        invocation.key(key("flight", self.cache_key.map(hex::encode)));
+        invocation.key(key("slots", tool_if(manifest.max_concurrency.is_some())));
+        invocation.key(key("starts", tool_if(manifest.rate_limit.is_some())));
+        invocation.key(key("turn", tool_if(manifest.rate_limit.is_some())));
+        invocation.key(key("breaker", self.breaker_name()));
+        invocation.key(key("agent", self.share.map(|share| share.agent.clone())));
+        let part = self.share.map(|share| format!("{} {} {token}", share.memory_mb, share.cpu_millicores));
+        invocation.arg(token.to_string()).arg(milliseconds(lease)).arg(part.unwrap_or_default());
+        invocation
+    }
+}

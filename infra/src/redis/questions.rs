@@ -1,0 +1,67 @@
+//! What a running MCP tool has asked its caller, and the answers. They last no longer than the attempt that holds both ends.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use toolbus_schemas::Json;
+use toolbus_schemas::json::to_bytes;
+
+use super::{SharedState, StateError, milliseconds};
+use crate::crypto::vault::Vault;
+use crate::postgres::Execution;
+
+const ASKED: &str = "asked";
+const ASK: &str = "redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) redis.call('PEXPIRE', KEYS[1], ARGV[3])";
+/// The first answer stands, and none outlives its question.
+const ANSWER: &str =
+    "if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end return redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])";
+
+/// Those of one attempt. Both sides are sealed.
+pub struct Questions<'a> {
+    pub state: &'a SharedState,
+    pub vault: &'a Vault,
+    pub execution: &'a Execution,
+}
+
+/// By its key, each question of the latest round with its answer so far.
+pub type Round = BTreeMap<String, (Json, Option<Json>)>;
+
+impl Questions<'_> {
+    /// No key may be one of an earlier round.
+    pub async fn ask(&self, questions: &BTreeMap<String, Json>, lifetime: Duration) -> Result<(), StateError> {
+        let sealed = self.vault.seal(&self.place(ASKED), to_bytes(questions));
+        self.state
+            .command(
+                redis::cmd("EVAL").arg(ASK).arg(1).arg(self.key()).arg(ASKED).arg(sealed).arg(milliseconds(lifetime)),
+            )
+            .await
+    }
+
+    /// False where the question is no longer open.
+    pub async fn answer(&self, key: &str, answer: &Json) -> Result<bool, StateError> {
+        let field = answer_field(key);
+        let sealed = self.vault.seal(&self.place(&field), to_bytes(answer));
+        self.state.command(redis::cmd("EVAL").arg(ANSWER).arg(1).arg(self.key()).arg(field).arg(sealed)).await
+    }
+
+    pub async fn round(&self) -> Result<Round, StateError> {
+        let mut fields: HashMap<String, Vec<u8>> = self.state.command(redis::cmd("HGETALL").arg(self.key())).await?;
+        let mut open = |field: &str| {
+            serde_json::from_slice::<Json>(&self.vault.open(&self.place(field), fields.remove(field)?).ok()?).ok()
+        };
+        let asked: BTreeMap<String, Json> = open(ASKED).and_then(|json| json.parse().ok()).unwrap_or_default();
+        Ok(asked.into_iter().map(|(key, question)| (key.clone(), (question, open(&answer_field(&key))))).collect())
+    }
+
+    fn key(&self) -> String {
+        self.state.key(format_args!("questions:{}:{}", self.execution.id, self.execution.attempts))
+    }
+
+    fn place(&self, field: &str) -> Vec<u8> {
+        [self.key().as_bytes(), field.as_bytes()].concat()
+    }
+}
+
+fn answer_field(key: &str) -> String {
+    format!("answer:{key}")
+}

@@ -1,0 +1,118 @@
+//! The result cache. Each tenant has its own index, byte budget and counts.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::Script;
+use toolbus_schemas::Outcome;
+use toolbus_schemas::api::CacheStats;
+
+use super::{SharedState, StateError, milliseconds};
+use crate::crypto::vault::Vault;
+
+/// A larger result is not cached.
+pub const ENTRY_BYTES: usize = 1 << 20;
+
+macro_rules! script {
+    ($file:literal) => {
+        LazyLock::new(|| Script::new(concat!(include_str!("scripts/results.lua"), include_str!($file))))
+    };
+}
+static PUT: LazyLock<Script> = script!("scripts/put_result.lua");
+static CLEAR: LazyLock<Script> = script!("scripts/clear_results.lua");
+static STATS: LazyLock<Script> = script!("scripts/result_stats.lua");
+static GET: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/get_results.lua")));
+
+/// Where one call's result is kept.
+#[derive(Clone, Copy)]
+pub struct Slot<'a> {
+    pub tenant_id: &'a str,
+    pub tool_id: &'a str,
+    pub cache_key: &'a [u8],
+}
+
+impl Slot<'_> {
+    fn name(&self) -> String {
+        format!("{}:{}", self.tool_id, hex::encode(self.cache_key))
+    }
+
+    pub(super) fn key(&self, state: &SharedState) -> String {
+        prefix(state, self.tenant_id) + &self.name()
+    }
+
+    /// Results are sealed to their slot, so whoever can reach Redis can neither read nor plant one.
+    pub fn open(&self, vault: &Vault, sealed: Vec<u8>) -> Option<Outcome> {
+        Outcome::from_cache(&serde_json::from_slice(&vault.open(self.cache_key, sealed).ok()?).ok()?)
+    }
+}
+
+fn prefix(state: &SharedState, tenant_id: &str) -> String {
+    state.key(format_args!("result:{tenant_id}:"))
+}
+
+pub(super) fn counts_key(state: &SharedState, tenant_id: &str) -> String {
+    state.key(format_args!("result-counts:{tenant_id}"))
+}
+
+fn invoke<'a>(script: &'a Script, state: &SharedState, tenant_id: &str) -> redis::ScriptInvocation<'a> {
+    let mut invocation = script.key(state.key(format_args!("result-index:{tenant_id}")));
+    invocation.key(counts_key(state, tenant_id)).arg(prefix(state, tenant_id));
+    invocation
+}
+
+/// Looks each slot up, and counts the hit or the miss.
+pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Result<Vec<Option<Outcome>>, StateError> {
+    let mut script = GET.prepare_invoke();
+    for slot in slots {
+        script.key(slot.key(state)).key(counts_key(state, slot.tenant_id));
+    }
+    let found: Vec<Option<Vec<u8>>> = state.script(&script).await?;
+    Ok(slots.iter().zip(found).map(|(slot, sealed)| slot.open(vault, sealed?)).collect())
+}
+
+pub struct Terms<'a> {
+    pub lifetime: Duration,
+    pub tenant_bytes: u64,
+    /// As it was before the run began. The result is dropped if the tool's cache has been cleared since.
+    pub generation: &'a str,
+}
+
+/// Over the tenant's budget, the entries nearest their end go first.
+pub async fn put(
+    state: &SharedState,
+    vault: &Vault,
+    slot: Slot<'_>,
+    outcome: &Outcome,
+    terms: Terms<'_>,
+) -> Result<(), StateError> {
+    let Some(result) = outcome.for_cache().filter(|kept| kept.as_str().len() <= ENTRY_BYTES) else { return Ok(()) };
+    let mut script = invoke(&PUT, state, slot.tenant_id);
+    script.arg(slot.tool_id).arg(slot.name()).arg(vault.seal(slot.cache_key, result.as_str().into()));
+    state.script(script.arg(milliseconds(terms.lifetime)).arg(terms.tenant_bytes).arg(terms.generation)).await
+}
+
+/// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many went.
+pub async fn clear(state: &SharedState, tenant_id: &str, tool_id: &str) -> Result<u64, StateError> {
+    let (mut cursor, mut removed) = ("0".to_owned(), 0);
+    loop {
+        let (next, count): (String, u64) =
+            state.script(invoke(&CLEAR, state, tenant_id).arg(tool_id).arg(&cursor)).await?;
+        (cursor, removed) = (next, removed + count);
+        if cursor == "0" {
+            return Ok(removed);
+        }
+    }
+}
+
+pub async fn stats(state: &SharedState, tenant_id: &str) -> Result<CacheStats, StateError> {
+    let (entries, counts): (u64, HashMap<String, i64>) = state.script(&invoke(&STATS, state, tenant_id)).await?;
+    let count = |name| counts.get(name).map_or(0, |count| count.max(&0).unsigned_abs());
+    Ok(CacheStats {
+        entries,
+        bytes: count("bytes"),
+        hits: count("hits"),
+        misses: count("misses"),
+        evictions: count("evictions"),
+    })
+}

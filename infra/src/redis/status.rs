@@ -1,0 +1,83 @@
+//! The status of recent executions, for callers that poll. It only moves forward, and the record is behind it.
+
+use std::sync::LazyLock;
+
+use redis::Script;
+use toolbus_schemas::Status;
+use toolbus_schemas::artifact::Progress;
+use toolbus_schemas::json::to_bytes;
+use uuid::Uuid;
+
+use super::{SharedState, StateError};
+use crate::crypto::vault::Vault;
+use crate::postgres::Execution;
+
+/// A lost write leaves an unfinished status wrong, so it is believed only briefly.
+const UNFINISHED_SECONDS: u32 = 5;
+const FINAL_SECONDS: u32 = 30;
+const PROGRESS_SECONDS: u32 = 3600;
+
+static PUT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
+
+/// The status, with the key and the agent that decide who may see it.
+pub type Seen = (Status, Option<Uuid>, Option<String>);
+
+pub(crate) struct Entry {
+    tenant_id: String,
+    invocation_id: String,
+    revision: i32,
+    seen: Seen,
+}
+
+impl Entry {
+    pub(crate) fn of(execution: &Execution, status: Status) -> Self {
+        Self {
+            tenant_id: execution.tenant_id.clone(),
+            invocation_id: execution.invocation_id.clone(),
+            revision: execution.revision,
+            seen: (status, execution.key_id, execution.agent_did.clone()),
+        }
+    }
+}
+
+fn key(state: &SharedState, tenant_id: &str, invocation_id: &str) -> String {
+    state.key(format_args!("status:{tenant_id}:{invocation_id}"))
+}
+
+pub(crate) async fn put(state: &SharedState, entries: &[Entry]) -> Result<(), StateError> {
+    let mut script = PUT.prepare_invoke();
+    for entry in entries {
+        let value = [format!("{:010}", entry.revision).into_bytes(), to_bytes(&entry.seen)].concat();
+        let seconds = if entry.seen.0.is_final() { FINAL_SECONDS } else { UNFINISHED_SECONDS };
+        script.key(key(state, &entry.tenant_id, &entry.invocation_id)).arg(value).arg(seconds);
+    }
+    state.script(&script).await
+}
+
+pub async fn get(state: &SharedState, tenant_id: &str, invocation_id: &str) -> Result<Option<Seen>, StateError> {
+    let value: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(key(state, tenant_id, invocation_id))).await?;
+    Ok(value.and_then(|value| serde_json::from_slice(value.get(10..)?).ok()))
+}
+
+/// Each attempt has its own, so a new one never shows its forerunner's.
+fn progress_key(state: &SharedState, execution: &Execution) -> String {
+    state.key(format_args!("progress:{}:{}", execution.id, execution.attempts))
+}
+
+/// Sealed, since the message is a tool's output.
+pub async fn put_progress(
+    state: &SharedState,
+    vault: &Vault,
+    execution: &Execution,
+    progress: &Progress,
+) -> Result<(), StateError> {
+    let sealed = vault.seal(execution.id.as_bytes(), to_bytes(progress));
+    state
+        .command(redis::cmd("SET").arg(progress_key(state, execution)).arg(sealed).arg("EX").arg(PROGRESS_SECONDS))
+        .await
+}
+
+pub async fn progress(state: &SharedState, vault: &Vault, execution: &Execution) -> Option<Progress> {
+    let sealed: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(progress_key(state, execution))).await.ok()?;
+    serde_json::from_slice(&vault.open(execution.id.as_bytes(), sealed?).ok()?).ok()
+}

@@ -1,0 +1,183 @@
+//! Spans, sent over OTLP. With no endpoint none is made, and a caller's trace is still passed on.
+//! No span is ever given a parameter, a result, a message or a URL's path.
+
+use std::sync::OnceLock;
+
+use opentelemetry::trace::{
+    Span as _, SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState, Tracer, TracerProvider,
+};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use serde::{Deserialize, Serialize};
+
+use crate::postgres::Execution;
+
+pub use opentelemetry::KeyValue;
+pub use opentelemetry::trace::SpanKind;
+
+pub const HEADER: &str = "traceparent";
+
+static TRACER: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
+
+/// OpenTelemetry's own variables are read here and by its SDK.
+pub(super) fn start(role: &'static str) {
+    let variable =
+        |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
+    let has_endpoint =
+        variable("OTEL_EXPORTER_OTLP_ENDPOINT").or(variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")).is_some();
+    let is_off = variable("OTEL_SDK_DISABLED").as_deref() == Some("true")
+        || variable("OTEL_TRACES_EXPORTER").as_deref() == Some("none");
+    if is_off || !has_endpoint {
+        return;
+    }
+    let exporter = match opentelemetry_otlp::SpanExporter::builder().with_http().build() {
+        Ok(exporter) => exporter,
+        Err(error) => {
+            return tracing::error!(%error, "no traces will be sent: only OTLP over HTTP with protobuf, uncompressed, is spoken");
+        }
+    };
+    let mut resource = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+    if variable("OTEL_SERVICE_NAME").is_none()
+        && !variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|all| all.contains("service.name="))
+    {
+        resource = resource.with_service_name(format!("toolbus-{role}"));
+    }
+    let provider = SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource.build()).build();
+    TRACER.get_or_init(|| (provider.clone(), provider.tracer("toolbus")));
+}
+
+/// Sends the last spans, for a few seconds at most.
+pub async fn finish() {
+    if let Some((provider, _)) = TRACER.get() {
+        let _ = tokio::task::spawn_blocking(|| provider.shutdown()).await;
+    }
+}
+
+/// A span of some trace, as W3C's `traceparent` names it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Parent {
+    trace: u128,
+    span: u64,
+    is_sampled: bool,
+}
+
+impl Parent {
+    /// `None` for a header that is not valid, which the standard says to ignore.
+    pub fn read(header: &str) -> Option<Self> {
+        let mut parts = header.trim().split('-');
+        let mut next = |digits: usize| {
+            let part = parts.next().filter(|part| {
+                part.len() == digits && part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+            });
+            u128::from_str_radix(part?, 16).ok()
+        };
+        let [version, trace, span, flags] = [next(2)?, next(32)?, next(16)?, next(2)?];
+        let is_valid = version != 0xff && trace != 0 && span != 0 && (version > 0 || parts.next().is_none());
+        is_valid.then_some(Self { trace, span: span as u64, is_sampled: flags & 1 == 1 })
+    }
+
+    pub fn trace_id(self) -> String {
+        format!("{:032x}", self.trace)
+    }
+}
+
+impl From<Parent> for String {
+    fn from(Parent { trace, span, is_sampled }: Parent) -> Self {
+        format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled))
+    }
+}
+
+impl TryFrom<String> for Parent {
+    type Error = &'static str;
+
+    fn try_from(header: String) -> Result<Self, Self::Error> {
+        Self::read(&header).ok_or("expected a traceparent")
+    }
+}
+
+/// It ends when it is dropped.
+#[derive(Default)]
+pub struct Span {
+    open: Option<Box<opentelemetry_sdk::trace::Span>>,
+    /// For its children: itself, or its own parent where no span is made.
+    pub context: Option<Parent>,
+}
+
+impl Span {
+    /// `describe` gives its name and attributes.
+    pub fn start(parent: Option<Parent>, kind: SpanKind, describe: impl FnOnce() -> (String, Vec<KeyValue>)) -> Self {
+        let Some((_, tracer)) = TRACER.get() else { return Self { open: None, context: parent } };
+        let within = parent.map_or_else(opentelemetry::Context::new, |Parent { trace, span, is_sampled }| {
+            let flags = TraceFlags::default().with_sampled(is_sampled);
+            let remote = SpanContext::new(TraceId::from(trace), SpanId::from(span), flags, true, TraceState::NONE);
+            opentelemetry::Context::new().with_remote_span_context(remote)
+        });
+        let (name, attributes) = describe();
+        let open =
+            tracer.span_builder(name).with_kind(kind).with_attributes(attributes).start_with_context(tracer, &within);
+        let made = open.span_context();
+        let (trace, span) =
+            (u128::from_be_bytes(made.trace_id().to_bytes()), u64::from_be_bytes(made.span_id().to_bytes()));
+        Self { context: Some(Parent { trace, span, is_sampled: made.is_sampled() }), open: Some(open.into()) }
+    }
+
+    /// One attempt, by the GenAI conventions.
+    pub fn of_attempt(parent: Option<Parent>, execution: &Execution) -> Self {
+        Self::start(parent, SpanKind::Internal, || {
+            let mut attributes = vec![
+                KeyValue::new("gen_ai.operation.name", "execute_tool"),
+                KeyValue::new("gen_ai.tool.name", execution.tool_id.clone()),
+                KeyValue::new("gen_ai.tool.type", "extension"),
+                KeyValue::new("gen_ai.tool.call.id", masked(&execution.invocation_id)),
+                KeyValue::new("toolbus.tenant_id", execution.tenant_id.clone()),
+                KeyValue::new("toolbus.attempt", i64::from(execution.attempts)),
+            ];
+            attributes
+                .extend(execution.tool_version.clone().map(|version| KeyValue::new("toolbus.tool_version", version)));
+            attributes
+                .extend(execution.agent_did.as_deref().map(|agent| KeyValue::new("gen_ai.agent.id", masked(agent))));
+            (format!("execute_tool {}", execution.tool_id), attributes)
+        })
+    }
+
+    pub fn set(&mut self, attribute: impl FnOnce() -> KeyValue) {
+        if let Some(open) = &mut self.open {
+            open.set_attribute(attribute());
+        }
+    }
+
+    /// `kind` is a code or a status, and never a message.
+    pub fn fail(&mut self, kind: impl ToString) {
+        if let Some(open) = &mut self.open {
+            open.set_attribute(KeyValue::new("error.type", kind.to_string()));
+            open.set_status(Status::error(""));
+        }
+    }
+}
+
+/// A caller's id, without personal data.
+pub fn masked(id: &str) -> String {
+    toolbus_core::redaction::masking::clean(id).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_valid_header_is_continued() {
+        let good = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+        assert_eq!(Parent::read(good).map(String::from).as_deref(), Some(good));
+        assert_eq!(Parent::read(&format!("01{}-more", &good[2..])), Parent::read(good));
+        let zeros =
+            [good.replace("b7ad6b7169203331", &"0".repeat(16)), format!("00-{}{}", "0".repeat(32), &good[35..])];
+        for bad in [good.to_uppercase(), format!("ff{}", &good[2..]), format!("{good}-more"), good.replace("-b", "-+")]
+            .iter()
+            .chain(&zeros)
+        {
+            assert_eq!(Parent::read(bad), None, "{bad}");
+        }
+        assert!((0..good.len()).all(|end| Parent::read(&good[..end]).is_none()));
+    }
+}

@@ -1,0 +1,69 @@
+//! A workflow as its manifest gives it, the reports on its steps, and the ids of its calls.
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::{Code, words};
+
+/// Workflows within workflows, the outermost included.
+pub const DEPTH: u8 = 5;
+const ID_START: &str = "toolbus.";
+
+/// The `run` of a registered workflow.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Workflow {
+    pub steps: Value,
+    pub result: Option<Value>,
+}
+
+words! {
+    StepStatus {
+        Success = "success",
+        Failed = "failed",
+        /// Its `when` did not hold.
+        Skipped = "skipped",
+        /// The workflow ended before all of its calls had.
+        Cancelled = "cancelled",
+        NotRun = "not_run",
+    }
+}
+
+/// What became of one step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StepReport {
+    pub status: StepStatus,
+    /// Of its call. With `for_each`, an item's is this, a dot and the item's index.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub invocation_id: Option<String>,
+    /// Of its first failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<Code>,
+    /// How many items its `for_each` had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub items: Option<usize>,
+    /// The indexes of the first items that failed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed_items: Vec<usize>,
+    /// Whether every call of its compensating tool succeeded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compensated: Option<bool>,
+    /// Set where its upstream has more than its result holds.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+}
+
+pub type StepReports = IndexMap<String, StepReport>;
+
+/// How the id of every call that is made on behalf of `parent` begins.
+pub fn child_prefix(parent: Uuid) -> String {
+    format!("{ID_START}{}.", parent.simple())
+}
+
+/// No caller may use such an id.
+pub fn is_child_id(invocation_id: &str) -> bool {
+    let parent = invocation_id.strip_prefix(ID_START).and_then(|rest| rest.split_once('.'));
+    parent.is_some_and(|(parent, _)| parent.len() == 32 && parent.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}

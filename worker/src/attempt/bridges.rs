@@ -1,0 +1,61 @@
+//! Asks the coordinators for a call's documents or its mirrored state, and waits for the answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use toolbus_infra::amqp::work::Work;
+use toolbus_infra::postgres::asks::{self, Question};
+use toolbus_infra::postgres::{Execution, StoreError, children};
+use toolbus_schemas::bridge::{Document, DocumentContext};
+use toolbus_schemas::{CallError, Code, Json};
+use uuid::Uuid;
+
+use crate::{Worker, claim};
+
+/// Enough for a second coordinator to answer, where the first has died.
+const PATIENCE: Duration = asks::PATIENCE.saturating_mul(2).saturating_add(Duration::from_secs(10));
+const LOOK_EVERY: Duration = Duration::from_millis(25);
+
+pub(crate) async fn documents(
+    worker: &Arc<Worker>,
+    execution: &Execution,
+    wanted: DocumentContext,
+) -> Result<Vec<Document>, CallError> {
+    let answer = ask(worker, execution, Question::Documents(wanted), Code::DOCUMENTS_UNAVAILABLE).await?;
+    answer.parse().map_err(|_| CallError::new(Code::DOCUMENTS_UNAVAILABLE, "the documents cannot be read"))
+}
+
+/// `code` is the error where no answer comes.
+pub(crate) async fn ask(
+    worker: &Arc<Worker>,
+    execution: &Execution,
+    question: Question,
+    code: Code,
+) -> Result<Json, CallError> {
+    let (store, id) = (&worker.backplane.store, Uuid::new_v4());
+    let wait = async {
+        store.persist(|| asks::put(store, id, execution.id, &question)).await.ok()?;
+        loop {
+            sleep(LOOK_EVERY).await;
+            if let Ok(Some(answer)) = asks::collect(store, id).await {
+                return Some(answer);
+            }
+            // Any other worker may run it too.
+            let _ = lend_slot(worker, execution).await;
+        }
+    };
+    let answer = timeout(PATIENCE, wait).await.ok().flatten();
+    answer.unwrap_or_else(|| Err(CallError::new(code, "no coordinator answered in time")))
+}
+
+async fn lend_slot(worker: &Arc<Worker>, execution: &Execution) -> Result<(), StoreError> {
+    let pools: Vec<_> = worker.config.pools.iter().map(ToString::to_string).collect();
+    let Some(child) = children::next_waiting(&worker.backplane.store, execution, &pools).await? else { return Ok(()) };
+    if let Ok(tool) = worker.backplane.catalog.get(child.tool_ref).await? {
+        let work = Work { tenant_id: child.lane.tenant_id, tool_ref: child.tool_ref, tickets: vec![child.ticket] };
+        // As a task, so that it ends properly whatever becomes of the call that waits.
+        let _ = worker.tasks.spawn(claim::in_lent_slot(Arc::clone(worker), work, tool)).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! One attempt's checkpoints: the state that it starts from, and those that it saves.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+use toolbus_core::channel::Checkpoint;
+use toolbus_infra::delta::Chain;
+use toolbus_infra::postgres::asks::{self, Question};
+use toolbus_infra::postgres::{Resume, StoreError, checkpoints};
+use toolbus_schemas::api::StorageKind;
+use toolbus_schemas::{CallError, Code, Json};
+use uuid::Uuid;
+
+use super::bridges;
+use crate::Worker;
+use crate::executors::Input;
+
+const MOST_NAMES: usize = 32;
+const LIFETIME_SECONDS: f64 = 7.0 * 86_400.0;
+const LONGEST_LIFETIME_SECONDS: f64 = 366.0 * 86_400.0;
+/// A tool waits this long for PostgreSQL to come back.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The call's own last checkpoint, or else the one that it resumes from.
+pub(crate) async fn restore(
+    worker: &Arc<Worker>,
+    Input { execution, call, .. }: &Input<'_>,
+) -> Result<Option<Json>, CallError> {
+    let store = &worker.backplane.store;
+    let failed = |error: StoreError| CallError::new(Code::RESTORE_FAILED, error.to_string());
+    let load = async |id: Uuid, name: Option<&str>| match store
+        .persist(|| checkpoints::find(store, id, &execution.tool_id, name))
+        .await
+        .map_err(failed)?
+    {
+        Some(number) => store.persist(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some),
+        None => Ok(None),
+    };
+    if execution.attempts > 1
+        && let Some(state) = load(execution.id, None).await?
+    {
+        return Ok(Some(state));
+    }
+    // A fallback is another tool, and the state is not its own.
+    let Some(Resume { execution_id, name, .. }) = call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())
+    else {
+        return Ok(None);
+    };
+    if let Some(id) = execution_id
+        && let Some(state) = load(*id, name.as_deref()).await?
+    {
+        return Ok(Some(state));
+    }
+    if name.is_some() {
+        return Err(CallError::at(Code::CHECKPOINT_NOT_FOUND, "resume_from", "names a checkpoint that has expired"));
+    }
+    bridges::ask(worker, execution, Question::Restore, Code::RESTORE_FAILED).await.map(Some)
+}
+
+pub(crate) struct Saver<'a> {
+    worker: &'a Worker,
+    input: &'a Input<'a>,
+    chain: Chain,
+    names: HashSet<String>,
+}
+
+impl<'a> Saver<'a> {
+    pub(crate) fn new(worker: &'a Worker, input: &'a Input<'a>) -> Self {
+        Self { worker, input, chain: Chain::new(input.execution.attempts), names: HashSet::new() }
+    }
+
+    /// Returns once the checkpoint is durable.
+    pub(crate) async fn save(
+        &mut self,
+        Checkpoint { state, name, expires_in_seconds }: Checkpoint,
+    ) -> Result<(), CallError> {
+        let (store, Input { execution, call, .. }) = (&self.worker.backplane.store, self.input);
+        let not_saved =
+            |why: &str| CallError::new(Code::CHECKPOINT_NOT_SAVED, format!("the checkpoint was not saved: {why}"));
+        let name = name.as_deref();
+        if name.is_some_and(|name| !self.names.contains(name)) && self.names.len() >= MOST_NAMES {
+            return Err(CallError::new(
+                Code::TOO_LARGE,
+                format!("an attempt may use {MOST_NAMES} names for checkpoints"),
+            ));
+        }
+        self.names.extend(name.map(str::to_owned));
+        let lifetime = expires_in_seconds.unwrap_or(LIFETIME_SECONDS).clamp(0.0, LONGEST_LIFETIME_SECONDS);
+        let link = block_in_place(|| self.chain.extend(state.as_str().into()))
+            .map_err(|error| not_saved(&error.to_string()))?;
+        let quotas = &self.worker.backplane.quotas;
+        let put = || async {
+            match quotas.check(&execution.tenant_id, StorageKind::Checkpoints, link.content.len()).await? {
+                Ok(()) => checkpoints::put(store, execution, &link, name, lifetime).await.map(Ok),
+                Err(refusal) => Ok(Err(refusal)),
+            }
+        };
+        let written = timeout(PATIENCE, store.persist(put)).await;
+        let refusal = match written {
+            Ok(Ok(Ok(true))) => None,
+            Ok(Ok(Ok(false))) => Some(not_saved("this attempt no longer holds the call")),
+            Ok(Ok(Err(over_quota))) => Some(over_quota),
+            Ok(Err(_)) | Err(_) => Some(not_saved("PostgreSQL did not take it")),
+        };
+        if let Some(refusal) = refusal {
+            self.chain.restart();
+            return Err(refusal);
+        }
+        metrics::counter!("toolbus_checkpoints_total").increment(1);
+        if call.ties.is_mirrored && !call.is_sensitive() {
+            // The next checkpoint asks again.
+            let _ = asks::put(store, execution.id, execution.id, &Question::Mirror).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! What an attempt leaves in the metrics, the trace and the log.
+
+use std::time::Duration;
+
+use toolbus_core::lifecycle::Ending;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::telemetry::metrics::tool_label;
+use toolbus_infra::telemetry::traces::{Parent, Span};
+use toolbus_schemas::limits::MIB;
+
+use crate::executors::Input;
+
+/// Puts the call's ids on whatever is logged during its run.
+pub(crate) fn log_span(Input { execution, trace, .. }: &Input) -> tracing::Span {
+    tracing::info_span!("attempt", invocation_id = execution.invocation_id, trace_id = trace.map(Parent::trace_id))
+}
+
+pub(crate) fn attempt(
+    tool: &Definition,
+    input: &Input,
+    mut span: Span,
+    [waited, took]: [Duration; 2],
+    ending: &mut Ending,
+) {
+    let (Input { execution, trace, .. }, label) = (input, tool_label(&tool.manifest.tool_id));
+    metrics::histogram!("toolbus_run_seconds", "kind" => tool.manifest.run.kind()).record(took);
+    metrics::histogram!("toolbus_queue_wait_seconds", "pool" => tool.manifest.pool.to_string()).record(waited);
+    let Some(outcome) = ending.outcome_mut() else { return span.fail("stopped") };
+    let (about, code) = (&outcome.execution_metadata, outcome.error.as_ref().map(|error| error.code));
+    if about.limits_enforced_by.is_some() {
+        metrics::histogram!("toolbus_tool_cpu_seconds", "tool" => label.clone())
+            .record(Duration::from_millis(about.cpu_ms));
+        metrics::histogram!("toolbus_tool_memory_peak_bytes", "tool" => label.clone())
+            .record(about.memory_peak_mb as f64 * MIB as f64);
+    }
+    let result = if code.is_some() { "failure" } else { "success" };
+    metrics::counter!("toolbus_tool_attempts_total", "tool" => label, "result" => result).increment(1);
+    let (invocation_id, tenant, tool, attempt) =
+        (&execution.invocation_id, &execution.tenant_id, &execution.tool_id, execution.attempts);
+    match code {
+        Some(code) => {
+            span.fail(code);
+            tracing::info!(invocation_id, trace_id = trace.map(Parent::trace_id), tenant, tool, attempt, %code, "an attempt failed");
+        }
+        None => tracing::debug!(
+            invocation_id,
+            trace_id = trace.map(Parent::trace_id),
+            tenant,
+            tool,
+            attempt,
+            "an attempt succeeded"
+        ),
+    }
+}

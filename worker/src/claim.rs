@@ -1,0 +1,209 @@
+//! One work message from delivery to report: guards, claim, acknowledgement, run.
+//!
+//! Nothing starts without a claim in the record, and the message is acknowledged before anything starts, so a long
+//! run never meets the broker's acknowledgement timeout.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use toolbus_core::lifecycle::Step;
+use toolbus_infra::amqp::work::{Ticket, Work};
+use toolbus_infra::amqp::{self, Delivery};
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::Store;
+use toolbus_infra::postgres::claims::{self, Claim, Claimed};
+use toolbus_infra::postgres::steps::Change;
+use toolbus_infra::redis::guards::{Guards, Verdict};
+use toolbus_sandbox_runner::protocol::Moment;
+use toolbus_schemas::state::Wait;
+use toolbus_schemas::version::ToolStatus;
+use uuid::Uuid;
+
+use crate::consume::Slot;
+use crate::guards::{self, Gate, Pass};
+use crate::{Worker, executors, mcp, report, sandbox_health};
+
+const INSTALL_RECHECK: Duration = Duration::from_secs(1);
+
+/// A call that this worker has claimed.
+pub(crate) struct Call<'a> {
+    pub claim: Claim,
+    pub claimed: Claimed,
+    /// No later than the database began the lease, so that our deadline never falls after its own.
+    pub leased_at: Moment,
+    pub pass: Pass<'a>,
+}
+
+pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) {
+    let (work, tool) = match read(&worker, &delivery).await {
+        Ok(read) => read,
+        Err(problem) => {
+            // The record sends the work again, perhaps to a newer worker.
+            tracing::warn!(problem, "passing over a work message");
+            return amqp::ack(&delivery).await;
+        }
+    };
+    carry_out(&worker, &work, &tool, amqp::ack(&delivery), Some(slot)).await;
+}
+
+/// Runs a call that another call of this worker's waits for, in that one's slot. Otherwise calls that all wait for
+/// documents could fill the slots that reading them needs.
+pub(crate) fn in_lent_slot(worker: Arc<Worker>, work: Work, tool: Arc<Definition>) -> BoxFuture<'static, ()> {
+    Box::pin(async move { carry_out(&worker, &work, &tool, async {}, None).await })
+}
+
+async fn carry_out(
+    worker: &Arc<Worker>,
+    work: &Work,
+    tool: &Arc<Definition>,
+    ack: impl Future<Output = ()>,
+    slot: Option<Slot>,
+) {
+    if mcp::pass_to_its_session(worker, work, tool).await {
+        return ack.await;
+    }
+    if sandbox_health::leave_to_others(worker, work, tool).await {
+        return ack.await;
+    }
+    let Some(program) = executors::prepare(worker, tool).await else {
+        let after = INSTALL_RECHECK.mul_f64(1.0 + fastrand::f64());
+        let wait =
+            |ticket| Change::of_ticket(ticket, Step::Wait { reason: Wait::Packages, after, on: None, limit: None });
+        worker.changes.submit(work.tickets.iter().map(wait).collect()).await;
+        return ack.await;
+    };
+    let calls = claim(worker, work, tool).await;
+    if !calls.is_empty() && !tool.manifest.is_repeatable() {
+        worker.backplane.marks.raise_soon();
+    }
+    ack.await;
+    let mut ended = Vec::with_capacity(calls.len());
+    for call in calls {
+        if has_successor(worker, tool, &call.claimed).await {
+            send_to_successor(worker, call).await;
+        } else {
+            ended.push(executors::attempt(worker, tool, &program, call).await);
+        }
+    }
+    report::all(worker, tool, ended, slot).await;
+}
+
+/// Whether the call's version is disabled only because its MCP server has been registered again.
+async fn has_successor(worker: &Worker, tool: &Definition, claimed: &Claimed) -> bool {
+    if claimed.tool_status != ToolStatus::Disabled {
+        return false;
+    }
+    // This claim counts as an attempt already.
+    let has_run = claimed.execution.attempts > 1;
+    let backplane = &worker.backplane;
+    let successor = Box::pin(backplane.store.persist(|| backplane.catalog.successor(tool, has_run))).await;
+    matches!(successor, Ok(Some(_)))
+}
+
+/// Only a coordinator can admit the call at another version.
+async fn send_to_successor(worker: &Worker, call: Call<'_>) {
+    let step = Step::Wait { reason: Wait::NewVersion, after: Duration::ZERO, on: None, limit: None };
+    let change = Change { never_started: true, ..Change::of(&call.claimed.execution, step) };
+    worker.changes.submit(vec![change]).await;
+    call.pass.release(worker, Verdict::Unused).await;
+}
+
+async fn read(worker: &Worker, delivery: &Delivery) -> Result<(Work, Arc<Definition>), String> {
+    let work: Work = serde_json::from_slice(&delivery.data).map_err(|_| "it cannot be read")?;
+    let loaded = worker.backplane.store.persist(|| worker.backplane.catalog.get(work.tool_ref)).await;
+    let tool = loaded.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?;
+    Ok((work, tool))
+}
+
+/// Claims the calls whose guards are free, and sends the others back to wait in the record.
+async fn claim<'a>(worker: &Worker, work: &'a Work, tool: &'a Definition) -> Vec<Call<'a>> {
+    let lease = tool.manifest.lease_seconds.map_or(worker.config.lease, Duration::from_secs_f64);
+    let (mut calls, mut waits, mut batched) = (Vec::new(), Vec::new(), Vec::new());
+    for ticket in &work.tickets {
+        let claim = Claim { id: ticket.id, revision: ticket.revision, token: Uuid::new_v4(), lease };
+        let (lock_key, cache_key) = (ticket.lock_key.as_deref(), ticket.cache_key.as_deref());
+        let guards = Guards { tenant_id: &work.tenant_id, tool, lock_key, cache_key, share: ticket.share.as_ref() };
+        if work.tickets.len() == 1 && guards::is_only_a_breaker(guards) {
+            calls.extend(claim_while_asking(worker, guards, ticket, claim).await);
+            continue;
+        }
+        match Gate::enter(worker, guards, &claim, ticket).await {
+            Gate::Shut(step) => waits.push(Change::of_ticket(ticket, *step)),
+            Gate::Open(pass) if lock_key.is_none() => batched.push((claim, pass)),
+            Gate::Open(pass) => match claim_locked(worker, ticket, claim, pass).await {
+                Ok(call) => calls.extend(call),
+                Err(wait) => waits.push(*wait),
+            },
+        }
+    }
+    worker.changes.submit(waits).await;
+    let taken = worker.claims.submit(batched.iter().map(|(claim, _)| claim.clone()).collect()).await;
+    for ((claim, pass), taken) in batched.into_iter().zip(taken) {
+        calls.extend(settle(worker, claim, pass, taken).await);
+    }
+    calls
+}
+
+async fn claim_while_asking<'a>(
+    worker: &Worker,
+    guards: Guards<'a>,
+    ticket: &Ticket,
+    claim: Claim,
+) -> Option<Call<'a>> {
+    let (mut taken, pass) =
+        tokio::join!(worker.claims.submit(vec![claim.clone()]), Pass::at_the_breaker(worker, guards, &claim, ticket));
+    settle(worker, claim, pass, taken.pop().flatten()).await
+}
+
+/// Alone, because the record refuses a second holder of a lock by failing the whole statement.
+async fn claim_locked<'a>(
+    worker: &Worker,
+    ticket: &Ticket,
+    claim: Claim,
+    pass: Pass<'a>,
+) -> Result<Option<Call<'a>>, Box<Change>> {
+    let (store, claims) = (&worker.backplane.store, [claim.clone()]);
+    match store.persist(|| take(store, worker.id, &claims)).await {
+        Ok((mut taken, leased_at)) => {
+            Ok(settle(worker, claim, pass, taken.pop().map(|taken| (taken, leased_at))).await)
+        }
+        Err(_) => {
+            pass.give_back(worker, Verdict::Unused).await;
+            Err(Change::of_ticket(ticket, guards::wait(pass.guards, ticket, Wait::Lock, None)).into())
+        }
+    }
+}
+
+async fn settle<'a>(
+    worker: &Worker,
+    claim: Claim,
+    pass: Pass<'a>,
+    taken: Option<(Claimed, Moment)>,
+) -> Option<Call<'a>> {
+    if taken.is_none() {
+        // The message was a repeat, or the call has moved on.
+        pass.release(worker, Verdict::Unused).await;
+    }
+    taken.map(|(claimed, leased_at)| Call { claim, claimed, leased_at, pass })
+}
+
+async fn take(
+    store: &Store,
+    worker_id: Uuid,
+    claims: &[Claim],
+) -> Result<(Vec<Claimed>, Moment), toolbus_infra::postgres::StoreError> {
+    let sent = Moment::now();
+    Ok((claims::take(store, worker_id, claims).await?, sent))
+}
+
+/// The batched write of claims. It never gives up during an outage: a claim whose reply was lost may hold.
+pub(crate) async fn claim_all(store: Store, worker_id: Uuid, claims: Vec<Claim>) -> Vec<Option<(Claimed, Moment)>> {
+    let mut by_token = HashMap::new();
+    match store.persist(|| take(&store, worker_id, &claims)).await {
+        Ok((taken, leased_at)) => by_token.extend(taken.into_iter().map(|row| (row.token, (row, leased_at)))),
+        Err(error) => tracing::error!(%error, "the record refused some claims"),
+    }
+    claims.iter().map(|claim| by_token.remove(&claim.token)).collect()
+}

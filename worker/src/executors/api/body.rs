@@ -1,0 +1,157 @@
+//! Bodies: encodes a request's with its files, and reads a reply's within the call's bound.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use reqwest::Response;
+use reqwest::header::{HeaderMap, HeaderValue};
+use toolbus_core::http_tool::{Content, Format, Outgoing, Part, Payload, Reply, UnreadableJson};
+use toolbus_infra::artifacts::Origin;
+use toolbus_infra::egress::{self, Trouble};
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::{ARTIFACT_BYTES, INPUT_BYTES, MIB};
+use toolbus_schemas::network::HostRule;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code, excerpt};
+
+use super::{Exchange, Stop, rejected};
+use crate::attempt::artifacts;
+use crate::sandbox::Scrubber;
+
+impl Exchange<'_> {
+    /// The media type and the bytes.
+    pub(super) async fn encode(&self, request: &Outgoing) -> Result<Option<(String, Vec<u8>)>, CallError> {
+        Ok(Some(match request.payload()? {
+            None => return Ok(None),
+            Some(Payload::Bytes { media_type, bytes }) => (media_type.to_owned(), bytes),
+            Some(Payload::Raw(value)) => {
+                self.file(value).await?.unwrap_or_else(|| ("text/plain; charset=utf-8".to_owned(), value.text().into()))
+            }
+            Some(Payload::Multipart(parts)) => {
+                let (boundary, mut body) = (uuid::Uuid::new_v4().simple().to_string(), Vec::new());
+                for Part { name, value, media_type } in parts {
+                    let (about, content) = match (self.file(&value).await?, media_type) {
+                        (Some((own_type, content)), media_type) => {
+                            let file_name = quoted(value.get("name").as_str().unwrap_or(&name));
+                            let media_type = media_type.unwrap_or(own_type);
+                            (format!("; filename=\"{file_name}\"\r\nContent-Type: {media_type}"), content)
+                        }
+                        (None, Some(media_type)) => (format!("\r\nContent-Type: {media_type}"), value.text().into()),
+                        (None, None) => (String::new(), value.text().into()),
+                    };
+                    let head = format!(
+                        "--{boundary}\r\nContent-Disposition: form-data; name=\"{}\"{about}\r\n\r\n",
+                        quoted(&name)
+                    );
+                    body.extend([head.as_bytes(), &content, b"\r\n"].concat());
+                    if body.len() > INPUT_BYTES {
+                        return Err(CallError::at(
+                            Code::TOO_LARGE,
+                            "parameters",
+                            format!("make a body of over {} MiB", INPUT_BYTES / MIB),
+                        ));
+                    }
+                }
+                body.extend(format!("--{boundary}--\r\n").bytes());
+                (format!("multipart/form-data; boundary={boundary}"), body)
+            }
+        }))
+    }
+
+    async fn file(&self, value: &Tree) -> Result<Option<(String, Vec<u8>)>, CallError> {
+        let Tree::String(id) = value.get("$artifact") else { return Ok(None) };
+        artifacts::read(self.worker, self.input, id).await.map(Some)
+    }
+
+    pub(super) async fn read(&mut self, response: Response, target: &HostRule) -> Result<Reply, Stop> {
+        let status = response.status().as_u16();
+        let headers = self.read_headers(response.headers());
+        let header = |name| headers.get(name).as_str().unwrap_or_default().to_lowercase();
+        let (encoding, content_type, most) = (header("content-encoding"), header("content-type"), self.bytes_left);
+        let bytes = egress::read(response, most).await.and_then(|bytes| unpack(&encoding, bytes, most));
+        let too_large =
+            |trouble| if let Trouble::TooLarge(_) = trouble { Trouble::TooLarge(ARTIFACT_BYTES) } else { trouble };
+        let bytes = bytes.map_err(|trouble| self.stop(too_large(trouble), target))?;
+        self.bytes_left -= bytes.len();
+        self.make_room(Size::of(&bytes)).await;
+        let is_success = (200..300).contains(&status);
+        let content = self.computing(|| self.plan.content(&content_type, &bytes, is_success, self.bytes_left));
+        let Content { body, format, extra_bytes, was_repaired } = content.map_err(unreadable)?;
+        self.bytes_left -= extra_bytes;
+        self.was_repaired |= was_repaired;
+        self.format = format;
+        let body = match format {
+            Format::File if is_success => self.keep(&content_type, bytes).await.map_err(rejected)?,
+            _ => body,
+        };
+        Ok(Reply { status, headers, body })
+    }
+
+    fn read_headers(&mut self, received: &HeaderMap) -> Tree {
+        let mut headers = Tree::object([]);
+        for name in received.keys() {
+            let values: Vec<_> = received.get_all(name).iter().map(HeaderValue::as_bytes).collect();
+            let bytes = values.join(&b", "[..]);
+            let text = String::from_utf8_lossy(&bytes);
+            self.has_broken_header |= matches!(text, Cow::Owned(_));
+            headers.set(name.as_str(), text.as_ref().into());
+        }
+        headers
+    }
+
+    /// Gives the artifact's reference.
+    async fn keep(&mut self, content_type: &str, bytes: Vec<u8>) -> Result<Tree, CallError> {
+        let media_type = content_type
+            .split(';')
+            .next()
+            .filter(|kind| kind.contains('/') && kind.is_ascii() && kind.len() < 128)
+            .unwrap_or(artifacts::BINARY);
+        let known = mime_guess::get_mime_extensions_str(media_type).unwrap_or_default();
+        let extension =
+            known.iter().find(|known| media_type.ends_with(*known)).or(known.first().filter(|_| known.len() <= 4));
+        let content = match Scrubber::of(&self.lent) {
+            Some(mut scrubber) => {
+                let scrubbed = self.computing(|| scrubber.whole(&bytes));
+                self.was_masked |= scrubbed != bytes;
+                scrubbed
+            }
+            None => bytes,
+        };
+        let name = format!("reply.{}", extension.unwrap_or(&"bin"));
+        let artifact = artifacts::put(
+            self.worker,
+            Origin::Result(self.input.execution, self.input.call),
+            (name, media_type),
+            content,
+        )
+        .await?;
+        let reference = Tree::from(&serde_json::json!(artifact));
+        self.artifacts.push(artifact);
+        Ok(reference)
+    }
+}
+
+fn unreadable(why: UnreadableJson) -> Stop {
+    rejected(CallError::new(Code::TOO_LARGE, format!("the API's reply {why}")).with("side", "result"))
+}
+
+/// As browsers write a name in a part's head.
+fn quoted(name: &str) -> String {
+    excerpt(name, 255).replace('"', "%22").replace('\r', "%0D").replace('\n', "%0A")
+}
+
+fn unpack(encoding: &str, bytes: Vec<u8>, most: usize) -> Result<Vec<u8>, Trouble> {
+    let packed: Box<dyn Read> = match (encoding, bytes.first()) {
+        ("" | "identity", _) | (_, None) => return Ok(bytes),
+        ("gzip" | "x-gzip", _) => Box::new(MultiGzDecoder::new(&bytes[..])),
+        ("deflate", Some(0x78)) => Box::new(ZlibDecoder::new(&bytes[..])),
+        // Some servers leave out the wrapping.
+        ("deflate", _) => Box::new(DeflateDecoder::new(&bytes[..])),
+        _ => return Err(Trouble::Broken("its answer has an encoding that was not asked for".to_owned())),
+    };
+    let mut plain = Vec::new();
+    let read = tokio::task::block_in_place(|| packed.take(most as u64 + 1).read_to_end(&mut plain));
+    read.map_err(|error| Trouble::Broken(format!("its answer cannot be unpacked: {error}")))?;
+    if plain.len() > most { Err(Trouble::TooLarge(most)) } else { Ok(plain) }
+}

@@ -1,0 +1,347 @@
+//! Runs one call of an `http`, `graphql` or `webhook` tool. It says of each failure whether the API can have acted.
+
+mod body;
+mod send;
+
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use chrono::Utc;
+use toolbus_budget::{Reservation, SMALL_WEIGHT};
+use toolbus_core::http_tool::{Format, Meaning, Outgoing, Pages, Plan, Remainder, Reply, retry_after};
+use toolbus_core::lifecycle::Ending;
+use toolbus_core::resource_limits::Grant;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::crypto::webhook;
+use toolbus_infra::oauth::Client;
+use toolbus_infra::postgres::StoredCall;
+use toolbus_infra::redis::pauses;
+use toolbus_schemas::artifact::Artifact;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::limits::ARTIFACT_BYTES;
+use toolbus_schemas::manifest::Api;
+use toolbus_schemas::size::Size;
+use toolbus_schemas::{CallError, Code, Outcome, excerpt};
+use url::Url;
+
+use super::Input;
+use crate::Worker;
+use crate::attempt::masking::Masks;
+use crate::attempt::{artifacts, credentials};
+use crate::sandbox::{self, Leash, Lent};
+
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_hours(1);
+const MESSAGE_BYTES: usize = 2000;
+const SIGNATURE_BYTES: usize = 12;
+
+/// What kind of ending an error is, and the error.
+type Stop = (fn(Outcome) -> Ending, CallError);
+
+struct Exchange<'a> {
+    worker: &'a Worker,
+    tool: &'a Definition,
+    api: &'a Api,
+    plan: &'a Plan,
+    input: &'a Input<'a>,
+    /// The last is in use. Earlier tokens are kept so that they are masked too.
+    lent: Vec<Lent>,
+    oauth: Option<Client>,
+    may_have_acted: bool,
+    /// For the replies of all pages together.
+    bytes_left: usize,
+    /// For the parameters and the replies in their parsed form, and how much that is.
+    room: Reservation,
+    parsed_weight: usize,
+    artifacts: Vec<Artifact>,
+    /// What the last reply's body was.
+    format: Format,
+    /// Where the last reply came from, if its request was redirected.
+    redirected_to: Option<Url>,
+    /// Set where a reply's JSON could not be read as it was written.
+    was_repaired: bool,
+    /// Set where a header was not UTF-8.
+    has_broken_header: bool,
+    /// Set where a credential was taken out of a file.
+    was_masked: bool,
+}
+
+/// Names the pause that a tool's calls keep: that of their credential and host, and of the tool's bucket if it has one.
+fn pause_key(tool: &Definition, call: &StoredCall) -> Option<Vec<u8>> {
+    let bucket = tool.manifest.run.api().and_then(|api| api.rate_limit_bucket.as_deref()).unwrap_or_default();
+    Some([call.pause_key.as_deref()?, bucket.as_bytes()].concat())
+}
+
+/// How a call ends without starting, while its API has asked for a pause.
+pub(super) async fn keep_pause(worker: &Worker, tool: &Definition, call: &StoredCall, grant: &Grant) -> Option<Ending> {
+    let left = pauses::left(&worker.backplane.state, &pause_key(tool, call)?).await?;
+    Some(match left.as_secs_f64() <= grant.timeout_seconds {
+        true => Ending::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
+        false => Ending::NotStarted(rate_limited(left).into()),
+    })
+}
+
+pub(super) async fn run(
+    worker: &Worker,
+    tool: &Definition,
+    (api, plan): (&Api, &Plan),
+    input: &Input<'_>,
+    leash: Leash,
+) -> Ending {
+    let (began, timeout) = (Instant::now(), Duration::from_secs_f64(input.grant.timeout_seconds));
+    let mut exchange = Exchange {
+        worker,
+        tool,
+        api,
+        plan,
+        input,
+        lent: Vec::new(),
+        oauth: None,
+        may_have_acted: false,
+        bytes_left: ARTIFACT_BYTES,
+        room: worker.backplane.budget.parsing.charge(&input.execution.tenant_id, 0),
+        parsed_weight: 0,
+        artifacts: Vec::new(),
+        format: Format::Empty,
+        redirected_to: None,
+        was_repaired: false,
+        has_broken_header: false,
+        was_masked: false,
+    };
+    let ran = tokio::select! {
+        biased;
+        stopped = leash.ends() => return if exchange.may_have_acted { stopped } else { Ending::HandedBack },
+        ran = tokio::time::timeout(timeout, exchange.run()) => ran,
+    };
+    let late = |_| {
+        let message = format!("{} did not answer within {} s", plan.origin.host.as_str(), timeout.as_secs_f64());
+        let kind: fn(_) -> _ = if exchange.may_have_acted { Ending::Faulted } else { Ending::Unheard };
+        Err((kind, CallError::new(Code::UPSTREAM_TIMEOUT, message).with("timeout_seconds", timeout.as_secs_f64())))
+    };
+    let ending = match ran.unwrap_or_else(late) {
+        Ok(Ending::Succeeded(_)) if api.await_callback => {
+            return Ending::Delivered(timeout.saturating_sub(began.elapsed()));
+        }
+        Ok(Ending::Succeeded(outcome)) => {
+            Ending::Succeeded(Outcome { artifacts: std::mem::take(&mut exchange.artifacts), ..outcome })
+        }
+        Ok(other) => other,
+        Err((kind, error)) => match kind(error.into()) {
+            // As when a redirect after a POST cannot be followed.
+            Ending::Unheard(outcome) | Ending::NotStarted(outcome)
+                if exchange.may_have_acted && !tool.manifest.is_repeatable() =>
+            {
+                Ending::Rejected(outcome)
+            }
+            ending => ending,
+        },
+    };
+    let ending = super::check_result(worker, tool, input, ending).await;
+    let masks = Masks::new(input.call, &exchange.lent);
+    let mut ran = masks.apply(ending.into());
+    if let Some(error) = ran
+        .ending
+        .outcome_mut()
+        .and_then(|outcome| outcome.error.as_mut())
+        .filter(|error| error.code != Code::CREDENTIAL_MISSING)
+    {
+        error.message = excerpt(&error.message, MESSAGE_BYTES).into_owned();
+    }
+    masks.apply_to_references(Box::pin(artifacts::keep(worker, input, ran)).await)
+}
+
+impl Exchange<'_> {
+    async fn run(&mut self) -> Result<Ending, Stop> {
+        self.make_room(Size::of(self.input.call.parameters.as_str())).await;
+        let mut scope = self.computing(|| self.scope()).map_err(not_started)?;
+        let mut request = self.computing(|| self.plan.request(&scope)).map_err(not_started)?;
+        let (vault, tenant_id) = (&self.worker.backplane.vault, &self.input.execution.tenant_id);
+        let sign = |first: &str, link: &str| {
+            let hash = vault.hash("next link", &[tenant_id.as_bytes(), first.as_bytes(), link.as_bytes()]);
+            BASE64_URL_SAFE_NO_PAD.encode(&hash[..SIGNATURE_BYTES])
+        };
+        let pages = self.plan.pages(&mut request, &scope, &sign).map_err(not_started)?;
+        for (lent, client) in
+            Box::pin(credentials::borrow(self.worker, self.tool, self.input)).await.map_err(without_token)?
+        {
+            (self.lent, self.oauth) = (vec![lent], client);
+        }
+        self.ask(&request, &mut scope).await?;
+        if self.api.await_callback {
+            return Ok(Ending::Succeeded(Outcome::default()));
+        }
+        let remainder = match pages {
+            None => self.computing(|| self.plan.remainder(&scope)).map_err(rejected)?,
+            Some(mut pages) => {
+                if let Some(name) = self.credential_in_query() {
+                    pages.leave_out_of_links(name);
+                }
+                Box::pin(self.follow_pages(pages, request, &mut scope)).await?
+            }
+        };
+        self.finish(scope, remainder).map_err(rejected)
+    }
+
+    /// `scope` holds the reply to `request`. It is left with the last page that came, and with all the `items`.
+    async fn follow_pages(
+        &mut self,
+        mut pages: Pages<'_>,
+        mut request: Outgoing,
+        scope: &mut Tree,
+    ) -> Result<Remainder, Stop> {
+        while let Some(next) =
+            self.computing(|| pages.turn(&request, self.redirected_to.as_ref(), scope)).map_err(rejected)?
+        {
+            request = next;
+            let (last_page, last_format) = (Reply::take(scope), self.format);
+            match (self.ask(&request, scope).await, last_page) {
+                (Ok(()), _) => {}
+                // To fail would throw the pages away, and another attempt would spend the allowance on them again.
+                (Err((_, error)), Some(last_page)) if error.code == Code::RATE_LIMITED => {
+                    last_page.enter(scope);
+                    self.format = last_format;
+                    break;
+                }
+                (Err(stop), _) => return Err(stop),
+            }
+        }
+        Ok(pages.finish(scope))
+    }
+
+    fn finish(&self, mut scope: Tree, mut remainder: Remainder) -> Result<Ending, CallError> {
+        if let Some(name) = self.credential_in_query() {
+            remainder.leave_out_of_link(name);
+        }
+        remainder.enter(&mut scope);
+        let result = self.computing(|| self.plan.result(&scope, self.format))?;
+        let shows_broken_header = self.has_broken_header && result.as_str().contains(char::REPLACEMENT_CHARACTER);
+        let mut ending = sandbox::accept(result);
+        if let Ending::Succeeded(Outcome { execution_metadata: metadata, .. }) = &mut ending {
+            metadata.truncated = remainder.is_truncated;
+            metadata.next = remainder.next.map(|next| next.to_json());
+            metadata.result_repaired = self.was_repaired || shows_broken_header;
+            metadata.masked = self.was_masked;
+        }
+        Ok(ending)
+    }
+
+    /// The field of the query that carries the credential. An API's links tend to repeat it.
+    fn credential_in_query(&self) -> Option<&str> {
+        let credential = &self.lent.last()?.credential;
+        (credential.kind == toolbus_schemas::credential::Kind::Query).then_some(&credential.place)
+    }
+
+    fn scope(&self) -> Result<Tree, CallError> {
+        let Input { execution, call, .. } = self.input;
+        let callback_url = call.public_url.as_ref().filter(|_| self.api.await_callback).map(|public_url| {
+            format!("{public_url}/v1/callbacks/{}", webhook::callback_id(&self.worker.backplane.vault, execution.id))
+        });
+        let mut context = Tree::from(&serde_json::json!({
+            "invocation_id": execution.invocation_id,
+            "tenant_id": execution.tenant_id,
+            "agent_did": execution.agent_did,
+            "user_id": call.verified_user(execution),
+            "claimed_user_id": execution.user_id,
+            "session_id": execution.session_id,
+            "project_id": execution.project_id,
+            "tool_id": execution.tool_id,
+            "created_at": execution.created_at,
+            "callback_url": callback_url,
+        }));
+        context.set("tool_context", call.tool_context.as_ref().and_then(|json| json.tree().ok()).unwrap_or(Tree::Null));
+        // What the call lacks is absent and not null, so that a field which reads it is left out of the request.
+        if let Tree::Object(fields) = &mut context {
+            fields.retain(|_, field| *field != Tree::Null);
+        }
+        let parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+        Ok(Tree::object([("parameters", parameters), ("context", context)]))
+    }
+
+    /// Leaves a successful reply in `scope`.
+    async fn ask(&mut self, request: &Outgoing, scope: &mut Tree) -> Result<(), Stop> {
+        let mut has_renewed = false;
+        loop {
+            let (reply, was_redirected) = self.follow(request).await?;
+            reply.enter(scope);
+            let timeout_seconds = self.input.grant.timeout_seconds;
+            match self.computing(|| self.plan.judge(scope, Utc::now())) {
+                Meaning::Success => return Ok(()),
+                Meaning::RateLimited(asked) => {
+                    self.may_have_acted &= was_redirected;
+                    let pause = asked.unwrap_or(Duration::from_secs(self.api.rate_limited_seconds.unwrap_or(1).into()));
+                    if let Some(key) = pause_key(self.tool, self.input.call) {
+                        // Without Redis each call finds out for itself.
+                        let _ = pauses::extend(&self.worker.backplane.state, &key, pause.min(LONGEST_PAUSE)).await;
+                    }
+                    let kind: fn(_) -> _ =
+                        if pause.as_secs_f64() <= timeout_seconds { Ending::Unheard } else { Ending::NotStarted };
+                    return Err((kind, rate_limited(pause)));
+                }
+                Meaning::Fault(error) => {
+                    let asked = retry_after(
+                        &Tree::object([("retry-after", scope.get("headers").get("retry-after").clone())]),
+                        Utc::now(),
+                    );
+                    return Err(match asked.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
+                        Some(wait) => (Ending::Faulted, error.with("retry_after_ms", wait.as_millis() as u64)),
+                        None => (Ending::Faulted, error),
+                    });
+                }
+                Meaning::Refusal(error) => {
+                    let renewable = self.oauth.as_ref().zip(self.lent.last().cloned());
+                    let Some((client, lent)) =
+                        renewable.filter(|_| error.code == Code::CREDENTIAL_REFUSED && !has_renewed)
+                    else {
+                        return Err(rejected(error));
+                    };
+                    // A token may end before its time. The next call needs a new one even if this may not be sent again.
+                    let token =
+                        credentials::access_token(client, Some(&lent.credential.value)).await.map_err(without_token)?;
+                    if !self.tool.manifest.is_repeatable() {
+                        return Err(rejected(error));
+                    }
+                    self.lent.push(Lent { credential: lent.credential.bearing(token), ..lent });
+                    has_renewed = true;
+                }
+            }
+        }
+    }
+
+    /// Waits until the tenant's share of the memory has room to parse this too.
+    async fn make_room(&mut self, size: Size) {
+        self.parsed_weight += size.weight();
+        if self.parsed_weight > SMALL_WEIGHT {
+            self.room.grow_to(2 * self.parsed_weight).await;
+        }
+    }
+
+    /// Work on large values must not hold up the renewal of leases.
+    fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
+        if self.parsed_weight > SMALL_WEIGHT { tokio::task::block_in_place(work) } else { work() }
+    }
+}
+
+fn rate_limited(pause: Duration) -> CallError {
+    let message =
+        format!("the API is limiting this credential's calls: call again in {} s", pause.as_secs_f64().ceil());
+    CallError::new(Code::RATE_LIMITED, message).with("retry_after_ms", pause.as_millis() as u64)
+}
+
+fn not_started(error: CallError) -> Stop {
+    (Ending::NotStarted, error)
+}
+
+fn rejected(error: CallError) -> Stop {
+    (Ending::Rejected, error)
+}
+
+fn without_token(error: CallError) -> Stop {
+    (
+        if [Code::CONNECTION_FAILED, Code::UPSTREAM_ERROR].contains(&error.code) {
+            Ending::Unheard
+        } else {
+            Ending::NotStarted
+        },
+        error,
+    )
+}

@@ -1,0 +1,114 @@
+//! Passes a server's questions to the call's own client, and calls again with the answers.
+//!
+//! Only those that come in a result are passed on. A server of 2025 asks in a request that names no call, and on a shared
+//! process that could reach the wrong person.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use serde_json::json;
+use toolbus_core::redaction::masking;
+use toolbus_infra::redis::questions::Questions;
+use toolbus_schemas::json::Tree;
+use toolbus_schemas::manifest::McpTool;
+use toolbus_schemas::mcp::CLIENT_CAPABILITIES;
+use toolbus_schemas::{CallError, Code, Json};
+
+use super::Exchange;
+use crate::attempt::masking::Masks;
+use crate::mcp::{Connection, Errand, Fault, Reach};
+
+const MOST_ROUNDS: usize = 16;
+const MOST_QUESTIONS: usize = 16;
+const ROUND_BYTES: usize = 256 * 1024;
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const CAPABILITY_OF: [(&str, &str); 3] =
+    [("elicitation/create", "elicitation"), ("sampling/createMessage", "sampling"), ("roots/list", "roots")];
+
+impl Exchange<'_> {
+    /// `None` where the server may ask nothing. A result that rests on answers must not be cached.
+    pub(super) fn capabilities(&self) -> Option<Tree> {
+        self.server
+            .definition
+            .manifest
+            .run
+            .server()
+            .filter(|server| server.may_ask && self.tool.manifest.cache.is_none())?;
+        let context = self.input.call.tool_context.as_ref()?.tree().ok()?;
+        Some(context.get(CLIENT_CAPABILITIES).clone()).filter(|declared| declared.fields().next().is_some())
+    }
+
+    /// The last result, and whether it had to be repaired.
+    pub(super) async fn converse(
+        &self,
+        connection: &Connection,
+        tool: &McpTool,
+        first: std::sync::Arc<Errand>,
+        masks: &Masks<'_>,
+    ) -> Result<(Tree, bool), Fault> {
+        let ask = |errand| connection.ask("tools/call", json!({"name": tool.tool}), errand);
+        let (mut answered, mut used) = (ask(first.clone()).await?, HashSet::new());
+        for _ in 0..MOST_ROUNDS {
+            if answered.0.get("resultType").as_str() != Some("input_required") {
+                return Ok(answered);
+            }
+            let mut raw = first.raw.clone();
+            raw.push(("inputResponses", self.relay(answered.0.get("inputRequests"), &mut used, masks).await?));
+            raw.extend(answered.0.get("requestState").as_str().map(|state| ("requestState", state.into())));
+            let next = Errand::new(raw, first.capabilities.clone(), first.schema.clone(), first.progress.clone());
+            // The first request has been heard, whatever becomes of this one.
+            answered = ask(next).await.map_err(|Fault(reach, error)| {
+                Fault(if reach == Reach::Refused { reach } else { Reach::Broken }, error)
+            })?;
+        }
+        Err(refusal(&format!("the server asked for input {MOST_ROUNDS} times")))
+    }
+
+    async fn relay(&self, requests: &Tree, used: &mut HashSet<String>, masks: &Masks<'_>) -> Result<Tree, Fault> {
+        let declared = self.capabilities().unwrap_or(Tree::Null);
+        let is_answerable = |request: &Tree| {
+            CAPABILITY_OF.iter().any(|(method, needs)| {
+                request.get("method").as_str() == Some(method) && *declared.get(needs) != Tree::Null
+            })
+        };
+        if !requests.fields().all(|(_, request)| is_answerable(request)) {
+            return Err(refusal(
+                "the server asks for input. That needs its `may_ask`, no `cache`, and an MCP client that can answer",
+            ));
+        } else if requests.fields().count() > MOST_QUESTIONS || requests.text().len() > ROUND_BYTES {
+            return Err(refusal("the server asks too much at once"));
+        }
+        let (mut asked, mut own_keys) = (BTreeMap::<String, Json>::new(), Vec::new());
+        for (own_key, request) in requests.fields() {
+            let (mut key, mut question) = (masks.fully(own_key), request.to_json());
+            while !used.insert(key.clone()) {
+                key.push('+');
+            }
+            masking::json(&mut question, &|text| masks.for_caller(text));
+            asked.insert(key.clone(), question);
+            own_keys.push((own_key.as_str(), key));
+        }
+        let backplane = &self.worker.backplane;
+        let questions = Questions { state: &backplane.state, vault: &backplane.vault, execution: self.input.execution };
+        self.awaits_answers.store(true, Ordering::Relaxed);
+        loop {
+            let round = questions.round().await.unwrap_or_default();
+            let answer =
+                |(own_key, key): &(_, String)| Some((*own_key, round.get(key)?.1.as_ref()?.lenient_tree().ok()?));
+            if let Some(answers) = own_keys.iter().map(answer).collect::<Option<Vec<_>>>() {
+                self.awaits_answers.store(false, Ordering::Relaxed);
+                return Ok(Tree::object(answers));
+            }
+            // At first, and again if Redis has lost them.
+            if !round.keys().eq(asked.keys()) {
+                let _ = questions.ask(&asked, Duration::from_secs_f64(self.input.grant.timeout_seconds)).await;
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+}
+
+fn refusal(message: &str) -> Fault {
+    Fault(Reach::Refused, CallError::new(Code::TOOL_FAILED, message))
+}

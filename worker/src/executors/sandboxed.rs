@@ -1,0 +1,180 @@
+//! Joins one claimed call to the sandbox: its inputs, its credentials, its context, what it asks for, and its artifacts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use toolbus_core::channel::Want;
+use toolbus_core::lifecycle::Ending;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::Execution;
+use toolbus_infra::redis::status;
+use toolbus_schemas::artifact::{Progress, Source};
+use toolbus_schemas::bridge::Document;
+use toolbus_schemas::manifest::Program;
+use toolbus_schemas::{CallError, Code, Json, excerpt};
+
+use super::Input;
+use crate::Worker;
+use crate::attempt::checkpoints::{self, Saver};
+use crate::attempt::masking::Masks;
+use crate::attempt::{artifacts, bridges, credentials};
+use crate::sandbox::{Context, Errand, Job, Leash, Stage};
+
+/// A tool may report as often as it likes. Its latest word is passed on this often.
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const MESSAGE_BYTES: usize = 1024;
+const MOST_DOCUMENT_ASKS: usize = 100;
+const PROGRESS_DEADLINE: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(
+    worker: &Arc<Worker>,
+    tool: &Definition,
+    (program, stage): (&Program, &Arc<Stage>),
+    input: &Input<'_>,
+    leash: Leash,
+) -> Ending {
+    let Input { execution, call, grant, fencing_token, trace } = input;
+    let leash = Leash { interrupt: leash.interrupt.child_token(), ..leash };
+    let hand_on = leash.interrupt.clone();
+    let fetch = async {
+        let credentials: Vec<_> =
+            credentials::borrow(worker, tool, input).await?.into_iter().map(|(lent, _)| lent).collect();
+        let (checkpoint, mut documents, mut inputs) = (checkpoints::restore(worker, input).await?, Vec::new(), None);
+        if let Some(wanted) = &call.ties.documents {
+            documents = bridges::documents(worker, execution, wanted.clone()).await?;
+        }
+        if !call.inputs.is_empty() {
+            inputs = Some(artifacts::fetch(worker, input).await?);
+        }
+        Ok::<_, CallError>((credentials, inputs, checkpoint, documents))
+    };
+    let (credentials, inputs, checkpoint, documents) = tokio::select! {
+        biased;
+        fetched = Box::pin(fetch) => match fetched {
+            Ok(fetched) => fetched,
+            Err(error) => return Ending::NotStarted(error.into()),
+        },
+        () = leash.clone().pulled() => return Ending::HandedBack,
+    };
+    let context = Context {
+        invocation_id: &execution.invocation_id,
+        tenant_id: &execution.tenant_id,
+        agent_did: execution.agent_did.as_deref(),
+        user_id: call.verified_user(execution),
+        claimed_user_id: execution.user_id.as_deref(),
+        session_id: execution.session_id.as_deref(),
+        project_id: execution.project_id.as_deref(),
+        tool_id: &execution.tool_id,
+        tool_version: execution.tool_version.as_deref(),
+        attempt: execution.attempts,
+        deadline: Utc::now() + Duration::from_secs_f64(grant.timeout_seconds),
+        tool_context: call.tool_context.as_ref(),
+        fencing_token: *fencing_token,
+        traceparent: trace.map(Into::into),
+        checkpoint: checkpoint.as_ref(),
+        documents: &documents,
+    };
+    let (errands, asked) = mpsc::channel(1);
+    let ((progress, reported), over) = (watch::channel(None), CancellationToken::new());
+    let job = Job {
+        manifest: &tool.manifest,
+        compiled: &tool.compiled,
+        program,
+        stage,
+        grant,
+        parameters: inputs.as_ref().map_or(&call.parameters, |(_, parameters)| parameters),
+        credentials: &credentials,
+        has_sensitive_parameters: !call.sensitive.is_empty(),
+        inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
+        context,
+        leash,
+        progress,
+        errands: Some(errands),
+    };
+    let run = async {
+        let (job, _ends_the_pauses) = (job, over.clone().drop_guard());
+        worker.sandbox.run(&job).await
+    };
+    let masks = Masks::new(call, &credentials);
+    let (has_checkpoint, mut sources) = (CancellationToken::new(), documents.iter().map(Document::source).collect());
+    if checkpoint.is_some() {
+        has_checkpoint.cancel();
+    }
+    let serve = async {
+        let serve = Box::pin(serve(worker, input, asked, &has_checkpoint, &mut sources));
+        let move_on_a_drain = async {
+            tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
+            if tool.manifest.is_repeatable() {
+                hand_on.cancel();
+            }
+        };
+        tokio::join!(serve, move_on_a_drain)
+    };
+    let (mut ran, (), _) =
+        tokio::join!(run, pass_on(worker, execution, &masks, reported, &over), over.run_until_cancelled(serve));
+    ran.ending = super::check_result(worker, tool, input, ran.ending).await;
+    if let Some(outcome) = ran.ending.outcome_mut() {
+        outcome.sources.splice(..0, sources);
+    }
+    masks.apply_to_references(artifacts::keep(worker, input, masks.apply(ran)).await)
+}
+
+/// Does what the tool asks for on its channel.
+async fn serve(
+    worker: &Arc<Worker>,
+    input: &Input<'_>,
+    mut asked: mpsc::Receiver<Errand>,
+    has_checkpoint: &CancellationToken,
+    sources: &mut Vec<Source>,
+) {
+    let (mut saver, mut document_asks) = (Saver::new(worker, input), 0);
+    while let Some((want, answer)) = asked.recv().await {
+        let done = match want {
+            Want::Checkpoint(checkpoint) => {
+                saver.save(checkpoint).await.inspect(|()| has_checkpoint.cancel()).map(|()| None)
+            }
+            Want::Documents(_) if document_asks == MOST_DOCUMENT_ASKS => Err(CallError::new(
+                Code::TOO_LARGE,
+                format!("an attempt may ask for documents {MOST_DOCUMENT_ASKS} times"),
+            )),
+            Want::Documents(wanted) => {
+                document_asks += 1;
+                bridges::documents(worker, input.execution, wanted).await.map(|documents| {
+                    let new: Vec<_> =
+                        documents.iter().map(Document::source).filter(|each| !sources.contains(each)).collect();
+                    sources.extend(new);
+                    Json::of(&documents).ok()
+                })
+            }
+        };
+        // The tool may have ended.
+        let _ = answer.send(done);
+    }
+}
+
+/// Progress is not recorded, so an outage loses it.
+pub(super) async fn pass_on(
+    worker: &Worker,
+    execution: &Execution,
+    masks: &Masks<'_>,
+    mut reported: watch::Receiver<Option<Progress>>,
+    over: &CancellationToken,
+) {
+    let (backplane, mut number) = (&worker.backplane, 0);
+    while reported.changed().await.is_ok() {
+        let Some(mut progress) = reported.borrow_and_update().clone() else { continue };
+        progress.message = progress.message.map(|message| excerpt(&masks.fully(&message), MESSAGE_BYTES).into_owned());
+        number += 1;
+        let events = [backplane.announcer.progress_event(execution, number, progress.progress)];
+        let tell = async {
+            let _ = status::put_progress(&backplane.state, &backplane.vault, execution, &progress).await;
+            backplane.publisher.publish(&events).await
+        };
+        let _ = timeout(PROGRESS_DEADLINE, tell).await;
+        over.run_until_cancelled(sleep(PROGRESS_EVERY)).await;
+    }
+}

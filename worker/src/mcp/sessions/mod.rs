@@ -1,0 +1,69 @@
+//! Brings the calls of a stateful server's session to the one process that has its state, and tells when that is gone.
+
+pub(crate) mod sql;
+
+use std::sync::atomic::Ordering;
+
+use toolbus_core::lifecycle::Ending;
+use toolbus_infra::amqp::work::Work;
+use toolbus_infra::catalog::Definition;
+use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
+
+use super::{Connection, Key};
+use crate::Worker;
+use sql::Asked;
+
+/// True where the work is another worker's. If the message does not get there, the record sends a new one.
+pub(crate) async fn pass_to_its_session(worker: &Worker, work: &Work, tool: &Definition) -> bool {
+    let Some((mcp, ticket)) = tool.manifest.run.mcp().filter(|mcp| mcp.stateful).zip(work.tickets.first()) else {
+        return false;
+    };
+    let (backplane, asked) = (
+        &worker.backplane,
+        Asked { execution: ticket.id, server: &mcp.server, has_verified_user: false, worker_id: worker.id },
+    );
+    let home = backplane.store.persist(|| sql::home(&backplane.store, asked)).await.ok().flatten();
+    let Some(home) = home.filter(|home| home.worker_id != worker.id) else { return false };
+    let key = backplane.topology().worker_key(&home.worker_id.to_string(), &tool.manifest.pool);
+    let _ = backplane.publisher.publish(&[work.with_key(backplane.topology(), &key, worker.config.lease)]).await;
+    true
+}
+
+/// One claimed call's session.
+pub(crate) struct Session<'a> {
+    worker: &'a Worker,
+    asked: Asked<'a>,
+}
+
+impl<'a> Session<'a> {
+    pub(crate) fn new(worker: &'a Worker, execution: Uuid, server: &'a str, has_verified_user: bool) -> Self {
+        Self { worker, asked: Asked { execution, server, has_verified_user, worker_id: worker.id } }
+    }
+
+    /// Before any process is started for it. A loss is told once, and the next call begins anew.
+    pub(crate) async fn check(&self, key: &Key) -> Result<(), Ending> {
+        let (store, live) = (&self.worker.backplane.store, || self.worker.servers.live(key));
+        let bound = live().filter(|connection| connection.is_bound.load(Ordering::Relaxed));
+        let home = store.persist(|| sql::home(store, self.asked)).await.ok().flatten();
+        let home = home.filter(|home| home.worker_id == self.worker.id).ok_or(Ending::HandedBack)?;
+        // The session has been elsewhere since, so this process has old state.
+        bound.filter(|bound| Some(bound.id) != home.connection).inspect(|stale| stale.retire());
+        let Some(lost) = home.connection.filter(|id| live().is_none_or(|live| live.id != *id)) else { return Ok(()) };
+        let _ = store.persist(|| sql::reconnect(store, self.asked, Some(lost), None)).await;
+        metrics::counter!("toolbus_mcp_sessions_lost_total").increment(1);
+        let message = "the server's session has ended, and what it kept is gone. This call did not run, and the next begins a new session";
+        Err(Ending::NotStarted(CallError::new(Code::SESSION_LOST, message).into()))
+    }
+
+    /// Before the process is given any state.
+    pub(crate) async fn bind(&self, connection: &Connection) -> Result<(), Ending> {
+        let store = &self.worker.backplane.store;
+        if !connection.is_bound.load(Ordering::Relaxed) {
+            let bound = store.persist(|| sql::reconnect(store, self.asked, None, Some(connection.id))).await;
+            bound.ok().filter(|bound| *bound).ok_or(Ending::HandedBack)?;
+            connection.is_bound.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}

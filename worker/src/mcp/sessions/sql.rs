@@ -1,0 +1,58 @@
+//! Which worker, and which process on it, has each session of a stateful MCP server.
+
+use toolbus_infra::postgres::{Store, StoreError};
+use uuid::Uuid;
+
+/// The session that an execution belongs to, as one worker asks after it.
+#[derive(Clone, Copy)]
+pub(crate) struct Asked<'a> {
+    pub execution: Uuid,
+    pub server: &'a str,
+    pub has_verified_user: bool,
+    pub worker_id: Uuid,
+}
+
+#[derive(Debug, sqlx::FromRow)]
+pub(crate) struct Home {
+    pub worker_id: Uuid,
+    pub connection: Option<Uuid>,
+}
+
+/// A new session, or one whose worker is gone, becomes the asking worker's. Its connection stays, to tell of the loss.
+pub(crate) async fn home(store: &Store, asked: Asked<'_>) -> Result<Option<Home>, StoreError> {
+    const HOME: &str = "
+        INSERT INTO mcp_sessions AS s (tenant_id, server, session_id, agent_did, user_id, worker_id)
+        SELECT tenant_id, $2, coalesce(session_id, ''), coalesce(agent_did, ''), coalesce(user_id, ''), $3
+        FROM executions WHERE id = $1
+        ON CONFLICT (tenant_id, server, session_id, agent_did, user_id) DO UPDATE SET used_at = now(),
+            worker_id = coalesce((SELECT w.worker_id FROM worker_pools w JOIN executions e USING (pool)
+                WHERE w.worker_id = s.worker_id AND e.id = $1 AND w.alive_until > now()), $3)
+        RETURNING worker_id, connections[$4::int + 1] AS connection";
+    store
+        .first(
+            sqlx::query_as(HOME)
+                .bind(asked.execution)
+                .bind(asked.server)
+                .bind(asked.worker_id)
+                .bind(i32::from(asked.has_verified_user)),
+        )
+        .await
+}
+
+/// False where the session is no longer this worker's, or has a connection other than `from`.
+pub(crate) async fn reconnect(
+    store: &Store,
+    asked: Asked<'_>,
+    from: Option<Uuid>,
+    to: Option<Uuid>,
+) -> Result<bool, StoreError> {
+    const RECONNECT: &str = "
+        UPDATE mcp_sessions s SET connections[$6::int + 1] = $5 FROM executions e
+        WHERE e.id = $1 AND s.worker_id = $3 
+            AND (s.connections[$6::int + 1] IS NOT DISTINCT FROM $4 OR s.connections[$6::int + 1] = $5)
+            AND (s.tenant_id, s.server, s.session_id, s.agent_did, s.user_id)
+                = (e.tenant_id, $2, coalesce(e.session_id, ''), coalesce(e.agent_did, ''), coalesce(e.user_id, ''))
+        RETURNING true";
+    let query = sqlx::query_as(RECONNECT).bind(asked.execution).bind(asked.server).bind(asked.worker_id);
+    Ok(store.first::<(bool,)>(query.bind(from).bind(to).bind(i32::from(asked.has_verified_user))).await?.is_some())
+}

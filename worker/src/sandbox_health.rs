@@ -1,0 +1,78 @@
+//! Whether this worker can run sandboxed tools. One that cannot says so, and leaves their calls to the others of its pool.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use toolbus_core::delay;
+use toolbus_core::lifecycle::Step;
+use toolbus_infra::amqp::work::{Ticket, Work};
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::health::{Check, Health};
+use toolbus_infra::postgres::steps::Change;
+use toolbus_infra::postgres::workers;
+use toolbus_schemas::manifest::Isolation;
+use toolbus_schemas::state::Wait;
+
+use crate::Worker;
+use crate::sandbox::Sandbox;
+
+/// With no abler worker alive, a call is left this often before it fails. That takes about as long as a worker's restart.
+const WAITS_BEFORE_FAILING: i32 = 6;
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Fitness {
+    sandbox: Check,
+    scratch: Check,
+    /// The weakest tier that a tool has asked for in vain.
+    refused_tier: Mutex<Option<Isolation>>,
+}
+
+impl Fitness {
+    pub(crate) fn new(health: &Health) -> Self {
+        Self {
+            sandbox: health.optional_check("sandbox"),
+            scratch: health.optional_check("scratch"),
+            refused_tier: Mutex::new(None),
+        }
+    }
+
+    /// Updates the checks. Gives the weakest tier that the worker refuses, and the reason if it refuses all.
+    pub(crate) fn examine(&self, sandbox: &Sandbox) -> (Option<Isolation>, Option<String>) {
+        let without_tier = sandbox.tiers.choose(None).err().map(|error| error.message);
+        let without_disk = sandbox.scratch_problem();
+        self.sandbox.report(without_tier.as_ref());
+        self.scratch.report(without_disk.as_ref());
+        match without_tier.or(without_disk) {
+            Some(problem) => (Some(Isolation::None), Some(problem)),
+            None => (*self.refused_tier.lock(), None),
+        }
+    }
+}
+
+/// True where the calls have been sent back to wait for another worker.
+pub(crate) async fn leave_to_others(worker: &Worker, work: &Work, tool: &Definition) -> bool {
+    let manifest = &tool.manifest;
+    if !manifest.run.is_sandboxed() {
+        return false;
+    }
+    let tier = manifest.isolation.unwrap_or(Isolation::None);
+    if worker.sandbox.tiers.choose(manifest.isolation).is_err() {
+        let mut refused = worker.fitness.refused_tier.lock();
+        *refused = Some(refused.map_or(tier, |refused| refused.min(tier)));
+    } else if worker.sandbox.scratch_problem().is_none() {
+        return false;
+    }
+    let has_waited = work.tickets.iter().all(|ticket| ticket.waits >= WAITS_BEFORE_FAILING);
+    if has_waited && !workers::has_abler(&worker.backplane.store, worker.id, &manifest.pool, tier).await.unwrap_or(true)
+    {
+        return false;
+    }
+    let wait = |ticket: &Ticket| {
+        let after = delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(LONGEST_WAIT);
+        // Nothing wakes it by this name. Only a wait that has one is counted.
+        let on = Some(Wait::Sandbox.as_str().into());
+        Change::of_ticket(ticket, Step::Wait { reason: Wait::Sandbox, after, on, limit: None })
+    };
+    worker.changes.submit(work.tickets.iter().map(wait).collect()).await;
+    true
+}
