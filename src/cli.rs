@@ -1,4 +1,4 @@
-//! The commands. Each keeps its arguments beside its code.
+//! The list of commands. Each command's arguments are defined beside its code.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
@@ -21,7 +21,7 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// Ends the process on a mistake.
+    /// Parses the command line, or prints a usage error and exits.
     pub fn read() -> Self {
         Self::try_parse().unwrap_or_else(|mut error| {
             if error.kind() == ErrorKind::UnknownArgument

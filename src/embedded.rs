@@ -1,4 +1,4 @@
-//! The files that travel inside the binary.
+//! The files that are embedded in the binary.
 
 use include_dir::{Dir, include_dir};
 use toolbus_infra::postgres::Migration;
@@ -7,7 +7,7 @@ pub static EXAMPLES: Dir = include_dir!("$CARGO_MANIFEST_DIR/tools/examples");
 pub static CONNECTORS: Dir = include_dir!("$CARGO_MANIFEST_DIR/tools/connectors");
 static MIGRATIONS: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations");
 
-/// Each file is named `NUMBER_what_it_does.sql`.
+/// Returns the database migrations in order. Each file is named `NUMBER_what_it_does.sql`.
 pub fn migrations() -> Vec<Migration> {
     let read = |file: &'static include_dir::File| {
         let (number, name) = file.path().to_str()?.strip_suffix(".sql")?.split_once('_')?;

@@ -1,4 +1,4 @@
-//! The `toolbus` command: it parses, wires and prints, and holds no rules.
+//! The `toolbus` command. It parses arguments, connects the other crates and prints results, and holds no business rules.
 
 mod allocator;
 mod cli;
@@ -21,7 +21,7 @@ const OPEN_FILES: u64 = 1 << 16;
 fn main() -> ExitCode {
     allocator::return_memory_soon();
     toolbus_budget::evaluator::run_if_asked();
-    // Both fork, so they branch off before any thread exists.
+    // These two fork, so they must run before any thread exists.
     toolbus_sandbox_runner::run_if_asked();
     #[cfg(target_os = "linux")]
     toolbus_devstack::run_if_asked();

@@ -1,4 +1,4 @@
-//! A Python for the examples and for `tool init`, on a machine that may have none.
+//! Finds or installs a Python for the examples and for `tool init`.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ pub fn find(runtime_dirs: &[PathBuf]) -> Option<PathBuf> {
     dirs.map(|dir| dir.join("bin/python3")).find(|python| python.exists())
 }
 
-/// Returns the folder that it installed.
+/// Installs Python if none is found, and returns the folder that it was installed in.
 pub async fn install_if_missing(runtime_dirs: &[PathBuf]) -> anyhow::Result<Option<PathBuf>> {
     if find(runtime_dirs).is_some() {
         return Ok(None);

@@ -1,5 +1,4 @@
-//! What users' programs rest on besides the schemas in `schemas/json/`: commands, flags, settings and routes.
-//! A line of `tests/surface.txt` that has been released stays.
+//! Tests that pin the public interface besides the schemas in `schemas/json/`: commands, flags, settings and routes. A line of `tests/surface.txt` must never be removed once it has been released.
 
 use std::collections::BTreeSet;
 use std::fs;

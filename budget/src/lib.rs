@@ -1,10 +1,8 @@
-//! Shares the memory and the CPU of one process among its tenants, so that no tenant's input can exhaust it.
+//! Shares one process's memory and CPU among its tenants, so that no tenant's input can exhaust them.
 //!
-//! There are three rules. Memory is reserved from a [`Pool`] before it is used. Our own long computations leave the
-//! threads that serve others. What a library computes from a tenant's text runs in the [`Evaluator`].
+//! There are three rules. Memory is reserved from a [`FairPool`] before it is used. Our own long computations move off the async threads. Anything that a library computes from a tenant's text runs in the [`Evaluator`].
 //!
-//! Whoever needs several of these takes them in the order of [`Budget`]'s fields, and each only once, so no two
-//! tasks can wait for each other.
+//! To avoid deadlock, a task that needs several of these resources takes them in the order of [`Budget`]'s fields, and each only once.
 
 pub mod evaluator;
 mod pool;
@@ -16,16 +14,16 @@ pub use pool::{Pool, Reservation};
 use tokio::task::block_in_place;
 use toolbus_schemas::size::Size;
 
-/// Parsing less than this takes no reservation of its own, so the reservation for a request must cover it.
+/// JSON that takes less memory than this is parsed without a reservation of its own, so a request's reservation must cover it.
 pub const SMALL_WEIGHT: usize = 128 << 10;
-/// One tenant gets half of them.
+/// How many long computations may run at once. One tenant gets at most half of them.
 const TURNS: usize = 4;
 
 pub struct Budget {
     bytes: usize,
-    /// For requests, replies and running workflows.
+    /// Memory for requests, replies and running workflows.
     pub requests: Pool,
-    /// For JSON in its parsed form.
+    /// Memory for parsed JSON.
     pub parsing: Pool,
     turns: Pool,
     pub evaluator: Evaluator,
@@ -46,17 +44,17 @@ impl Budget {
         self.bytes
     }
 
-    /// For the compiled definitions of tools.
+    /// Returns the memory set aside for compiled tool definitions.
     pub fn catalog_bytes(&self) -> usize {
         self.bytes / 16 * 3
     }
 
-    /// For messages that have come from the broker and wait for their tenant's share.
+    /// Returns the memory set aside for messages that have been prefetched from the broker and are waiting for their tenant's share.
     pub fn prefetch_bytes(&self) -> usize {
         self.bytes / 16
     }
 
-    /// Runs `work`, which parses JSON of this size and may copy it once, when there is memory for that.
+    /// Runs `work` once there is memory for it. `work` may parse JSON of this size and copy it once.
     pub async fn parse<T>(&self, tenant_id: &str, size: Size, work: impl Future<Output = T>) -> T {
         if size.weight() <= SMALL_WEIGHT {
             return work.await;
@@ -65,7 +63,7 @@ impl Budget {
         off_thread(work).await
     }
 
-    /// Runs `work`, which bounds itself but may take long, in one of the tenant's turns.
+    /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own time and memory.
     pub async fn compute<T>(&self, tenant_id: &str, work: impl FnOnce() -> T) -> T {
         let _turn = self.turns.reserve(tenant_id, 1).await;
         block_in_place(work)
@@ -79,7 +77,7 @@ impl Budget {
     }
 }
 
-/// Whenever `work` has something to do, the other tasks of its thread move to another.
+/// Runs a future that blocks its thread. Each time it is polled, the thread's other tasks move to another thread.
 pub async fn off_thread<T>(work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     std::future::poll_fn(|context| block_in_place(|| work.as_mut().poll(context))).await

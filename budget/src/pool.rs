@@ -1,8 +1,8 @@
-//! An amount of something, such as bytes or connections, that accounts share fairly.
+//! A fixed amount of a resource, such as bytes or connections, that accounts share fairly.
 //!
-//! An account may take more only while it holds less than is free. So one alone gets about half, two get a third each,
-//! and a newcomer finds room. Two exceptions keep that from being harsh. A tiny amount is granted while a quarter is free,
-//! whatever its account holds. And while an account that holds nothing has to wait, those that hold something get only tiny amounts.
+//! An account may take more only while it holds less than is free. One account alone therefore gets about half, two get a third each, and a newcomer always finds room. There are two exceptions:
+//!
+//! A tiny amount is granted while a quarter of the pool is free, whatever its account holds. And while an account that holds nothing is waiting, accounts that hold something get only tiny amounts.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ struct State {
     total: usize,
     held: usize,
     accounts: HashMap<Arc<str>, Account>,
-    /// The accounts that have waiters, in the order of their turns.
+    /// The accounts that have waiters, in the order in which they will be served.
     line: VecDeque<Arc<str>>,
 }
 
@@ -28,7 +28,7 @@ struct Account {
     waiters: VecDeque<(usize, oneshot::Sender<Reservation>)>,
 }
 
-/// Given back when it is dropped.
+/// An amount taken from a pool. Dropping it returns the amount.
 pub struct Reservation {
     pool: Pool,
     account: Arc<str>,
@@ -54,12 +54,12 @@ impl Pool {
         state.fits(account, amount).then(|| state.take(self, account, amount))
     }
 
-    /// Waits for as long as it takes.
+    /// Reserves `amount`, waiting for as long as it takes.
     pub async fn reserve(&self, account: &str, amount: usize) -> Reservation {
         self.wait(account, amount, usize::MAX).await.expect("a line without a limit turns nobody away")
     }
 
-    /// Gives up after `patience`, and at once where the account already waits for more than `max_waiting`.
+    /// Reserves `amount`, giving up after `max_wait`. It gives up at once if the account is already waiting for a total above `max_waiting`.
     pub async fn reserve_within(
         &self,
         account: &str,
@@ -68,11 +68,11 @@ impl Pool {
         patience: Duration,
     ) -> Option<Reservation> {
         let waited = tokio::time::timeout(patience, self.wait(account, amount, max_waiting)).await;
-        // Others may have been held back for its sake.
+        // Other accounts may have been held back for this waiter, so serve the queue again.
         waited.inspect_err(|_| self.give_back(account, 0)).ok()?
     }
 
-    /// Counts what is already in use, even where that is more than the account's share.
+    /// Reserves an amount that is already in use, even if that exceeds the account's share.
     pub fn charge(&self, account: &str, amount: usize) -> Reservation {
         self.0.lock().take(self, account, amount)
     }
@@ -97,19 +97,19 @@ impl Pool {
         let grants = state.serve_line(self);
         drop(state);
         for (waiter, reservation) in grants {
-            // One that nobody waits for any more is given back here, which is why the lock has been dropped.
+            // If the waiter has gone, the reservation is dropped here and takes the lock, so the lock must be free.
             let _ = waiter.send(reservation);
         }
     }
 }
 
 impl State {
-    /// What is too large for any share is counted as the largest, and so runs when its account has little else.
+    /// Caps a request at the largest possible share, so that an oversized one is granted once its account holds little else.
     fn capped(&self, amount: usize) -> usize {
         amount.min((self.total / 2).max(1))
     }
 
-    /// A reservation leaves room in proportion to its size, so that large ones cannot shut out the small ones of others.
+    /// Whether the account may take `amount` now. A reservation must leave free room in proportion to its size, so that large ones cannot shut out other accounts' small ones.
     fn fits(&self, account: &str, amount: usize) -> bool {
         let free = self.total.saturating_sub(self.held);
         let own = self.accounts.get(account).map_or(0, |account| account.held);
@@ -152,7 +152,7 @@ impl State {
         Some(granted)
     }
 
-    /// Gives each account in turn its first waiter that fits, until none does.
+    /// Grants each account in turn its first waiter that fits, until no waiter fits.
     fn serve_line(&mut self, pool: &Pool) -> Vec<(oneshot::Sender<Reservation>, Reservation)> {
         let mut grants = Vec::new();
         let mut at = 0;
@@ -167,7 +167,7 @@ impl State {
                     }
                     self.line.remove(at);
                     self.line.extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
-                    // Those before it may have been held back for its sake.
+                    // Start over, since earlier accounts may have been held back for this waiter.
                     at = 0;
                 }
             }
@@ -189,11 +189,11 @@ impl Reservation {
         self.amount
     }
 
-    /// False where the account cannot have that much now. It never shrinks.
+    /// Grows the reservation to `amount`, or returns false if the account cannot have that much now. It never shrinks.
     pub fn try_grow_to(&mut self, amount: usize) -> bool {
         let mut state = self.pool.0.lock();
         let more = state.capped(amount).saturating_sub(self.amount);
-        // It is judged as if it were asked for anew, so that an account's only reservation can grow to the largest.
+        // Treat this as a new request for the whole amount, so that an account's only reservation can grow to the largest share.
         state.held -= self.amount;
         state.account(&self.account).held -= self.amount;
         let fits = more == 0 || state.fits(&self.account, self.amount + more);
@@ -203,7 +203,7 @@ impl Reservation {
         fits
     }
 
-    /// Holds nothing while it waits, so that two which both grow cannot wait for each other.
+    /// Grows the reservation to `amount`. It holds nothing while it waits, so that two growing reservations cannot deadlock.
     pub async fn grow_to(&mut self, amount: usize) {
         if !self.try_grow_to(amount) {
             self.pool.give_back(&self.account, std::mem::take(&mut self.amount));

@@ -1,4 +1,4 @@
-//! The files of a `dev` folder, from which client commands take what they are not told.
+//! The `NAME=value` files in the folder of `toolbus dev`. Client commands take their default address and keys from them.
 
 use std::fs;
 use std::io::{self, Write};
@@ -16,7 +16,7 @@ pub fn default_dir() -> PathBuf {
     data.map_or_else(|| ".toolbus".into(), |data| data.join("toolbus/dev"))
 }
 
-/// `NAME=value` lines. A file that does not exist has none.
+/// Reads a file of `NAME=value` lines. A missing file counts as empty.
 pub fn read(path: &Path) -> anyhow::Result<Variables> {
     let text = match fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
@@ -26,7 +26,7 @@ pub fn read(path: &Path) -> anyhow::Result<Variables> {
     Ok(pairs.map(|(name, value)| (name.to_owned(), unquote(value))).collect())
 }
 
-/// Replaces the file in one step, readable by its owner alone.
+/// Replaces the file atomically. Only its owner can read the new one.
 pub fn write(path: &Path, variables: &Variables) -> anyhow::Result<()> {
     let replace = || -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
@@ -37,7 +37,7 @@ pub fn write(path: &Path, variables: &Variables) -> anyhow::Result<()> {
     replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// As a shell must read it. Generated values need no quotes, so any reader of `NAME=value` lines takes them.
+/// Quotes a value for a shell, if it needs quotes. Generated values never do, so any reader of `NAME=value` lines can use them.
 pub fn quote(value: &str) -> String {
     let is_plain = value.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-+=/:@%.,".contains(letter));
     if is_plain { value.to_owned() } else { format!("'{}'", value.replace('\'', r"'\''")) }

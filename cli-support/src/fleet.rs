@@ -1,4 +1,4 @@
-//! Coordinators and workers as children of this process, for `dev` and `chaos`.
+//! Runs coordinators and workers as child processes, for `dev`, `bench` and `chaos`.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -30,7 +30,7 @@ pub fn url_variables(urls: &Urls) -> Variables {
     pairs.into_iter().map(|(name, url)| (name.to_owned(), url.clone())).collect()
 }
 
-/// One coordinator or worker. It is killed when this is dropped.
+/// A coordinator or worker that runs as a child process. It is killed when this is dropped.
 pub struct Member {
     pub name: String,
     pub url: String,
@@ -43,7 +43,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// `role` is the command. Without `listen` it gets a free loopback port.
+    /// Starts `toolbus ROLE`. Without `listen` it gets a free loopback port.
     pub fn start(
         role: &str,
         name: String,
@@ -62,7 +62,7 @@ impl Member {
         Ok(Self { name, url, process, arguments, variables, executable, log, _port: port })
     }
 
-    /// Kills what is left of it, and starts it again as it was.
+    /// Kills the process if it is still running, and starts it again with the same arguments.
     pub fn restart(&mut self) -> anyhow::Result<()> {
         self.process.stop(Duration::ZERO);
         self.process =
@@ -95,7 +95,7 @@ impl Member {
     }
 }
 
-/// Makes the tenant if it is new.
+/// Creates an admin key for the tenant, and the tenant itself if it is new.
 pub async fn new_admin_key(operator: &Http, tenant_id: &str) -> anyhow::Result<String> {
     let tenant_id = Some(tenant_id.parse().map_err(anyhow::Error::msg)?);
     let new = NewKey {

@@ -41,7 +41,7 @@ pub struct ServiceArgs {
 }
 
 impl ServiceArgs {
-    /// What is not set comes from `fallback`, and then from the defaults.
+    /// Builds the services' endpoints. A setting that was not given comes from `fallback`, or else from its default.
     pub fn endpoints(&self, trust: &TrustArgs, fallback: &Variables) -> anyhow::Result<Endpoints> {
         let pick = |given: &Option<String>, name: &str, default: &str| {
             given.as_ref().or(fallback.get(name)).map_or(default, String::as_str).to_owned()
@@ -104,7 +104,7 @@ pub struct ClientArgs {
 }
 
 impl ClientArgs {
-    /// The local `dev`'s variables, unless the command is aimed elsewhere: its keys go to no other address.
+    /// Returns the variables of the local `toolbus dev`. Returns none if the command targets another URL, so that the local keys are never sent elsewhere.
     pub fn local(&self) -> Variables {
         let variables =
             dev_folder::read(&self.dir.clone().unwrap_or_else(dev_folder::default_dir).join("env")).unwrap_or_default();
@@ -145,6 +145,7 @@ pub struct OperatorArgs {
 }
 
 impl OperatorArgs {
+    /// Returns the operator's key, from the arguments or else from the local `toolbus dev`.
     pub fn find(&self, client: &ClientArgs) -> Option<String> {
         self.admin_key.clone().or_else(|| client.local().swap_remove("TOOLBUS_ADMIN_KEY"))
     }
@@ -178,7 +179,7 @@ pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Resu
     serde_json::from_str(text)
 }
 
-/// Without a slash at its end.
+/// Parses an HTTP or HTTPS base URL, and removes any trailing slash.
 pub fn base_url(text: &str) -> Result<String, &'static str> {
     let is_valid = toolbus_schemas::network::origin(text).is_ok() && !text.contains(['?', '#', '$']);
     is_valid

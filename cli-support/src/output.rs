@@ -1,4 +1,4 @@
-//! Everything that a command prints. Text from outside never reaches a terminal with its control characters.
+//! The helpers through which commands print. They escape control characters, so that untrusted text cannot control a terminal.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -8,19 +8,19 @@ use serde_json::json;
 use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::{CallError, Json};
 
-/// Prints a line. A reader that has gone away is no reason to stop.
+/// Prints a line of the result to stdout. Unlike `println!`, it ignores a closed pipe.
 #[macro_export]
 macro_rules! say {
     ($($text:tt)*) => {{ $crate::output::write(&mut std::io::stdout(), &format!($($text)*)); }};
 }
-/// Prints a line that is not part of the result.
+/// Prints a line that is not part of the result to stderr.
 #[macro_export]
 macro_rules! note {
     ($($text:tt)*) => {{ $crate::output::write(&mut std::io::stderr(), &format!($($text)*)); }};
 }
 pub use {note, say};
 
-/// False where the reader has gone.
+/// Writes a line with its control characters escaped. Returns false if the write failed, as when the reader has closed the pipe.
 pub fn write(stream: &mut impl Write, text: &str) -> bool {
     let mut safe = String::with_capacity(text.len() + 1);
     for letter in text.chars() {
@@ -35,6 +35,7 @@ pub fn write(stream: &mut impl Write, text: &str) -> bool {
     stream.write_all(safe.as_bytes()).is_ok()
 }
 
+/// Prints a command's result as text, or as JSON if `--json` was given.
 #[derive(Clone, Copy)]
 pub struct Printer {
     pub json: bool,
@@ -51,7 +52,7 @@ impl Printer {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// A whole list, in the shape of a page or as a table.
+    /// Prints a complete list, as a single JSON page or as a table.
     pub fn list<T: Serialize, const N: usize>(
         self,
         items: Vec<T>,
@@ -92,7 +93,7 @@ pub fn exit_code(is_success: bool) -> ExitCode {
     if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Indented, with every digit kept.
+/// Formats JSON with indentation, keeping every digit of its numbers.
 pub fn pretty(json: &Json) -> String {
     json.tree()
         .ok()
@@ -120,7 +121,7 @@ pub fn time(at: chrono::DateTime<chrono::Utc>) -> String {
     at.to_rfc3339_opts(chrono::SecondsFormat::Millis, true)
 }
 
-/// The value that `percent` of the sorted `values` do not exceed.
+/// Returns the value that `percent` of the `values` do not exceed. They must be sorted.
 pub fn percentile(values: &[f64], percent: usize) -> f64 {
     values.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
 }

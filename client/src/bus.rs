@@ -26,7 +26,7 @@ const HEARTBEAT_SECONDS: u16 = 10;
 /// A reader of events that falls further behind than this loses the oldest.
 const EVENTS_KEPT: i32 = 100_000;
 
-/// Share one between tasks: any number of calls use its one connection at once.
+/// A client over RabbitMQ. Share one between tasks: any number of calls can use its connection at once.
 pub struct Bus {
     uri: AMQPUri,
     topology: Topology,
@@ -35,7 +35,7 @@ pub struct Bus {
     session: tokio::sync::Mutex<Option<Arc<Session>>>,
 }
 
-/// `None` once the reply queue has gone.
+/// The calls that are waiting for a reply, by correlation id. `None` once the reply queue has closed.
 type Waiting = Arc<Mutex<Option<HashMap<u64, oneshot::Sender<Vec<u8>>>>>>;
 
 struct Session {
@@ -56,18 +56,17 @@ impl Bus {
         Ok(Self { uri, topology, key: None, trusted_roots: None, session: Default::default() })
     }
 
-    /// The key for every request that carries none.
+    /// Sets the key for every request that does not carry its own.
     pub fn with_key(self, key: impl Into<Secret>) -> Self {
         Self { key: Some(key.into()), ..self }
     }
 
-    /// More roots to trust, as PEM.
+    /// Adds root certificates to trust, in PEM.
     pub fn with_trusted_roots(self, pem: Option<String>) -> Self {
         Self { trusted_roots: pem, ..self }
     }
 
-    /// Waits up to `patience` for the final response. A lost connection sends the same id again, which never runs
-    /// the tool twice.
+    /// Waits up to `max_wait` for the final response. After a lost connection it sends the same id again, which never runs the tool twice.
     pub async fn invoke(&self, mut request: Request, patience: Duration) -> Result<Response, Error> {
         let invocation_id = identify(&mut request);
         self.sign(&mut request.agent_context);
@@ -128,7 +127,7 @@ impl Bus {
         context.capability_token = context.capability_token.take().or_else(|| self.key.clone());
     }
 
-    /// `None` where the reply queue went before the response came.
+    /// Publishes a request and waits for its response. Returns `None` if the reply queue closed first.
     async fn ask(&self, body: &[u8]) -> Result<Option<Response>, Error> {
         let session = self.session().await?;
         let (call, (sender, response)) = (session.next_call.fetch_add(1, Ordering::Relaxed), oneshot::channel());
@@ -176,7 +175,7 @@ impl Bus {
         Ok(Arc::clone(current.insert(Arc::new(session))))
     }
 
-    /// A new connection with a queue that goes with it. The channel keeps the connection open.
+    /// Opens a new connection with an exclusive queue. The returned channel keeps the connection open.
     async fn private_queue(&self, arguments: FieldTable) -> Result<(Channel, Consumer), Error> {
         let tls = OwnedTLSConfig { identity: None, cert_chain: self.trusted_roots.clone() };
         let (properties, runtime) = (ConnectionProperties::default(), lapin::runtime::default_runtime()?);
@@ -209,6 +208,7 @@ impl Drop for Session {
     }
 }
 
+/// Removes a call from the pending replies when its caller stops waiting.
 struct Forget<'a>(&'a Waiting, u64);
 
 impl Drop for Forget<'_> {

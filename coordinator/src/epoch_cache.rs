@@ -1,5 +1,4 @@
-//! Short-lived copies of rows that can change. A notification from the database ends them all at once, and their
-//! lifetime covers one that is missed.
+//! A short-lived cache of rows that can change. A notification from the database invalidates all entries at once, and their lifetime bounds the staleness if a notification is missed.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -38,7 +37,7 @@ impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Fre
         self.copies.get(key).filter(|(read_in, _)| *read_in == self.epoch.now()).map(|(_, value)| value)
     }
 
-    /// The copy carries the epoch from before `read` began, so a change during the read ends it too.
+    /// Reads and caches a value. The entry carries the epoch from before `read` began, so a change during the read invalidates it too.
     pub(crate) async fn load<E>(&self, key: K, read: impl Future<Output = Result<V, E>>) -> Result<V, E> {
         let read_in = self.epoch.now();
         let value = read.await?;
@@ -56,7 +55,7 @@ impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Fre
         }
     }
 
-    /// For a change made by this process, which must hold before it answers.
+    /// Invalidates every cache that shares this epoch. Call it after a change that must be visible before this process replies.
     pub(crate) fn expire_all(&self) {
         self.epoch.advance();
     }

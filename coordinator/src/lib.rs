@@ -57,9 +57,9 @@ pub use discovery::neo4j::Address as Neo4jAddress;
 pub use ingress::http::routes::{Route, routes};
 pub use toolbus_embedding::Source as EmbeddingSource;
 
-/// Beside its pool of database connections: one watches the database, one hears of changes, and some search.
+/// The database connections that a coordinator opens beside its pool: one watches the database's health, one listens for changes, and the rest serve searches.
 pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_infra::postgres::SIDE_CONNECTIONS;
-/// After the drain's deadline: for callers that still wait to be told 202.
+/// The time after the drain's deadline in which callers that still wait are sent a 202.
 const LAST_ANSWERS: Duration = Duration::from_secs(3);
 
 pub struct Config {
@@ -76,11 +76,11 @@ pub struct Config {
     pub environments: Environments,
     /// Where people's browsers and webhooks' receivers reach the coordinators, without a slash at its end.
     pub public_url: String,
-    /// How issuers and OAuth providers are reached.
+    /// The HTTP client for token issuers and OAuth providers.
     pub outside: Outside,
-    /// Without one, search goes by words alone.
+    /// The embedding model. Without one, search goes by words alone.
     pub embedding: Option<EmbeddingSource>,
-    /// As PEM, for the model's hub and Ollama.
+    /// Extra root certificates as PEM, for the model's hub and Ollama.
     pub trusted_roots: Option<String>,
     pub neo4j: Option<discovery::neo4j::Address>,
 }
@@ -107,7 +107,7 @@ struct Coordinator {
 }
 
 impl Coordinator {
-    /// Ends a call that no worker has, and announces it. False where its row has moved on.
+    /// Ends a call that no worker holds, and announces it. Returns false if its row has changed meanwhile.
     async fn finish(&self, execution: Execution, outcome: Outcome) -> bool {
         let change = Change::of(&execution, Step::Finish(outcome.clone()));
         let Some(applied) = steps::apply(&self.backplane.store, &[change]).await.pop().flatten() else { return false };
@@ -156,7 +156,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         coordinator.hurry.cancel();
         tokio::time::sleep(LAST_ANSWERS).await;
     };
-    // Each has a task of its own, so that none of its work holds up the calls.
+    // Each of these loops has a task of its own, so that none of its work holds up the calls.
     let mut background = JoinSet::new();
     let own = Arc::clone(&coordinator);
     background.spawn(async move { discovery::keep_up(&own).await });
@@ -181,6 +181,6 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
         never = reconciler::keep_retiring(&coordinator) => match never {},
     }
     background.shutdown().await;
-    // Otherwise the next coordinator waits for their leases.
+    // The job leases are released, so that the next coordinator need not wait for them to expire.
     let _ = tokio::time::timeout(LAST_ANSWERS, jobs::sql::leave(store, coordinator.id)).await;
 }

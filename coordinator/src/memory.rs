@@ -1,5 +1,4 @@
-//! What each kind of work reserves of the memory budget. A tenant has an account for each purpose, so that its HTTP
-//! requests, which it can drag out, cannot keep out its messages or the replies and the workflows that they wait for.
+//! What each kind of work reserves of the memory budget. A tenant has a separate account for each purpose, so that its slow HTTP requests cannot starve its bus messages, or the replies and workflows that those requests wait for.
 
 use std::time::Duration;
 
@@ -8,7 +7,7 @@ use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::Size;
 use toolbus_schemas::{CallError, Code};
 
-/// Anything longer is large: it leaves the threads and the batches that small requests share.
+/// Anything larger is handled off the threads and batches that small requests share.
 pub(crate) const SMALL_BYTES: usize = 64 << 10;
 /// How long a request may wait in line for its tenant's share.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -33,12 +32,12 @@ pub(crate) fn workflows_account(tenant_id: &str) -> String {
     format!("{tenant_id} workflows")
 }
 
-/// From the first byte of a request until it is recorded. It covers the parsed form only where that is small.
+/// The memory that a request needs from its first byte until it is recorded. It covers the parsed form only if that is small.
 pub(crate) fn for_request(bytes: usize) -> usize {
     BYTES_PER_REQUEST + COPIES * bytes + Size::at_most(bytes).weight().min(toolbus_budget::SMALL_WEIGHT)
 }
 
-/// For reading so much from the record and writing it out.
+/// The memory needed to read `bytes` from PostgreSQL and write them out.
 pub(crate) fn for_reply(bytes: usize) -> usize {
     4 * bytes
 }
@@ -53,7 +52,7 @@ pub(crate) async fn reserve(
     pool.reserve_within(account, bytes, max_waiting, WAIT_TIMEOUT).await.ok_or_else(|| over_share(pool))
 }
 
-/// Waits in line for the room to read so many stored bytes into a reply.
+/// Waits in line for the memory to read `bytes` stored bytes into a reply.
 pub(crate) async fn reserve_reply(budget: &Budget, tenant_id: &str, bytes: usize) -> Result<Reservation, CallError> {
     reserve(&budget.requests, &replies_account(tenant_id), for_reply(bytes), usize::MAX).await
 }

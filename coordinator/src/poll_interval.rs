@@ -15,7 +15,7 @@ pub(crate) struct Rhythm {
 }
 
 impl Rhythm {
-    /// Says that there is work.
+    /// Signals that there is work, which ends the current wait early.
     pub(crate) fn nudge(&self) {
         self.nudged.notify_one();
     }

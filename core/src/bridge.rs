@@ -15,7 +15,7 @@ pub fn check_documents(bridge: &DocumentBridge) -> Result<(), CallError> {
     bridge.search.iter().try_for_each(|search| check_mapping(search, "documents.search", &["query"]))
 }
 
-/// A server's own id is the tool that reads its resources.
+/// Returns the call that fetches a document. For an MCP server, that is a call to the server's own hidden tool, which reads its resources.
 pub fn get_mapping(bridge: &DocumentBridge) -> Result<Mapping, CallError> {
     let resources = || {
         let tool_id = toolbus_schemas::mcp::server_id(bridge.server.as_deref()?);

@@ -1,4 +1,4 @@
-//! What a tool may say on its descriptor 3.
+//! The messages that a tool may write to its file descriptor 3, one JSON object per line.
 
 use serde::{Deserialize, Deserializer};
 use toolbus_schemas::artifact::{Progress, Source};
@@ -6,7 +6,7 @@ use toolbus_schemas::bridge::{CHECKPOINT_BYTES, DocumentContext};
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::{CallError, Code, Json, Name, excerpt};
 
-/// Of any line but a checkpoint's.
+/// The limit on every line except a checkpoint.
 pub const LINE_BYTES: usize = 16 * 1024;
 
 pub enum Line {
@@ -15,7 +15,7 @@ pub enum Line {
     Want(Want),
 }
 
-/// What only a worker can do for a tool.
+/// Something that the tool asks its worker to do.
 pub enum Want {
     Checkpoint(Checkpoint),
     Documents(DocumentContext),

@@ -1,4 +1,4 @@
-//! Credentials: how an admin gives one, how a manifest asks for one, and where its value may go.
+//! Credentials: how an admin stores one, how a manifest asks for one, and where its value may be sent.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -14,11 +14,11 @@ use url::form_urlencoded::byte_serialize;
 use crate::http_tool::RESERVED_HEADERS;
 
 const SECRET_BYTES: usize = 16 * 1024;
-/// A shorter value, such as `admin`, would be found in ordinary text.
+/// A shorter value, such as `admin`, would match ordinary text, so it is masked only in its wire form.
 pub const MIN_MASKED_BYTES: usize = 8;
 const MIN_WIRE_FORM_BYTES: usize = 4;
 
-/// An OAuth client. Its secret is its credential's value.
+/// An OAuth client. Its client secret is the credential's value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OauthClient {
     pub token_url: String,
@@ -57,23 +57,23 @@ fn oauth_client(new: &NewCredential) -> Result<Option<OauthClient>, CallError> {
     Ok(Some(OauthClient { token_url, client_id, authorize_url, refresh_token, scope, per_user, token_request }))
 }
 
-/// Whether nobody on the way can read what is sent there.
+/// Whether traffic to `url` is safe from eavesdropping: it uses HTTPS, or stays on loopback.
 pub fn is_private_way(url: &Url) -> bool {
     let is_loopback =
         |rule: HostRule| rule.host.address().map_or(rule.host.as_str() == "localhost", |address| address.is_loopback());
     url.scheme() == "https" || network::target(url).is_some_and(is_loopback)
 }
 
-/// What is sealed. The hosts are inside, so whoever can write to the database cannot aim the value elsewhere.
+/// A credential in the form that is encrypted and stored. The hosts are encrypted with it, so that someone who can write to the database cannot redirect the value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Credential {
     pub kind: Kind,
     pub hosts: Vec<HostRule>,
     pub allow_http: bool,
-    /// It is no secret, so it is not masked.
+    /// Whether the value is an ordinary setting, which is not masked.
     #[serde(default)]
     setting: bool,
-    /// The header, the query's parameter or the variable.
+    /// The name of the header, the query parameter or the variable.
     pub place: String,
     username: String,
     pub value: Secret,
@@ -137,7 +137,7 @@ impl TryFrom<NewCredential> for Credential {
 }
 
 impl Credential {
-    /// What goes in its place.
+    /// Returns the text to put in the header or the query parameter.
     pub fn as_sent(&self) -> String {
         let secret = self.value.reveal();
         match self.kind {
@@ -150,17 +150,17 @@ impl Credential {
         }
     }
 
-    /// Of a webhook's.
+    /// Returns the decoded signing key of a `webhook` credential.
     pub fn signing_key(&self) -> Vec<u8> {
         BASE64_STANDARD.decode(self.value.reveal().trim_start_matches("whsec_")).unwrap_or_default()
     }
 
-    /// What an `oauth2` credential is while it has this access token.
+    /// Turns an `oauth2` credential into a bearer credential with this access token.
     pub fn bearing(self, access_token: Secret) -> Self {
         Self { kind: Kind::Bearer, value: access_token, oauth: None, ..self }
     }
 
-    /// The spellings in which it is masked. A short value has only those of the form in which it travels.
+    /// Returns every spelling of the value that must be masked. A short value is masked only in the forms in which it is sent.
     pub fn spellings(&self) -> Vec<String> {
         let secret = self.value.reveal();
         if self.setting || secret.is_empty() {
@@ -195,12 +195,12 @@ impl Credential {
         self.hosts.iter().any(|host| host.covers(target))
     }
 
-    /// A placeholder must be of use at one of the tool's hosts. A tool that holds the value may reach no others.
+    /// Checks that `tool` may use this credential. With a placeholder, the credential must apply to at least one of the tool's hosts. With the value exposed, it must apply to all of them.
     pub fn check(&self, asked: &CredentialUse, tool: &Manifest) -> Result<(), CallError> {
         let (mut network, is_webhook) =
             (tool.hosts(), tool.run.api().is_some_and(|api| api.kind == manifest::Kind::Webhook));
         if tool.run.endpoint().is_some() {
-            // It is sent only to the API's own.
+            // The credential is sent only to the API's own host, which is listed first.
             network.truncate(1);
         }
         let meets = |rule: &HostRule| self.hosts.iter().any(|host| host.overlaps(rule));

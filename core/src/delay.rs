@@ -1,4 +1,4 @@
-//! Every growing delay. The `backoff` crate is unmaintained, so no other module names it.
+//! Exponential backoff delays. The `backoff` crate is unmaintained, so only this module uses it.
 
 use std::time::Duration;
 
@@ -17,12 +17,12 @@ pub fn before_reconnect(failures: u32, jitter: f64) -> Duration {
     nth(Duration::from_millis(50), 2.0, Duration::from_secs(1), failures, jitter)
 }
 
-/// When a call that waits for a lock or a slot looks again by itself, in case nothing wakes it.
+/// The wait before a call that needs a lock or a slot checks again, in case nothing wakes it.
 pub fn before_recheck(waits: u32, jitter: f64) -> Duration {
     nth(Duration::from_millis(250), 2.0, Duration::from_secs(15), waits, jitter)
 }
 
-/// Within a quarter of the plain exponential delay either way, and never above `most`.
+/// Returns a delay within 25% of the plain exponential one, and never above `max`.
 fn nth(first: Duration, multiplier: f64, most: Duration, earlier: u32, jitter: f64) -> Duration {
     let mut delays = ExponentialBackoffBuilder::new()
         .with_initial_interval(first.min(most))

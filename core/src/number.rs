@@ -18,7 +18,7 @@ pub(crate) fn exact(digits: &str) -> Result<BigDecimal, TooLong> {
     if number.fractional_digit_count().unsigned_abs() > MAX_DIGITS as u64 { Err(TooLong) } else { Ok(number) }
 }
 
-/// The number as an integer is written, such as `4` for `4.0`. `None` where it has a fraction.
+/// Writes a number as an integer, such as `4` for `4.0`. Returns `None` if it has a fraction.
 pub(crate) fn as_integer(digits: &str) -> Option<String> {
     let number = exact(digits).ok().filter(BigDecimal::is_integer)?;
     Some(number.with_scale(0).to_plain_string())

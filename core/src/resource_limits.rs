@@ -1,4 +1,4 @@
-//! What a call may use. Operator, agent, tool and request each bound it, and none can widen what an outer one allows.
+//! Resolves the limits and permissions of a call. The operator, the agent, the tool and the request each set bounds, and no level can widen what an outer level allows.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::{Bounds, LIMITS, Mount, MountMode};
 use toolbus_schemas::{CallError, Code};
 
-/// Refuses whatever these ask for beyond a key's.
+/// Refuses these bounds if they exceed those of `key`.
 pub fn check_within(bounds: &Bounds, key: &Bounds) -> Result<(), CallError> {
     for ((name, ..), (wanted, most)) in
         LIMITS.into_iter().zip(bounds.limits.values().into_iter().zip(key.limits.values()))
@@ -21,7 +21,7 @@ pub fn check_within(bounds: &Bounds, key: &Bounds) -> Result<(), CallError> {
     nest_hosts(own.network.as_deref().unwrap_or_default(), &[(KEY, key.network.as_ref())]).map(drop)
 }
 
-/// What one call gets.
+/// The limits and permissions that one call runs with.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Grant {
     pub timeout_seconds: f64,
@@ -37,12 +37,11 @@ pub struct Grant {
 pub struct GrantedMount {
     pub path: String,
     pub is_writable: bool,
-    /// The outer levels' paths that it was found beneath. Only the worker can tell whether a link leads out of them.
+    /// The paths of the outer levels that contain this mount. Only the worker can check whether a symbolic link leads out of them.
     pub within: Vec<String>,
 }
 
-/// A call asks for what its innermost level says, and that must fit every level around it. An agent is bounded by
-/// its key and by its token.
+/// Resolves what a call gets. The call asks for what its innermost level specifies, and that must fit within every outer level. An agent is bounded by both its key and its token.
 pub fn nest(
     operator: &Bounds,
     [key, token]: [&Bounds; 2],
@@ -92,6 +91,7 @@ const TOKEN: &str = "the caller's token";
 const KEY: &str = "the caller's key";
 const OPERATOR: &str = "the worker";
 
+/// The outer levels, each with its name for error messages and the list that it allows, if it sets one.
 type Levels<'a, T> = [(&'a str, Option<&'a Vec<T>>)];
 
 fn over_limit(field: &str, wanted: f64, whose: &str, most: f64) -> CallError {
@@ -106,13 +106,13 @@ fn nest_mounts(wanted: &[Mount], outer: &Levels<Mount>) -> Result<Vec<GrantedMou
     for mount in wanted {
         let mut within = Vec::new();
         for (whose, allowed) in outer.iter().filter_map(|(whose, allowed)| Some((whose, (*allowed)?))) {
-            // The nearest entry decides, and of two at one path the read-only one.
+            // The deepest enclosing entry decides. Of two entries at one path, the read-only one wins.
             let around = allowed.iter().filter(|outer| is_beneath(mount, outer));
             let nearest = around.max_by_key(|outer| (Path::new(&outer.path).components().count(), is_read_only(outer)));
             let nearest = nearest.filter(|outer| is_read_only(mount) || !is_read_only(outer));
             let refuse = || refusal(Code::FILESYSTEM_DENIED, "permissions.filesystem", mount, whose, allowed);
             within.push(nearest.ok_or_else(refuse)?.path.clone());
-            // What a level keeps read-only inside a writable folder stays so.
+            // A path that a level makes read-only inside a writable folder stays read-only.
             let inside =
                 allowed.iter().filter(|inner| is_read_only(inner) && !is_read_only(mount) && is_beneath(inner, mount));
             kept_read_only.extend(inside.filter(|inner| !wanted.contains(inner)));

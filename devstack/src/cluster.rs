@@ -1,4 +1,4 @@
-//! Three RabbitMQ nodes as one cluster, for trying what happens when one is lost.
+//! A cluster of three RabbitMQ nodes, for testing what happens when one is lost.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::{Port, Result, Services, Supervised, home};
 
 const NAMES: [&str; Cluster::NODES] = ["toolbus-1@localhost", "toolbus-2@localhost", "toolbus-3@localhost"];
 
-/// Apart from the services' own broker, but with its user and password. Dropping it kills the nodes.
+/// A cluster that is separate from the services' own broker, but has the same user and password. Dropping it kills the nodes.
 pub struct Cluster {
     site: Arc<Site>,
     nodes: Vec<Place>,

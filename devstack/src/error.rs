@@ -17,7 +17,7 @@ pub enum Error {
     Io { action: String, source: io::Error },
 }
 
-/// Says what was being attempted when the operating system refused.
+/// Adds to an I/O error what was being attempted.
 pub(crate) trait Context<T>: Sized {
     fn to(self, action: &str) -> Result<T>;
 

@@ -1,4 +1,4 @@
-//! A second Redis, for trying what happens when clients are moved to another server.
+//! A second Redis, for testing what happens when clients are moved to another server.
 
 use tempfile::TempDir;
 
@@ -9,7 +9,7 @@ use crate::{Port, Result, Services};
 
 /// An empty Redis with the same password as the first. Dropping it kills it and removes its data.
 pub struct ExtraRedis {
-    // Dropped in this order.
+    // The fields are dropped in this order, so the server dies before its data is removed.
     _running: Running,
     _data: TempDir,
     endpoint: Endpoint,

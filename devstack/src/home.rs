@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::Context;
 use crate::{Error, Port, Result, Service, logs, wait};
 
-/// How long the services of an owner that has just died may take to follow it.
+/// How long the services of an owner that has just died may take to exit.
 pub(crate) const EXIT_LIMIT: Duration = Duration::from_secs(30);
-/// How long an owner that has just been killed may take to let go.
+/// How long an owner that has just been killed may take to release the directory's lock.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
@@ -30,7 +30,7 @@ pub(crate) struct Home {
 }
 
 impl Home {
-    /// The directory is the caller's for as long as the returned file is open.
+    /// Locks the directory, which is the caller's for as long as the returned file is open.
     pub(crate) fn claim(dir: &Path) -> Result<(Self, File)> {
         create_private_dir(dir)?;
         let home = Self { dir: dir.canonicalize().on("find", dir)? };
@@ -63,7 +63,7 @@ impl Home {
         log_path(&self.dir, name)
     }
 
-    /// Reserves the ports and makes the passwords, or takes those of the last start.
+    /// Reserves the ports and generates the passwords, or reuses those of the last start.
     pub(crate) fn settings(&self) -> Result<Settings> {
         let path = self.services().join("settings.json");
         let mut saved: Saved = match fs::read(&path) {
@@ -114,13 +114,13 @@ impl Saved {
         Ok(port)
     }
 
-    /// Hexadecimal, so that it needs no quoting in a URL or a configuration file.
+    /// Returns the saved password or a new one. It is hexadecimal, so that it needs no quoting in a URL or a configuration file.
     fn password(&mut self, name: &str) -> String {
         self.passwords.entry(name.to_owned()).or_insert_with(|| uuid::Uuid::new_v4().simple().to_string()).clone()
     }
 }
 
-/// Returns whether no process of any service in `dir` is left.
+/// Waits for every process of every service in `dir` to exit, and returns whether they did in time.
 pub(crate) fn wait_for_services_to_exit(dir: &Path) -> bool {
     let began = Instant::now();
     let patience = || EXIT_LIMIT.saturating_sub(began.elapsed());
@@ -135,7 +135,7 @@ pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir).on("create", dir)
 }
 
-/// Replaces `path` in one step with a file of mode 0600.
+/// Atomically replaces `path` with a file of mode 0600.
 pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
@@ -147,7 +147,7 @@ pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
     write().on("write", path)
 }
 
-/// For removals: what was never there is as good as removed.
+/// Treats the removal of something that does not exist as a success.
 pub(crate) fn unless_missing(removal: io::Result<()>) -> io::Result<()> {
     removal.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -25,12 +25,12 @@ pub(crate) fn open(log: &Path) -> Result<File> {
     open().on("open", log)
 }
 
-/// Returns whether every process that wrote to `log` is gone.
+/// Waits up to `limit` for every process that writes to `log` to exit, and returns whether they did.
 pub(crate) fn wait_for_writers(log: &Path, limit: Duration) -> bool {
     File::open(log).map_or(true, |file| wait::until(limit, || file.try_lock().is_ok()))
 }
 
-/// An error that shows the end of `log`.
+/// Builds an error that shows the end of `log`.
 pub(crate) fn failure(program: &str, problem: String, log: &Path) -> Error {
     let tail = tail(log).unwrap_or_else(|error| format!("(unreadable: {error})"));
     Error::Failed { program: program.to_owned(), problem, log: log.to_owned(), tail }

@@ -52,7 +52,7 @@ impl Port {
 
     fn take(number: u16) -> io::Result<Self> {
         let reservation = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("toolbus-port-{number}"))?)?;
-        // Bound but never listening: a copy held by a child that another thread is spawning cannot block the server.
+        // The probe is bound but never listens, so a copy held by a child that another thread is spawning cannot block the server.
         let probe = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         net::sockopt::set_socket_reuseaddr(&probe, true)?;
         net::bind(&probe, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, number))?;

@@ -1,4 +1,4 @@
-//! A copy of PostgreSQL's files, for trying a restore from a snapshot and a failover to a standby.
+//! A copy of PostgreSQL's files, for testing a restore from a snapshot and a failover to a standby.
 
 use tempfile::TempDir;
 
@@ -9,19 +9,19 @@ use crate::{Port, Result, Services};
 
 /// A second server with the first one's data and password. Dropping it kills it and removes its data.
 pub struct PostgresCopy {
-    // Dropped in this order.
+    // The fields are dropped in this order, so the server dies before its data is removed.
     _running: Running,
     _data: TempDir,
     endpoint: Endpoint,
 }
 
 impl PostgresCopy {
-    /// It has the data as they are now, and goes its own way on the same timeline.
+    /// Starts an independent server with the data as they are now, on the same timeline.
     pub fn snapshot(services: &Services) -> Result<Self> {
         Self::start(services, false)
     }
 
-    /// It follows the first server until it is promoted.
+    /// Starts a standby, which follows the first server until it is promoted.
     pub fn standby(services: &Services) -> Result<Self> {
         Self::start(services, true)
     }

@@ -35,7 +35,7 @@ pub struct Config {
     pub restart_on_crash: bool,
 }
 
-/// Each holds a password.
+/// The services' URLs. Each holds a password.
 #[derive(Clone, Eq, PartialEq)]
 pub struct Urls {
     pub amqp: String,
@@ -52,7 +52,7 @@ pub struct Services {
     tenure: Mutex<Option<Tenure>>,
 }
 
-/// What is given up when the services stop, in this order.
+/// What is released when the services stop, in this order.
 struct Tenure {
     restarters: Vec<JoinHandle<()>>,
     janitor: Option<Janitor>,
@@ -143,7 +143,7 @@ impl Services {
         &self.site
     }
 
-    /// The first failure calls off the other starts, and is the one reported.
+    /// Starts the services in parallel. The first failure cancels the other starts, and is the one reported.
     fn start_all(&self) -> Result<()> {
         let call_off = |_: &Error| self.site.stopping.store(true, Ordering::SeqCst);
         let outcomes = self.in_parallel(|keeper| keeper.ensure_up().inspect_err(call_off));
@@ -173,7 +173,7 @@ fn install(cache: &Cache, lock_file: &Path, progress: Progress) -> Result<PathBu
         lock.write(lock_file)?;
         Ok(prefix)
     };
-    // On a thread of its own, because the caller's may belong to another runtime.
+    // Use a separate thread, because the caller's thread may belong to another runtime.
     thread::scope(|scope| {
         join(scope.spawn(|| tokio::runtime::Runtime::new().to("start an async runtime")?.block_on(install)))
     })

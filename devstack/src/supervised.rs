@@ -71,7 +71,7 @@ impl Supervised {
         };
         let status = Arc::new(OnceLock::new());
         let reported = Arc::clone(&status);
-        // Ends with the launcher. One that ends without a report was killed, and that kills the program.
+        // The thread ends with the launcher. A launcher that ends without a report was killed, and that kills the program.
         thread::spawn(move || reported.set(ExitStatus::from_raw(reports.next().unwrap_or(Signal::KILL.as_raw()))));
         Ok(Self { launcher: Mutex::new(child), pid, status, name, log: log.to_owned() })
     }
@@ -81,7 +81,7 @@ impl Supervised {
         self.pid.as_raw_pid().unsigned_abs()
     }
 
-    /// Signals the program alone. Does nothing if it has ended.
+    /// Signals the program but not its descendants. Does nothing if it has ended.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         if self.try_wait().is_some() {
             return Ok(());
@@ -92,12 +92,12 @@ impl Supervised {
         }
     }
 
-    /// How the program ended, or `None` while it runs.
+    /// Returns how the program ended, or `None` while it runs.
     pub fn try_wait(&self) -> Option<ExitStatus> {
         self.status.get().copied()
     }
 
-    /// How the program ended, or `None` if it still runs after `timeout`.
+    /// Returns how the program ended, or `None` if it still runs after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<ExitStatus> {
         wait::for_value(timeout, || self.try_wait())
     }
@@ -140,7 +140,7 @@ impl Supervised {
     fn release(&self) {
         let mut launcher = self.launcher.lock();
         if launcher.stdin.take().is_some() {
-            // In case it was stopped. It has not been reaped yet, so the id is still its own.
+            // Resume the launcher in case it was stopped. It has not been reaped yet, so the id is still its own.
             let _ = kill_process(Pid::from_child(&launcher), Signal::CONT);
         }
         if !wait::until(KILL_LIMIT, || !matches!(launcher.try_wait(), Ok(None))) {

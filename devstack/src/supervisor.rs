@@ -1,4 +1,4 @@
-//! Holds one service up or down, as it was last told to.
+//! Keeps one service up or down, as it was last told to.
 
 use std::mem;
 use std::sync::Arc;
@@ -14,16 +14,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 enum State {
     Up(Running),
-    /// Meant to be up, but its last restart failed.
+    /// The service is meant to be up, but its last restart failed.
     Crashed,
-    /// Not started yet, or brought down on purpose.
+    /// The service has not been started yet, or was brought down on purpose.
     Down,
 }
 
 pub(crate) struct Keeper {
     service: Service,
     site: Arc<Site>,
-    /// Held through a whole start or stop, so that two servers never share the data.
+    /// The lock is held through a whole start or stop, so that two servers never share the data.
     state: Mutex<State>,
 }
 
@@ -49,7 +49,7 @@ impl Keeper {
         }
     }
 
-    /// Returns when the services are stopping.
+    /// Restarts the service after each crash, and returns when the services are stopping.
     pub(crate) fn restart_after_crashes(&self) {
         let mut pause = FIRST_PAUSE;
         while !wait::until(pause, || self.site.is_stopping()) {
@@ -76,7 +76,7 @@ impl Keeper {
     }
 
     fn restart(&self, state: &mut State) -> Result<()> {
-        // Kills what is left of the old tree first.
+        // Dropping the old state first kills what is left of the old process tree.
         *state = State::Crashed;
         *state = State::Up(self.service.start(&self.site)?);
         Ok(())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(25);
 
-/// Asks `check` at least once, and until it gives a value or `limit` has passed.
+/// Polls `check` at least once, and until it returns a value or `limit` has passed.
 pub(crate) fn for_value<T>(limit: Duration, mut check: impl FnMut() -> Option<T>) -> Option<T> {
     let began = Instant::now();
     let mut pause = Duration::from_millis(1);

@@ -1,4 +1,4 @@
-//! A loopback link to a service that can be cut, stalled, slowed or led elsewhere, to show how its users cope.
+//! A loopback TCP proxy that can be cut, stalled, slowed or pointed elsewhere, to test how a service's clients cope.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-/// It lives in the runtime that opened it, and closes with all its connections when dropped.
+/// A proxy in front of one service. It runs in the runtime that started it, and closes with all its connections when dropped.
 pub struct Wire {
     port: u16,
     service_port: u16,
@@ -39,22 +39,22 @@ impl Wire {
         })
     }
 
-    /// The service's URL, leading through this wire.
+    /// Rewrites the service's URL to go through this proxy.
     pub fn url(&self, service_url: &str) -> String {
         service_url.replace(&format!("127.0.0.1:{}", self.service_port), &format!("127.0.0.1:{}", self.port))
     }
 
-    /// Closes every connection, and each new one, until [`Wire::mend`].
+    /// Closes every connection, and each new one, until [`FaultProxy::restore`].
     pub fn cut(&self) {
         self.state.send_modify(|state| (state.cuts, state.is_cut) = (state.cuts + 1, true));
     }
 
-    /// Keeps every connection open and passes nothing on, until [`Wire::mend`].
+    /// Keeps every connection open and forwards nothing, until [`FaultProxy::restore`].
     pub fn stall(&self) {
         self.state.send_modify(|state| state.is_stalled = true);
     }
 
-    /// Holds everything back for `delay`, each way.
+    /// Delays all traffic by `delay`, in each direction.
     pub fn slow(&self, delay: Duration) {
         self.state.send_modify(|state| state.delay = delay);
     }
@@ -63,7 +63,7 @@ impl Wire {
         self.state.send_modify(|state| (state.is_cut, state.is_stalled, state.delay) = (false, false, Duration::ZERO));
     }
 
-    /// Leads each new connection to one of `ports` that listens, in turn, and leaves the old ones where they are.
+    /// Sends new connections round-robin to those of `ports` that listen, and leaves existing connections where they are.
     pub fn repoint(&self, ports: &[u16]) {
         self.state.send_modify(|state| state.targets = ports.to_vec());
     }

@@ -1,4 +1,4 @@
-//! Fetches a model's files from its hub, once. A file appears whole or not at all.
+//! Downloads a model's files from its hub and caches them. Each file is written atomically.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::local::FILES;
 const FILE_DEADLINE: Duration = Duration::from_secs(900);
 const FILE_BYTES: usize = 2 << 30;
 
-/// Whether it has the form `OWNER/NAME`.
+/// Whether `model` has the form `OWNER/NAME`.
 pub(crate) fn is_name(model: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))

@@ -12,7 +12,7 @@ use self::local::Local;
 use self::ollama::Ollama;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
-/// The most that pgvector stores.
+/// pgvector stores no more dimensions than this.
 const MOST_DIMENSIONS: usize = 16_000;
 
 /// Where the model is. It has no `Debug`, since a URL may hold a password.
@@ -31,7 +31,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// Without the path to a folder, since every caller sees it.
+    /// Returns the model's name. A folder's path is left out, since every caller can see the name.
     pub fn name(&self) -> &str {
         match self {
             Self::Local { model, .. } if hub::is_name(model) => model,
@@ -50,7 +50,7 @@ impl Error {
         Self(format!("cannot {doing}: {cause}"))
     }
 
-    /// Without its URL.
+    /// Describes a failed request without its URL, which may hold a password.
     fn of_request(doing: &str, error: reqwest::Error) -> Self {
         let error = error.without_url();
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
@@ -60,9 +60,9 @@ impl Error {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
-    /// Somebody waits.
+    /// A caller is waiting for the result.
     Now,
-    /// It gives way to the process's other work.
+    /// The work runs at a lower priority than the rest of the process.
     Background,
 }
 
@@ -74,7 +74,7 @@ enum Backend {
 }
 
 impl Embedder {
-    /// `trusted_roots` is PEM.
+    /// Loads or connects to the model. `trusted_roots` holds extra root certificates, in PEM.
     pub async fn open(source: &Source, trusted_roots: Option<&str>) -> Result<Self, Error> {
         Ok(Self(match source {
             Source::Ollama { url, model } => Backend::Ollama(Ollama::new(client(url, trusted_roots)?, url, model)),
@@ -89,7 +89,7 @@ impl Embedder {
         }))
     }
 
-    /// One vector for each text, as the model gave it. Pass each through [`unit`] before comparing it.
+    /// Returns one vector for each text, as the model gave it. Pass each through [`normalize`] before comparing it.
     pub async fn embed(&self, texts: Vec<String>, urgency: Urgency) -> Result<Vec<Vec<f32>>, Error> {
         let count = texts.len();
         let vectors = match &self.0 {
@@ -105,7 +105,7 @@ impl Embedder {
     }
 }
 
-/// Scaled to a length of 1. `None` for a vector with no direction, which would make every score NaN.
+/// Scales a vector to length 1. Returns `None` for a zero or non-finite vector, which would make every score NaN.
 pub fn unit(vector: &[f32]) -> Option<Vec<f32>> {
     let length = vector.iter().map(|part| f64::from(*part).powi(2)).sum::<f64>().sqrt();
     length.is_normal().then(|| vector.iter().map(|part| (f64::from(*part) / length) as f32).collect())
@@ -115,7 +115,7 @@ fn client(url: &str, trusted_roots: Option<&str>) -> Result<reqwest::Client, Err
     let failed = |error| Error::of_request("make an HTTP client", error);
     let roots = trusted_roots.map(|pem| reqwest::Certificate::from_pem_bundle(pem.as_bytes())).transpose();
     let (roots, client) = (roots.map_err(failed)?.unwrap_or_default(), reqwest::Client::builder());
-    // Plain HTTP is for a neighbour, and must work on a machine that has no roots.
+    // Plain HTTP is meant for a nearby server, so it skips the proxy, and must work on a machine with no root certificates.
     let client =
         if url.starts_with("http:") { client.no_proxy().tls_certs_only(roots) } else { client.tls_certs_merge(roots) };
     client.connect_timeout(CONNECT_DEADLINE).build().map_err(failed)

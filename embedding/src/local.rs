@@ -1,4 +1,4 @@
-//! A BERT model in this process. A text's vector is the mean of its tokens'.
+//! Runs a BERT model in this process. A text's vector is the mean of its tokens' vectors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use crate::{Error, Urgency};
 
 pub(crate) const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
-/// The rest of a longer text is not read.
+/// A longer text is truncated.
 const MOST_TOKENS: usize = 256;
 const MOST_THREADS: usize = 4;
 #[cfg(target_os = "linux")]
@@ -70,14 +70,14 @@ impl Local {
         vectors.await.map_err(Cause::from).flatten().map_err(|cause| Error::of("embed", cause))
     }
 
-    /// Texts are not batched: on a processor the padding costs more than batching saves.
+    /// Texts are not batched: on a CPU the padding costs more than batching saves.
     fn embed_one(&self, text: &str) -> Result<Vec<f32>, Cause> {
         let tokens = Tensor::new(self.tokenizer.encode_fast(text, true)?.get_ids(), &Device::Cpu)?.unsqueeze(0)?;
         Ok(self.model.forward(&tokens, &tokens.zeros_like()?, None)?.mean(1)?.squeeze(0)?.to_vec1()?)
     }
 }
 
-/// Only on Linux does a thread have a priority of its own.
+/// Only Linux has per-thread priorities, so this does nothing elsewhere.
 fn give_way() {
     #[cfg(target_os = "linux")]
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), BACKGROUND_NICENESS);

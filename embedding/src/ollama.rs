@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::Error;
 
-/// Ollama loads a model at its first request.
+/// This is long because Ollama loads a model on its first request.
 const DEADLINE: Duration = Duration::from_secs(120);
 const ANSWER_BYTES: usize = 32 << 20;
 

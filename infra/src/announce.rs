@@ -1,5 +1,6 @@
-//! Tells callers and dashboards what the record says. Every message is made from the row alone, so whoever repeats
-//! an announcement sends the same one.
+//! Publishes executions' responses and events, and caches their status in Redis.
+//!
+//! Every message is built from the execution's row alone, so any process that repeats an announcement sends the same message.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -21,14 +22,14 @@ use crate::postgres::{Execution, Store, replies};
 use crate::redis::SharedState;
 use crate::redis::status::{self, Entry};
 
-/// After a write that no caller waits for, so that the next gathers more.
+/// The pause after each background write, which lets the next batch grow. No caller waits for these writes.
 const REST: Duration = Duration::from_millis(20);
-/// A final event that a queue refuses is repeated for this long, which covers an election in the broker. The other queues
-/// get each repeat, so a queue that is simply full must not keep them coming.
+/// A final event that a queue refuses is retried for this long, which covers a leader election in the broker. The period is bounded because the other queues receive every retry: a queue that is simply full must not flood them with duplicates.
 const REPEAT_EVENTS_FOR: TimeDelta = TimeDelta::seconds(8);
-/// The check of events passes again once none has been refused for this long.
+/// The `events` health check passes again once no event has been refused for this long.
 const REFUSAL_SHOWN_FOR: Duration = Duration::from_secs(60);
 
+/// Tells callers and event subscribers what has happened to executions.
 #[derive(Clone)]
 pub struct Announcer {
     topology: Topology,
@@ -41,7 +42,7 @@ pub struct Announcer {
 
 impl Announcer {
     pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: SharedState) -> Self {
-        // A lost mark only repeats an announcement, and a lost status is read from the record.
+        // Both writes may be lost. A lost `announced` mark only repeats an announcement, and a status that Redis lacks is read from PostgreSQL.
         let marked = store.clone();
         let mark = move |ids: Vec<Uuid>| {
             let store = marked.clone();
@@ -65,13 +66,12 @@ impl Announcer {
         Self { topology: topology.clone(), publisher, store, event_refused: Arc::default(), marks, statuses }
     }
 
-    /// Publishes `first`, then each finished execution's response and final event, and marks those that the broker
-    /// took. The others stay due, and the upkeep announces them.
+    /// Publishes `first`, then each finished execution's response and final event, and marks as announced the executions whose messages the broker confirmed. The others stay due, and the reconciler announces them.
     pub async fn finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
         self.finish_announcing(first, finished, &[]).await
     }
 
-    /// The same, but for the messages that have been `sent` already. That is about the first of `finished`.
+    /// Like [`Self::announce_finished`], but skips the messages that have been sent already. `sent[i]` describes `finished[i]`; an execution without an entry has had nothing sent.
     pub async fn finish_announcing(
         &self,
         first: &[Message],
@@ -115,6 +115,7 @@ impl Announcer {
         Ok(())
     }
 
+    /// Fails `check` for as long as some queue keeps refusing final events.
     pub(crate) async fn watch_refusals(self, check: Check) -> Infallible {
         loop {
             check.pass();
@@ -127,7 +128,7 @@ impl Announcer {
         }
     }
 
-    /// Notes an attempt that did not end its call, and gives the `retrying` event if another is to follow.
+    /// Caches the status of a call whose attempt ended without ending the call. Returns the `retrying` event if another attempt will follow.
     pub fn unfinished(&self, execution: &Execution, step: &Step) -> Option<Message> {
         self.note_status(execution, Status::Pending);
         let (after, code) = match step {
@@ -146,7 +147,7 @@ impl Announcer {
         self.statuses.offer(vec![Entry::of(execution, status)]);
     }
 
-    /// Writes the marks that are still queued, so that a clean exit repeats no announcement.
+    /// Writes the `announced` marks that are still queued, so that a clean exit repeats no announcement.
     pub async fn flush(&self) {
         self.marks.flush().await;
     }
@@ -155,20 +156,20 @@ impl Announcer {
         Message::response(&self.topology, reply_to, response)
     }
 
-    /// The event `kind` of the execution's current attempt.
+    /// Builds the event of type `kind` for the execution's current attempt.
     pub fn attempt_event(&self, kind: &str, execution: &Execution, data: EventData) -> Message {
         let id = format!("{}.{}.{}", execution.id, kind.rsplit('.').next().unwrap_or(kind), execution.revision);
         let time = execution.started_at.filter(|_| kind == event::STARTED).unwrap_or_else(Utc::now);
         self.event(kind, id, time, data)
     }
 
-    /// Each tool that the execution is given to may need its own.
+    /// Builds the `approval_required` event. Its id includes the number of fallbacks, because each fallback tool may need an approval of its own.
     pub fn approval_event(&self, execution: &Execution) -> Message {
         let id = format!("{}.approval_required.{}", execution.id, execution.fallbacks);
         self.event(event::APPROVAL_REQUIRED, id, execution.created_at, execution.event_data(Status::PendingApproval))
     }
 
-    /// The `number`th of the execution's current attempt.
+    /// Builds the `number`th progress event of the execution's current attempt.
     pub fn progress_event(&self, execution: &Execution, number: u64, progress: f64) -> Message {
         let data = EventData { progress: Some(progress), ..execution.event_data(Status::Running) };
         self.event(
@@ -195,7 +196,7 @@ impl Announcer {
     }
 }
 
-/// Counts an outcome. Only the process whose write finished the execution calls it.
+/// Counts an outcome in the metrics. Only the process whose write finished the execution calls this.
 pub fn count(outcome: &Outcome) {
     let cached = if outcome.cached { "true" } else { "false" };
     metrics::counter!("toolbus_calls_total", "status" => outcome.status().as_str(), "cached" => cached).increment(1);

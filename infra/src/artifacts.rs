@@ -1,5 +1,6 @@
-//! Stores files by tenant and content hash. PostgreSQL knows of each, and holds it unless a bucket does.
-//! Either way the content is sealed, part by part.
+//! Stores files by tenant and content hash.
+//!
+//! PostgreSQL has a row for every artifact, and also holds its content unless an S3 bucket is configured. Either way the content is encrypted, one part at a time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,14 +25,14 @@ use crate::quota::Quotas;
 
 pub use crate::postgres::artifacts::{Reader, Stored};
 
-/// Content is written and read in parts of this size. Stored parts have it, so it cannot change.
+/// Content is written and read in parts of this size. Existing artifacts are stored in such parts, so the size cannot change.
 const PART_BYTES: usize = 2 * MIB;
-/// For one object, which a caller may be reading slowly.
+/// The time allowed to transfer one object. It is long because a caller may be reading slowly.
 const TRANSFER_DEADLINE: &str = "120s";
 
 type Parts = stream::BoxStream<'static, Result<Bytes, ArtifactError>>;
 
-/// Where new artifacts go, and for how long.
+/// Where new artifacts are stored, and for how long.
 #[derive(Clone)]
 pub struct Keeping {
     lifetime: Duration,
@@ -39,7 +40,7 @@ pub struct Keeping {
 }
 
 impl Keeping {
-    /// `url` is `s3://BUCKET/PREFIX`. Its address, region and keys come from the usual `AWS_*` variables.
+    /// `url` is `s3://BUCKET/PREFIX`, or `None` to store content in PostgreSQL. The bucket's endpoint, region and keys come from the usual `AWS_*` variables.
     pub fn new(url: Option<&str>, lifetime: Duration) -> Result<Self, BadSetting> {
         let bad = |problem: String| BadSetting { variable: "TOOLBUS_ARTIFACT_URL", problem };
         let open = |url: &str| {
@@ -88,15 +89,15 @@ impl From<ArtifactError> for CallError {
 /// Where an artifact comes from, which decides who may read it and how long it is kept.
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
-    /// Of this tenant.
+    /// An upload by the tenant with this id.
     Upload(&'a str),
-    /// A file that a tool left. It is open to the tenant, unless the call is sensitive.
+    /// A file that a tool wrote. The whole tenant may read it, unless the call is sensitive.
     File(&'a Execution, &'a StoredCall),
-    /// It has the call's rights and the call's lifetime.
+    /// A call's result. It has the same readers and the same retention as the call.
     Result(&'a Execution, &'a StoredCall),
 }
 
-/// A result as a file holds it.
+/// A call's result in the form of a file: a string as plain text, and anything else as JSON.
 pub struct ResultFile {
     pub name: &'static str,
     pub media_type: &'static str,
@@ -124,7 +125,7 @@ impl Artifacts {
         Self { store, keeping, quotas }
     }
 
-    /// Content that is already open to the tenant is kept longer, and not stored again. A call's own always is.
+    /// Stores `content`. If the tenant already has a tenant-wide copy, that copy's lifetime is extended instead. Content that is restricted to one call is always stored as a new copy.
     pub async fn put(&self, origin: Origin<'_>, media_type: &str, content: Bytes) -> Result<Artifact, ArtifactError> {
         let store = &self.store;
         let hashed = content.clone();
@@ -165,7 +166,7 @@ impl Artifacts {
                     is_usable: true,
                 };
                 rows::begin(store, &new).await?;
-                // Only now that it is counted, so that uploads which come together cannot all find the same room.
+                // Check the quota only now that the row is counted, so that concurrent uploads cannot all find the same free space.
                 if let Err(refusal) = self.quotas.check(tenant_id, StorageKind::Artifacts, 0).await? {
                     rows::delete(store, new.copy).await?;
                     return Err(ArtifactError::OverQuota(refusal));
@@ -186,13 +187,12 @@ impl Artifacts {
         })
     }
 
-    /// A copy that is not usable belongs to somebody else's call, whose rights then decide.
+    /// Finds the best copy of an artifact for `reader`. A copy with `is_usable` false belongs to somebody else's call, and the caller must then check the reader's access to that call.
     pub async fn find(&self, reader: Reader<'_>, id: &str) -> Result<Option<Stored>, ArtifactError> {
         Ok(rows::find(&self.store, reader, &[id]).await?.pop())
     }
 
-    /// Checks that a call may use its inputs, and gives them a new lifetime so that they outlast its wait. Says whether
-    /// any is sensitive.
+    /// Checks that a call may use its input artifacts, and extends their lifetime so that they outlast its time in the queue. Returns whether any of them is sensitive.
     pub async fn reserve(&self, reader: Reader<'_>, inputs: &[Input]) -> Result<bool, CallError> {
         if inputs.is_empty() {
             return Ok(false);
@@ -215,19 +215,20 @@ impl Artifacts {
         Ok(found.iter().any(|stored| stored.is_sensitive))
     }
 
-    /// The whole of an artifact that `reader` may use, with its media type.
+    /// Returns the media type and the whole content of an artifact that `reader` may use.
     pub async fn content(&self, reader: Reader<'_>, id: &str) -> Result<Option<(String, Vec<u8>)>, ArtifactError> {
         let Some(stored) = self.find(reader, id).await?.filter(|stored| stored.is_usable) else { return Ok(None) };
         let media_type = stored.media_type.clone();
         Ok(Some((media_type, self.read(stored).try_collect::<Vec<_>>().await?.concat())))
     }
 
+    /// Streams an artifact's decrypted content.
     pub fn read(&self, stored: Stored) -> impl Stream<Item = Result<Bytes, ArtifactError>> + Send + use<> {
         let artifacts = self.clone();
         stream::once(async move { artifacts.open(stored).await }).try_flatten()
     }
 
-    /// Deletes some expired artifacts, and returns how many.
+    /// Deletes one batch of expired artifacts, and returns how many it deleted.
     pub async fn sweep(&self) -> Result<usize, ArtifactError> {
         let expired = rows::expired(&self.store, self.keeping.bucket.is_some()).await?;
         for stored in &expired {
@@ -257,7 +258,7 @@ impl Artifacts {
     async fn open(self, stored: Stored) -> Result<Parts, ArtifactError> {
         let (store, count) = (self.store.clone(), (stored.bytes as usize).div_ceil(PART_BYTES));
         let parts: Parts = match self.place(&stored)? {
-            // In one request, since not every store serves ranges.
+            // Read the object in one request, since not every object store serves ranges.
             Some((bucket, path)) => {
                 let size = PART_BYTES + SEALING_BYTES;
                 let object = StreamReader::new(bucket.get(&path).await?.into_stream().map_err(std::io::Error::other));
@@ -282,7 +283,7 @@ impl Artifacts {
         Ok(parts.enumerate().map(open).boxed())
     }
 
-    /// `None` for a copy in PostgreSQL.
+    /// Returns the bucket and the path of a copy, or `None` if its content is in PostgreSQL.
     fn place(&self, stored: &Stored) -> Result<Option<(&AmazonS3, Path)>, ArtifactError> {
         if !stored.in_bucket {
             return Ok(None);

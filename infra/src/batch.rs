@@ -1,5 +1,6 @@
-//! Merges the writes of many tasks into one, by taking whatever is ready. A lone write is not delayed, unless the
-//! batcher's owner knows that more are about to come.
+//! Merges the writes of many tasks into batches, by taking whatever is ready.
+//!
+//! A lone write is not delayed, unless the batcher's owner asks it to linger because more writes are about to come.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ const QUEUED_JOBS: usize = 1024;
 const BATCH_ITEMS: usize = 512;
 const BATCH_BYTES: usize = 8 << 20;
 
-/// Its tasks end when the last clone is dropped.
+/// A handle for submitting items of type `I` and receiving outputs of type `O`. The writer tasks end when the last clone is dropped.
 pub struct Batcher<I, O> {
     jobs: mpsc::Sender<Job<I, O>>,
 }
@@ -28,7 +29,7 @@ impl<I, O> Clone for Batcher<I, O> {
 }
 
 impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
-    /// `write` gives one output for each item, in order. At most `at_once` writes are under way.
+    /// `write` must return one output for each item, in order. At most `concurrency` writes run at a time.
     pub fn new<F>(at_once: usize, bytes: fn(&I) -> usize, write: impl Fn(Vec<I>) -> F + Clone + Send + 'static) -> Self
     where
         F: Future<Output = Vec<O>> + Send + 'static,
@@ -36,7 +37,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
         Self::gathering(at_once, bytes, |_| Duration::ZERO, write)
     }
 
-    /// Given how many items a batch has, `patience` says until how long after the first it waits for another.
+    /// Like [`Self::new`], but a batch may wait for more items. Given the number of items so far, `linger` returns how long after its first item the batch stops waiting.
     pub fn gathering<F>(
         at_once: usize,
         bytes: fn(&I) -> usize,
@@ -54,7 +55,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
                 while let Some((items, waiting)) = take_ready(&queue, bytes, &patience).await {
                     let mut outputs = write(items).await.into_iter();
                     for (count, done) in waiting {
-                        // Whoever has stopped waiting needs no answer.
+                        // A submitter that has stopped waiting needs no answer.
                         let _ = done.send(outputs.by_ref().take(count).collect());
                     }
                 }
@@ -63,7 +64,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
         Self { jobs }
     }
 
-    /// Waits for room, then for the write. Dropping the future does not withdraw the items.
+    /// Waits for room in the queue, and then for the write. Dropping the future does not withdraw the items.
     pub async fn submit(&self, items: Vec<I>) -> Vec<O> {
         if items.is_empty() {
             return Vec::new();
@@ -73,14 +74,14 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
         outputs.await.unwrap_or_default()
     }
 
-    /// For writes that may be lost: when the queue is full, they are.
+    /// Queues the items without waiting, and drops them if the queue is full.
     pub fn offer(&self, items: Vec<I>) {
         if !items.is_empty() {
             let _ = self.jobs.try_send(Job { items, done: oneshot::channel().0 });
         }
     }
 
-    /// Returns once everything queued earlier has been taken up, and written too where `at_once` is 1.
+    /// Returns once everything queued earlier has been taken by a writer. With a `concurrency` of 1, it has also been written.
     pub async fn flush(&self) {
         let (done, outputs) = oneshot::channel();
         let _ = self.jobs.send(Job { items: Vec::new(), done }).await;
@@ -88,6 +89,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     }
 }
 
+/// For each submitter in a batch, its number of items and the channel for their outputs.
 type Waiting<O> = Vec<(usize, oneshot::Sender<Vec<O>>)>;
 
 async fn take_ready<I, O>(

@@ -1,5 +1,6 @@
-//! Tool definitions by their id, from memory, then Redis, then the record. A definition never changes, so no copy
-//! can be stale; which version a name means, and whether it may run, is asked elsewhere.
+//! Looks up tool definitions by id: in memory, then in Redis, then in PostgreSQL.
+//!
+//! A definition never changes, so no cached copy can be stale. Which version a name refers to, and whether it may run, is decided elsewhere.
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use uuid::Uuid;
 use crate::postgres::{Store, StoreError, servers, tools};
 use crate::redis::{SharedState, definitions};
 
-/// A longer manifest is not compiled on a thread that serves others.
+/// A longer manifest is compiled with `block_in_place`, so that it does not hold up other tasks.
 const QUICK_BYTES: usize = 16 << 10;
 
 /// One version of a tool, without its files.
@@ -27,21 +28,21 @@ pub struct Definition {
     pub version: Version,
     pub manifest: Manifest,
     pub compiled: Compiled,
-    /// About the memory that it takes.
+    /// An estimate of the memory that the definition takes.
     pub weight: usize,
 }
 
-/// About the memory that a definition with this text takes.
+/// Estimates the memory that a definition with this manifest text takes.
 pub fn weight_of(text: &str) -> usize {
     2 * Size::of(text).weight() + expression::compiled_weight(text)
 }
 
-/// A definition, or why this process cannot use it.
+/// A definition, or the reason why this process cannot use it.
 pub type Loaded = Result<Arc<Definition>, CallError>;
 
 pub struct Catalog {
     memory: Cache<Uuid, Arc<Definition>>,
-    /// Calls that need the same definition wait for the first of them to load it.
+    /// Locks, chosen by id, that make concurrent lookups of one definition wait for the first to load it.
     loading: [Mutex<()>; 64],
     store: Store,
     state: SharedState,
@@ -50,7 +51,7 @@ pub struct Catalog {
 impl Catalog {
     pub(crate) fn new(store: Store, state: SharedState, memory_bytes: usize) -> Self {
         let memory = Cache::builder().max_capacity(memory_bytes as u64);
-        // One that is heavier than the whole would never be kept, and every call would have a copy of its own.
+        // Cap the weight. A definition heavier than the whole cache would never be kept, and every call would load a copy of its own.
         let weigh = move |_: &Uuid, tool: &Arc<Definition>| tool.weight.min(memory_bytes / 2) as u32;
         Self { memory: memory.weigher(weigh).build(), loading: std::array::from_fn(|_| Mutex::new(())), store, state }
     }
@@ -80,8 +81,9 @@ impl Catalog {
         Ok(self.share(id, &text).await)
     }
 
-    /// The version that takes over the waiting calls of an MCP tool whose server has been registered again. There is one
-    /// only where the tool is unchanged. A call that `has_run` is not taken over by a version that must not run twice.
+    /// Returns the version that takes over the waiting calls of an MCP tool whose server has been registered again.
+    ///
+    /// There is one only if the tool is unchanged. A call that `has_run` is never taken over by a version that must not run twice.
     pub async fn successor(&self, tool: &Definition, has_run: bool) -> Result<Option<Arc<Definition>>, StoreError> {
         let Some(own) = tool.manifest.run.mcp() else { return Ok(None) };
         let Some(id) = servers::replacement(&self.store, tool.id).await? else { return Ok(None) };
@@ -92,9 +94,9 @@ impl Catalog {
         Ok((is_unchanged && !could_repeat_effect).then_some(later))
     }
 
-    /// Puts a definition from the record into both caches.
+    /// Puts a definition that was read from PostgreSQL into Redis and into memory.
     pub async fn share(&self, id: Uuid, text: &str) -> Loaded {
-        // Without Redis the next process reads the record instead.
+        // If Redis is unavailable, the next process reads PostgreSQL instead.
         let _ = definitions::put(&self.state, &self.store.vault, id, text).await;
         self.keep(id, text)
     }
@@ -111,7 +113,7 @@ impl Catalog {
 
     pub async fn forget(&self, id: Uuid) {
         self.memory.invalidate(&id);
-        // The copy in Redis expires by itself.
+        // If the delete fails, the copy in Redis expires by itself.
         let _ = definitions::delete(&self.state, id).await;
     }
 

@@ -1,20 +1,21 @@
-//! Compresses a state, alone or against the one before it.
+//! Compresses a checkpoint's state, either alone or as a delta against the previous state.
 
 use std::io::{self, Read, Write};
 
 use toolbus_schemas::bridge::CHECKPOINT_BYTES;
 
-/// The most deltas after a whole state, which bounds the work of a restore.
+/// The most deltas that may follow a full state, which bounds the work of a restore.
 const CHAIN: i64 = 31;
 const LEVEL: i32 = 3;
 
-/// Writes one attempt's checkpoints.
+/// Compresses the successive checkpoints of one attempt.
 pub struct Chain {
     next: i64,
-    /// The number of the chain's first, and the state of its last.
+    /// The number of the chain's first checkpoint, and the uncompressed state of its last.
     last: Option<(i64, Vec<u8>)>,
 }
 
+/// One checkpoint, ready to store. It is a full state if `number` equals `base`, and otherwise a delta against the checkpoint before it.
 pub struct Link {
     pub number: i64,
     pub base: i64,
@@ -43,13 +44,13 @@ impl Chain {
         Ok(link)
     }
 
-    /// The last link may not have been stored, so nothing may rest on it.
+    /// Makes the next checkpoint a full state. Call this when the last one may not have been stored, so that no delta depends on it.
     pub fn restart(&mut self) {
         self.last = None;
     }
 }
 
-/// The state that `content` makes of `before`, which is empty for a chain's first.
+/// Decompresses `content` against the previous state, `before`, which is empty for a chain's first checkpoint.
 pub fn apply(before: &[u8], content: &[u8]) -> io::Result<Vec<u8>> {
     let mut state = Vec::new();
     zstd::Decoder::with_ref_prefix(content, before)?.take(CHECKPOINT_BYTES as u64).read_to_end(&mut state)?;
@@ -60,7 +61,7 @@ pub fn apply(before: &[u8], content: &[u8]) -> io::Result<Vec<u8>> {
 mod tests {
     use super::*;
 
-    /// Random text, in which records of `record` bytes are rewritten, grown and shrunk at random places.
+    /// Returns stored bytes over uncompressed bytes, for random text in which records of `record` bytes are rewritten, grown and shrunk at random places.
     fn stored_share(seed: u64, size: usize, record: usize, steps: usize) -> f64 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut state: Vec<_> = (0..size).map(|_| random.alphanumeric() as u8).collect();

@@ -1,6 +1,6 @@
-//! What `/readyz` reports. Each link owns one check, and a change is logged once however long it lasts.
+//! The health checks that `/readyz` reports. Each connection owns one check, and a change is logged once however long it lasts.
 //!
-//! A process is ready while it can do its job. A check that it can do without is shown and logged all the same.
+//! A process is ready while it can do its job. An optional check does not affect that, but is still shown and logged.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -26,7 +26,7 @@ impl Health {
         self.add(name.into(), true)
     }
 
-    /// Adds a check that holds readiness back only until it has first been tried, and in a shutdown.
+    /// Adds a check that blocks readiness only until it has first been tried, and during shutdown.
     pub fn optional_check(&self, name: impl Into<String>) -> Check {
         self.add(name.into(), false)
     }
@@ -70,16 +70,17 @@ impl Check {
         }
     }
 
+    /// Fails the check if there is a problem, and passes it otherwise.
     pub fn report(&self, problem: Option<impl Display>) {
         problem.map_or_else(|| self.pass(), |problem| self.fail(problem));
     }
 
-    /// Fails the check for a reason that is no trouble.
+    /// Makes the process unready because it is shutting down, without logging a warning.
     pub fn retire(&self) {
         self.set("shutting down".to_owned(), false);
     }
 
-    /// Whether that is news.
+    /// Records the check's status, and returns whether it changed.
     fn set(&self, state: String, allows_readiness: bool) -> bool {
         metrics::gauge!("toolbus_ready", "check" => self.name.clone()).set(u8::from(state == OK));
         let finding = Finding { state, allows_readiness };

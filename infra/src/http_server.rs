@@ -1,7 +1,6 @@
-//! Serves HTTP with a bound on the number of connections, and on how long each may make no progress.
+//! Serves HTTP with a limit on the number of connections, and on how long each may go without progress.
 //!
-//! A connection is idle unless a request on it has been authenticated. When there are too many, the one that has been
-//! idle the longest is closed, so that no stranger can keep a probe or a caller out.
+//! A connection counts as idle unless it is serving an authenticated request. When there are too many connections, the one that has been idle the longest is closed, so that an unauthenticated client cannot lock out a health probe or a caller.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -23,18 +22,18 @@ use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// For a request's head, counted from the last response, and for each piece of a body or a response.
+/// The time allowed for a request's head, counted from the last response, and for each piece of a body or a response.
 pub const PROGRESS_TIMEOUT: Duration = Duration::from_secs(25);
-/// A request's head is refused once this much is buffered and it has not ended.
+/// A request is refused if its head has not ended within this many bytes.
 const BUFFER_BYTES: usize = 32 << 10;
-/// There is one connection for each so many bytes of the memory budget.
+/// One connection is allowed for each this many bytes of the memory budget.
 const BUDGET_PER_CONNECTION: usize = 48 << 10;
 const MAX_IDLE: usize = 2048;
 /// A connection is not closed to make room before it has had this long to send its request.
 const GRACE: Duration = Duration::from_millis(250);
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// A quarter of the descriptors is left for the services, for files and for outgoing requests.
+/// Returns how many connections the process can afford. A quarter of the file descriptors is left for the services, for files and for outgoing requests.
 pub fn max_connections(memory_bytes: usize) -> usize {
     let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     (descriptors / 4 * 3).min(memory_bytes / BUDGET_PER_CONNECTION)
@@ -48,7 +47,7 @@ pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize
         for number in 0_u64.. {
             match listener.accept().await {
                 Ok((socket, _)) => {
-                    // One that is being closed still counts, and ends within moments.
+                    // A connection that is being closed still counts, but ends within moments.
                     while tasks.len() >= max_connections || idle.0.lock().len() >= MAX_IDLE {
                         if idle.close_oldest() && tasks.len() < max_connections + max_connections / 16 {
                             break;
@@ -93,7 +92,7 @@ async fn converse(socket: TcpStream, routes: Router, connection: Connection, sto
     connection.set_idle(false);
 }
 
-/// By the moment since when each has been idle, and its number.
+/// The tokens that close idle connections, ordered by when each became idle and then by its number.
 #[derive(Clone, Default)]
 struct IdleConnections(Arc<Mutex<BTreeMap<(Instant, u64), CancellationToken>>>);
 
@@ -107,7 +106,7 @@ impl IdleConnections {
     }
 }
 
-/// Every request has its own among its extensions.
+/// A handle to a client's connection. Every request carries one in its extensions.
 #[derive(Clone)]
 pub struct Connection(Arc<ConnectionState>);
 
@@ -118,7 +117,7 @@ struct ConnectionState {
     closed: CancellationToken,
 }
 
-/// Keeps its connection from being closed to make room.
+/// Keeps a connection from being closed to make room, until this is dropped.
 pub struct InUse(Connection);
 
 impl Connection {
@@ -151,7 +150,7 @@ impl Drop for InUse {
     }
 }
 
-/// Fails a write that the peer has left waiting for too long.
+/// A socket whose writes fail once the peer has not read for [`PROGRESS_TIMEOUT`].
 struct WatchedSocket {
     socket: TcpStream,
     stalled: Option<Pin<Box<Sleep>>>,

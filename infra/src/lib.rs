@@ -1,7 +1,6 @@
-//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them, and what else both need: the vault,
-//! outbound HTTP, OAuth and tools' environments.
+//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them, and what else both need: encryption, outbound HTTP, OAuth and tools' environments.
 //!
-//! PostgreSQL is the record, RabbitMQ moves the work, and Redis holds only what can be rebuilt.
+//! PostgreSQL is the source of truth, RabbitMQ moves the work, and Redis holds only what can be rebuilt.
 
 pub mod amqp;
 pub mod announce;
@@ -43,13 +42,13 @@ pub struct Endpoints {
     pub amqp_url: String,
     pub postgres_url: String,
     pub redis_url: String,
-    /// More trusted roots, as PEM.
+    /// Additional trusted root certificates, as PEM.
     pub trusted_roots: Option<String>,
     pub topology: Topology,
 }
 
 impl Endpoints {
-    /// Every URL that cannot be used. Nothing is connected to find out.
+    /// Returns an error for each URL that is malformed, without connecting to anything.
     pub fn problems(&self) -> Vec<BadSetting> {
         [Broker::new(self).err(), postgres::connect_options(self).err(), SharedState::new(self).err()]
             .into_iter()
@@ -58,7 +57,7 @@ impl Endpoints {
     }
 }
 
-/// A setting that cannot be used. The text never quotes it.
+/// A setting that cannot be used. The message never quotes its value, which may hold a password.
 #[derive(Debug, thiserror::Error)]
 #[error("{variable} {problem}")]
 pub struct BadSetting {
@@ -66,7 +65,7 @@ pub struct BadSetting {
     pub problem: String,
 }
 
-/// One process's links to the services. Each connects in the background and reconnects by itself.
+/// One process's connections to the services. Each connects in the background and reconnects by itself.
 pub struct Backplane {
     pub budget: Budget,
     pub quotas: Quotas,
@@ -82,18 +81,18 @@ pub struct Backplane {
     pub artifacts: Artifacts,
 }
 
-/// How much one process may use, and how much a tenant may store.
+/// How much memory and how many connections one process may use, and how much a tenant may store.
 pub struct Limits {
     pub memory_bytes: usize,
     pub database_connections: u32,
     pub quotas: QuotaSettings,
 }
 
-/// The tasks that keep a [`Backplane`] connected. They end when this is dropped.
+/// The tasks that keep an [`Infra`] connected. They end when this is dropped.
 pub struct Connections(JoinSet<Unusable>);
 
 impl Connections {
-    /// Returns only when waiting longer cannot help.
+    /// Returns only when a connection has failed in a way that retrying cannot fix.
     pub async fn failure(&mut self) -> Unusable {
         match self.0.join_next().await {
             Some(Ok(failure)) => failure,
@@ -103,7 +102,7 @@ impl Connections {
 }
 
 impl Backplane {
-    /// With `migrations` the process prepares the database; without, it waits until another has.
+    /// Starts connecting in the background. With `migrations` this process migrates the database; without, it waits until another process has.
     pub fn start(
         endpoints: &Endpoints,
         vault: Vault,
@@ -121,7 +120,7 @@ impl Backplane {
         tasks.spawn(store.clone().monitor(health.check("postgres"), migrations, marks.clone()));
         let forever = |never| match never {};
         tasks.spawn(futures::FutureExt::map(store.clone().keep_raising_mark(marks.clone()), forever));
-        // Calls are admitted, run and recorded without Redis and without publishing. Only some of them wait.
+        // These checks are optional: calls are admitted, run and recorded without Redis and without publishing, and only some calls have to wait.
         let watching = state.clone().monitor(health.optional_check("redis"), health.optional_check("redis_eviction"));
         tasks.spawn(futures::FutureExt::map(watching, forever));
         let publishing = publisher.clone().maintain(broker.clone(), health.optional_check("publishing"));
@@ -155,7 +154,7 @@ impl Backplane {
     }
 }
 
-/// Paces the tries at a service that is away.
+/// A growing, jittered delay between attempts to reach a service that is unavailable.
 #[derive(Default)]
 pub struct Pacer {
     failures: u32,

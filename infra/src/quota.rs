@@ -1,4 +1,4 @@
-//! How much a tenant may store of artifacts, checkpoints and tools' files.
+//! Storage quotas: how much a tenant may store in artifacts, checkpoints and tools' files.
 
 use std::collections::HashMap;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use toolbus_schemas::{CallError, Code, Name};
 
 use crate::postgres::{Store, StoreError, storage};
 
-/// Megabytes for every tenant, then those of the tenants that differ: `10240,acme=50000`.
+/// A default in megabytes, followed by overrides for single tenants: `10240,acme=50000`.
 #[derive(Clone, Debug, Default)]
 pub struct Quota {
     usual_mb: u32,
@@ -33,7 +33,7 @@ impl FromStr for Quota {
     }
 }
 
-/// The default lets nothing be stored.
+/// The quota for each kind of storage. `Default` allows nothing to be stored.
 #[derive(Clone, Debug, Default)]
 pub struct QuotaSettings {
     pub artifacts: Quota,
@@ -52,7 +52,7 @@ impl Quotas {
         Self { store, settings: settings.into() }
     }
 
-    /// The inner error says that `more_bytes` would take the tenant past its quota.
+    /// Checks that the tenant has room for `more_bytes`. The inner error means that it would exceed its quota.
     pub async fn check(
         &self,
         tenant_id: &str,
@@ -81,7 +81,7 @@ impl Quotas {
         futures::future::try_join_all(StorageKind::ALL.map(|kind| self.use_of(tenant_id, kind))).await
     }
 
-    /// Those of all tenants, with the nearest to their quotas first.
+    /// Returns every tenant's storage use, with those nearest to their quotas first.
     pub async fn fullest(&self) -> Result<Vec<StorageUse>, StoreError> {
         let describe = |(tenant_id, kind, bytes): (String, String, i64)| {
             Some(self.describe(&tenant_id, kind.parse().ok()?, bytes.max(0).unsigned_abs()))

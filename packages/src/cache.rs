@@ -61,7 +61,7 @@ impl Cache {
         request.sort();
         request.push(resolve::platform()?.to_string());
         let path = self.root.join("locks").join(short_digest(request.into_iter())).with_extension("json");
-        // A lock that cannot be read is only a lost shortcut.
+        // An unreadable lockfile is harmless: the request is resolved again.
         if let Ok(Some(lock)) = Lock::read(&path) {
             return Ok(lock);
         }
@@ -87,7 +87,7 @@ impl Cache {
         }
         let turn = take_turn(&self.root.join("prefixes")).await?;
         let (lock, packages_dir) = (lock.clone(), self.root.join("packages"));
-        // In a task of its own: a caller that gives up must not end the turn while files are still being written.
+        // Install in a separate task: a caller that gives up must not release the directory's lock while files are still being written.
         let task = tokio::spawn(async move {
             let _turn = turn;
             if !install::is_installed(&prefix).await {
@@ -99,7 +99,7 @@ impl Cache {
     }
 }
 
-/// Waits until nobody else is changing `dir`. The turn ends when the file is closed, however its holder ends.
+/// Takes the exclusive lock on `dir`. It is released when the file is closed, however its holder ends.
 pub(crate) async fn take_turn(dir: &Path) -> Result<File> {
     let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(TURN))).map_err(Error::file(dir))?;
     wait_for_lock(|| file.try_lock()).await.map_err(Error::file(dir))?;

@@ -14,7 +14,7 @@ pub(crate) fn client() -> reqwest::Result<reqwest::Client> {
     builder().build()
 }
 
-/// Trusts the system's certificates, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`, and follows `HTTPS_PROXY`.
+/// Returns a builder that trusts the system's certificates, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`, and follows `HTTPS_PROXY`.
 pub(crate) fn builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .user_agent(concat!("toolbus/", env!("CARGO_PKG_VERSION")))

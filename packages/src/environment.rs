@@ -41,7 +41,7 @@ pub enum EnvironmentKind {
     Root,
 }
 
-/// Where an install takes place. Whatever writes there keeps this alive, so that the turn outlasts the writing.
+/// The directories and locks of an install in progress. Whatever writes there keeps this alive, so that the lock outlasts the writing.
 pub(crate) struct Site {
     pub files: PathBuf,
     pub scratch: PathBuf,
@@ -60,7 +60,7 @@ impl Cache {
             let turn = take_turn(&dir).await?;
             if !is_ready(&dir).await {
                 let site = Site { files: path.clone(), scratch: dir.join(SCRATCH), turn, dir, _hold: hold.clone() };
-                // In a task of its own: the next caller profits from an install that this one gave up waiting for.
+                // Install in a separate task, so that the next caller benefits from an install that this one gave up waiting for.
                 let task = tokio::spawn(install(self.clone(), pinned.clone(), Arc::new(site), may_dial.clone()));
                 task.await.map_err(|error| Error::Install(error.into()))??;
             }
@@ -98,7 +98,7 @@ async fn install(cache: Cache, pinned: Pinned, site: Arc<Site>, may_dial: DialRu
     .await
 }
 
-/// The marker goes first, so that half an environment never counts as installed.
+/// Removes an environment's files. The `ready` marker goes first, so that half an environment never counts as installed.
 pub(crate) fn clear(dir: &Path) -> io::Result<()> {
     [READY, FILES, SCRATCH].into_iter().try_for_each(|name| tree::remove(&dir.join(name)))
 }
@@ -128,6 +128,7 @@ impl Site {
     }
 }
 
+/// A shared lock that keeps an environment from being evicted.
 #[derive(Debug)]
 struct Hold(File);
 
@@ -160,7 +161,7 @@ pub(crate) fn open_held(dir: &Path) -> io::Result<File> {
     File::options().create(true).truncate(false).write(true).mode(0o600).open(dir.join(HELD))
 }
 
-/// Eviction removes the file that it has locked, and a lock on a removed file protects nothing.
+/// Returns whether the open file is still the one in `dir`. Eviction removes the file that it has locked, and a lock on a removed file protects nothing.
 pub(crate) fn is_current(held: &File, dir: &Path) -> bool {
     matches!((held.metadata(), fs::metadata(dir.join(HELD))), (Ok(ours), Ok(named)) if ours.ino() == named.ino())
 }

@@ -28,16 +28,16 @@ pub enum Error {
     Denied { host: String, port: u16 },
     #[error("packages cannot be installed on this system")]
     UnsupportedSystem(#[source] Cause),
-    /// May pass.
+    /// A retry may succeed.
     #[error("could not read the package index of conda-forge")]
     Index(#[source] Cause),
-    /// May pass.
+    /// A retry may succeed.
     #[error("could not read the index of wheels or of npm packages")]
     WheelIndex(#[source] Cause),
-    /// May pass.
+    /// A retry may succeed.
     #[error("could not fetch the image from its registry")]
     Registry(#[source] Cause),
-    /// May pass.
+    /// A retry may succeed.
     #[error("could not install the packages")]
     Install(#[source] Cause),
     #[error("could not use {}", path.display())]
@@ -45,7 +45,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether this is trouble with the network or the disk, as against a wrong request.
+    /// Returns whether the network or the disk failed, as opposed to the request being wrong.
     pub fn may_pass(&self) -> bool {
         match self {
             Self::Index(_) | Self::WheelIndex(_) | Self::Registry(_) | Self::Install(_) | Self::File { .. } => true,
@@ -64,7 +64,7 @@ impl Error {
         matches!(self, Self::Denied { .. })
     }
 
-    /// The message with its causes, cut to 2,000 bytes, with no control character but line breaks.
+    /// Returns the message with its causes, cut to 2,000 bytes, with no control character but line breaks.
     pub fn chain(&self) -> String {
         let causes = std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
         let mut text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");

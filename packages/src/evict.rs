@@ -11,12 +11,11 @@ use crate::cache::{TURN, blocking};
 use crate::environment::{self, FILES, HELD};
 use crate::{Cache, Error, Result, tree};
 
-/// Far longer than pinning may take.
+/// This is far longer than pinning may take.
 const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Cache {
-    /// Removes tools' environments that nobody holds or has held for `unused_for`, and returns how many.
-    /// Unpacked packages that nothing else is made of go with them.
+    /// Removes the tools' environments that nobody has used for `unused_for`, and returns how many. Unpacked packages that no remaining prefix uses are removed too.
     pub async fn evict(&self, unused_for: Duration) -> Result<usize> {
         let root = self.path().to_owned();
         blocking(move || {
@@ -39,7 +38,7 @@ impl Cache {
 fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
     let held = environment::open_held(dir)?;
     if !try_lock(&held)? {
-        // A holder that is killed cannot say when it stopped, so this is the last that will be known of it.
+        // The environment is in use. Record that now, since a user that is killed cannot record when it stopped.
         held.set_modified(SystemTime::now())?;
         return Ok(false);
     }
@@ -56,8 +55,7 @@ fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
     Ok(was_installed)
 }
 
-/// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed here.
-/// Only an install under way needs the package itself, and that has the turn.
+/// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed here. Only an install in progress needs the package itself, and that holds the lock.
 fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
     let turn = match File::open(root.join("prefixes").join(TURN)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -72,7 +70,7 @@ fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
         .flat_map(|prefix| children(&prefix.join("conda-meta")))
         .filter_map(|record| Some(record.file_stem()?.to_owned()))
         .collect();
-    // Renamed first: half a package under its own name would be taken for a whole one.
+    // Each package is renamed before it is removed, or half a package under its own name could be mistaken for a whole one.
     let doomed = root.join("packages/.evicted");
     tree::remove(&doomed)?;
     for package in children(&root.join("packages")).filter(|path| path.is_dir()) {

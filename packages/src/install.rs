@@ -13,7 +13,7 @@ use tokio::fs;
 
 use crate::{Error, Lock, Result, channel};
 
-/// Holds the prefix's own path, so that a cache that was moved is installed again.
+/// This file holds the prefix's own path, so that a cache that was moved is installed again.
 const MARKER: &str = ".installed";
 const CONCURRENT_DOWNLOADS: usize = 8;
 /// Keeps the open files well below the common limit of 1,024.
@@ -36,7 +36,7 @@ pub(crate) async fn install(lock: &Lock, prefix: &Path, packages_dir: &Path, pro
     fs::write(prefix.join(MARKER), prefix.as_os_str().as_bytes()).await.map_err(Error::file(prefix))
 }
 
-/// [`install`] without the marker.
+/// Like [`install`], but does not write the marker.
 pub(crate) async fn link(
     lock: &Lock,
     prefix: &Path,

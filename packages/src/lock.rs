@@ -17,7 +17,7 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// Reads what [`Lock::write`] wrote, or `None` if there is no such file.
+    /// Reads what [`Lockfile::write`] wrote, or returns `None` if there is no such file.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         match std::fs::read(path) {
             Ok(json) => serde_json::from_slice(&json).map_err(io::Error::from),
@@ -48,7 +48,7 @@ impl Lock {
         &self.records
     }
 
-    /// The same for any two locks of the same files.
+    /// Returns an id that is the same for any two lockfiles of the same files.
     pub(crate) fn id(&self) -> String {
         short_digest(self.records.iter().map(|record| {
             format!("{} {}", record.url, record.package_record.sha256.map(hex::encode).unwrap_or_default())
@@ -76,7 +76,7 @@ impl From<Lock> for Vec<RepoDataRecord> {
     }
 }
 
-/// Short, because a prefix is patched into binaries that have room for 255 bytes of it.
+/// Hashes `lines`. The digest is short, because it is part of a prefix's path, which is patched into binaries that have room for 255 bytes.
 pub(crate) fn short_digest(lines: impl Iterator<Item = String>) -> String {
     let text = lines.collect::<Vec<_>>().join("\n");
     hex::encode(&compute_bytes_digest::<Sha256>(text)[..12])

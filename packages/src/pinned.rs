@@ -20,7 +20,7 @@ pub enum Wanted<'a> {
     ImageArchive(&'a Path),
 }
 
-/// Stored as JSON and read by later releases: a field may be added with a default, but never renamed.
+/// The exact files of an environment. This is stored as JSON and read by later releases: a field may be added with a default, but never renamed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Pinned {
@@ -30,7 +30,7 @@ pub enum Pinned {
 }
 
 impl Pinned {
-    /// Hexadecimal, and the same for the same files.
+    /// Returns a hexadecimal id that is the same for the same files.
     pub fn id(&self) -> String {
         match self {
             Self::Packages(packages) => packages.id(),
@@ -39,7 +39,7 @@ impl Pinned {
         }
     }
 
-    /// One line for each package or image, for people.
+    /// Returns one readable line for each package or image.
     pub fn summary(&self) -> Vec<String> {
         match self {
             Self::Packages(packages) => packages.summary(),
@@ -50,7 +50,7 @@ impl Pinned {
 }
 
 impl Cache {
-    /// Finds what `wanted` means now. Runs no code of any package that it names.
+    /// Resolves `spec` to exact files. It runs no code of any package that the spec names.
     pub async fn pin_environment(&self, wanted: Wanted<'_>, may_dial: &DialRule) -> Result<Pinned> {
         match wanted {
             Wanted::Packages(entries) => PinnedPackages::pin(self, entries).await.map(Pinned::Packages),

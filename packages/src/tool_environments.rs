@@ -11,7 +11,7 @@ use toolbus_schemas::{CallError, Code};
 
 use crate::{Cache, DialRule, Environment, Error, Pinned, Wanted};
 
-/// A resolution holds a channel's index in memory.
+/// The limit is low because each resolution holds a channel's index in memory.
 const PINS_AT_ONCE: usize = 2;
 const PIN_DEADLINE: Duration = Duration::from_secs(840);
 
@@ -30,7 +30,7 @@ impl Environments {
         Self { cache: Cache::per_user(), may_dial, allow_paths, pinning: Semaphore::new(PINS_AT_ONCE).into() }
     }
 
-    /// `None` where there is no program, or it asks for neither.
+    /// Resolves a program's packages or image to exact versions. Returns `None` if there is no program, or if it asks for neither.
     pub async fn pin(&self, program: Option<&Program>) -> Result<Option<Pinned>, CallError> {
         let (field, wanted) = match program.map(|program| (program.image.as_deref(), &program.packages[..])) {
             None | Some((None, [])) => return Ok(None),

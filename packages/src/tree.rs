@@ -1,7 +1,6 @@
-//! Paths in a folder whose contents a stranger chose.
+//! Paths in a folder whose contents are untrusted.
 //!
-//! The kernel is never left to follow a link there. Links are followed here, as if the folder were `/`, so every path
-//! that comes out lies inside it. That holds only while nobody else changes the folder.
+//! The kernel is never left to follow a link there. Links are followed here, as if the folder were `/`, so every path that comes out lies inside it. That holds only while nobody else changes the folder.
 
 use std::ffi::OsString;
 use std::fs::{self, Metadata, Permissions};
@@ -18,7 +17,7 @@ const MAX_DEPTH: usize = 128;
 /// Bounds the work for one path, which links full of `..` would otherwise multiply.
 const MAX_STEPS: usize = 1024;
 
-/// Where `path` leads under `root`, with no link left in it. It need not exist.
+/// Returns where `path` leads under `root`, with no link left in it. The path need not exist.
 pub(crate) fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
     let mut ahead: Vec<OsString> = steps(path).rev().collect();
     let (mut here, mut depth, mut links, mut taken) = (root.to_owned(), 0, 0, 0);
@@ -60,7 +59,7 @@ fn steps(path: &Path) -> impl DoubleEndedIterator<Item = OsString> {
     path.components().filter(|step| *step != Component::CurDir).map(|step| step.as_os_str().to_owned())
 }
 
-/// What is at `path` itself, if anything.
+/// Returns the metadata of `path` itself, without following a link, or `None` if nothing is there.
 pub(crate) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
     match fs::symlink_metadata(path) {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),

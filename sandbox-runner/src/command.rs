@@ -1,4 +1,4 @@
-//! The tool's program, with an environment made from nothing.
+//! Builds the command that starts a tool's program. The tool inherits nothing from the worker's environment.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use crate::protocol::{Role, SetupFailure, Spec};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 
-/// Where a tier has put the things that every tool is given.
+/// The paths at which a tier provides the folders and the context file that every tool gets.
 pub(crate) struct Layout {
     pub(crate) home: PathBuf,
     pub(crate) scratch: PathBuf,
@@ -21,7 +21,7 @@ pub(crate) struct Layout {
     pub(crate) context: PathBuf,
 }
 
-/// Call it where the tool will start: it looks for the program from there.
+/// Builds the tool's command. Call this from where the tool will start, because it looks the program up from there.
 pub(crate) fn prepare(spec: &Spec, layout: &Layout, start_in: &Path) -> Result<Command, SetupFailure> {
     let (name, arguments) = spec.command.split_first().ok_or_else(|| refuse("it is empty".into()))?;
     if let Some((bad, _)) = spec.env.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
@@ -39,8 +39,9 @@ pub(crate) fn prepare(spec: &Spec, layout: &Layout, start_in: &Path) -> Result<C
     Ok(command)
 }
 
-/// The arguments that start `command` where only three descriptors can be passed: the channel comes as stdin, and a
-/// shell moves it and opens `stdin` in its place. The shell reads none of the command. A server has no channel.
+/// Returns the arguments that start `command` where only three descriptors can be passed.
+///
+/// The channel arrives as stdin. A shell moves it to descriptor 3 and opens the file `stdin` in its place, without interpreting any of the command. A server has no channel, so it is started directly.
 pub(crate) fn with_channel_on_stdin(role: Role, command: &Command, stdin: &Path) -> Vec<OsString> {
     if role == Role::Server {
         return [command.get_program()].into_iter().chain(command.get_args()).map(Into::into).collect();
@@ -50,7 +51,7 @@ pub(crate) fn with_channel_on_stdin(role: Role, command: &Command, stdin: &Path)
     shell.into_iter().chain(rest.map(Into::into)).collect()
 }
 
-/// Why the program never ran.
+/// Turns an error from starting the program into a failure that says why it never ran.
 pub(crate) fn explain(spec: &Spec, error: io::Error) -> SetupFailure {
     let name = spec.command.first().map_or("", String::as_str);
     match error.kind() {
@@ -86,7 +87,7 @@ fn environment<'a>(spec: &'a Spec, layout: &Layout) -> BTreeMap<&'a str, OsStrin
     variables
 }
 
-/// Searching here lets the standard library use `posix_spawn`, which copies no page tables.
+/// Looks `name` up in `path`. Searching here lets the standard library use `posix_spawn`, which copies no page tables.
 fn find(name: &str, path: &OsString, start_in: &Path) -> Option<PathBuf> {
     if name.contains('/') {
         return Some(name.into());

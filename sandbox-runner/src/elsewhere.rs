@@ -1,4 +1,4 @@
-//! Takes the place of `linux` on other systems, and refuses every sandbox.
+//! Stands in for the Linux implementation on other systems, and refuses every sandbox.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};

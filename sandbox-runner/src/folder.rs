@@ -1,4 +1,4 @@
-//! Folders that a tool has written to. Nothing here follows a link, or trusts a depth, a mode or a size.
+//! Measures, reads and removes folders that a tool has written to. Their contents are untrusted, so nothing here follows a symbolic link or relies on a depth, a mode or a size.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -15,10 +15,10 @@ use crate::command::Layout;
 use crate::protocol::{MOST_OUT_FILES, OutFile, Spec};
 
 const DEEPEST: u32 = 64;
-/// What a file counts as at the least, which bounds their number too.
+/// Every file counts as at least this size, so that a size limit also bounds the number of files.
 const BYTES_PER_FILE: u64 = 4096;
 
-/// A run's context and scratch space on the host's disk, for the tiers that have no root of their own.
+/// A run's context file and scratch space on the host's disk, for the tiers that have no root file system of their own.
 pub(crate) struct RunFolder {
     pub(crate) path: PathBuf,
 }
@@ -40,7 +40,7 @@ impl RunFolder {
         Ok(folder)
     }
 
-    /// Holds every folder of the layout.
+    /// Returns the folder that contains the tool's home, scratch and output folders.
     pub(crate) fn writable(&self) -> PathBuf {
         self.path.join("rw")
     }
@@ -53,7 +53,7 @@ impl RunFolder {
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        // What is left goes with the runner's folder.
+        // Anything that cannot be removed now is removed with the runner's work folder.
         let _ = remove(&self.path);
     }
 }
@@ -62,7 +62,7 @@ pub(crate) fn open(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::i
     openat(parent, name, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
 }
 
-/// Whether a folder that may still be changing holds more than `limit` bytes. One that cannot be measured does.
+/// Returns whether a folder, which may still be changing, holds more than `limit` bytes. A folder that cannot be measured counts as over the limit.
 pub(crate) fn is_over(folder: BorrowedFd, limit: u64) -> bool {
     fn take(folder: BorrowedFd, room: &mut u64, depth: u32) -> Option<()> {
         for (name, stat) in entries(folder).ok()? {
@@ -74,11 +74,11 @@ pub(crate) fn is_over(folder: BorrowedFd, limit: u64) -> bool {
         }
         Some(())
     }
-    // With room for the folders of the layout.
+    // The home, scratch and output folders themselves do not count against the tool.
     take(folder, &mut limit.saturating_add(3 * BYTES_PER_FILE), DEEPEST).is_none()
 }
 
-/// The regular files beneath a folder that nothing writes to any more, by name. Fails past the limits.
+/// Reads the regular files beneath a folder that nothing writes to any more, sorted by name. Fails if they exceed `limit` bytes or [`MAX_OUT_FILES`].
 pub(crate) fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
     fn read(folder: BorrowedFd, prefix: &str, files: &mut Vec<OutFile>, room: &mut u64) -> io::Result<()> {
         let too_much = || io::Error::from(io::ErrorKind::FileTooLarge);

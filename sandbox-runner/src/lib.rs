@@ -17,5 +17,5 @@ mod wire;
 pub use linux::{receive_descriptors, run_if_asked};
 pub use runner::{Opened, Probe, Runner};
 
-/// The user and group of a root worker's tools.
+/// The user and group id under which tools run when the worker is root.
 const NOBODY: u32 = 65534;

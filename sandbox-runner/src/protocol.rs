@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{folder, wire};
 
-/// Of stderr, which is all that a report keeps.
+/// How much of the end of a tool's stderr a report keeps.
 pub const STDERR_TAIL_BYTES: usize = 8 * 1024;
 
 /// One run of one program. It has no `Debug`, because its environment and input can hold secrets.
@@ -39,7 +39,7 @@ pub struct Spec {
     pub mounts: Vec<Mount>,
     /// A mount must lie beneath one of these once links are resolved.
     pub allow_paths: Vec<PathBuf>,
-    /// At most [`MOST_DOORS`]. The worker gets their sockets from [`crate::receive_descriptors`].
+    /// The port forwards, at most [`MAX_PORT_FORWARDS`]. The worker gets their listening sockets from [`crate::receive_descriptors`].
     pub doors: Vec<Door>,
     /// The contents of the file that `$TOOLBUS_CONTEXT` names.
     #[serde(skip)]
@@ -52,9 +52,10 @@ pub struct Spec {
 }
 
 pub const MOST_DOORS: usize = 72;
-/// Of what a tool may leave in `$TOOLBUS_OUT`.
+/// The most files that a tool may leave in `$TOOLBUS_OUT`.
 pub const MOST_OUT_FILES: usize = 100;
 
+/// The mechanism that confines a run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tier {
     /// No confinement at all.
@@ -69,16 +70,16 @@ pub enum Tier {
     },
 }
 
-/// Both roles of a warm start need [`Tier::Namespaces`].
+/// What a run is for. Both roles of a warm start need [`Tier::Namespaces`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
+    /// A program that handles one call and exits.
     Program,
-    /// A program that stays, and whose stdin and stdout are the worker's own pipes.
+    /// A long-lived program whose stdin and stdout are the worker's own pipes.
     Server,
-    /// A program that stays, and forks a child into each sandbox that is described to it on its channel.
+    /// A long-lived program that forks a child into each sandbox that is described to it on its channel.
     Parent,
-    /// A sandbox for such a child. Its command and environment are the parent's. The first spec builds it, and it then
-    /// stands by until that one's lease ends. The second brings the call: its context, input, time and lease.
+    /// A sandbox for such a child, which has the parent's command and environment. The first spec builds the sandbox, which then stands by until that spec's lease ends. The second brings the call: its context, input, timeout and lease.
     Child,
 }
 
@@ -86,7 +87,7 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Door {
     pub address: SocketAddrV4,
-    /// Resolves to the address inside the sandbox.
+    /// A host name that resolves to `address` inside the sandbox.
     pub name: Option<String>,
 }
 
@@ -109,7 +110,7 @@ pub struct Limits {
     pub processes: u32,
     pub scratch_bytes: u64,
     pub stdout_bytes: u64,
-    /// Of the files in `$TOOLBUS_OUT` together.
+    /// The total size of the files in `$TOOLBUS_OUT`.
     pub out_bytes: u64,
 }
 
@@ -117,6 +118,7 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(Duration);
 
+/// A message from the worker to a run that has started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Control {
     /// Never shortens the lease, and does not revive a run that is already being ended.
@@ -124,7 +126,7 @@ pub enum Control {
     Kill,
 }
 
-/// How a run went. When it arrives, every process of the run is gone, or for a child without mounts at least killed.
+/// How a run went. When the report arrives, every process of the run is gone. For a warm child without mounts, they have at least been killed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub end: End,
@@ -142,22 +144,23 @@ pub struct Report {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutFile {
-    /// Relative to the folder.
+    /// The file's path, relative to `$TOOLBUS_OUT`.
     pub name: String,
     #[serde(skip)]
     pub content: Vec<u8>,
 }
 
-/// What holds a run to its memory, CPU and process limits.
+/// What enforces a run's memory, CPU and process limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Enforcement {
     /// The kernel.
     Cgroup,
-    /// The runner, which looks at intervals and treats CPU as a budget of time.
+    /// The runner, which polls the run's usage and treats the CPU limit as a budget of time.
     Polled,
     Nothing,
 }
 
+/// Why a run ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     Exited(i32),
@@ -180,6 +183,7 @@ pub enum Limit {
     OutFiles,
 }
 
+/// Why a tool was never started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum SetupFailure {
     /// The host's fault: another worker may succeed.
@@ -196,7 +200,7 @@ pub enum SetupFailure {
 }
 
 impl Spec {
-    /// A program that is given nothing, with small limits.
+    /// Returns a spec for a program with no files, mounts or network, and with small limits.
     pub fn new(tier: Tier, command: Vec<String>, wall_time: Duration) -> Self {
         Self {
             tier,
@@ -247,7 +251,7 @@ impl Control {
         wire::join([&serde_json::to_vec(self).expect("a control is plain data")])
     }
 
-    /// Takes a control off the front of `received`. One that makes no sense ends the run.
+    /// Takes a control off the front of `received`. A malformed one is read as a kill.
     pub(crate) fn take(received: &mut Vec<u8>) -> Option<Self> {
         let ([header], rest) = wire::split(received)?;
         let control = serde_json::from_slice(header).unwrap_or(Self::Kill);
@@ -277,7 +281,7 @@ impl Report {
         message
     }
 
-    /// Adds what a tool that succeeded has left in `out`. Call it once the tool's processes are gone.
+    /// Adds the files that a successful tool has left in `out`. Call this once the tool's processes are gone.
     pub(crate) fn collect(mut self, out: BorrowedFd, limit_bytes: u64) -> Self {
         if self.end == End::Exited(0) {
             match folder::read_files(out, limit_bytes) {
@@ -310,7 +314,7 @@ impl Moment {
         Self(clock_gettime(clock).try_into().expect("the time since boot is not negative"))
     }
 
-    /// Zero once the moment has passed.
+    /// Returns the time until this instant, or zero once it has passed.
     pub fn remaining(self) -> Duration {
         self.0.saturating_sub(Self::now().0)
     }

@@ -17,7 +17,7 @@ use crate::unconfined;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Starts sandboxes. Dropping it ends every run and waits until they are cleared away.
+/// Starts sandboxes. Dropping it ends every run and waits until they are cleaned up.
 #[derive(Debug)]
 pub struct Runner {
     // Declared before `work_dir`, so that the runs end before their files go.
@@ -41,7 +41,7 @@ pub struct Probe {
 }
 
 impl Runner {
-    /// `exe` is a program whose `main` begins with [`crate::run_if_asked`].
+    /// Starts the runner. `exe` is a program whose `main` begins with [`crate::run_if_asked`].
     pub fn start(exe: &Path) -> io::Result<Self> {
         let parent = std::env::temp_dir().canonicalize()?;
         let work_dir = tempfile::Builder::new().prefix("toolbus-work-").tempdir_in(parent)?;
@@ -51,14 +51,14 @@ impl Runner {
         Ok(Self { server: Server::start(exe, work_dir.path())?, work_dir, hasher: RandomState::new() })
     }
 
-    /// `handed` is a server's stdin and stdout, or for a child the descriptors that its parent's channel brought and
-    /// then that channel. Other roles have none.
+    /// Opens a run that shares nothing with any other.
+    ///
+    /// For a server, `handed` is its stdin and stdout. For a warm child, it is the descriptors that arrived on its parent's channel, and then that channel. Other roles have none.
     pub fn open(&self, tier: &Tier, handed: &[BorrowedFd]) -> io::Result<Opened> {
         self.open_as(tier, handed, None)
     }
 
-    /// For programs, or the children of one parent. Runs of equal `kin` that follow each other closely may share a
-    /// supervisor and its cgroup, and a network namespace that none has used.
+    /// Like [`Self::open`], for programs or for the children of one parent. Runs with an equal `reuse_key` that follow each other closely may share a supervisor and its cgroup, and a network namespace that none of them has used.
     pub fn open_among(&self, tier: &Tier, handed: &[BorrowedFd], kin: impl Hash) -> io::Result<Opened> {
         self.open_as(tier, handed, (*tier == Tier::Namespaces).then(|| self.hasher.hash_one(kin)))
     }
@@ -75,8 +75,7 @@ impl Runner {
         Ok(Opened { socket, channel })
     }
 
-    /// A folder for tools' files, removed with the runner even if the worker is killed. Nobody else can list it, so
-    /// what is put there needs a name that cannot be guessed.
+    /// Returns a folder for tools' files, which is removed with the runner even if the worker is killed. Other users cannot list it but may enter it, so what is put there needs a name that cannot be guessed.
     pub fn work_dir(&self) -> &Path {
         self.work_dir.path()
     }

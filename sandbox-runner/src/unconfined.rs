@@ -1,5 +1,4 @@
-//! The `none` tier: a thread of the worker runs the tool as a plain process group. It holds the clock, the lease and
-//! the sizes of output and scratch, and stops nothing else.
+//! The `none` tier: a thread of the worker runs the tool as a plain process group. It enforces the timeout, the lease and the sizes of output and scratch, and nothing else.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
@@ -48,7 +47,7 @@ struct Link {
 }
 
 impl Link {
-    /// Waits briefly for more. False once the worker has let go.
+    /// Waits briefly for more bytes. Returns false once the worker has closed its end.
     fn listen(&mut self) -> bool {
         let mut chunk = [0; 64 * 1024];
         match self.socket.read(&mut chunk) {
@@ -100,7 +99,7 @@ fn run(
         return Err(SetupFailure::LeaseLapsed);
     }
     let mut child = shell.spawn().map_err(|error| command::explain(spec, error))?;
-    // It holds a server's stdout open.
+    // The command would otherwise keep a server's stdout open.
     drop(shell);
 
     let length = |file: &File| file.metadata().map_or(0, |about| about.len());

@@ -9,7 +9,7 @@ pub(crate) fn join<const N: usize>(parts: [&[u8]; N]) -> Vec<u8> {
     message
 }
 
-/// The parts of the first message and the bytes after it, or `None` while it is incomplete.
+/// Returns the parts of the first message and the bytes after it, or `None` while it is incomplete.
 pub(crate) fn split<const N: usize>(mut bytes: &[u8]) -> Option<([&[u8]; N], &[u8])> {
     let mut parts = [&[][..]; N];
     for part in &mut parts {

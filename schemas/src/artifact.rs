@@ -1,4 +1,4 @@
-//! Files that travel by reference, and what else a tool says while it runs.
+//! Files that are passed by reference, and the progress and sources that a tool reports while it runs.
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
@@ -34,17 +34,17 @@ pub struct Artifact {
     pub metadata: Option<Json>,
 }
 
-/// Something that a result rests on.
+/// A source that a result is based on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Source {
     pub title: Option<String>,
     pub url: Option<String>,
-    /// Of a document's text.
+    /// The SHA-256 of a document's text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
 }
 
-/// How far a running tool says it has come.
+/// The progress that a running tool reports.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Progress {
     /// From 0 to 100.
@@ -52,16 +52,16 @@ pub struct Progress {
     pub message: Option<String>,
 }
 
-/// A place in the parameters that names an artifact.
+/// An artifact that a call's parameters refer to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Input {
     pub id: String,
-    /// The reference's own `name` gives it, since many programs go by a file's extension.
+    /// The id, plus the extension from the reference's `name`, since many programs go by a file's extension.
     pub file_name: String,
 }
 
 impl Input {
-    /// What schemas, locks and the cache see. The worker puts the file's real path in its place.
+    /// Returns the path that schemas, locks and the cache see. The worker replaces it with the file's real path.
     pub fn stand_in(&self) -> String {
         format!("/$artifact/{}", self.file_name)
     }
@@ -80,12 +80,12 @@ pub fn not_found(id: &str) -> CallError {
 pub fn preview(content: &[u8]) -> Option<String> {
     let start = &content[..content.len().min(PREVIEW_BYTES)];
     let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    // Only a character that the cut has split may be left over.
+    // The only invalid bytes allowed are those of a character that the cut has split.
     let is_text = text.len() == start.len() || start.len() < content.len() && text.len() + 4 > start.len();
     (is_text && !text.contains('\0')).then(|| text.to_owned())
 }
 
-/// Replaces each reference with its stand-in.
+/// Replaces each artifact reference with its placeholder path, and returns the artifacts.
 pub fn take_inputs(parameters: &mut Tree) -> Result<Vec<Input>, CallError> {
     let mut inputs = Vec::new();
     visit(parameters, &mut |value| {
@@ -112,7 +112,7 @@ pub fn take_inputs(parameters: &mut Tree) -> Result<Vec<Input>, CallError> {
     Ok(inputs)
 }
 
-/// Replaces each stand-in with what `value` gives for its input.
+/// Replaces each placeholder path with what `value` returns for its artifact.
 pub fn put_inputs(parameters: &mut Tree, inputs: &[Input], value: impl Fn(&Input) -> Tree) {
     let stand_ins: Vec<_> = inputs.iter().map(|input| (Tree::String(input.stand_in()), input)).collect();
     let _ = visit(parameters, &mut |place| {
@@ -123,7 +123,7 @@ pub fn put_inputs(parameters: &mut Tree, inputs: &[Input], value: impl Fn(&Input
     });
 }
 
-/// Undoes [`take_inputs`].
+/// Undoes [`extract_inputs`].
 pub fn restore_references(parameters: &mut Tree, inputs: &[Input]) {
     let field = |name: &str, text: &String| (name.to_owned(), Tree::String(text.clone()));
     put_inputs(parameters, inputs, |input| {

@@ -11,7 +11,7 @@ use crate::Code;
 pub struct Entry {
     /// RFC 3339 in UTC with milliseconds, so that times compare as text.
     pub at: String,
-    /// Given by the coordinator that sealed it, and by nobody who has only the database.
+    /// Set by the coordinator that sealed the entry. Someone with access only to the database cannot forge it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sealed_at: Option<String>,
     /// `call`, or what a route does, such as `key.create`.
@@ -38,7 +38,7 @@ pub struct Entry {
     pub code: Option<Code>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// What a change was, as JSON in a string.
+    /// The details of a change, as JSON in a string.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub details: Option<String>,
 }
@@ -50,24 +50,25 @@ pub fn time(at: chrono::DateTime<chrono::Utc>) -> String {
 /// An entry in its tenant's chain, and one line of an export.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sealed {
-    /// From 1, without gaps.
+    /// The entry's position in the chain, counted from 1 without gaps.
     pub seq: i64,
     pub hash: String,
-    /// An [`Entry`] as it is stored.
+    /// An [`AuditEntry`] as it is stored.
     #[serde(flatten)]
     pub entry: serde_json::Map<String, Value>,
 }
 
+/// The result of verifying a tenant's audit chain.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verification {
     pub ok: bool,
-    /// How many were found whole.
+    /// How many entries were found intact.
     pub entries: i64,
-    /// How many before those have been removed for their age.
+    /// How many earlier entries have been removed by retention.
     pub retired: i64,
-    /// `SEQ:HASH` of the last of those. Keep it elsewhere, and pass it to a later verification.
+    /// `SEQ:HASH` of the last intact entry. Keep it elsewhere, and pass it to a later verification.
     pub head: Option<String>,
-    /// The longest that one of those waited to be sealed. Entries that were taken out and sealed anew show here.
+    /// The longest that an intact entry waited to be sealed. Entries that were removed and sealed again show up here.
     pub longest_wait_seconds: i64,
     /// The first entry that is altered or missing.
     pub first_bad_seq: Option<i64>,

@@ -12,9 +12,9 @@ use crate::limits::MIB;
 use crate::{CallError, Code, Name};
 
 pub const CHECKPOINT_BYTES: usize = 16 * MIB;
-/// In one request, or one answer to a tool.
+/// The most documents in one request, or in one answer to a tool.
 pub const MOST_DOCUMENTS: usize = 32;
-/// Of the documents in one answer.
+/// The limit on the total size of the documents in one answer.
 pub const DOCUMENT_BYTES: usize = 16 * MIB;
 const TEXT_BYTES: usize = 4096;
 
@@ -24,7 +24,7 @@ const TEXT_BYTES: usize = 4096;
 pub struct DocumentContext {
     #[serde(alias = "documentRefs", alias = "refs")]
     pub document_refs: Vec<String>,
-    /// Adds what a search finds.
+    /// Adds the documents that a search for this text finds.
     pub query: Option<String>,
     #[serde(alias = "versionPinning")]
     pub version_pinning: Option<Pinning>,
@@ -73,34 +73,34 @@ impl Document {
 #[serde(deny_unknown_fields)]
 pub struct ResumeFrom {
     pub invocation_id: String,
-    /// Its last checkpoint when absent.
+    /// The checkpoint's name. The call's last checkpoint when absent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CheckpointInfo {
-    /// Higher for each later one of its call.
+    /// Increases with each checkpoint of the call.
     pub number: i64,
     pub name: Option<String>,
-    /// Of the state.
+    /// The size of the state.
     pub bytes: i32,
     pub stored_bytes: i32,
     pub created_at: DateTime<Utc>,
     pub expires_at: DateTime<Utc>,
 }
 
-/// Where a tenant's documents come from. It has a `server` or a `get`.
+/// Where a tenant's documents come from. Exactly one of `server` and `get` is given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DocumentBridge {
     /// An MCP server whose resources are the documents. A ref is a resource's URI.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub server: Option<Name>,
-    /// From `ref` to a document's text.
+    /// The call that turns a `ref` into a document's text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub get: Option<Mapping>,
-    /// From `query` to a list of refs.
+    /// The call that turns a `query` into a list of refs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub search: Option<Mapping>,
 }
@@ -109,19 +109,19 @@ pub struct DocumentBridge {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StateBridge {
-    /// Gets `key`, `number`, and `state` as JSON text.
+    /// The call that saves a checkpoint. Its templates read `key`, `number`, and `state` as JSON text.
     pub save: Mapping,
-    /// From `key` to the last `state` that was saved under it, or to null.
+    /// The call that turns a `key` into the last `state` saved under it, or null.
     pub restore: Mapping,
 }
 
-/// A call of a tool, as templates.
+/// A call to a tool, with templates for its parameters and its result.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mapping {
     pub tool_id: Name,
     pub parameters: Value,
-    /// Over `result`, which is the tool's. All of that when absent.
+    /// A template that reads the tool's `result`. The whole result when absent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub result: Option<Value>,
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::resources::Bounds;
 use crate::{Name, excerpt, version};
 
-/// A tool's name or the start of some, with the versions allowed: `csv_parser@^1`, `github__*`.
+/// A tool's name or a name prefix, with the versions allowed: `csv_parser@^1`, `github__*`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(try_from = "Written", into = "String")]
 #[schemars(with = "String")]
@@ -34,13 +34,13 @@ impl ToolRule {
         self.names(tool_id) && self.versions.as_ref().is_none_or(|range| range.matches(version))
     }
 
-    /// Whether this names every tool that `inner` names, whatever the versions.
+    /// Whether this rule matches every tool name that `inner` matches, ignoring versions.
     pub fn covers(&self, inner: &Self) -> bool {
         self.names(&inner.pattern)
     }
 }
 
-/// The tools that every one of some lists of rules names, in a form that a query can take.
+/// The tool names that several lists of rules all match, in a form that a SQL query can use.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NameSet {
     pub names: Vec<String>,
@@ -101,7 +101,7 @@ impl From<ToolRule> for String {
     }
 }
 
-/// The verified claims of a token. The record keeps these, and never the token.
+/// The verified claims of a capability token. The database stores these, and never the token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token {
     pub id: String,
@@ -115,7 +115,7 @@ pub struct Token {
     pub bounds: Bounds,
 }
 
-/// What one call takes of the memory and CPU that its agent's running calls share.
+/// One call's share of the memory and CPU that its agent's running calls may use together.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
     /// A keyed hash of the tenant and the agent.

@@ -16,9 +16,9 @@ words! {
         Query = "query",
         /// An access token goes where `bearer` does.
         Oauth2 = "oauth2",
-        /// It signs, and is never sent.
+        /// Signs webhooks, and is never sent.
         Webhook = "webhook",
-        /// It is only ever exposed to a program as a variable, so it may have several lines.
+        /// Is only ever exposed to a program as an environment variable, so it may have several lines.
         Env = "env",
     }
 }
@@ -30,7 +30,7 @@ pub struct NewCredential {
     pub kind: Kind,
     /// Each is `HOST`, `HOST:PORT` or `*.NAME`.
     pub hosts: Vec<String>,
-    /// For this user's calls alone.
+    /// Restricts the credential to this user's calls.
     pub user_id: Option<String>,
     /// Lets the value travel without TLS to a host that is not on loopback.
     #[serde(default)]
@@ -38,7 +38,7 @@ pub struct NewCredential {
     /// The value is an ordinary setting, such as a mode or a path. It is sealed like any other, and never masked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub setting: bool,
-    /// Of the header, the query's parameter or the variable.
+    /// The name of the header, the query parameter or the variable.
     pub name: Option<String>,
     pub username: Option<String>,
     /// Also called `token`, `password`, `secret` or `client_secret`.
@@ -46,10 +46,10 @@ pub struct NewCredential {
     pub value: Option<Secret>,
     pub token_url: Option<String>,
     pub client_id: Option<String>,
-    /// Where a person consents. Without it or a `refresh_token`, the client's own credentials are the grant.
+    /// The URL at which a person gives consent. Without this or a `refresh_token`, the client credentials grant is used.
     pub authorize_url: Option<String>,
     pub refresh_token: Option<Secret>,
-    /// As the provider writes it.
+    /// The OAuth scope, as the provider writes it.
     pub scope: Option<String>,
     /// Each user consents for themselves.
     #[serde(default)]
@@ -59,27 +59,27 @@ pub struct NewCredential {
 }
 
 words! {
-    /// How the client shows itself to the token's address.
+    /// How the OAuth client authenticates to the token endpoint.
     #[derive(Default)]
     TokenRequest {
-        /// In a form.
+        /// In the form body.
         #[default]
         Form = "form",
-        /// By Basic, beside a form.
+        /// With HTTP Basic authentication, alongside a form body.
         Basic = "basic",
         Json = "json",
     }
 }
 
-/// A link at which a person gives an `oauth2` credential its grant.
+/// A link at which a person authorises an `oauth2` credential.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Consent {
     pub consent_url: String,
-    /// What the provider must know as the client's.
+    /// The redirect URI that must be registered with the provider.
     pub redirect_uri: String,
 }
 
-/// All that can be read back.
+/// The parts of a credential that can be read back. The value is never among them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CredentialInfo {
     pub name: String,
@@ -122,8 +122,9 @@ impl CredentialUse {
         }
     }
 
-    /// It is no secret: only the proxy of a call that has this credential gives it a meaning. No placeholder holds
-    /// another, and it is the same in every call, so a warm parent may read it at import.
+    /// Returns the text that a tool sends in place of the value.
+    ///
+    /// It is not secret: only the proxy of a call that has this credential replaces it. No placeholder contains another. It is the same in every call, so a warm parent process may read it at import.
     pub fn placeholder(&self) -> String {
         format!("toolbus.{}.placeholder", self.name())
     }

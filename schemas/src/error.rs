@@ -85,7 +85,7 @@ impl Code {
         }
     }
 
-    /// Whether admission can give this code. The others come only from waiting or running.
+    /// Whether admission can return this code. The other codes arise only while a call waits or runs.
     pub fn is_refusal(self) -> bool {
         matches!(self.0, 3001..=3004 | 3007..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3209 | 3302 | 3305 | 3400..=3499 | 3603 | 3701 | 3901)
     }
@@ -159,7 +159,7 @@ impl CallError {
         Self { code, message, retryable: code.is_retryable(), details: Box::default() }
     }
 
-    /// A refusal that names the field at fault.
+    /// Builds an error that names the field at fault. `problem` completes a sentence that starts with the field's name.
     pub fn at(code: Code, field: &str, problem: impl fmt::Display) -> Self {
         let field = excerpt(field, 256);
         Self::new(code, format!("`{field}` {problem}")).with("field", field.as_ref())
@@ -179,7 +179,7 @@ impl CallError {
         self.details.get("retry_after_ms")?.as_u64().map(std::time::Duration::from_millis)
     }
 
-    /// Marks the error of a tool that is not repeatable and was started.
+    /// Marks the error of an unrepeatable tool that was started, so that the caller does not simply retry.
     pub fn after_side_effect(mut self) -> Self {
         self.retryable = false;
         self.with("may_have_acted", true)

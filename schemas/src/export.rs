@@ -6,7 +6,7 @@ use crate::api::{ErrorBody, Execution};
 use crate::request::Cancel;
 use crate::{Event, Manifest, Request, Response};
 
-/// Each schema with the stem of its file's name.
+/// Returns each schema with the stem of its file name.
 pub fn all() -> [(&'static str, Schema); 7] {
     [
         ("request", schema_for!(Request)),

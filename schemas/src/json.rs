@@ -36,16 +36,17 @@ impl Json {
         serde_json::from_str(self.as_str())
     }
 
+    /// Parses the text, and refuses duplicate keys, lone surrogates and excessive depth.
     pub fn tree(&self) -> Result<Tree, TreeError> {
         Reader { text: self.as_str(), at: 0, mode: Mode::Strict }.value(0)
     }
 
-    /// Finds what [`Self::tree`] would refuse, without the memory for a tree.
+    /// Returns the error that [`Self::tree`] would, without allocating a tree.
     pub fn check(&self) -> Result<(), TreeError> {
         Reader { text: self.as_str(), at: 0, mode: Mode::Discarding }.value(0).map(drop)
     }
 
-    /// For what cannot be sent back to be corrected: a repeated key's last value holds, and half a character is replaced.
+    /// Parses text that cannot be sent back for correction. A repeated key keeps its last value, and a lone surrogate is replaced.
     pub fn lenient_tree(&self) -> Result<Tree, TreeError> {
         Reader { text: self.as_str(), at: 0, mode: Mode::Lenient }.value(0)
     }
@@ -91,7 +92,7 @@ impl JsonSchema for Json {
     }
 }
 
-/// The bytes of one of our own types, all of which have string keys and so always serialise.
+/// Serialises one of our own types. They all have string keys, so this cannot fail.
 pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("messages have only string keys")
 }
@@ -144,12 +145,12 @@ impl Tree {
         Self::Object(fields.into_iter().map(|(key, field)| (key.to_owned(), field)).collect())
     }
 
-    /// Null where there is no such field.
+    /// Returns the field, or null if there is no such field.
     pub fn get(&self, key: &str) -> &Self {
         if let Self::Object(fields) = self { fields.get(key).unwrap_or(&Self::Null) } else { &Self::Null }
     }
 
-    /// Anything but an object first becomes an empty one.
+    /// Sets a field. A value that is not an object first becomes an empty object.
     pub fn set(&mut self, key: &str, field: Self) {
         match self {
             Self::Object(fields) => drop(fields.insert(key.to_owned(), field)),
@@ -157,12 +158,12 @@ impl Tree {
         }
     }
 
-    /// None unless it is an object.
+    /// Returns an object's fields. Any other value has none.
     pub fn fields(&self) -> impl Iterator<Item = (&String, &Self)> {
         if let Self::Object(fields) = self { Some(fields) } else { None }.into_iter().flatten()
     }
 
-    /// None unless it is an array.
+    /// Returns an array's items. Any other value has none.
     pub fn items(&self) -> &[Self] {
         if let Self::Array(items) = self { items } else { &[] }
     }
@@ -171,7 +172,7 @@ impl Tree {
         if let Self::String(text) = self { Some(text) } else { None }
     }
 
-    /// A string as it is, and anything else as JSON.
+    /// Returns a string's content, or the JSON text of any other value.
     pub fn text(&self) -> String {
         if let Self::String(text) = self { text.clone() } else { self.to_json().as_str().to_owned() }
     }
@@ -182,14 +183,14 @@ impl Tree {
         serde_json::from_slice(&text).expect("a tree writes valid JSON")
     }
 
-    /// One spelling for equal values: no spaces, sorted keys, uniform escapes. Numbers stay as they were written.
+    /// Serialises to a canonical form: no spaces, sorted keys and uniform escapes. Numbers stay as they were written.
     pub fn canonical(&self) -> Vec<u8> {
         let mut text = Vec::new();
         self.write(&mut text, true);
         text
     }
 
-    /// The part that a JSON Pointer names.
+    /// Returns the part that a JSON Pointer names.
     pub fn at_mut(&mut self, pointer: &str) -> Option<&mut Self> {
         pointer.split('/').skip(1).try_fold(self, |tree, step| match tree {
             Self::Object(fields) => fields.get_mut(&step.replace("~1", "/").replace("~0", "~")),
@@ -198,7 +199,7 @@ impl Tree {
         })
     }
 
-    /// The value with its numbers rounded, for a validator to look at. It is never sent anywhere.
+    /// Converts to a `Value` for a validator, rounding the numbers. The result must never be sent anywhere.
     pub fn into_approximate(self) -> Value {
         match self {
             Self::Null => Value::Null,
@@ -271,7 +272,7 @@ struct Reader<'a> {
 enum Mode {
     Strict,
     Lenient,
-    /// As strict, but it keeps no item and no field's value.
+    /// Makes the checks of `Strict`, but discards items and field values.
     Discarding,
 }
 
@@ -330,7 +331,7 @@ impl Reader<'_> {
     }
 
     fn string(&mut self) -> Result<String, TreeError> {
-        // Read as bytes, a lone surrogate is no error.
+        // Read as bytes, so that a lone surrogate is not an error yet.
         let mut strings = serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<serde_bytes::ByteBuf>();
         let bytes = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
         self.at += strings.byte_offset();

@@ -39,7 +39,7 @@ pub use response::{Outcome, Response, Status};
 #[error("expected one of: {}", .0.join(", "))]
 pub struct UnknownWord(pub &'static [&'static str]);
 
-/// Declares an enum whose variants each have one word, the same in JSON, SQL and flags.
+/// Declares an enum whose variants each have one string form, used alike in JSON, SQL and command-line flags.
 #[macro_export]
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {

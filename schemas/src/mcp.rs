@@ -32,12 +32,12 @@ pub struct NewServer {
     /// A server that speaks streamable HTTP.
     #[serde(skip_serializing_if = "is_default")]
     pub url: Option<String>,
-    /// For the `url`.
+    /// The credential that is sent to `url`.
     #[serde(skip_serializing_if = "is_default")]
     pub credential: Option<Name>,
     #[serde(skip_serializing_if = "is_default")]
     pub permissions: Permissions,
-    /// The timeout is each call's. The others are the process's.
+    /// The timeout applies to each call. The other limits apply to the server's process.
     #[serde(skip_serializing_if = "is_default")]
     pub limits: Limits,
     #[serde(skip_serializing_if = "is_default")]
@@ -47,10 +47,10 @@ pub struct NewServer {
     /// Each session of each caller gets a process of its own, on one worker.
     #[serde(skip_serializing_if = "is_default")]
     pub stateful: bool,
-    /// Its annotations decide each tool's `side_effects` and `idempotent`.
+    /// Lets the server's annotations decide each tool's `side_effects` and `idempotent`.
     #[serde(skip_serializing_if = "is_default")]
     pub trust_annotations: bool,
-    /// Its questions for a person or a model are passed to the client of `/mcp` that made the call.
+    /// Passes the server's questions for a person or a model to the `/mcp` client that made the call.
     #[serde(skip_serializing_if = "is_default")]
     pub may_ask: bool,
     /// The tools to register, by the server's names. All when absent.
@@ -68,9 +68,9 @@ pub struct ServerInfo {
     pub transport: String,
     pub stateful: bool,
     pub tools: Vec<ServerTool>,
-    /// As it was registered, without its files.
+    /// The server's settings as they were registered, without its files.
     pub settings: Value,
-    /// What this registration left out.
+    /// The tools that this registration left out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub skipped: Vec<Skipped>,
     /// Set where this registration could not read the server's whole list.
@@ -89,13 +89,13 @@ pub struct ServerTool {
     pub requires_approval: bool,
     /// What the server's annotations claim.
     pub suggested_side_effects: SideEffects,
-    /// Why it is held.
+    /// The change to the tool's definition that has caused it to be held.
     pub change: Option<Change>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
-    /// Names exactly this change, so that no later one is accepted in its place.
+    /// Identifies exactly this change, so that a later one cannot be accepted in its place.
     pub digest: String,
     pub differences: Vec<Difference>,
 }
@@ -119,7 +119,7 @@ pub fn server_id(name: &str) -> String {
     format!("{name}__")
 }
 
-/// One place in a tool's definition. A side is null where it has nothing there.
+/// One difference in a tool's definition. `pinned` or `now` is null if that version has no value there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Difference {
     /// A JSON Pointer. It is empty for a tool that is no longer listed.
@@ -131,7 +131,7 @@ pub struct Difference {
 /// The field of `tool_context` that says which questions a call's client can answer.
 pub const CLIENT_CAPABILITIES: &str = "mcp_client_capabilities";
 
-/// In `_meta`: the call's id, which makes a resend safe.
+/// The `_meta` key that holds the call's id, which makes it safe to send a request again.
 pub const INVOCATION_KEY: &str = "toolbus/invocation_id";
 
 pub const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";

@@ -63,7 +63,7 @@ impl fmt::Display for Name {
     }
 }
 
-/// For the id of an agent, a user, a project or a token, where there is one.
+/// Checks an optional id of an agent, a user, a project or a token.
 pub fn check_id(field: &str, id: Option<&str>) -> Result<(), CallError> {
     if id.is_some_and(|id| !(1..=ID_BYTES).contains(&id.len()) || id.contains(char::is_control)) {
         let problem = format!("must be 1 to {ID_BYTES} bytes with no control character");
@@ -72,12 +72,12 @@ pub fn check_id(field: &str, id: Option<&str>) -> Result<(), CallError> {
     Ok(())
 }
 
-/// The start of `text`, cut at a character so that it holds at most `bytes` and an ellipsis.
+/// Truncates `text` to at most `bytes` at a character boundary, and adds an ellipsis if anything was cut.
 pub fn excerpt(text: &str, bytes: usize) -> Cow<'_, str> {
     if text.len() <= bytes { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(bytes)]).into() }
 }
 
-/// The known word that `typed` most likely meant, if any is close.
+/// Returns the known word that `typed` most likely meant, if any is close.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = excerpt(typed, 128).to_lowercase();
     known

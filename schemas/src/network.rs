@@ -19,17 +19,17 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| [
     "224.0.0.0/3",
     // Azure's own services, at an address that looks public.
     "168.63.129.16/32",
-    // Everything outside 2000::/3, and within it the tunnels and what is kept for documents.
+    // Everything outside 2000::/3, and the ranges within it that are for tunnels and documentation.
     "::/3", "4000::/2", "8000::/1", "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20",
 ].iter().map(|range| range.parse().expect("the ranges are well formed")).collect());
 
-/// A host in one spelling: a name in lower-case ASCII, or an address. In a rule it may also be `*.NAME` or `*`.
+/// A host in canonical form: a name in lower-case ASCII, or an address. In a rule it may also be `*.NAME` or `*`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Host(String);
 
 impl Host {
-    /// As a URL's reader would take it, so `0x7f.1` is `127.0.0.1`. Never a pattern.
+    /// Parses a host as a URL parser would, so `0x7f.1` is `127.0.0.1`. Wildcards are not accepted.
     pub fn exact(text: &str) -> Option<Self> {
         if let Ok(address) = text.parse::<IpAddr>() {
             return Some(Self(address.to_canonical().to_string()));
@@ -56,7 +56,7 @@ impl Host {
         self.0.starts_with('*')
     }
 
-    /// Whether every host that `inner` means is one that this means. `*.NAME` does not mean NAME itself.
+    /// Whether this host matches every host that `inner` matches. `*.NAME` does not match NAME itself.
     fn covers(&self, inner: &Self) -> bool {
         match self.0.strip_prefix('*') {
             Some("") => true,
@@ -97,10 +97,10 @@ pub struct HostRule {
 }
 
 impl HostRule {
-    /// Where a request to a proxy is going. `None` for all but a tunnel and an `http://` URL.
+    /// Returns the destination of a request to a proxy, or `None` unless it is a CONNECT tunnel or an `http://` URL.
     pub fn of_proxied(uri: &http::Uri, is_tunnel: bool) -> Option<Self> {
         let host = uri.host().filter(|_| is_tunnel || uri.scheme_str() == Some("http"))?;
-        // `Uri` reads a port that is no number as none, and a sign as part of one.
+        // `Uri` treats a non-numeric port as absent and accepts a leading `+`, so the port is parsed here.
         let port = match uri.authority()?.as_str().rsplit('@').next()?.strip_prefix(host)? {
             "" | ":" => {
                 if is_tunnel {
@@ -147,7 +147,7 @@ impl FromStr for HostRule {
 #[derive(Clone, Debug, PartialEq)]
 pub enum PrivateRule {
     Range(IpNet, Option<u16>),
-    /// Whatever address the name has.
+    /// Allows whatever address the name resolves to.
     Name(HostRule),
 }
 
@@ -192,7 +192,7 @@ pub fn may_dial(allowed: &[PrivateRule], host: &str, address: SocketAddr) -> boo
         })
 }
 
-/// The IPv4 address that a mapped or a NAT64 address leads to.
+/// Returns the IPv4 address within an IPv4-mapped or NAT64 address. Any other address is returned unchanged.
 fn carried(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(six) if six.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
@@ -202,7 +202,7 @@ fn carried(address: IpAddr) -> IpAddr {
     }
 }
 
-/// The host of a URL's template. No value can move a request to another.
+/// Returns the host and port of a URL template. They must be fixed, so that no parameter can send a request to another host.
 pub fn origin(template: &str) -> Result<HostRule, &'static str> {
     let fixed = template.split("${").next().unwrap_or_default();
     let is_settled = fixed == template || fixed.split_once("://").is_some_and(|(_, rest)| rest.contains(['/', '?']));
@@ -212,6 +212,7 @@ pub fn origin(template: &str) -> Result<HostRule, &'static str> {
         .ok_or("must begin with http:// or https:// and a host, with no user and no expression before the path")
 }
 
+/// Returns the host and port of a URL, or `None` unless it is an HTTP or HTTPS URL without a user or password.
 pub fn target(url: &Url) -> Option<HostRule> {
     let is_plain = ["http", "https"].contains(&url.scheme()) && url.username().is_empty() && url.password().is_none();
     Some(HostRule { host: Host::exact(url.host_str().filter(|_| is_plain)?)?, port: url.port_or_known_default() })

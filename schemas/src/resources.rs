@@ -7,10 +7,10 @@ use crate::limits::RUN_SECONDS;
 use crate::network::HostRule;
 use crate::{CallError, Code, words};
 
-/// Of mounts, and of hosts.
+/// The most mounts, and the most hosts, that one list may hold.
 pub const MOST_PERMISSIONS: usize = 32;
 
-/// The most that one run may use. What is absent is left to the other levels, and then to the default.
+/// The most that one run may use. An absent limit is taken from the other levels, and failing that from the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
@@ -23,7 +23,7 @@ pub struct Limits {
     /// 1000 by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_millicores: Option<u32>,
-    /// With threads. 256 by default.
+    /// Counts threads too. 256 by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub processes: Option<u32>,
     /// 100 by default.
@@ -31,7 +31,7 @@ pub struct Limits {
     pub scratch_mb: Option<u32>,
 }
 
-/// Each limit's name, default, least and most.
+/// Each limit's name, default, minimum and maximum.
 pub const LIMITS: [(&str, f64, f64, f64); 5] = [
     ("timeout_seconds", 30.0, 0.001, RUN_SECONDS),
     ("memory_mb", 1024.0, 1.0, 1_048_576.0),
@@ -41,7 +41,7 @@ pub const LIMITS: [(&str, f64, f64, f64); 5] = [
 ];
 
 impl Limits {
-    /// Whether it sets anything but the timeout.
+    /// Whether any limit other than the timeout is set.
     pub fn bounds_a_process(&self) -> bool {
         Self { timeout_seconds: None, ..*self } != Self::default()
     }
@@ -94,7 +94,7 @@ pub fn check_lists(mounts: &[Mount], hosts: &[HostRule], code: Code) -> Result<(
     Ok(())
 }
 
-/// What the operator, an agent or a request says.
+/// The limits and permissions that one level sets: the operator, an agent or a request.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Bounds {

@@ -56,7 +56,7 @@ pub struct Response {
 }
 
 impl Response {
-    /// A response that names no call yet. It has no status but `pending` until there is an outcome.
+    /// Builds a response whose identifying fields are still empty. Without an outcome, its status is `pending`.
     pub fn new(outcome: Option<Outcome>) -> Self {
         let status = outcome.as_ref().map_or(Status::Pending, Outcome::status);
         let Outcome { result, error, cached, artifacts, sources, execution_metadata, steps, .. } =
@@ -80,7 +80,7 @@ impl Response {
         }
     }
 
-    /// The artifact that holds the result, where that was too large to travel here.
+    /// Returns the artifact that holds the result, if the result was too large to include in the response.
     pub fn result_artifact(&self) -> Option<&Artifact> {
         let names = [JSON_RESULT_NAME, TEXT_RESULT_NAME];
         let last =
@@ -89,7 +89,7 @@ impl Response {
         (reference.id == last.id).then_some(last)
     }
 
-    /// A refusal that leaves the id unclaimed, or leaves it with the call that already has it.
+    /// Builds a refusal that is not stored as the id's outcome. The id stays unused, or stays with the call that already has it.
     pub fn unrecorded(invocation_id: Option<String>, error: CallError) -> Self {
         Self { invocation_id, recorded: false, ..Self::new(Some(error.into())) }
     }
@@ -110,10 +110,10 @@ pub struct ExecutionMetadata {
     /// `cgroup`, `polled` where the worker has no writable cgroup, or `nothing` under the tier `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits_enforced_by: Option<String>,
-    /// Of a `python` tool: `warm`, or `cold: ` and the reason.
+    /// How a `python` tool started: `warm`, or `cold: ` and the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<String>,
-    /// The first hosts that the proxy refused the tool.
+    /// The first hosts that the proxy refused to let the tool reach.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub network_denied: Vec<String>,
     /// JSON Pointers to the parameters that were repaired.
@@ -134,25 +134,25 @@ pub struct ExecutionMetadata {
     /// Set where the upstream has more than this result holds.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub truncated: bool,
-    /// The link, cursor or offset at which a truncated result goes on, where there is one.
+    /// The link, cursor or offset at which a truncated result continues, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<Json>,
-    /// The earlier call that a redelivered request without an id was taken for.
+    /// The id of the earlier call, when a redelivered request without an id was treated as a repeat of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub merged_with: Option<String>,
-    /// Set where the call had sensitive data, so that only its maker reads its result.
+    /// Set when the call had sensitive data. Only the caller that made it can read its result.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sensitive: bool,
 }
 
 impl ExecutionMetadata {
-    /// What holds of the result itself, whichever call it answers.
+    /// Keeps only the fields that describe the result itself, and not the run that produced it.
     pub fn of_result(&self) -> Self {
         let Self { masked, truncated, result_repaired, .. } = *self;
         Self { masked, truncated, result_repaired, next: self.next.clone(), ..Self::default() }
     }
 
-    /// Says in words, for a model or a person, how the result differs from what the tool gave or the upstream has.
+    /// Describes, for a model or a person, how the result differs from what the tool returned or the upstream holds.
     pub fn notices(&self) -> Vec<String> {
         let mut notices = Vec::new();
         if self.masked {
@@ -174,7 +174,7 @@ impl ExecutionMetadata {
     }
 }
 
-/// How a call ended, as the record keeps it.
+/// How a call ended, in the form that the database stores.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Outcome {
@@ -193,7 +193,7 @@ pub struct Outcome {
     /// The end of the tool's stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,
-    /// A secret in the log was replaced. Only history shows the log, so the response itself is not `masked` for that.
+    /// Whether a secret in the log was masked. Only the history shows the log, so this does not set the response's `masked` flag.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_log_masked: bool,
 }
@@ -203,8 +203,9 @@ impl Outcome {
         Self { result: Some(result), ..Self::default() }
     }
 
-    /// What the cache keeps of a success, to be read by [`Self::from_cache`]. An artifact could expire before it,
-    /// and a document is only for those who may read it.
+    /// Returns the form of a success that the cache stores, to be read by [`Self::from_cache`].
+    ///
+    /// An outcome with artifacts is not cached, since they could expire first. Nor is one that cites documents, since other callers may not be allowed to read them.
     pub fn for_cache(&self) -> Option<Json> {
         let may_keep = self.artifacts.is_empty() && self.sources.iter().all(|source| source.sha256.is_none());
         Json::of(&(self.result.as_ref().filter(|_| may_keep)?, &self.sources, self.execution_metadata.of_result())).ok()
@@ -220,7 +221,7 @@ impl Outcome {
         self.result.take_if(|result| result.as_str().len() > RESULT_BYTES)
     }
 
-    /// Puts in the result's place the reference of the artifact that holds it.
+    /// Replaces the result with a reference to the artifact that holds it.
     pub fn refer_to_result(&mut self, artifact: Artifact) {
         self.result = Json::of(&artifact).ok();
         self.artifacts.push(artifact);

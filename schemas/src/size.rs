@@ -1,14 +1,15 @@
-//! How much memory JSON takes once it is parsed, which is known before it is parsed.
+//! Estimates how much memory JSON will take once parsed, without parsing it. That estimate is called its weight.
 
 use crate::json::Tree;
 use crate::limits::JSON_VALUES;
 use crate::{CallError, Code};
 
-/// A parsed value, without its text.
+/// The memory that one parsed value takes, excluding its text.
 const NODE_BYTES: usize = 80;
-/// What a value takes beyond that as a field of an object.
+/// The extra memory that a value takes when it is a field of an object.
 const FIELD_BYTES: usize = 64;
 
+/// The length of a JSON text, and the number of values in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Size {
     pub bytes: usize,
@@ -17,7 +18,7 @@ pub struct Size {
 }
 
 impl Size {
-    /// The text need not be well formed.
+    /// Measures a JSON text, which need not be well formed.
     pub fn of(text: impl AsRef<[u8]>) -> Self {
         let text = text.as_ref();
         let mut values = 1;
@@ -33,17 +34,17 @@ impl Size {
         Self { bytes: text.len(), values }
     }
 
-    /// The most that a text of this length can hold and still be admitted.
+    /// Returns the largest size that a text of this length can have and still be admitted.
     pub fn at_most(bytes: usize) -> Self {
         Self { bytes, values: (bytes / 2 + 1).min(JSON_VALUES) }
     }
 
-    /// The most memory that the parsed value takes.
+    /// Returns an upper bound on the memory that the parsed value takes, in bytes.
     pub fn weight(self) -> usize {
         self.bytes + self.values * (NODE_BYTES + FIELD_BYTES)
     }
 
-    /// `subject` names the text in the error.
+    /// Refuses a text with too many values. `subject` names the text in the error.
     pub fn check(self, subject: &str) -> Result<Self, CallError> {
         if self.values <= JSON_VALUES {
             return Ok(self);
@@ -61,7 +62,7 @@ impl std::iter::Sum for Size {
     }
 }
 
-/// `text` follows a string's opening quote.
+/// Returns what follows the end of a string. `text` starts just after the string's opening quote.
 pub fn after_string(mut text: &[u8]) -> &[u8] {
     while let Some(at) = memchr::memchr2(b'"', b'\\', text) {
         if text[at] == b'"' {
@@ -73,7 +74,7 @@ pub fn after_string(mut text: &[u8]) -> &[u8] {
 }
 
 impl Tree {
-    /// About the memory that it takes.
+    /// Estimates the memory that the tree takes, in bytes.
     pub fn weight(&self) -> usize {
         NODE_BYTES
             + match self {

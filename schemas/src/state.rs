@@ -4,11 +4,11 @@ use crate::{Status, words};
 
 words! {
     State {
-        /// Waits in the record for its tenant's turn.
+        /// Waiting in the database for the scheduler to dispatch it.
         Held = "held",
         /// A work message for it is in the broker.
         Queued = "queued",
-        /// Waits for a time or for something else to finish, and holds nothing meanwhile.
+        /// Waiting for a time or for something else to finish. It holds no resources meanwhile.
         Delayed = "delayed",
         Running = "running",
         Finished = "finished",
@@ -16,7 +16,7 @@ words! {
 }
 
 impl State {
-    /// What a caller sees before there is an outcome.
+    /// Returns the status that a caller sees until there is an outcome.
     pub fn status(self) -> Option<Status> {
         match self {
             Self::Held | Self::Queued | Self::Delayed => Some(Status::Pending),
@@ -39,23 +39,23 @@ words! {
         Leader = "idempotency_key",
         /// A coordinator has yet to admit the fallback tool.
         Fallback = "fallback",
-        /// Its MCP server has been registered again, and a coordinator has yet to admit it at the tool's new version.
+        /// The tool's MCP server has been registered again, and a coordinator has yet to admit the call at the tool's new version.
         NewVersion = "new_version",
-        /// Redis holds its guards and is away.
+        /// Redis, which holds the call's locks and limits, is unreachable.
         Redis = "redis",
         /// A worker is installing the tool's packages or image.
         Packages = "packages",
-        /// A worker that cannot build its sandbox has left it to another.
+        /// A worker could not build the call's sandbox, and has left the call for another worker.
         Sandbox = "sandbox",
         /// Nobody has approved or rejected it yet.
         Approval = "approval",
-        /// The agent's running calls have the memory or CPU that its token allows.
+        /// The agent's running calls already use all the memory or CPU that its token allows.
         Share = "agent_limits",
         /// An API has asked for a pause.
         Upstream = "upstream",
         /// A webhook has been delivered, and its receiver has yet to call back.
         Callback = "callback",
-        /// It is a workflow, whose calls a coordinator makes.
+        /// The call is a workflow, and a coordinator is making its child calls.
         Steps = "steps",
     }
 }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::json::{Json, Tree};
 
-/// The same cases on every run, so that a property test cannot be flaky.
+/// Configures a property test with a fixed seed, so that it cannot be flaky.
 pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }

@@ -6,12 +6,12 @@ pub const SANDBOX_REQUEST_KEY: &str = "sandbox.execute.tool";
 pub const RESPONSE_KEY: &str = "tool.execute.response";
 pub const SANDBOX_RESPONSE_KEY: &str = "sandbox.execute.response";
 
-/// The second key that a response or an event matches, by which the broker can confine a reader to one tenant.
+/// Returns the tenant-scoped routing key that a response or an event also carries. It lets the broker confine a reader to one tenant.
 pub fn tenant_key(tenant_id: &str, key: &str) -> String {
     format!("tenant.{tenant_id}.{key}")
 }
 
-/// Every name of one installation.
+/// The exchange and queue names of one installation.
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub namespace: String,
@@ -53,7 +53,7 @@ impl Topology {
         self.name("cancels")
     }
 
-    /// The exchange and the queue for messages that were delivered several times and never acknowledged.
+    /// The queue, and the exchange of the same name, for messages that were delivered several times and never acknowledged.
     pub fn suspects(&self) -> String {
         self.name("suspects")
     }
@@ -67,7 +67,7 @@ impl Topology {
         self.name("dead")
     }
 
-    /// Holds the database's latest high-water marks, by which a restore is noticed.
+    /// The queue that holds the database's latest high-water marks, which are used to detect a restore from backup.
     pub fn marks_queue(&self) -> String {
         self.name("marks")
     }
@@ -77,22 +77,22 @@ impl Topology {
         self.name(&format!("work.{pool}.{}", if express { "express" } else { "normal" }))
     }
 
-    /// The key under which one worker is passed the calls of its own MCP sessions.
+    /// The routing key that sends calls to the one worker that holds their MCP session.
     pub fn worker_key(&self, id: &str, pool: &str) -> String {
         self.name(&format!("work.{pool}.{id}"))
     }
 
-    /// Where one coordinator hears the outcomes that its HTTP callers wait for.
+    /// The queue on which one coordinator receives the outcomes that its HTTP callers are waiting for.
     pub fn coordinator_queue(&self, id: &str) -> String {
         self.name(&format!("coordinator.{id}"))
     }
 
-    /// Keeps one tenant's events for those who read them over HTTP.
+    /// The stream that retains one tenant's events for readers over HTTP.
     pub fn event_stream(&self, tenant_id: &str, epoch: i64) -> String {
         format!("{}.stream.{tenant_id}.{epoch}", self.namespace)
     }
 
-    /// Whether a response sent to `queue` would land in the system's own machinery.
+    /// Whether `queue` is one of toolbus's own queues, to which no response may be sent.
     pub fn is_system_queue(&self, queue: &str) -> bool {
         let suffix = queue.strip_prefix(&self.namespace).and_then(|rest| rest.strip_prefix('.')).unwrap_or_default();
         ["requests", "cancels", "suspects", "undecodable", "dead", "marks"].contains(&suffix)

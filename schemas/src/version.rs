@@ -8,7 +8,7 @@ words! {
     /// Whether a version may be called.
     ToolStatus {
         Active = "active",
-        /// Its MCP server now defines it otherwise, and no admin has accepted that.
+        /// The tool's MCP server has changed its definition, and no admin has accepted the change.
         Held = "held",
         /// Still runs, but a range prefers any active version.
         Deprecated = "deprecated",
@@ -35,7 +35,7 @@ impl ToolStatus {
     }
 }
 
-/// Reads `1.2.3`, and also `1`, `1.2` and `v1.2.3`.
+/// Parses a version. Besides `1.2.3`, it accepts `1`, `1.2` and `v1.2.3`.
 pub fn parse(text: &str) -> Result<Version, String> {
     let bare = text.trim().trim_start_matches('v');
     let is_short = bare.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
@@ -44,7 +44,7 @@ pub fn parse(text: &str) -> Result<Version, String> {
     version.ok_or_else(|| format!("{:?} is not a version such as 1.0.0", excerpt(text, 64)))
 }
 
-/// The version that `wanted` means among `known`: the newest match that is active, or else the least retired one.
+/// Picks the version among `known` that `wanted` refers to: the newest active match, or failing that the match whose status is closest to active.
 pub fn select<'a, T>(
     tool_id: &str,
     wanted: Option<&str>,
@@ -55,7 +55,7 @@ pub fn select<'a, T>(
     let matching = known.iter().filter(|each| range.as_ref().is_none_or(|range| range.matches(describe(each).0)));
     let best = matching.max_by_key(|each| {
         let (version, status) = describe(each);
-        // An older version is no way around a hold.
+        // A held version ranks as active, so that a call cannot bypass the hold by getting an older version.
         let status = if status == ToolStatus::Held { ToolStatus::Active } else { status };
         let is_callable = matches!(status, ToolStatus::Active | ToolStatus::Deprecated);
         (is_callable, version.pre.is_empty(), std::cmp::Reverse(status as u8), version)
@@ -69,7 +69,7 @@ pub fn select<'a, T>(
     })
 }
 
-/// A bare version means itself and `1.2` means `1.2.x`, as in npm. Comparators are joined by commas or spaces.
+/// Parses a version range. As in npm, a bare version matches only itself and `1.2` means `1.2.x`. Comparators are separated by commas or spaces.
 pub(crate) fn range(text: &str) -> Result<VersionReq, CallError> {
     let mut comparators: Vec<String> = Vec::new();
     for word in text.split([' ', ',']).filter(|word| !word.is_empty()).map(|word| word.trim_start_matches('v')) {

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::{Code, words};
 
-/// Workflows within workflows, the outermost included.
+/// How deeply workflows may nest, counting the outermost.
 pub const DEPTH: u8 = 5;
 const ID_START: &str = "toolbus.";
 
@@ -23,9 +23,9 @@ words! {
     StepStatus {
         Success = "success",
         Failed = "failed",
-        /// Its `when` did not hold.
+        /// The step's `when` condition was false.
         Skipped = "skipped",
-        /// The workflow ended before all of its calls had.
+        /// The workflow ended before all of the step's calls had finished.
         Cancelled = "cancelled",
         NotRun = "not_run",
     }
@@ -35,10 +35,10 @@ words! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepReport {
     pub status: StepStatus,
-    /// Of its call. With `for_each`, an item's is this, a dot and the item's index.
+    /// The id of the step's call. With `for_each`, each item's id is this, a dot and the item's index.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub invocation_id: Option<String>,
-    /// Of its first failure.
+    /// The code of the step's first failure.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error_code: Option<Code>,
     /// How many items its `for_each` had.
@@ -50,19 +50,19 @@ pub struct StepReport {
     /// Whether every call of its compensating tool succeeded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compensated: Option<bool>,
-    /// Set where its upstream has more than its result holds.
+    /// Set when the step's upstream has more data than the step's result holds.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub truncated: bool,
 }
 
 pub type StepReports = IndexMap<String, StepReport>;
 
-/// How the id of every call that is made on behalf of `parent` begins.
+/// Returns the prefix shared by the ids of all child calls of `parent`.
 pub fn child_prefix(parent: Uuid) -> String {
     format!("{ID_START}{}.", parent.simple())
 }
 
-/// No caller may use such an id.
+/// Whether an id has the form of a child call's. Callers may not use such ids.
 pub fn is_child_id(invocation_id: &str) -> bool {
     let parent = invocation_id.strip_prefix(ID_START).and_then(|rest| rest.split_once('.'));
     parent.is_some_and(|(parent, _)| parent.len() == 32 && parent.bytes().all(|byte| byte.is_ascii_hexdigit()))

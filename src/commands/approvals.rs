@@ -63,7 +63,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// The caller's own text is quoted and its invisible characters spelled out, so that it cannot pose as anything else.
+/// Prints a call that waits for approval. Text that the caller supplied is quoted, with its invisible characters escaped, so that it cannot pass for our own output.
 fn describe(call: &Approval) {
     let quoted = |text: &str| masking::spell_out(&serde_json::Value::from(text).to_string()).into_owned();
     let shown = |json: &Json| masking::spell_out(&pretty(json)).replace('\n', "\n  ");

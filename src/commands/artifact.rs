@@ -68,6 +68,7 @@ async fn upload(http: &Http, path: &Path) -> anyhow::Result<Artifact> {
     Ok(http.upload(path.file_name().and_then(|name| name.to_str()), media_type, content).await?)
 }
 
+/// Describes an artifact in one line, with the command that downloads it.
 pub fn mention(artifact: &Artifact) -> String {
     format!(
         "{} ({} bytes): toolbus artifact get {}",

@@ -78,7 +78,7 @@ struct Search {
     /// A day of UTC, or a time as 2030-01-31T08:00:00Z
     #[arg(long, global = true, value_parser = moment)]
     since: Option<DateTime<Utc>>,
-    /// Likewise, and not included
+    /// The end of the period, in the same form as --since. It is not included
     #[arg(long, global = true, value_parser = moment)]
     until: Option<DateTime<Utc>>,
     #[arg(long, global = true, default_value_t = 20)]
@@ -134,7 +134,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// Goes on past stretches of the trail that hold no match.
+/// Follows the cursor past empty pages, which the coordinator returns for stretches of the trail that hold no match.
 async fn find(http: &Http, mut search: Search) -> anyhow::Result<Page<Sealed>> {
     loop {
         let page = http.audit(&search).await?;

@@ -42,7 +42,7 @@ pub struct Args {
     /// For Atlassian: the site's id
     #[arg(long, conflicts_with = "base_url", help_heading = "OAuth")]
     cloud_id: Option<Name>,
-    /// In place of the vendor's usual origin for consent and tokens
+    /// The origin for consent and tokens, in place of the vendor's usual one
     #[arg(long, requires = "client_id", value_parser = base_url, help_heading = "OAuth")]
     oauth_url: Option<String>,
     #[command(flatten)]
@@ -54,20 +54,20 @@ pub struct Args {
 #[serde(deny_unknown_fields)]
 struct Connector {
     base_url: Option<String>,
-    /// The base of a site that is reached through OAuth, up to its id.
+    /// The base URL of a site that is reached through OAuth. The site's id is appended to it.
     gateway_url: Option<String>,
     oauth_url: String,
-    /// Fields of the credential. Its two addresses follow `oauth_url`.
+    /// The fields of an OAuth credential. Its two URLs are paths relative to `oauth_url`.
     oauth: Map<String, Value>,
     /// Replaces fields of `oauth` where each user consents for themselves.
     #[serde(default)]
     per_user_oauth: Map<String, Value>,
-    /// What every tool has unless it says otherwise, at the top and under `run`.
+    /// The defaults for every tool's manifest, both at the top level and under `run`.
     every_tool: Map<String, Value>,
-    /// Holds the anchors that the tools refer to.
+    /// Holds the YAML anchors that the tools refer to.
     #[serde(rename = "parts")]
     _parts: Value,
-    /// Manifests, whose names follow the prefix and whose addresses follow the base.
+    /// The tools' manifests. Each id lacks the connector's prefix, and each URL is relative to the base URL.
     tools: Vec<Map<String, Value>>,
 }
 
@@ -110,7 +110,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 }
 
 impl Connector {
-    /// Where the tools of this name already lead. Connecting again must not move them, or their token, to the vendor's host.
+    /// Returns the base URL of the tools that are already registered under `name`. Connecting again must keep it, or the tools and their token would move to the vendor's public host.
     async fn registered_base(&self, http: &Http, name: &str) -> anyhow::Result<Option<String>> {
         for tool in &self.tools {
             let tool_id = format!("{name}__{}", tool["tool_id"].as_str().unwrap_or_default());

@@ -1,4 +1,4 @@
-//! `toolbus credential`. A value is never an argument, which other users of the machine could read.
+//! `toolbus credential`. A secret is never passed as an argument, since other users of the machine could read it there.
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -61,7 +61,7 @@ struct Set {
     /// Let it travel without TLS
     #[arg(long)]
     allow_http: bool,
-    /// It is an ordinary setting and no secret, so seal it but never mask it
+    /// The value is an ordinary setting and not a secret: encrypt it, but never mask it
     #[arg(long)]
     setting: bool,
     /// Read the value from this file
@@ -82,7 +82,7 @@ struct Set {
     /// Each user consents for themselves
     #[arg(long, help_heading = "OAuth")]
     per_user: bool,
-    /// How the client shows itself to the token's address: form, basic or json
+    /// How the client authenticates to the token URL: form, basic or json
     #[arg(long, default_value = "form", help_heading = "OAuth")]
     token_request: TokenRequest,
 }
@@ -110,6 +110,7 @@ impl Set {
     }
 }
 
+/// Reads a secret from a file, or from stdin for `-`, without its trailing newline.
 pub fn read_secret(file: &str) -> anyhow::Result<Secret> {
     ensure!(file != "-" || !std::io::stdin().is_terminal(), "pipe the secret in, or give --file: typed, it would show");
     Ok(read_text(file)?.trim_end_matches(['\r', '\n']).into())

@@ -1,4 +1,4 @@
-//! `toolbus dead`. It reads the broker directly, and needs the master key to open what it finds.
+//! `toolbus dead`. It reads the dead-letter queue directly from the broker, and needs the master key to decrypt the messages.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -33,7 +33,7 @@ enum Action {
     /// Print one message, with its keys hidden
     Show {
         id: Uuid,
-        /// Print the keys too, for a copy to mend and replay
+        /// Print the keys too, to make a copy that can be fixed and replayed
         #[arg(long)]
         reveal: bool,
     },

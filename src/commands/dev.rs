@@ -74,7 +74,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         worker.until_ready().await?;
     }
     if let Some(services) = services.as_ref().filter(|_| !dir.join("env").exists()) {
-        // The broker would lose a queue that it has only just declared, if this were killed now.
+        // Without this flush, the broker would lose its newly declared queues if it were killed now.
         tokio::task::block_in_place(|| services.flush_queue_names())?;
     }
     let link = Http::new(&url, &key)?.sign_in_link(Some(env["TOOLBUS_ADMIN_KEY"].clone())).await?.url;
@@ -94,7 +94,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The user's services where all three are named, and otherwise private ones.
+/// Uses the user's services if all three URLs are set, and otherwise starts private ones. Also returns the variables that point to them.
 async fn services(
     args: &ServiceArgs,
     dir: &Path,
@@ -102,7 +102,7 @@ async fn services(
 ) -> anyhow::Result<(Option<Services>, Variables)> {
     let named = [("AMQP_URL", &args.amqp_url), ("POSTGRES_URL", &args.postgres_url), ("REDIS_URL", &args.redis_url)];
     let mut env = set_only(named);
-    // A shell that has read this folder's `env` names the private services, which are not running yet.
+    // In a shell that has sourced this folder's `env` file, the URLs point to the private services, which still have to be started.
     let are_own = args.amqp_url.is_some() && args.amqp_url.as_ref() == kept.get("PRIVATE_AMQP_URL");
     let mut private = None;
     if env.len() < named.len() || are_own {
@@ -126,7 +126,7 @@ fn set_only<const N: usize>(variables: [(&str, &Option<String>); N]) -> Variable
     variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value.clone()?))).collect()
 }
 
-/// `None` asks for any free port.
+/// Chooses the coordinator's address. Returns `None`, meaning any free port, if the default address is taken.
 fn address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
     match (std::net::TcpListener::bind(asked.unwrap_or(DEFAULT_LISTEN)), asked) {
         (Ok(listener), _) => Ok(Some(listener.local_addr()?.to_string())),
@@ -135,7 +135,7 @@ fn address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
     }
 }
 
-/// The environment of the coordinator and the workers.
+/// Builds the environment of the coordinator and the workers.
 fn inherited(sandbox: &SandboxArgs, env: &Variables) -> Variables {
     let defaults = [("TOOLBUS_DEFAULT_TENANT", TENANT), ("TOOLBUS_DRAIN_SECONDS", DRAIN_SECONDS)];
     let mut variables: Variables =
@@ -148,7 +148,7 @@ fn inherited(sandbox: &SandboxArgs, env: &Variables) -> Variables {
     variables
 }
 
-/// The key of the last start, unless it has been revoked or belongs to another database.
+/// Returns the key from the previous start, or a new one if that key has been revoked or belongs to another database.
 async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow::Result<String> {
     match kept {
         Some(key) if Http::new(url, key)?.tool("echo", None).await.is_ok() => Ok(key.clone()),
@@ -156,7 +156,7 @@ async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow
     }
 }
 
-/// A tool that the user has registered or removed under an example's name is left alone.
+/// Registers the bundled examples. A tool that the user has registered or removed under an example's name is left alone.
 async fn register_examples(http: &Http) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     EXAMPLES.extract(folder.path())?;

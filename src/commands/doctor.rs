@@ -114,7 +114,7 @@ async fn redis(endpoints: &Endpoints) -> anyhow::Result<String> {
     Ok("takes writes".to_owned())
 }
 
-/// Nothing where the database has not been set up yet.
+/// Checks that PostgreSQL's commits are not stalled. Returns `None` if the database has not been set up yet.
 async fn commits(endpoints: &Endpoints) -> Option<Finding> {
     let found = find_stall(endpoints).await.ok()?;
     let remedy = match found {
@@ -144,7 +144,7 @@ fn ready(readiness: &Readiness, client: &ClientArgs) -> anyhow::Result<String> {
     Ok(format!("ready at {}", client.url()))
 }
 
-/// What a coordinator that is ready has to do without.
+/// Reports the failing checks of a coordinator that is ready in spite of them.
 fn degradations(readiness: &Readiness) -> Vec<Finding> {
     let describe = |(name, state): (&String, &String)| {
         let remedy = match name.as_str() {
@@ -153,7 +153,7 @@ fn degradations(readiness: &Readiness) -> Vec<Finding> {
                 consumer or `x-overflow: drop-head`"
             }
             "redis" => "bring Redis back, and check the coordinator's REDIS_URL",
-            // It has a line of its own.
+            // This is already reported as the `eviction` finding.
             "redis_eviction" => return None,
             _ => "bring RabbitMQ back or clear its alarm, and check the coordinator's AMQP_URL",
         };
@@ -162,7 +162,7 @@ fn degradations(readiness: &Readiness) -> Vec<Finding> {
     failing(readiness).filter(|_| readiness.ready).filter_map(describe).collect()
 }
 
-/// The workers that run no sandboxed tool, and the quotas that are nearly used up. A key that may not see them finds none.
+/// Reports workers that cannot run sandboxed tools, and quotas that are nearly used up. Reports nothing if the key may not read the overview.
 async fn fleet(client: &ClientArgs) -> Vec<Finding> {
     let Ok(overview) = async { anyhow::Ok(client.http()?.overview(1).await?) }.await else { return Vec::new() };
     let unfit = overview.workers.iter().filter_map(|worker| {
@@ -184,7 +184,7 @@ async fn call(client: &ClientArgs) -> anyhow::Result<String> {
     response.error.map_or(Ok("a worker answered `echo`".to_owned()), |error| Err(error.into()))
 }
 
-/// Of this machine, which is what a worker started here would get.
+/// Reports the isolation that a worker started on this machine would get.
 fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
     let sandbox = Sandbox::start(&std::env::current_exe()?, args.config());
     let tiers = &sandbox.tiers;

@@ -48,7 +48,7 @@ enum Action {
     Show { id: String },
     /// Cancel a waiting or a running call
     Cancel { id: String },
-    /// Make a finished call again under a new id, with the rights that its maker has now
+    /// Make a finished call again under a new id, with the rights that its caller has now
     Rerun { id: String },
 }
 

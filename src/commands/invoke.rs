@@ -40,7 +40,7 @@ pub struct Args {
     /// Start from the last checkpoint of this earlier call
     #[arg(long, value_name = "ID")]
     resume_from: Option<String>,
-    /// Or from its checkpoint with this name
+    /// Start from that call's checkpoint with this name, and not from its last
     #[arg(long, value_name = "NAME", requires = "resume_from")]
     checkpoint: Option<Name>,
     /// A document that the tool is given. May be repeated
@@ -137,7 +137,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     Ok(exit_code(response.error.is_none()))
 }
 
-/// Says once why a call has not started, if it is not just waiting its turn.
+/// After a delay, prints once why a call has not started, unless it is simply queued. Never returns.
 async fn explain_the_wait(http: &Http, id: &str) -> Infallible {
     tokio::time::sleep(EXPLAIN_AFTER).await;
     if let Ok(History { waiting_for: Some(reason), pool, .. }) = http.execution(id).await.map(|found| found.history) {
@@ -174,15 +174,15 @@ fn parameters(words: &[String]) -> anyhow::Result<Json> {
     Ok(Json::of(&fields)?)
 }
 
-/// A file as people save it, or stdin for `-`.
+/// Reads a text file, or stdin for `-`. The text may be UTF-8 or UTF-16, with a byte order mark.
 pub fn read_text(path: &str) -> anyhow::Result<String> {
-    // A shell leaves a `~` alone in the middle of a word.
+    // A shell does not expand the `~` in `name=@~/file`, so expand it here.
     let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
     let file = in_home.unwrap_or_else(|| path.into());
     let open = || -> std::io::Result<Box<dyn Read>> {
         Ok(if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(&file)?) })
     };
-    // UTF-16 shrinks by half when it is sent.
+    // Allow twice the request limit, since UTF-16 can shrink by half when it is converted to UTF-8.
     let (mut bytes, most) = (Vec::new(), 2 * REQUEST_BYTES);
     open()
         .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))

@@ -37,7 +37,7 @@ enum Action {
     },
     /// List the keys
     List,
-    /// End a key, by the id that `list` shows
+    /// Revoke a key, by the id that `list` shows
     Revoke { id: String },
 }
 

@@ -26,7 +26,7 @@ enum Action {
         /// Holds 32 bytes in base64, as `openssl rand -base64 32` prints; `-` for stdin
         file: String,
     },
-    /// End every master key but TOOLBUS_MASTER_KEY, start a new data key, and encrypt the credentials under it
+    /// Retire every master key but TOOLBUS_MASTER_KEY, start a new data key, and encrypt the credentials under it
     Rotate,
 }
 

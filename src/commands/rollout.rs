@@ -27,10 +27,10 @@ enum Action {
     Start {
         /// NAME@VERSION, or a manifest or a tool's folder, which is then registered
         tool: String,
-        /// Of the callers
+        /// The percentage of callers that get it
         #[arg(long, required_unless_present_any = ["projects", "no_projects"], value_parser = clap::value_parser!(u8).range(..=100))]
         percent: Option<u8>,
-        /// All of this project's calls; repeat it for more
+        /// Give it to all of this project's calls; repeat it for more
         #[arg(long = "project", value_name = "PROJECT")]
         projects: Vec<String>,
         /// Take it back from the projects that have it
@@ -64,13 +64,13 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                     (manifest.tool_id.to_string(), version, Some(manifest))
                 }
             };
-            // A version that exists must be this one, before any caller is moved off it.
+            // If the version is already registered, registering it again checks that its content is the same, before any caller is moved.
             if let Some(manifest) = &manifest
                 && http.manifest(&tool_id, Some(&version.to_string())).await.is_ok()
             {
                 http.register(manifest).await?;
             }
-            // Before a new version, so that there is no moment in which every caller gets it.
+            // Start the rollout before registering a new version, so that there is no moment in which every caller gets it.
             let projects = (no_projects || !projects.is_empty()).then_some(Some(projects));
             let change = RolloutChange { version, percent: percent.map(Some), projects };
             let started = http.change_rollout(&tool_id, &change).await?;

@@ -24,7 +24,7 @@ use crate::embedded;
 use crate::settings::{DiscoveryArgs, ReachArgs, SandboxArgs};
 
 const SHORTEST_KEY: usize = 24;
-/// With the usual 128, a burst of connections makes some wait a second for their packet to be sent again.
+/// With the usual backlog of 128, a burst of connections makes some wait a second for their SYN to be retransmitted.
 const LISTEN_BACKLOG: i32 = 4096;
 
 #[derive(clap::Args)]
@@ -205,7 +205,7 @@ impl SharedArgs {
         Limits { memory_bytes: (memory_mb as usize) << 20, database_connections, quotas }
     }
 
-    /// Reports every problem at once, and starts the log.
+    /// Validates the settings, and reports every problem at once, together with the caller's `problems`. Starts logging and metrics if there are none.
     fn check(&self, role: &'static str, mut problems: Vec<String>) -> anyhow::Result<(Endpoints, Vault, Keeping)> {
         let vault = self.master_key.as_deref().and_then(Vault::new);
         if vault.is_none() {
@@ -268,7 +268,7 @@ async fn finish(role: impl Future<Output = ()>, mut connections: Connections) ->
     Ok(ExitCode::SUCCESS)
 }
 
-/// The first SIGTERM or SIGINT cancels the token. A second SIGINT ends the process at once, which loses nothing.
+/// Returns a token that the first SIGTERM or SIGINT cancels. A further SIGINT ends the process at once, which loses no calls.
 pub fn on_signal() -> anyhow::Result<CancellationToken> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = CancellationToken::new();

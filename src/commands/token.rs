@@ -20,7 +20,7 @@ pub struct Args {
 enum Action {
     /// Make a short-lived token for a sub-agent. It can do no more than the key that mints it
     Mint(Box<GrantArgs>),
-    /// End a token, by the id that `mint` shows or by an issuer's `jti`
+    /// Revoke a token, by the id that `mint` shows or by an issuer's `jti`
     Revoke { id: String },
 }
 

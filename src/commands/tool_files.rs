@@ -11,7 +11,7 @@ use toolbus_schemas::{CallError, Code, Manifest};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
-/// The manifests that `path` means: itself, its `tool.yaml`, or those of the files and folders directly in it.
+/// Returns the manifests at `path`: the file itself, the folder's `tool.yaml`, or else the manifests of the files and folders directly in it.
 pub fn find(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if !fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -31,7 +31,7 @@ pub fn find(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// A manifest called `tool.yaml` brings the other files of its folder. Those that it spells out itself win.
+/// Reads a manifest. One that is called `tool.yaml` also gets the other files of its folder, though files that it defines inline take precedence.
 pub fn load(path: &Path) -> anyhow::Result<Manifest> {
     ensure!(
         fs::metadata(path)?.len() <= MANIFEST_BYTES as u64,
@@ -73,7 +73,7 @@ fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> any
     for path in entries(folder)? {
         let name =
             path.strip_prefix(root)?.to_str().with_context(|| format!("{} is not a UTF-8 name", path.display()))?;
-        // A link could send any file of this machine to the registry.
+        // Without this check, a symbolic link could upload any file of this machine to the registry.
         let stays_inside = path.canonicalize().is_ok_and(|target| target.starts_with(root));
         if path.is_dir() && !path.is_symlink() {
             gather(root, &path, files, bytes)?;
@@ -96,7 +96,7 @@ fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> any
     Ok(())
 }
 
-/// Sorted, without what is hidden (`.env`, `.git`) or what an editor or Python has left.
+/// Lists a folder in sorted order, without hidden entries (`.env`, `.git`), editor backups or `__pycache__`.
 pub fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
@@ -114,7 +114,7 @@ pub fn is_left_out(name: &str) -> bool {
     name.starts_with('.') || name.ends_with('~') || name == "__pycache__"
 }
 
-/// As YAML, unless only JSON reads back the same.
+/// Formats a manifest as YAML, or as JSON if the YAML would not parse back to the same manifest.
 pub fn to_text(manifest: &Manifest) -> String {
     let value = serde_json::json!(manifest);
     let yaml = serde_saphyr::to_string(&value).ok();

@@ -23,7 +23,7 @@ pub struct StatusArgs {
     client: ClientArgs,
 }
 
-/// It fails where a check of the coordinator fails, a worker has no sandbox, or calls wait in a pool that has no worker.
+/// Runs `toolbus status`. It exits non-zero if one of the coordinator's checks fails, a worker has no sandbox, or calls wait in a pool that has no worker.
 pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCode> {
     let operator_key =
         || args.operator.find(&args.client).ok_or_else(|| anyhow::anyhow!("--all needs TOOLBUS_ADMIN_KEY"));
@@ -85,7 +85,7 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
 
 #[derive(clap::Args)]
 pub struct EventsArgs {
-    /// Only this tool's
+    /// Only this tool's events
     #[arg(long)]
     tool: Option<String>,
     /// Only this kind, such as `failed`; repeat it for more
@@ -98,7 +98,7 @@ pub struct EventsArgs {
     client: ClientArgs,
 }
 
-/// With `--json`, one event on each line.
+/// Runs `toolbus events`. With `--json` it prints one event per line.
 pub async fn events(args: EventsArgs, printer: Printer) -> anyhow::Result<ExitCode> {
     let (mut events, mut shown) = (args.client.http()?.events(None).await?, 0);
     note!("following; Ctrl-C stops");

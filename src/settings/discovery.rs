@@ -6,7 +6,7 @@ use toolbus_coordinator::Neo4jAddress;
 use toolbus_infra::BadSetting;
 use toolbus_packages::Cache;
 
-/// Not a model's name, but the lack of one.
+/// The value of `--embedding-model` that turns embeddings off.
 const NONE: &str = "none";
 
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub struct DiscoveryArgs {
     neo4j_url: Option<String>,
 }
 
-/// An empty URL is none, which is how Compose passes on a variable that is not set.
+/// An empty URL counts as unset, since that is how Docker Compose passes on a variable that is not set.
 impl DiscoveryArgs {
     pub fn embedding(&self) -> Result<Option<EmbeddingSource>, BadSetting> {
         if let Some(url) = self.ollama_url.as_deref().filter(|url| !url.is_empty()) {

@@ -1,4 +1,4 @@
-//! What the operator allows tools.
+//! The operator's settings for what sandboxed tools may use and reach.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -95,7 +95,7 @@ impl SandboxArgs {
         }
     }
 
-    /// For an author's own machine: tools may reach its loopback, and have a Python if it has none.
+    /// Returns the settings for a tool author's own machine: tools may reach its loopback address, and Python is installed if it is missing.
     pub async fn for_development(&self) -> anyhow::Result<Self> {
         let mut args = self.clone();
         args.reach.allow_private.get_or_insert_with(|| vec!["127.0.0.1".to_owned()]);
@@ -105,7 +105,7 @@ impl SandboxArgs {
         Ok(args)
     }
 
-    /// The same settings, for another process.
+    /// Returns these settings as environment variables, to pass to a child process.
     pub fn variables(&self) -> Variables {
         let number = |value: Option<u32>| value.map(|value| value.to_string());
         let variables = [
@@ -126,7 +126,7 @@ impl SandboxArgs {
     }
 }
 
-/// An empty variable is an empty list.
+/// Parses the entries of a list setting. An empty variable gives an empty list.
 fn read<T: FromStr>(entries: &[String]) -> Vec<T> {
     entries.iter().filter(|entry| !entry.is_empty()).flat_map(|entry| entry.parse()).collect()
 }

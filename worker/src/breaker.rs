@@ -1,4 +1,4 @@
-//! This worker's own circuit breakers. They count every run, and decide only while Redis is away.
+//! This worker's own circuit breakers. They count every run, but decide only while Redis is unavailable.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ impl Default for Breakers {
 }
 
 impl Breakers {
-    /// The error is how long the breaker may stay shut.
+    /// Admits a call, or returns how long the breaker may stay open.
     pub(crate) fn enter(&self, guards: Guards, token: Uuid) -> Result<(), Duration> {
         let Some(policy) = guards.tool.manifest.breaker() else { return Ok(()) };
         self.of(guards).lock().enter(&policy, token, Instant::now())
@@ -37,7 +37,7 @@ impl Breakers {
 
 #[derive(Default)]
 struct Breaker {
-    /// True for each recent run that failed.
+    /// One entry for each recent run, newest first, which is true if the run failed.
     runs: VecDeque<bool>,
     open_until: Option<Instant>,
     probe: Option<Uuid>,

@@ -1,7 +1,6 @@
-//! One work message from delivery to report: guards, claim, acknowledgement, run.
+//! Handles one work message from delivery to report: guards, claim, acknowledgement, run.
 //!
-//! Nothing starts without a claim in the record, and the message is acknowledged before anything starts, so a long
-//! run never meets the broker's acknowledgement timeout.
+//! Nothing starts without a claim in the database. The message is acknowledged before anything starts, so a long run never meets the broker's acknowledgement timeout.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -31,7 +30,7 @@ const INSTALL_RECHECK: Duration = Duration::from_secs(1);
 pub(crate) struct Call<'a> {
     pub claim: Claim,
     pub claimed: Claimed,
-    /// No later than the database began the lease, so that our deadline never falls after its own.
+    /// A time no later than when the database began the lease, so that our deadline never falls after the database's.
     pub leased_at: Moment,
     pub pass: Pass<'a>,
 }
@@ -40,7 +39,7 @@ pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) 
     let (work, tool) = match read(&worker, &delivery).await {
         Ok(read) => read,
         Err(problem) => {
-            // The record sends the work again, perhaps to a newer worker.
+            // The reconciler will send the work again, perhaps to a newer worker.
             tracing::warn!(problem, "passing over a work message");
             return amqp::ack(&delivery).await;
         }
@@ -48,8 +47,7 @@ pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) 
     carry_out(&worker, &work, &tool, amqp::ack(&delivery), Some(slot)).await;
 }
 
-/// Runs a call that another call of this worker's waits for, in that one's slot. Otherwise calls that all wait for
-/// documents could fill the slots that reading them needs.
+/// Runs a child call in the slot of the call that is waiting for it. Otherwise calls that all wait for documents could fill the slots that are needed to read those documents.
 pub(crate) fn in_lent_slot(worker: Arc<Worker>, work: Work, tool: Arc<Definition>) -> BoxFuture<'static, ()> {
     Box::pin(async move { carry_out(&worker, &work, &tool, async {}, None).await })
 }
@@ -90,7 +88,7 @@ async fn carry_out(
     report::all(worker, tool, ended, slot).await;
 }
 
-/// Whether the call's version is disabled only because its MCP server has been registered again.
+/// Returns whether the call's tool version is disabled only because its MCP server has been registered again.
 async fn has_successor(worker: &Worker, tool: &Definition, claimed: &Claimed) -> bool {
     if claimed.tool_status != ToolStatus::Disabled {
         return false;
@@ -102,7 +100,7 @@ async fn has_successor(worker: &Worker, tool: &Definition, claimed: &Claimed) ->
     matches!(successor, Ok(Some(_)))
 }
 
-/// Only a coordinator can admit the call at another version.
+/// Hands the call back, because only a coordinator can admit it at another version.
 async fn send_to_successor(worker: &Worker, call: Call<'_>) {
     let step = Step::Wait { reason: Wait::NewVersion, after: Duration::ZERO, on: None, limit: None };
     let change = Change { never_started: true, ..Change::of(&call.claimed.execution, step) };
@@ -117,7 +115,7 @@ async fn read(worker: &Worker, delivery: &Delivery) -> Result<(Work, Arc<Definit
     Ok((work, tool))
 }
 
-/// Claims the calls whose guards are free, and sends the others back to wait in the record.
+/// Claims the calls whose guards are free, and sends the others back to wait in the database.
 async fn claim<'a>(worker: &Worker, work: &'a Work, tool: &'a Definition) -> Vec<Call<'a>> {
     let lease = tool.manifest.lease_seconds.map_or(worker.config.lease, Duration::from_secs_f64);
     let (mut calls, mut waits, mut batched) = (Vec::new(), Vec::new(), Vec::new());
@@ -157,7 +155,7 @@ async fn claim_while_asking<'a>(
     settle(worker, claim, pass, taken.pop().flatten()).await
 }
 
-/// Alone, because the record refuses a second holder of a lock by failing the whole statement.
+/// Claims a call with a lock in a statement of its own, because the database refuses a second holder of a lock by failing the whole statement.
 async fn claim_locked<'a>(
     worker: &Worker,
     ticket: &Ticket,
@@ -183,7 +181,7 @@ async fn settle<'a>(
     taken: Option<(Claimed, Moment)>,
 ) -> Option<Call<'a>> {
     if taken.is_none() {
-        // The message was a repeat, or the call has moved on.
+        // The message was a duplicate, or the call has changed since it was sent.
         pass.release(worker, Verdict::Unused).await;
     }
     taken.map(|(claimed, leased_at)| Call { claim, claimed, leased_at, pass })
@@ -198,7 +196,7 @@ async fn take(
     Ok((claims::take(store, worker_id, claims).await?, sent))
 }
 
-/// The batched write of claims. It never gives up during an outage: a claim whose reply was lost may hold.
+/// Writes one batch of claims. It never gives up during an outage, because a claim whose reply was lost may have taken effect.
 pub(crate) async fn claim_all(store: Store, worker_id: Uuid, claims: Vec<Claim>) -> Vec<Option<(Claimed, Moment)>> {
     let mut by_token = HashMap::new();
     match store.persist(|| take(&store, worker_id, &claims)).await {

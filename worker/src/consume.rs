@@ -68,7 +68,7 @@ async fn consume(
     }
 }
 
-/// One of a pool's places, free again when this is dropped.
+/// The capacity to run one work message in a pool. It is freed when this is dropped.
 pub(crate) struct Slot {
     _permit: tokio::sync::OwnedSemaphorePermit,
     busy: metrics::Gauge,

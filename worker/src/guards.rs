@@ -1,4 +1,4 @@
-//! Takes a call's guards before it is claimed. A call that finds one taken waits in the record and holds no slot.
+//! Acquires a call's guards, such as its lock and concurrency limit, before the call is claimed. A call that finds one taken waits in the database and holds no slot.
 
 use std::time::{Duration, Instant};
 
@@ -23,15 +23,15 @@ pub(crate) enum Gate<'a> {
     Shut(Box<Step>),
 }
 
-/// Leave to claim a call.
+/// Permission to claim a call, with the guards that were acquired for it.
 pub(crate) struct Pass<'a> {
     pub guards: Guards<'a>,
     token: Uuid,
     lease: Duration,
     entered: Instant,
-    /// The generation of the tool's cache, when Redis granted the guards.
+    /// The generation of the tool's cache. It is set only if Redis granted the guards.
     pub generation: Option<String>,
-    /// How the call ends without running: from the cache, or refused by the breaker.
+    /// Set if the call ends without running: it is answered from the cache, or refused by the breaker.
     pub settled: Option<Box<Ending>>,
 }
 
@@ -49,17 +49,17 @@ impl<'a> Gate<'a> {
             Ok(Acquired::BreakerOpen { retry_after }) => pass(None, Some(breaker_open(retry_after))),
             Ok(Acquired::Cached(sealed)) => match guards.slot().and_then(|slot| slot.open(&backplane.vault, sealed)) {
                 Some(outcome) => pass(None, Some(Ending::Succeeded(outcome))),
-                // The entry is not ours. It is passed over, with every guard that the call can do without.
+                // The cache entry cannot be decrypted, so the guards are acquired again without the cache.
                 None => Box::pin(Self::enter(worker, Guards { cache_key: None, ..guards }, claim, ticket)).await,
             },
-            // The write may have been made. It is never taken as held, and lapses with its lease.
+            // Redis may have granted the guards before it failed. They are never treated as held, and expire with their lease.
             Err(_) if guards.are_binding() => Self::Shut(wait(guards, ticket, Wait::Redis, Some(WITHOUT_REDIS)).into()),
             Err(_) => pass(None, worker.breakers.enter(guards, token).err().map(breaker_open)),
         }
     }
 }
 
-/// Such a gate never makes a call wait, so Redis can be asked while the record is written.
+/// Returns whether the only guard is a circuit breaker. That never makes a call wait, so Redis can be asked while the claim is being written.
 pub(crate) fn is_only_a_breaker(guards: Guards) -> bool {
     guards.exist() && !guards.are_binding() && guards.cache_key.is_none()
 }
@@ -83,7 +83,7 @@ fn breaker_open(retry_after: Duration) -> Ending {
 }
 
 impl<'a> Pass<'a> {
-    /// For guards of which [`is_only_a_breaker`] holds.
+    /// Acquires guards for which [`is_only_a_breaker`] is true.
     pub(crate) async fn at_the_breaker(worker: &Worker, guards: Guards<'a>, claim: &Claim, ticket: &Ticket) -> Self {
         match Gate::enter(worker, guards, claim, ticket).await {
             Gate::Open(pass) => pass,
@@ -101,17 +101,17 @@ impl<'a> Pass<'a> {
         Self { guards, token: claim.token, lease: claim.lease, entered, generation, settled: settled.map(Box::new) }
     }
 
-    /// Renews the guards until `done`. It is never dropped midway, so no renewal can land after the release.
+    /// Renews the guards until `done` is cancelled. This future is never dropped midway, so no renewal can arrive after the release.
     pub(crate) async fn keep(&self, worker: &Worker, done: &CancellationToken) {
         let mut next = self.entered + self.lease / 3;
         while self.generation.is_some() && done.run_until_cancelled(sleep_until(next.into())).await.is_some() {
             next = Instant::now() + self.lease / 3;
-            // The record still refuses a second holder of the lock.
+            // If this fails, the database still refuses a second holder of the lock.
             let _ = self.guards.renew(&worker.backplane.state, self.token, self.lease).await;
         }
     }
 
-    /// Frees the guards and wakes those who wait for them.
+    /// Releases the guards and wakes the calls that wait for them.
     pub(crate) async fn release(&self, worker: &Worker, verdict: Verdict) -> Option<BreakerChange> {
         let change = self.give_back(worker, verdict).await;
         if self.generation.is_some() {
@@ -120,7 +120,7 @@ impl<'a> Pass<'a> {
         change
     }
 
-    /// Before the outcome is recorded, where Redis holds nothing for the call but its breaker. Otherwise `None`.
+    /// Releases the guards while the outcome is still being recorded, which is safe if the only guard is a breaker. Otherwise this does nothing and returns `None`.
     pub(crate) async fn release_early(&self, worker: &Worker, verdict: Verdict) -> Option<Option<BreakerChange>> {
         if self.generation.is_none() || !is_only_a_breaker(self.guards) {
             return None;

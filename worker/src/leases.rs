@@ -1,4 +1,4 @@
-//! Renews the leases of running calls and looks for their cancels, on a connection that no other work can hold up.
+//! Renews the leases of running calls and polls for their cancellation, on a database connection that no other work can hold up.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -14,7 +14,7 @@ use uuid::Uuid;
 use crate::sandbox::Standing;
 
 const TICK: Duration = Duration::from_millis(200);
-/// The tool is stopped this much before the record's lease ends, which leaves time to kill it.
+/// A tool is stopped this long before its lease ends in the database, which leaves time to kill it.
 const MARGIN: Duration = Duration::from_millis(600);
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl Leases {
     }
 
     pub(crate) async fn keep(&self, store: &Store, lease: Duration) -> Infallible {
-        // Short enough that a renewal lost on a dead connection leaves time for another on a new one.
+        // The timeout is short enough that a renewal lost on a dead connection leaves time for another on a new one.
         let store = store.dedicated((lease / 4).max(Duration::from_secs(1)));
         loop {
             tokio::time::sleep(TICK.min(lease / 10)).await;
@@ -74,8 +74,7 @@ impl Leases {
         }
     }
 
-    /// No lease can be reaped for this long, since the database is stalled, so the tools may go on without a renewal.
-    /// One with a lock may not: a standby that has taken over would give the lock to another call.
+    /// Lets tools run for `span` without a renewal, because no lease can be expired during that time while the database is stalled. Calls with a lock are left out: a standby that has taken over would give the lock to another call.
     fn reprieve(&self, span: Duration) {
         let Some(span) = span.checked_sub(MARGIN) else { return };
         let until = Moment::now() + span;
@@ -124,7 +123,7 @@ impl Leases {
 }
 
 impl Entry {
-    /// An order to stop is never taken back.
+    /// Changes the state only while the lease is held, so that an order to stop is never taken back.
     fn tell(&self, news: Standing) {
         self.standing.send_if_modified(|standing| {
             let may_change = matches!(standing, Standing::Until(_));

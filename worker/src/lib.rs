@@ -38,29 +38,29 @@ use crate::breaker::Breakers;
 use crate::leases::Leases;
 use crate::sandbox::{Sandbox, SandboxConfig};
 
-/// Beside its pool of database connections: one watches the database, and one renews leases.
+/// How many database connections a worker opens beside its pool: one watches the database, and one renews leases.
 pub const OTHER_CONNECTIONS: u32 = 2;
-/// After the drain's deadline: for stopped tools to end, and for that to be recorded.
+/// How long stopped tools have to end, and their outcomes to be recorded, after the drain's deadline.
 const LAST_WRITES: Duration = Duration::from_secs(5);
-/// For probes and scrapes.
+/// The most connections for health probes and metric scrapes.
 const MAX_CONNECTIONS: usize = 64;
 const EXAMINE_EVERY: Duration = Duration::from_millis(500);
-/// How long writes may wait for one another while sandboxes wait for a core.
+/// How long a claim, and below it an outcome, may wait to be batched with others while sandboxes are waiting for a core.
 const CLAIMS_WAIT: Duration = Duration::from_millis(5);
 const OUTCOMES_WAIT: Duration = Duration::from_millis(80);
 
 pub struct Config {
     pub pools: Vec<Name>,
-    /// Calls at once, in each pool.
+    /// How many calls each pool runs at once.
     pub concurrency: u16,
     pub lease: Duration,
     pub drain: Duration,
     pub cache_bytes_per_tenant: u64,
     /// Packages and images that no tool has used for this long are removed.
     pub evict_after: Duration,
-    /// The MCP servers' processes that it keeps.
+    /// The most MCP server processes that the worker keeps running.
     pub mcp_servers: u16,
-    /// One that has had no call for this long is stopped.
+    /// An MCP server that has had no call for this long is stopped.
     pub mcp_idle: Duration,
     /// This binary, which is started again as the sandbox runner.
     pub executable: PathBuf,
@@ -73,7 +73,7 @@ struct Worker {
     config: Config,
     backplane: Arc<Backplane>,
     stages: Stages,
-    // Declared before `sandbox`, so that the servers end before their runner.
+    // Declared before `sandbox`, so that the MCP servers end before their runner.
     servers: mcp::Servers,
     sandbox: Sandbox,
     fitness: Fitness,
@@ -84,11 +84,11 @@ struct Worker {
     tasks: TaskTracker,
     /// Stops the tools that are still running when the drain's deadline passes.
     interrupt: CancellationToken,
-    /// It takes no more work.
+    /// Cancelled once the worker takes no more work.
     draining: CancellationToken,
 }
 
-/// Works until `stop`, then drains.
+/// Runs a worker until `stop` is cancelled, then drains it.
 pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<TcpListener>, stop: CancellationToken) {
     let worker = Arc::new(Worker::new(config, backplane));
     tracing::info!(worker = %worker.id, isolation = worker.isolation(), "starting");
@@ -117,7 +117,7 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: Option<Tcp
     worker.servers.stop_all();
     let goodbye = async {
         worker.backplane.announcer.flush().await;
-        // Otherwise the row lapses within a lease.
+        // If this fails, the worker's row expires within a lease.
         let _ = workers::leave(&worker.backplane.store, worker.id).await;
     };
     let _ = timeout(LAST_WRITES, goodbye).await;

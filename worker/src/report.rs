@@ -1,5 +1,4 @@
-//! Records how attempts ended, frees their guards, and announces. A result is kept until the record takes or
-//! refuses it, and nothing is announced that the record has not taken.
+//! Records how attempts ended, releases their guards, and publishes their events. A result is kept until the database accepts or refuses it, and nothing is announced that the database has not accepted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +19,7 @@ use crate::consume::Slot;
 use crate::guards::Pass;
 use crate::leases::Lease;
 
-/// How long an event that the record cannot repeat waits for the broker to come back.
+/// How long an event that cannot be rebuilt from the database waits for the broker to come back.
 const EVENT_PATIENCE: Duration = Duration::from_secs(600);
 
 pub(crate) struct Ended<'a> {
@@ -28,9 +27,9 @@ pub(crate) struct Ended<'a> {
     pub pass: Pass<'a>,
     pub ending: Ending,
     pub verdict: Verdict,
-    /// It has a `started` event, and so counts as an attempt.
+    /// Whether the call got as far as a `started` event, and so counts as an attempt.
     pub was_attempt: bool,
-    /// That event, where the run was too short to send it apart.
+    /// The `started` event, if the run was too short for it to be sent separately.
     pub started: Option<Message>,
     pub lease: Option<Lease<'a>>,
 }
@@ -82,7 +81,7 @@ pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ende
     }
     drop(slot);
     if announcer.finished(&events, &finished).await.is_err() {
-        // The upkeep announces the outcomes.
+        // The reconciler announces the outcomes later, so only the other events are retried here.
         send_patiently(worker, events);
     }
 }
@@ -102,7 +101,7 @@ async fn cache(worker: &Worker, pass: &Pass<'_>, outcome: &Outcome) {
     let Some(generation) = &pass.generation else { return };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
     let terms = Terms { lifetime, tenant_bytes: worker.config.cache_bytes_per_tenant, generation };
-    // The next call runs the tool again.
+    // If this fails, the next call simply runs the tool again.
     let _ = results::put(&worker.backplane.state, &worker.backplane.vault, slot, outcome, terms).await;
 }
 

@@ -1,4 +1,4 @@
-//! Whether this worker can run sandboxed tools. One that cannot says so, and leaves their calls to the others of its pool.
+//! Tracks whether this worker can run sandboxed tools. A worker that cannot reports that, and leaves their calls to the other workers of its pool.
 
 use std::time::Duration;
 
@@ -16,14 +16,14 @@ use toolbus_schemas::state::Wait;
 use crate::Worker;
 use crate::sandbox::Sandbox;
 
-/// With no abler worker alive, a call is left this often before it fails. That takes about as long as a worker's restart.
+/// If no capable worker is alive, a call is deferred this many times before it fails. That takes about as long as a worker's restart.
 const WAITS_BEFORE_FAILING: i32 = 6;
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Fitness {
     sandbox: Check,
     scratch: Check,
-    /// The weakest tier that a tool has asked for in vain.
+    /// The weakest tier that a tool has asked for and this worker could not provide.
     refused_tier: Mutex<Option<Isolation>>,
 }
 
@@ -36,7 +36,7 @@ impl Fitness {
         }
     }
 
-    /// Updates the checks. Gives the weakest tier that the worker refuses, and the reason if it refuses all.
+    /// Updates the health checks. Returns the weakest tier that the worker refuses, and the reason if it refuses every tier.
     pub(crate) fn examine(&self, sandbox: &Sandbox) -> (Option<Isolation>, Option<String>) {
         let without_tier = sandbox.tiers.choose(None).err().map(|error| error.message);
         let without_disk = sandbox.scratch_problem();
@@ -49,7 +49,7 @@ impl Fitness {
     }
 }
 
-/// True where the calls have been sent back to wait for another worker.
+/// Defers calls that this worker cannot sandbox, so that another worker may take them. Returns whether it did.
 pub(crate) async fn leave_to_others(worker: &Worker, work: &Work, tool: &Definition) -> bool {
     let manifest = &tool.manifest;
     if !manifest.run.is_sandboxed() {
@@ -69,7 +69,7 @@ pub(crate) async fn leave_to_others(worker: &Worker, work: &Work, tool: &Definit
     }
     let wait = |ticket: &Ticket| {
         let after = delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(LONGEST_WAIT);
-        // Nothing wakes it by this name. Only a wait that has one is counted.
+        // Nothing wakes a call by this key. It is set because only waits that have a key are counted.
         let on = Some(Wait::Sandbox.as_str().into());
         Change::of_ticket(ticket, Step::Wait { reason: Wait::Sandbox, after, on, limit: None })
     };

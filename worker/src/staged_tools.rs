@@ -1,4 +1,4 @@
-//! Brings tools from the record to this worker's disk, once each, and lets go of those that are not used.
+//! Copies each tool from the database to this worker's disk once, and removes the tools that are no longer used.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,22 +20,22 @@ use crate::sandbox::Stage;
 
 const DISK_BYTES: u64 = 1 << 30;
 const IDLE: Duration = Duration::from_hours(1);
-/// Calls hold their slots for this much of an install. For the rest they wait in the record.
+/// How long calls hold their slots while their tool is being installed. After that they wait in the database.
 const PATIENCE: Duration = Duration::from_millis(500);
 const INSTALL_DEADLINE: Duration = Duration::from_mins(30);
-/// Long enough for every call that waited for an install to learn that it failed.
+/// How long a failed install is remembered, so that every call that waited for it learns of the failure.
 const FAILURE_KEPT: Duration = Duration::from_secs(10);
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 const TIDYINGS_PER_EVICTION: u64 = 60;
 
 type Staged = Result<Arc<Stage>, CallError>;
-/// When it began, and where its end is told.
+/// When the staging began, and the channel that will carry its result.
 type Pending = (Instant, watch::Receiver<Option<Staged>>);
 
 pub(crate) struct Stages {
     ready: Cache<Uuid, Arc<Stage>>,
     pending: Mutex<HashMap<Uuid, Pending>>,
-    /// For tools without and with an install. Each holds its files in memory meanwhile.
+    /// Limits concurrent staging, which holds a tool's files in memory. The first is for tools that need no install, and the second for those that do.
     turns: [Semaphore; 2],
 }
 
@@ -50,7 +50,7 @@ impl Default for Stages {
     }
 }
 
-/// `None` while the tool's packages or image are being installed.
+/// Returns the staged tool, or `None` while its packages or image are being installed.
 pub(crate) async fn get(worker: &Arc<Worker>, tool: &Arc<Definition>, program: &Program) -> Option<Staged> {
     let stages = &worker.stages;
     if let Some(stage) = stages.ready.get(&tool.id).filter(|stage| stage.is_whole()) {

@@ -1,4 +1,4 @@
-//! The evaluator's own process. The kernel bounds its memory, and it ends itself when a job has used up its time.
+//! The evaluator's child process. The kernel limits its memory, and it exits when a job runs out of CPU time.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -23,12 +23,12 @@ const WATCHDOG_STACK_BYTES: usize = 128 << 10;
 /// The CPU time of the process, in microseconds, at which its job is over its limit. It is 0 between jobs.
 static DEADLINE: AtomicU64 = AtomicU64::new(0);
 
-/// Never returns in a process that was started as an evaluator. Call it first in `main`.
+/// Serves jobs and never returns if this process was started as an evaluator. Call it first in `main`.
 pub fn run_if_asked() {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let [role, memory_bytes] = &arguments[..] else { return };
     if let Some(memory_bytes) = memory_bytes.to_str().and_then(|text| text.parse().ok()).filter(|_| role == ARGUMENT) {
-        // It ends when its parent closes the pipe.
+        // Serving ends when the parent closes the pipe.
         let Err(_) = serve(memory_bytes);
         std::process::exit(1);
     }
@@ -38,14 +38,14 @@ fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
     let limit = |most| Rlimit { current: Some(most), maximum: Some(most) };
     // A core file would hold a call's parameters.
     setrlimit(Resource::Core, limit(0))?;
-    // Only Linux counts mapped memory against it.
+    // Only Linux counts mapped memory against the data limit.
     if cfg!(target_os = "linux") {
         let inherited = rustix::process::getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX);
         setrlimit(Resource::Data, limit(memory_bytes.min(inherited)))?;
     }
     let watchdog = std::thread::Builder::new().stack_size(WATCHDOG_STACK_BYTES).spawn(watch)?;
     let mut input = io::stdin().lock();
-    // Standard output itself is buffered by lines.
+    // Bypass `Stdout`, which is line-buffered.
     let mut output = io::BufWriter::new(std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let mut known = Known::default();
     loop {
@@ -88,7 +88,7 @@ fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
-/// What it has been taught. Its parent knows what that is, and ends it before that is too much.
+/// The schemas and policies compiled so far. The parent tracks them, and replaces this process before there are too many.
 #[derive(Default)]
 struct Known {
     schemas: HashMap<Uuid, Schema>,

@@ -1,5 +1,4 @@
-//! Runs schemas, policies and the readers of manifests in child processes, since their libraries cannot be bounded from
-//! within. A job that passes its limit of memory or time ends one child, and only its own call is refused.
+//! Runs schema validation, policies and manifest parsing in child processes, since their libraries cannot be bounded in-process. A job that exceeds its memory or time limit kills one child, and only its own call is refused.
 
 mod child;
 mod policy;
@@ -27,7 +26,7 @@ use crate::Pool;
 pub use child::run_if_asked;
 pub use policy::Verdict;
 
-/// The children that are kept for small jobs. One tenant gets half of them.
+/// How many child processes are kept for small jobs. One tenant gets at most half of them.
 const RESIDENT: usize = 4;
 const BASE_MEMORY: usize = 96 * MIB;
 const MAX_MEMORY: usize = 512 * MIB;
@@ -36,15 +35,15 @@ const SMALL_JOB_MEMORY: usize = 16 * MIB;
 /// A child that has compiled this many schemas and policies is replaced.
 const MAX_KNOWN: usize = 512;
 
-/// Limits on time are this many times as long in an unoptimised build.
+/// Time limits are multiplied by this in an unoptimised build.
 const SLOWNESS: u32 = if cfg!(debug_assertions) { 10 } else { 1 };
 const BASE_TIME: Duration = Duration::from_millis(250);
 const TIME_PER_MIB: Duration = Duration::from_millis(50);
 const COMPILE_TIME: Duration = Duration::from_secs(2);
 
-/// A job is not charged for if it takes no more than this, and a quarter of what its limit has beyond the base.
+/// A job adds no CPU debt if it takes no more than this, plus a quarter of the amount by which its limit exceeds [`BASE_TIME`].
 const FREE_TIME: Duration = Duration::from_millis(10);
-/// A tenant's slow jobs get one part in this many of a core, after a burst of [`CREDIT`] of that.
+/// A slow job adds this many times its CPU time to its tenant's debt, which drains in real time. So a tenant's slow jobs get a tenth of a core, once their debt has passed [`BURST_ALLOWANCE`].
 const SHARE_OF_A_CORE: u32 = 10;
 const CREDIT: Duration = Duration::from_secs(10);
 
@@ -52,27 +51,27 @@ pub struct Evaluator {
     small_turns: Pool,
     large_turns: Pool,
     idle: Mutex<Vec<Process>>,
-    /// When each tenant will have paid for its slow jobs.
+    /// The time at which each tenant's CPU debt will be paid off.
     debts: Cache<String, Arc<Mutex<Instant>>>,
 }
 
-/// A Rego policy as it was written. Its id must follow from its name and its text.
+/// A Rego policy's source. Its id must be derived from its name and its text, since children cache it by id.
 pub struct Policy {
     pub id: Uuid,
     pub name: String,
     pub rego: String,
 }
 
-/// A job with all that it needs.
+/// A job, with its input and its limits.
 struct Task<'a> {
     tenant_id: &'a str,
-    /// What an error calls it.
+    /// How an error message describes the job.
     subject: &'a str,
-    /// What the child must have compiled first, and from which source.
+    /// The schemas or policies that the child must compile first: each one's id, compile job and source.
     lessons: Vec<(Uuid, Job, &'a str)>,
     job: Job,
     input: &'a [u8],
-    /// Beyond the base.
+    /// The memory that the job needs beyond [`BASE_MEMORY`].
     memory_bytes: usize,
     cpu_limit: Duration,
 }
@@ -89,7 +88,7 @@ impl Default for Evaluator {
 }
 
 impl Evaluator {
-    /// Repairs the parameters in place and validates them. Gives a pointer to each repair.
+    /// Repairs the parameters in place and validates them. Returns a JSON Pointer to each repair.
     pub async fn accept(
         &self,
         tenant_id: &str,
@@ -102,7 +101,7 @@ impl Evaluator {
         self.check_debt(tenant_id)?;
         let subject = "checking the parameters against the tool's schema";
         let given = parameters.to_json();
-        // The child builds the value again, so a large one is not kept here meanwhile.
+        // The child parses its own copy, so free a large tree here while it works.
         let is_large = Size::of(given.as_str()).weight() > MIB;
         if is_large {
             *parameters = Tree::Null;
@@ -119,7 +118,7 @@ impl Evaluator {
         accepted.map(|(repaired, _)| repaired)
     }
 
-    /// The tool has run, so this is never refused for the tenant's debt.
+    /// Validates a result. The tool has already run, so this is never refused because of the tenant's CPU debt.
     pub async fn check_result(&self, tenant_id: &str, check: &Check, result: &Json) -> Result<(), CallError> {
         let is_small = Size::of(result.as_str()).weight() <= crate::SMALL_WEIGHT;
         if is_small && result.tree().is_ok_and(|mut tree| check.accept_quickly(&mut tree).is_some()) {
@@ -140,7 +139,7 @@ impl Evaluator {
         self.run(Task { lessons, ..Task::on_json(tenant_id, subject, job, value) }).await
     }
 
-    /// `about` is the policies' input but for the parameters. Policies that pass a limit deny the call.
+    /// Evaluates the policies. `about` is their whole `input` except for the parameters. Policies that exceed a limit deny the call.
     pub async fn judge(
         &self,
         tenant_id: &str,
@@ -173,12 +172,12 @@ impl Evaluator {
         self.manifest(tenant_id, Job::ReadManifest, source).await
     }
 
-    /// The manifest of the MCP server that `source` describes.
+    /// Returns the manifest of the MCP server that `source` describes.
     pub async fn read_server(&self, tenant_id: &str, source: &[u8]) -> Result<Manifest, CallError> {
         self.manifest(tenant_id, Job::ReadServer, source).await
     }
 
-    /// The manifest of one entry of an MCP server's list of tools.
+    /// Returns the manifest for one entry of an MCP server's list of tools.
     pub async fn read_listed_tool(
         &self,
         tenant_id: &str,
@@ -194,7 +193,7 @@ impl Evaluator {
         read(&manifest)
     }
 
-    /// Gives the job's answer and its output.
+    /// Runs a task in a child process, and returns the job's answer and its output.
     async fn run<T: DeserializeOwned>(&self, task: Task<'_>) -> Result<(T, Vec<u8>), CallError> {
         let is_small = task.memory_bytes <= SMALL_JOB_MEMORY;
         let (turns, extra) = if is_small { (&self.small_turns, 0) } else { (&self.large_turns, task.memory_bytes) };
@@ -213,7 +212,7 @@ impl Evaluator {
                     if is_small && process.known.len() < MAX_KNOWN {
                         self.idle.lock().push(process);
                     }
-                    // What a policy may take is the same in every build.
+                    // A policy's time limit is the same in debug and release builds, so its time is not scaled.
                     let spent = if matches!(task.job, Job::Judge { .. }) && is_small {
                         reply.cpu
                     } else {
@@ -224,7 +223,7 @@ impl Evaluator {
                     }
                     return Ok((read(reply.answer?.as_str().as_bytes())?, output));
                 }
-                // What it held for others may have been the cause.
+                // What a reused child had cached for other jobs may have been the cause, so retry in a new one.
                 Err(Death::OutOfMemory | Death::Lost(_)) if !is_new => {}
                 Err(death) => break death,
             }

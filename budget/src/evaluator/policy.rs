@@ -15,8 +15,7 @@ use toolbus_schemas::{CallError, Code};
 use super::policy_names;
 
 const POLICY_BYTES: usize = 64 * 1024;
-/// For all of one call's policies together. The engine looks at it between built-in functions, and the limit on the whole
-/// job ends one that does not return.
+/// The CPU time for all of one call's policies together. The engine checks it between built-in functions. A built-in that never returns is stopped by the limit on the whole job.
 const TIME_LIMIT: Duration = Duration::from_millis(100);
 const TRIES: usize = 3;
 const MOST_REASONS: usize = 16;
@@ -24,10 +23,10 @@ const LONGEST_RANGE: usize = 10_000;
 const EXACT_DIGITS: usize = 400;
 pub(super) const RULES: [&str; 2] = ["deny", "require_approval"];
 
-/// Each has an engine of its own, so that no policy can break or redefine another.
+/// A compiled policy. Each has its own engine, so that no policy can break or redefine another.
 pub(super) struct CompiledPolicy {
     name: String,
-    /// With which of [`RULES`] it has.
+    /// The engine and which of [`RULES`] the policy defines, or the reason that it does not compile.
     engine: Result<(Engine, [bool; 2]), String>,
 }
 
@@ -38,7 +37,7 @@ pub struct Verdict {
 }
 
 impl CompiledPolicy {
-    /// For a policy that an admin sends.
+    /// Compiles a policy that an admin has submitted, and checks it for misspelt names.
     pub(super) fn compile(name: &str, rego: &str) -> Result<Self, CallError> {
         let policy = Self::build(name, rego)?;
         policy_names::check(rego)?;
@@ -54,7 +53,7 @@ impl CompiledPolicy {
         Ok(Self { name: name.to_owned(), engine: Ok(engine) })
     }
 
-    /// One that no longer compiles denies every call.
+    /// Compiles a stored policy. One that no longer compiles denies every call.
     pub(super) fn stored(name: &str, rego: &str) -> Self {
         Self::build(name, rego).unwrap_or_else(|error| Self { name: name.to_owned(), engine: Err(error.message) })
     }
@@ -79,14 +78,14 @@ impl CompiledPolicy {
             Value::Bool(true) => vec![format!("the policy `{}` says so", self.name)],
             Value::Set(reasons) => reasons.iter().take(MOST_REASONS).map(say).collect(),
             Value::Array(reasons) => reasons.iter().take(MOST_REASONS).map(say).collect(),
-            // What `deny[reason] if` makes.
+            // A rule written as `deny[reason] if` produces an object.
             Value::Object(reasons) => reasons.keys().take(MOST_REASONS).map(say).collect(),
             _ => return None,
         })
     }
 }
 
-/// `about` is the input but for the parameters.
+/// Evaluates the policies. `context` is their whole `input` except for the parameters.
 pub(super) fn judge(policies: &[&CompiledPolicy], about: serde_json::Value, parameters: &Tree) -> Verdict {
     let mut verdict = Verdict::default();
     let input = || -> anyhow::Result<_> {
@@ -140,7 +139,7 @@ fn engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
     engine.set_strict_builtin_errors(true);
     // Otherwise `print` would write parameters to the log.
     engine.set_gather_prints(true);
-    // The engine's own cannot be stopped by its timer.
+    // Replace the engine's own range functions, which its timer cannot interrupt.
     for (function, arguments) in [("numbers.range", 2), ("numbers.range_step", 3)] {
         engine.add_extension(function.to_owned(), arguments, Box::new(range))?;
     }
@@ -155,7 +154,7 @@ fn engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
     Ok((engine, has))
 }
 
-/// The engine's timer goes by the wall clock, so a try that was only kept from the CPU is repeated.
+/// Evaluates a rule within the CPU time limit. The engine's timer uses the wall clock, so a try that timed out only because the machine was busy is repeated.
 fn within_time(engine: &mut Engine, rule: &str, began: Duration) -> anyhow::Result<Value> {
     for _ in 0..TRIES {
         let Some(limit) = TIME_LIMIT.checked_sub(cpu_time() - began) else { break };
@@ -183,7 +182,7 @@ fn range(arguments: Vec<Value>) -> anyhow::Result<Value> {
     Ok(values.into())
 }
 
-/// The line and the cause, without the engine's drawing of the source or the value that it met.
+/// Extracts an error's line and cause, leaving out the engine's source excerpt and the offending value.
 fn explain(error: &anyhow::Error) -> (Option<u32>, String) {
     let text = format!("{error:#}");
     let line = text.split_once(".rego:").and_then(|(_, place)| place.split(':').next()?.parse().ok());

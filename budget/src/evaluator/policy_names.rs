@@ -1,18 +1,18 @@
-//! Finds misspelt names in a policy. To Rego such a name is only undefined, so the rule that it was meant for never holds.
+//! Finds misspelt names in a policy. Rego treats such a name as undefined, so the rule would silently never apply.
 
 use toolbus_schemas::request::is_misspelling;
 use toolbus_schemas::{CallError, Code};
 
 use super::policy::RULES;
 
-/// The parts of `input` with their fields. Those of `parameters` are each tool's own.
+/// The parts of `input`, with their fields. The fields of `parameters` depend on the tool, and are not checked.
 const INPUT: [(&str, &[&str]); 3] = [
     ("tool", &["tool_id", "version", "category", "tags", "side_effects", "kind", "pool"]),
     ("agent", &["tenant_id", "agent_did", "user_id", "project_id", "role"]),
     ("parameters", &[]),
 ];
 
-/// For a policy that compiles.
+/// Refuses a misspelt rule or input field. The policy must already compile.
 pub(super) fn check(rego: &str) -> Result<(), CallError> {
     let lines: Vec<String> = without_comments_and_strings(rego).lines().map(str::to_owned).collect();
     let is_named = |rule: &str| lines.iter().flat_map(|line| names(line)).any(|name| name == rule);
@@ -44,13 +44,13 @@ fn unknown_input(name: &str) -> Option<String> {
     Some(format!("`input.{part}` has no `{field}`, only: {}", fields.join(", ")))
 }
 
-/// Each with the fields that follow it, as in `input.tool.tags`.
+/// Returns the names in a line, each with the fields that follow it, as in `input.tool.tags`.
 fn names(line: &str) -> impl Iterator<Item = &str> {
     let is_separator = |letter: char| !letter.is_ascii_alphanumeric() && letter != '_' && letter != '.';
     line.split(is_separator).filter(|name| !name.is_empty())
 }
 
-/// The lines keep their numbers.
+/// Strips comments and strings, keeping the line numbers unchanged.
 fn without_comments_and_strings(rego: &str) -> String {
     let mut code = String::new();
     let mut closer = None;

@@ -1,4 +1,4 @@
-//! One evaluator, as its parent holds it. It is killed when this is dropped.
+//! The parent's handle to one evaluator process. Dropping it kills the process.
 
 use std::collections::HashSet;
 use std::io;
@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::protocol::{ARGUMENT, Job, OUT_OF_TIME, Reply, Request, length_of};
 
-/// How long a job may be kept from the CPU.
+/// How long past its CPU limit a job may go unanswered, to allow for a busy machine.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The exit code of a Rust program that has panicked.
 const PANICKED: i32 = 101;
@@ -25,7 +25,7 @@ pub(super) struct Process {
     child: Child,
     input: BufWriter<ChildStdin>,
     output: BufReader<ChildStdout>,
-    /// The schemas and policies that it has compiled.
+    /// The ids of the schemas and policies that the process has compiled.
     pub known: HashSet<Uuid>,
 }
 
@@ -36,7 +36,7 @@ pub(super) enum Death {
     OutOfTime,
     /// A library met an input that it does not handle.
     Panicked,
-    /// Through no fault of the job's.
+    /// The process was lost for a reason that is not the job's fault.
     Lost(String),
 }
 
@@ -47,7 +47,7 @@ impl Process {
             command.arg0("toolbus").arg(ARGUMENT).arg(memory_bytes.to_string());
             // The allocator would otherwise begin by mapping more than the whole limit.
             command.env_clear().env("MIMALLOC_ARENA_RESERVE", "32MiB");
-            // In a group of its own, so that it lasts through a drain which a terminal has asked for.
+            // Use a separate process group, so that the child survives Ctrl-C and keeps working while its parent drains.
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
             let mut child = command.kill_on_drop(true).spawn()?;
             let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
@@ -80,7 +80,7 @@ impl Process {
         self.output.read_exact(&mut frame).await.map(|_| frame)
     }
 
-    /// A failed allocation aborts, and a full stack aborts or faults.
+    /// Works out why the process exited. A failed allocation aborts, and a stack overflow aborts or faults.
     async fn death(&mut self) -> Death {
         let status = match self.child.wait().await {
             Ok(status) => status,

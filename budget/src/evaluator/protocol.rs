@@ -1,7 +1,6 @@
-//! What a process says to its evaluator, over that one's standard input and output.
+//! The protocol between a process and its evaluator, over the evaluator's standard input and output.
 //!
-//! Each message is two frames, and each frame is its length in four bytes and then its bytes. A request is a [`Job`] and
-//! the job's input. A reply is a [`Reply`] and the job's output.
+//! Each message is two frames, and each frame is a four-byte length followed by that many bytes. A request is a [`Request`] and the job's input. A reply is a [`Reply`] and the job's output.
 
 use std::time::Duration;
 
@@ -22,21 +21,21 @@ pub(super) struct Request {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Job {
-    /// Compiles the input and keeps it.
+    /// Compiles the input as a schema, and caches it under `id`.
     LearnSchema {
         id: Uuid,
     },
-    /// The same. A policy that does not compile is kept as one that denies every call.
+    /// Compiles the input as a policy, and caches it under `id`. A policy that does not compile is cached as one that denies every call.
     LearnPolicy {
         id: Uuid,
         name: String,
     },
-    /// Answers with a pointer to each repair, and puts the value out if there is any.
+    /// Repairs and validates the input. Answers with a JSON Pointer to each repair, and outputs the value if it was repaired.
     Accept {
         schema: Uuid,
         treatment: Treatment,
     },
-    /// Answers with the verdict on the parameters.
+    /// Evaluates the policies on the input parameters, and answers with the verdict.
     Judge {
         policies: Vec<Uuid>,
         about: serde_json::Value,
@@ -44,7 +43,7 @@ pub(super) enum Job {
     CheckPolicy {
         name: String,
     },
-    /// This and the next two put out a checked manifest.
+    /// This job and the next two output a checked manifest.
     ReadManifest,
     ReadServer,
     ReadListedTool {

@@ -15,7 +15,7 @@ use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 use super::{Http, refusal, send};
 use crate::{Error, Response};
 
-/// For reading a whole audit trail.
+/// Long enough to read a whole audit trail.
 const TRAIL_DEADLINE: Duration = Duration::from_secs(6 * 3600);
 
 impl Http {
@@ -124,12 +124,12 @@ impl Http {
         send(self.to(Method::POST, &["v1", "dry-run"]).json(call)).await
     }
 
-    /// Oldest first. `query` takes `limit` and `cursor`.
+    /// Lists the calls that are waiting for approval, oldest first. `query` takes `limit` and `cursor`.
     pub async fn approvals(&self, query: &impl Serialize) -> Result<Page<Approval>, Error> {
         send(self.to(Method::GET, &["v1", "approvals"]).query(query)).await
     }
 
-    /// The response is final, with an error, if the call's maker may no longer make it.
+    /// Approves a call. If its caller is no longer allowed to make it, the response is final and has an error.
     pub async fn approve(&self, invocation_id: &str, ruling: &Ruling) -> Result<Response, Error> {
         send(self.to(Method::POST, &["v1", "executions", invocation_id, "approve"]).json(ruling)).await
     }
@@ -150,7 +150,7 @@ impl Http {
         send(self.to(Method::DELETE, &["v1", "credentials", name]).query(&[("user_id", user_id)])).await
     }
 
-    /// A link at which a person connects an `oauth2` credential.
+    /// Creates a link at which a person authorises an `oauth2` credential.
     pub async fn consent(&self, name: &str, user_id: Option<&str>) -> Result<Consent, Error> {
         send(self.to(Method::POST, &["v1", "credentials", name, "consent"]).query(&[("user_id", user_id)])).await
     }
@@ -159,17 +159,17 @@ impl Http {
         send(self.to(Method::DELETE, &["v1", "credentials", name, "consent"]).query(&[("user_id", user_id)])).await
     }
 
-    /// Newest first. `query` takes an entry's fields, and `text`, `since`, `until`, `limit` and `cursor`.
+    /// Lists audit entries, newest first. `query` takes an entry's fields, and `text`, `since`, `until`, `limit` and `cursor`.
     pub async fn audit(&self, query: &impl Serialize) -> Result<Page<Sealed>, Error> {
         send(self.to(Method::GET, &["v1", "audit"]).query(query)).await
     }
 
-    /// `head` is from an earlier verification.
+    /// Verifies the audit trail. `head` comes from an earlier verification.
     pub async fn verify_audit(&self, head: Option<&str>) -> Result<Verification, Error> {
         send(self.to(Method::GET, &["v1", "audit", "verify"]).query(&[("head", head)]).timeout(TRAIL_DEADLINE)).await
     }
 
-    /// Gives `write` the entries after the `after`th as JSON Lines, in pieces, for as long as it returns true.
+    /// Streams the entries after sequence number `after` to `write`, as chunks of JSON Lines, until `write` returns false.
     pub async fn export_audit(&self, after: u64, mut write: impl FnMut(&[u8]) -> bool) -> Result<(), Error> {
         let get = self.to(Method::GET, &["v1", "audit", "export"]).query(&[("after", after)]).timeout(TRAIL_DEADLINE);
         let mut response = get.send().await.map_err(Error::Http)?;

@@ -18,7 +18,7 @@ impl Http {
         send(self.to(Method::GET, &["v1", "search"])).await
     }
 
-    /// What the tenant has taught one tool, or all of them.
+    /// Deletes the intents that search has learned from the tenant's calls, for one tool or for all.
     pub async fn forget_intents(&self, tool_id: Option<&str>) -> Result<Json, Error> {
         send(self.to(Method::DELETE, &["v1", "search", "intents"]).query(&[("tool_id", tool_id)])).await
     }

@@ -48,12 +48,12 @@ impl Http {
         headers.iter().fold(post, |post, (name, value)| post.header(name, value)).send().await.map_err(Error::Http)
     }
 
-    /// What this key may call, ready to be a model request's `tools`.
+    /// Returns the tools that this key may call, in the form of a model request's `tools`.
     pub async fn tools_for_model(&self, format: Format) -> Result<Vec<Value>, Error> {
         self.every_page(&["tools"], &[("format", format)]).await
     }
 
-    /// `reply` is the model's, whole. Where the answer has calls and no messages, send it again.
+    /// Runs the tool calls in a model's whole `reply`. If the answer has calls and no messages, send the same reply again.
     pub async fn run_tool_calls(&self, reply: &Json) -> Result<ToolResults, Error> {
         send(self.to(Method::POST, &["v1", "tool-calls"]).json(reply)).await
     }

@@ -25,7 +25,7 @@ use crate::{Code, Error, Json, RETRY_AFTER, Request, Response, identify};
 /// Short enough for the idle timeout of a load balancer.
 const LONGEST_WAIT: Duration = Duration::from_secs(50);
 const DEADLINE: Duration = Duration::from_secs(120);
-/// Shorter than a coordinator keeps an idle connection.
+/// Shorter than the time for which a coordinator keeps an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Resolving packages can take minutes.
 const REGISTRATION_DEADLINE: Duration = Duration::from_secs(900);
@@ -44,7 +44,7 @@ impl Http {
         Self::with_trusted_roots(url, key, None)
     }
 
-    /// `pem` holds more roots to trust.
+    /// Like [`Self::new`], but also trusts the root certificates in `pem`.
     pub fn with_trusted_roots(url: &str, key: impl Into<Secret>, pem: Option<&str>) -> Result<Self, Error> {
         let base = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let base = base.ok_or(Error::BadAddress("coordinator's URL, which should look like http://127.0.0.1:7070,"))?;
@@ -63,15 +63,14 @@ impl Http {
         Ok(Self { client: client.build().map_err(Error::Http)?, base, key: key.into().reveal().trim().into() })
     }
 
-    /// Waits up to `patience` for the final response. It rides out a coordinator's restart by sending the same id
-    /// again, which never runs the tool twice.
+    /// Waits up to `max_wait` for the final response. It survives a coordinator's restart by sending the same id again, which never runs the tool twice.
     pub async fn invoke(&self, mut request: Request, patience: Duration) -> Result<Response, Error> {
         let (invocation_id, began, mut was_reached) = (identify(&mut request), Instant::now(), false);
         loop {
             let cause = match self.submit(&request, patience.saturating_sub(began.elapsed()).min(LONGEST_WAIT)).await {
                 Ok(response) => match &response.error {
                     Some(error) if error.code == Code::UNAVAILABLE => error.to_string(),
-                    // A limit on the tenant's share refuses a request before reading it, and so claims no id.
+                    // A tenant that is over its share is refused before the request is read, so the id is still unused.
                     Some(error) if error.code == Code::TOO_MANY_CALLS && !response.recorded => {
                         tokio::time::sleep(error.retry_after().unwrap_or_default().min(patience)).await;
                         error.to_string()
@@ -133,7 +132,7 @@ impl Http {
         send(self.to(Method::POST, &["v1", "tools"]).timeout(REGISTRATION_DEADLINE).json(manifest)).await
     }
 
-    /// The reference that comes back can be a parameter of any sandboxed tool.
+    /// Uploads an artifact. The returned reference can be a parameter of any sandboxed tool.
     pub async fn upload(&self, name: Option<&str>, media_type: &str, content: Vec<u8>) -> Result<Artifact, Error> {
         let post = self.to(Method::POST, &["v1", "artifacts"]).query(&[("name", name)]);
         send(post.header(reqwest::header::CONTENT_TYPE, media_type).body(content)).await
@@ -147,12 +146,12 @@ impl Http {
         self.every_page(&["tools"], &()).await
     }
 
-    /// The manifest's fields, with `status`, `shared` and `versions`.
+    /// Returns the manifest's fields, with `status`, `shared` and `versions`.
     pub async fn tool(&self, tool_id: &str, version: Option<&str>) -> Result<Json, Error> {
         send(self.to(Method::GET, &["v1", "tools", tool_id]).query(&[("version", version)])).await
     }
 
-    /// Of one version, or of all.
+    /// Sets the status of one version, or of all versions if `version` is `None`.
     pub async fn set_tool_status(
         &self,
         tool_id: &str,
@@ -217,7 +216,7 @@ impl Http {
         }
     }
 
-    /// Each segment is escaped, so an id stays one segment whatever it holds.
+    /// Starts an authenticated request. Each segment is escaped, so an id stays one segment whatever it holds.
     fn to(&self, method: Method, segments: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {

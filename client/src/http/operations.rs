@@ -11,7 +11,7 @@ use toolbus_schemas::api::{
 use super::{Http, refusal, send};
 use crate::{Code, Error, Event, RETRY_AFTER, Response};
 
-/// The coordinator ends a stream after an hour, and says something every 15 s.
+/// The coordinator ends a stream after an hour, and sends a keep-alive every 15 seconds.
 const LONGEST_STREAM: Duration = Duration::from_hours(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(45);
 const FRAME_BYTES: usize = 1 << 20;
@@ -25,12 +25,12 @@ impl Http {
         self.every_page(&["breakers"], &()).await
     }
 
-    /// The response is that of the new call, so far.
+    /// Runs a call again, and returns the new call's response so far.
     pub async fn rerun(&self, invocation_id: &str) -> Result<Response, Error> {
         send(self.to(Method::POST, &["v1", "executions", invocation_id, "rerun"])).await
     }
 
-    /// With its files.
+    /// Returns a tool's manifest, including its files.
     pub async fn manifest(&self, tool_id: &str, version: Option<&str>) -> Result<Manifest, Error> {
         send(self.to(Method::GET, &["v1", "tools", tool_id, "manifest"]).query(&[("version", version)])).await
     }
@@ -57,7 +57,7 @@ impl Http {
         send(self.to(Method::POST, &["v1", "tools", tool_id, "rollback"])).await
     }
 
-    /// It signs in with this client's key, and with the operator's too where that is given.
+    /// Creates a link that signs in to the console with this client's key, and also with the operator's key if that is given.
     pub async fn sign_in_link(&self, operator_key: Option<String>) -> Result<SignInLink, Error> {
         send(self.to(Method::POST, &["v1", "console", "links"]).json(&ConsoleKeys { key: None, operator_key })).await
     }
@@ -81,6 +81,7 @@ impl Http {
     }
 }
 
+/// A stream of a tenant's events, which reconnects by itself.
 pub struct Events {
     http: Http,
     stream: reqwest::Response,
@@ -91,17 +92,17 @@ pub struct Events {
 #[derive(Debug)]
 pub enum Heard {
     Event(Box<Event>),
-    /// Some events were no longer kept when their turn came.
+    /// Some events were missed, because the coordinator no longer had them.
     Gap,
 }
 
 impl Events {
-    /// Where a later stream can go on from.
+    /// Returns the id from which a later stream can resume.
     pub fn last_id(&self) -> Option<&str> {
         self.last_id.as_deref()
     }
 
-    /// It connects again for as long as it takes, and fails only when it is refused.
+    /// Waits for the next item. It reconnects for as long as it takes, and fails only if the coordinator refuses it.
     pub async fn next(&mut self) -> Result<Heard, Error> {
         loop {
             while let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {

@@ -1,4 +1,4 @@
-//! What a key or a token binds, and what its holder may call and see.
+//! The identity that a key or a token carries, and what its holder may call and see.
 
 use std::sync::Arc;
 
@@ -15,9 +15,10 @@ use uuid::Uuid;
 use super::invalid;
 use super::sql::keys::Key;
 
+/// The roles that may call tools.
 pub(crate) const CALLERS: &[Role] = &[Role::Agent, Role::Admin];
 
-/// A key, an issuer's token, or a token with the key that it was minted from. Whatever either forbids is forbidden.
+/// An authenticated credential: a key, an issuer's token, or a minted token together with the key that it was minted from. Where there are both, whatever either forbids is forbidden.
 #[derive(Debug)]
 pub(crate) struct Bearer {
     pub tenant_id: String,
@@ -25,12 +26,12 @@ pub(crate) struct Bearer {
     pub token: Option<Token>,
 }
 
-/// The executions that somebody may read: those that match each field that is set.
+/// A filter for the executions that a bearer may read. An execution must match every field that is set.
 #[derive(Default)]
 pub(crate) struct Sight<'a> {
     pub key_id: Option<Uuid>,
     pub agent_did: Option<&'a str>,
-    /// Empty for the calls without one.
+    /// An empty string matches the calls that have no user.
     pub user_id: Option<&'a str>,
 }
 
@@ -39,7 +40,7 @@ impl Bearer {
         self.key.as_ref().filter(|_| self.token.is_none()).map_or(Role::Agent, |key| key.role)
     }
 
-    /// It reads the whole tenant.
+    /// Whether the bearer may read all of its tenant's executions. Only the `agent` role may not.
     pub(crate) fn is_staff(&self) -> bool {
         self.role() != Role::Agent
     }
@@ -108,16 +109,17 @@ impl Bearer {
             && self.sees_calls_of(&execution.tool_id)
     }
 
-    /// Whether it reads a call that it sees as that was given. Other keys of the tenant read it masked.
+    /// Whether the bearer reads a visible call unmasked. Only the call's maker does; other keys of the tenant read it masked.
     pub(crate) fn made(&self, execution: &Execution) -> bool {
         !self.is_staff() || self.key_id() == execution.key_id
     }
 
-    /// A sub-agent's token must not read what its agent got from other tools.
+    /// A token sees only the calls of tools that it lists, so that a sub-agent cannot read what its agent got from other tools.
     pub(crate) fn sees_calls_of(&self, tool_id: &str) -> bool {
         self.token.is_none() || self.lists_tool(tool_id)
     }
 
+    /// Combines the bearer with the identity that a request claims. Fails if the two contradict each other.
     pub(crate) fn caller(self: &Arc<Self>, context: &AgentContext) -> Result<Caller, CallError> {
         let bind = |field, named: &Option<String>, bound: Option<&String>| match (named, bound) {
             (Some(named), Some(bound)) if named != bound => {
@@ -137,20 +139,20 @@ impl Bearer {
 }
 
 impl Sight<'_> {
-    /// Leaves the user out of account.
+    /// Whether the key and the agent match. The user is not checked.
     pub(crate) fn takes_in(&self, made_with: Option<Uuid>, agent_did: Option<&str>) -> bool {
         self.key_id.is_none_or(|own| made_with == Some(own)) && self.agent_did.is_none_or(|own| agent_did == Some(own))
     }
 }
 
-/// The verified maker of a call.
+/// The verified identity behind a call.
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
     pub tenant_id: String,
-    /// Absent where the broker vouches for the caller.
+    /// `None` where the deployment trusts the broker to authenticate callers.
     pub bearer: Option<Arc<Bearer>>,
     pub agent_did: Option<String>,
-    /// Only a label, unless [`Self::verified_user`] gives it.
+    /// The user that the request names. It is only a label unless [`Self::verified_user`] returns it.
     pub user_id: Option<String>,
     pub project_id: Option<String>,
 }
@@ -168,7 +170,7 @@ impl Caller {
         self.key().map(|key| key.bounds.clone()).unwrap_or_default()
     }
 
-    /// The user whose credentials and memberships count.
+    /// The user, if the key or token proves it. Only this user's credentials and project memberships apply.
     pub(crate) fn verified_user(&self) -> Option<&str> {
         let acts_for_users = self.token().is_none() && self.key().is_some_and(|key| key.act_for_users);
         self.user_id
@@ -176,7 +178,7 @@ impl Caller {
             .filter(|_| acts_for_users || self.bearer.as_ref().is_some_and(|bearer| bearer.user_id().is_some()))
     }
 
-    /// Whether an admin or an issuer put it in its project. Whoever mints a token may name any.
+    /// Whether an admin or an issuer assigned the caller to its project. The project of a minted token does not count, because whoever mints a token may name any.
     pub(crate) fn was_placed_in_project(&self) -> bool {
         match self.key() {
             Some(key) => key.project_id.is_some(),

@@ -1,5 +1,4 @@
-//! The public keys of each tenant's issuers. Those behind an address are kept in the record, so that an issuer that is
-//! away stops nobody.
+//! The public keys of each tenant's token issuers. Keys that are fetched from a JWKS URL are stored in PostgreSQL, so that tokens still verify while the issuer is down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,20 +25,20 @@ const COPY_LIFETIME: Duration = Duration::from_millis(1500);
 const FETCH_EVERY_SECONDS: f64 = 300.0;
 const TRUSTED_SECONDS: f64 = 86_400.0;
 const BETWEEN_TRIES: Duration = Duration::from_secs(10);
-/// For a key that is not known yet. Other requests may be waiting behind this one.
+/// How long a request waits for the fetch of an unknown key. It is short because other requests may be queued behind this one.
 const FETCH_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Issuers {
     store: Store,
     outside: Outside,
     copies: Fresh<String, Vec<Arc<Trusted>>>,
-    /// The tenants that have had their one wait in [`BETWEEN_TRIES`].
+    /// The tenants that have already waited for a fetch. Each may wait once per [`FETCH_RETRY_INTERVAL`].
     waited_for: Cache<String, ()>,
 }
 
 pub(super) struct Trusted {
     row: Issuer,
-    /// Changes with the registration, which ends the tokens that were accepted under the old one.
+    /// A hash of the registration. Registering the issuer differently changes it, which invalidates the tokens accepted under the old one.
     pub registration: String,
     pub audience: String,
     keys: Vec<(Option<String>, DecodingKey)>,
@@ -93,7 +92,7 @@ impl Issuers {
         Ok(self.of(tenant_id).await?.iter().any(|issuer| issuer.registration == registration))
     }
 
-    /// The registrations of `iss`, with keys that are as new as can be had in time.
+    /// Returns the registrations of `iss`, after starting a refresh of any keys that are stale or lack `kid`.
     pub(super) async fn find(
         &self,
         tenant_id: &str,
@@ -175,7 +174,7 @@ async fn fetch(outside: &Outside, url: &str) -> Result<String, String> {
     if from_jwks(&jwks).is_empty() { Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into()) } else { Ok(jwks) }
 }
 
-/// Going by its size, which tells a short RSA key and another curve.
+/// Judges a key by its size, which is enough to reject a short RSA key or an unsupported curve.
 fn is_usable(key: &DecodingKey) -> bool {
     let (DecodingKeyKind::SecretOrDer(bytes) | DecodingKeyKind::RsaModulusExponent { n: bytes, .. }) = key.kind();
     match key.family() {
@@ -194,7 +193,7 @@ fn from_pem(pem: &str) -> Option<DecodingKey> {
         .filter(|_| !pem.contains("PRIVATE KEY") && !pem.contains('\0'))
 }
 
-/// A key that cannot be used does not spoil the others.
+/// Reads the signing keys of a JWKS, skipping any that cannot be used.
 fn from_jwks(jwks: &str) -> Vec<(Option<String>, DecodingKey)> {
     let set: Value = serde_json::from_str(jwks).unwrap_or_default();
     let listed =

@@ -1,4 +1,4 @@
-//! Who is calling, and the rules that hold for them.
+//! Authentication and authorization: who is calling, and which rules apply to them.
 
 mod caller;
 pub(crate) mod issuers;
@@ -30,7 +30,7 @@ use sql::keys;
 
 pub(crate) use caller::{Bearer, CALLERS, Caller};
 
-/// The longest that a revoked key or token works where the notification was missed.
+/// How long a revoked key or token can keep working if the database's change notification is missed.
 const BEARER_LIFETIME: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,13 +53,14 @@ impl std::str::FromStr for BusAuth {
     }
 }
 
+/// Whoever made an HTTP request: the operator, or a holder of one tenant's key or token.
 #[derive(Clone)]
 pub(crate) enum Principal {
     Operator,
     Member(Arc<Bearer>),
 }
 
-/// What a key or a token was found to be.
+/// The result of looking up a key or a token.
 #[derive(Clone)]
 enum Known {
     Genuine(Arc<Bearer>),
@@ -90,7 +91,7 @@ impl Access {
         }
     }
 
-    /// Only hashes are compared, so the time that this takes says nothing about any key.
+    /// Finds who holds `secret`. Only hashes are compared, so the time that this takes reveals nothing about any key.
     pub(crate) async fn authenticate(&self, secret: &str) -> Result<Principal, CallError> {
         let hash = sha256(secret.as_bytes());
         if hash == self.operator_hash {
@@ -144,7 +145,7 @@ impl Access {
         Ok(if is_over { Known::Revoked(bearer.into()) } else { Known::Genuine(bearer.into()) })
     }
 
-    /// `bearer` is from the header of an HTTP request, which has already been authenticated.
+    /// Determines the caller of a request. `bearer` is the already authenticated `Authorization` header, if the request came over HTTP.
     pub(crate) async fn identify(
         &self,
         context: &AgentContext,
@@ -171,7 +172,7 @@ impl Access {
         .map_err(|error| self.refused(bearer.as_deref(), error))
     }
 
-    /// Whose share a message on the bus counts against. It is empty where admission will refuse the message.
+    /// The tenant whose share a bus message counts against. It is empty if admission is going to refuse the message.
     pub(crate) async fn tenant_of(&self, context: &AgentContext) -> String {
         let Some(secret) = &context.capability_token else {
             return self.vouched_for(context).map(|caller| caller.tenant_id).unwrap_or_default();
@@ -192,7 +193,7 @@ impl Access {
         Ok(Caller { tenant_id, bearer: None, agent_did, user_id, project_id })
     }
 
-    /// The maker of a recorded call, with the rights that its key and token have now.
+    /// Rebuilds the caller of a recorded call, with the rights that its key and token have now.
     pub(crate) async fn caller_of(&self, execution: &Execution, token: Option<Token>) -> Result<Caller, CallError> {
         let Execution { tenant_id, key_id, agent_did, user_id, project_id, .. } = execution.clone();
         let mut bearer = None;
@@ -228,6 +229,7 @@ impl Known {
     }
 }
 
+/// Converts a database failure to the retryable error that callers see, and logs it unless it is a plain outage.
 pub(crate) fn unavailable(error: StoreError) -> CallError {
     if !matches!(error, StoreError::Away) {
         tracing::warn!(%error, "a statement failed");

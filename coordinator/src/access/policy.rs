@@ -19,7 +19,7 @@ pub(crate) fn of(name: String, rego: String) -> Arc<Policy> {
     Arc::new(Policy { id, name, rego })
 }
 
-/// What a policy sees. A field without a value is left out, so that `not input.agent.user_id` works.
+/// Builds the input that a policy sees. A field without a value is left out, so that `not input.agent.user_id` works.
 pub(crate) fn about(caller: &Caller, tool: &Definition) -> serde_json::Value {
     let manifest = &tool.manifest;
     let tool = serde_json::json!({

@@ -1,4 +1,4 @@
-//! What a tenant's admins have laid down: its settings, policies, projects and credentials, as admission reads them.
+//! Cached reads of what a tenant's admins have configured: settings, policies, projects and credentials.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ pub(crate) struct Rules {
 pub(crate) struct Tenant {
     pub settings: TenantSettings,
     pub policies: Vec<Arc<Policy>>,
-    /// By tool.
+    /// The rollouts in progress, by tool id.
     pub rollouts: HashMap<String, Rollout>,
     has_projects: bool,
 }
@@ -80,8 +80,7 @@ impl Rules {
         .into())
     }
 
-    /// The caller's project, if it may act in it. A name that no project has is refused, since a mistyped one would escape
-    /// its project's rules. Only in a tenant that makes no use of projects is it a label.
+    /// Returns the caller's project, if the caller may act in it. An unknown project id is refused, because a mistyped one would escape the project's rules. Only in a tenant that does not use projects is the id a mere label.
     pub(crate) async fn project_of(&self, caller: &Caller, tenant: &Tenant) -> Result<Option<Arc<Project>>, CallError> {
         let refuse = |problem| Err(CallError::at(Code::NOT_ALLOWED, "agent_context.project_id", problem));
         let Some(id) = caller.project_id.clone() else {
@@ -108,7 +107,7 @@ impl Rules {
         }))
     }
 
-    /// The user's own, or else the tenant's.
+    /// Finds the verified user's own credential of this name, or else the tenant's.
     pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(Place, Stored), CallError> {
         for user_id in caller.verified_user().into_iter().chain([""]) {
             let place =
@@ -121,7 +120,7 @@ impl Rules {
         Err(credential::missing(name))
     }
 
-    /// Its id, which tells one consent's account from another's. A lack is always checked against the record.
+    /// Returns the id of the client's OAuth grant, which differs for each consent and so for each account. Missing consent is always confirmed in PostgreSQL, never from the cache.
     pub(crate) async fn grant(&self, client: &oauth::Client) -> Result<uuid::Uuid, CallError> {
         let grant = match self.grants.get(&client.grant).filter(|grant| !client.lacks_consent(grant)) {
             Some(copy) => copy,

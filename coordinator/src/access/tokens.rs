@@ -29,12 +29,12 @@ const CONFINING_CLAIMS: [&str; 3] = ["project_id", "limits", "permissions"];
 
 pub(super) struct Verified {
     pub tenant_id: String,
-    /// Of the key that it was minted from.
+    /// The key that the token was minted from. `None` for an issuer's token.
     pub key_id: Option<Uuid>,
     pub token: Token,
 }
 
-/// Unknown claims are ignored, unless one looks meant for one of [`CONFINING_CLAIMS`].
+/// The claims of a token. Unknown claims are ignored, unless one looks like a misspelling of one of [`CONFINING_CLAIMS`].
 #[derive(Serialize, Deserialize)]
 struct Claims {
     iss: String,
@@ -52,11 +52,11 @@ struct Claims {
     limits: Limits,
     #[serde(default)]
     permissions: Scope,
-    /// Believed only of a minted token.
+    /// Trusted only in a token that toolbus minted.
     key_id: Option<Value>,
 }
 
-/// Expiry and revocation are for the caller to check.
+/// Verifies a token's signature and claims. The caller must still check expiry and revocation.
 pub(super) async fn verify(
     vault: &Vault,
     issuers: &Issuers,
@@ -87,7 +87,7 @@ pub(super) async fn verify(
     Ok(signed_by.and_then(|issuer| claims.accept(text, tenant_id, issuer)))
 }
 
-/// Nothing of this is believed until the signature has been checked.
+/// Returns the header, the tenant id and the claims. None of them can be trusted until the signature has been checked.
 fn read(text: &str) -> Result<(Header, String, Claims), CallError> {
     if text.len() > TOKEN_BYTES {
         return Err(refuse(format!("is over {TOKEN_BYTES} bytes")));
@@ -155,7 +155,7 @@ impl Claims {
             Some(_) => None,
             None => Some(key_id.and_then(|id| id.as_str()?.parse().ok()).ok_or_else(unsigned)?),
         };
-        // Without the signature, which can be rewritten into another valid one.
+        // The id leaves out the signature, because a signature can be rewritten into another valid one.
         let signed = text.rsplit_once('.').map_or(text, |(signed, _)| signed);
         let id = jti.unwrap_or_else(|| hex::encode(&sha256(signed.as_bytes())[..16]));
         let token = Token { id, issuer, expires_at, agent_did: sub, user_id, project_id, tools, bounds };
@@ -163,7 +163,7 @@ impl Claims {
     }
 }
 
-/// The token is no wider than the key, and is checked against it at every use as well.
+/// Mints a token that allows no more than its key. The token is also checked against the key at every use.
 pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result<Minted, CallError> {
     let forbid = |field, problem: &str| CallError::at(Code::NOT_ALLOWED, field, problem);
     let (Some(key), None) = (&bearer.key, &bearer.token) else {
@@ -213,7 +213,7 @@ pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result
     Ok(Minted { id, token, agent_did, expires_at: DateTime::from_timestamp(exp, 0).unwrap_or_default() })
 }
 
-/// Minted tokens are not stored, so the id carries a keyed checksum by which a mistyped one is known.
+/// Minted tokens are not stored, so the id carries a keyed checksum that reveals a mistyped one.
 fn minted_id(vault: &Vault, tenant_id: &str, unique: Uuid) -> String {
     let checksum = vault.hash("token id", &[tenant_id.as_bytes(), unique.as_bytes()]);
     format!("{MINTED_PREFIX}{}{}", unique.simple(), hex::encode(&checksum[..4]))
@@ -230,7 +230,7 @@ fn check_bounds(bounds: &Bounds) -> Result<(), CallError> {
     bounds.limits.check(Code::MALFORMED).and_then(|()| bounds.permissions.check(Code::MALFORMED))
 }
 
-/// The same for an unknown tenant, issuer or key, so that it tells a stranger nothing.
+/// The error is the same for an unknown tenant, issuer or key, so that it tells a stranger nothing.
 fn unsigned() -> CallError {
     refuse("is not signed by an issuer that its tenant has registered")
 }

@@ -1,4 +1,4 @@
-//! The tools that a caller may call, for showing to a model. A policy judges parameters, so it hides none.
+//! The tools that a caller may call, for showing to a model. Policies judge parameters, so they hide no tool here.
 
 use std::sync::Arc;
 
@@ -16,10 +16,10 @@ use crate::access::rules::{Project, Tenant};
 use crate::projects::sql::ProjectId;
 
 const CHECKED_AT_ONCE: usize = 256;
-/// A page of tools ends with the one that takes the memory of their definitions past this.
+/// A page of tools ends once their definitions take more memory than this.
 pub(crate) const PAGE_WEIGHT: usize = 64 << 20;
 
-/// It leaves the caller's role out of account, so that a viewer can look at what its key lists.
+/// One caller's view of the registry. It ignores the caller's role, so that a viewer can see what its key lists.
 pub(crate) struct Offer<'a> {
     pub coordinator: &'a Coordinator,
     pub caller: &'a Caller,
@@ -30,7 +30,7 @@ pub(crate) struct Offer<'a> {
 impl<'a> Offer<'a> {
     pub(crate) async fn to(coordinator: &'a Coordinator, caller: &'a Caller) -> Result<Self, CallError> {
         let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
-        // Whoever looks after the tenant may look outside its projects.
+        // A key that reads the whole tenant may list tools without naming a project.
         let is_outside = caller.project_id.is_none() && caller.bearer.as_ref().is_some_and(|bearer| bearer.is_staff());
         let project = if is_outside { None } else { coordinator.rules.project_of(caller, &tenant).await? };
         Ok(Self { coordinator, caller, tenant, project })
@@ -58,12 +58,12 @@ impl<'a> Offer<'a> {
             && self.project.as_ref().is_none_or(|project| project.may_call(tool_id).is_ok())
     }
 
-    /// Whether it is listed and there, whatever its status.
+    /// Whether the caller's lists allow the tool and it is registered, whatever its status.
     pub(crate) async fn knows(&self, tool_id: &str) -> Result<bool, CallError> {
         Ok(self.lists(tool_id) && !self.coordinator.registry.versions(self.tenant_id(), tool_id).await?.is_empty())
     }
 
-    /// Each in the version that a call would get. A page is short only where it is the last, or its tools are huge.
+    /// Returns a page of tools, each in the version that a call would get. A page is short only if it is the last, or its tools are huge.
     pub(crate) async fn page(&self, after: &str, size: u32) -> Result<Page<Arc<Definition>>, CallError> {
         let (mut items, mut after) = (Vec::new(), after.to_owned());
         let mut weight = 0;
@@ -85,7 +85,7 @@ impl<'a> Offer<'a> {
         }
     }
 
-    /// The first `limit` of `items` whose tools can be called now and are wanted, each with the version that a call would get.
+    /// Returns the first `limit` of `items` whose tools can be called now and pass `is_wanted`, each with the version that a call would get.
     pub(crate) async fn first<T>(
         &self,
         items: Vec<T>,

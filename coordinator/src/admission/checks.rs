@@ -1,4 +1,4 @@
-//! Every check of one call, in one function: a new call's, a fallback's, an approved call's and a dry run's.
+//! All the checks of one call. New calls, fallbacks, approved calls and dry runs go through the same function.
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ use crate::projects::sql::ProjectId;
 
 const REASON_BYTES: usize = 512;
 
-/// One tool and the parameters for it.
+/// A call to be checked: one tool and the parameters for it.
 pub(crate) struct Proposal<'a> {
     pub tool_id: &'a str,
     pub tool_version: Option<&'a str>,
@@ -43,11 +43,11 @@ pub(crate) struct Proposal<'a> {
     pub intent: Option<&'a str>,
     pub bounds: Bounds,
     pub needs_sandbox: bool,
-    /// It lists an MCP server's tools for an admin, which no project, policy or list of tools governs.
+    /// Whether the call lists an MCP server's tools for an admin. No project, policy or tool list applies to such a call.
     pub is_listing: bool,
-    /// What an earlier tool of the same call marked.
+    /// JSON pointers to the parameters that an earlier tool of the same call marked as sensitive.
     pub sensitive: &'a [String],
-    /// In place of the tenant's own.
+    /// Policies to evaluate in place of the tenant's own, for a dry run.
     pub policies: Option<&'a [Arc<Policy>]>,
     pub ties: Ties,
     pub resume_from: Option<&'a ResumeFrom>,
@@ -74,13 +74,13 @@ impl<'a> Proposal<'a> {
     }
 }
 
-/// A call that may run, once it is approved if it has `approval_reasons`.
+/// A call that has passed every check. If it has `approval_reasons`, it must still be approved before it runs.
 pub(crate) struct Cleared {
     pub tool: Arc<Definition>,
     pub is_deprecated: bool,
     pub call: StoredCall,
     pub metered: Option<ProjectId>,
-    /// It has an intent that the search may learn from.
+    /// Whether the call has an intent that the search may learn from.
     pub teaches: bool,
     lock_key: Option<Hash>,
     cache_key: Option<Hash>,
@@ -105,7 +105,7 @@ impl Cleared {
 
 pub(crate) struct Refusal {
     pub error: CallError,
-    /// The version that refused, where it came to one.
+    /// The tool version that was chosen, if the checks got that far.
     pub tool: Option<Arc<Definition>>,
 }
 
@@ -127,7 +127,7 @@ pub(crate) async fn check(
             Box::pin(Checking { coordinator, caller, project: None, tool: &tool }.run(&version, &[], proposal)).await?
         );
     }
-    // First, so that a caller learns nothing about a tool that it may not call.
+    // This check comes first, so that a caller learns nothing about a tool that it may not call.
     caller.may_call(proposal.tool_id)?;
     let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
     let project = coordinator.rules.project_of(caller, &tenant).await?;
@@ -154,7 +154,7 @@ pub(crate) async fn check(
     Ok(cleared)
 }
 
-/// Checks a recorded call for a tool, with the rights that its maker has now.
+/// Checks a recorded call against the given tool, with the rights that its maker has now.
 pub(crate) async fn check_again(
     coordinator: &Coordinator,
     execution: &Execution,
@@ -309,7 +309,7 @@ impl Checking<'_> {
         })
     }
 
-    /// Finds the call's credentials, and gives their ids and their grants'.
+    /// Finds the call's credentials, and returns their ids and the ids of their OAuth grants.
     async fn prepare_for_outside(&self, call: &mut StoredCall) -> Result<Vec<Uuid>, CallError> {
         let (Self { coordinator, caller, tool, .. }, config, mut ids) = (self, &self.coordinator.config, Vec::new());
         for asked in tool.manifest.credentials() {
@@ -333,7 +333,7 @@ impl Checking<'_> {
         Ok(ids)
     }
 
-    /// Why the call needs approval. A reason may quote a parameter, so each is masked.
+    /// Returns the reasons why the call needs approval, or fails if a policy denies it. A reason may quote a parameter, so each is masked.
     async fn judge(&self, policies: &[Arc<Policy>], call: &StoredCall) -> Result<Vec<String>, CallError> {
         let mut reasons =
             Vec::from_iter(self.tool.manifest.requires_approval.then(|| "the tool requires approval".to_owned()));
@@ -363,9 +363,9 @@ impl Checking<'_> {
         };
         // The tool sees its context, so another context may give another result.
         let context = call.tool_context.as_ref().and_then(|json| json.tree().ok()).map(|tree| tree.canonical());
-        // So may other files, hosts and credentials.
+        // Other files, hosts or credentials may also give another result.
         let scope = (&call.request_bounds.permissions, &call.inputs, credentials, call.masks_results);
-        // Whoever merely names a user is not that user.
+        // A caller that only claims a user must not share the verified user's results.
         let scope = to_bytes(&(scope, call.has_verified_user && !user.is_empty()));
         let (tenant, project, id) = (self.caller.tenant_id.as_bytes(), project.as_bytes(), self.tool.id.as_bytes());
         let parts = [tenant, agent, user, project, id, &parameters.canonical(), &context.unwrap_or_default(), &scope];

@@ -1,4 +1,4 @@
-//! Turns a request into a row to record. Every entrance comes through [`check`], and the cache is consulted only after.
+//! Turns a request into a row to record. Every request goes through [`check`], and the result cache is consulted only afterwards.
 
 pub(crate) mod callable_tools;
 mod checks;
@@ -32,23 +32,23 @@ use crate::projects::sql::ProjectId;
 
 pub(crate) use checks::{Cleared, Proposal, check, check_again};
 
-/// A request as an entrance received it.
+/// A request as it was received over the bus or HTTP, or made by a coordinator.
 pub(crate) struct Submission {
     pub request: Request,
     pub bytes: usize,
     pub bearer: Option<Arc<Bearer>>,
     pub reply_to: ReplyTo,
-    /// Set for a delivery without an id.
+    /// Identifies a bus delivery that has no `invocation_id`, so that a redelivery can be recognized.
     pub delivery_hash: Option<Hash>,
     pub is_redelivered: bool,
-    /// Set where the entrance has given up on the request, which then gets this outcome.
+    /// Set for a poison message. The call is recorded with this error as its outcome, and never runs.
     pub doom: Option<CallError>,
-    /// An admin is registering the MCP server that it names.
+    /// Whether this call lists the tools of an MCP server that an admin is registering.
     pub is_listing: bool,
     pub lineage: Option<Lineage>,
-    /// The span that its attempts go under.
+    /// The parent span of the call's attempts.
     pub trace: Option<Parent>,
-    /// The memory that the entrance reserved for it.
+    /// The memory that was reserved when the request was received.
     pub room: Option<Arc<Reservation>>,
 }
 
@@ -70,15 +70,15 @@ impl Submission {
     }
 }
 
-/// Of a call that a coordinator makes on behalf of another.
+/// What a call inherits when a coordinator makes it on another call's behalf.
 pub(crate) struct Lineage {
     pub caller: Caller,
-    /// Absent for one that may outlive the other.
+    /// `None` for a call that may outlive its parent.
     pub parent_id: Option<Uuid>,
     pub ties: Ties,
-    /// Points at the parameters that hold what the other keeps secret.
+    /// JSON pointers to the parameters that hold the parent's secrets.
     pub sensitive: Vec<String>,
-    /// It undoes a step of the other's.
+    /// Whether the call undoes an earlier step of the parent.
     pub is_compensation: bool,
 }
 
@@ -87,13 +87,13 @@ pub(crate) struct Admitted {
     pub row: NewExecution,
     /// The project whose rate limit and quota it counts against.
     pub metered: Option<ProjectId>,
-    /// What a cached answer says about this call.
+    /// The metadata to report if the call is answered from the result cache.
     about: ExecutionMetadata,
-    /// Kept until the row is written, even if its sender has gone by then.
+    /// Held until the row is written, even if the sender has gone by then.
     pub room: Option<Arc<Reservation>>,
 }
 
-/// The error is a refusal that claims no id: no identity, unreadable JSON, or a service that is away.
+/// Checks a request and builds its row. Most refusals are a row with an outcome. An `Err` is a refusal that is not recorded and so does not use up the id: no identity, unreadable JSON, or an unavailable service.
 pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) -> Result<Admitted, CallError> {
     let request = &submission.request;
     let caller = match &submission.lineage {
@@ -175,7 +175,7 @@ async fn admit_from(
     Ok(Admitted { row, metered, about, room: submission.room.clone() })
 }
 
-/// Whether a copy of a call is better run than taken for that call. A fallback or a step may be any tool.
+/// Whether running a possible duplicate is safer than merging it with the earlier call. A fallback or a workflow's step may be any tool, so those never are.
 fn may_run_twice(tool: &Manifest) -> bool {
     tool.is_repeatable() && tool.fallback.is_none() && !tool.run.is_composite()
 }
@@ -208,7 +208,7 @@ fn slot(execution: &Execution) -> Option<Slot<'_>> {
 }
 
 impl Admitted {
-    /// A refused call keeps no parameters and binds no idempotency key.
+    /// Ends the call with `error`. A refused call keeps no parameters and binds no idempotency key.
     pub(crate) fn refuse(&mut self, error: CallError) {
         (self.row.call, self.row.idempotency_hash, self.metered) = (None, None, None);
         (self.row.execution.cache_key, self.row.execution.wait) = (None, None);
@@ -223,7 +223,7 @@ impl Admitted {
     }
 }
 
-/// The size of the JSON in a request that came as so many `bytes`, if that is within the limits.
+/// Measures the JSON in a request of `bytes` bytes. Fails if either size is over its limit.
 fn measure(request: &Request, bytes: usize) -> Result<Size, CallError> {
     if bytes > REQUEST_BYTES {
         return Err(request_too_large());
@@ -272,7 +272,7 @@ fn new_row(
         ..Execution::new(id, caller.tenant_id.clone(), invocation_id, request.tool_id.clone())
     };
     let mut identifying = vec![request.tool_id.as_bytes(), agent, user, canonical];
-    // Whoever merely names a user is not that user.
+    // A caller that only claims a user must get another fingerprint than the verified user.
     identifying.extend(caller.verified_user().map(str::as_bytes));
     let starts_from = (&request.document_context, &request.resume_from);
     let starts_from = (starts_from != (&None, &None)).then(|| to_bytes(&starts_from));

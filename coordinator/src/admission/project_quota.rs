@@ -1,5 +1,4 @@
-//! Counts calls against their projects' rate limits and quotas. The counts are in the record, so they hold across the
-//! fleet and whatever becomes of Redis.
+//! Counts calls against their projects' rate limits and quotas. The counts are in PostgreSQL, so they hold across all coordinators and survive the loss of Redis.
 
 use std::collections::HashMap;
 
@@ -10,7 +9,7 @@ use super::Admitted;
 use crate::projects;
 use crate::projects::sql::{Counted, ProjectId};
 
-/// Refuses the calls that their project has no room for.
+/// Counts the batch, and refuses the calls that exceed their project's rate limit or quota.
 pub(crate) async fn enforce(store: &Store, batch: &mut [Admitted]) {
     let mut by_project: HashMap<ProjectId, Vec<&mut Admitted>> = HashMap::new();
     for admitted in batch {
@@ -26,11 +25,11 @@ pub(crate) async fn enforce(store: &Store, batch: &mut [Admitted]) {
     }
 }
 
-/// For requests that turned out to be copies of earlier ones.
+/// Takes back the counts of requests that turned out to be duplicates of earlier ones.
 pub(crate) async fn give_back(store: &Store, mut copies: Vec<ProjectId>) {
     copies.sort_by(|a, b| (&a.tenant_id, &a.id).cmp(&(&b.tenant_id, &b.id)));
     for same in copies.chunk_by(|a, b| a == b) {
-        // Otherwise they stay counted until the window or the day ends.
+        // If this fails, they stay counted until the window or the day ends.
         let _ = projects::sql::uncount(store, &same[0], same.len()).await;
     }
 }

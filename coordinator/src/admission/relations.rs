@@ -1,4 +1,4 @@
-//! The checks of what joins a call to others: its steps, its documents, and the checkpoint that it resumes from.
+//! Checks what links a call to others: its workflow steps, its documents, and the checkpoint that it resumes from.
 
 use toolbus_core::workflow::Plan;
 use toolbus_infra::catalog::Definition;
@@ -16,7 +16,7 @@ use crate::Coordinator;
 use crate::access::{Caller, unavailable};
 use crate::executors::workflow;
 
-/// Completes the proposal's ties.
+/// Validates the call's `document_context` and `resume_from`, and fills in its links.
 pub(super) async fn settle(
     coordinator: &Coordinator,
     caller: &Caller,
@@ -62,7 +62,7 @@ async fn resume(
     {
         let earlier = found.execution;
         let call = postgres::executions::call(store, earlier.id).await.map_err(unavailable)?.ok_or_else(none)?;
-        // Whoever merely names a user is not that user.
+        // A caller that only claims a user must not resume the verified user's call.
         let is_own = caller.made(&earlier)
             && caller.bearer.as_ref().is_none_or(|bearer| bearer.sees(&earlier))
             && (caller.verified_user().is_some() || !call.has_verified_user);
@@ -78,7 +78,7 @@ async fn resume(
     Ok(())
 }
 
-/// Points at the calls among a built-in tool's parameters. Any of their own parameters may be sensitive.
+/// JSON pointers to the calls that are embedded in a built-in tool's parameters. Any of those calls' parameters may be sensitive.
 pub(super) fn inline_calls(run: &Run) -> &'static [&'static str] {
     match run {
         Run::Builtin(Builtin::Workflow) => &["/steps", "/parameters"],
@@ -104,7 +104,7 @@ pub(super) fn check_composite(
     workflow::inline_plan(run, parameters)?.iter().chain(&tool.compiled.workflow).try_for_each(Plan::check_paths)
 }
 
-/// Points at each of a workflow's parameters that a step would pass to a sensitive field of its tool.
+/// Returns JSON pointers to the workflow's parameters that a step would pass to a sensitive field of its tool.
 pub(super) async fn sensitive_inputs(
     coordinator: &Coordinator,
     tenant_id: &str,
@@ -116,7 +116,7 @@ pub(super) async fn sensitive_inputs(
         let version = match coordinator.registry.find(tenant_id, tool_id, tool_version).await {
             Ok(version) => version,
             Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
-            // Its step will fail, if it comes to run.
+            // The step will fail by itself, if it ever runs.
             Err(_) => continue,
         };
         let tool = coordinator.registry.definition(&version).await?;

@@ -38,7 +38,7 @@ impl Chooser<'_> {
         }
     }
 
-    /// Whatever its status.
+    /// Picks the version for this caller, following any rollout. The version's status is not checked.
     pub(super) fn pick(
         self,
         tool_id: &str,
@@ -46,7 +46,7 @@ impl Chooser<'_> {
         versions: &[ToolVersion],
     ) -> Result<ToolVersion, CallError> {
         if let Some(rollout) = self.tenant.rollouts.get(tool_id) {
-            // Each side chooses among its own, since a prerelease would otherwise lose to any earlier version.
+            // Callers inside and outside the rollout each choose among their own versions, since a prerelease would otherwise lose to any earlier version.
             let is_reached = rollouts::reaches(rollout, tool_id, self.caller);
             let is_its_own = |each: &&ToolVersion| (each.version >= rollout.version) == is_reached && self.allows(each);
             let own: Vec<_> = versions.iter().filter(is_its_own).cloned().collect();

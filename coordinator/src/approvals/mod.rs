@@ -1,4 +1,4 @@
-//! Calls that need a person's decision. They wait in the record and hold nothing.
+//! Calls that need a person's approval. They wait in PostgreSQL and hold no other resource.
 
 pub(crate) mod routes;
 pub(crate) mod sql;
@@ -15,11 +15,10 @@ use toolbus_schemas::{CallError, Code};
 use crate::access::{Bearer, unavailable};
 use crate::{Coordinator, admission, audit, reconciler};
 
-/// The upkeep may raise a waiting call's revision under a decision.
+/// A decision is retried because the reconciler may raise the waiting call's revision at the same time.
 const TRIES: usize = 5;
 
-/// Audits and announces that the calls wait, then gives each its deadline. One that gets no further stays due, and
-/// the upkeep asks again.
+/// Audits and announces that the calls wait for approval, then gives each its deadline. If any of this fails the call stays due, and the reconciler tries again.
 pub(crate) async fn ask(coordinator: &Coordinator, undecided: &[Execution]) {
     if !undecided.is_empty() && coordinator.backplane.publisher.is_ready() {
         let _ = Box::pin(try_to_ask(coordinator, undecided)).await;
@@ -55,7 +54,7 @@ pub(crate) enum Ruling<'a> {
     Reject(Option<&'a str>),
 }
 
-/// An approved call that its maker may no longer make ends with that refusal.
+/// Approves or rejects a waiting call. If its maker has since lost the right to make it, an approved call ends with that refusal.
 pub(crate) async fn decide(
     coordinator: &Coordinator,
     approver: &Bearer,
@@ -98,7 +97,7 @@ pub(crate) async fn decide(
     Err(CallError::at(Code::ALREADY_FINISHED, "invocation_id", "names a call that does not wait for approval"))
 }
 
-/// False where the row has moved on, and must be read again.
+/// Returns false if the row has changed meanwhile, and must be read again.
 async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<bool, CallError> {
     if Box::pin(reconciler::move_to_successor(coordinator, execution)).await? {
         return Ok(false);

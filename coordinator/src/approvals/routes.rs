@@ -1,4 +1,4 @@
-//! Routes for those who decide on calls.
+//! Routes that list, approve and reject the calls that wait for approval.
 
 use axum::extract::State;
 use axum::{Extension, Json};
@@ -18,7 +18,7 @@ use crate::ingress::http::authorize::{Change, Changed};
 use crate::ingress::http::extract::{Given, Id, Member, Query};
 use crate::ingress::http::{Answer, App, page, page_size};
 
-/// A page ends with the call that takes it past this.
+/// A page ends once its size exceeds this.
 const PAGE_BYTES: usize = 4 << 20;
 const REASON_BYTES: usize = 1024;
 

@@ -1,4 +1,4 @@
-//! Calls that wait for a decision.
+//! Calls that wait for approval.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::execution::columns;
@@ -14,7 +14,7 @@ pub(crate) struct Undecided {
     pub expires_at: Option<DateTime<Utc>>,
 }
 
-/// Oldest first.
+/// Lists a tenant's calls that wait for approval, oldest first.
 pub(crate) async fn list(
     store: &Store,
     tenant_id: &str,
@@ -30,7 +30,7 @@ pub(crate) async fn list(
     store.all(sqlx::query_as(LIST).bind(tenant_id).bind(after).bind(i64::from(limit))).await
 }
 
-/// Puts the call into line. False where it has moved on, or its time has passed.
+/// Lets an approved call proceed. Returns false if the call has changed, been cancelled or expired meanwhile.
 pub(crate) async fn approve(store: &Store, execution: &Execution, terms: &Terms) -> Result<bool, StoreError> {
     const APPROVE: &str = "
         UPDATE executions SET state = CASE WHEN $5::text IS NULL THEN 'held' ELSE 'delayed' END, wait = $5,

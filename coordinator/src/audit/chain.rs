@@ -1,8 +1,6 @@
-//! Seals noted entries into one chain for each tenant, and verifies a chain.
+//! Seals pending audit entries into one hash chain for each tenant, and verifies a chain.
 //!
-//! An entry's hash is keyed, and covers its tenant, its place and the entry before it. Whoever has the database and
-//! not the master key can only go back to an earlier state of a chain and have entries sealed anew, which a head that
-//! was kept shows, as does the time of their sealing.
+//! An entry's hash is keyed, and covers its tenant, its sequence number and the entry before it. Someone who has the database but not the master key can only roll a chain back to an earlier state and have entries sealed again. A head that was saved earlier reveals that, and so do the sealing times.
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
@@ -32,7 +30,7 @@ impl Auditor {
         }
     }
 
-    /// Seals what is waiting, within reason, and gives the end of the tenant's chain.
+    /// Seals a bounded number of pending entries, and returns the head of the tenant's chain.
     pub(crate) async fn head(&self, tenant_id: &str) -> Result<Head, StoreError> {
         for _ in 0..PASSES_BEFORE_A_READ {
             if self.seal().await.is_ok_and(|sealed| sealed < ROWS_AT_ONCE) {
@@ -64,7 +62,7 @@ impl Auditor {
         Ok(ids.len())
     }
 
-    /// A walk from the chain's floor, and that floor. One that no coordinator marked does not count.
+    /// Starts a walk at the chain's floor, and also returns the floor's sequence number. A floor without a valid MAC is ignored.
     async fn walk(&self, tenant_id: &str, earlier: Option<(i64, Hash)>) -> Result<(Walk, i64), StoreError> {
         let (Floor { seq, link, mark }, mut walk) =
             (sql::floor(&self.store, tenant_id).await?, Walk::new(tenant_id, earlier));
@@ -76,7 +74,7 @@ impl Auditor {
         Ok((walk, seq))
     }
 
-    /// The last entry that retention has removed.
+    /// The sequence number of the last entry that retention has removed.
     pub(crate) async fn floor(&self, tenant_id: &str) -> Result<i64, StoreError> {
         Ok(self.walk(tenant_id, None).await?.1)
     }
@@ -129,7 +127,7 @@ impl Auditor {
         }
     }
 
-    /// `earlier` is the place and the hash of an entry that the chain must still hold.
+    /// Verifies the tenant's whole chain. `earlier` is the sequence number and hash of an entry that the chain must still hold.
     pub(crate) async fn verify(
         &self,
         tenant_id: &str,
@@ -139,7 +137,7 @@ impl Auditor {
         let end = self.head(tenant_id).await?;
         let problem = loop {
             let rows = sql::range(&self.store, tenant_id, walk.head.seq, end.seq).await?;
-            // The oldest entries may have been retired under this walk.
+            // Retention may have deleted the oldest entries during this walk.
             if rows.first().map_or(end.seq, |row| row.seq - 1) > walk.head.seq
                 && let (again, floor) = self.walk(tenant_id, earlier.clone()).await?
                 && floor > walk.head.seq
@@ -168,7 +166,7 @@ impl Auditor {
 }
 
 fn append(vault: &Vault, head: &mut Head, mut entry: Value) -> Row {
-    // The database keeps fields in an order of its own.
+    // PostgreSQL reorders the fields of JSON, so they are sorted before hashing.
     entry.sort_all_objects();
     head.seq += 1;
     let hash =
@@ -177,7 +175,7 @@ fn append(vault: &Vault, head: &mut Head, mut entry: Value) -> Row {
     Row { tenant_id: head.tenant_id.clone(), seq: head.seq, hash, entry }
 }
 
-/// Stands on the last entry that was found whole. Each problem is that of the next.
+/// A verification in progress. `head` is the last entry that verified, so any problem concerns the entry after it.
 struct Walk {
     head: Head,
     last_hash: Hash,

@@ -1,5 +1,4 @@
-//! The audit trail. A call is noted by the statement that ends it, and everything else here. Nothing that is noted
-//! holds a parameter, a result, a secret or personal data.
+//! The audit trail. A call's entry is written by the SQL statement that finishes the call; every other entry is written here. No entry holds a parameter, a result, a secret or personal data.
 
 pub(crate) mod chain;
 pub(crate) mod routes;
@@ -18,11 +17,11 @@ use toolbus_schemas::audit::{Entry, time};
 use toolbus_schemas::{CallError, excerpt};
 use uuid::Uuid;
 
-/// For what concerns no tenant.
+/// The chain for entries that concern no tenant.
 pub(crate) const OPERATOR_CHAIN: &str = "";
-/// Of one chain on one coordinator. Strangers can cause these, and must not be able to fill the disk quickly.
+/// The limit for one chain on one coordinator. Strangers can cause refusals, and must not be able to fill the disk quickly.
 const REFUSALS_PER_SECOND: u32 = 50;
-/// A change that has not said how it went by then is sealed as `unknown`.
+/// A change whose result has not been recorded within this time is sealed as `unknown`.
 const CHANGE_PATIENCE: Duration = Duration::from_secs(60);
 const TEXT_BYTES: usize = 4096;
 
@@ -57,7 +56,7 @@ impl Auditor {
         sql::note(&self.store, &masked).await
     }
 
-    /// For a refusal that no execution records. It waits for nothing.
+    /// Records a refusal that has no execution row. The write happens in the background.
     pub(crate) fn refusal(&self, tenant_id: &str, entry: Entry, error: &CallError) {
         let recent = self.recent_refusals.get_with_by_ref(tenant_id, Arc::default);
         if recent.fetch_add(1, Ordering::Relaxed) >= REFUSALS_PER_SECOND {
@@ -66,7 +65,7 @@ impl Auditor {
         self.refusals.offer(vec![(tenant_id.to_owned(), self.masked(refused(entry, error)))]);
     }
 
-    /// Before a change, so that none is made unnoted.
+    /// Records a change before it is made, so that none can go unrecorded. Pass the returned id to [`Self::finish_change`].
     pub(crate) async fn foretell(&self, tenant_id: &str, entry: Entry) -> Result<i64, StoreError> {
         let entry = self.masked(Entry { outcome: "unknown".to_owned(), ..entry });
         sql::foretell(&self.store, tenant_id, &entry, CHANGE_PATIENCE).await
@@ -82,7 +81,7 @@ impl Auditor {
         self.refusals.flush().await;
     }
 
-    /// An id that is personal data is masked, and keeps a keyed hash by which it can be told apart and searched for.
+    /// Masks an id that is personal data, and appends a keyed hash so that it can still be told apart and searched for.
     pub(crate) fn pseudonym(&self, id: String) -> String {
         match masking::clean(&id) {
             masked if masked == id => id,
@@ -129,7 +128,7 @@ pub(crate) fn refused(entry: Entry, error: &CallError) -> Entry {
     Entry { outcome: "refused".to_owned(), code: Some(error.code), reason: reason(error), ..entry }
 }
 
-/// The message of a body that was wrong may quote that body.
+/// The error's message, unless it is of a kind that may quote the request.
 fn reason(error: &CallError) -> Option<String> {
     use toolbus_schemas::Code;
     let quotes_input =

@@ -20,7 +20,7 @@ use crate::ingress::http::authorize::chain;
 use crate::ingress::http::extract::Query;
 use crate::ingress::http::{Answer, App, page, page_size, turn};
 
-/// One page looks through this many entries, so it may be short or empty and still have a cursor.
+/// One page scans at most this many entries, so it may be short or empty and still have a cursor.
 const ENTRIES_SEARCHED: i64 = 20_000;
 
 #[derive(Deserialize)]
@@ -77,7 +77,7 @@ pub(crate) struct ExportQuery {
     after: i64,
 }
 
-/// Oldest first, as JSON Lines. A failure midway breaks the connection.
+/// Streams the trail as JSON Lines, oldest first. A failure midway breaks the connection.
 pub(crate) async fn export(
     State(app): State<App>,
     reader: Principal,

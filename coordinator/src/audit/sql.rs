@@ -1,4 +1,4 @@
-//! The audit trail's rows: what waits to be sealed, the chains, and their heads.
+//! The audit trail's rows: entries that wait to be sealed, each tenant's hash chain, and the chains' heads.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 pub(crate) const ROWS_AT_ONCE: usize = 1000;
 
-/// Adds entries to the tenants' chains, for the next sealing.
+/// Queues entries for the next sealing, which adds them to their tenants' chains.
 pub(crate) async fn note(store: &Store, entries: &[(String, Entry)]) -> Result<(), StoreError> {
     let entries: Vec<_> = entries.iter().collect();
     let query =
@@ -23,7 +23,7 @@ pub(crate) async fn note(store: &Store, entries: &[(String, Entry)]) -> Result<(
     store.run(query.bind(column(&entries, |each| each.0.as_str())).bind(column(&entries, |each| Json(&each.1)))).await
 }
 
-/// Notes a change before it is made. The entry is sealed as it stands unless [`conclude`] comes within `patience`.
+/// Queues an entry for a change that is about to be made, and returns its id. The entry is sealed as it stands unless [`replace_provisional`] replaces it within `grace`.
 pub(crate) async fn foretell(
     store: &Store,
     tenant_id: &str,
@@ -35,13 +35,14 @@ pub(crate) async fn foretell(
     Ok(store.first::<(i64,)>(query).await?.ok_or(sqlx::Error::RowNotFound)?.0)
 }
 
+/// Replaces a provisional entry with the final one.
 pub(crate) async fn conclude(store: &Store, foretold: i64, tenant_id: &str, entry: &Entry) -> Result<(), StoreError> {
     const CONCLUDE: &str = "WITH replaced AS (DELETE FROM audit_pending WHERE id = $1)
         INSERT INTO audit_pending (tenant_id, entry) VALUES ($2, $3)";
     store.run(sqlx::query_as(CONCLUDE).bind(foretold).bind(tenant_id).bind(Json(entry))).await
 }
 
-/// A whole entry, or the facts of a finished call.
+/// A row that waits to be sealed: either a complete `entry`, or the facts of a finished call.
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct Pending {
     pub id: i64,
@@ -62,7 +63,7 @@ pub(crate) struct Pending {
     pub error_code: Option<String>,
     pub was_admitted: bool,
     pub duration_ms: i64,
-    /// Of a call that failed without running. Any other error may quote a tool.
+    /// The outcome, only for a call that failed without running. Any other error may quote a tool's output.
     outcome: Option<Vec<u8>>,
 }
 
@@ -86,7 +87,7 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<Pending>, StoreError> {
     store.all(sqlx::query_as(PENDING).bind(ROWS_AT_ONCE as i64)).await
 }
 
-/// Where a chain ends. A new one ends at 0, with an empty link.
+/// The end of a tenant's chain. A new chain ends at 0, with an empty link.
 #[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
 pub(crate) struct Head {
     pub tenant_id: String,
@@ -94,7 +95,7 @@ pub(crate) struct Head {
     pub link: Hash,
 }
 
-/// A head that was moved back still follows the last entry, so that sealing goes on and verifying fails.
+/// Returns the tenants' heads. If somebody has moved a head back, `seq` still follows the last entry, so that sealing goes on and verification fails.
 pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<Head>, StoreError> {
     const HEADS: &str = "
         SELECT t AS tenant_id, coalesce(h.link, '') AS link,
@@ -103,7 +104,7 @@ pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<Head>, 
     store.all(sqlx::query_as(HEADS).bind(tenants)).await
 }
 
-/// Where a chain begins: after `seq`, with `link`. `mark` shows that a coordinator put it there.
+/// The start of a tenant's chain: it begins after `seq`, with `link`. `mark` proves that a coordinator set it.
 #[derive(Clone, Debug, Default, sqlx::FromRow)]
 pub(crate) struct Floor {
     pub seq: i64,
@@ -117,14 +118,14 @@ pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<Floor, Store
     Ok(store.first(sqlx::query_as(FLOOR).bind(tenant_id)).await?.unwrap_or_default())
 }
 
-/// The chains whose first entry was sealed before `cutoff`.
+/// Returns the tenants whose chain's first entry was sealed before `cutoff`.
 pub(crate) async fn older_than(store: &Store, cutoff: &str) -> Result<Vec<String>, StoreError> {
     const OLDER: &str = r#"SELECT tenant_id FROM audit_heads h WHERE (SELECT entry ->> 'sealed_at' FROM audit a
         WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1) COLLATE "C" < $1"#;
     Ok(store.aside(sqlx::query_as(OLDER).bind(cutoff)).await?.into_iter().map(|(id,)| id).collect())
 }
 
-/// Deletes the entries between the floor at `from` and the new one, unless another has moved it.
+/// Moves the floor from `from` to `to` and deletes the entries between, unless another coordinator has moved it.
 pub(crate) async fn raise_floor(store: &Store, tenant_id: &str, from: i64, to: &Floor) -> Result<(), StoreError> {
     const RAISE: &str = "
         WITH raised AS (UPDATE audit_heads SET floor_seq = $3, floor_link = $4, floor_mark = $5
@@ -153,8 +154,7 @@ pub(crate) struct Tally {
     pub duration_ms: i64,
 }
 
-/// Moves `pending` into the chains, all or nothing. Where another coordinator has taken one of those or of the places,
-/// the statement breaks a constraint and fails.
+/// Moves `pending` into the chains, all or nothing. If another coordinator has taken one of those entries or one of the sequence numbers, the statement violates a constraint and fails.
 pub(crate) async fn seal(
     store: &Store,
     pending: &[i64],
@@ -188,7 +188,7 @@ pub(crate) async fn seal(
     store.run(query).await
 }
 
-/// Oldest first, up to and including `last`.
+/// Returns a batch of the entries after `after`, up to and including `last`, oldest first.
 pub(crate) async fn range(store: &Store, tenant_id: &str, after: i64, last: i64) -> Result<Vec<Row>, StoreError> {
     let query =
         sqlx::query_as("SELECT * FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq LIMIT $4");
@@ -197,14 +197,14 @@ pub(crate) async fn range(store: &Store, tenant_id: &str, after: i64, last: i64)
 
 #[derive(Debug)]
 pub(crate) struct Search {
-    /// An object of the fields that must be equal.
+    /// A JSON object of the fields that an entry must have, with equal values.
     pub fields: Value,
     pub text: Option<String>,
     pub since: Option<String>,
     pub until: Option<String>,
 }
 
-/// Newest first, among the entries in `seqs`.
+/// Searches the entries in `seqs`, newest first.
 pub(crate) async fn search(
     store: &Store,
     tenant_id: &str,

@@ -9,13 +9,13 @@ use crate::access::unavailable;
 use crate::executors::workflow::Secrecy;
 
 impl Errand<'_> {
-    /// Only the last: one that has been overtaken is never sent.
+    /// Copies the latest checkpoint. One that a later checkpoint has superseded is never sent.
     pub(super) async fn mirror(&mut self) -> Result<Json, CallError> {
         let (store, execution) = (&self.coordinator.backplane.store, self.execution);
         let last = checkpoints::find(store, execution.id, &execution.tool_id, None).await.map_err(unavailable)?;
         if let Some((bridge, number)) = self.settings.state.as_ref().zip(last) {
             let state = checkpoints::restore(store, execution.id, number).await.map_err(unavailable)?;
-            // A later one has replaced it, and has asked for its own turn.
+            // A later checkpoint has replaced this one, and has queued its own copy.
             let Ok(state) = state else { return Ok(Json::empty_object()) };
             let (key, serial) = (self.key(&execution.invocation_id), Tree::Number(number.to_string()));
             let scope = Tree::object([("key", key), ("number", serial), ("state", state.as_str().into())]);
@@ -44,7 +44,7 @@ impl Errand<'_> {
         }
     }
 
-    /// No other caller or tool can arrive at it.
+    /// The key under which the state is stored. No other caller or tool can derive the same key.
     fn key(&self, invocation_id: &str) -> Tree {
         let execution = self.execution;
         let key_id = execution.key_id.filter(|_| execution.agent_did.is_none()).unwrap_or_default();

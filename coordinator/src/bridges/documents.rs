@@ -57,7 +57,7 @@ impl Errand<'_> {
         self.call.ties.documents.as_ref()?.version_pinning.as_ref()
     }
 
-    /// The text of a `ref`, or the refs of a `query` as JSON.
+    /// Returns the text of a `ref`, or the refs that a `query` finds as JSON.
     async fn read(&mut self, mapping: &Mapping, kind: &str, name: &str, number: usize) -> Result<String, CallError> {
         let (store, id) = (&self.coordinator.backplane.store, self.execution.id);
         let (scope, key) = (Tree::object([(kind, name.into())]), self.pin_key(kind, name));
@@ -89,7 +89,7 @@ impl Errand<'_> {
             .hash("pin", &[self.execution.tenant_id.as_bytes(), kind.as_bytes(), name.as_bytes()])
     }
 
-    /// A pin outlives neither a right nor a policy's leave.
+    /// Checks that the caller's rights and the policies still allow the read. A pinned text must not outlive either.
     async fn may_still_read(&mut self, mapping: &Mapping, scope: &Tree) -> Result<(), CallError> {
         let (request, ties) =
             (Request::new(mapping.tool_id.to_string(), Json::empty_object()), self.children.ties.clone());

@@ -1,5 +1,4 @@
-//! Answers what workers ask for their calls, by calling the tools that the tenant has mapped. Those are ordinary
-//! calls, with the rights of the call that they serve.
+//! Serves workers' requests for documents and checkpoints, by calling the tools that the tenant has mapped for them. Those are ordinary calls, with the rights of the call that they serve.
 
 pub(crate) mod checkpoint_mirror;
 mod documents;
@@ -31,7 +30,7 @@ const ASKS_AT_ONCE: usize = 64;
 const MIRRORS_AT_ONCE: usize = 16;
 const SLOWEST: Duration = Duration::from_millis(250);
 const MIRROR_TRIES: i32 = 5;
-/// Somebody waits for these, and so they go ahead of the tenant's other calls.
+/// A running call waits for these calls, so they go ahead of the tenant's others.
 const PRIORITY: u8 = 10;
 
 struct Errand<'a> {
@@ -65,7 +64,7 @@ pub(crate) async fn keep_answering(coordinator: &Arc<Coordinator>) -> Infallible
     }
 }
 
-/// After a failure the ask stays, and is due again.
+/// Serves one request. After a failure the request stays stored, and becomes due again.
 async fn answer(coordinator: &Coordinator, ask: &Ask) -> Result<(), CallError> {
     let store = &coordinator.backplane.store;
     let found = postgres::executions::by_id(store, ask.execution_id).await.map_err(unavailable)?;
@@ -106,7 +105,7 @@ fn launch(mapping: &Mapping, key: String, scope: &Tree) -> Result<Launch, CallEr
 }
 
 impl Errand<'_> {
-    /// The inner error is the mapped call's own.
+    /// Calls a mapped tool and reads its result. The inner error is that call's own; the outer one is an outage.
     async fn call_one(
         &mut self,
         mapping: &Mapping,
@@ -123,7 +122,7 @@ impl Errand<'_> {
         if let Some(error) = response.error {
             return Ok(Err(error));
         }
-        // A tool that is given a document or a state has no way to learn of a flag.
+        // A truncated result is an error, because the tool that receives the document or state cannot see the flag.
         if response.execution_metadata.truncated {
             return Ok(Err(CallError::new(Code::TOO_LARGE, "the mapped tool gave only a part of its result")));
         }

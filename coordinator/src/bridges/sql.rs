@@ -1,4 +1,4 @@
-//! What a call has read through the document bridge, so that it reads the same again.
+//! The documents that a call has read through the document bridge, pinned so that it reads the same text again.
 
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{Store, StoreError};
@@ -10,7 +10,7 @@ pub(crate) async fn get(store: &Store, execution_id: Uuid, key: &Hash) -> Result
     Ok(stored.and_then(|(stored,)| open(store, key, stored)))
 }
 
-/// Gives the text that holds, which is the first that was pinned.
+/// Pins `text`, and returns the text that is in effect: the first that was pinned under this key.
 pub(crate) async fn put(store: &Store, execution_id: Uuid, key: &Hash, text: String) -> Result<String, StoreError> {
     const PUT: &str = "INSERT INTO pins VALUES ($1, $2, $3) ON CONFLICT DO NOTHING RETURNING 1";
     let content = store.vault.seal(key, text.clone().into_bytes());
@@ -20,7 +20,7 @@ pub(crate) async fn put(store: &Store, execution_id: Uuid, key: &Hash, text: Str
     }
 }
 
-/// Gives a call that resumes another all that the other has read.
+/// Copies the pins of the call `from` to the call that resumes it.
 pub(crate) async fn inherit(store: &Store, heir: Uuid, from: Uuid) -> Result<(), StoreError> {
     const COPY: &str = "INSERT INTO pins SELECT $1, key, content FROM pins WHERE execution_id = $2
         AND NOT EXISTS (SELECT FROM pins WHERE execution_id = $1) ON CONFLICT DO NOTHING";

@@ -1,4 +1,4 @@
-//! Takes the one callback of a webhook that awaits it. Its address and its signature stand in for a key.
+//! Accepts the one callback that a webhook call awaits. The callback's URL and signature authenticate it in place of a key.
 
 pub(crate) mod routes;
 pub(crate) mod sql;
@@ -14,7 +14,7 @@ use toolbus_schemas::{CallError, Code, Json, Outcome};
 use crate::access::unavailable;
 use crate::{Coordinator, audit};
 
-/// `signed` are the values of the webhook's three headers. A body that is refused leaves the call waiting for another.
+/// `signed` holds the values of the webhook's three headers. If the body is refused, the call goes on waiting for another.
 pub(crate) async fn take(coordinator: &Coordinator, id: &str, signed: [&str; 3], body: &[u8]) -> Result<(), CallError> {
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     let unknown = || CallError::at(Code::NOT_FOUND, "id", "names no call that awaits a callback");

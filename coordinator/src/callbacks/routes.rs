@@ -1,4 +1,4 @@
-//! Routes that outsiders come back to without a key: a person's browser after a consent, and a webhook's receiver.
+//! Routes that outsiders call without a key: a browser returning from an OAuth consent, and a webhook's receiver sending its result.
 
 use axum::Json;
 use axum::extract::State;
@@ -23,7 +23,7 @@ pub(crate) async fn webhook(
     headers: HeaderMap,
     body: Unread,
 ) -> Answer<Json<Value>> {
-    // Before the body, so that a stranger's is never held.
+    // The id is checked before the body is read, so that a stranger's body never takes memory.
     webhook::execution_of(&app.coordinator.backplane.vault, &id)
         .ok_or_else(|| crate::ingress::http::no_such("call that awaits a callback"))?;
     let signed =
@@ -41,9 +41,9 @@ pub(crate) struct Consented {
     error: Option<String>,
 }
 
-/// A person reads the answer, so it is plain text.
+/// Completes an OAuth consent. A person reads the response, so it is plain text.
 pub(crate) async fn consent(State(app): State<App>, Query(query): Query<Consented>) -> Response {
-    // In a task of its own, since a code works once.
+    // A code works only once, so it is redeemed in a task that a disconnect cannot cancel.
     let redeemed = tokio::spawn(redeem(app, query))
         .await
         .unwrap_or_else(|_| Err(CallError::unavailable("the coordinator").into()));
@@ -75,7 +75,7 @@ fn connected(name: &str, life: &GrantLife) -> String {
     }
 }
 
-/// Gives the credential's name.
+/// Exchanges the code for a grant, and returns the credential's name and the grant's lifetime.
 async fn redeem(app: App, Consented { state, code, error }: Consented) -> Answer<(String, GrantLife)> {
     let (coordinator, store) = (&app.coordinator, &app.coordinator.backplane.store);
     let state = oauth::State::open(store, &state)?;

@@ -1,12 +1,13 @@
-//! What a webhook's receiver has sent back. It may come while the worker still has the call.
+//! The outcome that a webhook's receiver has sent back. It may arrive while the worker still holds the call.
 
 use toolbus_infra::postgres::execution::{open_outcome, read_outcome, seal_outcome};
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::Outcome;
 use uuid::Uuid;
 
-/// False unless it is the first, and the call is unfinished. The call is then due at once, at a new revision, so that
-/// nothing decided without the callback holds: neither a longer wait nor the failure of its delivery.
+/// Stores a callback's outcome. Returns false unless it is the first callback and the call is unfinished.
+///
+/// The call becomes due at once, at a new revision. That voids anything decided without knowing of the callback, such as a longer wait or a failed delivery.
 pub(crate) async fn put(store: &Store, execution: Uuid, outcome: &Outcome) -> Result<bool, StoreError> {
     const PUT: &str = "
         UPDATE executions SET callback = $2, revision = revision + 1, state = 'delayed', wait = 'callback', claim = NULL,

@@ -1,4 +1,4 @@
-//! Tells a tenant's operators what its recent calls suggest.
+//! Derives advice for a tenant's admins from its recent calls: what to cache, which timeouts to raise, and which tools are unused.
 
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::Manifest;
@@ -12,7 +12,7 @@ use crate::access::sql::tenants;
 
 const FEWEST_RUNS: i64 = 10;
 const FEWEST_TIMEOUTS: i64 = 3;
-/// Shares of the runs, and of the timeout.
+/// The first two ratios are fractions of the runs, and the last is a fraction of the timeout.
 const MANY_REPEATS: f64 = 0.3;
 const MANY_TIMEOUTS: f64 = 0.05;
 const NEAR_TIMEOUT: f64 = 0.8;
@@ -32,7 +32,7 @@ async fn for_tenant(coordinator: &Coordinator, tenant_id: &str) -> Result<Vec<Ad
     let (backplane, mut all) = (&coordinator.backplane, Vec::new());
     for sample in advice::samples(&backplane.store, tenant_id).await? {
         let Ok(tool) = backplane.catalog.get(sample.tool_ref).await? else { continue };
-        // A later version may have taken the advice.
+        // Only the current version gets advice, since it may already have fixed the problem.
         if coordinator.registry.find(tenant_id, &tool.manifest.tool_id, None).await.is_ok_and(|now| now.id == tool.id) {
             all.extend(from_runs(&tool.manifest, &sample));
         }

@@ -1,5 +1,4 @@
-//! This coordinator's model: whether its vectors can be compared with the stored ones, and the embedding of what is due.
-//! Whichever coordinator holds the duty says which model the index has.
+//! This coordinator's embedding model: checks that its vectors are comparable with the stored ones, and embeds new texts. The coordinator that holds the embedding job's lease decides which model the index uses.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -19,7 +18,7 @@ use crate::{Coordinator, jobs};
 
 const PROBE: &str = "Find a tool that reads a file, sends a message or looks up the weather.";
 const PROBE_EVERY: Duration = Duration::from_secs(30);
-/// One model gives the same text vectors at least this alike, on any processor.
+/// On any processor, one model gives vectors at least this similar for the same text.
 const SAME_MODEL: f32 = 0.99;
 const TEXTS_AT_ONCE: i64 = 32;
 const QUERIES_AT_ONCE: usize = 8;
@@ -33,10 +32,10 @@ const MISSING: &str = "the embedding model is unavailable, and the coordinator's
 const OTHER_MODEL: &str = "the index is of another embedding model";
 
 pub(crate) struct Meaning {
-    /// Or why there is none.
+    /// The usable model, or the reason why there is none.
     ready: Mutex<Result<Ready, &'static str>>,
     queries: Semaphore,
-    /// A query has met a failure, or a vector of another size.
+    /// Set when embedding has failed or has given a vector of another size.
     is_doubted: Mutex<bool>,
     pub(super) rhythm: Rhythm,
 }
@@ -116,13 +115,13 @@ async fn probe(embedder: &Embedder) -> Result<Vec<f32>, toolbus_embedding::Error
     Ok(unit(&vector).unwrap_or_else(|| vec![0.0; vector.len()]))
 }
 
-/// A probe that got no usable vector is all zeros, and tells only the size.
+/// Compares two probe vectors. A probe that got no usable vector is all zeros, and only its size is compared.
 fn is_same(one: &[f32], other: &[f32]) -> bool {
     let is_unknown = [one, other].iter().any(|probe| probe.iter().all(|part| *part == 0.0));
     one.len() == other.len() && (is_unknown || one.iter().zip(other).map(|(a, b)| a * b).sum::<f32>() >= SAME_MODEL)
 }
 
-/// Returns when the model is to be probed again.
+/// Embeds whatever is due, and returns when the model should be probed again.
 async fn work(coordinator: &Coordinator, embedder: &Arc<Embedder>, model: (&str, &[f32])) {
     let (meaning, began) = (&coordinator.meaning, Instant::now());
     loop {
@@ -169,7 +168,7 @@ async fn pass(
     vectors::put(store, model, &tools, embedded).await.map(|()| true)
 }
 
-/// A text that the model refuses gets no vector, and holds up no other. `None` where the model itself is at fault.
+/// Embeds the texts. One that the model refuses gets no vector, and does not hold up the others. Returns `None` if the model itself is failing.
 async fn embed(embedder: &Embedder, texts: Vec<String>, expected: &[f32]) -> Option<Vec<Option<Vec<f32>>>> {
     let try_all = async |texts: Vec<String>| {
         let vectors = embedder.embed(texts, Urgency::Background).await.ok()?;

@@ -9,7 +9,7 @@ use super::sql::experiments::Arm;
 const BEYOND_CHANCE: f64 = 1.96;
 const FEWEST_OFFERS: i64 = 20;
 
-/// The same for as long as the experiment lasts, on every coordinator.
+/// Assigns an agent to an arm. The choice is the same on every coordinator for as long as the experiment lasts.
 pub(super) fn arm_of<'a>(arms: &'a [Arm; 2], agent_did: &str) -> &'a Arm {
     &arms[usize::from(sha256(&[arms[0].experiment.as_bytes(), agent_did.as_bytes()].concat())[0] & 1)]
 }
@@ -25,7 +25,7 @@ pub(crate) fn report(arms: &[Arm; 2]) -> Experiment {
     }
 }
 
-/// A z-test of two proportions.
+/// Returns the index of the significantly better arm, by a z-test of two proportions.
 fn leader(arms: [(i64, i64); 2]) -> Option<usize> {
     let [(a, of_a), (b, of_b)] = arms.map(|(followed, offered)| (followed as f64, offered as f64));
     let pooled = (a + b) / (of_a + of_b);

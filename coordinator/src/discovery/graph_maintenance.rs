@@ -1,4 +1,4 @@
-//! The jobs that find similar tools, and that let the graph forget.
+//! The scheduled jobs that link similar tools, and that decay and prune the usage graph.
 
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::Search;
@@ -14,7 +14,7 @@ use crate::Coordinator;
 const MOST_SIMILAR: usize = 5;
 const LEAST_SIMILARITY: f64 = 0.5;
 
-/// It needs no model of its own, but only the stored vectors.
+/// Links each tool to its most similar ones. It uses the stored vectors, so it needs no embedding model.
 pub(super) async fn relate(coordinator: &Coordinator) -> Result<(), StoreError> {
     let store = &coordinator.backplane.store;
     let Some(model) = super::sql::search::models::current(store).await? else { return Ok(()) };

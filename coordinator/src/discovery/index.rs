@@ -24,7 +24,7 @@ pub(super) async fn keep_indexing(coordinator: &Coordinator) -> Infallible {
     }
 }
 
-/// Brings some entries up to date: any, or those that a tenant sees. False where none was stale.
+/// Updates one batch of stale entries, limited to those that `tenant_id` sees if it is given. Returns false if none was stale.
 pub(super) async fn refresh(coordinator: &Coordinator, tenant_id: Option<&str>) -> Result<bool, StoreError> {
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     let (stale, mut made) = (entries::stale(store, tenant_id).await?, Vec::new());
@@ -81,7 +81,7 @@ fn entry(manifest: &Manifest, is_callable: bool) -> Entry {
     }
 }
 
-/// PostgreSQL's text holds no NUL, and a word that is too long fails its statement.
+/// Removes what PostgreSQL cannot index: NUL characters, and the excess of a word that is too long.
 pub(super) fn storable(text: &str) -> String {
     let mut run = 0;
     let kept = |letter: &char| {
@@ -91,17 +91,17 @@ pub(super) fn storable(text: &str) -> String {
     text.chars().map(|letter| if letter == '\0' { ' ' } else { letter }).filter(kept).collect()
 }
 
-/// A tag or a category, as it is compared.
+/// Normalizes a tag or a category for comparison.
 pub(super) fn label(text: &str) -> String {
     storable(&excerpt(text, 2 * NAME_LETTERS))
 }
 
-/// The same for `csv_parser`, `CSV Parser` and `csvParser`.
+/// Normalizes a name, so that `csv_parser`, `CSV Parser` and `csvParser` are equal.
 pub(super) fn name_key(name: &str) -> String {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).take(NAME_LETTERS).collect()
 }
 
-/// An identifier as words.
+/// Splits an identifier into words.
 fn split(name: &str) -> String {
     let (letters, mut words) = (Vec::from_iter(name.chars()), String::new());
     for (at, letter) in letters.iter().enumerate() {

@@ -10,10 +10,10 @@ use toolbus_schemas::capability::NameSet;
 use super::sql::search::learned::{self, Learned, Stamp};
 use super::sql::search::matches::{Learning, Match};
 
-/// For all tenants together. The vectors of one that does not fit are read again for each search.
+/// The cache's size for all tenants together. If a tenant's vectors do not fit, they are read again for each search.
 const MAX_BYTES: u64 = 128 << 20;
 
-/// By tenant and model.
+/// Caches learned vectors by tenant and embedding model.
 pub(crate) struct LearnedCache(Cache<(String, i32), Arc<LearnedVectors>>);
 
 /// Each tool's vector, with its revision.
@@ -30,7 +30,7 @@ impl LearnedCache {
         )
     }
 
-    /// The tenant's vectors as the record has them now.
+    /// Returns the tenant's current vectors, reading only what has changed.
     pub(super) async fn get(
         &self,
         store: &Store,
@@ -44,7 +44,7 @@ impl LearnedCache {
             return Ok(known);
         }
         let mut vectors = Arc::unwrap_or_clone(known).updated(store, tenant_id, model).await?;
-        // Only a full reading notices a vector that has gone.
+        // Only a full read notices that a vector has been deleted.
         if vectors.stamp().tools != stamp.tools || vectors.stamp().revisions < stamp.revisions {
             vectors = LearnedVectors::default().updated(store, tenant_id, model).await?;
         }
@@ -55,7 +55,7 @@ impl LearnedCache {
 }
 
 impl LearnedVectors {
-    /// The tools of `among` that have learned, those whose intents are nearest to `query` first.
+    /// Returns the tools in `among` that have learned intents, nearest to `query` first.
     pub(super) fn nearest(&self, query: &[f32], among: &NameSet) -> Vec<&str> {
         let is_among = |tool_id: &String| {
             among.names.contains(tool_id) || among.prefixes.iter().any(|prefix| tool_id.starts_with(prefix))
@@ -66,7 +66,7 @@ impl LearnedVectors {
         scored.into_iter().map(|(_, tool_id)| tool_id.as_str()).collect()
     }
 
-    /// How the intents of a tool that was found bear on `query`.
+    /// Measures how well a matched tool's learned intents fit `query`.
     pub(super) fn bearing(&self, query: &[f32], tool: &Match) -> Option<Learning> {
         let (_, learned) = self.0.get(&tool.tool_id)?;
         Some(Learning {
@@ -94,7 +94,7 @@ impl LearnedVectors {
     }
 }
 
-/// `unit` has the length 1.
+/// The cosine similarity of two vectors, of which `unit` must have length 1.
 fn cosine(unit: &[f32], learned: &Learned) -> f64 {
     dot(unit, &learned.0) / dot(&learned.0, &learned.0).sqrt().max(f64::MIN_POSITIVE)
 }

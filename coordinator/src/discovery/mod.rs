@@ -64,7 +64,7 @@ fn failed(error: StoreError) -> CallError {
     CallError::new(Code::SEARCH_FAILED, "the search failed: try again, or list the tools")
 }
 
-/// To four places, which is all that a reader needs.
+/// Rounds a score to four decimal places.
 fn rounded(score: f64) -> f64 {
     (score * 1e4).round() / 1e4
 }

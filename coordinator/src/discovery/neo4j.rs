@@ -21,7 +21,7 @@ pub(crate) enum Neo4jError {
     TimedOut,
 }
 
-/// It has no `Debug`, since it holds a password.
+/// The parsed `NEO4J_URL`. It has no `Debug`, since it holds a password.
 #[derive(Clone)]
 pub struct Address(neo4rs::Config);
 
@@ -48,12 +48,12 @@ impl Address {
 pub(crate) struct Neo4j(Graph);
 
 impl Neo4j {
-    /// Connects at its first use.
+    /// Creates the client, which connects when it is first used.
     pub fn new(address: &Address) -> Result<Self, Neo4jError> {
         Ok(Self(Graph::connect(address.0.clone())?))
     }
 
-    /// Whether it has been given `mirror`, and has not been emptied since.
+    /// Returns whether Neo4j holds the mirror with this number: it was started, and has not been emptied since.
     pub async fn holds(&self, mirror: i64) -> Result<bool, Neo4jError> {
         let ask = async {
             let mut rows = self.0.execute(query("MATCH (m:ToolbusMirror) RETURN m.number AS number")).await?;
@@ -66,11 +66,12 @@ impl Neo4j {
         tokio::time::timeout(DEADLINE, ask).await.map_err(|_| Neo4jError::TimedOut)?
     }
 
+    /// Records the mirror's number in Neo4j, and creates the indexes.
     pub async fn begin(&self, mirror: i64) -> Result<(), Neo4jError> {
         self.run(query("MERGE (m:ToolbusMirror) SET m.number = $number").param("number", mirror)).await?;
         for (label, key) in [("Tool", "tool_id"), ("Agent", "agent_did")] {
             let index = format!("CREATE INDEX toolbus_{key} IF NOT EXISTS FOR (n:{label}) ON (n.tenant_id, n.{key})");
-            // The graph is as right without it.
+            // The graph is still correct without the index.
             if let Err(error) = self.run(query(&index)).await {
                 tracing::warn!(%error, "cannot index the {label} nodes, so writing them will be slow");
             }
@@ -107,7 +108,7 @@ impl Neo4j {
     }
 }
 
-/// The whole tenant's use of a tool is kept on the tool's node.
+/// Builds the Cypher that writes or deletes a group of edges. The whole tenant's use of a tool (`is_total`) is kept on the tool's node and not on an edge.
 fn statement(kind: Relation, is_total: bool, exists: bool) -> String {
     const TARGET: &str = "(b:Tool {tenant_id: r.tenant_id, tool_id: r.target})";
     const SET: &str =

@@ -1,4 +1,4 @@
-//! Keeps a copy of the graph in Neo4j. What it misses in an outage stays due in the record.
+//! Keeps a copy of the usage graph in Neo4j. Changes that Neo4j misses in an outage stay due in PostgreSQL.
 
 use std::convert::Infallible;
 use std::time::Duration;

@@ -4,22 +4,22 @@ use std::collections::HashMap;
 
 use super::sql::search::matches::{Learning, Match};
 
-/// What sharing every word adds to a similarity.
+/// What matching every word of the query adds to a tool's similarity.
 const WORDS: f64 = 0.1;
-/// The same, where a tool has no vector: about a good match's similarity.
+/// The score for matching every word when the tool has no vector. It is about the similarity of a good match.
 const WORDS_ALONE: f64 = 0.6;
-/// The most that intents add to a tool's similarity. They never take from it.
+/// The most that learned intents add to a tool's similarity. They never lower it.
 const MOST_LEARNED: f64 = 0.3;
-/// Whatever was learned, the tool whose own text matches best has this place or a better one.
+/// Whatever was learned, the tool whose own text matches best ranks at least this high.
 const SAFE_PLACE: usize = 3;
-/// More than any other score.
+/// The score for matching a tool's name, which exceeds any other score.
 const NAMED: f64 = 2.0;
 
-/// Each tool with its score, the best first.
+/// Returns each tool's id with its score, the best first.
 pub(super) fn rank(matches: &[Match], query: &str) -> Vec<(String, f64)> {
     let mut holders: HashMap<&str, f64> = HashMap::new();
     matches.iter().flat_map(|each| &each.words).for_each(|word| *holders.entry(word).or_default() += 1.0);
-    // A word that few of the candidates have tells more.
+    // A word that few of the candidates have counts for more.
     let worth = |word: &str| (1.0 + matches.len() as f64 / holders[word]).ln();
     let all_words = holders.keys().map(|word| worth(word)).sum::<f64>().max(f64::MIN_POSITIVE);
     let own = |tool: &Match| {

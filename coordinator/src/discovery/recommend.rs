@@ -1,5 +1,4 @@
-//! Recommends tools: gathers what speaks for each, and weighs that by how well and how fast it has run.
-//! No reason names a tool that the caller may not call.
+//! Recommends tools: collects the evidence for each, and weighs it by how reliably and how fast the tool has run. No reason names a tool that the caller may not call.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -13,20 +12,20 @@ use super::sql::graph::read::{self, EVERYONE, Record};
 use super::{failed, rounded, search};
 use crate::admission::callable_tools::Offer;
 
-/// Beyond those asked for, from each source.
+/// How many candidates each source gives beyond the number asked for.
 const SPARE: u32 = 20;
-/// The relevance of a declared or a workflow's relation, where always following a tool has 1.
+/// The relevance of a relation that a manifest declares or a workflow implies. A tool that always follows another has relevance 1.
 const RELATED: f64 = 0.5;
-/// What an agent's own habits count for, where something more is known of the occasion.
+/// The weight of an agent's own habits when the request gives more specific context.
 const HABIT: f64 = 0.1;
 const HABITS_FOLLOWED: usize = 3;
-/// A tool that takes this long has half of the credit for speed.
+/// A tool that takes this long gets half of the score for speed.
 const SLOW_MS: f64 = 1000.0;
 
 #[derive(Default)]
 struct Candidate {
     relevance: f64,
-    /// The strongest, with its part of the relevance.
+    /// The strongest reason, with what it contributed to the relevance.
     reason: (f64, String),
 }
 
@@ -90,7 +89,7 @@ pub(crate) async fn recommend(offer: &Offer<'_>, occasion: Occasion) -> Result<R
     Ok(Recommendations { items, next_cursor: None, ranking })
 }
 
-/// From 0 to 1. A tool with few calls is taken to have had two more, of which nine in ten succeeded.
+/// Scores a tool's success rate and speed from 0 to 1. The success rate is smoothed with two imaginary calls that succeed 90% of the time.
 fn merit(ranking: Ranking, record: &Record) -> f64 {
     let success = (record.calls - record.failures + 1.8) / (record.calls + 2.0);
     let speed = record.mean_ms.map_or(0.5, |ms| SLOW_MS / (SLOW_MS + ms));
@@ -138,7 +137,7 @@ impl Gathering<'_> {
         Ok(())
     }
 
-    /// With an occasion, habits only order what fits it.
+    /// Adds the tools that the agent usually calls. If the request gives an occasion, habits only reorder the existing candidates.
     async fn habits(&mut self, has_occasion: bool) -> Result<(), CallError> {
         let agent_did = self.offer.caller.agent_did.as_deref().filter(|agent_did| *agent_did != EVERYONE);
         let used =
@@ -161,7 +160,7 @@ impl Gathering<'_> {
         Ok(())
     }
 
-    /// A tool that replaces a candidate is as relevant.
+    /// Adds each tool that replaces a candidate, with that candidate's relevance.
     async fn replace(&mut self, similar_to: Option<&str>) -> Result<(), CallError> {
         let known: Vec<_> = self.candidates.keys().map(String::as_str).chain(similar_to).collect();
         for edge in self.reaching(&[Relation::Replaces], &known).await? {
@@ -187,7 +186,7 @@ impl Gathering<'_> {
         }
     }
 
-    /// Each with its share of their weights.
+    /// Returns the edges from `source`, each with its fraction of their total weight.
     async fn leaving(&self, kind: Relation, source: &str) -> Result<Vec<(Edge, f64)>, CallError> {
         let (store, scope) = (&self.offer.coordinator.backplane.store, (self.offer.tenant_id(), &self.among));
         let edges = read::leaving(store, scope, kind, source, self.wanted).await.map_err(failed)?;

@@ -99,7 +99,7 @@ pub(crate) async fn experiment(State(app): State<App>, Member(reader): Member, I
     Ok(Json(report(&arms.ok_or_else(|| no_such("project with an experiment"))?)))
 }
 
-/// The same two rankings again leave the experiment running.
+/// Starts an experiment. If one with the same two rankings is running, it continues.
 pub(crate) async fn start_experiment(
     State(app): State<App>,
     Member(admin): Member,

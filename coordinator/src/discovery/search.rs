@@ -22,14 +22,14 @@ const QUERY_BYTES: usize = 2048;
 /// With fewer tools than this, comparing every vector is as quick as the index, and misses none.
 const MANY_TOOLS: i64 = 2000;
 const FEWEST_CANDIDATES: u32 = 60;
-/// An index that gives fewer of the caller's tools than this has spent itself on other people's.
+/// If the vector index returns fewer of the caller's tools than this, other tenants' tools have crowded them out.
 const FEWEST_NEAR: usize = 20;
 const MOST_CANDIDATES: u32 = 20_000;
-/// More are offered than are taken, since the filters of a search rule some out.
+/// More tools are passed in than are needed, since the search's filters rule some out.
 const TAUGHT_PER_CANDIDATE: usize = 16;
 const REFRESHES_FIRST: usize = 5;
 
-/// The built-in tool.
+/// Runs the built-in `search_tools` tool.
 pub(crate) async fn as_a_tool(
     coordinator: &Coordinator,
     caller: &Caller,
@@ -49,12 +49,12 @@ pub(crate) async fn search(offer: &Offer<'_>, asked: Search) -> Result<Hits, Cal
     Ok(hits)
 }
 
-/// The tools that fit a text, for a caller that has its turn.
+/// Returns the tools that match a text. The caller must already hold a search permit.
 pub(super) async fn fitting(offer: &Offer<'_>, query: String, limit: u32) -> Result<Vec<Hit>, CallError> {
     Ok(find(offer, Search { query, limit: Some(limit), ..Search::default() }, None).await?.items)
 }
 
-/// The tools nearest to one that the caller sees. It is among them.
+/// Returns the tools most similar to `tool_id`, including that tool itself.
 pub(super) async fn like(offer: &Offer<'_>, tool_id: &str, limit: u32) -> Result<Vec<Hit>, CallError> {
     let (coordinator, store) = (offer.coordinator, &offer.coordinator.backplane.store);
     let model = coordinator.meaning.ready().map_or(0, |ready| ready.model);
@@ -65,7 +65,7 @@ pub(super) async fn like(offer: &Offer<'_>, tool_id: &str, limit: u32) -> Result
     Ok(find(offer, Search { query, limit: Some(limit), ..Search::default() }, vector).await?.items)
 }
 
-/// `known` is the query's vector, where that is stored.
+/// Runs a search. `known` is the query's vector, if it is already stored.
 async fn find(offer: &Offer<'_>, mut search: Search, known: Option<Vec<f32>>) -> Result<Hits, CallError> {
     let (coordinator, tenant_id, limit) = (offer.coordinator, offer.tenant_id(), super::limit(search.limit)?);
     search.query = storable(&excerpt(&search.query, QUERY_BYTES)).trim().to_owned();
@@ -100,7 +100,7 @@ async fn find(offer: &Offer<'_>, mut search: Search, known: Option<Vec<f32>>) ->
         is_approximate: false,
         candidates: FEWEST_CANDIDATES.max(2 * limit + 2),
     };
-    // A range of versions can rule out a tool that the index cannot.
+    // The caller's version ranges can rule out tools that the index returned, so this may have to fetch more.
     let items = loop {
         asked.taught = &taught[..taught.len().min(TAUGHT_PER_CANDIDATE * asked.candidates as usize)];
         let mut found = candidates(coordinator, asked, &survey).await.map_err(failed)?;
@@ -133,7 +133,7 @@ async fn find(offer: &Offer<'_>, mut search: Search, known: Option<Vec<f32>>) ->
     Ok(Hits { items: items.collect(), next_cursor: None, mode, notice, embedding_ms })
 }
 
-/// The index has filtered by the usual version, and the caller may get another.
+/// Applies the filters again: the index filtered by each tool's default version, and this caller may get another.
 fn passes(search: &Search, tool: &Manifest) -> bool {
     search.category.as_ref().is_none_or(|asked| tool.category.as_deref().map(label).as_ref() == Some(asked))
         && search.tags.iter().all(|asked| tool.tags.iter().any(|tag| label(tag) == *asked))
@@ -155,7 +155,7 @@ pub(super) async fn candidates(
     matches::find(store, asked).await
 }
 
-/// First indexes what has just been registered, so that a tool can be found as soon as it can be called.
+/// Describes the state of the tenant's index. It first indexes new registrations, so that a tool can be found as soon as it can be called.
 pub(super) async fn survey(coordinator: &Coordinator, tenant_id: &str, model: i32) -> Result<Survey, StoreError> {
     let mut refreshes = 0..REFRESHES_FIRST;
     loop {
@@ -191,7 +191,7 @@ fn describe(why_not: Option<&str>, survey: &Survey) -> (SearchMode, Option<Strin
 
 pub(crate) async fn status(offer: &Offer<'_>) -> Result<SearchStatus, StoreError> {
     let (coordinator, store) = (offer.coordinator, &offer.coordinator.backplane.store);
-    // First, so that what leaves this count meanwhile is in the next.
+    // The lag is read first, so that a call which is processed meanwhile shows up in the counts below.
     let lag_seconds = count::lag_seconds(store).await?;
     let ((ready, survey), model) = (readiness(offer).await?, coordinator.meaning.ready().ok().map(|ready| ready.model));
     let (tools, intents, pending) = entries::progress(store, offer.tenant_id(), model.unwrap_or(i32::MAX)).await?;

@@ -1,4 +1,4 @@
-//! Lets each tenant have only a few searches under way, so that one's flood leaves the model and the record to the others.
+//! Limits each tenant's concurrent searches, so that one tenant cannot monopolize the embedding model or the database.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -17,7 +17,7 @@ use crate::{Coordinator, jobs};
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const CALLS_READ_AT_ONCE: usize = 64;
 const LEARNED_BYTES: usize = 1024;
-/// Of one batch. A workflow can have a hundred thousand.
+/// The limit for one batch. A single workflow can have a hundred thousand dependencies.
 const MOST_DEPENDENCIES: usize = 50_000;
 
 pub(super) async fn keep_counting(coordinator: &Coordinator) -> Infallible {
@@ -52,7 +52,7 @@ async fn count_oldest(coordinator: &Coordinator) -> Result<bool, StoreError> {
     count::apply(store, &batch, &dependencies).await.map(|()| true)
 }
 
-/// Masked, since it may go to Ollama.
+/// Returns the call's intent, masked because it may be sent to Ollama.
 fn intent_of(told: Told, call: &StoredCall) -> Option<Intent> {
     let text = masking::keys(&masking::clean(&call.mask()(call.intent.as_ref().filter(|_| told.teaches)?)));
     let Told { tenant_id, tool_id, caller, created_at, .. } = told;

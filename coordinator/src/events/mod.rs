@@ -1,4 +1,4 @@
-//! `/v1/events`: a tenant's lifecycle events as server-sent events. An id is a place in the tenant's stream.
+//! `/v1/events`: a tenant's lifecycle events as server-sent events. An event's id is its position in the tenant's stream.
 
 pub(crate) mod sql;
 
@@ -27,13 +27,13 @@ const READERS: usize = 1024;
 const READERS_OF_A_TENANT: usize = 64;
 const FRAMES_AHEAD: usize = 32;
 const CHECK_KEY_EVERY: Duration = Duration::from_secs(5);
-/// A reader then connects again, which also tells the record that the stream is in use.
+/// After this long the client must reconnect, which also records that the stream is still in use.
 const LONGEST_READ: Duration = Duration::from_hours(1);
 
 pub(crate) struct Readers {
     link: Mutex<Option<Link>>,
     places: Arc<Semaphore>,
-    /// For the readers that see only their own calls, which takes a look at the record.
+    /// Limits the database lookups for readers that may see only their own calls.
     lookups: Semaphore,
     of_tenants: Cache<String, Arc<Semaphore>>,
 }
@@ -100,7 +100,7 @@ pub(crate) async fn follow(
     metrics::gauge!("toolbus_event_readers").increment(1);
     let reading =
         Reading { app: app.clone(), bearer: Arc::clone(&bearer), reader, epoch, expected, _places: [own, any] };
-    // In a task of its own, so that a reader which takes nothing more still gives its places back.
+    // The stream runs in its own task, so that a client which stops reading still releases its slots.
     let (frames, mut to_send) = mpsc::channel(FRAMES_AHEAD);
     tokio::spawn(async move {
         tokio::select! {
@@ -130,7 +130,7 @@ impl Reading {
         }
     }
 
-    /// `None` ends the stream, and its reader resumes it.
+    /// Returns the frames for the next event. `None` ends the stream, and the client then resumes it.
     async fn next(&mut self) -> Option<Vec<Frame>> {
         let (offset, body) = self.reader.next().await.ok()?;
         // Each segment of a stream begins with a record of the broker's own, which takes an offset.

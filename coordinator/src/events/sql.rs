@@ -1,8 +1,8 @@
-//! Which tenants' events the broker keeps, and when each was last read.
+//! Records which tenants have an event stream in the broker, and when each was last read.
 
 use toolbus_infra::postgres::{Store, StoreError};
 
-/// Notes a reader, and gives the epoch of the tenant's stream.
+/// Notes that the tenant's stream is being read, and returns its epoch.
 pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreError> {
     const TOUCH: &str = "
         INSERT INTO event_streams (tenant_id, epoch) VALUES ($1, 1000 * date_part('epoch', now()))
@@ -10,7 +10,7 @@ pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreEr
     store.count_aside(sqlx::query_as(TOUCH).bind(tenant_id)).await
 }
 
-/// Some that nobody has read for a day, each as its tenant and epoch.
+/// Returns the tenant and epoch of a batch of streams that nobody has read for a day.
 pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError> {
     store
         .aside(sqlx::query_as(

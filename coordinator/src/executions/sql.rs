@@ -1,4 +1,4 @@
-//! Lists a tenant's executions. Each filter has an index over the announced rows, and the few others are read whole.
+//! Lists a tenant's executions. Each filter has an index over the announced rows, and the few other rows are scanned.
 
 use chrono::{DateTime, Utc};
 use sqlx::AssertSqlSafe;
@@ -11,7 +11,7 @@ use uuid::Uuid;
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Filter {
     pub agent_did: Option<String>,
-    /// Empty for the calls without one.
+    /// An empty string matches the calls without a user.
     pub user_id: Option<String>,
     pub key_id: Option<Uuid>,
     pub tool_id: Option<String>,
@@ -19,7 +19,7 @@ pub(crate) struct Filter {
     pub error_code: Option<Code>,
     pub session_id: Option<String>,
     pub project_id: Option<String>,
-    /// How the invocation id begins. Only the first 10,000 such ids are looked at.
+    /// A prefix of the invocation id. Only the first 10,000 ids with that prefix are considered.
     pub id_prefix: Option<String>,
 }
 
@@ -51,7 +51,7 @@ const MATCHES: &str =
     AND ($10::text IS NULL OR session_id = $10) AND ($11::text IS NULL OR project_id = $11)
     AND ($12::text IS NULL OR invocation_id ^@ $12)";
 
-/// Newest first, each with the id that continues the list after it.
+/// Lists executions, newest first. Each comes with the id to pass as `before` to continue after it.
 pub(crate) async fn list(
     store: &Store,
     tenant_id: &str,

@@ -1,5 +1,4 @@
-//! Lets HTTP callers wait for an outcome. Responses come through a queue of this coordinator's own, and the record is
-//! polled in case one does not.
+//! Lets HTTP callers wait for an outcome. Responses come through this coordinator's own queue, and PostgreSQL is polled in case one is lost.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -21,7 +20,7 @@ const POLL_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct Waiters {
-    /// New for each connection, since the broker may still hold the last one's.
+    /// The id changes with each connection, since the broker may still hold the previous connection's queue.
     queue_id: Mutex<Uuid>,
     waiting: Mutex<HashMap<Uuid, Entry>>,
 }
@@ -35,7 +34,7 @@ struct Entry {
 }
 
 impl Entry {
-    /// A response that its tenant has no room for is dropped, and read from the record when there is.
+    /// Hands the response to its waiter. If the tenant has no memory for it, it is dropped and later read from PostgreSQL.
     fn deliver(self, backplane: &Backplane, body: &[u8]) -> Option<()> {
         let read = || serde_json::from_slice(body).ok();
         let delivered = if body.len() <= memory::SMALL_BYTES {
@@ -57,7 +56,7 @@ pub(crate) struct Waiter<'a> {
 }
 
 impl Waiters {
-    /// Call it before recording, so that no response can come first.
+    /// Registers a waiter. Do this before recording the call, so that no response can arrive first.
     pub(crate) fn register(&self, backplane: &Backplane, tenant_id: &str) -> Waiter<'_> {
         let (id, (sender, response)) = (Uuid::new_v4(), oneshot::channel());
         self.waiting.lock().insert(id, Entry { tenant_id: tenant_id.to_owned(), response: sender });
@@ -89,7 +88,7 @@ impl Waiters {
 }
 
 impl Waiter<'_> {
-    /// The response that the broker brings, which may never come.
+    /// Waits for the response from the broker alone, which may never come.
     pub(crate) async fn delivered(mut self) -> Option<Response> {
         (&mut self.response).await.ok().map(|(response, _)| response)
     }

@@ -1,5 +1,4 @@
-//! Makes calls on behalf of another, with the rights that its maker has now, and waits for them. Each has an id that
-//! follows from its key, so making it again only finds it.
+//! Makes child calls with the rights that the parent's maker has now, and waits for them. A child's id is derived from its key, so launching it again only finds the existing call.
 
 use std::collections::HashMap;
 use std::pin::Pin;
@@ -24,17 +23,17 @@ use crate::access::{Caller, unavailable};
 use crate::admission::{self, Lineage, Submission};
 use crate::intake::{self, Recorded};
 
-/// The record is asked in case a response is lost, and more often for calls whose responses go elsewhere.
+/// PostgreSQL is polled in case a response is lost, and more often for calls whose responses go to another coordinator.
 const POLL_EVERY: Duration = Duration::from_secs(2);
 const FIRST_POLL: Duration = Duration::from_millis(50);
 const CONTEXT_BYTES_AT_ONCE: usize = 2 << 20;
 
 type Delivery<'a> = Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
 
-/// Which parameters of the calls nobody but their tools may see.
+/// Which parameters of the child calls are treated as sensitive.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Secrecy {
-    /// Those that their own tools or their launches mark.
+    /// Only those that the child's tool or its launch marks as sensitive.
     Marked,
     All,
 }
@@ -48,7 +47,7 @@ pub(crate) struct Children<'a> {
     pub ties: Ties,
     pub may_outlive: bool,
     pub trace: Option<Parent>,
-    /// Those that an earlier holder made.
+    /// The children that an earlier run of the parent made, by key.
     earlier: HashMap<String, Uuid>,
     open: HashMap<String, (Uuid, Option<AbortHandle>)>,
     ended: Vec<(String, Response)>,
@@ -58,7 +57,7 @@ pub(crate) struct Children<'a> {
 }
 
 impl<'a> Children<'a> {
-    /// `scope` comes before each key.
+    /// `scope` is put before each key in the children's invocation ids.
     pub(crate) fn new(coordinator: &'a Coordinator, parent: &'a Execution, call: &'a StoredCall, scope: &str) -> Self {
         Self {
             coordinator,
@@ -95,7 +94,7 @@ impl<'a> Children<'a> {
         self.open.extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
     }
 
-    /// Waits for the earlier calls that have not been launched again, too. False where there is none.
+    /// Also waits for the earlier children that have not been launched again. Returns false if there is nothing to wait for.
     pub(crate) fn adopt_the_rest(&mut self) -> bool {
         let keys: Vec<_> = self.earlier.keys().cloned().collect();
         keys.into_iter().for_each(|key| self.adopt(key));
@@ -114,7 +113,7 @@ impl<'a> Children<'a> {
         self.coordinator.access.caller_of(self.parent, self.call.token.clone()).await
     }
 
-    /// Fails only where a service is away. A refusal is the call's response.
+    /// Starts the calls. Fails only if a service is unavailable; a refusal becomes that call's response.
     pub(crate) async fn launch(&mut self, launches: Vec<Launch>) -> Result<(), CallError> {
         let (earlier, new): (Vec<_>, Vec<_>) = launches.into_iter().partition(|each| self.was_made_earlier(&each.key));
         earlier.into_iter().for_each(|launch| self.adopt(launch.key));
@@ -129,7 +128,7 @@ impl<'a> Children<'a> {
         Ok(())
     }
 
-    /// Each call gets its own copy of the `tool_context`.
+    /// The size of the `tool_context`, of which each child gets its own copy.
     pub(crate) fn context_bytes(&self) -> usize {
         self.call.tool_context.as_ref().map_or(0, |context| context.as_str().len())
     }
@@ -204,7 +203,7 @@ impl<'a> Children<'a> {
         }
     }
 
-    /// The calls that have ended since the last time, which may be none after a pause. It may be dropped at any point.
+    /// Waits for calls to end and returns them. The list may be empty after a poll. This future is cancel safe.
     pub(crate) async fn next(&mut self) -> Result<Vec<(String, Response)>, CallError> {
         if self.ended.is_empty() {
             match timeout_at(self.next_poll, self.deliveries.next()).await {
@@ -223,7 +222,7 @@ impl<'a> Children<'a> {
         Ok(self.found())
     }
 
-    /// Reads from the record all that have ended.
+    /// Checks PostgreSQL for calls that have ended.
     pub(crate) async fn poll(&mut self) -> Result<(), CallError> {
         let ids: Vec<_> = self.open.values().map(|(id, _)| *id).collect();
         let found =
@@ -242,7 +241,7 @@ impl<'a> Children<'a> {
         Ok(())
     }
 
-    /// Those that have ended, without waiting.
+    /// Returns the calls that are known to have ended, without waiting.
     pub(crate) fn found(&mut self) -> Vec<(String, Response)> {
         std::mem::take(&mut self.ended)
     }
@@ -256,7 +255,7 @@ impl<'a> Children<'a> {
         }
     }
 
-    /// Makes the calls, and gives their responses by key.
+    /// Starts the calls, waits for every child, and returns the responses by key.
     pub(crate) async fn all(&mut self, launches: Vec<Launch>) -> Result<HashMap<String, Response>, CallError> {
         self.launch(launches).await?;
         let mut responses = HashMap::new();
@@ -266,7 +265,7 @@ impl<'a> Children<'a> {
         Ok(responses)
     }
 
-    /// A result that was too large for its response. The outer error is PostgreSQL's being away.
+    /// Reads a result that was too large for its response. The outer error means that PostgreSQL is unavailable.
     pub(crate) async fn read_result(&self, artifact: &Artifact) -> Result<Result<Json, CallError>, CallError> {
         let reader = Reader::maker_of(self.parent, self.call);
         let content = match self.coordinator.backplane.artifacts.content(reader, &artifact.id).await {
@@ -283,7 +282,7 @@ impl<'a> Children<'a> {
         self.cancel(&Vec::from_iter(self.open.keys().map(String::as_str)), false).await
     }
 
-    /// With `spare_started`, those that have started go on.
+    /// Cancels the children with these keys. With `spare_started`, those that have started keep running.
     pub(crate) async fn cancel(&self, keys: &[&str], spare_started: bool) -> Result<(), CallError> {
         let ids: Vec<_> = keys.iter().filter_map(|key| Some(self.open.get(*key)?.0)).collect();
         children::cancel(&self.coordinator.backplane.store, &ids, spare_started).await.map_err(unavailable)?;

@@ -28,10 +28,10 @@ use crate::admission::callable_tools::Offer;
 use crate::memory::SMALL_BYTES;
 
 const DEFAULT_WAIT_SECONDS: f64 = 50.0;
-/// Of all the calls of one reply. It is more than any model can read.
+/// The limit for all the results of one reply together. It is more than any model can read.
 const MAX_RESULT_BYTES: usize = 8 << 20;
 
-/// A catalogue that is too long for one request is offered as search and call, unless the caller asks for pages.
+/// Lists the caller's tools in a model API's format. If there are too many for one request, it lists only `search_tools` and `call_tool`, unless the caller asks for pages.
 pub(crate) async fn list(
     offer: &Offer<'_>,
     format: Format,
@@ -58,7 +58,7 @@ pub(crate) async fn list(
     let mut items = Vec::new();
     for mut tool in search_and_call::list()? {
         let mut name = tool["name"].as_str().unwrap_or_default().to_owned();
-        // A call by the name of one of the tenant's own tools runs that tool.
+        // The tenant's own tool of this name would take the calls, so another name is chosen.
         while offered(offer, &name).await?.is_some_and(|own| own.manifest.run.kind() != "builtin") {
             name.push('_');
         }
@@ -87,7 +87,7 @@ pub(crate) async fn run(
     let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
     let body = body.read_to_keep_parsed(CALL).await?;
     let Reply { format, identity, calls } = Reply::read(&parse(&body.bytes)?)?;
-    // Some APIs put the arguments in a string, whose values the body's count has passed over.
+    // Some APIs put the arguments in a string, so measuring the body did not count their values.
     let arguments = calls.iter().filter_map(|call| call.arguments.as_ref().ok());
     arguments.map(|json| Size::of(json.as_str())).sum::<Size>().check("the reply")?;
     let identity = query.reply_id.filter(|id| !id.is_empty()).or(identity);
@@ -96,7 +96,7 @@ pub(crate) async fn run(
             "is required where the body has no `id`, since call ids alone do not tell a resend from a new reply";
         return Err(CallError::at(Code::MALFORMED, "reply_id", problem).into());
     }
-    // A token may be renewed between a send and its resend, so it is no part of this.
+    // The token is left out of the call's id, because it may be renewed between a send and its resend.
     let maker = (
         bearer.key_id().filter(|_| caller.agent_did.is_none()),
         caller.identity(),
@@ -111,7 +111,7 @@ pub(crate) async fn run(
             Ok(Wanted::Search(query)) => return search_and_call::search(coordinator, &caller, Some(&query)).await,
             Err(error) => return Response::unrecorded(None, error),
         };
-        // From what the model wrote, since a new version of the tool may read its keys differently.
+        // The id hashes the arguments as the model wrote them, since a new version of the tool may read their keys differently.
         let written = call.arguments.as_ref().ok().and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
         let written = written.unwrap_or_default();
         let which = to_bytes(&(&maker, &identity, place, &call.id, &call.name));
@@ -157,7 +157,7 @@ fn without_result(response: Response) -> Response {
 /// What a model's call asks for.
 enum Wanted {
     Call(Target),
-    /// With these parameters, by a caller whose tools do not include `search_tools`.
+    /// A search with these parameters, by a caller whose tools do not include `search_tools`.
     Search(toolbus_schemas::Json),
 }
 

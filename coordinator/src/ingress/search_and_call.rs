@@ -22,7 +22,7 @@ pub(crate) enum Listing {
     Search,
 }
 
-/// As MCP lists them.
+/// Returns the definitions of the two tools, as MCP lists them.
 pub(crate) fn list() -> Result<Vec<Value>, CallError> {
     let search = toolbus_core::manifest::read(SEARCH_TOOLS.as_bytes())?;
     Ok(vec![
@@ -52,7 +52,7 @@ pub(crate) fn list() -> Result<Vec<Value>, CallError> {
     ])
 }
 
-/// What a model's call is for.
+/// The tool that a model wants to call, with its parameters.
 pub(crate) struct Target {
     pub tool_id: String,
     pub parameters: Option<Json>,
@@ -60,7 +60,7 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// From the arguments of `call_tool`.
+    /// Reads the target from the arguments of `call_tool`.
     pub(crate) fn within(arguments: Option<&Json>) -> Result<Self, CallError> {
         let wrong = |field, problem: &str| CallError::at(Code::SCHEMA_VIOLATION, field, problem);
         let arguments = read(arguments)?;
@@ -81,7 +81,7 @@ impl Target {
     }
 }
 
-/// It stands for the list, so it is not recorded, and needs no place among the caller's tools.
+/// Runs a search that stands in for listing the tools. So it is not recorded as a call, and the caller's tool list need not include it.
 pub(crate) async fn search(coordinator: &Coordinator, caller: &Caller, parameters: Option<&Json>) -> Response {
     let found = async {
         let mut tree = read(parameters)?;

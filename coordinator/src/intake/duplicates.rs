@@ -1,5 +1,4 @@
-//! A request that meets an existing execution: by its id, by its idempotency key, or as a copy of a request without
-//! an id. The existing one is never changed or run again.
+//! Resolves a request that matches an existing execution: by its id, by its idempotency key, or as a redelivery of a request without an id. The existing execution is never changed or run again.
 
 use toolbus_infra::Pacer;
 use toolbus_infra::amqp::ReplyTo;
@@ -13,7 +12,7 @@ use uuid::Uuid;
 
 use crate::{Coordinator, audit};
 
-/// A larger outcome goes through the upkeep, so that a batch of small requests cannot hold gigabytes of answers.
+/// The reconciler sends any larger outcome, so that a batch of small requests cannot hold gigabytes of answers.
 const BYTES_ANSWERED_AT_ONCE: usize = 64 * 1024;
 
 pub(super) enum Settled {
@@ -39,7 +38,7 @@ pub(super) async fn settle(coordinator: &Coordinator, inserted: Option<Inserted>
                 return refuse(coordinator, &row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
             }
             Err(_) => coordinator.backplane.store.until_up().await,
-            // Another request took the place in between.
+            // Another request inserted a conflicting row in between.
             Ok(None) => {}
         }
         pacer.pause().await;
@@ -68,7 +67,7 @@ async fn try_settle(coordinator: &Coordinator, row: &mut NewExecution) -> Result
         return Ok(None);
     };
     if let Some(leader) = row.leader {
-        // Otherwise the follower looks by itself a little later.
+        // If this fails, the follower polls its leader a little later.
         let _ = replies::wait_for(store, leader, None).await;
     }
     Ok(Some(Settled::New(row.clone().into(), inserted)))
@@ -83,7 +82,7 @@ async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) ->
     }
     let execution = &existing.execution;
     let is_finished = execution.state == State::Finished;
-    // A request without an id was taken for this call, and may have been another that only looks the same.
+    // A request without an id was matched to this call, though it may be another that only looks the same.
     let is_merged = execution.invocation_id != row.execution.invocation_id;
     let reply_to = ReplyTo { is_merged, ..row.execution.reply_to() };
     if is_finished && existing.bytes() <= BYTES_ANSWERED_AT_ONCE {
@@ -108,8 +107,7 @@ fn is_same_call(row: &NewExecution, earlier: &Found) -> bool {
         && earlier.context_hash.as_ref().is_none_or(|hash| *hash == row.context_hash && has_same_version)
 }
 
-/// Whoever may not make a call may not read its outcome either. Any failed check can hide a denial that comes after
-/// it, so then only the very key and token that made the call are told.
+/// Whoever may not make a call may not read its outcome either. Any failed check can hide a denial that comes after it, so after one, only the very key and token that made the call get the outcome.
 fn why_not_told(row: &NewExecution, existing: &Found) -> Option<CallError> {
     let error = row.outcome.as_ref().filter(|_| !row.is_cleared)?.error.as_ref()?;
     let is_denial = error.code.status() == Status::PermissionDenied || error.code == Code::CREDENTIAL_MISSING;
@@ -120,14 +118,14 @@ fn why_not_told(row: &NewExecution, existing: &Found) -> Option<CallError> {
     (!has_nothing_to_tell && (is_denial || !is_maker)).then(|| CallError { retryable: false, ..error.clone() })
 }
 
-/// Makes `row` an execution of its own that runs nothing and ends as `leader` does.
+/// Turns `row` into an execution that runs nothing and gets the outcome of `leader`.
 fn follow(row: &mut NewExecution, leader: &Found) {
     (row.idempotency_hash, row.call, row.expires_in_seconds) = (None, None, None);
     (row.execution.lock_key, row.execution.cache_key) = (None, None);
     row.execution.tool_id.clone_from(&leader.execution.tool_id);
     row.execution.tool_version.clone_from(&leader.execution.tool_version);
     row.outcome = (leader.bytes() <= BYTES_ANSWERED_AT_ONCE).then(|| leader.outcome()).flatten();
-    // Also where it ends at once, so that the leader's error is never taken for a refusal of its own.
+    // This is set even if the row ends at once, so that the leader's error is never mistaken for a refusal of its own.
     row.execution.wait = Some(Wait::Leader.to_string());
     if row.outcome.is_some() {
         row.execution.state = State::Finished;

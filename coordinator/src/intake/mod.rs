@@ -1,4 +1,4 @@
-//! Records admitted calls in batches, then dispatches or announces them. An entrance acknowledges only after that.
+//! Records admitted calls in batches, then dispatches or announces them. A request is acknowledged only after that.
 
 pub(crate) mod duplicates;
 mod recorder;
@@ -29,11 +29,11 @@ pub(crate) enum Recorded {
     Pending(Uuid),
     /// The call ended at admission, and its response has been announced or will be.
     Announced(Box<Response>),
-    /// The entrance must give this answer itself: a stored outcome, or a refusal that claims no id.
+    /// The receiver of the request must send this answer itself: a stored outcome, or a refusal that is not recorded.
     Answer(Box<Response>),
 }
 
-/// Waits out any outage of the record, always with the same rows, so that a write whose reply was lost is found again.
+/// Records the batch. It retries through any outage of PostgreSQL with the same rows, so that a write whose reply was lost is found again.
 pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) -> Vec<Recorded> {
     if batch.is_empty() {
         return Vec::new();
@@ -84,14 +84,14 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
         });
     }
     coordinator.dispatcher.rhythm.nudge();
-    // What the broker does not take stays due in the record.
+    // Whatever the broker does not take stays due in PostgreSQL.
     let _ = tokio::join!(coordinator.dispatcher.send(queued), coordinator.backplane.announcer.finished(&[], &finished));
     approvals::ask(coordinator, &undecided).await;
     project_quota::give_back(store, copies).await;
     recorded
 }
 
-/// Decides which calls go straight to the broker.
+/// Decides which calls are queued at once, and which are held.
 fn place(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
     let mut hashes = HashSet::new();
     let place = |Admitted { mut row, .. }| {
@@ -105,7 +105,7 @@ fn place(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
     batch.into_iter().map(place).collect()
 }
 
-/// Rows that conflict are left out. So is the whole batch if one row is bad, and each is then tried alone.
+/// Inserts the rows and returns those that went in. Conflicting rows are left out. So is the whole batch if one row is bad, and each is then tried alone.
 async fn insert_all(coordinator: &Coordinator, rows: &[NewExecution]) -> HashMap<Uuid, Inserted> {
     let (store, rows) = (&coordinator.backplane.store, rows.iter().collect::<Vec<_>>());
     let inserted = store.persist(|| insert::all(store, &rows, coordinator.dispatcher.timeout)).await;
@@ -116,7 +116,7 @@ fn lane(row: &NewExecution) -> LaneId {
     LaneId { pool: row.pool.clone(), tenant_id: row.execution.tenant_id.clone() }
 }
 
-/// The work message's part for `execution`, which `row` made or is a copy of.
+/// Builds the work item for `execution`, which `row` created or duplicates.
 fn work_for(row: &NewExecution, execution: &Execution) -> Option<Released> {
     let Execution { id, revision, .. } = *execution;
     let (lock_key, cache_key) = (execution.lock_key.clone(), execution.cache_key.clone());
@@ -132,7 +132,7 @@ fn bytes(row: &NewExecution) -> usize {
     [&row.call, &row.execution.metadata].into_iter().flatten().map(Vec::len).sum()
 }
 
-/// Tells an entrance's span, and the log, how admission went.
+/// Records the result of admission in the request's span and in the log.
 pub(crate) fn note(span: &mut Span, admitted: &Result<Admitted, CallError>) {
     let row = match admitted {
         Ok(Admitted { row, .. }) => row,
@@ -152,7 +152,7 @@ pub(crate) fn note(span: &mut Span, admitted: &Result<Admitted, CallError>) {
     );
 }
 
-/// A refusal that is not the outcome of the id that it names.
+/// Builds and counts a refusal that is not recorded, and so is not the outcome of the id that it names.
 pub(crate) fn unrecorded(invocation_id: Option<String>, error: CallError) -> Response {
     metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
     Response::unrecorded(invocation_id, error)

@@ -1,4 +1,4 @@
-//! Merges the calls that an entrance has admitted into batches. Large rows go apart, so that no small one waits for them.
+//! Merges admitted calls into batches for recording. Large rows are batched separately, so that no small one waits for them.
 
 use std::sync::Arc;
 

@@ -1,5 +1,4 @@
-//! Runs what only one coordinator at a time may. A holder that freezes can overlap with the next, so every job's
-//! writes are safe to repeat.
+//! Runs the jobs that only one coordinator may run at a time. A lease holder that freezes can overlap with the next, so every job's writes are safe to repeat.
 
 pub(crate) mod routes;
 pub(crate) mod sql;
@@ -17,12 +16,12 @@ const LEASE: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const AFTER_A_FAILURE: Duration = Duration::from_secs(30);
 
-/// Takes or renews it.
+/// Takes or renews the job's lease, and returns whether this coordinator holds it.
 pub(crate) async fn hold(coordinator: &Coordinator, job: Job) -> bool {
     sql::hold(&coordinator.backplane.store, job, coordinator.id, LEASE).await.unwrap_or(false)
 }
 
-/// Renews a job that has just been taken. `None` where it is lost before `work` ends.
+/// Runs `work` while renewing a lease that has just been taken. Returns `None` if the lease is lost first.
 pub(crate) async fn while_held<T>(coordinator: &Coordinator, job: Job, work: impl Future<Output = T>) -> Option<T> {
     let renew = async {
         sleep(LOOK_EVERY).await;
@@ -51,7 +50,7 @@ pub(crate) async fn keep_running<F: Future<Output = Result<(), StoreError>>>(
             let rest = done
                 .inspect_err(|error| tracing::warn!(%job, %error, "a job failed"))
                 .map_or(AFTER_A_FAILURE, |()| rest);
-            // Otherwise it is done again once the lease has passed.
+            // If this fails, the job runs again once its lease has expired.
             let _ = sql::finish(&coordinator.backplane.store, job, coordinator.id, rest).await;
         }
         sleep(LOOK_EVERY).await;

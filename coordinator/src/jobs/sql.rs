@@ -1,4 +1,4 @@
-//! Who does each job that only one coordinator at a time may, and when it is next due.
+//! Leases and due times for the scheduled jobs, each of which runs on one coordinator at a time.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub(crate) async fn hold(store: &Store, job: Job, holder: Uuid, lease: Duration)
         .is_some())
 }
 
-/// It is due again after `rest`, or at once if somebody has asked for it since it was taken.
+/// Ends a run. The job is due again after `interval`, or at once if somebody has asked for it since it was taken.
 pub(crate) async fn finish(store: &Store, job: Job, holder: Uuid, rest: Duration) -> Result<(), StoreError> {
     const FINISH: &str = "
         UPDATE jobs SET holder = NULL, held_until = '-infinity', runs = runs + 1, finished_at = now(),
@@ -27,7 +27,7 @@ pub(crate) async fn finish(store: &Store, job: Job, holder: Uuid, rest: Duration
     store.run(sqlx::query_as(FINISH).bind(job.as_str()).bind(holder).bind(rest.as_secs_f64())).await
 }
 
-/// Lets go of every job, which stays due.
+/// Releases every job that `holder` has. They stay due.
 pub(crate) async fn leave(store: &Store, holder: Uuid) -> Result<(), StoreError> {
     store
         .run(sqlx::query_as("UPDATE jobs SET holder = NULL, held_until = '-infinity' WHERE holder = $1").bind(holder))

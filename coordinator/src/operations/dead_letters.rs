@@ -12,7 +12,7 @@ use crate::ingress::http::authorize::Changed;
 use crate::ingress::http::extract::Id;
 use crate::ingress::http::{Answer, App, Failure, removed, turn, whole};
 
-/// The broker can only be read from the oldest on. `toolbus dead` reaches the rest.
+/// A queue can only be read from its oldest message on. `toolbus dead` reaches the messages beyond this limit.
 const MOST_READ: usize = 100;
 const MOST_BYTES_READ: usize = 64 << 20;
 const PREVIEW_BYTES: usize = 2048;
@@ -47,7 +47,7 @@ pub(crate) async fn remove(State(app): State<App>, Id(id): Id, fate: Fate) -> An
     removed(read(&app, |letter| (letter.id.to_string() == id).then_some(fate)).await?, "dead message", id)
 }
 
-/// Reads until `judge` gives a message its fate. One reader at a time, since each hides what it has read from the others.
+/// Reads messages until `judge` decides to replay or drop one, and returns whether it did. Only one scan runs at a time, since each hides the messages that it has read from the others.
 async fn read(app: &App, mut judge: impl FnMut(&DeadLetter) -> Option<Fate>) -> Answer<bool> {
     let (backplane, _turn) = (&app.coordinator.backplane, turn(&app.dead_queue).await?);
     let link = Link::open(&backplane.broker, "dead queue").await?;

@@ -1,4 +1,4 @@
-//! Routes that say how things stand: who asks, the calls and the workers.
+//! Routes that report the caller's identity, and the recent calls, backlog and workers.
 
 pub(crate) mod sql;
 
@@ -74,7 +74,7 @@ pub(crate) async fn overview(
     }))
 }
 
-/// `bands` are in the order of their times.
+/// Sums `bands`, which must be sorted by latency.
 fn sum(bands: &[&Band]) -> Point {
     let total = |field: fn(&Band) -> i64| bands.iter().map(|band| field(band)).sum::<i64>();
     let calls = total(|band| band.calls);

@@ -1,4 +1,4 @@
-//! The last day's calls and backlog in steps of ten seconds, for the overview. The graph's count writes the calls.
+//! The last day's calls and backlog in steps of ten seconds, for the overview. The calls are written when the usage graph counts them.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::lanes::Unfinished;
@@ -7,14 +7,14 @@ use toolbus_infra::postgres::{Store, StoreError, column};
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub(crate) struct Band {
     pub at: DateTime<Utc>,
-    /// No call of the band took longer.
+    /// The bucket's upper bound: no call in it took longer.
     pub most_ms: f64,
     pub calls: i64,
     pub failures: i64,
     pub cached: i64,
 }
 
-/// Of one tenant or of all, in steps that begin at `since`.
+/// Returns the latency histogram of one tenant or of all, in steps that begin at `since`.
 pub(crate) async fn bands(
     store: &Store,
     tenant_id: Option<&str>,
@@ -56,7 +56,7 @@ pub(crate) async fn note_backlog(store: &Store, census: &[Unfinished]) -> Result
         .await
 }
 
-/// Deletes some steps that are over a day old, and some projects' daily counts that are over 400. Returns how many went.
+/// Deletes one batch of steps that are over a day old, and of projects' daily counts that are over 400 days old. Returns how many rows it deleted.
 pub(crate) async fn retire(store: &Store) -> Result<i64, StoreError> {
     const RETIRE: &str = "
         WITH calls AS (DELETE FROM pulse WHERE ctid = ANY(ARRAY(SELECT ctid FROM pulse

@@ -16,7 +16,7 @@ use crate::ingress::http::extract::{Given, Id, Ids, Member, Query};
 use crate::ingress::http::{Answer, App, no_such, page, page_size, removed, whole};
 use sql::{List, Project, ProjectId};
 
-/// Tools and members together, since admission holds them in memory.
+/// The limit for a project's tools and members together, since admission holds them in memory.
 const MOST_ENTRIES: usize = 10_000;
 const USUAL_DAYS: Days = Days::new(30);
 
@@ -25,7 +25,7 @@ const USUAL_DAYS: Days = Days::new(30);
 pub(crate) struct ListQuery {
     cursor: Option<String>,
     limit: Option<u32>,
-    /// Of usage.
+    /// The first day of usage to report.
     since: Option<NaiveDate>,
 }
 

@@ -28,7 +28,7 @@ impl List {
     }
 }
 
-/// Each list is sorted.
+/// A project's settings and lists. Each list is sorted.
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct Project {
     #[sqlx(json)]
@@ -72,7 +72,7 @@ pub(crate) async fn any(store: &Store, tenant_id: &str) -> Result<bool, StoreErr
     Ok(store.first::<()>(query).await?.is_some())
 }
 
-/// Makes the project if it is new. A changed rate limit starts a new window.
+/// Changes a project, and creates it if it is new. A changed rate limit starts a new window.
 pub(crate) async fn put(store: &Store, project: &ProjectId, change: &ProjectChange) -> Result<ProjectInfo, StoreError> {
     const PUT: &str = "
         INSERT INTO projects AS p (tenant_id, id, settings) VALUES ($1, $2, merge_settings('{}', $3))
@@ -90,7 +90,7 @@ pub(crate) async fn remove(store: &Store, project: &ProjectId) -> Result<bool, S
     Ok(store.first::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_some())
 }
 
-/// A member closes the project to others.
+/// Adds a tool, an agent or a user to a project. Adding an agent or a user makes the project members-only.
 pub(crate) async fn add_entry(store: &Store, project: &ProjectId, list: List, entry: &str) -> Result<(), StoreError> {
     const ADD: &str = r#"
         WITH closed AS (UPDATE projects SET settings = settings || '{"members_only": true}'
@@ -115,13 +115,12 @@ pub(crate) async fn remove_entry(
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct Counted {
     pub granted: i64,
-    /// Otherwise it is the rate limit that refuses the rest.
+    /// Whether the daily quota refuses the remaining calls. If not, the rate limit does.
     pub is_quota_spent: bool,
     pub retry_after_seconds: f64,
 }
 
-/// Counts as many of `calls` as the rate limit and the quota have room for. It does not wait for the disk, since
-/// recording those calls does.
+/// Counts as many of `calls` as the rate limit and the daily quota have room for. The commit does not wait for the disk, since recording those calls does.
 pub(crate) async fn count(store: &Store, project: &ProjectId, calls: usize) -> Result<Option<Counted>, StoreError> {
     const COUNT: &str = "
         WITH old AS (SELECT (now() AT TIME ZONE 'UTC')::date AS today,
@@ -142,14 +141,14 @@ pub(crate) async fn count(store: &Store, project: &ProjectId, calls: usize) -> R
     store.first(sqlx::query_as(COUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
 }
 
-/// Takes back the count of requests that turned out to be no new calls.
+/// Takes back the charge for requests that turned out not to be new calls.
 pub(crate) async fn uncount(store: &Store, project: &ProjectId, calls: usize) -> Result<(), StoreError> {
     const UNCOUNT: &str = "UPDATE projects SET window_calls = greatest(0, window_calls - $3),
         day_calls = greatest(0, day_calls - $3) WHERE tenant_id = $1 AND id = $2";
     store.run(sqlx::query_as(UNCOUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
 }
 
-/// By day, tool and agent, from just after `after`.
+/// Lists a project's usage by day, tool and agent, starting after `after`.
 pub(crate) async fn usage(
     store: &Store,
     project: &ProjectId,

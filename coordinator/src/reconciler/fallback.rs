@@ -8,7 +8,7 @@ use toolbus_schemas::{CallError, Code, Outcome};
 use crate::access::unavailable;
 use crate::{Coordinator, admission};
 
-/// The step that ends the call with the first tool's error, if the fallback is refused.
+/// Hands the call over. If the fallback is refused, returns the step that ends the call with the first tool's error.
 pub(super) async fn hand_over(coordinator: &Coordinator, found: &Found) -> Result<Option<Step>, StoreError> {
     match admit(coordinator, &found.execution).await {
         Ok(()) => Ok(None),

@@ -1,5 +1,4 @@
-//! Acts on rows that are due: lapsed leases, work never claimed, retries, waits, expiry, cancels, and outcomes never
-//! announced. Messages only make these happen sooner, so this loop is what makes every call end.
+//! The reconciler acts on rows that are due: expired leases, unclaimed work, retries, waits, expiry, cancels, and unannounced outcomes. Messages only make these happen sooner, so this loop is what guarantees that every call ends.
 
 mod fallback;
 pub(crate) mod new_version;
@@ -30,11 +29,11 @@ pub(crate) use retention::{keep_retiring, keep_sweeping};
 pub(crate) use storage::keep_measuring;
 
 const SLOWEST: Duration = Duration::from_millis(250);
-/// A call that shares another's outcome is woken by it, and looks by itself this often.
+/// A call that shares another's outcome is woken when that one finishes, and also polls at this interval.
 const LEADER_POLL: Duration = Duration::from_secs(5);
-/// Of outcomes, in one statement or one publish.
+/// The most bytes of outcomes in one statement or one publish.
 const BYTES_AT_ONCE: usize = 16 << 20;
-/// The tasks that admit calls again, of which one tenant gets half.
+/// The number of tasks that admit calls again. One tenant gets at most half.
 const READMISSIONS: usize = 32;
 
 pub(crate) async fn keep_up(coordinator: &Arc<Coordinator>) -> Infallible {
@@ -51,7 +50,7 @@ pub(crate) async fn keep_up(coordinator: &Arc<Coordinator>) -> Infallible {
     }
 }
 
-/// One pass. Returns how many rows it took.
+/// Makes one pass over the due rows, and returns how many it took.
 async fn advance(coordinator: &Arc<Coordinator>, readmissions: &Pool) -> Result<usize, StoreError> {
     let (backplane, lease) = (&coordinator.backplane, coordinator.config.lease);
     let (may_reap, may_announce) = (backplane.store.has_been_up_for(lease), backplane.publisher.is_ready());
@@ -68,7 +67,7 @@ async fn advance(coordinator: &Arc<Coordinator>, readmissions: &Pool) -> Result<
         by_tenant.entry(row.found.execution.tenant_id.clone()).or_default().push(row);
     }
     for (tenant_id, rows) in by_tenant {
-        // Rows that find no turn, or whose task fails, are due again shortly.
+        // Rows that get no permit, or whose task fails, are due again shortly.
         if let Some(turn) = readmissions.try_reserve(&tenant_id, 1) {
             let coordinator = Arc::clone(coordinator);
             tokio::spawn(async move {
@@ -122,7 +121,7 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<Taken>) -> Result<(), Stor
     Ok(())
 }
 
-/// `None` where the row has already been moved.
+/// Decides the next step for a due row. Returns `None` if the row has already been dealt with.
 async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Option<Step>, StoreError> {
     let execution = &row.found.execution;
     let wait = execution.waiting_for();
@@ -130,13 +129,13 @@ async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Res
     if row.is_restored && wait != Some(Wait::Leader) {
         let backplane = &coordinator.backplane;
         let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await?;
-        // Whatever a workflow says of itself, the steps that it made after the backup have no rows.
+        // A workflow is never rerun after a restore, even if it is repeatable: the steps that it made after the backup have no rows.
         if !tool.is_ok_and(|tool| tool.manifest.is_repeatable() && !tool.manifest.run.is_composite()) {
             let called_back = callbacks::sql::get(&backplane.store, execution.id).await?;
             return Ok(Some(Step::Finish(called_back.unwrap_or_else(|| lifecycle::restored().into()))));
         }
     }
-    // Only its holder can end a workflow that has started, since its steps must end first.
+    // Only its lease holder can end a workflow that has started, since its steps must end first.
     if wait == Some(Wait::Steps)
         && (execution.started_at.is_some()
             || !(execution.cancel_requested || row.is_expired && execution.attempts == 0))
@@ -180,7 +179,7 @@ async fn follow_leader(coordinator: &Coordinator, row: &Taken, room: &mut usize)
     Ok(leader.outcome().map_or_else(|| look_again(LEADER_POLL), Step::Finish))
 }
 
-/// Frees what a lost worker held, so that the next call need not wait for those leases as well.
+/// Releases the locks and slots that a lost worker held, so that the next call need not wait for them to expire.
 async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uuid) {
     let backplane = &coordinator.backplane;
     tracing::warn!(
@@ -199,7 +198,7 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
     }
 }
 
-/// Sends finished calls' outcomes to their further senders. Returns how many replies it took.
+/// Sends finished calls' outcomes to the senders of duplicate requests. Returns how many replies it took.
 async fn answer_duplicates(coordinator: &Coordinator) -> Result<usize, StoreError> {
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     let due = replies::take_due(store).await?;

@@ -10,7 +10,7 @@ use toolbus_schemas::{CallError, Code};
 use crate::access::unavailable;
 use crate::{Coordinator, admission};
 
-/// For a call that a worker has sent back. `None` where it has been moved.
+/// Decides the next step for a call that a worker has sent back. Returns `None` if it has been moved to the successor.
 pub(super) async fn decide(coordinator: &Coordinator, execution: &Execution) -> Result<Option<Step>, StoreError> {
     match move_to_successor(coordinator, execution).await {
         Ok(true) => Ok(None),
@@ -21,7 +21,7 @@ pub(super) async fn decide(coordinator: &Coordinator, execution: &Execution) -> 
     }
 }
 
-/// False where the call's version has no successor. A call that waits for approval goes on waiting.
+/// Returns false if the call's version has no successor. A call that waits for approval goes on waiting.
 pub(crate) async fn move_to_successor(coordinator: &Coordinator, execution: &Execution) -> Result<bool, CallError> {
     let backplane = &coordinator.backplane;
     let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await.map_err(unavailable)??;

@@ -1,4 +1,4 @@
-//! Deletes what is no longer kept, in steps that are each bounded.
+//! Deletes data that is past its retention, in bounded steps.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -14,7 +14,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const BETWEEN_STEPS: Duration = Duration::from_millis(250);
 const RETIRE_EVERY: Duration = Duration::from_mins(10);
 
-/// Executions, checkpoints and artifacts, which every coordinator may delete at once.
+/// Deletes old executions, checkpoints and artifacts. All coordinators may do this at the same time.
 pub(crate) async fn keep_sweeping(coordinator: &Coordinator) -> Infallible {
     let store = &coordinator.backplane.store;
     loop {
@@ -31,7 +31,7 @@ async fn sweep(coordinator: &Coordinator) -> bool {
     coordinator.backplane.artifacts.sweep().await.is_ok_and(|gone| gone > 0) || calls_went || states_went
 }
 
-/// The audit trail, the overview's counts, event streams that nobody reads, and messages that nobody can.
+/// Deletes old audit entries and overview counts, idle event streams, and undecodable messages. One coordinator does this at a time.
 pub(crate) async fn keep_retiring(coordinator: &Coordinator) -> Infallible {
     jobs::keep_running(coordinator, Job::Retire, RETIRE_EVERY, || retire(coordinator)).await
 }

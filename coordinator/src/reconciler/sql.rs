@@ -1,4 +1,4 @@
-//! Finds the rows whose due time has come, and clears out what is no longer kept.
+//! Takes the executions whose due time has come, and deletes those that are past their retention.
 
 use std::time::Duration;
 
@@ -23,12 +23,11 @@ pub(crate) struct Taken {
     pub is_out_of_patience: bool,
 }
 
-/// Takes due rows for this coordinator alone. Taking raises the revision, so a worker whose lease had lapsed can
-/// write nothing from here on, and makes the row due again in case this coordinator dies; an announcement that the
-/// broker keeps refusing is tried ever more rarely.
+/// Takes due executions for this coordinator alone.
 ///
-/// Leases are left alone unless `may_reap`, and until the database has been committing for `lease`: their workers could not
-/// have renewed them. Finished rows are left alone unless `may_announce`.
+/// Taking raises the revision, so a worker whose lease has expired can write nothing more. It also sets a new due time in case this coordinator dies. That time grows for an announcement that the broker keeps refusing.
+///
+/// Expired leases are taken only if `may_reap`, and only once the database has been committing for `lease`: before that, their workers could not have renewed them. Finished executions are taken only if `may_announce`.
 pub(crate) async fn take(
     store: &Store,
     may_reap: bool,
@@ -56,8 +55,7 @@ pub(crate) async fn take(
     Ok(taken.into_iter().map(|row| Taken { found: row.found.opened(store), ..row }).collect())
 }
 
-/// Deletes some executions that finished more than `retention` ago, with old cancels and sessions and the rows of dead workers.
-/// None goes while the audit is behind. Returns how many executions went.
+/// Deletes one batch of executions that finished more than `retention` ago, along with old cancels, old MCP sessions and the rows of dead workers. No execution is deleted while audit sealing is behind. Returns how many executions it deleted.
 pub(crate) async fn sweep(store: &Store, retention: Duration) -> Result<i64, StoreError> {
     const SWEEP: &str = "
         WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
@@ -73,7 +71,7 @@ pub(crate) async fn sweep(store: &Store, retention: Duration) -> Result<i64, Sto
         pins AS (DELETE FROM pins WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))),
         checkpoints AS (DELETE FROM checkpoints WHERE execution_id = ANY(ARRAY(SELECT id FROM gone)))
         SELECT count(*) FROM gone";
-    // An id begins with the time of its making, so the primary key also finds the old rows.
+    // An id begins with its creation time, so the primary key also finds the old rows.
     let cutoff_ms = chrono::Utc::now().timestamp_millis().unsigned_abs().saturating_sub(retention.as_millis() as u64);
     let youngest: Uuid = Builder::from_unix_timestamp_millis(cutoff_ms, &[0; 10]).into_uuid();
     let gone = store.first(sqlx::query_as(SWEEP).bind(youngest).bind(retention.as_secs_f64())).await?;

@@ -1,4 +1,4 @@
-//! Keeps the count of what tenants store short, and reports it as metrics.
+//! Compacts the counts of what tenants store, and reports them as metrics.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -10,7 +10,7 @@ use toolbus_schemas::api::{StorageKind, StorageUse};
 use crate::Coordinator;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(15);
-/// In one process. They are the fullest when each is first seen.
+/// How many tenants get metrics of their own in one process. The fullest are chosen first, and keep their place.
 const TENANTS_NAMED: usize = 100;
 
 pub(crate) async fn keep_measuring(coordinator: &Coordinator) -> Infallible {

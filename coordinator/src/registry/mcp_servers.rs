@@ -17,21 +17,21 @@ use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
 use crate::Coordinator;
 use crate::access::unavailable;
 
-/// One tenant's server, as the record had it when this was read.
+/// A snapshot of one tenant's MCP server and its tools.
 pub(crate) struct Registered<'a> {
     coordinator: &'a Coordinator,
     owner: &'a str,
-    /// Its newest version.
+    /// The server's newest version.
     server: Arc<Definition>,
     tools: Vec<Tool>,
     parts: Vec<Part>,
 }
 
-/// The newest version of one of its tools.
+/// The newest version of one of the server's tools.
 struct Tool {
     definition: Arc<Definition>,
     status: ToolStatus,
-    /// What the server listed when it was last held. `None` too where that was nothing.
+    /// The server's entry for the tool when it was last put on hold. It is also `None` if the server no longer listed it.
     upstream: Option<Json>,
 }
 
@@ -104,7 +104,7 @@ impl<'a> Registered<'a> {
         self.server.manifest.run.server().is_some_and(|server| server.trust_annotations)
     }
 
-    /// A mistyped name would drop a tool, or leave one without its approval.
+    /// Checks that the tools named in the server's settings exist. A mistyped name would drop a tool, or leave one without its approval.
     pub(crate) fn check_names(&self, server: &Definition, listing: &Listing) -> Result<(), CallError> {
         let Some(server) = server.manifest.run.server().filter(|_| listing.is_complete) else { return Ok(()) };
         let registered = self.tools.iter().filter_map(|tool| Some(tool.mcp()?.tool.clone()));
@@ -125,7 +125,7 @@ impl<'a> Registered<'a> {
         ))
     }
 
-    /// Registers what is new or unchanged, and holds what has changed or is gone. Gives what it left out.
+    /// Registers the tools that are new or unchanged, and puts those that have changed or gone on hold. Returns the tools that it skipped.
     pub(crate) async fn reconcile(&self, server: &Definition, listing: &Listing) -> Result<Vec<Skipped>, CallError> {
         let is_wanted = |name: &String| server.manifest.run.server().is_none_or(|server| server.wants(name));
         let (mut skipped, mut seen, mut taken) = (Vec::new(), HashSet::new(), HashSet::new());
@@ -179,8 +179,7 @@ impl<'a> Registered<'a> {
         evaluator.read_listed_tool(self.owner, (server.id, &server.manifest), entry).await
     }
 
-    /// A new version keeps what an admin has said of the last. The earlier ones are disabled, or they would be a way around
-    /// its approval and its permissions.
+    /// Registers a new version, which keeps the status that an admin gave the last. The earlier versions are disabled, or they would be a way around its approval and its permissions.
     async fn put(&self, manifest: Manifest, last: Option<&Tool>) -> Result<(), CallError> {
         let (registry, tool_id) = (&self.coordinator.registry, manifest.tool_id.to_string());
         if last.is_none_or(|last| last.id() != tool_id) {
@@ -254,7 +253,7 @@ impl Tool {
     }
 }
 
-/// Undoes `NewServer::manifest`.
+/// Recovers a server's settings from its manifest: the inverse of `NewServer::manifest`.
 fn settings(manifest: &Manifest) -> Value {
     let whole = serde_json::json!(manifest);
     let own = ["permissions", "limits", "pool", "isolation"]

@@ -77,8 +77,7 @@ impl Registry {
         Ok(())
     }
 
-    /// The version that `wanted` means for this tenant, whatever its status. A refusal is always checked against the
-    /// record, so a tool can be called as soon as its registration has answered.
+    /// Finds the version that `wanted` means for this tenant, whatever its status. A miss is always confirmed in PostgreSQL, so a tool can be called as soon as its registration has returned.
     pub(crate) async fn find(
         &self,
         tenant_id: &str,
@@ -88,7 +87,7 @@ impl Registry {
         self.find_with(tenant_id, tool_id, |versions| choose(tool_id, wanted, versions)).await
     }
 
-    /// The same, where `pick` chooses among the versions.
+    /// Like [`Self::find`], but `pick` chooses among the versions.
     pub(crate) async fn find_with(
         &self,
         tenant_id: &str,
@@ -112,7 +111,7 @@ impl Registry {
         self.backplane.catalog.get(version.id).await.map_err(unavailable)?
     }
 
-    /// For a call that is being admitted, with the memory for a heavy one.
+    /// Loads a definition for a call that is being admitted. A heavy one comes with a reservation of the tenant's memory.
     pub(crate) async fn definition_within_share(
         &self,
         tenant_id: &str,
@@ -141,7 +140,7 @@ impl Registry {
         tools.iter().map(|versions| choose(&versions[0].tool_id, None, versions)).collect()
     }
 
-    /// The same tools, each as the versions that the tenant sees.
+    /// Returns the next `limit` tools, each as all the versions that the tenant sees.
     pub(crate) async fn page_of_versions(
         &self,
         tenant_id: &str,
@@ -151,7 +150,7 @@ impl Registry {
         Ok(by_tool(&tools::page(&self.backplane.store, tenant_id, after, limit).await.map_err(unavailable)?))
     }
 
-    /// The same for each of `tool_ids` that exists.
+    /// Returns the versions that the tenant sees of each of `tool_ids` that exists.
     pub(crate) async fn versions_of(
         &self,
         tenant_id: &str,
@@ -185,7 +184,7 @@ impl Registry {
         let image = manifest.run.program().filter(|program| program.image.is_some());
         let mut pinned = self.environments.pin(image).await?;
         let image_id = pinned.as_ref().map(|pinned| pinned.id()).unwrap_or_default();
-        // The id is appended for a moment, since a copy of the files may be large.
+        // The image's id is appended in place and then removed, since a copy of the files may be large.
         files.extend(image_id.bytes());
         let files_hash = sha256(&files);
         files.truncate(files.len() - image_id.len());
@@ -261,7 +260,7 @@ impl Registry {
         Err(CallError::unavailable("the registry"))
     }
 
-    /// Changes one version, or all of them.
+    /// Sets the status of the version `only`, or of all versions.
     pub(crate) async fn set_status(
         &self,
         owner: &str,

@@ -1,4 +1,4 @@
-//! Gives a new version to some callers first, and takes it back.
+//! Gradual rollouts: gives a new version to some callers first, and rolls it back.
 
 use toolbus_infra::crypto::vault::sha256;
 use toolbus_infra::postgres::{Store, StoreError, tools};
@@ -11,7 +11,7 @@ use super::sql::{self, Stored};
 use crate::access::{Caller, unavailable};
 use crate::{Coordinator, registry};
 
-/// A caller is its agent, or else its user, or else its key. One that is in stays in as the percentage rises.
+/// Whether the rollout includes this caller, who is identified by agent, or else user, or else key. An included caller stays included as the percentage rises.
 pub(crate) fn reaches(rollout: &Rollout, tool_id: &str, caller: &Caller) -> bool {
     let who = caller.agent_did.clone().or(caller.user_id.clone()).or(caller.key().map(|key| key.id.to_string()));
     let hash = sha256(&to_bytes(&(tool_id, &rollout.version, who)));

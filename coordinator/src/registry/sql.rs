@@ -1,4 +1,4 @@
-//! The versions that only some of a tenant's callers get.
+//! Rollouts: tool versions that only some of a tenant's callers get.
 
 use chrono::{DateTime, Utc};
 use sqlx::types::Json;
@@ -19,7 +19,7 @@ pub(crate) async fn list(store: &Store, tenant_id: &str) -> Result<Vec<Stored>, 
     store.all(sqlx::query_as("SELECT * FROM rollouts WHERE tenant_id = $1 ORDER BY tool_id").bind(tenant_id)).await
 }
 
-/// False where the tool has one of another version, or the tenant has [`MOST`] others.
+/// Creates or changes a rollout. Returns false if the tool has a rollout of another version, or the tenant has [`MAX_ROLLOUTS`] others.
 pub(crate) async fn put(
     store: &Store,
     tenant_id: &str,
@@ -43,7 +43,7 @@ pub(crate) async fn remove(store: &Store, tenant_id: &str, tool_id: &str) -> Res
     Ok(store.first::<()>(query.bind(tenant_id).bind(tool_id)).await?.is_some())
 }
 
-/// Each version's calls and failures from the day of `since` on.
+/// Returns each version with its calls and failures, from the day of `since` on.
 pub(crate) async fn records(
     store: &Store,
     tenant_id: &str,

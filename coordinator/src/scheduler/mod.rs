@@ -24,12 +24,12 @@ use self::windows::Windows;
 use crate::poll_interval::Rhythm;
 
 const CALLS_PER_MESSAGE: usize = 128;
-/// Of the calls that one message points at, all of which its worker reads at once.
+/// Bounds the total size of the calls that one message refers to, because its worker reads them all at once.
 const BYTES_PER_MESSAGE: i64 = 4 << 20;
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
 const SLOWEST_WITH_BACKLOG: Duration = Duration::from_millis(40);
 const SLOWEST: Duration = Duration::from_millis(250);
-/// A survey costs by the lane, and with many lanes much is queued anyway.
+/// A survey's cost grows with the number of lanes, so the loop sleeps longer. With many lanes, plenty of work is queued anyway.
 const LANES_PER_MILLISECOND_OF_REST: usize = 20;
 
 pub(crate) struct Dispatcher {
@@ -77,7 +77,7 @@ impl Dispatcher {
         false
     }
 
-    /// One message for each call, except that calls of an instant tool share one.
+    /// Builds one message for each call, except that calls of a built-in tool share one.
     async fn pack<'a>(&self, calls: &'a [Released]) -> Vec<(&'a LaneId, Work)> {
         let mut works: Vec<(&LaneId, Work)> = Vec::new();
         let mut open: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
@@ -120,7 +120,7 @@ impl Dispatcher {
         }
     }
 
-    /// One pass. `None` where the broker takes no work.
+    /// Releases held calls into the lanes that have room, and returns the survey. Returns `None` if the broker takes no work.
     async fn release(&self) -> Result<Option<Vec<Surveyed>>, StoreError> {
         let store = &self.backplane.store;
         if !self.backplane.publisher.is_ready() {

@@ -18,9 +18,9 @@ use crate::scheduler::Dispatcher;
 const COUNT_EVERY: Duration = Duration::from_secs(1);
 /// A count that takes longer than this is not repeated for every batch.
 const CHEAP: Duration = Duration::from_millis(25);
-/// A slow count rests this many times as long as it took.
+/// After a slow count, counting pauses for this many times as long as it took.
 const REST_FACTOR: u32 = 10;
-/// A lull begins this long after the last call came, if none is unfinished.
+/// The coordinator is idle this long after the last call arrived, if no call is unfinished.
 const LULL_AFTER: Duration = Duration::from_secs(10);
 const LULL_REST: Duration = Duration::from_secs(1);
 
@@ -46,7 +46,7 @@ impl Outstanding {
         Self { limit, counts: Mutex::default(), is_lull: watch::Sender::new(false) }
     }
 
-    /// Lets a loop that only serves calls rest longer while there are none. It returns as soon as one comes.
+    /// Lets a loop that only serves calls sleep longer while there are none. It returns as soon as one arrives.
     pub(crate) async fn rest_in_a_lull(&self) {
         let _ = tokio::time::timeout(LULL_REST, self.is_lull.subscribe().wait_for(|is_lull| !is_lull)).await;
     }
@@ -62,7 +62,7 @@ impl Outstanding {
         let is_near = |each: &&mut Admitted| {
             self.counts.lock().by_tenant.get(&each.row.execution.tenant_id).is_some_and(|count| *count > room)
         };
-        // The running figure knows nothing of calls that have finished, so it alone refuses nobody.
+        // The running total does not know which calls have finished, so the calls are counted afresh before any is refused.
         if unfinished.iter().any(is_near) {
             let _ = self.count(store).await;
         }

@@ -1,5 +1,4 @@
-//! How many of each tenant's calls may be queued or running in a pool. The rest are held in the record, where they
-//! can be ordered, cancelled and counted, and where they are in nobody else's way.
+//! Decides how many of each tenant's calls may be queued or running in a pool. A lane is one tenant's calls in one pool, and its window is that limit. The rest are held in PostgreSQL, where they can be ordered, cancelled and counted, and where they block no other tenant.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -19,14 +18,14 @@ pub(super) struct Windows {
 #[derive(Clone, Copy, Default)]
 struct Pool {
     slots: u32,
-    /// What each of the lanes that want more can have. All the slots when absent.
+    /// The slots that each lane with more demand may have. `None` means all of them.
     share: Option<u32>,
-    /// The last survey gave its slots.
+    /// Whether `slots` comes from the last survey.
     is_surveyed: bool,
 }
 
 struct Lane {
-    /// At the last survey, plus what has been queued since.
+    /// The calls that were queued or running at the last survey, plus those queued since.
     active: u32,
     has_held: bool,
     /// Calls queued per second, fading with a time constant of one second.
@@ -61,7 +60,7 @@ impl Lane {
 }
 
 impl Windows {
-    /// Whether a new call is queued at once. It never passes a call that is held.
+    /// Decides whether a new call is queued at once. It never overtakes a held call.
     pub(super) fn admit(&mut self, id: &LaneId, now: Instant) -> bool {
         let pool = self.pool(id);
         let lane = self.lane(id, now);
@@ -81,7 +80,7 @@ impl Windows {
         self.lanes.get(id).is_none_or(|lane| lane.active <= self.pool(id).share())
     }
 
-    /// A pool that has calls opens only by a survey, which also says which of its lanes have held ones.
+    /// Sets the slots of a pool that has no calls. A pool with calls is updated only by a survey, which also says which lanes have held calls.
     pub(super) fn set_slots(&mut self, pool: &str, slots: i64) {
         let pool = self.pools.entry(pool.to_owned()).or_default();
         if !pool.is_surveyed {
@@ -89,7 +88,7 @@ impl Windows {
         }
     }
 
-    /// Takes in a survey, sorted by pool. Returns the window of each lane that has held calls and room for some.
+    /// Applies a survey, which must be sorted by pool. Returns the window of each lane that has held calls and room for some.
     pub(super) fn update(&mut self, survey: &[Surveyed], now: Instant) -> Vec<(LaneId, u32)> {
         self.lanes.retain(|_, lane| {
             (lane.active, lane.has_held) = (0, false);

@@ -1,4 +1,4 @@
-//! Writes ADF's blocks as Markdown. A spelling is used only once it has been read back as the same node.
+//! Renders ADF blocks as Markdown. A rendering is used only if it parses back to the same node.
 
 use toolbus_schemas::json::Tree;
 
@@ -8,11 +8,11 @@ use super::{
 
 struct Written {
     whole: String,
-    /// Its children alone, from which a list makes an item.
+    /// The Markdown of the children alone, from which a list builds its items.
     inner: String,
 }
 
-/// `nodes` are tidy.
+/// Renders a document's blocks, which must already be normalized.
 pub(super) fn write(nodes: &[Tree]) -> String {
     let written: Vec<_> = nodes.iter().map(block).collect();
     let markdown = join("doc", nodes, &written);
@@ -62,7 +62,7 @@ fn reads_as(markdown: &str, node: &Tree) -> bool {
     parse::blocks(markdown).is_ok_and(|read| read == std::slice::from_ref(node))
 }
 
-/// As much of a node as Markdown's own syntax can say.
+/// Returns the part of a node that Markdown's own syntax can express.
 fn plain_part(node: &Tree) -> Tree {
     let kind = kind_of(node);
     let is_plain = |name: &str| {
@@ -105,7 +105,7 @@ fn paragraph(content: &[Tree]) -> Tree {
     tidy(&Tree::object([("type", "paragraph".into()), ("content", Tree::Array(content.to_vec()))]))
 }
 
-/// A paragraph or a heading.
+/// Renders a paragraph or a heading.
 fn text_block(node: &Tree) -> Option<String> {
     let prefix = match node.get("attrs").get("level").text().parse() {
         Ok(level @ 1..=6) => format!("{} ", "#".repeat(level)),
@@ -131,7 +131,7 @@ fn list(node: &Tree, items: &[Written]) -> String {
     (u64::from(first)..).zip(items).map(item).collect::<Vec<_>>().join("\n")
 }
 
-/// `None` where a cell holds more than one paragraph.
+/// Renders a Markdown table. Returns `None` if a cell holds more than one paragraph.
 fn table(node: &Tree) -> Option<String> {
     let mut lines = Vec::new();
     for (index, row) in content_of(node).iter().enumerate() {
@@ -171,7 +171,7 @@ fn enclosed(node: &Tree, markdown: &str) -> String {
 }
 
 fn comment(node: &Tree, end: &str) -> String {
-    // The first could end the comment, and the second a table's cell. JSON has them only within strings.
+    // A `>` could end the comment, and a `|` could end a table cell. JSON has them only within strings, where they can be escaped.
     let json = node.to_json().as_str().replace('>', "\\u003e").replace('|', "\\u007c");
     format!("{OPEN}{json}{end}")
 }

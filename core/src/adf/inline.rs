@@ -14,16 +14,16 @@ struct Style {
     syntax: Syntax,
 }
 
-/// Where Markdown's own syntax is used. Elsewhere the JSON goes in the title of a link.
+/// Says where Markdown's own syntax is used. Elsewhere, the node's JSON goes in the title of a link.
 #[derive(Clone, Copy, PartialEq)]
 enum Syntax {
     Everywhere,
-    /// Not for emphasis that begins or ends with a space or punctuation, which Markdown may not see as emphasis.
+    /// Everywhere except for emphasis that begins or ends with a space or punctuation, which Markdown may not recognise.
     AroundWords,
     Nowhere,
 }
 
-/// Ways to write `nodes`, from the most readable to the surest. The caller takes the first that reads back rightly.
+/// Returns ways to render `nodes`, from the most readable to the most reliable. The caller takes the first that parses back to the same nodes.
 pub(super) fn spellings(nodes: &[Tree], is_one_line: bool) -> impl Iterator<Item = String> {
     let styles = [
         Style { escapes: false, syntax: Syntax::Everywhere },
@@ -100,7 +100,7 @@ fn change_spans<'a>(markdown: &mut String, open: &mut Vec<&'a Tree>, marks: &'a 
     }
 }
 
-/// An inline node that is not text.
+/// Renders an inline node that is not text, such as a mention or a card.
 fn atom(node: &Tree) -> String {
     let attrs = node.get("attrs");
     let (id, name, url) = (attrs.get("id"), attrs.get("text"), attrs.get("url"));
@@ -119,7 +119,7 @@ fn titled_link(label: &str, address: &str, json: &Tree) -> String {
     format!("[{}{}", escaped(label, false, false), link_end(address, Some(json.to_json().as_str())))
 }
 
-/// What follows the text of a link.
+/// Returns the `](address 'title')` that follows the text of a link.
 fn link_end(address: &str, title: Option<&str>) -> String {
     let address = match address.contains(' ') {
         true => format!("<{}>", with_backslashes(address, "\\<>")),
@@ -158,7 +158,7 @@ fn escaped(text: &str, starts_line: bool, ends_line: bool) -> String {
         }
         let begins_a_block = is_first && "#>+-=|:".contains(character);
         let follows_a_list_number = starts_line && at == digits && digits > 0 && ".)".contains(character);
-        // The first would make a picture of a link that follows, and the second would close a heading.
+        // A final `!` would turn a following link into an image, and a final `#` would close a heading.
         let joins_what_follows = is_last && "!#".contains(character);
         if begins_a_block || follows_a_list_number || joins_what_follows {
             written.push('\\');

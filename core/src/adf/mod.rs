@@ -1,8 +1,6 @@
 //! Converts between the Atlassian Document Format (ADF), in which Jira keeps rich text, and Markdown.
 //!
-//! A document that is read as Markdown and written back is the same document. What Markdown has no syntax for travels
-//! as its JSON, in a comment or in the title of a link. The writer reads each piece back before it settles for it, and
-//! falls back on that JSON, so this holds for kinds of node that it has never heard of too.
+//! Converting a document to Markdown and back gives the same document. A node that Markdown has no syntax for is kept as JSON, in an HTML comment or in the title of a link. The writer parses each piece back before it accepts it, and falls back on that JSON, so the guarantee also holds for unknown kinds of node.
 
 mod blocks;
 mod inline;
@@ -18,9 +16,9 @@ const MAX_BYTES: usize = 2 * MIB;
 
 /// Begins a comment that holds a node's JSON.
 const OPEN: &str = "<!-- adf ";
-/// Ends such a comment where the node's content follows it, up to [`CLOSE`].
+/// Ends such a comment when the node's content follows it, up to [`CLOSING_COMMENT`].
 const CONTENT_FOLLOWS: &str = " -->";
-/// Ends such a comment where it holds the whole node.
+/// Ends such a comment when it holds the whole node.
 const WHOLE: &str = " /-->";
 const CLOSE: &str = "<!-- /adf -->";
 /// The address of a link whose title is an inline node.
@@ -76,7 +74,7 @@ fn content_of(node: &Tree) -> &[Tree] {
     node.get("content").items()
 }
 
-/// A node or a mark with nothing but its type.
+/// Builds a node or a mark that has nothing but its type.
 fn typed(kind: &str) -> Tree {
     Tree::object([("type", kind.into())])
 }
@@ -91,14 +89,14 @@ fn shell_of(node: &Tree) -> Tree {
     Tree::Object(fields.map(|(name, field)| (name.clone(), field.clone())).collect())
 }
 
-/// What stands for an inline node in the text around it.
+/// Returns the text that represents an inline node in the surrounding text.
 fn label_of(node: &Tree) -> &str {
     let mut texts =
         ["text", "shortName", "url", "alt"].into_iter().filter_map(|name| node.get("attrs").get(name).as_str());
     texts.find(|text| !text.is_empty()).unwrap_or(kind_of(node))
 }
 
-/// One spelling for nodes that mean the same: no attribute at its default, sorted marks, and no text in pieces.
+/// Gives equivalent nodes one canonical form: default attributes are removed, marks are sorted, and adjacent text is merged.
 fn tidy(node: &Tree) -> Tree {
     let Tree::Object(fields) = node else { return node.clone() };
     let kind = kind_of(node);

@@ -13,7 +13,7 @@ use super::{
     tidy_all, typed, with_attrs,
 };
 
-/// Each level is two of JSON, which may be nested 100 deep.
+/// Each level of blocks takes two levels of JSON, which may be nested 100 deep.
 const MAX_DEPTH: usize = 40;
 /// Each piece of text has a copy of its marks, so a short text could make a vast document.
 const MAX_MARK_BYTES: usize = 8 * MIB;
@@ -37,7 +37,7 @@ struct Builder<'a> {
     source: &'a str,
     events: OffsetIter<'a>,
     blocks: Vec<Tree>,
-    /// The outermost is first.
+    /// The blocks that are still open, outermost first.
     open: Vec<OpenBlock>,
     /// The marks that each open span adds.
     spans: Vec<Vec<Tree>>,
@@ -49,7 +49,7 @@ struct Builder<'a> {
     used_addresses: HashSet<CowStr<'a>>,
 }
 
-/// The blocks of a document, tidied.
+/// Parses Markdown into the normalized blocks of a document.
 pub(super) fn blocks(source: &str) -> Result<Vec<Tree>, String> {
     let mut builder = Builder {
         source,
@@ -96,7 +96,7 @@ impl<'a> Builder<'a> {
             Event::End(end) => self.end(end, range),
             Event::Text(text) => self.add_text(&text, false),
             Event::Code(code) => self.add_text(&code, true),
-            // A line that ends in the text ends in Jira too, as in the comments of most trackers.
+            // A line break in the source is a line break in Jira too, as in the comments of most issue trackers.
             Event::SoftBreak | Event::HardBreak => self.add_inline(typed("hardBreak")),
             Event::InlineHtml(html) => self.inline_html(&html),
             Event::Rule => {
@@ -246,7 +246,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Takes the events up to the end of what has just begun, and gives their text.
+    /// Consumes the events up to the end of the element that has just begun, and returns their text.
     fn read_to_end(&mut self) -> String {
         let mut text = String::new();
         let mut depth = 1;
@@ -314,7 +314,7 @@ impl<'a> Builder<'a> {
         self.add_inline(node)
     }
 
-    /// Keeps what ADF has no node for as it was written.
+    /// Adds a piece of the source as literal text. This keeps Markdown that ADF has no node for.
     fn add_source(&mut self, range: Range<usize>) -> Result<(), String> {
         self.add_lines(&self.source[range])
     }
@@ -344,7 +344,7 @@ fn read_json(text: &str) -> Result<Tree, String> {
     tree.ok_or_else(|| "the JSON of an `adf` comment or link is not valid".to_owned())
 }
 
-/// A problem is named by its line and never quoted, since the text could hold a secret.
+/// The message gives the line number and never quotes the text, which could hold a secret.
 fn at_line(source: &str, offset: usize, problem: &str) -> String {
     format!("in line {} of the Markdown, {problem}", source[..offset].matches('\n').count() + 1)
 }

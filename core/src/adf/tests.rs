@@ -174,7 +174,7 @@ proptest! {
         prop_assert_eq!(from_markdown(&markdown).unwrap(), tidy(&document), "{}", markdown);
     }
 
-    /// The last resort, a paragraph as its JSON, would pass the test above whatever the rest of the writer did.
+    /// Writing every paragraph as JSON, which is the writer's last resort, would pass the round-trip test above.
     #[test]
     fn any_paragraph_with_text_is_written_as_text(content in prop::collection::vec(any_inline(), 1..5)) {
         let markdown = to_markdown(&document(&[node("paragraph", &content)])).unwrap();

@@ -1,5 +1,4 @@
-//! Bounds the memory and the work of one expression, or of all that make one value. Both bounds grow with the scope, so
-//! that a small input cannot ask for much and a large one can still be copied and sorted.
+//! Limits the memory and the work of one expression, or of all the expressions that build one value. Both limits grow with the size of the scope, so that a small input cannot demand much and a large one can still be copied and sorted.
 
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
@@ -13,9 +12,9 @@ const BASE_WORK: usize = 64 * MIB;
 
 pub(super) struct Budget<'s> {
     pub scope: &'s Tree,
-    /// Found only once a base is used up, since that takes a walk of the whole scope.
+    /// Computed only once a base limit is exceeded, since it requires walking the whole scope.
     scope_weight: Option<usize>,
-    /// What has been built and is still in use.
+    /// The size of the values that have been built and are still in use.
     held: usize,
     work: usize,
 }
@@ -25,7 +24,7 @@ impl<'s> Budget<'s> {
         Self { scope, scope_weight: None, held: 0, work: 0 }
     }
 
-    /// For bytes that are about to be built, or that may be.
+    /// Charges for bytes that are about to be allocated, or that may be.
     pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Fault> {
         self.held = self.held.saturating_add(bytes);
         self.work = self.work.saturating_add(bytes);
@@ -52,10 +51,10 @@ impl<'s> Budget<'s> {
         self.held
     }
 
-    /// Of all that has been built since [`Self::held`] gave `before`, only `kept` is still in use.
+    /// Releases everything built since [`Self::live_bytes`] returned `before`, except `kept`.
     pub(super) fn keep_only(&mut self, before: usize, kept: Option<&Tree>) -> Result<(), Fault> {
         self.held = before;
-        // The outcome of a comparison is mostly dropped at once.
+        // A boolean is not counted, since the result of a comparison is usually dropped at once.
         self.spend(kept.filter(|kept| !matches!(kept, Tree::Bool(_))).map_or(0, Tree::weight))
     }
 }

@@ -11,7 +11,7 @@ use crate::number;
 
 const TEXT_AGAINST_NUMBER: &str = "it compares text with a number: convert the text with `to_number`";
 
-/// A value that has a place in an order. Only two of the same variant may be compared.
+/// A value that can be ordered. Only two of the same variant may be compared.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum SortKey<'a> {
     Number(BigDecimal),
@@ -40,7 +40,7 @@ pub(super) fn order(left: &Tree, right: &Tree) -> Result<Ordering, Fault> {
     Ok(keys[0].cmp(&keys[1]))
 }
 
-/// Text that spells the very number that it is compared with gets no answer, since either could be the one meant.
+/// Comparing a number with a string that holds the same number, as in `7 == "7"`, is an error, since either answer could be the intended one.
 pub(super) fn equal(left: &Tree, right: &Tree) -> Result<bool, Fault> {
     match (left, right) {
         (Tree::Number(left), Tree::Number(right)) => Ok(left == right || number::exact(left)? == number::exact(right)?),
@@ -68,7 +68,7 @@ fn all_equal<'a>(pairs: impl IntoIterator<Item = (&'a Tree, &'a Tree)>) -> Resul
     Ok(true)
 }
 
-/// The number that a text spells as JSON would.
+/// Parses text as a JSON number.
 pub(super) fn spelled_number(text: &str) -> Option<Tree> {
     let json: Json = text.parse().ok()?;
     let is_number = json.as_str().starts_with(|first: char| first == '-' || first.is_ascii_digit());

@@ -1,4 +1,4 @@
-//! Parses an expression, and refuses one that could never be worked out.
+//! Parses an expression, and rejects one that could never be evaluated.
 
 use std::collections::HashMap;
 

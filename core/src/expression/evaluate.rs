@@ -1,8 +1,6 @@
-//! Evaluates what the JMESPath library has parsed. Its own interpreter rounds numbers, sorts keys, can panic on a slice
-//! and builds values of any size, so this one works on a [`Tree`] and within a budget.
+//! Evaluates the syntax tree that the JMESPath library has parsed. The library's own interpreter rounds numbers, sorts keys, can panic on a slice and builds values of any size, so this one works on a [`Tree`] and within a budget.
 //!
-//! JMESPath gives null for a null, for a field that is not there and for a conversion that failed. Here the last two
-//! give nothing, and leave a [`Gap`]. A default closes a gap, and one that is still open at the end is an error.
+//! Standard JMESPath gives null for a null, for a missing field and for a failed conversion. Here the last two give no value, and record a [`DeferredError`]. A default value cancels that error, and one that remains at the end fails the evaluation.
 
 use std::borrow::Cow;
 
@@ -13,12 +11,12 @@ use super::budget::{Budget, STEP};
 use super::compile::Literals;
 use super::{Expect, Expected, Fault, Path, compare, functions};
 
-/// `None` is nothing, which differs from a null in the data.
+/// `None` means that there is no value, which differs from a null in the data.
 type Found<'a> = Option<Cow<'a, Tree>>;
 
 #[derive(Clone, Copy)]
 enum Gap<'e> {
-    /// This node found nothing. It is noted only where the caller says what it expects.
+    /// This node found nothing. It is recorded only if the caller has given an [`ExpectationFn`].
     Missing(&'e Ast),
     Unconverted(&'static str),
 }
@@ -27,7 +25,7 @@ pub(super) struct Evaluation<'e, 's> {
     scope: &'e Tree,
     literals: &'e Literals,
     expect: Option<Expect<'e>>,
-    /// Set while a path is being followed, so that it is judged whole and not by its beginning.
+    /// Set while a path is being followed, so that the expectation applies to the whole path and not to each prefix.
     is_on_path: bool,
     gaps: Vec<Gap<'e>>,
     budget: &'e mut Budget<'s>,
@@ -48,7 +46,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         self.conclude(holds)
     }
 
-    /// A gap is named before a fault, which it has most likely caused.
+    /// A deferred error is reported in preference to an immediate one, which it has most likely caused.
     fn conclude<T>(self, answer: Result<T, Fault>) -> Result<T, String> {
         let problem = match self.gaps.first() {
             None => return answer.map_err(|fault| fault.to_string()),
@@ -166,7 +164,7 @@ impl<'e, 's> Evaluation<'e, 's> {
             Some(Cow::Borrowed(inner)) => self.find(rhs, Some(inner)),
             Some(Cow::Owned(inner)) => Ok(self.find_owned(rhs, Some(&inner))?.map(Cow::Owned)),
             None => {
-                // The left side's gaps are the cause of any on the right, and a default on the right closes them.
+                // The left side's errors are the cause of any on the right, and a default on the right cancels them.
                 let middle = self.gaps.len();
                 let found = self.find(rhs, None)?;
                 let has_default = found.is_some() && self.gaps.len() == middle;
@@ -176,7 +174,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         }
     }
 
-    /// The first of `choices` that `will_do`, or else the last. Each is the default for those before it.
+    /// Returns the first of `choices` whose value is acceptable, or else the last. Each is the default for those before it.
     fn first_of<'a>(
         &mut self,
         choices: &[&'e Ast],
@@ -195,7 +193,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         Ok(found)
     }
 
-    /// Whether a condition holds. A bare path that finds nothing is false, and leaves no gap.
+    /// Whether a condition holds. A bare path that finds nothing is false, and is not an error.
     fn test(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<bool, Fault> {
         let mark = self.gaps.len();
         match node {
@@ -275,7 +273,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         self.converted(answer)
     }
 
-    /// As JMESPath has it, a projection leaves out the items that give null or nothing.
+    /// As in standard JMESPath, a projection leaves out the items that give null or nothing.
     fn project(&mut self, items: &[Tree], body: &'e Ast) -> Result<Tree, Fault> {
         let (passed, body) = match body {
             Ast::Condition { predicate, then, .. } => {
@@ -289,7 +287,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         Ok(Tree::Array(values))
     }
 
-    /// A field that only some items have is no gap. One that no item has is, and so is any conversion that fails.
+    /// Applies `visit` to each item. A missing field is an error only if every item lacks it. A failed conversion always is.
     fn each<'a, T>(
         &mut self,
         items: impl IntoIterator<Item = &'a Tree>,
@@ -365,7 +363,7 @@ fn is_truthy(value: &Tree) -> bool {
     }
 }
 
-/// As in Python.
+/// Returns the indexes that a slice selects, with the same rules as in Python.
 fn slice(length: usize, start: Option<i32>, stop: Option<i32>, step: i32) -> impl Iterator<Item = usize> {
     let (length, step) = (length as i64, i64::from(step));
     let (least, most) = if step > 0 { (0, length) } else { (-1, length - 1) };

@@ -36,11 +36,11 @@ const OF_ONE_ARGUMENT: &[&str] = &[
 ];
 const OF_TWO_ARGUMENTS: &[&str] = &["contains", "descendants", "ends_with", "join", "split", "starts_with"];
 const OF_MANY_ARGUMENTS: &[&str] = &["merge", "not_null"];
-/// An average that does not come out even has this many digits more than its sum.
+/// An inexact average has this many more digits than its sum.
 const AVERAGE_DIGITS: u64 = 16;
-/// What one line of Markdown may gain from the lists and quotes around it.
+/// The most indentation that enclosing lists and quotes can add to one line of Markdown.
 const MAX_INDENT_BYTES: usize = 128;
-/// About the memory of the node that one mark of Markdown may begin.
+/// The approximate memory of the ADF node that one Markdown syntax character may start.
 const ADF_NODE_BYTES: usize = 512;
 
 pub(super) fn check(name: &str, arguments: usize) -> Result<(), String> {
@@ -58,7 +58,7 @@ pub(super) fn check(name: &str, arguments: usize) -> Result<(), String> {
     }
 }
 
-/// For a function that applies an expression to each item of a list: that list, and that expression.
+/// If the function applies an expression to each item of a list, returns that list and that expression.
 pub(super) fn keyed_call<'a>(name: &str, arguments: &'a [Ast]) -> Option<(&'a Ast, &'a Ast)> {
     match (name, arguments) {
         ("map", [Ast::Expref { ast, .. }, items]) => Some((items, ast)),
@@ -215,7 +215,7 @@ fn line_breaks(value: &Tree) -> usize {
     value.as_str().map_or(0, |text| text.matches('\n').count()) + parts.map(line_breaks).sum::<usize>()
 }
 
-/// Each value under `key`, at any depth and in the order of the text.
+/// Collects each value under `key`, at any depth and in document order.
 fn gather(value: &Tree, key: &str, found: &mut Vec<Tree>) {
     value.items().iter().for_each(|item| gather(item, key, found));
     for (name, field) in value.fields() {

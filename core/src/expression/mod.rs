@@ -34,7 +34,7 @@ pub enum Unfilled {
 enum Fault {
     #[error("{0}")]
     Invalid(String),
-    /// A value was not of the form that its use needs. A default may stand in for it.
+    /// A value could not be converted to the type that its use needs. A default may replace it.
     #[error("{0}")]
     Unconverted(&'static str),
 }
@@ -51,7 +51,7 @@ pub enum Expected {
     /// Finding nothing is an error, unless the expression gives a default.
     Present,
     Optional,
-    /// It has no value, and the null that stands in its place counts as nothing.
+    /// The path is known to have no value, so the null placeholder in the scope counts as missing.
     Unset,
 }
 
@@ -66,7 +66,7 @@ pub struct Expression {
 }
 
 impl Expression {
-    /// `names` are the fields that its scope will have. It may be written bare, or as one `${...}`.
+    /// Compiles an expression, written bare or as one `${...}`. `names` are the variables that its scope will have.
     pub fn compile(source: &str, names: &[&str]) -> Result<Self, String> {
         let source = source.trim();
         let source = source.strip_prefix("${").and_then(|rest| rest.strip_suffix('}')).unwrap_or(source);
@@ -78,7 +78,7 @@ impl Expression {
         Ok(Self { source: excerpt(source.trim(), 200).into_owned(), root, literals })
     }
 
-    /// Null where it finds nothing.
+    /// Evaluates the expression. Returns null if it finds nothing.
     pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
         Ok(self.find(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
     }
@@ -99,7 +99,7 @@ impl Expression {
         &self.root
     }
 
-    /// The parts of its scope that it reads.
+    /// Returns the paths in the scope that the expression reads.
     pub fn paths(&self) -> Vec<Path<'_>> {
         Path::all_in(&self.root)
     }
@@ -113,6 +113,7 @@ impl Expression {
     }
 }
 
+/// Text with `${...}` expressions in it.
 #[derive(Debug)]
 pub struct Template {
     parts: Vec<Part>,
@@ -151,7 +152,7 @@ impl Template {
         self.text_with(scope, |value, _| Ok(value.text()))
     }
 
-    /// `write` spells each value, given the text so far. An expression that gives null or nothing is an error.
+    /// Renders the template. `write` formats each value, given the text so far. An expression that gives null or nothing is an error.
     pub fn text_with(
         &self,
         scope: &Tree,
@@ -201,13 +202,13 @@ impl Template {
         }
     }
 
-    /// The part of its scope that it gives as it is, where it is one plain path.
+    /// Returns the path if the template is just one plain path, and so copies that part of the scope unchanged.
     pub(crate) fn copied(&self) -> Option<Path<'_>> {
         let [Part::Expression(expression)] = &self.parts[..] else { return None };
         Path::of(&expression.root).filter(|path| path.is_whole)
     }
 
-    /// Points, from its own value, at what it takes from the part of the scope that `source` points at.
+    /// Returns a JSON Pointer to the part of this template's value that derives from `source`, which points into the scope.
     fn parts_from(&self, source: &str) -> Option<String> {
         let beneath = |outer: &str, inner: &str| {
             let rest = inner.strip_prefix(outer)?;
@@ -223,7 +224,7 @@ impl Template {
     }
 }
 
-/// The most memory that the expressions in a text take once they are compiled.
+/// Returns an upper bound on the memory that the expressions in `text` take once compiled.
 pub fn compiled_weight(text: &str) -> usize {
     const EXPRESSION_BYTES: usize = 512;
     const BYTES_PER_CHARACTER: usize = 40;
@@ -268,7 +269,7 @@ impl Shape {
         }
     }
 
-    /// Null where the whole of it finds nothing.
+    /// Evaluates the template. Returns null if the template as a whole finds nothing.
     pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
         Ok(self.fill(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
     }

@@ -7,7 +7,7 @@ use toolbus_schemas::json::escape_pointer;
 #[derive(Debug, PartialEq)]
 pub struct Path<'a> {
     pub names: Vec<&'a str>,
-    /// The expression is these fields and nothing more.
+    /// Whether the expression consists of these fields and nothing more.
     pub is_whole: bool,
 }
 

@@ -15,16 +15,16 @@ pub(super) struct BodyUse {
     joins_lists: bool,
 }
 
-/// A way into the body, up to the first projection, filter or function.
+/// A path into the body, up to the first projection, filter or function.
 #[derive(Debug)]
 struct BodyPath {
     steps: Vec<Step>,
     expects: Expects,
-    /// Set where `||` or `not_null` stands ready for a value that is not there.
+    /// Set if `||` or `not_null` supplies a default for a missing value.
     has_default: bool,
 }
 
-/// What the rest of an expression takes the end of a path for.
+/// The type that the rest of the expression expects at the end of a path.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Expects {
     Anything,
@@ -48,12 +48,12 @@ impl BodyUse {
         found
     }
 
-    /// Whether it reads a field or an item of the body.
+    /// Whether any expression reads a field or an item of the body.
     pub(super) fn looks_inside(&self) -> bool {
         self.paths.iter().any(BodyPath::goes_inside)
     }
 
-    /// Whether it passes the body on as it is, or to a function.
+    /// Whether any expression uses the whole body, as its value or as a function's argument.
     pub(super) fn takes_whole(&self) -> bool {
         self.paths.iter().any(|path| !path.goes_inside())
     }
@@ -63,7 +63,7 @@ impl BodyUse {
         self.paths.iter().any(|path| path.follow(body).is_some())
     }
 
-    /// Whether it says what to give for each part that is not there.
+    /// Whether every path has a default for when it is missing.
     pub(super) fn has_defaults(&self) -> bool {
         self.paths.iter().all(|path| path.has_default)
     }
@@ -135,7 +135,7 @@ impl BodyUse {
     }
 }
 
-/// `base` and then the steps of `expression`. `None` unless that is a plain path of fields and indexes.
+/// Returns `base` followed by the steps of `expression`, or `None` if that is not a plain path of fields and indexes.
 fn extended(base: &[Step], expression: &Ast) -> Option<Vec<Step>> {
     let step = match expression {
         Ast::Field { name, .. } => Some(Step::Field(name.clone())),
@@ -152,8 +152,7 @@ impl BodyPath {
         self.expects != Expects::Anything || !self.steps.is_empty()
     }
 
-    /// A null on the way and an index past the end of a list are answers, so they give null. `None` where the body
-    /// has another shape.
+    /// Follows the path. A null on the way, or an index past the end of a list, is valid and gives null. Returns `None` if the body has a different shape.
     fn follow<'a>(&self, body: &'a Tree) -> Option<&'a Tree> {
         let mut part = body;
         for step in &self.steps {

@@ -1,5 +1,4 @@
-//! Turns the bytes of a reply into `body`. What they are is for the `Content-Type` and the manifest to say: nothing is
-//! guessed from the bytes, and no character is replaced.
+//! Decodes the bytes of a reply into `body`. The `Content-Type` and the manifest decide the format: nothing is guessed from the bytes, and no character is replaced.
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE};
 use toolbus_schemas::Json;
@@ -10,7 +9,7 @@ use super::Plan;
 use super::body_use::BodyUse;
 use super::paging::Pager;
 
-/// What each value of JSON counts for beside its text, since it takes far more room once it is parsed.
+/// The size charged for each JSON value in addition to its text, since it takes far more memory once parsed.
 const PART_BYTES: usize = 16;
 const JSON_LINES: [&str; 6] = ["ndjson", "x-ndjson", "jsonl", "x-jsonl", "jsonlines", "x-jsonlines"];
 
@@ -22,7 +21,7 @@ pub enum Format {
     Text,
     /// Text that is declared to be JSON, and is not.
     BrokenJson,
-    /// Bytes that are no text, or not the text that they are declared to be.
+    /// Binary data, or text that is not valid in its declared encoding.
     File,
 }
 
@@ -31,9 +30,9 @@ pub struct Content {
     /// Null for a file.
     pub body: Tree,
     pub format: Format,
-    /// What the parsed JSON counts for beside its text.
+    /// The size charged for the parsed JSON, in addition to its text.
     pub extra_bytes: usize,
-    /// Set where the JSON had half a character, or a key twice in one object.
+    /// Set if the JSON had an unpaired surrogate or a duplicate key.
     pub was_repaired: bool,
 }
 
@@ -53,7 +52,7 @@ struct MediaType<'a> {
 }
 
 impl Plan {
-    /// `content_type` is in lower case. `room` bounds [`Content::extra_bytes`].
+    /// Decodes a reply's body. `content_type` must be in lower case. `room` is the limit for [`DecodedBody::extra_bytes`].
     pub fn content(
         &self,
         content_type: &str,
@@ -83,7 +82,7 @@ impl Plan {
         }
     }
 
-    /// Whether the manifest says, by looking inside the body, that it is JSON whatever its label.
+    /// Whether the manifest reads inside the body, which implies that it is JSON whatever its `Content-Type`.
     fn expects_json(&self) -> bool {
         let conditions = [&self.next, &self.error_when, &self.credential_refused_when, &self.rate_limited_when];
         self.kind == Kind::Graphql
@@ -93,7 +92,7 @@ impl Plan {
     }
 }
 
-/// `None` where any line is not one JSON value.
+/// Converts JSON Lines to an array. Returns `None` if any line is not one JSON value.
 fn list_of_lines(text: &str) -> Option<Json> {
     let mut list = String::from("[");
     for (index, line) in text.lines().filter(|line| !line.trim().is_empty()).enumerate() {
@@ -131,14 +130,14 @@ impl<'a> MediaType<'a> {
         is_json && !JSON_LINES.contains(&self.subtype)
     }
 
-    /// `None` for a file.
+    /// Decodes the bytes as text. Returns `None` if they must be treated as a file.
     fn decode(&self, bytes: &[u8]) -> Option<String> {
         if ["image", "audio", "video"].contains(&self.kind) || ["pdf", "octet-stream"].contains(&self.subtype) {
             return None;
         }
         let encoding = match self.charset {
             None => UTF_8,
-            // This label leaves the order of the bytes to the mark.
+            // With this label, the byte order mark decides the byte order.
             Some("utf-16") if bytes.starts_with(b"\xfe\xff") => UTF_16BE,
             Some(label) => Encoding::for_label(label.as_bytes())?,
         };

@@ -1,5 +1,4 @@
-//! Writes lists and objects as the text of a path, a header, a query or a form.
-//! A value that its style cannot tell from another value is refused, and never sent as that other.
+//! Writes lists and objects as the text of a path, a header, a query or a form. A value that would be ambiguous in its style is rejected, so that the server never reads it as a different value.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -68,7 +67,7 @@ pub(super) fn unsendable(name: &str, problem: &str) -> CallError {
         .with("side", Side::Parameters.as_str())
 }
 
-/// One value as a single text, for the styles that make one. `encode` is applied to all but the style's punctuation.
+/// Writes a value as a single text, for the styles that produce one. `encode` is applied to everything except the style's punctuation.
 pub(super) fn joined(
     name: &str,
     value: &Tree,
@@ -132,7 +131,7 @@ pub(super) struct Field {
     pub style: Style,
 }
 
-/// The text of a query or a form. `reserved` are the names that other parameters are sent under.
+/// Builds the text of a query or a form. `reserved` are the names that other parameters are sent under.
 pub(super) fn url_encoded(
     object: &Tree,
     styles: &BTreeMap<String, Style>,
@@ -153,7 +152,7 @@ pub(super) fn url_encoded(
     Ok(text)
 }
 
-/// A list can repeat a long name, so the fields can be far larger than `object`.
+/// Flattens an object into fields. A list can repeat a long name, so the fields can be far larger than `object`.
 pub(super) fn fields(
     object: &Tree,
     styles: &BTreeMap<String, Style>,

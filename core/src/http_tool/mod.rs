@@ -1,4 +1,4 @@
-//! What a tool sends to an outside API and what the reply means, with no I/O.
+//! Builds the request that a tool sends to an external API, and interprets the reply. It does no I/O.
 
 mod body_use;
 mod content;
@@ -30,7 +30,7 @@ const OF_REQUEST: &[&str] = &["parameters", "context"];
 const OF_REPLY: &[&str] = &["body", "status", "headers", "parameters", "context"];
 const OF_RESULT: &[&str] = &["body", "status", "headers", "parameters", "context", "items", "truncated", "next"];
 const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
-/// The client sets these, or they say where a message ends.
+/// The HTTP client sets these headers, or they determine where a message ends.
 pub(crate) const RESERVED_HEADERS: [&str; 4] = ["host", "content-length", "transfer-encoding", "connection"];
 
 /// A manifest's `run`, compiled.
@@ -45,7 +45,7 @@ pub struct Plan {
     body: Option<Shape>,
     encoding: Encoding,
     layout: std::sync::Arc<request::Layout>,
-    /// Of `graphql`.
+    /// Set only for a `graphql` tool.
     document: Option<String>,
     result: Option<Shape>,
     /// What `result` expects of the body.
@@ -117,7 +117,7 @@ impl Plan {
         })
     }
 
-    /// Whether its request names the verified user, and makes no use of one who is merely claimed.
+    /// Whether the request uses the verified `context.user_id`, and never the unverified `context.claimed_user_id`.
     pub fn names_only_a_verified_user(&self) -> bool {
         let shapes = [&self.query, &self.headers, &self.body].into_iter().flatten();
         let expressions = shapes.flat_map(Shape::expressions).chain(self.url.expressions());
@@ -127,7 +127,7 @@ impl Plan {
     }
 }
 
-/// As Standard Webhooks recommends.
+/// Returns the default payload, in the form that the Standard Webhooks specification recommends.
 fn standard_payload() -> Value {
     json!({"type": "${context.tool_id}", "timestamp": "${context.created_at}", "data": "${parameters}", "callback_url": "${context.callback_url}"})
 }
@@ -140,7 +140,7 @@ fn is_header_name(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
-/// For a request that cannot be made from its parameters.
+/// The error for a request that cannot be built from the call's parameters.
 impl From<Unfilled> for CallError {
     fn from(why: Unfilled) -> Self {
         let (Unfilled::Missing(field) | Unfilled::Failed(field, _)) = &why;

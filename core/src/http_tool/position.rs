@@ -1,21 +1,21 @@
-//! A place in a paged list: how it is written as `next`, and how it is read when it comes back.
+//! A position in a paged list: how it is written as `next`, and how it is parsed when a caller sends it back.
 
 use toolbus_schemas::json::Tree;
 use url::form_urlencoded;
 
 const SKIP: &str = "#toolbus-skip=";
-/// Follows the count where the cursor before it is JSON other than a string.
+/// Follows the skip count if the cursor is a JSON value other than a string.
 const AS_JSON: &str = "-json";
 const SIGNATURE: &str = "#toolbus-signature=";
 
-/// Gives a keyed hash of the address of a call's first request and a link that it led to.
+/// Computes a keyed hash of two URLs: that of a call's first request, and a link that the request led to.
 pub type SignLink<'a> = &'a (dyn Fn(&str, &str) -> String + Sync);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Position {
     /// The page's link, cursor or offset. Null for a first page that is asked for without one.
     pub cursor: Tree,
-    /// How many items from there on have been given already. An API has no cursor for the middle of its page.
+    /// How many items after `cursor` have already been returned. An API has no cursor for the middle of a page.
     pub skip: usize,
 }
 
@@ -34,7 +34,7 @@ impl Position {
         marked.unwrap_or(Self { cursor: given, skip: 0 })
     }
 
-    /// At the start of a page it is the API's own cursor. `None` for the start of the list.
+    /// Writes the position as `next`. At the start of a page, that is the API's own cursor. Returns `None` for the start of the list.
     pub(super) fn write(&self) -> Option<Tree> {
         let skip = self.skip;
         Some(match &self.cursor {
@@ -47,19 +47,19 @@ impl Position {
     }
 }
 
-/// A link that comes back is requested with the tool's credential, so a caller must not be able to make one up.
+/// Appends a signature. A link that a caller sends back is requested with the tool's credential, so a caller must not be able to forge one.
 pub(super) fn signed(link: &str, first_url: &str, sign: SignLink) -> String {
     format!("{link}{SIGNATURE}{}", sign(first_url, link))
 }
 
-/// The link without its signature, if it was signed for a call whose first request had this address.
+/// Returns the link without its signature, if it was signed for a call whose first request had this URL.
 pub(super) fn verified<'a>(given: &'a str, first_url: &str, sign: SignLink) -> Option<&'a str> {
     let (link, signature) = given.rsplit_once(SIGNATURE)?;
-    // The hashes of the two are compared, so that the time which that takes says nothing of the signature.
+    // Hashes of the two signatures are compared, so that the timing reveals nothing about the correct one.
     (sign("", signature) == sign("", &sign(first_url, link))).then_some(link)
 }
 
-/// The rest of the link stays as it is written.
+/// Removes a field from a link's query, and leaves the rest exactly as it is written.
 pub(super) fn without_query_field(link: &str, name: &str) -> String {
     let (address, fragment) = link.split_at(link.find('#').unwrap_or(link.len()));
     let Some((path, query)) = address.split_once('?') else { return link.to_owned() };

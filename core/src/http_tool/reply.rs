@@ -1,4 +1,4 @@
-//! What a reply means for its call.
+//! Classifies an API's reply as a success, a rate limit or a failure.
 
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use toolbus_schemas::{CallError, Code};
 use super::Plan;
 use crate::expression::{Expression, Unfilled};
 
-/// A larger number is a time, and not a count of seconds.
+/// A number this large is a Unix timestamp, and not a count of seconds.
 const EPOCH_FROM: u64 = 1_000_000_000;
 const PARTIAL_BYTES: usize = 64 * 1024;
 
 pub struct Reply {
     pub status: u16,
-    /// An object, by names in lower case.
+    /// An object whose keys are the header names in lower case.
     pub headers: Tree,
     /// Parsed JSON, text, null for none, or an artifact's reference.
     pub body: Tree,
@@ -24,7 +24,7 @@ pub struct Reply {
 
 pub enum Meaning {
     Success,
-    /// Nothing was done. It says how long to wait, or it does not.
+    /// The API did nothing. It may have said how long to wait.
     RateLimited(Option<Duration>),
     /// The upstream is at fault.
     Fault(CallError),
@@ -33,14 +33,14 @@ pub enum Meaning {
 }
 
 impl Reply {
-    /// Adds it to what expressions see.
+    /// Makes the reply visible to expressions, as `status`, `headers` and `body`.
     pub fn enter(self, scope: &mut Tree) {
         scope.set("status", Tree::Number(self.status.to_string()));
         scope.set("headers", self.headers);
         scope.set("body", self.body);
     }
 
-    /// Takes the last reply out of what expressions see, so that it can be entered again. `None` before the first.
+    /// Takes the last reply out of the scope, so that it can be added again later. Returns `None` before the first reply.
     pub fn take(scope: &mut Tree) -> Option<Self> {
         let status = status_of(scope)?;
         let mut take = |pointer| scope.at_mut(pointer).map(|field| std::mem::replace(field, Tree::Null));
@@ -49,10 +49,10 @@ impl Reply {
 }
 
 impl Plan {
-    /// `scope` holds the reply. An error's message is whole, so that secrets in it can be found before it is cut.
+    /// Classifies the reply in `scope`. An error's message is not truncated here, so that secrets in it can be masked first.
     pub fn judge(&self, scope: &Tree, now: DateTime<Utc>) -> Meaning {
         let status = status_of(scope).unwrap_or_default();
-        // These two describe one kind of failure each, and need not make sense of any other reply.
+        // `rate_limited_when` and `credential_refused_when` each describe one kind of failure, so they may fail to evaluate on other replies.
         let holds = |condition: &Option<Expression>| condition.as_ref().is_some_and(|it| it.holds(scope) == Ok(true));
         if status == 429 || holds(&self.rate_limited_when) {
             return Meaning::RateLimited(retry_after(scope.get("headers"), now));
@@ -101,7 +101,7 @@ impl Plan {
         Some(error.with("partial", data.is_some()).with("data_json", data_json))
     }
 
-    /// Says `what` the API did, and then what `error_message` finds, or else `said`.
+    /// Builds an error that says `what` the API did, followed by the value of `error_message`, or else by `said`.
     pub(super) fn failure(&self, scope: &Tree, code: Code, what: &str, said: String) -> CallError {
         let found = self.error_message.as_ref().and_then(|message| message.value(scope).ok());
         let said = found.filter(|found| *found != Tree::Null).map_or(said, |found| found.text());
@@ -118,7 +118,7 @@ pub(super) fn status_of(scope: &Tree) -> Option<u16> {
     scope.get("status").text().parse().ok()
 }
 
-/// Null, false and what is empty all say that there is nothing.
+/// Null, false and empty values are falsy, as in JMESPath.
 pub(super) fn is_something(value: &Tree) -> bool {
     match value {
         Tree::Null | Tree::Bool(false) => false,
@@ -144,7 +144,7 @@ pub(super) fn unexpected(why: &Unfilled) -> CallError {
     CallError::new(Code::UPSTREAM_ERROR, format!("the reply is not as the tool expects it: {why}"))
 }
 
-/// Of a page for people, only its title.
+/// Returns a body as text for an error message. An HTML page is reduced to its title.
 pub(super) fn gist(body: &Tree) -> String {
     let text = if *body == Tree::Null { String::new() } else { body.text() };
     if !text.trim_start().starts_with('<') || text.trim_start().starts_with("<?xml") {
@@ -156,7 +156,7 @@ pub(super) fn gist(body: &Tree) -> String {
         .to_owned()
 }
 
-/// From `Retry-After`, or else from the time at which a spent allowance is renewed.
+/// Returns how long to wait, from `Retry-After`, or else from the time at which an exhausted rate limit resets.
 pub fn retry_after(headers: &Tree, now: DateTime<Utc>) -> Option<Duration> {
     let header = |name| if let Tree::String(text) = headers.get(name) { Some(text.trim()) } else { None };
     let until = |at: DateTime<Utc>| (at - now).to_std().unwrap_or_default();

@@ -44,7 +44,7 @@ pub struct Part {
 #[derive(Debug)]
 pub(super) struct Layout {
     styles: Styles,
-    /// The parameter and the style of each expression of the URL that has one, by its place among them.
+    /// The parameter name and style of each URL expression that has a style, by the expression's index in the URL.
     url_styles: BTreeMap<usize, (String, Style)>,
     /// The fields that the manifest's `query` names.
     query_names: Vec<String>,
@@ -97,7 +97,7 @@ impl Layout {
 }
 
 impl Plan {
-    /// `scope` holds `parameters` and `context`.
+    /// Builds a call's request. `scope` must hold `parameters` and `context`.
     pub fn request(&self, scope: &Tree) -> Result<Outgoing, CallError> {
         let fill = |shape: &Option<Shape>| shape.as_ref().map_or(Ok(Tree::Null), |shape| shape.value(scope));
         let url = self.filled_url(scope, &fill(&self.query)?)?;
@@ -198,7 +198,7 @@ impl Outgoing {
     }
 }
 
-/// In a path a value is one segment, and a list that has no style is several.
+/// Formats a value for a URL. In a path, a value is one segment, and a list without a style is several.
 fn in_url(value: &Tree, before: &str, styled: Option<&(String, Style)>) -> Result<String, &'static str> {
     let is_path = !before.contains('?');
     let segments = match (styled, value) {
@@ -215,7 +215,7 @@ fn in_url(value: &Tree, before: &str, styled: Option<&(String, Style)>) -> Resul
     Ok(segments.join("/"))
 }
 
-/// `None` for a list with nothing in it. Without a style, a list is joined by commas and an object is JSON.
+/// Formats a header's value, or returns `None` if it is an empty list or object. Without a style, a list is joined by commas and an object is JSON.
 fn in_header(value: &Tree, style: Option<Style>) -> Result<Option<String>, &'static str> {
     let style = style.unwrap_or(if matches!(value, Tree::Object(_)) { Style::Json } else { Style::Comma });
     if style != Style::Json && encode::is_empty(value) {

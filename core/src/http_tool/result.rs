@@ -8,11 +8,11 @@ use super::position::without_query_field;
 use super::reply::{gist, is_something, next_link, status_of, unexpected};
 use super::{Format, Plan};
 
-/// What the API has beyond a result.
+/// Whether the API has more results than were returned, and where they start.
 #[derive(Debug, Default, PartialEq)]
 pub struct Remainder {
     pub is_truncated: bool,
-    /// The link, cursor or offset at which it goes on.
+    /// The link, cursor or offset at which the results continue.
     pub next: Option<Tree>,
 }
 
@@ -22,14 +22,14 @@ impl Remainder {
         Self { is_truncated: true, next: Some(next).filter(|next| *next != Tree::Bool(true)) }
     }
 
-    /// Takes a field out of the query of `next`, where that is a link.
+    /// Removes a field from the query of `next`, if that is a link.
     pub fn leave_out_of_link(&mut self, name: &str) {
         if let Some(Tree::String(link)) = &mut self.next {
             *link = without_query_field(link, name);
         }
     }
 
-    /// Adds it to what `result` sees.
+    /// Makes `truncated` and `next` visible to the `result` template.
     pub fn enter(&self, scope: &mut Tree) {
         scope.set("truncated", Tree::Bool(self.is_truncated));
         if let Some(next) = &self.next {
@@ -39,7 +39,7 @@ impl Remainder {
 }
 
 impl Plan {
-    /// What follows the one reply in `scope`.
+    /// Works out whether more results follow the single reply in `scope`.
     pub fn remainder(&self, scope: &Tree) -> Result<Remainder, CallError> {
         let declared = self.declared_next(scope)?;
         let linked = next_link(scope.get("headers")).map(Tree::from);
@@ -57,13 +57,13 @@ impl Plan {
         })
     }
 
-    /// What `run.next` finds, unless that says that there is no more.
+    /// Evaluates `run.next`. Returns `None` if it is absent or says that there are no more results.
     pub(super) fn declared_next(&self, scope: &Tree) -> Result<Option<Tree>, CallError> {
         let found = self.next.as_ref().map(|next| next.value(scope)).transpose().map_err(|why| unexpected(&why))?;
         Ok(found.filter(is_something))
     }
 
-    /// `format` is that of the body in `scope`.
+    /// Builds the call's result. `format` is the format of the body in `scope`.
     pub fn result(&self, scope: &Tree, format: Format) -> Result<Json, CallError> {
         let body = scope.get("body");
         let refuse = |what: &str| Err(self.failure(scope, Code::UPSTREAM_ERROR, what, gist(body)));
@@ -80,7 +80,7 @@ impl Plan {
             });
         };
         let reads = &self.result_use;
-        // With pages the result rests on `items`, which were found.
+        // A paginated result is built from `items`, which the paginator has already found.
         let finds_nothing = self.pager.is_none() && reads.looks_inside() && !reads.finds_any(body);
         match format {
             Format::Text | Format::BrokenJson | Format::File if finds_nothing => {

@@ -1,4 +1,4 @@
-//! What happens to an execution next. Never starts an unrepeatable tool again once it may have acted.
+//! Decides what happens to an execution next. It never restarts an unrepeatable tool that may have acted.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ impl From<&Manifest> for Rules {
     }
 }
 
-/// What an execution has used up, and what has been asked of it.
+/// What an execution has used up so far, and whether it has been cancelled.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     pub attempts: u32,
@@ -38,21 +38,21 @@ pub struct Progress {
     pub is_cancelled: bool,
 }
 
-/// How a claim on an execution came to its end.
+/// How a worker's claim on an execution ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
     Succeeded(Outcome),
     /// The tool ran and failed by its own fault.
     Faulted(Outcome),
-    /// The tool ran and the call was at fault, so another try would end alike.
+    /// The tool ran and the call was at fault, so a retry would fail in the same way.
     Rejected(Outcome),
     /// The tool provably never started, for the reason in the outcome.
     NotStarted(Outcome),
-    /// An API was tried and provably did nothing: it was never reached, or it asked for a pause.
+    /// An API call was attempted and provably had no effect: the API was never reached, or it asked for a pause.
     Unheard(Outcome),
     /// The tool never started, because its API has asked for this pause.
     Deferred(Duration),
-    /// A webhook was delivered, and its callback has this long to come.
+    /// A webhook was delivered, and its callback must arrive within this time.
     Delivered(Duration),
     /// The tool provably never started, and nothing is wrong with the call.
     HandedBack,
@@ -82,7 +82,7 @@ impl Ending {
     }
 }
 
-/// `jitter` is uniform in 0 to 1.
+/// Decides what follows an attempt. `jitter` is a uniform random number from 0 to 1.
 pub fn after_attempt(rules: Rules, progress: Progress, ending: Ending, jitter: f64) -> Step {
     let may_fall_back = rules.has_fallback && progress.fallbacks < FALLBACKS && !progress.is_cancelled;
     let give_up = |outcome| if may_fall_back { Step::FallBack(outcome) } else { Step::Finish(outcome) };
@@ -124,24 +124,24 @@ pub fn after_attempt(rules: Rules, progress: Progress, ending: Ending, jitter: f
     }
 }
 
-/// The end of an unrepeatable call that a backup caught unfinished.
+/// The error for an unrepeatable call that was unfinished in the backup from which the database was restored.
 pub fn restored() -> CallError {
     let message = "the database was restored from a backup, and the call may have run since: check whether it acted before calling again";
     CallError::new(Code::OUTCOME_UNKNOWN, message).after_side_effect()
 }
 
-/// An unfinished execution whose due time has come.
+/// The state of an unfinished execution whose due time has come.
 #[derive(Clone, Copy, Debug)]
 pub struct Due {
     pub state: State,
     pub wait: Option<Wait>,
-    /// Its `expires_in_seconds` has passed.
+    /// Whether the call's `expires_in_seconds` has passed.
     pub is_expired: bool,
-    /// It has waited for its lock, its approval or its callback as long as it may.
+    /// Whether the call has waited as long as it may for its lock, its approval or its callback.
     pub is_out_of_patience: bool,
 }
 
-/// Only a decision puts a call that waits for approval into line.
+/// Decides what the reconciler does with a due execution. It never requeues a call that is waiting for approval: only an approver's decision does that.
 pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
     let end = |code, message| Step::Finish(CallError::new(code, message).into());
     if due.state == State::Running {
@@ -154,7 +154,7 @@ pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
         match (progress.is_cancelled, due.is_out_of_patience) {
             (true, _) => Step::Finish(cancelled().after_side_effect().into()),
             (false, true) => Step::Finish(late.after_side_effect().into()),
-            // The limit that it already has ends this sooner.
+            // The wait limit that the call already has will end this wait sooner.
             (false, false) => {
                 let longest = Duration::from_secs_f64(toolbus_schemas::limits::RUN_SECONDS);
                 Step::Wait { reason: Wait::Callback, after: longest, on: None, limit: Some(longest) }

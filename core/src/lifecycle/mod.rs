@@ -14,21 +14,21 @@ use toolbus_schemas::{Code, Outcome};
 
 pub use decide::{Due, Ending, Progress, Rules, after_attempt, cancelled, restored, when_due};
 
-/// A move that a worker or the upkeep decided on.
+/// What a worker or the reconciler has decided should happen to an execution next.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Finish(Outcome),
-    /// Back into line, having lost nothing.
+    /// Return to the queue without counting a retry or a lost worker.
     Requeue,
-    /// Back into line, because its worker was lost.
+    /// Return to the queue because the worker was lost.
     Recover,
     Retry {
         after: Duration,
         code: Code,
     },
-    /// Hand over to the fallback tool. The outcome stands if that is refused.
+    /// Hand over to the fallback tool. If that call is refused, this outcome is final.
     FallBack(Outcome),
-    /// Look again after a time, or sooner when what `on` names is released. `limit` bounds the whole wait.
+    /// Check again after `after`, or sooner if the resource named by `wake_key` is released. `limit` bounds the whole wait.
     Wait {
         reason: Wait,
         after: Duration,
@@ -48,7 +48,7 @@ pub enum Move<'a> {
 #[error("an execution that is {0} cannot make that move")]
 pub struct Refused(pub State);
 
-/// Every legal transition.
+/// Returns the state that follows `next`. This function defines every legal transition.
 pub fn transition(state: State, next: Move) -> Result<State, Refused> {
     use State::{Delayed, Finished, Held, Queued, Running};
     match (state, next) {

@@ -1,5 +1,4 @@
-//! Drives one execution through reordered, repeated and interrupted steps, as coordinators and workers would, and
-//! checks the promises after each.
+//! A model test of the state machine. It drives one execution through reordered, repeated and interrupted actions, as coordinators and workers would, and checks the invariants.
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -16,7 +15,7 @@ enum Action {
     Defer(prop::sample::Index),
     /// Any worker that ever claimed may report, however stale, and may repeat itself.
     Report(prop::sample::Index, Box<Ending>),
-    /// The upkeep takes the row, and may die before it writes its decision.
+    /// The reconciler takes the due row, and may die before it writes its decision.
     Take {
         is_expired: bool,
     },
@@ -34,7 +33,7 @@ struct World {
     messages: Vec<u32>,
     claims: Vec<u32>,
     decisions: Vec<(u32, Step)>,
-    /// Claims that are not known to have left the tool unstarted.
+    /// The number of claims that may have started the tool.
     possible_effects: u32,
     outcomes: Vec<Outcome>,
 }
@@ -97,7 +96,7 @@ impl World {
         }
     }
 
-    /// The store's guarded write.
+    /// Models the store's write, which succeeds only at the current revision.
     fn write(&mut self, revision: u32, next: Move) -> bool {
         if revision != self.revision {
             return false;
@@ -118,7 +117,7 @@ impl World {
         true
     }
 
-    /// With every earlier process dead, the upkeep and one healthy worker must still bring an outcome.
+    /// Finishes the call as if every earlier process had died. The reconciler and one healthy worker must still reach an outcome.
     fn heal(&mut self) {
         if self.state == State::Finished {
             return;

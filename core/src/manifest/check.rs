@@ -14,12 +14,12 @@ use crate::redaction::sensitive;
 use crate::validation::{Check, Schema, Side, Treatment};
 use crate::{credential, workflow};
 
-/// An imported server has one for each of its variables.
+/// This is generous because an imported MCP server has one credential for each of its variables.
 const MAX_CREDENTIALS: usize = 128;
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
 const MOST_FILES: usize = 10_000;
 const MOST_PACKAGES: usize = 200;
-/// Linux takes no longer argument or variable.
+/// Linux refuses a longer argument or environment variable.
 const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
 /// A manifest's schemas and templates, ready for use.
@@ -31,13 +31,13 @@ pub struct Compiled {
     lock: Option<Template>,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
-    /// Of a tool that calls an API.
+    /// The compiled request and reply handling, for a tool that calls an API.
     pub plan: Option<Plan>,
     pub workflow: Option<workflow::Plan>,
 }
 
 impl Compiled {
-    /// It leaves the parameters as they were. They are only moved into the template's scope and back, to spare a copy.
+    /// Evaluates the name of the call's lock. `parameters` is left unchanged: it is moved into the template's scope and back only to avoid a copy.
     pub fn lock_name(&self, parameters: &mut Tree) -> Result<Option<String>, CallError> {
         let Some(lock) = &self.lock else { return Ok(None) };
         let mut scope = Tree::object([("parameters", std::mem::replace(parameters, Tree::Null))]);
@@ -85,8 +85,7 @@ pub fn compile(manifest: &Manifest) -> Result<Compiled, CallError> {
     })
 }
 
-/// Everything that must hold before a manifest is registered. Its cost has no bound, so a coordinator has its evaluator
-/// do this.
+/// Checks everything that must hold before a manifest is registered. The cost of this is unbounded, so a coordinator runs it in the evaluator.
 pub fn check(manifest: &Manifest) -> Result<(), CallError> {
     require("description", !manifest.description.trim().is_empty(), "must say what the tool does")?;
     let may_cache = manifest.cache.is_none() || manifest.side_effects.only_reads();
@@ -123,7 +122,7 @@ pub fn check(manifest: &Manifest) -> Result<(), CallError> {
     compile(manifest)?.workflow.map_or(Ok(()), |plan| plan.check_paths())
 }
 
-/// What guards a run belongs to the tools that a workflow calls.
+/// Refuses run policies, such as retries and locks, on a tool that the coordinator runs. They belong on the tools that a workflow calls.
 fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
     let fields = [
         ("cache", manifest.cache.is_some()),

@@ -1,4 +1,4 @@
-//! Reads a manifest as people save it, and says on which line it is wrong.
+//! Parses a manifest in the formats that people save it in, and reports errors with their line numbers.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,7 @@ use toolbus_schemas::{CallError, Code, excerpt, nearest};
 use super::check::check;
 use super::written;
 
-/// What the YAML reader says, and what its user should hear.
+/// Pairs of a YAML reader's message and the plainer message to show instead.
 const PLAINER: [(&str, &str); 4] = [
     ("expected sequence start", "expected a list, written like [first, second]"),
     ("expected mapping start", "expected fields, each written like `name: value` with a plain space after the colon"),
@@ -23,7 +23,7 @@ const PLAINER: [(&str, &str); 4] = [
     ),
 ];
 
-/// Reads and checks YAML or JSON, in UTF-8 or marked UTF-16.
+/// Parses and checks a manifest in YAML or JSON, encoded as UTF-8, or as UTF-16 with a byte-order mark.
 pub fn read(bytes: &[u8]) -> Result<Manifest, CallError> {
     let text = decode(bytes)?;
     let manifest: Manifest = parse(&text)?;
@@ -38,7 +38,7 @@ pub fn read(bytes: &[u8]) -> Result<Manifest, CallError> {
     Ok(manifest)
 }
 
-/// YAML or JSON. What would be read otherwise than it was meant is refused.
+/// Parses YAML or JSON, and refuses anything that would be read differently from how it was meant.
 pub(crate) fn parse<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, CallError> {
     let (read, as_written): (T, _) = match serde_json::from_str::<Versioned>(text) {
         Ok(versioned) => (from_json(&versioned.quoted_in(text))?, written::of_json(text)),
@@ -53,7 +53,7 @@ pub(crate) fn parse<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, Ca
     serde_json::from_value(value).map_err(|error| refusal(None, "", &error.to_string()))
 }
 
-/// Text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+/// Decodes text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, CallError> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
@@ -76,7 +76,7 @@ struct Versioned<'a> {
 }
 
 impl Versioned<'_> {
-    /// `text`, which this was read from, with a numeric version in quotes so that `1.10` stays `1.10`.
+    /// Returns `text` with a numeric version put in quotes, so that `1.10` stays `1.10`. `self` must have been parsed from `text`.
     fn quoted_in<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let number =
             self.version.map(RawValue::get).filter(|raw| raw.starts_with(|first: char| first.is_ascii_digit()));
@@ -119,7 +119,7 @@ fn refusal(line: Option<usize>, field: &str, cause: &str) -> CallError {
     on_line(line, error)
 }
 
-/// Rewrites serde's "unknown field `x`, expected one of ..." to name the nearest.
+/// Rewrites serde's "unknown field `x`, expected one of ..." to suggest the closest match.
 fn suggestion(cause: &str) -> Option<String> {
     let (what, rest) = cause.strip_prefix("unknown ")?.split_once(" `")?;
     let (typed, expected) = rest.rsplit_once("`, expected ")?;
@@ -138,7 +138,7 @@ fn on_line(line: Option<usize>, error: CallError) -> CallError {
     CallError { message: format!("line {line}: {}", error.message), ..error }.with("line", line)
 }
 
-/// Where a dotted field is written: each part is looked for from the line of the one before it.
+/// Finds the line of a dotted field, by searching for each part from the line of the part before it.
 fn line_of(text: &str, field: &str) -> Option<usize> {
     let mut found = None;
     for part in field.split('.') {

@@ -14,6 +14,7 @@ use crate::number::exact;
 
 const TEMPLATES: [&str; 5] = ["query", "headers", "body", "variables", "result"];
 
+/// A place where the manifest would be read differently from how its author probably meant it.
 pub(super) struct Doubt {
     pub line: Option<usize>,
     pub field: String,
@@ -30,17 +31,18 @@ pub(super) fn of_json(text: &str) -> Result<Tree, Doubt> {
     }
 }
 
-/// A list or a mapping whose end has not come yet.
+/// A YAML list or mapping whose end has not been reached yet.
 struct Open {
     tree: Tree,
     anchor: usize,
     is_in_braces: bool,
-    /// Of the value that comes next.
+    /// The key of the value that comes next.
     key: Option<String>,
 }
 
-/// Of text that the YAML reader has accepted, so its aliases are within that reader's budget. Every unquoted scalar
-/// becomes a [`Tree::Number`] of its text, since any may have been read as one.
+/// Parses YAML, keeping each scalar's text as written.
+///
+/// The YAML reader must already have accepted `text`, so that its aliases are within that reader's budget. Every unquoted scalar becomes a [`Tree::Number`] of its text, since any of them may have been read as a number.
 pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
     let mut open: Vec<Open> = Vec::new();
     let mut anchors = HashMap::<usize, Tree>::new();
@@ -97,7 +99,7 @@ pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
     Ok(Tree::Null)
 }
 
-/// With the fields that its `<<` brings.
+/// Expands a mapping's `<<` merge key into the fields that it brings in.
 fn merged(tree: Tree) -> Tree {
     let Tree::Object(mut fields) = tree else { return tree };
     if let Some(sources) = fields.shift_remove("<<") {
@@ -108,8 +110,7 @@ fn merged(tree: Tree) -> Tree {
     Tree::Object(fields)
 }
 
-/// In a template, a number that lost digits becomes an expression that gives them back. Elsewhere one that changed is
-/// refused. Says whether `read` was changed.
+/// Deals with numbers whose digits changed in parsing. In a template, such a number becomes an expression that restores its digits. Elsewhere it is refused. Returns whether `read` was modified.
 pub(super) fn keep_digits(written: &Tree, read: &mut Value) -> Result<bool, Doubt> {
     compare(written, read, &mut Vec::new())
 }
@@ -150,7 +151,7 @@ fn compare<'a>(written: &'a Tree, read: &mut Value, path: &mut Vec<&'a str>) -> 
                     let is_bound = path.last().is_some_and(|key| key.starts_with("min") || key.starts_with("max"));
                     if is_json { exact(digits).ok() != exact(&number).ok() } else { !is_bound }
                 }
-                // A typed field takes only a number, so no text can have been meant.
+                // A typed field accepts only a number, so the author cannot have meant text.
                 _ => false,
             };
             if is_misread {

@@ -1,11 +1,11 @@
-//! Streamable HTTP as a client meets it: events in, and headers out. Both work on bytes and digits as they were sent.
+//! The client side of MCP's streamable HTTP: decodes server-sent events, and builds request headers. Both keep bytes and digits exactly as they were sent.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 use toolbus_schemas::json::Tree;
 
-/// Takes server-sent events out of a body, however it is cut into chunks.
+/// Extracts server-sent events from a body, however it is split into chunks.
 #[derive(Default)]
 pub struct Events {
     line: Vec<u8>,
@@ -14,7 +14,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// The data of each event that `chunk` completes.
+    /// Returns the data of each event that `chunk` completes.
     pub fn feed(&mut self, chunk: &[u8]) -> Vec<Vec<u8>> {
         let mut events = Vec::new();
         for piece in chunk.split_inclusive(|byte| b"\r\n".contains(byte)) {
@@ -42,13 +42,13 @@ impl Events {
         Some(data).filter(|data| !data.is_empty())
     }
 
-    /// The bytes of the unfinished event, which the caller must bound.
+    /// Returns the size of the unfinished event. The caller must enforce a limit on it.
     pub fn held(&self) -> usize {
         self.line.len() + self.data.len()
     }
 }
 
-/// The headers that mirror a request since 2026-07-28. `schema` is that of the tool that it calls.
+/// Returns the headers that repeat parts of a request, as MCP requires since revision 2026-07-28. `schema` is the input schema of the tool being called.
 pub fn mirrored(method: &str, params: &Tree, schema: Option<&Value>) -> Vec<(String, String)> {
     let key = match method {
         "tools/call" => "name",

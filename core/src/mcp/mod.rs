@@ -1,4 +1,4 @@
-//! MCP without any I/O: servers and the pins of their tools, the framing of its HTTP, and results as a model reads them.
+//! The rules of MCP, without I/O: server registration, pinned tool definitions, HTTP framing, and results as a model reads them.
 
 pub mod framing;
 mod pin;

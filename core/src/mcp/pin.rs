@@ -1,4 +1,4 @@
-//! What a server says of its tools, and how that differs from what was registered.
+//! The tool definitions that an MCP server lists, and how they differ from the definitions pinned at registration.
 
 use std::collections::BTreeSet;
 
@@ -8,11 +8,11 @@ use toolbus_schemas::manifest::SideEffects;
 use toolbus_schemas::mcp::Difference;
 use toolbus_schemas::{Json, Manifest, excerpt};
 
-/// The result of a server's own call. Entries stay raw, so that a bad one spoils no other.
+/// The result of asking a server for its tools. Entries stay unparsed, so that one bad entry does not affect the others.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Listing {
     pub tools: Vec<Json>,
-    /// False where a page failed, a cursor came again or a bound was met.
+    /// False if a page failed, a cursor was repeated or a limit was reached.
     pub is_complete: bool,
 }
 
@@ -34,17 +34,17 @@ impl Listed {
         serde_path_to_error::deserialize(reader).map_err(|error| excerpt(&error.to_string(), 300).into_owned())
     }
 
-    /// Of an entry that may be unreadable otherwise.
+    /// Returns an entry's name, even if the rest of the entry is invalid.
     pub fn name_of(entry: &Json) -> Option<String> {
         entry.tree().ok()?.get("name").as_str().map(str::to_owned)
     }
 
-    /// A manifest must have one.
+    /// Falls back on the name, since a manifest must have a description.
     pub(super) fn description(&self) -> &str {
         self.description.as_deref().filter(|text| !text.trim().is_empty()).unwrap_or(&self.name)
     }
 
-    /// What must not change unseen. Annotations belong to it once they decide whether a call is repeated.
+    /// Returns the parts of the definition that must not change without review. Trusted annotations are included, since they decide whether a call may be repeated.
     pub fn pin(&self, trusts_annotations: bool) -> Value {
         json!({
             "description": self.description(),
@@ -55,7 +55,7 @@ impl Listed {
     }
 }
 
-/// The same, as a tool was registered.
+/// Returns the pinned definition of a registered tool, in the form that [`ListedTool::pin`] gives.
 pub fn pin_of(manifest: &Manifest, trusts_annotations: bool) -> Value {
     let listed = Listed {
         name: String::new(),
@@ -68,7 +68,7 @@ pub fn pin_of(manifest: &Manifest, trusts_annotations: bool) -> Value {
     listed.pin(trusts_annotations)
 }
 
-/// What a server's annotations claim, and whether they call the tool idempotent.
+/// Returns the side effects that a server's annotations claim, and whether they say that the tool is idempotent.
 pub fn suggested_side_effects(annotations: Option<&Value>) -> (SideEffects, bool) {
     let hint = |name: &str| annotations?.get(name)?.as_bool();
     match (hint("readOnlyHint"), hint("openWorldHint")) {
@@ -78,7 +78,7 @@ pub fn suggested_side_effects(annotations: Option<&Value>) -> (SideEffects, bool
     }
 }
 
-/// Empty only for equal values.
+/// Lists the differences between two values. The list is empty only if they are equal.
 pub fn differences(pinned: &Value, now: &Value) -> Vec<Difference> {
     beneath(String::new(), Some(pinned), Some(now))
 }

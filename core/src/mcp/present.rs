@@ -1,24 +1,24 @@
-//! Tools and responses as a model gets them, over MCP or through a model API.
+//! Presents tools and responses to a model, over MCP or through a model API.
 
 use serde_json::{Value, json};
 use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::{Code, Json, Manifest, Response};
 
-/// What an artifact's id follows in a resource link.
+/// The prefix of an artifact's id in a resource link.
 pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
 
 /// A response as MCP's content blocks.
 #[derive(Debug)]
 pub struct Presented {
     pub content: Vec<Tree>,
-    /// Only an object, since the revisions of 2025 take nothing else.
+    /// Set only for an object, since the MCP revisions of 2025 accept nothing else.
     pub structured: Option<Json>,
     pub is_error: bool,
 }
 
 impl Presented {
-    /// Of a final response. Its last block says in words whether it was masked, cut or merged.
+    /// Converts a final response. If it was masked, truncated or merged, the last block says so in words.
     pub fn of(response: &Response, is_mcp: bool) -> Self {
         let mut presented = match &response.error {
             Some(error) => {
@@ -34,7 +34,7 @@ impl Presented {
         presented
     }
 
-    /// An MCP tool's result has this form already.
+    /// The result of an MCP tool already consists of content blocks, which are passed on.
     fn success(response: &Response, is_mcp: bool) -> Self {
         let json = response.result.clone().unwrap_or_else(|| Tree::Null.to_json());
         let (mut content, structured) = match json.tree() {
@@ -42,7 +42,7 @@ impl Presented {
                 (Self::blocks_of(&result), result.get("structuredContent").clone())
             }
             Ok(result) => (vec![text(&result.text())], result),
-            // Taking it apart would change it, so it is shown as the tool wrote it.
+            // Parsing this JSON would change it, so it is shown as the tool wrote it.
             Err(_) => (vec![text(json.as_str())], Tree::Null),
         };
         content.extend(response.artifacts.iter().map(link));
@@ -50,8 +50,7 @@ impl Presented {
         Self { content, structured, is_error: false }
     }
 
-    /// The content of an MCP tool's result. Many clients show a model nothing else, and a server may put only a
-    /// summary there, so its `structuredContent` follows unless a block already holds that.
+    /// Returns the content blocks of an MCP tool's result. Many clients show a model nothing else, and a server may put only a summary there, so `structuredContent` is appended unless a block already holds it.
     pub fn blocks_of(result: &Tree) -> Vec<Tree> {
         let mut blocks = result.get("content").items().to_vec();
         let structured = result.get("structuredContent");
@@ -61,12 +60,12 @@ impl Presented {
         blocks
     }
 
-    /// For an API that takes only text.
+    /// Joins the blocks into one text, for an API that accepts only text.
     pub fn text(&self) -> String {
         self.content.iter().map(Self::text_of).collect::<Vec<_>>().join("\n")
     }
 
-    /// Bytes in base64 would only fill a model's context, so they are named and left out.
+    /// Converts one block to text. Base64 data would only fill a model's context, so it is described and left out.
     pub fn text_of(block: &Tree) -> String {
         match (block.get("text").as_str().or(block.get("resource").get("text").as_str()), block.get("type").as_str()) {
             (Some(text), _) => text.to_owned(),
@@ -81,7 +80,7 @@ impl Presented {
     }
 }
 
-/// The SDKs wrap a value that is no object in an object of one field, and give the value itself as the content.
+/// Whether the content blocks already show `structured`. The MCP SDKs wrap a value that is not an object in an object with one field, and put the bare value in the content.
 fn is_shown(structured: &Tree, content: &Tree) -> bool {
     let only_field = structured.fields().next().filter(|_| structured.fields().count() == 1).map(|(_, field)| field);
     let texts = || content.items().iter().filter_map(|block| block.get("text").as_str());
@@ -113,7 +112,7 @@ fn link(artifact: &Artifact) -> Tree {
     }))
 }
 
-/// The tool's schema with the root that MCP and the model APIs demand. `None` where it takes no object.
+/// Returns the tool's parameter schema with the root type `object`, which MCP and the model APIs require. Returns `None` if the tool does not accept an object.
 pub fn input_schema(manifest: &Manifest) -> Option<Value> {
     let mut schema = match &manifest.parameters_schema {
         Value::Bool(true) => json!({}),

@@ -1,4 +1,4 @@
-//! A server as an admin gives it, and the manifests that are made from it.
+//! The registration of an MCP server, and the manifests that are generated from it.
 
 use serde_json::{Value, json};
 use toolbus_schemas::manifest::SideEffects;
@@ -9,19 +9,19 @@ use uuid::Uuid;
 use super::Listed;
 use crate::validation::Schema;
 
-/// It leaves a tool's own name 22 of the 64.
+/// A tool id may have 64 bytes, so this leaves 22 for the tool's own name.
 const SERVER_NAME_BYTES: usize = 40;
 const TOOL_NAME_BYTES: usize = 512;
-/// All but what the server defines, and what its tools share since they share its process.
+/// The manifest fields that a registration may set for a tool. The others are defined by the server, or shared by all of its tools because they share its process.
 const SETTABLE: &str = "enabled tool_id tool_name category tags examples validate coerce side_effects idempotent timeout_seconds cache \
     retry circuit_breaker rate_limit max_concurrency lock lock_wait_seconds requires_approval mask_results fallback mcp_tasks";
 
-/// YAML or JSON, as editors save it.
+/// Parses a registration from YAML or JSON, in any encoding that a manifest may have.
 pub fn read_server(bytes: &[u8]) -> Result<NewServer, CallError> {
     crate::manifest::parse(&crate::manifest::decode(bytes)?)
 }
 
-/// The server's own, checked.
+/// Validates the registration, and builds the manifest that represents the server itself.
 pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
     check(server)?;
     let mut run = json!(server);
@@ -40,7 +40,7 @@ pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
         error.message = error.message.replacen("`run.", "`", 1);
         error
     })?;
-    // A setting is tried now, and not only once the server has listed a tool for it.
+    // Check each tool's settings now, against a placeholder, rather than only when the server lists that tool.
     for name in server.tools.keys() {
         let any = json!({"name": name, "inputSchema": {}, "annotations": {"readOnlyHint": true}});
         let listed = Listed::read(&any.into()).map_err(|problem| invalid("tools", problem))?;
@@ -52,7 +52,7 @@ pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
 
 fn check(server: &NewServer) -> Result<(), CallError> {
     let NewServer { name, command, url, .. } = server;
-    // So that no two servers can give one id.
+    // The rules about `_` ensure that two servers can never produce the same tool id.
     if !Name::is_valid(name) || name.len() > SERVER_NAME_BYTES || name.contains("__") || name.ends_with('_') {
         let problem =
             format!("must be 1 to {SERVER_NAME_BYTES} letters, digits, `-` or `_`, with no `__` and no `_` at its end");
@@ -91,7 +91,7 @@ fn check(server: &NewServer) -> Result<(), CallError> {
     Ok(())
 }
 
-/// One tool of a registered server, checked.
+/// Builds and validates the manifest for one tool of a registered server.
 pub fn tool_manifest((server_ref, of_server): (Uuid, &Manifest), listed: &Listed) -> Result<Manifest, CallError> {
     let server = of_server.run.server().ok_or_else(|| invalid("name", "names no MCP server"))?;
     let name = of_server.server_name().unwrap_or_default();
@@ -127,8 +127,7 @@ pub fn tool_manifest((server_ref, of_server): (Uuid, &Manifest), listed: &Listed
     read_value(manifest)
 }
 
-/// `SERVER__TOOL` where every model API takes that. Any other name is cut to fit, and ends in a hash of the whole, so it
-/// depends on no other tool of the server.
+/// Returns `SERVER__TOOL` if every model API accepts that name. Otherwise the name is shortened and ends in a hash of the tool's name, so that it does not depend on the server's other tools.
 fn alias(server: &str, tool: &str) -> String {
     let plain = format!("{server}__{tool}");
     if Name::is_valid(&plain) {

@@ -1,4 +1,4 @@
-//! A tool as each API's `tools` lists it. An API refuses the whole request for one tool that breaks a rule of its own.
+//! Builds a tool's entry in the `tools` list of each model API. An API rejects the whole request if one tool breaks its rules.
 
 use serde_json::{Value, json};
 use toolbus_schemas::model_api::Format;
@@ -22,12 +22,12 @@ pub fn max_tools(format: Format) -> Option<u32> {
     }
 }
 
-/// `None` for a tool that takes no object.
+/// Returns the tool's definition, or `None` if the tool does not accept an object.
 pub fn definition(format: Format, manifest: &Manifest) -> Option<Value> {
     Some(define(format, &manifest.tool_id, &manifest.description, input_schema(manifest)?))
 }
 
-/// The root of `parameters_schema` must have the type `object`.
+/// Builds a tool definition. The root of `parameters_schema` must have the type `object`.
 pub fn define(format: Format, tool_id: &str, description: &str, parameters_schema: Value) -> Value {
     let aliases = Aliases::of(&parameters_schema, format);
     let mut schema = schema::conform(parameters_schema);
@@ -52,18 +52,18 @@ pub fn define(format: Format, tool_id: &str, description: &str, parameters_schem
     }
 }
 
-/// The tool that a model means by this name.
+/// Returns the id of the tool that a model calls by this name.
 pub fn tool_id(format: Format, name: &str) -> &str {
     name.strip_prefix(GEMINI_PREFIX).filter(|_| format == Format::Gemini).unwrap_or(name)
 }
 
-/// A model's arguments with the tool's own keys in place of those that its definition showed.
+/// Converts a model's arguments to the tool's parameters, by replacing key aliases with the original keys.
 pub fn parameters(format: Format, manifest: &Manifest, arguments: &Json) -> Result<Json, CallError> {
     let schema = &manifest.parameters_schema;
     Aliases::of(schema, format).restore(schema, arguments)
 }
 
-/// What does not fit goes into the schema's own description, which has no limit, so the model still reads all of it.
+/// Shortens a description to OpenAI's limit. The rest moves to the schema's description, which has no limit, so the model still reads all of it.
 fn fit_description(description: &str, schema: &mut Value) -> String {
     if description.len() <= MAX_OPENAI_DESCRIPTION_BYTES {
         return description.to_owned();

@@ -1,6 +1,6 @@
-//! Gives an alias to each property key that an API refuses, such as `$top`, and turns a model's aliases back.
+//! Gives an alias to each property key that a model API rejects, such as `$top`, and restores the original keys in a model's arguments.
 //!
-//! The aliases follow from the schema alone, so nothing is stored between a list and a call.
+//! The aliases are derived from the schema alone, so nothing is stored between listing a tool and calling it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -47,7 +47,7 @@ impl Aliases {
         aliases
     }
 
-    /// Puts the aliases into the schema. Errors name the tool's own keys, so each description gives that too.
+    /// Puts the aliases into the schema. Errors name the original keys, so each description mentions the original too.
     pub(super) fn apply(&self, schema: &mut Value) {
         if self.by_key.is_empty() {
             return;
@@ -85,12 +85,12 @@ impl Aliases {
         }
     }
 
-    /// An alias is turned back only where the schema declares its key, so a free-form object keeps its own keys.
+    /// Replaces aliases with the original keys, but only where the schema declares the key, so a free-form object is left alone.
     pub(super) fn restore(&self, schema: &Value, arguments: &Json) -> Result<Json, CallError> {
         if self.by_alias.is_empty() {
             return Ok(arguments.clone());
         }
-        // Admission refuses what cannot be taken apart, and says why.
+        // Admission rejects arguments that cannot be parsed, and says why.
         let Ok(mut tree) = arguments.tree() else { return Ok(arguments.clone()) };
         let has_name = |part: &&Value| ["$id", "$anchor", "$dynamicAnchor"].iter().any(|word| part.get(word).is_some());
         let named = subschemas(schema).into_iter().filter(has_name).collect();
@@ -104,7 +104,7 @@ fn declared_keys(schema: &Value) -> impl Iterator<Item = &str> {
     properties.chain(list(schema, "required").iter().filter_map(Value::as_str))
 }
 
-/// OpenAI has no rule, but gateways in its shape lead to Anthropic's models too, so it gets their rule.
+/// OpenAI has no rule for keys, but OpenAI-compatible gateways also serve Anthropic's models, so Anthropic's rule is applied.
 fn is_accepted_letter(letter: char, format: Format) -> bool {
     letter.is_ascii_alphanumeric() || letter == '_' || (format != Format::Gemini && ".-".contains(letter))
 }
@@ -134,7 +134,7 @@ fn stem(key: &str, format: Format) -> String {
 struct Restorer<'a> {
     aliases: &'a Aliases,
     root: &'a Value,
-    /// The subschemas that a reference can reach by a name of theirs.
+    /// The subschemas that have an `$id` or an anchor, by which a reference can reach them.
     named: Vec<&'a Value>,
 }
 
@@ -186,7 +186,7 @@ impl<'a> Restorer<'a> {
         Ok(())
     }
 
-    /// These schemas, and every other that may describe the same value.
+    /// Returns these schemas, and every other that may describe the same value.
     fn with_branches(&self, mut pending: Vec<&'a Value>) -> Vec<&'a Value> {
         let mut found = Vec::new();
         let mut seen = HashSet::new();

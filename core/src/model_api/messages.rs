@@ -9,7 +9,7 @@ use crate::mcp::Presented;
 
 const ANTHROPIC_IMAGES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
 
-/// `results` are in the order of the calls.
+/// Builds the messages to send to the model next. `results` must be in the order of the calls.
 pub fn messages<'a>(format: Format, results: impl Iterator<Item = (&'a ToolCall, Presented)>) -> Vec<Value> {
     let answers: Vec<_> = results.map(|(call, result)| answer(format, call, &result)).collect();
     match format {
@@ -21,7 +21,7 @@ pub fn messages<'a>(format: Format, results: impl Iterator<Item = (&'a ToolCall,
 
 fn answer(format: Format, ToolCall { id, name, .. }: &ToolCall, result: &Presented) -> Value {
     match format {
-        // Only the `function_call` that came before `tool_calls` has no id.
+        // Only the legacy `function_call`, which preceded `tool_calls`, has no id.
         Format::Openai if id.is_none() => json!({"role": "function", "name": name, "content": result.text()}),
         Format::Openai => json!({"role": "tool", "tool_call_id": id, "content": result.text()}),
         Format::OpenaiResponses => json!({"type": "function_call_output", "call_id": id, "output": result.text()}),
@@ -30,7 +30,7 @@ fn answer(format: Format, ToolCall { id, name, .. }: &ToolCall, result: &Present
             json!({"type": "tool_result", "tool_use_id": id, "content": content, "is_error": result.is_error})
         }
         Format::Gemini => {
-            // As text, since Gemini would keep a number in an object as a double.
+            // The result is sent as text, since Gemini would round a number in an object to a double.
             let key = if result.is_error { "error" } else { "output" };
             let mut response = json!({"name": name, "response": {key: result.text()}});
             if let Some(id) = id {
@@ -41,7 +41,7 @@ fn answer(format: Format, ToolCall { id, name, .. }: &ToolCall, result: &Present
     }
 }
 
-/// That API refuses an empty text.
+/// Returns `None` for an empty text, which Anthropic's API rejects.
 fn anthropic_block(block: &Tree) -> Option<Value> {
     let media_type = block.get("mimeType").as_str().filter(|kind| ANTHROPIC_IMAGES.contains(kind));
     if let Some((media_type, data)) = media_type.zip(block.get("data").as_str()) {

@@ -31,12 +31,12 @@ const WITH_NAMED_SCHEMAS: [&str; 6] =
     ["properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"];
 const REFUSED_AT_ROOT: [&str; 7] = ["$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const"];
 
-/// The root of `schema` must be an object.
+/// Rewrites a schema so that every model API accepts it. The root of `schema` must be an object.
 pub(super) fn conform(mut schema: Value) -> Value {
     gather_definitions(&mut schema);
     flatten_root(&mut schema);
     visit_mut(&mut schema, &mut |keywords| {
-        // What is left of an earlier draft is rewritten below, since Anthropic takes only 2020-12.
+        // Anthropic accepts only draft 2020-12, so the keywords of earlier drafts are rewritten below.
         keywords.shift_remove("$schema");
         conform_bounds(keywords);
         conform_items(keywords);
@@ -84,13 +84,12 @@ pub(super) fn visit_mut(schema: &mut Value, visit: &mut impl FnMut(&mut Map<Stri
     }
 }
 
-/// What a `$ref` that is a JSON Pointer names.
+/// Returns the target of a `$ref` that is a JSON Pointer.
 pub(super) fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
     root.pointer(&percent_decode_str(reference.strip_prefix('#')?).decode_utf8().ok()?)
 }
 
-/// The targets of the references that lead elsewhere than to a definition, by reference. A target may lie under a
-/// keyword of its author's own, such as `components`.
+/// Maps each reference that does not point at a definition to its target. Such a target may lie under a non-standard keyword, such as `components`.
 pub(super) fn scattered_targets(root: &Value) -> IndexMap<&str, &Value> {
     let mut targets = IndexMap::new();
     let mut pending = vec![root];
@@ -135,7 +134,7 @@ fn gather_definitions(schema: &mut Value) {
 fn flatten_root(schema: &mut Value) {
     let mut variants = IndexMap::<&String, Vec<&Value>>::new();
     let mut required = IndexSet::new();
-    // Each with whether it applies to every value.
+    // Each branch is paired with whether it applies to every value.
     let mut branches = vec![(&*schema, true)];
     for place in 0..MAX_BRANCHES {
         let Some(&(branch, is_certain)) = branches.get(place) else { break };
@@ -178,7 +177,7 @@ fn conform_bounds(keywords: &mut Map<String, Value>) {
     }
 }
 
-/// OpenAI refuses an array whose `items` is absent or no object.
+/// OpenAI rejects an array schema whose `items` is absent or is not an object.
 fn conform_items(keywords: &mut Map<String, Value>) {
     if let Some(tuple) = keywords.get("items").filter(|items| items.is_array()).cloned() {
         let others = keywords.shift_remove("additionalItems").unwrap_or_default();
@@ -191,7 +190,7 @@ fn conform_items(keywords: &mut Map<String, Value>) {
     }
 }
 
-/// OpenAI refuses a regular expression with a Unicode class or a named group. The model is told it in words.
+/// OpenAI rejects a regular expression with a Unicode class or a named group, so such a pattern moves to the description.
 fn conform_patterns(keywords: &mut Map<String, Value>) {
     let is_refused = |pattern: &str| {
         let has_named_group = pattern.split("(?<").skip(1).any(|rest| !rest.starts_with(['=', '!']));

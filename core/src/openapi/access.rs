@@ -1,4 +1,4 @@
-//! Where an operation is sent, and with which credential.
+//! Works out an operation's base URL and the credential that it needs.
 
 use std::collections::BTreeSet;
 
@@ -42,7 +42,7 @@ impl Credential {
         self.hosts.extend(other.hosts);
     }
 
-    /// Whether the parameter is the very place in which this credential is sent.
+    /// Whether a parameter has the same name and location as this credential.
     pub(super) fn is_sent_as(&self, name: &str, place: &str) -> bool {
         match (self.kind, self.name.as_deref()) {
             (Kind::Query, own) => place == "query" && own == Some(name),
@@ -87,7 +87,7 @@ impl Description<'_> {
         Ok(Vec::new())
     }
 
-    /// The credential's name, and what it must be. `None` where the operation needs none.
+    /// Returns the name and the requirements of the operation's credential, or `None` if it needs none.
     pub(super) fn credential(
         &self,
         operation: &Operation,
@@ -143,7 +143,7 @@ impl Description<'_> {
         format!("{}_{}", self.prefix, slug(scheme)).chars().take(64).collect()
     }
 
-    /// The scheme and the credential for one of an operation's security requirements.
+    /// Returns the scheme's name and the credential for one of an operation's security requirements.
     fn satisfy(&self, requirement: &Value, schemes: &Value, base_url: &str) -> Result<(String, Credential), String> {
         let [(name, scopes)] = entries(requirement).collect::<Vec<_>>()[..] else {
             return Err("it needs several credentials at once".to_owned());
@@ -167,7 +167,7 @@ impl Description<'_> {
     }
 }
 
-/// With each variable at its default. One that has none stays in its braces.
+/// Returns a server's URL with each variable set to its default. A variable without a default stays in its braces.
 fn server_url(server: &Value) -> String {
     let mut url = server["url"].as_str().unwrap_or_default().to_owned();
     for (name, variable) in entries(&server["variables"]).filter(|(_, variable)| !variable["default"].is_null()) {
@@ -176,7 +176,7 @@ fn server_url(server: &Value) -> String {
     url
 }
 
-/// For a flow that toolbus cannot run, its user brings the token.
+/// For an OAuth flow that toolbus cannot run, the user supplies a bearer token.
 fn oauth(scheme: &Value, scopes: &Value, base_url: &str) -> Credential {
     let of_swagger = (scheme["flow"] == "accessCode" || scheme["flow"] == "application").then_some(scheme);
     let flow = ["authorizationCode", "clientCredentials"].iter().find_map(|flow| scheme["flows"].get(flow));

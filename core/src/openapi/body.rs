@@ -11,11 +11,11 @@ use super::schema::{Position, artifact};
 
 const JSON: &str = "application/json";
 
-/// How a media type is written, in the order in which they are preferred.
+/// The ways to encode a body, most preferred first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Family {
     Json,
-    /// An object sent as one means what it says in any API, which is not so for a vendor's kinds of patch.
+    /// JSON Merge Patch means the same in every API, unlike vendor-specific kinds of patch.
     MergePatch,
     OtherJson,
     /// `*/*`, with a schema that JSON can hold or with none.
@@ -23,7 +23,7 @@ enum Family {
     Form,
     Multipart,
     JsonPatch,
-    /// JSON is YAML too.
+    /// A YAML body is sent as JSON, which is valid YAML.
     Yaml,
     Raw,
     Unsupported,
@@ -136,7 +136,7 @@ impl Draft<'_> {
         fields.filter(|(_, schemas)| self.documents.may_hold_file(schemas)).map(|(name, _)| name.to_owned()).collect()
     }
 
-    /// The schema of a multipart body that holds at least one file. A body without any is sent as JSON.
+    /// Returns the schema of a multipart body that holds at least one file. A body without any is sent as JSON.
     fn with_a_file(&mut self, offer: &Offer) -> Result<Value, String> {
         let files = json!({"anyOf": [artifact(), {"type": "array", "items": {}, "contains": artifact()}]});
         let holding = |name: &String| json!({"required": [name], "properties": {name: files}});
@@ -144,7 +144,7 @@ impl Draft<'_> {
         Ok(json!({"allOf": [self.form(offer, Position::Multipart)?, {"anyOf": choices}]}))
     }
 
-    /// The schema of a form or of a multipart body, whose fields get their styles.
+    /// Returns the schema of a form or a multipart body, and records the style of each field.
     fn form(&mut self, offer: &Offer, position: Position) -> Result<Value, String> {
         let documents = self.documents;
         let is_multipart = position == Position::Multipart;
@@ -164,7 +164,7 @@ impl Draft<'_> {
                 let style = style_of(encoding, "query").map_err(|why| format!("the field `{name}` {why}"))?;
                 self.styles.body.insert(name.clone(), style);
             } else if let Some(media_type) = encoding["contentType"].as_str() {
-                // Text that is said to be JSON is JSON already.
+                // A string field that is declared to be JSON already holds JSON, and is not encoded again.
                 if is_json(media_type) && types != TEXT && !holds_files {
                     self.styles.body.insert(name.clone(), Style::Json);
                 } else if types == OBJECT && !holds_files {
@@ -180,15 +180,15 @@ impl Draft<'_> {
 }
 
 enum ContentType<'a> {
-    /// The one that the encoding gives.
+    /// The default media type of the body's encoding.
     Usual,
     Fixed(&'a str),
-    /// The first for a body of this JSON type, and for any other the second, or else the usual one.
+    /// A JSON type, the media type for a body of that type, and the media type for any other body. If the last is `None`, the encoding's default applies.
     ByType(&'static str, &'a str, Option<&'a str>),
 }
 
 impl ContentType<'_> {
-    /// The header's template, where `body` finds the body.
+    /// Returns the template for the `Content-Type` header. `body` is the expression that gives the body.
     fn template(&self, body: &str) -> Result<Option<String>, String> {
         let checked = |media_type: &str| match media_type.contains(['\'', '\\', '{']) {
             true => Err(format!("{media_type} is no media type")),
@@ -206,7 +206,7 @@ impl ContentType<'_> {
     }
 }
 
-/// Where several media types are taken, a file is sent as its own and not under the first one's label.
+/// If several media types are accepted, a file is sent with its own media type rather than the first one listed.
 fn raw_content_type<'a>(offers: &[Offer<'a>]) -> ContentType<'a> {
     let raw: Vec<_> = offers.iter().filter(|offer| offer.family == Family::Raw).map(|offer| offer.media_type).collect();
     match raw.iter().find(|media_type| !media_type.contains('*')) {
@@ -225,7 +225,7 @@ fn essence(media_type: &str) -> String {
     media_type.split(';').next().unwrap_or_default().trim().to_lowercase()
 }
 
-/// One JSON value, and so not `application/x-ndjson`.
+/// Whether the media type holds a single JSON value, which `application/x-ndjson` does not.
 pub(super) fn is_json(media_type: &str) -> bool {
     let essence = essence(media_type);
     essence.ends_with("/json") || essence.ends_with("+json") || essence.starts_with("application/x-amz-json")

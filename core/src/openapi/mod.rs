@@ -27,7 +27,7 @@ use self::references::{Documents, entries, items};
 
 pub use access::Credential;
 
-/// The most that a description's files may hold together.
+/// The maximum total size of a description's files.
 pub const DESCRIPTION_BYTES: usize = 128 * MIB;
 /// No tool can use the last two, so they are reported as skipped.
 const METHODS: [&str; 9] = ["get", "head", "post", "put", "patch", "delete", "options", "trace", "query"];
@@ -36,21 +36,22 @@ const METHODS: [&str; 9] = ["get", "head", "post", "put", "patch", "delete", "op
 /// "it refers to a file which ...".
 pub type ReadFile<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, String>;
 
-/// An operation is taken if it matches one entry of each filter that has any.
+/// Options for an import. An operation is imported if it matches at least one entry of every non-empty filter.
 #[derive(Default)]
 pub struct Options {
-    /// Tools are called `PREFIX__OPERATION`. From the title when absent.
+    /// Tools are named `PREFIX__OPERATION`. The default prefix is the first word of the API's title.
     pub prefix: Option<Name>,
     pub base_url: Option<String>,
-    /// For every operation, in place of the one that its security scheme gives.
+    /// The credential for every operation, in place of the one derived from its security scheme.
     pub credential: Option<Name>,
     pub tags: Vec<String>,
-    /// Beginnings of paths.
+    /// Path prefixes.
     pub paths: Vec<String>,
-    /// Ids, each with an optional `*` at its end.
+    /// Operation ids, each of which may end in the wildcard `*`.
     pub operations: Vec<String>,
 }
 
+/// The result of importing an API description.
 #[derive(Default)]
 pub struct Import {
     pub prefix: String,
@@ -58,7 +59,7 @@ pub struct Import {
     pub tools: Vec<(Manifest, String)>,
     /// Each operation that was left out, and why.
     pub skipped: Vec<(String, String)>,
-    /// What the tools do otherwise than the description says, and for how many of them that holds.
+    /// Each way in which the tools differ from the description, with the number of tools affected.
     pub notes: BTreeMap<String, usize>,
     pub credentials: BTreeMap<String, Credential>,
 }
@@ -68,14 +69,14 @@ struct Description<'a> {
     is_swagger: bool,
     options: &'a Options,
     prefix: String,
-    /// Whether each pattern that has been met compiles.
+    /// Caches whether each regular expression compiles.
     patterns: RefCell<HashMap<String, bool>>,
 }
 
 struct Operation<'a> {
     method: &'static str,
     path: &'a str,
-    /// What the operations of its path have in common.
+    /// The path item, which holds what the operations of one path have in common.
     shared: &'a Value,
     own: Value,
 }
@@ -107,7 +108,7 @@ pub fn import(bytes: &[u8], read_file: ReadFile, options: &Options) -> Result<Im
     Ok(import)
 }
 
-/// The first word of the title.
+/// Returns the default prefix, which is the first word of the API's title.
 fn prefix_of(root: &Value) -> String {
     let title = slug(&root["info"]["title"].as_str().unwrap_or_default().to_lowercase());
     title.split('_').next().filter(|word| !word.is_empty()).unwrap_or("api").chars().take(20).collect()
@@ -115,7 +116,7 @@ fn prefix_of(root: &Value) -> String {
 
 impl Import {
     fn add(&mut self, Converted { manifest, credential, notes }: Converted) -> Result<(), String> {
-        // What is registered is what was written, read back.
+        // The manifest is parsed back from its YAML, so that what is registered matches what is written to disk.
         let text = serde_saphyr::to_string(&manifest).map_err(|error| error.to_string())?;
         let read_back = crate::manifest::read(text.as_bytes()).map_err(|error| error.message)?;
         if read_back.parameters_schema != manifest["parameters_schema"] {
@@ -168,7 +169,7 @@ impl Description<'_> {
         for method in METHODS.into_iter().filter(|method| shared.get(method).is_some()) {
             let added = self.documents.merged(&shared[method], "the operation").and_then(|own| {
                 let operation = Operation { method, path, shared: &shared, own };
-                // Named before the filters apply, so that they change no name.
+                // The name is chosen before the filters apply, so that filtering never changes a name.
                 let tool_id = self.name(&operation, taken);
                 if self.options.admits(&operation) { import.add(self.convert(&operation, &tool_id)?) } else { Ok(()) }
             });

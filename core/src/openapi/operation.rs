@@ -1,4 +1,4 @@
-//! One operation's manifest. Its parameters become the tool's, and its request body the parameter `body`.
+//! Builds the manifest for one operation. The operation's parameters become the tool's parameters, and its request body becomes the parameter `body`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,11 +17,11 @@ const SUMMARY_BYTES: usize = 2000;
 pub(super) struct Converted {
     pub manifest: Value,
     pub credential: Option<(String, Credential)>,
-    /// What the tool does otherwise than its description says.
+    /// The ways in which the tool differs from the API description.
     pub notes: BTreeSet<String>,
 }
 
-/// A manifest's request and its parameters' schema, while they are put together.
+/// The request and the parameter schema of a manifest that is being built.
 pub(super) struct Draft<'d> {
     pub documents: &'d Documents,
     pub schemas: Schemas<'d>,
@@ -96,7 +96,7 @@ impl Description<'_> {
         Ok(Converted { manifest: tidy(manifest), credential, notes: draft.notes })
     }
 
-    /// The parameters, where the operation's own replace those of its path, and the request body.
+    /// Returns the parameters and the request body. An operation's own parameters override those of its path.
     fn inputs(&self, operation: &Operation) -> Result<(Vec<Value>, Option<Value>), String> {
         let mut parameters: Vec<Value> = Vec::new();
         for level in [operation.shared, &operation.own] {
@@ -157,7 +157,7 @@ impl<'d> Draft<'d> {
         name
     }
 
-    /// Slack lists its token as a parameter too. A caller must not need the secret that the credential keeps from it.
+    /// Slack also lists its token as a parameter. That parameter is made optional, since the credential exists to keep the secret from the caller.
     fn relax_token(&mut self, parameter: &mut Value) {
         let is_token = parameter["name"] == "token"
             && parameter["in"] != "path"
@@ -172,7 +172,7 @@ impl<'d> Draft<'d> {
         }
     }
 
-    /// The template of the path. Some descriptions tell operations apart by a fragment, which is never sent.
+    /// Returns the template of the path. Some descriptions tell operations apart by a fragment, which is never sent.
     fn path(&self, path: &str) -> Result<String, String> {
         let mut template = String::new();
         let mut rest = path.split('#').next().unwrap_or_default();
@@ -187,7 +187,7 @@ impl<'d> Draft<'d> {
     }
 }
 
-/// The expression that finds a parameter of the tool.
+/// Returns the JMESPath expression that reads one of the tool's parameters.
 pub(super) fn expression_for(name: &str) -> String {
     field_of("parameters", name)
 }
@@ -207,7 +207,7 @@ fn is_same_parameter(one: &Value, other: &Value) -> bool {
     one["in"] == other["in"] && (name == other_name || (one["in"] == "header" && name.eq_ignore_ascii_case(other_name)))
 }
 
-/// Without the fields that say nothing.
+/// Removes the fields that are null, `[]` or `{}`.
 fn tidy(mut object: Value) -> Value {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|_, field| ![json!(null), json!([]), json!({})].contains(field));

@@ -1,12 +1,11 @@
-//! Answers questions about a description's schema, however it is composed from references, `allOf` and choices.
-//! A reference that leads nowhere is passed over here, and reported when the schema is converted.
+//! Answers questions about a schema in an API description, however it is composed from `$ref`, `allOf`, `anyOf` and `oneOf`. A broken reference is ignored here, and reported when the schema is converted.
 
 use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::references::{Documents, entries, items};
 
-/// Bounds the subschemas that are read for one answer, which a circle of references would make endless.
+/// Bounds the subschemas that are read for one answer, since references may form a cycle.
 const MAX_SUBSCHEMAS: usize = 2000;
 const MAX_DEPTH: usize = 32;
 
@@ -26,12 +25,12 @@ pub(super) type Properties<'a> = IndexMap<&'a str, Vec<&'a Value>>;
 pub(super) enum Reach {
     /// The subschemas that apply to every value.
     Certain,
-    /// Those too that apply in one branch of a choice.
+    /// Also the subschemas that apply in only one branch of an `anyOf` or `oneOf`.
     Possible,
 }
 
 impl Documents {
-    /// These schemas, and the others that describe the same value.
+    /// Returns these schemas, and the others that describe the same value.
     pub(super) fn parts<'a>(&'a self, schemas: &[&'a Value], reach: Reach) -> Vec<&'a Value> {
         let mut parts = schemas.to_vec();
         let mut next = 0;
@@ -111,7 +110,7 @@ pub(super) fn is_file(schema: &Value) -> bool {
     schema["type"] == "file" || schema["format"] == "binary" || has_media_type
 }
 
-/// The branches of each choice.
+/// Returns the branches of the schema's `anyOf` and of its `oneOf`.
 fn choices(schema: &Value) -> impl Iterator<Item = &[Value]> {
     [items(&schema["anyOf"]), items(&schema["oneOf"])].into_iter().filter(|branches| !branches.is_empty())
 }

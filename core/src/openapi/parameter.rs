@@ -73,7 +73,7 @@ impl Draft<'_> {
     }
 }
 
-/// The manifest's word for the `style` and `explode` of a parameter, or of a form's field, whose place is `query`.
+/// Converts OpenAPI's `style` and `explode` to a manifest's style. For a form field, `place` is `query`.
 pub(super) fn style_of(source: &Value, place: &str) -> Result<Style, String> {
     let style = source["style"].as_str().unwrap_or(if place == "query" { "form" } else { "simple" });
     let explodes = source["explode"].as_bool().unwrap_or(style == "form");

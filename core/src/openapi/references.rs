@@ -17,7 +17,7 @@ const MAX_FILES: usize = 50_000;
 
 pub(super) struct Documents {
     pub root: Value,
-    /// A file that cannot be had stops only the operations that need it.
+    /// A file that cannot be loaded fails only the operations that need it.
     others: HashMap<String, Result<Value, String>>,
 }
 
@@ -66,7 +66,7 @@ impl Documents {
         found.ok_or_else(|| fail("is not there"))
     }
 
-    /// The end of a chain of references.
+    /// Follows a chain of references to its end.
     pub(super) fn resolve<'a>(&'a self, mut value: &'a Value) -> Result<&'a Value, String> {
         for _ in 0..LONGEST_CHAIN {
             let Some(reference) = value["$ref"].as_str() else { return Ok(value) };
@@ -75,7 +75,7 @@ impl Documents {
         Err("its references go round in a circle".to_owned())
     }
 
-    /// An object with what it refers to, where the fields beside a `$ref` replace the target's.
+    /// Resolves an object and merges it with its target. Fields beside a `$ref` override those of the target.
     pub(super) fn merged<'a>(&'a self, mut value: &'a Value, what: &str) -> Result<Value, String> {
         if !self.resolve(value)?.is_object() {
             return Err(format!("{what} is not an object"));
@@ -99,18 +99,18 @@ impl Documents {
         }
     }
 
-    /// Text for people, which may be kept in another file. A tool works without it.
+    /// Resolves descriptive text, which may be in another file. Errors are ignored, since a tool works without it.
     pub(super) fn prose<'a>(&'a self, value: &'a Value) -> Option<&'a str> {
         Some(self.resolve(value).ok()?.as_str()?.trim()).filter(|text| !text.is_empty())
     }
 }
 
-/// None unless it is an object.
+/// Returns an object's fields, or nothing for any other value.
 pub(super) fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// None unless it is an array.
+/// Returns an array's items, or nothing for any other value.
 pub(super) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
@@ -126,7 +126,7 @@ fn is_outside(file: &str) -> bool {
     file.starts_with('/') || file.contains([':', '\\']) || file.split('/').any(|part| part == "..")
 }
 
-/// The name of the file that `relative` means within the file `from`. One that leads outside keeps its `..`.
+/// Resolves `relative` against the file `from`. A name that leads outside the description's folder keeps its `..`.
 fn locate(from: &str, relative: &str) -> String {
     if relative.is_empty() {
         return from.to_owned();
@@ -147,7 +147,7 @@ fn locate(from: &str, relative: &str) -> String {
     if parts.is_empty() { ".".to_owned() } else { parts.join("/") }
 }
 
-/// Makes the references of one file independent of it, and adds the files that they name to `wanted`.
+/// Rewrites the references in one file as `FILE#FRAGMENT`, and adds the files that they name to `wanted`.
 fn rewrite(document: &mut Value, file: &str, wanted: &mut Vec<String>) {
     Rewriter { file, wanted, pointer: String::new() }.visit(document, "");
 }
@@ -155,7 +155,7 @@ fn rewrite(document: &mut Value, file: &str, wanted: &mut Vec<String>) {
 struct Rewriter<'a> {
     file: &'a str,
     wanted: &'a mut Vec<String>,
-    /// Of the value being visited.
+    /// The JSON Pointer of the value being visited.
     pointer: String,
 }
 

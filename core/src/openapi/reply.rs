@@ -1,4 +1,4 @@
-//! Learns from an operation's replies how they say that there is more, and that a call failed under a 2xx.
+//! Infers from an operation's response schemas how the API signals another page, and how it reports a failure with a 2xx status.
 
 use serde_json::{Map, Value, json};
 
@@ -22,12 +22,12 @@ const PAGE_NUMBERS: &str = "page currentpage";
 const PAGE_COUNTS: &str = "pages totalpages pagecount lastpage";
 const MAX_DEPTH: usize = 2;
 const MAX_SIGNS: usize = 4;
-/// As a proxy's sign-in page under the status 200 would be.
+/// Detects an HTML page with the status 200, such as a proxy's sign-in page.
 const WEB_PAGE: &str = "type(body) == 'string' && contains(headers.\"content-type\" || '', 'text/html')";
-/// Slack's words for a token that no longer works.
+/// Detects Slack's errors for a token that no longer works.
 const REFUSED_TOKEN: &str = "body.ok == `false` && contains(['invalid_auth', 'not_authed', 'token_expired', 'token_revoked', 'account_inactive'], body.error || '')";
 
-/// Expressions over a reply that show whether it goes on.
+/// Expressions over a reply that show whether there is another page.
 #[derive(Default)]
 struct Signs {
     cursors: Vec<String>,
@@ -38,7 +38,7 @@ struct Signs {
 }
 
 impl Description<'_> {
-    /// Fields for the manifest's `run`.
+    /// Returns the fields of the manifest's `run` that interpret a reply, such as `error_when` and `next`.
     pub(super) fn reply_rules(&self, operation: &Operation, parameters: &[Value]) -> Map<String, Value> {
         let takes = |name: &str| parameters.iter().any(|parameter| parameter["name"] == name);
         let of_success = self.reply_properties(operation, |status| status.starts_with('2'));
@@ -63,7 +63,7 @@ impl Description<'_> {
         if self.holds_list(&of_success) {
             self.find_signs(&of_success, "body", "", 0, &mut signs);
         }
-        // Stripe and OpenAI go on from the id of the last item.
+        // Stripe and OpenAI continue from the id of the last item.
         let last_id = if of_success.contains_key("last_id") {
             Some("body.last_id")
         } else {
@@ -73,7 +73,7 @@ impl Description<'_> {
         rules
     }
 
-    /// Whether its successes are described as JSON, and as nothing that could be a web page.
+    /// Whether the operation's successful responses are described as JSON, and never as something that could be a web page.
     fn replies_with_json(&self, operation: &Operation) -> bool {
         let resolved = |value| self.documents.resolve(value).unwrap_or(&Value::Null);
         let successes = entries(resolved(&operation.own["responses"])).filter(|(status, _)| status.starts_with('2'));
@@ -85,7 +85,7 @@ impl Description<'_> {
             && !media_types.iter().any(|name| name.contains('*') || name.contains("html"))
     }
 
-    /// A reply that cannot be resolved is passed over, since the request can be made without it.
+    /// A response that cannot be resolved is ignored, since the request can be made without it.
     fn reply_properties<'a>(&'a self, operation: &'a Operation, is_wanted: fn(&str) -> bool) -> Properties<'a> {
         let resolved = |value: &'a Value| self.documents.resolve(value).unwrap_or(&Value::Null);
         let mut schemas = Vec::new();
@@ -97,7 +97,7 @@ impl Description<'_> {
         self.documents.properties(&schemas, Reach::Possible)
     }
 
-    /// The field that is false in a failure. One that merely reports a state, as a health check's does, is not it.
+    /// Returns the field that is false when a call has failed. A field that merely reports a state, as in a health check, does not count.
     fn success_flag(&self, of_success: &Properties, of_failure: &Properties) -> Option<&'static str> {
         let is_always = |properties: &Properties, name: &str, flag: bool| {
             let parts = self.documents.parts(properties.get(name).map_or(&[][..], Vec::as_slice), Reach::Possible);
@@ -117,7 +117,7 @@ impl Description<'_> {
         })
     }
 
-    /// `object` finds the object with these properties, and `container` is its name.
+    /// `object` is the expression for the object that has these properties, and `container` is that object's name.
     fn find_signs(&self, properties: &Properties, object: &str, container: &str, depth: usize, signs: &mut Signs) {
         let mut page_number = None;
         let mut page_count = None;
@@ -156,7 +156,7 @@ impl Description<'_> {
 }
 
 impl Signs {
-    /// Gives the cursor where there is one, and otherwise whether there is more.
+    /// Builds the `next` expression, which gives the cursor if there is one, and otherwise whether there is another page.
     fn expression(mut self, last_id: Option<&str>) -> Option<String> {
         self.cursors.dedup();
         let flag = self.flags.first();

@@ -30,7 +30,7 @@ const OF_ONE: [&str; 12] = [
 ];
 const OF_A_LIST: [&str; 4] = ["allOf", "anyOf", "oneOf", "prefixItems"];
 const OF_NAMED: [&str; 4] = ["properties", "patternProperties", "dependentSchemas", "dependencies"];
-/// They say nothing about a request's value. So it is with every `$` keyword but `$ref`, since references are resolved.
+/// These keywords do not constrain a request's value. Every `$` keyword except `$ref` is dropped too, since references are already resolved.
 const DROPPED: [&str; 8] =
     ["nullable", "discriminator", "xml", "externalDocs", "example", "examples", "definitions", "id"];
 
@@ -65,7 +65,7 @@ impl Context {
 
 pub(super) struct Schemas<'d> {
     description: &'d Description<'d>,
-    /// Each reference that has been met, with its name under `$defs`.
+    /// Each reference seen so far, with its name under `$defs`.
     met: IndexMap<(String, Context), String>,
     names: HashSet<String>,
     pub notes: BTreeSet<String>,
@@ -132,7 +132,7 @@ impl<'d> Schemas<'d> {
         Ok(if is_nullable { or_null(schema) } else { schema })
     }
 
-    /// What one keyword of `source` holds in JSON Schema. `None` where it is left out.
+    /// Converts the value of one keyword of `source` to JSON Schema. Returns `None` if the keyword is dropped.
     fn keyword(
         &mut self,
         word: &str,
@@ -206,7 +206,7 @@ impl<'d> Schemas<'d> {
         *known.entry(pattern.to_owned()).or_insert_with(|| Schema::compile(&json!({"pattern": pattern})).is_ok())
     }
 
-    /// A schema gets a second definition only where its context changes it.
+    /// Returns a reference's name under `$defs`. A schema gets a second definition only if its context changes it.
     fn name(&mut self, reference: &str, context: &Context) -> Result<String, String> {
         let mut context = context.clone();
         if !context.read_only.is_empty() {
@@ -234,7 +234,7 @@ impl<'d> Schemas<'d> {
     }
 }
 
-/// The keyword of JSON Schema 2020-12 that says the same.
+/// Returns the equivalent keyword of JSON Schema 2020-12.
 fn renamed<'w>(word: &'w str, source: &Value) -> &'w str {
     match word {
         "items" if source["items"].is_array() => "prefixItems",

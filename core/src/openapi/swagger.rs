@@ -1,4 +1,4 @@
-//! Says in the terms of OpenAPI 3 what a Swagger 2.0 description says of its server, parameters and bodies.
+//! Converts the server, parameters and bodies of a Swagger 2.0 description to OpenAPI 3.
 
 use serde_json::{Map, Value, json};
 
@@ -18,7 +18,7 @@ pub(super) fn server(root: &Value, operation: &Value) -> Value {
     }
 }
 
-/// The parameters that stay parameters, and the request body that the others make.
+/// Returns the ordinary parameters, and the request body that is built from the `body` and `formData` parameters.
 pub(super) fn upgrade(parameters: Vec<Value>, consumes: &[Value]) -> Result<(Vec<Value>, Option<Value>), String> {
     let (of_body, others): (Vec<_>, Vec<_>) =
         parameters.into_iter().partition(|parameter| parameter["in"] == "body" || parameter["in"] == "formData");

@@ -13,12 +13,12 @@ pub const SHORTEST_SECRET: usize = 4;
 const TELLING_LINE_BYTES: usize = 16;
 pub const SECRET: &str = "[secret]";
 
-/// Controls but for tab and line ends, format characters, blank fillers, and the selectors that can carry hidden text.
+/// Matches control characters other than tab and line ends, format characters, blank fillers, and the selectors that can carry hidden text.
 static INVISIBLE: LazyLock<Regex> = LazyLock::new(|| {
     compile(r"[[\p{Cc}--[\t\n\r]]\p{Cf}\u{34f}\u{115f}\u{1160}\u{3164}\u{ffa0}\u{fe00}-\u{fe0d}\u{e0000}-\u{e0fff}]")
 });
 
-/// A mask, the shape of what it replaces, and a check of what has that shape.
+/// A placeholder, the pattern of the text that it replaces, and an optional checksum test for a match.
 type Kind = (&'static str, &'static str, Option<fn(&str) -> bool>);
 
 const KEYS: &str = r"(?x) -----BEGIN[\ A-Z]*PRIVATE\ KEY----- (?s:.*?) (-----END[\ A-Z]*PRIVATE\ KEY-----|$)
@@ -29,7 +29,7 @@ const KINDS: [Kind; 6] = [
     ("[key]", KEYS, None),
     ("[email]", r"[\pL0-9._%+-]+@[\pL0-9-]+(\.[\pL0-9-]+)*\.\pL{2,}", None),
     ("[iban]", r"(?-u:\b)[A-Z]{2}[0-9]{2}( ?[A-Z0-9]){11,30}(?-u:\b)", Some(is_iban)),
-    // In groups of four digits or more, so that it cannot be made of neighbouring shorter numbers.
+    // Digits must come in groups of four or more, so that neighbouring shorter numbers are not mistaken for a card.
     ("[card]", r"(?-u:\b)[2-6]([0-9]{12,18}|[0-9]{3}([ -][0-9]{4,6}){2,3}([ -][0-9]{1,3})?)(?-u:\b)", Some(is_card)),
     ("[ssn]", r"(?-u:\b)[0-8][0-9]{2}-[0-9]{2}-[0-9]{4}(?-u:\b)", None),
     (
@@ -48,7 +48,7 @@ fn compile(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the patterns are well formed")
 }
 
-/// Without invisible characters, which go first so that they cannot disguise the rest, and with personal data masked.
+/// Removes invisible characters and masks personal data. Invisible characters go first, so that they cannot disguise the rest.
 pub fn clean(text: &str) -> Cow<'_, str> {
     match INVISIBLE.replace_all(text, "") {
         Cow::Borrowed(text) => personal(text),
@@ -75,7 +75,7 @@ fn replace(text: &str, shape: &Regex, mask: &str, check: Option<fn(&str) -> bool
     let (mut masked, mut copied, mut from) = (String::new(), 0, 0);
     while let Some(found) = shape.find_at(text, from) {
         let end = check.map_or(Some(found.len()), |check| {
-            // The shape may have taken in a neighbouring number or word, or be the fraction of a decimal.
+            // The match may include a neighbouring number or word, or be the fraction of a decimal.
             let is_fraction = matches!(text.as_bytes()[..found.start()], [.., b'0'..=b'9', b'.']);
             let ends = found.as_str().rmatch_indices([' ', '-']).map(|(end, _)| end);
             [found.len()].into_iter().chain(ends).find(|end| !is_fraction && check(&found.as_str()[..*end]))
@@ -101,14 +101,14 @@ fn is_iban(text: &str) -> bool {
     values.len() >= 15 && values[4..].iter().chain(&values[..4]).fold(0, append) == 1
 }
 
-/// The same JSON, with each invisible character spelled as an escape.
+/// Returns the same JSON with each invisible character written as an escape.
 pub fn spell_out(json: &str) -> Cow<'_, str> {
     INVISIBLE.replace_all(json, |found: &regex::Captures| {
         found[0].encode_utf16().map(|unit| format!("\\u{unit:04x}")).collect::<String>()
     })
 }
 
-/// A value as it is, and as JSON and a URL write it.
+/// Returns the forms in which a value may appear in text: as it is, escaped for JSON, and escaped for a URL.
 pub fn spellings(value: &str) -> Vec<String> {
     let quoted = serde_json::Value::from(value).to_string();
     let in_json = &quoted[1..quoted.len() - 1];
@@ -140,7 +140,7 @@ impl Secrets {
         self.0.is_empty()
     }
 
-    /// Looks only in the text as it was given, since one value may overlap another or be a part of the mask.
+    /// Replaces each secret with a placeholder. It searches only the original text, since one secret may overlap another or be a part of the placeholder.
     pub fn hide<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let mut covered = Vec::new();
         for (start, found) in self.0.iter().flat_map(|value| text.match_indices(value.as_str())) {
@@ -156,7 +156,7 @@ impl Secrets {
     }
 }
 
-/// Gives a text as it is, or with something hidden.
+/// A function that returns a text either unchanged or with parts hidden.
 pub trait Mask: for<'a> Fn(&'a str) -> Cow<'a, str> {}
 
 impl<F: for<'a> Fn(&'a str) -> Cow<'a, str>> Mask for F {}
@@ -167,8 +167,7 @@ pub fn text(text: &mut String, mask: &impl Mask) -> bool {
     masked.map(|masked| *text = masked).is_some()
 }
 
-/// Masks every string, key and number, and says whether anything changed. JSON that needs no mask stays as it was
-/// written, and JSON that cannot be taken apart becomes one masked string.
+/// Masks every string, key and number, and returns whether anything changed. JSON that needs no masking stays as it was written, and JSON that cannot be parsed becomes one masked string.
 pub fn json(json: &mut Json, mask: &impl Mask) -> bool {
     let masked = match json.check() {
         Ok(()) => rewritten(json.as_str(), mask).and_then(|text| text.parse().ok()),
@@ -177,11 +176,11 @@ pub fn json(json: &mut Json, mask: &impl Mask) -> bool {
     masked.map(|masked| *json = masked).is_some()
 }
 
-/// Masks each string, key and number of well-formed JSON, without the memory for a tree. `None` where nothing changes.
+/// Masks each string, key and number of well-formed JSON, without building a tree. Returns `None` if nothing changes.
 fn rewritten(mut rest: &str, mask: &impl Mask) -> Option<String> {
     let mut out = String::with_capacity(rest.len());
     let mut has_changed = false;
-    // Of each object that is open, since two keys may come to be the same.
+    // The keys seen in each open object, since masking may make two keys equal.
     let mut keys: Vec<HashSet<String>> = Vec::new();
     while let Some(first) = rest.chars().next() {
         let length = match first {
@@ -220,7 +219,7 @@ fn rewritten(mut rest: &str, mask: &impl Mask) -> Option<String> {
     has_changed.then_some(out)
 }
 
-/// Says whether anything changed.
+/// Masks an error's message and details, and returns whether anything changed.
 pub fn error(error: &mut CallError, mask: &impl Mask) -> bool {
     let mut details = Json::from(serde_json::Value::Object(std::mem::take(&mut error.details)));
     let has_changed = text(&mut error.message, mask) | json(&mut details, mask);
@@ -228,7 +227,7 @@ pub fn error(error: &mut CallError, mask: &impl Mask) -> bool {
     has_changed
 }
 
-/// Masks the error and the log, and what the sandbox noted. The outcome then says whether anything was replaced.
+/// Masks the error, the log and the list of denied hosts, and records in the outcome whether anything was replaced.
 pub fn trouble(outcome: &mut Outcome, mask: &impl Mask) {
     let about = &mut outcome.execution_metadata;
     about.masked |= outcome.error.as_mut().is_some_and(|each| error(each, mask));
@@ -238,7 +237,7 @@ pub fn trouble(outcome: &mut Outcome, mask: &impl Mask) {
     outcome.is_log_masked |= outcome.log.as_mut().is_some_and(|log| text(log, mask));
 }
 
-/// Masks everything in it that a tool wrote, but the content of its files.
+/// Masks everything in an outcome that the tool wrote, except the content of its files.
 pub fn outcome(outcome: &mut Outcome, mask: &impl Mask) {
     trouble(outcome, mask);
     references(outcome, mask);

@@ -1,4 +1,4 @@
-//! Finds the parameters that a schema marks `"x-sensitive": true`. In doubt it finds more.
+//! Finds the parameters that a schema marks `"x-sensitive": true`. When in doubt, it treats a value as sensitive.
 
 use serde_json::Value;
 use toolbus_schemas::json::{Tree, escape_pointer};
@@ -8,10 +8,10 @@ use crate::redaction::masking::{self, SECRET, Secrets};
 
 /// Past this many pointers or subschemas, the whole value counts as sensitive.
 const MOST_PARTS: usize = 256;
-/// So it does past this many looks at a subschema.
+/// Past this many visits to subschemas, the whole value counts as sensitive too.
 const MAX_STEPS: usize = 20_000_000;
 const POINTER_BYTES: usize = 1024;
-/// Of the values that are looked for in a tool's error and log.
+/// The maximum number of secret values to search for in a tool's error and log.
 const MOST_VALUES: usize = 1024;
 
 pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
@@ -23,7 +23,7 @@ pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
 }
 
 fn is_marked(schema: &Value) -> bool {
-    // `"true"` or `1` is a slip, and was surely meant as a mark.
+    // `"true"` or `1` is a mistake, but was surely meant as a mark.
     schema.get("x-sensitive").is_some_and(|mark| *mark != false && !mark.is_null())
 }
 
@@ -34,8 +34,7 @@ pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
     if is_whole { search.found } else { vec![String::new()] }
 }
 
-/// Points at each part of its scope that one of `shapes` would put in a sensitive field. Of that scope only `parameters` is
-/// known.
+/// Returns a JSON Pointer to each part of the scope that one of `shapes` would put in a sensitive field. Only the `parameters` part of that scope is known at this point.
 pub(crate) fn sources<'s>(schema: &Value, shapes: impl Iterator<Item = &'s Shape>, parameters: &Tree) -> Vec<String> {
     let mut search = Search::new(schema);
     shapes.for_each(|shape| search.trace(vec![schema], shape, parameters));
@@ -53,7 +52,7 @@ impl<'a> Search<'a> {
         Self { root, steps: 0, found: Vec::new() }
     }
 
-    /// `None` where there is too much to go through.
+    /// Returns `None` if a limit is exceeded.
     fn visit(&mut self, schemas: Vec<&'a Value>, value: &Tree, at: &str) -> Option<()> {
         let Some(schemas) = self.unmarked(schemas) else {
             self.found.push(at.to_owned());
@@ -102,14 +101,14 @@ impl<'a> Search<'a> {
                         self.found.push(path.pointer());
                     }
                 }
-                // Its value is not known yet, and may come to hold a field that is marked.
+                // The template's value is not known yet, and may turn out to hold a sensitive field.
                 _ if schemas.iter().copied().any(is_marked_anywhere) => self.found.extend(all_it_reads()),
                 _ => {}
             },
         }
     }
 
-    /// With every branch that could apply. `None` where one is marked, or where they cannot all be found.
+    /// Returns these schemas with every branch that could apply. Returns `None` if one is marked sensitive, or if they cannot all be found.
     fn unmarked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
         let mut all: Vec<&Value> = Vec::new();
         self.spend(left.len())?;
@@ -157,7 +156,7 @@ fn of_item(schema: &Value, index: usize) -> Vec<&Value> {
     ["items", "additionalItems", "unevaluatedItems", "contains"].iter().filter_map(|word| schema.get(word)).collect()
 }
 
-/// Puts a mask at each pointer. Returns what was there, or `None` where that is too much to look for in a text.
+/// Replaces the value at each pointer with a placeholder. Returns the removed values, or `None` if there are too many to search for in a text.
 pub fn take(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
     let mask = |pointer: &String| Some(std::mem::replace(value.at_mut(pointer)?, Tree::String(SECRET.to_owned())));
     let (mut left, mut values): (Vec<_>, _) = (pointers.iter().filter_map(mask).collect(), Vec::new());

@@ -1,4 +1,4 @@
-//! One of a tool's schemas, with what the manifest says is to be done by it.
+//! One of a tool's schemas, together with the manifest's settings for repair and validation.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -23,7 +23,7 @@ const COSTLY_KEYWORDS: [&str; 10] = [
     "contentEncoding",
     "contentMediaType",
 ];
-/// The most that a plain schema and a value may weigh, each alone and multiplied.
+/// The size limits for the fast path: for the schema or the value alone, and for the product of their sizes.
 const MAX_QUICK_WEIGHT: usize = 128 << 10;
 const MAX_QUICK_PRODUCT: usize = 1 << 30;
 
@@ -38,7 +38,7 @@ pub struct Treatment {
 
 #[derive(Debug)]
 pub struct Check {
-    /// Names the compiled schema in an evaluator.
+    /// Identifies the compiled schema in an evaluator process.
     pub id: Uuid,
     pub source: String,
     pub treatment: Treatment,
@@ -47,7 +47,7 @@ pub struct Check {
 }
 
 impl Check {
-    /// Only a plain schema is compiled here, so only that can be refused.
+    /// Only a small schema without costly keywords is compiled here, so only such a schema can be rejected as invalid.
     pub(crate) fn new(schema: &Value, treatment: Treatment) -> Result<Self, String> {
         let source = schema.to_string();
         let weight = Size::of(&source).weight();
@@ -56,8 +56,7 @@ impl Check {
         Ok(Self { id: Uuid::new_v4(), source, treatment, plain })
     }
 
-    /// Accepts a small, valid value under a plain schema, which provably takes little, and gives a pointer to each repair.
-    /// `None` leaves the value as it was and the decision open.
+    /// The fast path: accepts a small, valid value under a cheap schema, which takes a bounded amount of work, and returns a pointer to each repair. `None` means that the value is unchanged and still needs the full check.
     pub fn accept_quickly(&self, value: &mut Tree) -> Option<Vec<String>> {
         if !self.treatment.repairs && !self.treatment.validates {
             return Some(Vec::new());
@@ -82,7 +81,7 @@ impl Check {
         Some(repaired)
     }
 
-    /// Repairs and validates in this process, without a bound. It is for a schema that is ours or the user's own.
+    /// Repairs and validates in this process, with no limit on the work. Use it only for a schema that is ours or the local user's own.
     pub fn accept(&self, value: &mut Tree) -> Result<Vec<String>, CallError> {
         let schema = Schema::read(&self.source)?;
         let repaired = self.treatment.repair(&schema, value);
@@ -91,7 +90,7 @@ impl Check {
 }
 
 impl Schema {
-    /// Compiles a [`Check`]'s source.
+    /// Compiles the source of a [`SchemaCheck`].
     pub fn read(source: &str) -> Result<Self, CallError> {
         let compiled =
             serde_json::from_str(source).map_err(|error| error.to_string()).and_then(|it| Self::compile(&it));
@@ -100,7 +99,7 @@ impl Schema {
 }
 
 impl Treatment {
-    /// Gives a pointer to each repair.
+    /// Repairs the value if repair is enabled. Returns a pointer to each repair.
     pub fn repair(self, schema: &Schema, value: &mut Tree) -> Vec<String> {
         if self.repairs { schema.repair(value) } else { Vec::new() }
     }
@@ -117,7 +116,7 @@ impl Treatment {
     }
 }
 
-/// A property that is merely named like one counts too.
+/// A property that merely has the name of a costly keyword counts too.
 fn has_costly_keyword(schema: &Value) -> bool {
     match schema {
         Value::Array(items) => items.iter().any(has_costly_keyword),

@@ -16,7 +16,7 @@ use toolbus_schemas::json::escape_pointer;
 const MAX_ERRORS: usize = 2000;
 
 thread_local! {
-    /// The address of each value that an error has been built for, while [`within_bound`] runs.
+    /// The address of each value that an error has been built for, while [`with_error_limit`] runs.
     static BLAMED: RefCell<Option<Vec<usize>>> = const { RefCell::new(None) };
 }
 

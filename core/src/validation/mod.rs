@@ -1,7 +1,6 @@
 //! Checks parameters and results against a tool's JSON Schemas. No message quotes a value, which could be a secret.
 //!
-//! Only the report of errors is bounded here. A process that tenants share runs a [`Schema`] in its evaluator, unless
-//! [`Check::accept_quickly`] settles the matter.
+//! Only the error report is bounded here, and not the validation itself. A process that serves several tenants must run a [`Schema`] in its evaluator process, unless [`SchemaCheck::accept_quickly`] accepts the value.
 
 mod check;
 mod metered;

@@ -1,5 +1,4 @@
-//! Repairs parameters that a model typed. A value changes only when the schema forbids it as it is, allows exactly
-//! what it spells, and nothing is lost.
+//! Repairs the types of parameters that a model wrote. A value changes only if the schema forbids it as it is, allows the value that it represents (such as 7 for `"7"`), and nothing is lost.
 
 use serde_json::Value;
 use toolbus_schemas::json::{Tree, escape_pointer};
@@ -90,8 +89,7 @@ impl<'a> Repairer<'a> {
         self.root.pointer(schema.get("$ref")?.as_str()?.strip_prefix('#')?)
     }
 
-    /// Collects the subschemas that certainly apply to a value of this type. A choice counts only when its type
-    /// leaves one branch.
+    /// Collects the subschemas that certainly apply to a value of this type. An `anyOf` or `oneOf` counts only if exactly one branch allows the type.
     fn gather(&self, schema: &'a Value, actual: Types, into: &mut Vec<&'a Value>) {
         if into.len() >= SUBSCHEMAS_READ {
             return;
@@ -108,7 +106,7 @@ impl<'a> Repairer<'a> {
         }
     }
 
-    /// The types that every one of `schemas` could accept. In doubt it says more, which means fewer repairs.
+    /// Returns the types that every one of `schemas` could accept. When in doubt it includes a type, which means fewer repairs.
     fn allowed(&self, schemas: &[&Value]) -> Types {
         let mut budget = SUBSCHEMAS_READ;
         schemas.iter().fold(ANY, |types, schema| types & self.types(schema, &mut budget))
@@ -136,7 +134,7 @@ impl<'a> Repairer<'a> {
     }
 }
 
-/// What a value of a forbidden type spells, if that is of an `allowed` type: 7 for `"7"`, and 4 for `4.0`.
+/// Converts a value of a forbidden type to an equivalent of an `allowed` type: `"7"` to 7, and `4.0` to 4.
 fn meant_by(value: &Tree, allowed: Types) -> Option<Tree> {
     let meant = match value {
         _ if allowed & type_of(value) != 0 => return None,

@@ -1,5 +1,6 @@
-//! One run of a plan: which calls to make next, and how it ended. It is a function of its calls' responses, so whoever
-//! takes a run over rebuilds it from the record.
+//! One run of a workflow plan: which calls to make next, and how the run ended.
+//!
+//! A run's state depends only on its calls' responses, so a coordinator that takes a run over can rebuild it from the database.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -15,28 +16,28 @@ use super::plan::{Call, OnError, Plan};
 use super::scope::{EndedStep, Scope, tree_of};
 
 const MOST_ITEMS: usize = 50_000;
-/// Of the items and the results that one run keeps.
+/// The most JSON text that one run may retain as items and results.
 const KEPT_BYTES: usize = 32 * MIB;
-/// The same once they are parsed.
+/// The most memory that those items and results may take once parsed.
 const KEPT_WEIGHT: usize = 128 * MIB;
 const CALLS_AT_ONCE: usize = 256;
-/// One [`Flow::next`] gives no more parameters once it has this many bytes.
+/// One pass of [`WorkflowRun::next_calls`] stops once the parameters that it has produced reach this size.
 const LAUNCHED_BYTES: usize = 8 * MIB;
-/// It stops after this long too, so that costly expressions hold up nothing else.
+/// A pass also stops after this long, so that expensive expressions do not block other work.
 const TURN: Duration = Duration::from_millis(50);
 const LISTED: usize = 100;
 
-/// A call to make.
+/// A call that the run needs to have made.
 #[derive(Debug)]
 pub struct Launch {
-    /// The end of its id.
+    /// The suffix of the call's id, after the run's prefix.
     pub key: String,
     pub tool_id: String,
     pub tool_version: Option<String>,
     pub parameters: Json,
-    /// Points at the parameters that are made from sensitive data.
+    /// JSON Pointers to the parameters that are derived from sensitive data.
     pub sensitive: Vec<String>,
-    /// It undoes a failed step.
+    /// Whether the call undoes a failed step.
     pub is_compensation: bool,
 }
 
@@ -44,11 +45,12 @@ pub struct Launch {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MayStart {
     Anything,
-    /// It was cancelled or has timed out, and still owes these.
+    /// The run was cancelled or has timed out, but must still make its compensating calls.
     Compensations,
     Nothing,
 }
 
+/// Where a call belongs in the plan, by step index and item index.
 #[derive(Clone, Copy)]
 struct Place {
     step: usize,
@@ -58,10 +60,10 @@ struct Place {
 
 #[derive(Default)]
 struct Run {
-    /// Once the step has begun. One without `for_each` has one.
+    /// Set once the step has begun. A step without `for_each` has a single null item.
     items: Option<Vec<Tree>>,
     results: Vec<Tree>,
-    /// By item.
+    /// The artifacts of each item's call, by item index.
     artifacts: BTreeMap<usize, Vec<Artifact>>,
     is_sensitive: bool,
     is_truncated: bool,
@@ -78,20 +80,21 @@ pub struct Flow<'a> {
     prefix: String,
     scope: Scope,
     runs: Vec<Run>,
+    /// The calls that have been made and have not finished, by key.
     open: HashMap<String, Place>,
-    /// Compensations that are yet to be made.
+    /// The compensating calls that have not been made yet, each with the error that it compensates for.
     owed: Vec<(Place, CallError)>,
     failure: Option<CallError>,
     kept_bytes: usize,
     kept_weight: usize,
     may_have_acted: bool,
     has_more: bool,
-    /// Gathers the artifacts, the sources and the flags of the steps.
+    /// Accumulates the steps' artifacts, sources and flags for the run's own response.
     outcome: Outcome,
 }
 
 impl<'a> Flow<'a> {
-    /// `prefix` and a call's key make its id. `sensitive` points into `parameters`.
+    /// A call's id is `prefix` followed by the call's key. `sensitive` holds JSON Pointers into `parameters`.
     pub fn new(plan: &'a Plan, prefix: String, parameters: Tree, sensitive: &[String]) -> Self {
         Self {
             plan,
@@ -109,8 +112,9 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// The calls that are due. One that `exists` was made by an earlier holder of the run, and is given whatever has
-    /// happened since; any other only if `may_start`.
+    /// Returns the calls that are due.
+    ///
+    /// A call for which `exists` is true was made by an earlier owner of the run, and is returned whatever has happened since. Any other call is returned only if `may_start` allows it.
     pub fn next(&mut self, exists: impl Fn(&str) -> bool, may_start: MayStart) -> Vec<Launch> {
         let (plan, mut launches, mut bytes) = (self.plan, Vec::new(), 0);
         let began = Instant::now();
@@ -158,7 +162,7 @@ impl<'a> Flow<'a> {
         launches
     }
 
-    /// Whether the last [`Self::next`] ran out of time, and is to be called again.
+    /// Whether the last [`Self::next_calls`] ran out of time and must be called again.
     pub fn has_more(&self) -> bool {
         self.has_more
     }
@@ -168,7 +172,7 @@ impl<'a> Flow<'a> {
         self.has_more
     }
 
-    /// About the memory that the run's items and results take.
+    /// Estimates the memory that the run's items and results take.
     pub fn weight(&self) -> usize {
         self.kept_weight.min(KEPT_WEIGHT)
     }
@@ -177,7 +181,7 @@ impl<'a> Flow<'a> {
         self.kept_bytes > KEPT_BYTES || self.kept_weight > KEPT_WEIGHT
     }
 
-    /// Fails the run once it holds too much.
+    /// Adds `size` to what the run retains, and fails the run if that is now too much.
     fn keep(&mut self, size: Size) -> Result<(), CallError> {
         self.kept_bytes += size.bytes;
         self.kept_weight += size.weight();
@@ -191,19 +195,18 @@ impl<'a> Flow<'a> {
         Err(self.failure.get_or_insert_with(|| CallError::new(Code::TOO_LARGE, message)).clone())
     }
 
-    /// The artifact whose content must take the place of a response's result before that is noted. A result that the run
-    /// has no room for is left as it is, and fails the run.
+    /// Returns the artifact whose content must replace the response's result before the response is recorded. If the run has no room for that content, this returns `None`, and recording the response fails the run.
     pub fn wants<'r>(&self, response: &'r Response) -> Option<&'r Artifact> {
         let has_room = |artifact: &&Artifact| self.kept_bytes + artifact.bytes as usize <= KEPT_BYTES;
         response.result_artifact().filter(has_room).filter(|_| !self.plan.is_batch)
     }
 
-    /// Ends the run, through no fault of any step's.
+    /// Fails the run for a reason that is not the fault of any step.
     pub fn abandon(&mut self, error: CallError) {
         self.failure.get_or_insert(error);
     }
 
-    /// Takes a call's final response.
+    /// Records a call's final response.
     pub fn note(&mut self, key: &str, response: Response) {
         self.may_have_acted |= response.error.as_ref().is_none_or(|error| error.details.contains_key("may_have_acted"));
         let Some(place) = self.open.remove(key) else { return };
@@ -213,7 +216,7 @@ impl<'a> Flow<'a> {
             None => response.result.as_ref().map(|result| Size::of(result.as_str())).unwrap_or_default(),
         };
         if self.keep([result_size, Size::of(to_bytes(&response.artifacts))].into_iter().sum()).is_err() {
-            // The call itself went as it went, so it is compensated only if it failed.
+            // The run has failed, but the call's own outcome stands, so it is compensated only if it failed.
             return self.settle(place, Tree::Null, response.error);
         }
         if self.plan.is_batch {
@@ -226,7 +229,7 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// What a call's response says of its result holds of the run's result too.
+    /// Copies the flags that describe a call's result, such as `truncated`, to its step and to the run's result.
     fn take_flags(&mut self, place: Place, Response { execution_metadata: flags, .. }: &Response) {
         let run = &mut self.runs[place.step];
         run.is_sensitive |= flags.sensitive;
@@ -238,7 +241,7 @@ impl<'a> Flow<'a> {
         own.result_repaired |= flags.result_repaired;
     }
 
-    /// Keeps a call's artifacts for later steps, and the first artifacts and sources for the run's own response.
+    /// Keeps a call's artifacts for later steps, and the first [`MAX_LISTED`] artifacts and sources for the run's own response.
     fn pass_on(&mut self, place: Place, response: &Response) {
         if !place.is_undo && !response.artifacts.is_empty() {
             self.runs[place.step].artifacts.insert(place.item, response.artifacts.clone());
@@ -255,17 +258,17 @@ impl<'a> Flow<'a> {
         sources.truncate(LISTED);
     }
 
-    /// The open calls that are no compensation.
+    /// Returns the keys of the calls in flight, except for compensations.
     pub fn open_steps(&self) -> Vec<&str> {
         self.open.iter().filter(|(_, place)| !place.is_undo).map(|(key, _)| key.as_str()).collect()
     }
 
-    /// Once a step has failed the run: the calls that need not start any more.
+    /// Returns the keys of the calls that are no longer needed because the run has failed.
     pub fn needless(&self) -> Vec<&str> {
         if self.failure.is_some() { self.open_steps() } else { Vec::new() }
     }
 
-    /// For when no call is open and none is due. `stop` is why the run was cut short.
+    /// Builds the run's outcome. Call this when no call is in flight or due. `stop` is the reason that the run was cut short, if it was.
     pub fn finish(mut self, stop: Option<CallError>) -> Outcome {
         let mut outcome = std::mem::take(&mut self.outcome);
         for (place, _) in &self.owed {
@@ -323,7 +326,7 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// A call whose parameters cannot be worked out fails here.
+    /// Evaluates a call's parameters. If that fails, the call is finished with the error and `None` is returned.
     fn launch(&mut self, place: Place, call: &Call, error: Option<&CallError>) -> Option<Launch> {
         let run = &mut self.runs[place.step];
         run.open += usize::from(!place.is_undo);
@@ -360,7 +363,7 @@ impl<'a> Flow<'a> {
             if matches!(self.plan.steps[place.step].on_error, OnError::Compensate(_)) && error.code != Code::CANCELLED {
                 self.owed.push((Place { is_undo: true, ..place }, error.clone()));
             }
-            // The lowest index, whatever the order in which the items ended.
+            // The step reports the error of its lowest failed item, whatever the order in which the items ended.
             if run.failed.iter().all(|item| place.item <= *item) {
                 run.error = None;
             }
@@ -374,7 +377,7 @@ impl<'a> Flow<'a> {
 
     fn fail(&mut self, at: usize, error: CallError) {
         let step = &self.plan.steps[at];
-        // A call that was cancelled because another had failed is not the cause.
+        // A call that was cancelled because another failed is not the cause of the run's failure.
         let cause = self.failure.as_ref().map(|failure| failure.details.get("cause").and_then(|code| code.as_str()));
         let was_a_cancel = cause == Some(Some(&Code::CANCELLED.to_string())) && error.code != Code::CANCELLED;
         if !matches!(step.on_error, OnError::Continue) && (cause.is_none() || was_a_cancel) {
@@ -384,7 +387,7 @@ impl<'a> Flow<'a> {
         self.runs[at].error.get_or_insert(error);
     }
 
-    /// Shows the step to those after it.
+    /// Marks a step as ended, and makes its result readable by later steps.
     fn end(&mut self, at: usize, status: StepStatus) {
         let (step, run) = (&self.plan.steps[at], &mut self.runs[at]);
         run.status = Some(status);

@@ -1,4 +1,4 @@
-//! Reads a workflow or a batch, and refuses whatever could not run to its end.
+//! Compiles a workflow or a batch into a plan, and refuses any that could not run to completion.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::expression::{Expression, Path, Shape};
 use crate::redaction::sensitive;
 
 const MOST_STEPS: usize = 500;
-/// Of all the expressions of one plan. It comes to about 20,000 short ones.
+/// The most memory that all the compiled expressions of one plan may take. This allows about 20,000 short ones.
 const MAX_COMPILED_WEIGHT: usize = 64 << 20;
 const MOST_CALLS: usize = 1000;
 const USUAL_CONCURRENCY: usize = 16;
@@ -21,11 +21,12 @@ const SCOPE: [&str; 2] = ["parameters", "steps"];
 const STEP_FIELDS: [&str; 4] = ["result", "status", "error", "artifacts"];
 const ERROR_FIELDS: [&str; 4] = ["code", "message", "retryable", "details"];
 
+/// A compiled workflow or batch, whose steps have no dependency cycle.
 #[derive(Debug)]
 pub struct Plan {
     pub(super) steps: Vec<Step>,
     pub(super) result: Option<Shape>,
-    /// It is answered with each call's outcome.
+    /// A batch's result lists the response of each of its calls.
     pub(super) is_batch: bool,
 }
 
@@ -33,6 +34,7 @@ pub struct Plan {
 pub(super) struct Step {
     pub name: String,
     pub call: Call,
+    /// The indexes of the steps that must end before this one starts.
     pub needs: BTreeSet<usize>,
     pub when: Option<Expression>,
     pub for_each: Option<Shape>,
@@ -40,6 +42,7 @@ pub(super) struct Step {
     pub on_error: OnError,
 }
 
+/// A tool call whose parameters are still a template.
 #[derive(Debug)]
 pub(super) struct Call {
     pub tool_id: String,
@@ -55,12 +58,13 @@ pub(super) enum OnError {
 }
 
 impl Plan {
+    /// Compiles a registered workflow.
     pub fn of(workflow: &Workflow) -> Result<Self, CallError> {
         let result = workflow.result.as_ref().map_or(Tree::Null, Tree::from);
         Self::inline(&Tree::object([("steps", (&workflow.steps).into()), ("result", result)]))
     }
 
-    /// From the parameters of the tool `workflow`.
+    /// Compiles the parameters of the built-in tool `workflow`.
     pub fn inline(source: &Tree) -> Result<Self, CallError> {
         only(source, "parameters", &["steps", "result", "parameters"])?;
         let names: Vec<_> = source.get("steps").fields().map(|(name, _)| name.as_str()).collect();
@@ -84,7 +88,7 @@ impl Plan {
         Ok(Self { steps, result, is_batch: false })
     }
 
-    /// From the parameters of the tool `batch`. Nothing in them is a template.
+    /// Compiles the parameters of the built-in tool `batch`. They are taken literally, never as templates.
     pub fn batch(source: &Tree) -> Result<Self, CallError> {
         only(source, "parameters", &["calls"])?;
         let calls = source.get("calls").items();
@@ -108,7 +112,7 @@ impl Plan {
         Ok(Self { steps, result: None, is_batch: true })
     }
 
-    /// Refuses a misspelt field of a step. It is no part of reading a plan, so that a stored one can always be read.
+    /// Refuses expressions that read a misspelt field of a step. This is separate from compiling, so that a stored plan always compiles.
     pub fn check_paths(&self) -> Result<(), CallError> {
         for step in &self.steps {
             step.paths().iter().try_for_each(|path| check_path(&format!("steps.{}", step.name), path))?;
@@ -117,7 +121,7 @@ impl Plan {
         of_result.try_for_each(|path| check_path("result", &path))
     }
 
-    /// `prefix` is how the ids of the run's calls begin.
+    /// Describes the steps and their dependencies. `prefix` starts the id of each of the run's calls.
     pub fn graph(&self, prefix: &str) -> Vec<GraphStep> {
         let describe = |step: &Step| GraphStep {
             name: step.name.clone(),
@@ -128,12 +132,12 @@ impl Plan {
         self.steps.iter().map(describe).collect()
     }
 
-    /// Each tool that it may call, with the version that it asks for.
+    /// Returns each tool that the plan may call, with the version that it asks for.
     pub fn tools(&self) -> BTreeSet<(&str, Option<&str>)> {
         self.steps.iter().flat_map(Step::calls).map(|call| (&*call.tool_id, call.tool_version.as_deref())).collect()
     }
 
-    /// Points at each part of `parameters` that a call of this tool would put in a field which `schema` marks sensitive.
+    /// Returns a JSON Pointer to each part of the workflow's `parameters` that a call to `tool_id` would put in a field which `schema` marks sensitive.
     pub fn sensitive_inputs(&self, tool_id: &str, schema: &Value, parameters: &Tree) -> Vec<String> {
         let mut sources = Vec::new();
         for step in &self.steps {
@@ -148,7 +152,7 @@ impl Plan {
         sources.iter().filter_map(|pointer| pointer.strip_prefix("/parameters")).map(str::to_owned).collect()
     }
 
-    /// The tool of each step that `ran`, with each other tool whose step it waited for.
+    /// Returns `(tool, prerequisite)` pairs of distinct tools, taken from the steps for which `ran` is true.
     pub fn dependencies(&self, ran: impl Fn(&str) -> bool) -> BTreeSet<(&str, &str)> {
         let steps = self.steps.iter().filter(|step| ran(&step.name));
         let pairs = steps.flat_map(|step| step.needs.iter().map(move |need| (step, &self.steps[*need])));
@@ -196,20 +200,20 @@ impl Step {
         Ok(step)
     }
 
-    /// Its own call, and its compensation.
+    /// Returns the step's own call, and its compensating call if it has one.
     fn calls(&self) -> impl Iterator<Item = &Call> {
         let compensation = if let OnError::Compensate(call) = &self.on_error { Some(call) } else { None };
         std::iter::once(&self.call).chain(compensation)
     }
 
-    /// What its expressions read, those of its compensation included.
+    /// Returns the paths that the step's expressions read, including those of its compensation.
     fn paths(&self) -> Vec<Path<'_>> {
         let shapes = self.calls().map(|call| &call.parameters).chain(&self.for_each);
         shapes.flat_map(Shape::expressions).chain(&self.when).flat_map(Expression::paths).collect()
     }
 }
 
-/// Refuses a path into a step or an error that names a field which those never have.
+/// Refuses a path that names a field which no step or error has.
 fn check_path(at: &str, path: &Path) -> Result<(), CallError> {
     let (name, fields) = match path.names[..] {
         ["steps", _, "error", name, ..] | ["error", name, ..] => (name, &ERROR_FIELDS),

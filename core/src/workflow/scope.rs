@@ -1,4 +1,4 @@
-//! What a workflow's expressions read: its parameters and the steps that have ended, and which of those are sensitive.
+//! The values that a workflow's expressions can read: its parameters and the steps that have ended. Also tracks which of those values are sensitive.
 
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::workflow::StepStatus;
@@ -8,7 +8,7 @@ use crate::expression::{Expected, Expression, Path, Shape, Unfilled};
 
 pub(super) struct Scope {
     values: Tree,
-    /// JSON Pointers into `values`.
+    /// JSON Pointers to the sensitive parts of `values`.
     sensitive: Vec<String>,
 }
 
@@ -22,7 +22,7 @@ pub(super) struct EndedStep<'a> {
 }
 
 impl Scope {
-    /// `sensitive` points into `parameters`.
+    /// `sensitive` holds JSON Pointers into `parameters`.
     pub(super) fn new(parameters: Tree, sensitive: &[String]) -> Self {
         Self {
             values: Tree::object([("parameters", parameters), ("steps", Tree::object([]))]),
@@ -41,12 +41,12 @@ impl Scope {
             steps.set(name, shown);
         }
         if step.is_sensitive {
-            // An artifact's reference shows the start of its content.
+            // An artifact's reference includes a preview of its content, so it is sensitive too.
             self.sensitive.extend(["result", "artifacts"].map(|field| format!("/steps/{name}/{field}")));
         }
     }
 
-    /// Sets what only one call reads: its item and that item's index, and the error that it compensates for.
+    /// Sets the values that belong to a single call: its `for_each` item, that item's index, and the error that it compensates for.
     pub(super) fn enter_call(&mut self, item: Tree, index: usize, error: Option<&CallError>) {
         self.values.set("item", item);
         self.values.set("index", Tree::Number(index.to_string()));
@@ -65,7 +65,7 @@ impl Scope {
         condition.holds_expecting(&self.values, &|path| self.expect(path))
     }
 
-    /// Points at each part of a call's parameters that is made from sensitive data. `for_each` gave its item.
+    /// Returns a JSON Pointer to each part of a call's parameters that is derived from sensitive data. `for_each` is the template that produced the call's item.
     pub(super) fn sensitive_parts(&self, parameters: &Shape, for_each: Option<&Shape>) -> Vec<String> {
         if self.sensitive.is_empty() {
             return Vec::new();
@@ -77,6 +77,7 @@ impl Scope {
         parameters.parts_from(&sources)
     }
 
+    /// Says whether it is an error for an expression to find nothing at `path`.
     fn expect(&self, path: &Path) -> Expected {
         match path.names[..] {
             ["parameters", ..] => Expected::Optional,

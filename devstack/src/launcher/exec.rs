@@ -31,13 +31,12 @@ fn exec(kind: Kind, program: &OsStr, args: &[OsString]) -> io::Result<Infallible
             io::Error::other(format!("PostgreSQL refuses to run as root, and switching to `nobody` failed: {error}"))
         })?;
     }
-    // For when the guard itself is killed. After the change of user, which would clear it.
+    // Die with the guard if it is killed. This must follow the change of user, which would clear it.
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     Err(Command::new(program).args(args).exec())
 }
 
-/// Gives up root but for the right to read any path, because the packages and the data may lie under a private `/root`.
-/// Needs no namespace and changes no permissions. The calls affect one thread, which is all this process has.
+/// Drops root's privileges except the right to read any path, because the packages and the data may lie under a private `/root`. It needs no namespace and changes no permissions. The calls affect one thread, which is all this process has.
 fn become_nobody() -> io::Result<()> {
     // Containers usually withhold the narrower capability and grant the wider one.
     let narrow = thread::capabilities(None)?.permitted.contains(CapabilitySet::DAC_READ_SEARCH);

@@ -1,7 +1,6 @@
-//! Runs one program, and kills all that descends from it once the owner lets go.
+//! Runs one program, and kills all its descendants once the owner closes the pipe.
 //!
-//! Reports two lines on standard output: the program's process id, then its wait status. It never restarts anything,
-//! and while the owner holds on it leaves the program's orphans alone, so that tests can see what a crash leaves.
+//! The guard reports two lines on standard output: the program's process id, and then its wait status. It never restarts anything. While the pipe is open it leaves the program's orphans alone, so that tests can see what a crash leaves behind.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -48,7 +47,7 @@ fn start(kind: Kind, command: &[OsString]) -> io::Result<Pid> {
     if complaint.is_empty() { Ok(Pid::from_child(&child)) } else { Err(io::Error::other(complaint)) }
 }
 
-/// An owner that has died is no reason to stop cleaning up.
+/// Reports a number to the owner. It ignores errors, because cleaning up must go on after the owner has died.
 fn report(number: i32) {
     let _ = writeln!(io::stdout(), "{number}");
 }
@@ -68,7 +67,7 @@ fn reap_all(program: Pid) -> io::Result<()> {
     }
 }
 
-/// Each child's death hands us its own children. The process ends, and this loop with it, when the last is reaped.
+/// Kills this process's children over and over: as a subreaper, it inherits the children of each one that dies. The process exits, which ends this loop, when the last is reaped.
 fn kill_tree(kind: Kind, program: Pid) -> ! {
     if kind == Kind::Postgres && !PROGRAM_ENDED.load(Ordering::SeqCst) {
         let _ = process::kill_process(program, Signal::QUIT);

@@ -1,4 +1,4 @@
-//! Removes the directory once the owner lets go, even if the owner is killed.
+//! Removes the directory once the owner closes the pipe, even if the owner is killed.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,12 +12,12 @@ use crate::{Result, home, wait};
 
 const REMOVAL_LIMIT: Duration = Duration::from_secs(10);
 
-/// The owner's end. Dropping it removes the directory.
+/// The owner's handle on the janitor process. Dropping it removes the directory.
 #[derive(Debug)]
 pub(crate) struct Janitor(Child);
 
 impl Janitor {
-    /// The janitor shares `ownership`, so that no new owner moves in while it is removing.
+    /// Starts the janitor. It shares the directory's lock, so that no new owner moves in during the removal.
     pub(crate) fn spawn(launcher: &Path, dir: &Path, ownership: &File) -> Result<Self> {
         let ownership = ownership.try_clone().on("share the lock of", dir)?;
         let mut command = Command::new(launcher);

@@ -1,4 +1,4 @@
-//! Starting one service and knowing when it is ready. Never decides when to start or stop it.
+//! Starts one service and waits until it is ready. This module never decides when to start or stop it.
 
 pub(crate) mod postgres;
 pub(crate) mod rabbitmq;
@@ -19,7 +19,7 @@ use crate::home::{self, Home, Settings};
 use crate::launcher::Kind;
 use crate::{Error, Port, Result, Supervised, wait};
 
-/// Generous, because a crowded machine may be recovering a large database.
+/// This is generous, because a busy machine may be recovering a large database.
 const START_LIMIT: Duration = Duration::from_secs(180);
 const PROBE_LIMIT: Duration = Duration::from_secs(2);
 
@@ -33,7 +33,7 @@ pub enum Service {
 impl Service {
     pub const ALL: [Self; 3] = [Self::RabbitMq, Self::Postgres, Self::Redis];
 
-    /// Its name in file names.
+    /// Returns the service's name as it appears in file names.
     pub(crate) fn id(self) -> &'static str {
         match self {
             Self::RabbitMq => "rabbitmq",
@@ -44,7 +44,7 @@ impl Service {
 
     /// Returns once the service answers.
     pub(crate) fn start(self, site: &Site) -> Result<Running> {
-        // Until a first start has succeeded the data is nobody's, and may be half made: begin again from nothing.
+        // Until a first start has succeeded, the data holds nothing of value and may be half created, so start again from nothing.
         let data = site.home.data(self);
         let unfinished = data.with_extension("unfinished");
         let first_start = unfinished.exists() || !data.exists();
@@ -59,7 +59,7 @@ impl Service {
             Self::Redis => redis::start(site),
         }?;
         if first_start {
-            // Synced, or a power cut could bring the mark back over real data.
+            // Sync the removal, or a power cut could bring the marker back and have real data deleted.
             let synced = fs::remove_file(&unfinished).and_then(|()| fs::File::open(site.home.services())?.sync_all());
             synced.on("remove", &unfinished)?;
         }
@@ -98,14 +98,14 @@ impl Running {
     }
 }
 
-/// Everything that starting a service takes.
+/// Everything that is needed to start a service.
 pub(crate) struct Site {
     pub(crate) home: Home,
     pub(crate) settings: Settings,
     pub(crate) launcher: PathBuf,
     /// Where the packages are installed.
     pub(crate) prefix: PathBuf,
-    /// Set once, and ends every wait for readiness.
+    /// Set once, when the services stop. It ends every wait for readiness.
     pub(crate) stopping: AtomicBool,
 }
 
@@ -144,7 +144,7 @@ impl Site {
     }
 }
 
-/// Whether the answer to `request` starts with `expected`.
+/// Returns whether the answer to `request` starts with `expected`.
 fn answers(port: &Port, request: &[u8], expected: &[u8]) -> bool {
     let ask = || {
         let mut stream = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port.number()).into(), PROBE_LIMIT)?;

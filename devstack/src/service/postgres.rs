@@ -19,7 +19,7 @@ const SETTINGS: [&str; 6] = [
     "unix_socket_directories=",
     "max_connections=400",
     "fsync=on",
-    // In the data directory, so that a killed server leaves nothing in /dev/shm.
+    // Keep shared memory in the data directory, so that a killed server leaves nothing in /dev/shm.
     "dynamic_shared_memory_type=mmap",
     "timezone=UTC",
 ];
@@ -89,7 +89,7 @@ fn initialise(site: &Site, data: &Path) -> Result<()> {
         command.arg("--no-instructions").arg("--pwfile").arg(&password_file).arg("--pgdata").arg(data);
         // The password is random, so stretching it would only slow each connection down.
         command.args(["--set", "scram_iterations=16"]);
-        // Spares it a search of the whole time zone database.
+        // This spares `initdb` a search of the whole time zone database.
         command.env("TZ", "UTC");
     })?;
     initdb.finish(START_LIMIT)?;
@@ -101,7 +101,7 @@ fn launch(site: &Site, program: &str, prepare: impl FnOnce(&mut Command)) -> Res
     site.launch(Kind::Postgres, program, &site.home.data(service), &site.home.log(service.id()), prepare)
 }
 
-/// The test that `pg_ctl` makes: the file's last line is the server's status.
+/// Makes the same test as `pg_ctl`: the file's last line is the server's status.
 fn says_ready(pid_file: &Path) -> bool {
     fs::read(pid_file).is_ok_and(|text| text.trim_ascii_end().ends_with(b"\nready"))
 }

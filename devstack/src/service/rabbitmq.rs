@@ -15,9 +15,9 @@ use crate::home::{self, Endpoint};
 use crate::launcher::Kind;
 use crate::{Port, Result, Supervised};
 
-/// The data is filed under this name, so it never changes. The private port mapper keeps it from clashing.
+/// The data is stored under this name, so it must never change. The private port mapper keeps it from clashing.
 const NODE: &str = "toolbus@localhost";
-/// For every Erlang node we cause: UTF-8 paths, no busy-waiting, loopback only, and no port mapper but ours.
+/// Flags for every Erlang node that we start: UTF-8 paths, no busy-waiting, loopback only, and no port mapper but ours.
 const ERLANG_FLAGS: &str = "+fnu +sbwt none +sbwtdcpu none +sbwtdio none -noinput -start_epmd false \
     -kernel inet_dist_use_interface {127,0,0,1}";
 /// What `rabbitmq-server` passes, except that schedulers are not bound to cores, which other programs share here.

@@ -1,4 +1,4 @@
-//! A project, a policy and a key, so that a benchmark's calls pass every check that there is.
+//! Sets up a project, a policy and a key, so that a benchmark's calls go through every admission check.
 
 use anyhow::{Context, ensure};
 use serde_json::{from_value, json};

@@ -1,5 +1,4 @@
-//! A large catalogue and history. The history is written straight to the record, as calls that were answered without
-//! a worker, and reaches the audit trail and the graph as any other does.
+//! Generates a large catalogue and call history. The history is inserted directly into PostgreSQL, as calls that were answered without a worker. From there it reaches the audit trail and the usage graph in the normal way.
 
 use std::time::Duration;
 
@@ -31,7 +30,7 @@ const THINGS: &str = "invoices tickets orders contacts meetings documents shipme
 const PLACES: &str = "sales support finance legal warehouse clinic school airline hotel factory bank museum farm studio \
     library laboratory harbour charity pharmacy garage stadium council newsroom kitchen mine";
 
-/// The `number`th tool's three words. They repeat after 20,000.
+/// Returns the verb, noun and domain that name tool `number`. They repeat after 20,000 tools.
 fn words(number: u32) -> [&'static str; 3] {
     let mut rest = number as usize;
     [VERBS, THINGS, PLACES].map(|list| {
@@ -51,7 +50,7 @@ pub(super) fn query(number: u32) -> String {
     format!("I need to {verb} last week's {thing} for our {place} team")
 }
 
-/// Draws tools' numbers. A few get most of the calls.
+/// Returns a generator of random tool numbers, skewed so that a few tools get most of the calls.
 pub(super) fn tools_by_use(catalogue: u32) -> impl FnMut() -> u32 {
     let mut random = fastrand::Rng::with_seed(7);
     move || (random.f64().powi(3) * f64::from(catalogue)) as u32

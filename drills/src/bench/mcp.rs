@@ -1,4 +1,4 @@
-//! What toolbus adds to a call of a stdio MCP server, beside what the bare relay takes.
+//! `toolbus bench mcp`: the latency that toolbus adds to a call of a stdio MCP server, compared with the bare relay's latency.
 
 use std::process::{ExitCode, Stdio};
 use std::time::Instant;
@@ -37,7 +37,7 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
                 direct(calls).await?,
                 bare.drive(ECHO, calls, 1).await?.p50_ms,
             ];
-            // The first warms everything up.
+            // Round 0 is a warm-up, and is not counted.
             if number > 0 {
                 note!("round {number}: {round:.2?}");
                 rounds.push(round);
@@ -60,7 +60,7 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
     })
 }
 
-/// The median of calls over the server's own pipes, in milliseconds.
+/// Calls the server directly over its pipes, and returns the median latency.
 async fn direct(calls: u32) -> anyhow::Result<f64> {
     let mut command = tokio::process::Command::new("python3");
     command.args(["-c", SERVER]).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);

@@ -89,7 +89,7 @@ enum Suite {
 }
 
 impl Args {
-    /// The id and an admin's key of a new tenant.
+    /// Creates a tenant, and returns its id and an admin key.
     async fn new_tenant(&self) -> anyhow::Result<(String, String)> {
         let (client, tenant_id) = (&self.system.client, format!("bench-{:08x}", fastrand::u32(..)));
         let operator = client.http_with(self.operator.find(client).context("this suite needs TOOLBUS_ADMIN_KEY")?)?;
@@ -177,7 +177,7 @@ async fn compare(
     }))
 }
 
-/// Of each column.
+/// Returns the median of each column, where each round is a row.
 fn medians<const N: usize>(rounds: &[[f64; N]]) -> [f64; N] {
     std::array::from_fn(|column| {
         let mut values: Vec<_> = rounds.iter().map(|round| round[column]).collect();

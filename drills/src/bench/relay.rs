@@ -1,5 +1,4 @@
-//! The least that the broker must do for a durable call: two hops through quorum queues with confirms, then two
-//! events and a response. It has no keys, validation or record, and batches as toolbus does.
+//! A bare relay, as the baseline for benchmarks. It does the least that the broker must do for a durable call: two hops through quorum queues with confirms, then two events and a response. It batches as toolbus does, but has no authentication, validation or database.
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
@@ -18,7 +17,7 @@ use uuid::Uuid;
 const PREFETCH: u16 = 512;
 const BATCH: usize = 256;
 const BATCHES_AT_ONCE: usize = 2;
-/// The broker deletes the queues of a relay that was killed.
+/// The broker deletes a queue that has been unused for this long, which cleans up after a relay that was killed.
 const UNUSED_QUEUE_MS: i32 = 60_000;
 
 pub(super) struct Relay {

@@ -1,4 +1,4 @@
-//! Whole calls of sandboxed tools, beside bubblewrap alone and beside a cold Python.
+//! `toolbus bench sandbox`: end-to-end calls of sandboxed tools, compared with bubblewrap alone and with a cold start of Python.
 
 use std::process::{Command, ExitCode};
 use std::time::Instant;

@@ -14,7 +14,7 @@ use super::history::{self, AGENTS, query, tool_id};
 
 const SAMPLES: u32 = 200;
 const LIST_SAMPLES: u32 = 20;
-/// What the console's pages ask for.
+/// The list routes that the console's pages request. `RARE` and `COMMON` stand for the ids of a rarely and a commonly used tool.
 const LISTS: &str = "overview?minutes=1440
     executions
     executions?tool_id=RARE

@@ -20,7 +20,7 @@ use super::Args;
 
 const AT_ONCE: usize = 16;
 const SEARCHES_AT_ONCE: usize = 2;
-/// Without progress.
+/// How long a call may take, and how long indexing may go without progress.
 const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
@@ -92,7 +92,7 @@ fn read(path: &Path) -> anyhow::Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// A valid and distinct id for each name.
+/// Maps each name to a valid and distinct tool id.
 fn ids_of<'a>(names: impl Iterator<Item = &'a String>) -> IndexMap<String, String> {
     let mut taken = HashSet::new();
     let id = |(number, name): (usize, &String)| {
@@ -106,7 +106,7 @@ fn ids_of<'a>(names: impl Iterator<Item = &'a String>) -> IndexMap<String, Strin
     names.enumerate().map(id).collect()
 }
 
-/// Each with its tool's id.
+/// Reads JSON Lines of labelled queries, and replaces each tool's name with its id.
 fn lines(path: &Path, ids: &IndexMap<String, String>) -> anyhow::Result<Vec<Labelled>> {
     let (text, mut all) = (read(path)?, Vec::new());
     for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {
@@ -122,7 +122,7 @@ fn lines(path: &Path, ids: &IndexMap<String, String>) -> anyhow::Result<Vec<Labe
     Ok(all)
 }
 
-/// Each id and description as a tool that echoes.
+/// Registers an echo tool for each pair of an id and a description.
 pub(super) async fn register(http: &Http, tools: impl Iterator<Item = (String, String)>) -> anyhow::Result<()> {
     let register = async |(tool_id, description): (String, String)| {
         let run = json!({"kind": "builtin", "name": "echo"});

@@ -13,13 +13,14 @@ use toolbus_cli_support::output::percentile;
 use toolbus_client::{Bus, Json, Request, Topology};
 use toolbus_infra::Endpoints;
 
-/// A first call may wait for its packages.
+/// The timeout is long because a tool's first call may wait for its packages to install.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// A tool that a benchmark calls.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     pub tool_id: &'static str,
-    /// Its result must be its parameters.
+    /// Whether the tool returns its parameters, in which case each result is checked against them.
     pub echoes: bool,
 }
 
@@ -32,7 +33,7 @@ pub(super) struct Figures {
     pub alone_ms: f64,
 }
 
-/// A system, with a dashboard that reads all of its events.
+/// Sends calls to the system under test. It also consumes all of that system's events, as a dashboard would.
 pub(super) struct Subject {
     bus: Arc<Bus>,
     events: Arc<AtomicU32>,
@@ -52,7 +53,7 @@ impl Subject {
         Ok(Self { bus: bus.into(), events, _dashboard: dashboard })
     }
 
-    /// Checks every answer, and gives each call's milliseconds.
+    /// Sends the calls, checks every response, and returns each call's latency in milliseconds.
     pub(super) async fn send(&self, load: Load, calls: u32, in_flight: u32) -> anyhow::Result<Vec<f64>> {
         let (next, mut callers, mut latencies) = (Arc::new(AtomicU32::new(0)), JoinSet::new(), Vec::new());
         for _ in 0..in_flight {
@@ -64,7 +65,7 @@ impl Subject {
         Ok(latencies)
     }
 
-    /// Stops the clock only when each call's two events have come too.
+    /// Sends the calls and measures them. The clock stops only when each call's two events have arrived too.
     pub(super) async fn drive(&self, load: Load, calls: u32, in_flight: u32) -> anyhow::Result<Figures> {
         self.events.store(0, Ordering::Relaxed);
         let began = Instant::now();

@@ -1,4 +1,4 @@
-//! What a step costs beside a single call, and how a `for_each` grows.
+//! `toolbus bench workflow`: what a step costs compared with a single call, and how the time of a `for_each` grows with its items.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -57,7 +57,7 @@ async fn for_each(bus: &Bus, count: usize) -> anyhow::Result<f64> {
         .await
 }
 
-/// In milliseconds.
+/// Makes a call, checks its result against `expected`, and returns how long it took.
 async fn timed(bus: &Bus, tool_id: &str, parameters: &Value, expected: &Value) -> anyhow::Result<f64> {
     let (request, began) = (Request::new(tool_id, parameters.clone()), Instant::now());
     let response = bus.invoke(request, PATIENCE).await?;

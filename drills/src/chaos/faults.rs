@@ -21,13 +21,13 @@ use super::{Args, response_recorder};
 const COPY: &str = "copy";
 const REQUESTS_REPEATED: usize = 300;
 
-/// A node is an index into the stack's.
+/// A fault to inject. Unless it says otherwise, a variant's number is an index into [`Stack::nodes`].
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Fault {
     Kill(usize),
     Freeze(usize),
     Restart(Service),
-    /// A node of the RabbitMQ cluster. The one lost before comes back first.
+    /// Kills this node of the RabbitMQ cluster, after restarting the node that was killed before.
     LoseBroker(usize),
     EmptyRedis,
     Cut(usize, Service),
@@ -35,8 +35,7 @@ pub(super) enum Fault {
     Duplicate,
 }
 
-/// Every kind comes once in each eleven, in a seeded order and with seeded targets and lengths. The longest outlast a
-/// lease by half.
+/// Chooses the faults and their durations. Each group of eleven contains every kind once. The order, targets and durations come from the seed, and the longest faults last one and a half leases.
 pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Duration)> {
     let (count, lease, mut brokers) = (args.faults, args.lease_seconds, (0..Cluster::NODES).cycle());
     let (coordinators, workers, nodes) =
@@ -68,7 +67,7 @@ pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Durat
 }
 
 impl Fault {
-    /// Returns once the fault has been healed. `sent` calls have gone out so far.
+    /// Injects the fault, and returns once it has been healed. `sent` is the number of calls sent so far.
     pub(super) async fn strike(
         self,
         length: Duration,
@@ -124,7 +123,7 @@ impl Fault {
     }
 }
 
-/// For `length`, publishes every work message a second time.
+/// Publishes every work message a second time, until `length` has passed.
 async fn repeat_work(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
     let (channel, topology) = (response_recorder::open(amqp_url).await?, Topology::default());
     let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };

@@ -76,7 +76,7 @@ async fn flood(bus: &Bus, calls: u32) -> anyhow::Result<()> {
     Ok(sending.try_for_each(|_| async { Ok(()) }).await?)
 }
 
-/// The sorted times from sending each call to its start.
+/// Sends calls at a steady rate, and returns the sorted delays in seconds from sending each call to its start.
 async fn probe(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::Result<Vec<f64>> {
     let (mut sent, began) = (HashMap::new(), Instant::now());
     for number in 0..PROBES {
@@ -97,7 +97,7 @@ async fn probe(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::Result<Vec<f64>
     Ok(waits)
 }
 
-/// The mean and the peak number of the tenant's calls that were between their start and their end.
+/// Returns the mean and the peak number of the tenant's calls that were running during the period.
 fn slots_used(events: &[Event], tenant_id: &str, (from, to): (DateTime<Utc>, DateTime<Utc>)) -> (f64, usize) {
     let own = events.iter().filter(|event| event.data.tenant_id == tenant_id);
     let mut steps: Vec<_> = own.map(|event| (event.time, if event.kind == event::STARTED { 1 } else { -1 })).collect();

@@ -1,4 +1,4 @@
-//! Holds what callers heard against what the tools really did.
+//! Compares the responses and events that callers received with what the tools really did, and counts violations of the delivery guarantees.
 
 use std::collections::HashSet;
 use std::time::Instant;
@@ -15,7 +15,7 @@ const EXAMPLES_SHOWN: usize = 10;
 pub(super) struct Struck {
     pub began: Instant,
     pub healed: Instant,
-    /// It can cost no worker its lease, so it excuses no unknown outcome.
+    /// Whether the fault cannot make a worker lose its lease. Such a fault does not excuse an unknown outcome.
     pub is_harmless: bool,
 }
 
@@ -26,9 +26,9 @@ pub(super) struct Verdict {
     faults: usize,
     seconds: f64,
     succeeded: usize,
-    /// Unrepeatable calls that were under way at a fault and ended in E3109. They break no promise.
+    /// Unrepeatable calls that were in flight during a fault and ended in E3109 (outcome unknown). These are not violations.
     outcome_unknown: usize,
-    /// Repeatable calls whose tool ran more than once. They break none either.
+    /// Repeatable calls whose tool ran more than once. These are not violations.
     run_again: usize,
     lost: usize,
     two_outcomes: usize,
@@ -38,12 +38,12 @@ pub(super) struct Verdict {
     wrong_outcomes: usize,
     pub violations: usize,
     examples: Vec<String>,
-    /// From the healing of a fault until every call sent before then has been answered.
+    /// Recovery is the time from the healing of a fault until every call sent before then has been answered.
     recovery_median_seconds: f64,
     recovery_longest_seconds: f64,
 }
 
-/// `effects` has a line of parameters for each time that a tool ran.
+/// Checks every call. `effects` is the tools' log, with one line of parameters for each time that a tool ran.
 pub(super) fn judge(
     kinds: &[Kind],
     calls: &[Seen],

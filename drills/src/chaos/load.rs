@@ -1,5 +1,4 @@
-//! The seeded calls of the faults drill. Each is sent until the broker confirms it and never after, so a call that
-//! the system loses stays lost.
+//! The seeded calls of the faults drill. Each call is resent until the broker confirms it and never after that, so a retry cannot hide a call that the system lost.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +8,9 @@ use toolbus_client::{Bus, Request};
 
 use super::stack::Stack;
 
-/// Appends its parameters to the log, which is its side effect, and returns them. One call in a hundred is slow, so
-/// that some are always running when a fault strikes.
+/// A script that appends its parameters to the effects log, and returns them. One call in a hundred is slow, so that some are always running when a fault is injected.
 const SCRIPT: &str = r#"read -r call; echo "$call" >> "$EFFECTS"; case $call in *00}) sleep 0.5;; esac; echo "$call""#;
-/// Counts to three, with a checkpoint at each number. It logs a number only once that is saved, so none may be logged twice.
+/// A script that counts to three, with a checkpoint at each number. It logs a number only after the checkpoint is saved, so a number that is logged twice means a lost checkpoint.
 const COUNTER: &str = r#"read -r call; at=$(sed -n 's/.*"checkpoint":\([0-9]\).*/\1/p' "$TOOLBUS_CONTEXT"); at=${at:-0}
 while [ $at -lt 3 ]; do
     echo "{\"checkpoint\":$((at + 1))}" >&3; read -r answer <&3 || exit 1
@@ -25,15 +23,15 @@ const LOCKS: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
-    /// Built in, so its calls travel in batches. It has no effect to log.
+    /// The built-in `echo`, whose calls travel in batches. It has no side effect to log.
     Echo,
     Repeatable,
     Unrepeatable,
-    /// Unrepeatable, and under one of a few locks.
+    /// An unrepeatable tool that takes one of a few locks.
     Locked,
     /// An unrepeatable step between two others.
     Workflow,
-    /// Repeatable, and goes on from its last checkpoint.
+    /// A repeatable tool that resumes from its last checkpoint.
     Checkpointing,
 }
 
@@ -64,7 +62,7 @@ impl Load {
         Ok(Arc::new(Self { kinds: (0..calls).map(draw).collect(), callers }))
     }
 
-    /// The call's number is also its id.
+    /// Sends call `number`, using that number as its invocation id.
     pub(super) async fn send(&self, number: usize) {
         let tool_id = format!("{:?}", self.kinds[number]).to_lowercase();
         let given = match self.kinds[number] {

@@ -1,4 +1,4 @@
-//! Keeps every response and final event, through a durable queue of its own, as a careful caller would.
+//! Records every response and final event. It reads them through its own durable queue, as a careful caller would.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,16 +15,16 @@ use toolbus_schemas::{Code, Event, Response, Status, event};
 
 const QUEUE: &str = "chaos.witness";
 
-/// What was seen of one call.
+/// The responses and events that were received for one call.
 #[derive(Clone, Default)]
 pub(super) struct Seen {
     pub sent_at: Option<Instant>,
     pub answered_at: Option<Instant>,
-    /// Each different ending that a response or a final event told of: a status, and a code or nothing.
+    /// Each distinct outcome that a response or a final event reported, as a status and an optional error code.
     pub endings: BTreeSet<(&'static str, Option<String>)>,
     pub results: BTreeSet<String>,
     pub final_event_ids: BTreeSet<String>,
-    /// Of a workflow: the codes that its steps failed with.
+    /// For a workflow, the error codes of its failed steps.
     pub step_errors: Vec<Code>,
 }
 
@@ -72,7 +72,7 @@ impl Witness {
         let ledger = Arc::new(Mutex::new(Ledger { calls: vec![Seen::default(); calls], answered: 0 }));
         let (mut reader, url, kept) = (JoinSet::new(), amqp_url.to_owned(), Arc::clone(&ledger));
         reader.spawn(async move {
-            // It fails whenever the broker is killed.
+            // Consuming fails whenever the broker is killed, so reconnect.
             while read(&url, &kept).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -97,7 +97,7 @@ async fn read(amqp_url: &str, ledger: &Mutex<Ledger>) -> anyhow::Result<()> {
         let mut last_tag = 0;
         for delivery in batch {
             let delivery = delivery?;
-            // What cannot be read counts as never having come.
+            // A message that cannot be parsed counts as never having arrived.
             ledger.lock().enter(delivery.routing_key.as_str(), &delivery.data);
             last_tag = delivery.delivery_tag;
         }

@@ -1,4 +1,4 @@
-//! The private stack that a drill breaks: the services, two coordinators and two workers, each on wires of its own.
+//! The private stack that a drill breaks: the services, two coordinators and two workers. Each process reaches each service through its own proxy, so that single links can be cut.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -22,17 +22,17 @@ pub(super) const SLOTS_PER_WORKER: usize = 8;
 
 pub(super) struct Node {
     pub member: Member,
-    /// In the order of [`Service::ALL`].
+    /// The proxies between this process and the services, in the order of [`Service::ALL`].
     pub wires: [Wire; 3],
 }
 
 pub(super) struct Stack {
     /// The coordinators, then the workers.
     pub nodes: Vec<Node>,
-    /// It takes the place of the services' broker.
+    /// A RabbitMQ cluster, which replaces the single broker in `services` when present.
     pub cluster: Option<Cluster>,
     pub services: Services,
-    /// How callers reach the broker. No fault touches it.
+    /// The address at which callers reach the broker. Link faults do not affect it.
     pub amqp_url: String,
     _balancer: Option<Wire>,
     operator: Http,
@@ -58,7 +58,7 @@ impl Stack {
         }
         let direct = services.urls();
         let amqp_url = balancer.as_ref().map_or_else(|| direct.amqp.clone(), |wire| wire.url(&direct.amqp));
-        // Open to all inside a private folder, since a root worker's tools run as another user.
+        // A worker that runs as root runs its tools as another user, so the effects folder is world-writable. Its private parent keeps other users out.
         let private =
             tempfile::Builder::new().prefix("toolbus-effects-").permissions(Permissions::from_mode(0o700)).tempdir()?;
         let effects = private.path().join("open");
@@ -105,12 +105,12 @@ impl Stack {
         Ok(())
     }
 
-    /// A new tenant's key.
+    /// Creates a tenant, and returns an admin key for it.
     pub(super) async fn tenant(&self, tenant_id: &str) -> anyhow::Result<String> {
         fleet::new_admin_key(&self.operator, tenant_id).await
     }
 
-    /// A caller that reaches the broker directly.
+    /// Returns a client whose link to the broker is never cut or stalled.
     pub(super) fn bus(&self, key: &str) -> anyhow::Result<Bus> {
         Ok(Bus::new(&self.amqp_url, Topology::default())?.with_key(key))
     }

@@ -20,9 +20,9 @@ use super::stack::Stack;
 
 const IN_FLIGHT: usize = 200;
 const LOOK_EVERY: Duration = Duration::from_millis(5);
-/// Beyond three leases: with no answer for this long, what is unanswered counts as lost.
+/// Unanswered calls count as lost when no response has arrived for this long plus three leases.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Long enough for an announcement that was never marked to be repeated.
+/// How long to keep listening after the last response. It is long enough for the coordinator to republish an outcome that it did not mark as published.
 const AFTERMATH: Duration = Duration::from_secs(6);
 
 pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
@@ -52,7 +52,7 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
 /// Keeps the load and the faults in step, so that every fault meets traffic however fast the machine is.
 struct Pace {
     sent: AtomicUsize,
-    /// The load goes no further until the current fault is over.
+    /// The sender may send up to this many calls, and then waits until the current fault is over.
     allowed: AtomicUsize,
     patience: Duration,
 }
@@ -82,7 +82,7 @@ async fn strike_all(
     Ok(struck)
 }
 
-/// Sends from a task of its own, since healing a fault blocks the one that strikes.
+/// Sends all the calls. This must run in its own task, since healing a fault blocks the task that injects it.
 async fn send_all(load: Arc<Load>, ledger: Arc<Mutex<Ledger>>, pace: Arc<Pace>) {
     let (calls, mut sending) = (load.kinds.len(), JoinSet::new());
     let (mut answered, mut last_progress, mut written_off) = (0, Instant::now(), 0);

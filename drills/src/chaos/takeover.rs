@@ -26,7 +26,7 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
     let (bus, lease) = (stack.bus(&stack.tenant("drill").await?)?, args.lease_seconds);
     let mut events = bus.events(None).await?;
     let [victim, heir] = [COORDINATORS, COORDINATORS + 1];
-    // No lease is reaped while the database is younger than one.
+    // Expired leases are not reclaimed until the database has been up for one lease.
     tokio::time::sleep(lease).await;
     let mut times = Vec::new();
     for round in 0..ROUNDS {
@@ -38,7 +38,7 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
         all_of(&mut events, event::STARTED, PATIENCE).await?;
         block_in_place(|| stack.nodes[heir].member.restart())?;
         stack.until_ready().await?;
-        // Each round strikes at another point between two renewals.
+        // Each round kills the worker at a different point between two lease renewals.
         tokio::time::sleep(lease / 4 * round / ROUNDS).await;
 
         stack.nodes[victim].member.process.signal(Signal::KILL)?;
@@ -64,7 +64,7 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
     Ok(exit_code(longest <= (lease + ALLOWANCE).as_secs_f64()))
 }
 
-/// Waits for this event of each of the round's calls.
+/// Waits until an event of `kind` has arrived for each of the round's calls.
 async fn all_of(
     events: &mut (impl Stream<Item = Event> + Unpin),
     kind: &str,

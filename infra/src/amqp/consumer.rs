@@ -1,4 +1,4 @@
-//! A connection for consuming, and the loop that rebuilds it.
+//! A connection to RabbitMQ, its consumers, and the loop that reconnects after a failure.
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -14,16 +14,16 @@ use super::{Broker, BusError, Delivery, declare, in_time};
 use crate::health::Check;
 use crate::{Backplane, Pacer};
 
-/// A process that cannot reach the record keeps its deliveries this long, then lets a healthier one have them.
+/// A process that cannot reach PostgreSQL keeps its deliveries for this long, and then returns them for a healthier process to take.
 const HOLD_WITHOUT_RECORD: Duration = Duration::from_secs(5);
-/// A link that lasted this long was no failure in a row.
+/// A connection that lasted this long resets the reconnect backoff.
 const SETTLED: Duration = Duration::from_secs(2);
 const GOODBYE: Duration = Duration::from_secs(1);
 
 impl Backplane {
-    /// Runs `consume` on a new link after every failure, until `stop`. It consumes nothing while the record is away,
-    /// so an outage costs a message one delivery at most. `consume` passes `check` once it listens, and returns `Ok`
-    /// only for `stop`.
+    /// Runs `consume` on a new connection after every failure, until `stop` is cancelled.
+    ///
+    /// Nothing is consumed while PostgreSQL is unavailable, so an outage costs a message one delivery at most. `consume` must pass `check` once it is listening, and may return `Ok` only because of `stop`.
     pub async fn keep_consuming<F>(&self, check: &Check, stop: &CancellationToken, consume: impl Fn(Link) -> F)
     where
         F: Future<Output = Result<(), BusError>>,
@@ -54,7 +54,7 @@ impl Backplane {
     }
 }
 
-/// One connection with the topology declared. Closing it hands back every delivery not yet acknowledged.
+/// One connection with the topology declared. Closing it requeues every delivery that has not been acknowledged.
 #[derive(Clone)]
 pub struct Link {
     connection: std::sync::Arc<Connection>,
@@ -79,21 +79,21 @@ impl Link {
         declare::pool(&self.channel().await?, self.broker.topology(), pool).await
     }
 
-    /// Takes at most `prefetch` unacknowledged messages from `queue`.
+    /// Consumes `queue`, with at most `prefetch` unacknowledged messages at a time.
     pub async fn consume(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
         let channel = self.channel().await?;
         in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
         Inbox::new(channel, queue, BasicConsumeOptions::default(), None).await
     }
 
-    /// The same for messages of any size, of which only a few MiB are read ahead. The link can serve nothing else.
+    /// Like [`Self::consume`], but reads only a few MiB ahead, however large the messages are. The limit applies to the socket, so this connection must serve nothing else.
     pub async fn consume_alone(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
         let channel = self.channel().await?;
         in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
         Inbox::new(channel, queue, BasicConsumeOptions::default(), Some(self.valve.clone())).await
     }
 
-    /// Makes a queue that goes with this link. Its messages need no acknowledgement, and the link can serve nothing else.
+    /// Declares and consumes an exclusive queue, which is deleted with this connection. Its messages need no acknowledgement. The read-ahead limit applies, so this connection must serve nothing else.
     pub async fn consume_private(&self, queue: &str) -> Result<Inbox, BusError> {
         let channel = self.channel().await?;
         let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
@@ -102,8 +102,7 @@ impl Link {
             .await
     }
 
-    /// Makes a queue for the work with this key, which goes with this link. Its name is new each time, since the broker
-    /// may still hold the last link's.
+    /// Declares an exclusive queue for the work messages with routing key `key`, and returns its name. The name is new each time, because the broker may still hold the previous connection's queue.
     pub async fn declare_private_work(&self, key: &str) -> Result<String, BusError> {
         let (channel, options) = (self.channel().await?, QueueDeclareOptions { exclusive: true, ..Default::default() });
         let queue = format!("{key}.{}", uuid::Uuid::new_v4().simple());
@@ -124,7 +123,7 @@ impl Link {
     }
 
     pub async fn close(&self) {
-        // A dead link cannot say goodbye, and the broker gives it up by itself.
+        // A dead connection cannot complete the close handshake, and the broker drops it by itself.
         let _ = tokio::time::timeout(GOODBYE, self.connection.close(200, "closing".into())).await;
     }
 }
@@ -136,7 +135,7 @@ pub struct Inbox {
     throttle: Option<Throttle>,
 }
 
-/// The valve of a link that has one consumer.
+/// Tells the limiter when the connection's only consumer is dropped.
 struct Throttle(Valve);
 
 impl Drop for Throttle {
@@ -153,12 +152,12 @@ impl Inbox {
         valve: Option<Valve>,
     ) -> Result<Self, BusError> {
         let consumer = in_time(channel.basic_consume(queue.into(), "".into(), options, FieldTable::default())).await?;
-        // From here on, since the first deliveries are already on their way.
+        // Start limiting now, since the first deliveries are already on their way.
         valve.iter().for_each(|valve| valve.ask_for_more(Waker::noop()));
         Ok(Self { channel, consumer, throttle: valve.map(Throttle) })
     }
 
-    /// Safe to cancel.
+    /// Waits for the next delivery. This is cancel-safe.
     pub async fn next(&mut self) -> Result<Delivery, BusError> {
         let next = std::future::poll_fn(|context| {
             let next = self.consumer.poll_next_unpin(context);
@@ -170,7 +169,7 @@ impl Inbox {
         Ok(next.await.ok_or(BusError::Closed)??)
     }
 
-    /// A delivery that has already arrived, if any has.
+    /// Returns a delivery that has already arrived, without waiting.
     pub fn ready(&mut self) -> Result<Option<Delivery>, BusError> {
         self.next().now_or_never().transpose()
     }
@@ -184,7 +183,7 @@ impl Inbox {
         in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions::default())).await
     }
 
-    /// Hands back every delivery not yet acknowledged.
+    /// Closes the channel, which requeues every delivery that has not been acknowledged.
     pub async fn close(self) -> Result<(), BusError> {
         in_time(self.channel.close(200, "handing back".into())).await
     }

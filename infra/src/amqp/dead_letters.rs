@@ -1,4 +1,4 @@
-//! The dead queue: messages that could not be read or handled. Each is sealed, since it may hold a key.
+//! The dead-letter queue: messages that could not be read or handled. Each is encrypted, since it may hold an API key.
 
 use chrono::{DateTime, Utc};
 use lapin::options::{BasicAckOptions, BasicGetOptions, QueueDeclareOptions, QueuePurgeOptions};
@@ -23,7 +23,7 @@ pub struct DeadLetter {
     pub error: CallError,
     pub routing_key: String,
     pub reply_to: ReplyTo,
-    /// The size as it arrived. No more is kept than a request may hold.
+    /// The size of the body as it arrived. `body` itself is cut to the maximum size of a request.
     pub bytes: usize,
     #[serde(skip)]
     pub body: Vec<u8>,
@@ -42,13 +42,13 @@ impl DeadLetter {
         }
     }
 
-    /// Sealed as one line of JSON followed by the body.
+    /// Builds the message for the dead-letter queue: one line of JSON followed by the body, encrypted together.
     pub fn to_message(&self, topology: &Topology, vault: &Vault) -> Message {
         let plain = [&json::to_bytes(self), &b"\n"[..], &self.body].concat();
         Message::new("", &topology.dead_queue(), "application/octet-stream", vault.seal(CONTEXT, plain))
     }
 
-    /// The message as its sender published it.
+    /// Rebuilds the message as its sender published it.
     pub fn to_replay(&self, topology: &Topology) -> Message {
         let mut message =
             Message::new(&topology.requests_exchange, &self.routing_key, "application/json", self.body.clone());
@@ -68,14 +68,13 @@ impl DeadLetter {
     }
 }
 
-/// Deletes the messages whose properties break any consumer, and returns how many. No process can read one in order to
-/// seal it, and each may hold a key.
+/// Deletes the messages whose AMQP properties no consumer can decode, and returns how many there were. Each may hold an API key, and no process can read one in order to encrypt it.
 pub async fn purge_undecodable(link: &Link, topology: &Topology) -> Result<u32, BusError> {
     let queue = topology.undecodable_queue();
     in_time(link.channel().await?.queue_purge(queue.as_str().into(), QueuePurgeOptions::default())).await
 }
 
-/// Reads the dead queue once through, oldest first. What is not removed goes back when the link closes.
+/// Reads through the dead-letter queue once, oldest first. Entries that are not removed are requeued when the connection closes.
 pub struct DeadReader {
     channel: Channel,
     queue: String,
@@ -83,7 +82,7 @@ pub struct DeadReader {
     left: u32,
 }
 
-/// `letter` is `None` for a message that this master key cannot open.
+/// One message of the dead-letter queue. `letter` is `None` if this master key cannot decrypt it.
 pub struct DeadEntry {
     pub letter: Option<DeadLetter>,
     acker: Acker,
@@ -103,7 +102,7 @@ impl DeadReader {
         Ok(Self { channel, queue, vault, left: left.message_count() })
     }
 
-    /// Stops at what was there at the start, so that a replayed message which dies again is not met twice.
+    /// Returns the next entry. It stops after as many entries as the queue held at the start, so that a replayed message which is dead-lettered again is not seen twice.
     pub async fn next(&mut self) -> Result<Option<DeadEntry>, BusError> {
         let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
         self.left = left;

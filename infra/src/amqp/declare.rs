@@ -1,5 +1,6 @@
-//! Declares exchanges and queues. No setting reaches a queue's arguments, since the broker refuses a declaration
-//! that differs from the first; nothing here ever deletes a queue.
+//! Declares exchanges and queues, and never deletes one.
+//!
+//! No setting affects a queue's arguments, because the broker refuses a declaration that differs from the first.
 
 use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
@@ -9,23 +10,23 @@ use toolbus_schemas::topology::{CANCEL_KEY, REQUEST_KEY, SANDBOX_REQUEST_KEY, To
 use super::high_water_mark::MARKS_KEPT;
 use super::{BusError, in_time};
 
-/// After this many deliveries a message moves to the suspects' queue, where it is taken alone.
+/// After this many deliveries a message moves to the suspects queue, where it is handled on its own and not in a batch.
 const DELIVERIES_IN_COMPANY: i32 = 3;
 const DELIVERIES_ALONE: i32 = 20;
-/// Work messages are handed back often, and the record replaces one that is dropped.
+/// The limit is high because work messages are requeued often. If one is dropped, it is sent again from PostgreSQL.
 const WORK_DELIVERIES: i32 = 1000;
-/// Listing the dead queue delivers each message, and must never use one up.
+/// Listing the dead-letter queue delivers each message, and must never exhaust a message's delivery limit.
 const WITHOUT_END: i32 = i32::MAX;
-/// Past this the oldest dead messages are dropped, so that bad input cannot fill the broker's disk.
+/// Past this size the oldest dead letters are dropped, so that bad input cannot fill the broker's disk.
 const DEAD_BYTES: i64 = 1 << 30;
 
-/// Everything but the pools' queues.
+/// Declares everything but the worker pools' queues.
 pub(super) async fn base(channel: &Channel, topology: &Topology) -> Result<(), BusError> {
     for name in [&topology.requests_exchange, &topology.responses_exchange, &topology.events_exchange] {
         exchange(channel, name, ExchangeKind::Topic).await?;
     }
     exchange(channel, &topology.work_exchange(), ExchangeKind::Direct).await?;
-    // A fanout, so that a suspect keeps the routing key which says what it is.
+    // The exchange is a fanout, so that a suspect message keeps the routing key which says what it is.
     let suspects = topology.suspects();
     exchange(channel, &suspects, ExchangeKind::Fanout).await?;
 
@@ -64,7 +65,7 @@ pub(super) async fn pool(channel: &Channel, topology: &Topology, pool: &str) -> 
 
 type Arguments = Vec<(&'static str, AMQPValue)>;
 
-/// The broker keeps a dead-lettered message safe on its way only with all three of these.
+/// The broker dead-letters without losing messages only if all three of these arguments are set.
 fn dead_letter_to(exchange: &str) -> Arguments {
     vec![
         ("x-dead-letter-exchange", text(exchange)),

@@ -1,6 +1,6 @@
-//! The database's high-water mark, as it is kept outside the database: in this process, and in a short queue.
+//! The copies of the database's high-water mark that live outside the database: one in this process, and a few in a short queue.
 //!
-//! A mark is kept here only after PostgreSQL has committed it. So a database whose own mark is lower has lost commits.
+//! A mark is recorded here only after PostgreSQL has committed it. So a database whose own mark is lower has lost commits, as after a restore from a backup.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -12,9 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{Broker, BusError, DEADLINE, Link, Message, Publisher, in_time};
 
-/// More than one, since the marks of different processes can arrive out of order.
+/// The queue keeps several marks, since those of different processes can arrive out of order.
 pub(super) const MARKS_KEPT: i32 = 8;
-/// A reader that has just died may still hold every mark, so an empty queue is read again.
+/// An empty queue is read again, because a reader that has just died may still hold every mark unacknowledged.
 const EMPTY_READS: usize = 4;
 const EMPTY_READ_PAUSE: Duration = Duration::from_millis(50);
 
@@ -24,7 +24,7 @@ pub struct Marks(Arc<Inner>);
 struct Inner {
     broker: Broker,
     publisher: Publisher,
-    /// 0 until this process has raised the mark.
+    /// The last mark that this process raised, or 0 before the first.
     remembered: AtomicI64,
     is_wanted: Notify,
 }
@@ -34,7 +34,7 @@ impl Marks {
         Self(Arc::new(Inner { broker, publisher, remembered: AtomicI64::new(0), is_wanted: Notify::new() }))
     }
 
-    /// Has the mark raised soon, because something has been committed that must not happen twice.
+    /// Asks for the mark to be raised soon, because something has been committed that must not happen twice.
     pub fn raise_soon(&self) {
         self.0.is_wanted.notify_one();
     }
@@ -47,7 +47,7 @@ impl Marks {
         Some(self.0.remembered.load(Ordering::SeqCst)).filter(|mark| *mark > 0)
     }
 
-    /// Says whether the broker has taken it.
+    /// Records a committed mark in memory and in the broker. Returns whether the broker confirmed it.
     pub(crate) async fn keep(&self, mark: i64) -> bool {
         self.0.remembered.store(mark, Ordering::SeqCst);
         let queue = self.0.broker.topology().marks_queue();
@@ -55,12 +55,12 @@ impl Marks {
         self.0.publisher.deliver(&[], &[message]).await.unwrap_or(false)
     }
 
-    /// The highest mark that the broker has. A reader hides the marks from other readers, so they must take turns.
+    /// Returns the highest mark in the broker. Reading hides the marks from other readers, so callers must hold a lock that admits one at a time.
     pub(crate) async fn read_from_broker(&self) -> Result<Option<i64>, BusError> {
         let opened = timeout(DEADLINE, Link::open(&self.0.broker, "high-water mark")).await;
         let link = opened.map_err(|_| BusError::TimedOut)??;
         let highest = timeout(DEADLINE, self.highest(&link)).await;
-        // Nothing was acknowledged, so this puts the marks back.
+        // Nothing was acknowledged, so closing the connection requeues the marks.
         link.close().await;
         highest.map_err(|_| BusError::TimedOut)?
     }

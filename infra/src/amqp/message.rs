@@ -1,4 +1,4 @@
-//! Messages ready to publish. Outside text reaches an AMQP field only through [`short`].
+//! Messages that are ready to publish. Untrusted text reaches an AMQP field only through [`to_short_string`].
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
@@ -21,7 +21,7 @@ pub struct Message {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ReplyTo {
-    /// The responses exchange when absent.
+    /// The queue for the response. Without one, the response goes to the responses exchange.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,12 +29,12 @@ pub struct ReplyTo {
     /// The request came as `sandbox.execute.tool`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sandbox: bool,
-    /// The request had no id, and was taken for the call whose outcome it gets.
+    /// The request had no id, and was treated as a duplicate of the call whose outcome it receives.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_merged: bool,
 }
 
-/// `None` for text that cannot be sent in a key or a property. A NUL can arrive in one, yet cannot be sent.
+/// Returns `None` for text that cannot be sent in a routing key or a property. A NUL byte can be received in one, but cannot be sent.
 pub(super) fn short(text: &str) -> Option<ShortString> {
     ShortString::try_new(text).ok().filter(|_| !text.contains('\0'))
 }
@@ -65,6 +65,7 @@ impl Message {
         Self { properties, ..message }.also_for(Some(&event.data.tenant_id))
     }
 
+    /// Adds the tenant's routing key as a `CC` header, so that the message also matches bindings for that tenant alone.
     fn also_for(mut self, tenant_id: Option<&str>) -> Self {
         if let Some(tenant_id) = tenant_id {
             let key = AMQPValue::LongString(topology::tenant_key(tenant_id, &self.key).into());

@@ -32,9 +32,9 @@ pub use lapin::message::Delivery;
 pub use message::{Message, ReplyTo};
 pub use publisher::Publisher;
 
-/// How long the broker has to answer anything.
+/// How long the broker has to answer any operation.
 const DEADLINE: Duration = Duration::from_secs(10);
-/// A silent link is given up after two of these. The URL's `heartbeat` overrides it.
+/// A silent connection is closed after two heartbeat intervals. The URL's `heartbeat` parameter overrides this.
 const HEARTBEAT_SECONDS: u16 = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -59,11 +59,12 @@ async fn in_time<T>(operation: impl Future<Output = lapin::Result<T>>) -> Result
     Ok(tokio::time::timeout(DEADLINE, operation).await.map_err(|_| BusError::TimedOut)??)
 }
 
-/// Acknowledges one delivery. If that fails the message comes again, and every handler is safe to repeat.
+/// Acknowledges one delivery, and ignores a failure: the message is then redelivered, and every handler is safe to repeat.
 pub async fn ack(delivery: &Delivery) {
     let _ = in_time(delivery.acker.ack(lapin::options::BasicAckOptions::default())).await;
 }
 
+/// Returns the trace context in a delivery's headers, if it is valid.
 pub fn traceparent(delivery: &Delivery) -> Option<traces::Parent> {
     let header = match delivery.properties.headers().as_ref()?.inner().get(traces::HEADER)? {
         AMQPValue::LongString(text) => text.as_bytes(),
@@ -74,13 +75,13 @@ pub fn traceparent(delivery: &Delivery) -> Option<traces::Parent> {
     traces::Parent::read(std::str::from_utf8(header).ok()?)
 }
 
-/// How often a quorum queue has delivered this message before.
+/// Returns how many times a quorum queue has delivered this message before.
 pub fn delivery_count(delivery: &Delivery) -> i64 {
     let headers = delivery.properties.headers().as_ref();
     headers.and_then(|headers| headers.inner().get("x-delivery-count")?.as_long_long_int()).unwrap_or(0)
 }
 
-/// The broker's address and our names on it.
+/// The broker's address, and the names of our exchanges and queues.
 #[derive(Clone)]
 pub struct Broker(Arc<Address>);
 
@@ -109,7 +110,7 @@ impl Broker {
         &self.0.topology
     }
 
-    /// A plain connection, which the broker's own tools list under `purpose`.
+    /// Opens a connection without declaring the topology. The broker's management tools list it under `purpose`.
     pub async fn connect(&self, purpose: &str) -> Result<Connection, BusError> {
         self.connect_through(&Valve::default(), purpose).await
     }

@@ -1,4 +1,4 @@
-//! The process's one publishing connection. Every publish is confirmed, and has a deadline.
+//! The process's one publishing connection. Every publish is confirmed, and has a timeout.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -26,14 +26,14 @@ pub struct Publisher(watch::Sender<Option<Arc<Outlet>>>);
 struct Outlet {
     link: Link,
     plain: Channel,
-    /// Mandatory messages keep to one channel, so that a returned one is never taken for a response.
+    /// Mandatory messages have a channel of their own, so that a returned message is never mistaken for a refused response.
     mandatory: Channel,
     declared_pools: Mutex<HashSet<String>>,
     broken: CancellationToken,
 }
 
 impl Publisher {
-    /// Says for each message whether the broker took it. One that no queue wants counts as taken.
+    /// Publishes the messages, and returns for each whether the broker confirmed it. An unroutable message counts as confirmed.
     pub async fn publish(&self, messages: &[Message]) -> Result<Vec<bool>, BusError> {
         if messages.is_empty() {
             return Ok(Vec::new());
@@ -41,7 +41,7 @@ impl Publisher {
         self.outlet()?.send(messages, false).await
     }
 
-    /// Publishes through an outage or an alarm. Messages that keep breaking the channel count as not taken.
+    /// Like [`Self::publish`], but keeps retrying through an outage or a resource alarm. Messages that keep breaking the channel count as not confirmed.
     pub async fn publish_patiently(&self, messages: &[Message]) -> Vec<bool> {
         let (mut pacer, mut refusals) = (Pacer::default(), 0);
         while refusals < REFUSALS_BORNE {
@@ -54,7 +54,7 @@ impl Publisher {
         vec![false; messages.len()]
     }
 
-    /// Whether every message reached a queue, within a few tries beyond any outage or alarm.
+    /// Like [`Self::publish_mandatory`], but keeps retrying through an outage or a resource alarm. It gives up after a few refusals.
     pub async fn deliver_patiently(&self, messages: &[Message]) -> bool {
         let (mut pacer, mut refusals) = (Pacer::default(), 0);
         while refusals < REFUSALS_BORNE {
@@ -67,7 +67,7 @@ impl Publisher {
         false
     }
 
-    /// Whether every message reached a queue. If one found none, the topology is declared anew.
+    /// Declares the queues of `pools`, publishes the messages, and returns whether every one reached a queue. If one did not, the topology is declared again.
     pub async fn deliver(&self, pools: &[&str], messages: &[Message]) -> Result<bool, BusError> {
         let outlet = self.outlet()?;
         for &pool in pools {
@@ -97,7 +97,7 @@ impl Publisher {
         if outlet.link.is_blocked() { Err(BusError::Blocked) } else { Ok(outlet) }
     }
 
-    /// Keeps a connection open for as long as it runs.
+    /// Keeps the publishing connection open, reconnecting after every failure.
     pub async fn maintain(self, broker: Broker, check: Check) -> Infallible {
         let mut pacer = Pacer::default();
         loop {

@@ -1,7 +1,6 @@
-//! Bounds in bytes what a connection reads ahead of its consumer.
+//! Limits how many bytes a connection reads ahead of its consumer.
 //!
-//! RabbitMQ counts a prefetch only in messages, and the client reads all that the broker sends. So the bound is kept at
-//! the socket: past it nothing is read, and the messages stay with the broker.
+//! RabbitMQ counts prefetch only in messages, and the client library reads everything that the broker sends. So the limit is enforced at the socket: once it is reached nothing more is read, and the messages stay with the broker.
 
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
@@ -19,7 +18,7 @@ use parking_lot::Mutex;
 
 const READ_AHEAD_BYTES: usize = 2 << 20;
 
-/// It holds nothing back until a consumer first asks for more.
+/// The read-ahead allowance of one connection. Reading is unlimited until the first call of [`Self::refill`].
 #[derive(Clone, Debug, Default)]
 pub(super) struct Valve(Arc<Mutex<State>>);
 
@@ -32,7 +31,7 @@ struct State {
 }
 
 impl Valve {
-    /// For a consumer that has taken every delivery. It is woken if this much more is read and still makes no delivery.
+    /// Resets the allowance, for a consumer that has taken every delivery. The consumer is woken if the allowance runs out again before a whole delivery has arrived.
     pub(super) fn ask_for_more(&self, consumer: &Waker) {
         let mut state = self.0.lock();
         state.bytes_left = Some(READ_AHEAD_BYTES);
@@ -40,14 +39,14 @@ impl Valve {
         state.reader.take().into_iter().for_each(Waker::wake);
     }
 
-    /// The consumer has gone, so the connection fails where it would have waited.
+    /// Notes that the consumer has gone, so that the connection fails where it would have waited for a refill.
     pub(super) fn abandon(&self) {
         let mut state = self.0.lock();
         state.is_abandoned = true;
         state.reader.take().into_iter().for_each(Waker::wake);
     }
 
-    /// The runtime for the one connection that this valve is on.
+    /// Returns a runtime whose sockets obey this limiter. Use it for one connection only.
     pub(super) fn runtime(&self) -> Runtime<impl RuntimeKit + Clone + Send + Sync + 'static> {
         Runtime::new(RuntimeParts::new(
             Tokio::current(),

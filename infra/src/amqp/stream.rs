@@ -1,5 +1,6 @@
-//! A stream of one tenant's events, which the broker keeps. Each reader has its own place in it, so a slow one holds
-//! up nobody and any coordinator can resume it. A tenant that nobody watches has none, and its calls pay for none.
+//! A RabbitMQ stream of one tenant's events.
+//!
+//! Each reader has its own offset, so a slow reader holds up nobody and any coordinator can resume it. A stream exists only for a tenant that has readers, so other tenants' calls pay nothing for it.
 
 use futures::StreamExt;
 use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions, QueueDeleteOptions};
@@ -9,12 +10,13 @@ use toolbus_schemas::topology::{Topology, tenant_key};
 
 use super::{BusError, Link, declare, in_time};
 
-/// Past this the oldest events go, a segment at a time.
+/// Past this size the oldest events are dropped, a segment at a time.
 const KEPT_BYTES: i64 = 64 << 20;
 const SEGMENT_BYTES: i64 = 8 << 20;
 const PREFETCH: u16 = 256;
 const OFFSET: &str = "x-stream-offset";
 
+/// Where in the stream a reader begins.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Start {
     Now,
@@ -22,7 +24,7 @@ pub enum Start {
     At(i64),
 }
 
-/// Its channel closes when it is dropped.
+/// A consumer of one tenant's event stream. Its channel closes when it is dropped.
 pub struct StreamReader {
     _channel: Channel,
     consumer: Consumer,
@@ -63,7 +65,7 @@ impl StreamReader {
         Ok(Self { _channel: channel, consumer })
     }
 
-    /// An event and its offset.
+    /// Returns the next event's offset and body.
     pub async fn next(&mut self) -> Result<(i64, Vec<u8>), BusError> {
         let delivery = self.consumer.next().await.ok_or(BusError::Closed)??;
         super::ack(&delivery).await;

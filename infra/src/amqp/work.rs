@@ -1,4 +1,4 @@
-//! The message from a coordinator to a worker. It only points at rows: the call itself is read when it is claimed.
+//! The message from a coordinator to a worker. It only identifies rows: the worker reads the call itself when it claims the row.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::Message;
 use crate::crypto::vault::Hash;
 
-/// Calls of one tenant to one version of a tool. Only a tool known to be short gets more than one.
+/// Calls of one tenant to one version of a tool. A message holds more than one call only if the tool is known to be quick.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Work {
     pub tenant_id: String,
@@ -31,15 +31,15 @@ pub struct Ticket {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[sqlx(json(nullable))]
     pub share: Option<Share>,
-    /// How often it has found a guard taken.
+    /// How many times the call has had to wait for a guard.
     pub waits: i32,
-    /// It has already waited its turn at the rate limit.
+    /// The call has already waited its turn at the rate limit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub had_turn: bool,
 }
 
 impl Work {
-    /// The broker drops the message after `lifetime`, when the record sends a new one anyway.
+    /// Builds the message for a pool's queue. The broker drops it after `lifetime`, by which time a new one is sent from PostgreSQL anyway.
     pub fn to_message(&self, topology: &Topology, pool: &str, express: bool, lifetime: Duration) -> Message {
         self.with_key(topology, &topology.work_queue(pool, express), lifetime)
     }

@@ -1,7 +1,6 @@
-//! Everything that rests on the master key: sealed bytes, and hashes that reveal nothing to a reader of the stores.
+//! Everything that depends on the master key: authenticated encryption ("sealing"), and keyed hashes that reveal nothing to a reader of the stores.
 //!
-//! Data is sealed under the keys of a [`Ring`]. The first ring is derived from the first master key. A rotation stores
-//! the ring sealed under the new master key, so processes with either key seal and hash alike.
+//! Data is sealed under the keys of a [`KeyRing`]. The first ring is derived from the first master key. A rotation stores the ring sealed under the new master key, so processes with either master key seal and hash alike.
 
 use std::sync::Arc;
 
@@ -13,18 +12,19 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use toolbus_schemas::json::to_bytes;
 
-/// The first byte of sealed data, followed by a generation and a salt. Each message has a key of its own, so no number of them wears a key out.
+/// The first byte of sealed data, followed by a generation and a salt. The salt gives each message a key of its own, so there is no limit on the number of messages.
 const WITH_SALT: u8 = 2;
 const SALT_BYTES: usize = 24;
-/// What sealing adds: the header and the tag.
+/// The bytes that sealing adds: the header and the authentication tag.
 pub const SEALING_BYTES: usize = 3 + SALT_BYTES + 16;
-/// The longest life of a minted token, and so how long a superseded generation still verifies one.
+/// The longest lifetime of a minted token, and so how long a superseded generation still verifies one.
 pub const TOKEN_SECONDS: u32 = 86_400;
 const RING: &[u8] = b"ring";
 
 pub type Hash = Vec<u8>;
 type Secret = [u8; 32];
 
+/// The master key and the data keys that it protects.
 #[derive(Clone)]
 pub struct Vault(Arc<Inner>);
 
@@ -33,9 +33,10 @@ struct Inner {
     ring: RwLock<(Ring, hmac::Key)>,
 }
 
+/// The data keys: one for hashing, and one for sealing in each generation.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Ring {
-    /// It never changes, since stored hashes must go on matching.
+    /// The hashing key never changes, since stored hashes must go on matching.
     hashing: Secret,
     generations: Vec<Generation>,
     current: u16,
@@ -52,7 +53,7 @@ struct Generation {
 pub struct Unopenable;
 
 impl Vault {
-    /// `None` unless the key is 32 bytes in base64.
+    /// Returns `None` unless the key is 32 bytes in base64.
     pub fn new(master_key: &str) -> Option<Self> {
         let master: Secret = BASE64_STANDARD.decode(master_key.trim()).ok()?.try_into().ok()?;
         let generations = vec![Generation { secret: derive(&master, b"sealing"), superseded_at: None }];
@@ -60,33 +61,33 @@ impl Vault {
         Some(Self(Arc::new(Inner { master, ring: RwLock::new(ring.ready()) })))
     }
 
-    /// A keyed hash of `parts`, whose boundaries count. Hashes for different purposes never collide.
+    /// Returns a keyed hash of `parts`, in which the boundaries between parts matter. Hashes for different purposes never collide.
     pub fn hash(&self, purpose: &str, parts: &[&[u8]]) -> Hash {
         hash(&self.0.ring.read().1, purpose, parts)
     }
 
-    /// Tells this master key from another.
+    /// Returns a value that identifies this master key without revealing it.
     pub fn check_value(&self) -> Hash {
         hash(&hmac::Key::new(hmac::HMAC_SHA256, &derive(&self.0.master, b"hashing")), "check", &[])
     }
 
-    /// Encrypts `bytes` so that they open only beside the same `context`.
+    /// Encrypts `bytes` so that they can be opened only with the same `context`.
     pub fn seal(&self, context: &[u8], bytes: Vec<u8>) -> Vec<u8> {
         let (generation, secret) = self.current();
         seal(generation, &secret, context, bytes)
     }
 
-    /// Tells sealed bytes from JSON, which never begins as they do.
+    /// Tells sealed bytes from JSON, which never begins with the same byte.
     pub fn is_sealed(bytes: &[u8]) -> bool {
         bytes.first() == Some(&WITH_SALT)
     }
 
-    /// Decrypts, and refuses plain bytes, which anybody could have written.
+    /// Decrypts sealed bytes. It refuses plain bytes, which anybody could have written.
     pub fn open(&self, context: &[u8], bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
         open(|number| Some(self.0.ring.read().0.generations.get(usize::from(number))?.secret), context, bytes)
     }
 
-    /// The key that signs a minted token, with its generation.
+    /// Returns the current generation, and its key for signing minted tokens.
     pub fn signing_key(&self) -> (u16, Secret) {
         let (generation, secret) = self.current();
         (generation, derive(&secret, b"tokens"))
@@ -107,11 +108,12 @@ impl Vault {
         self.0.ring.read().0.clone()
     }
 
+    /// Encrypts `ring` under this master key.
     pub(crate) fn wrap(&self, ring: &Ring) -> Vec<u8> {
         seal(0, &derive(&self.0.master, RING), RING, to_bytes(ring))
     }
 
-    /// Goes on with a ring that was wrapped under this master key.
+    /// Switches to a ring that was wrapped under this master key.
     pub(crate) fn load(&self, wrapped: Vec<u8>) -> Result<(), Unopenable> {
         let plain = open(|_| Some(derive(&self.0.master, RING)), RING, wrapped)?;
         *self.0.ring.write() = serde_json::from_slice::<Ring>(&plain).map_err(|_| Unopenable)?.ready();
@@ -187,7 +189,7 @@ pub fn new_master_key() -> String {
     BASE64_STANDARD.encode(random())
 }
 
-/// A caller's key. The prefix lets a secret scanner find one that has leaked.
+/// Generates an API key. The prefix lets a secret scanner find one that has leaked.
 pub fn new_key() -> String {
     format!("tbk_{}", hex::encode(&random()[..24]))
 }

@@ -1,4 +1,4 @@
-//! Signatures as Standard Webhooks has them, and the address of a call's callback.
+//! Signatures in the Standard Webhooks format, and the id in a call's callback URL.
 
 use aws_lc_rs::{constant_time, hmac};
 use base64::Engine;
@@ -16,18 +16,19 @@ pub fn sign(key: &[u8], id: &str, timestamp: &str, body: &[u8]) -> String {
     format!("v1,{}", BASE64_STANDARD.encode(context.sign()))
 }
 
-/// `headers` are the values of [`HEADERS`].
+/// Checks a webhook's signature and timestamp. The array holds the values of [`HEADERS`].
 pub fn verify(key: &[u8], [id, timestamp, signatures]: [&str; 3], body: &[u8], now: i64) -> bool {
     let expected = sign(key, id, timestamp, body);
     timestamp.parse::<i64>().is_ok_and(|sent| sent.abs_diff(now) <= SKEW_SECONDS)
         && signatures.split(' ').any(|given| is_same(given, &expected))
 }
 
-/// A signature does not cover the address, so the address itself must be one that only the call's receiver knows.
+/// Returns the unguessable id in an execution's callback URL. A signature does not cover the URL, so the URL itself must be known only to the call's receiver.
 pub fn callback_id(vault: &Vault, execution: Uuid) -> String {
     format!("{execution}.{}", hex::encode(vault.hash("callback", &[execution.as_bytes()])))
 }
 
+/// Returns the execution that a callback id belongs to, or `None` if the id is not genuine.
 pub fn execution_of(vault: &Vault, callback: &str) -> Option<Uuid> {
     callback.split_once('.')?.0.parse().ok().filter(|execution| is_same(callback, &callback_id(vault, *execution)))
 }

@@ -1,4 +1,4 @@
-//! HTTP to addresses that a tenant gave, under the rules that hold for tools. Each address is checked as it is dialled.
+//! Outbound HTTP to addresses that a tenant supplied, under the same network rules as tools. Each IP address is checked when it is dialled.
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -15,24 +15,25 @@ use url::Url;
 const DOCUMENT_DEADLINE: Duration = Duration::from_secs(5);
 const DOCUMENT_BYTES: usize = 128 * 1024;
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
-/// Shorter than servers commonly keep one, since a request on a connection that is just being closed has no known outcome.
+/// This is shorter than servers commonly keep a connection, because a request on a connection that is just being closed has no known outcome.
 const IDLE_CONNECTION: Duration = Duration::from_secs(4);
 const CLIENTS_KEPT: u64 = 64;
 
+/// An HTTP client that refuses private addresses, except those that `TOOLBUS_ALLOW_PRIVATE` lists.
 #[derive(Clone)]
 pub struct Outside {
     allow_private: Arc<[PrivateRule]>,
     trusted_roots: Option<Arc<str>>,
-    /// By port, which the rules need and a resolver is not told, and by whether it has TLS.
+    /// One client for each port, with and without TLS. The rules need the port, and a DNS resolver is not told it.
     clients: Cache<(u16, bool), Client>,
 }
 
-/// None quotes a URL, which may hold a key.
+/// Why a request failed. No message quotes the URL, which may hold a key.
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {
     #[error("has no public address, and TOOLBUS_ALLOW_PRIVATE does not list it")]
     NotPublic,
-    /// Provably nothing was sent.
+    /// It is certain that nothing was sent.
     #[error("cannot be reached: {0}")]
     Unreached(String),
     #[error("broke off: {0}")]
@@ -55,7 +56,7 @@ impl From<reqwest::Error> for Trouble {
 }
 
 impl Outside {
-    /// `trusted_roots` are more roots, as PEM.
+    /// `trusted_roots` are additional root certificates, as PEM.
     pub fn new(allow_private: Vec<PrivateRule>, trusted_roots: Option<String>) -> Self {
         Self {
             allow_private: allow_private.into(),
@@ -64,7 +65,7 @@ impl Outside {
         }
     }
 
-    /// On a pooled connection. It follows no redirect, repeats nothing and unpacks nothing.
+    /// Starts a request on a pooled connection. The client never follows a redirect, retries or decompresses.
     pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, Trouble> {
         let target = network::target(url)
             .ok_or_else(|| Trouble::Unreached("it is no http:// or https:// URL without a user".into()))?;
@@ -96,7 +97,7 @@ impl Outside {
         client.dns_resolver(resolver).connect_timeout(DIAL_DEADLINE).pool_idle_timeout(IDLE_CONNECTION).build()
     }
 
-    /// A small document. The error completes a sentence about the address.
+    /// Fetches a small text document. The error is the end of a sentence whose subject is the address.
     pub async fn fetch(&self, url: &str) -> Result<String, String> {
         let url = Url::parse(url).ok().filter(is_private_way).ok_or("must be an https:// URL")?;
         let get = async {

@@ -1,5 +1,6 @@
-//! Gets and renews the access tokens of `oauth2` credentials. One process at a time renews a grant, and what it gets is
-//! stored before anybody uses it.
+//! Gets and renews the access tokens of `oauth2` credentials.
+//!
+//! Only one process at a time renews a grant, and the new tokens are stored before anybody uses them.
 
 mod reply;
 
@@ -35,7 +36,7 @@ const REPLY_BYTES: usize = 128 * 1024;
 const CONSENT_SECONDS: i64 = 3600;
 const STATE: &[u8] = b"consent";
 
-/// One grant of one `oauth2` credential.
+/// Gets access tokens for one grant of one `oauth2` credential.
 #[derive(Clone)]
 pub struct Client {
     store: Store,
@@ -47,7 +48,7 @@ pub struct Client {
     redirect_uri: String,
 }
 
-/// Travels sealed through the provider, so that the coordinator which gets the callback needs to have stored nothing.
+/// The OAuth `state` parameter. It travels encrypted through the provider, so the coordinator that receives the callback needs nothing stored.
 #[derive(Serialize, Deserialize)]
 pub struct State {
     pub place: Place,
@@ -58,18 +59,18 @@ pub struct State {
     expires_at: i64,
 }
 
-/// How long a grant lasts that has just been made.
+/// How long a new grant lasts.
 pub enum GrantLife {
-    /// It has a refresh token.
+    /// The grant has a refresh token.
     Renewable,
-    /// It has none, and its access token expires after this long.
+    /// The grant has no refresh token, and its access token expires after this long.
     Limited(Duration),
-    /// It has none, and the provider named no expiry.
+    /// The grant has no refresh token, and the provider named no expiry.
     UntilRevoked,
 }
 
 impl Client {
-    /// `None` for a credential of another kind. `user_id` must be verified.
+    /// Returns `None` for a credential that is not `oauth2`. `user_id` must be verified.
     pub fn new(
         (store, outside): (&Store, &Outside),
         (place, stored): (&Place, &Stored),
@@ -101,8 +102,7 @@ impl Client {
         self.settings.authorize_url.is_none() && self.settings.refresh_token.is_none()
     }
 
-    /// The one that came with the credential serves only until the grant first changes. A client that is its own grant
-    /// uses none, since it may have lapsed.
+    /// Returns the refresh token to use. The one that came with the credential serves only until the grant first changes. The client-credentials flow uses none, since a refresh token may have expired.
     fn refresh_token<'a>(&'a self, grant: &'a Grant) -> Option<&'a Secret> {
         match &grant.tokens {
             Some(tokens) => tokens.refresh_token.as_ref().filter(|_| !self.is_its_own_grant()),
@@ -110,12 +110,12 @@ impl Client {
         }
     }
 
-    /// A token other than `refused`. The caller bounds the wait.
+    /// Returns an access token other than `refused`, renewing the grant if necessary. The caller must apply a timeout.
     pub async fn access_token(&self, refused: Option<&Secret>) -> Result<Secret, CallError> {
         let (store, holder, mut first_seen) = (&self.store, Uuid::new_v4(), None);
         loop {
             let grant = store.persist(|| grants::get(store, &self.grant)).await.map_err(unavailable)?;
-            // However short its life, a token that came during this wait is the best to be had.
+            // A token that arrived during this wait is the best available, however short its life.
             let is_new = *first_seen.get_or_insert(grant.revision) != grant.revision;
             let is_good = |tokens: &&Tokens| {
                 is_new
@@ -125,7 +125,7 @@ impl Client {
             if let Some(tokens) = grant.tokens.as_ref().filter(is_good) {
                 return Ok(tokens.access_token.clone());
             }
-            // In a task of its own: a renewal that is dropped midway would lose a token that works only once.
+            // Renew in a separate task: a renewal that is cancelled midway would lose a single-use refresh token.
             let client = self.clone();
             if !tokio::spawn(async move { client.renew(grant, holder).await })
                 .await
@@ -136,7 +136,7 @@ impl Client {
         }
     }
 
-    /// False where another process is at it, or has been.
+    /// Returns false if another process is renewing the grant, or has just renewed it.
     async fn renew(&self, grant: Grant, holder: Uuid) -> Result<bool, CallError> {
         let (store, old) = (&self.store, self.refresh_token(&grant));
         let fields = match (old, self.is_its_own_grant()) {
@@ -180,14 +180,14 @@ impl Client {
                 Ok(true)
             }
             Err(error) => {
-                // Otherwise the lease lapses.
+                // If this fails, the lease expires by itself.
                 let _ = grants::let_go(store, &self.grant, holder).await;
                 Err(error)
             }
         }
     }
 
-    /// Slack gives the token of an app's bot unless `user_scope` asks for that of the person who consents.
+    /// Slack issues a token for the app's bot, unless `user_scope` asks for a token of the person who consents.
     fn asks_for_user_token(&self) -> bool {
         let url = self.settings.authorize_url.as_deref().and_then(|url| Url::parse(url).ok());
         url.is_some_and(|url| url.query_pairs().any(|(name, _)| name == "user_scope"))
@@ -210,7 +210,7 @@ impl Client {
         CallError::new(Code::CREDENTIAL_MISSING, message).with("credential", name.as_str()).with("consent_url", link)
     }
 
-    /// The error for a reply that holds no token.
+    /// Returns the error for a reply that holds no token.
     fn refused(&self, reply: &TokenReply) -> CallError {
         let status = reply.status;
         match reply.refusal() {
@@ -234,7 +234,7 @@ impl Client {
         CallError::new(code, format!("the token address of `{name}` {what}")).with("credential", name)
     }
 
-    /// `None` where the credential has no `authorize_url`.
+    /// Builds a consent link whose grant will replace `replaced`. Returns `None` if the credential has no `authorize_url`.
     pub fn consent(&self, replaced: &Grant) -> Option<Consent> {
         let (mut url, verifier) =
             (Url::parse(self.settings.authorize_url.as_ref()?).ok()?, vault::new_key().replace("tbk_", ""));
@@ -303,7 +303,7 @@ impl State {
             .ok_or_else(spent)
     }
 
-    /// Trades the code for the grant. A link works once, and only while its credential is the same.
+    /// Exchanges the authorization code for tokens. A consent link works once, and only while its credential is unchanged.
     pub async fn redeem(&self, store: &Store, outside: &Outside, code: &str) -> Result<GrantLife, CallError> {
         let stored = credentials::get(store, &self.place).await.map_err(unavailable)?;
         let stored = stored.filter(|stored| stored.id == self.grant.credential_id).ok_or_else(spent)?;

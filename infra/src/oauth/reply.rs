@@ -1,4 +1,4 @@
-//! Reads what a provider's token address has answered.
+//! Parses the reply of a provider's token endpoint.
 
 use chrono::Utc;
 use serde_json::{Map, Value};
@@ -8,10 +8,10 @@ use url::form_urlencoded;
 
 use crate::postgres::grants::Tokens;
 
-/// The standard's code for a grant that has ended, then GitHub's, and then Slack's.
+/// The error codes for a grant that has ended: the standard's, then GitHub's, and then Slack's.
 const GRANT_ENDED: [&str; 5] =
     ["invalid_grant", "bad_refresh_token", "invalid_refresh_token", "token_revoked", "token_expired"];
-/// The standard's codes for a provider that is in trouble, and then Slack's.
+/// The error codes for a temporary failure of the provider: the standard's, and then Slack's.
 const PASSING: [&str; 8] = [
     "server_error",
     "temporarily_unavailable",
@@ -28,14 +28,14 @@ pub(super) struct TokenReply {
     fields: Tree,
 }
 
-/// Why a reply holds no token. Each has only the error's code, since its description may quote a token.
+/// Why a reply holds no token. Each variant has only the error's code, since its description may quote a token.
 #[derive(Debug, PartialEq)]
 pub(super) enum Refusal {
-    /// Only a new consent can mend it.
+    /// Only a new consent can fix this.
     GrantEnded(String),
     /// A later request may succeed.
     Passing(Option<String>),
-    /// The client's secret or settings are wrong, which no consent would mend.
+    /// The client's secret or settings are wrong, which no consent would fix.
     Other(String),
 }
 
@@ -51,7 +51,7 @@ impl TokenReply {
         self.tokens_in(&self.fields)
     }
 
-    /// The tokens of the person who consented, which Slack puts beside those of the app's bot.
+    /// Returns the tokens of the person who consented, which Slack sends beside those of the app's bot.
     pub(super) fn user_tokens(&self) -> Option<Tokens> {
         self.tokens_in(self.fields.get("authed_user"))
     }
@@ -69,12 +69,12 @@ impl TokenReply {
         Some(Tokens { access_token, refresh_token: token("refresh_token"), renew_at })
     }
 
-    /// Some providers send their error under 200.
+    /// Classifies the reply's error. The status is not enough, since some providers send errors with 200.
     pub(super) fn refusal(&self) -> Refusal {
         let Some(error) = self.fields.get("error").as_str() else { return Refusal::Passing(None) };
         let is_code = error.len() <= 40 && error.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
         let reason = if is_code { error } else { "an error" }.to_owned();
-        // Atlassian says so under `unauthorized_client`.
+        // Atlassian reports an ended grant as `unauthorized_client`, with this description.
         let names_the_token = self.fields.get("error_description").as_str() == Some("refresh_token is invalid");
         if self.status >= 500 || self.status == 429 || PASSING.contains(&error) {
             Refusal::Passing(Some(reason))

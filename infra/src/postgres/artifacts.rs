@@ -1,4 +1,4 @@
-//! Artifacts' rows, and their content where no bucket holds it.
+//! Artifacts' rows, and their content when it is not in a bucket.
 
 use std::time::Duration;
 
@@ -16,22 +16,22 @@ pub struct Stored {
     pub bytes: i64,
     pub media_type: String,
     pub in_bucket: bool,
-    /// The call whose rights it has. Without one, it is open to the whole tenant.
+    /// The call whose readers may read this copy. Without one, the whole tenant may.
     pub execution_id: Option<Uuid>,
     pub holds_result: bool,
     pub is_sensitive: bool,
     pub expires_at: DateTime<Utc>,
-    /// Whether it is open to the tenant, or comes from a call of the [`Reader`] that it was found for.
+    /// Whether the copy is open to the whole tenant, or comes from a call of the [`ArtifactReader`] that it was found for.
     #[sqlx(default)]
     pub is_usable: bool,
 }
 
-/// Who wants an artifact.
+/// The identity of whoever asks for an artifact.
 #[derive(Clone, Copy, Default)]
 pub struct Reader<'a> {
     pub tenant_id: &'a str,
     pub key_id: Option<Uuid>,
-    /// A token has only the calls of its own agent and user, of all that its key has made.
+    /// A reader with a token sees only the calls of its own agent and user, and not all the calls of its key.
     pub has_token: bool,
     pub agent_did: Option<&'a str>,
     pub user_id: Option<&'a str>,
@@ -55,7 +55,7 @@ macro_rules! columns {
     };
 }
 
-/// For each of `ids` that exists, the copy that `reader` is likeliest to have a right to.
+/// Returns, for each of `ids` that exists, the copy that `reader` is most likely to be allowed to read.
 pub(crate) async fn find(store: &Store, reader: Reader<'_>, ids: &[&str]) -> Result<Vec<Stored>, StoreError> {
     const FIND: &str = concat!(
         "SELECT DISTINCT ON (id) ",
@@ -83,7 +83,7 @@ pub(crate) async fn prolong(store: &Store, copies: &[Uuid], lifetime: Duration) 
     store.all(sqlx::query_as(PROLONG).bind(copies).bind(lifetime.as_secs_f64())).await
 }
 
-/// A copy that is never finished is swept an hour later.
+/// Inserts the row of a copy whose content is about to be written. If it is never marked complete, it expires an hour later.
 pub(crate) async fn begin(store: &Store, new: &Stored) -> Result<(), StoreError> {
     const BEGIN: &str = concat!(
         "INSERT INTO artifacts (",
@@ -126,7 +126,7 @@ pub(crate) async fn part(store: &Store, copy: Uuid, number: i32) -> Result<Vec<u
     store.first(query).await?.map(|(content,)| content).ok_or(sqlx::Error::RowNotFound.into())
 }
 
-/// Some copies that expired long enough ago for any download to have ended.
+/// Returns a batch of copies that expired long enough ago for any download to have ended.
 pub(crate) async fn expired(store: &Store, with_bucket: bool) -> Result<Vec<Stored>, StoreError> {
     const EXPIRED: &str = concat!(
         "SELECT ",

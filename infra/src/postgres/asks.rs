@@ -1,4 +1,4 @@
-//! What a worker asks of the coordinators for a call that it runs. Only they can admit the calls that answer it.
+//! Requests that a worker makes of the coordinators for a call that it runs, kept in the `asks` table. Answering one takes further calls, which only a coordinator can admit.
 
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
-    /// Answered with a list of documents.
+    /// Read documents. The answer is a list of them.
     Documents(DocumentContext),
-    /// Answered with the state that the call resumes from.
+    /// Fetch the state that the call resumes from. The answer is that state.
     Restore,
     /// Copy the call's last checkpoint to the state bridge. Nobody waits for an answer.
     Mirror,
@@ -26,13 +26,13 @@ pub enum Question {
 pub struct Ask {
     pub id: Uuid,
     pub execution_id: Uuid,
-    /// `None` once it has been answered, or where it cannot be read.
+    /// `None` once the request has been answered, or if it cannot be read.
     pub question: Option<Question>,
     pub round: i32,
     pub tries: i32,
 }
 
-/// Asking under an id that is still there makes one more round of it.
+/// Stores a request. If one with the same id still exists, its `round` is raised so that it is handled once more.
 pub async fn put(store: &Store, id: Uuid, execution_id: Uuid, question: &Question) -> Result<(), StoreError> {
     const PUT: &str = "INSERT INTO asks (id, execution_id, question) VALUES ($1, $2, $3)
         ON CONFLICT (id) DO UPDATE SET round = asks.round + 1";
@@ -40,7 +40,7 @@ pub async fn put(store: &Store, id: Uuid, execution_id: Uuid, question: &Questio
     store.run(sqlx::query_as(PUT).bind(id).bind(execution_id).bind(question)).await
 }
 
-/// Each is due again once its taker's time is up. A mirror has its call's id, and a bound of its own.
+/// Takes due requests, which become due again once the answer timeout has passed. Mirror requests, whose id is their call's id, have a separate limit.
 pub async fn take_due(store: &Store, most_awaited: usize, most_mirrors: usize) -> Result<Vec<Ask>, StoreError> {
     const TAKE: &str = "
         UPDATE asks SET due_at = now() + $2 * interval '1 s' + interval '5 s', tries = tries + 1
@@ -64,14 +64,14 @@ pub async fn answer(store: &Store, id: Uuid, answer: &Result<Json, CallError>) -
     store.run(sqlx::query_as(ANSWER).bind(id).bind(store.vault.seal(id.as_bytes(), to_bytes(answer)))).await
 }
 
-/// Takes the answer away, once there is one.
+/// Returns the answer and deletes the request, once there is an answer.
 pub async fn collect(store: &Store, id: Uuid) -> Result<Option<Result<Json, CallError>>, StoreError> {
     let query = sqlx::query_as("DELETE FROM asks WHERE id = $1 AND answer IS NOT NULL RETURNING answer").bind(id);
     let sealed = store.first::<(Vec<u8>,)>(query).await?;
     Ok(sealed.and_then(|(sealed,)| serde_json::from_slice(&store.vault.open(id.as_bytes(), sealed).ok()?).ok()))
 }
 
-/// Removes it, unless it has been asked again meanwhile.
+/// Deletes the request. If it has been repeated meanwhile, it becomes due again instead.
 pub async fn close(store: &Store, ask: &Ask) -> Result<(), StoreError> {
     let query =
         sqlx::query_as("DELETE FROM asks WHERE id = $1 AND round = $2 RETURNING 1").bind(ask.id).bind(ask.round);

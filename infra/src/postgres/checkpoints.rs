@@ -1,4 +1,4 @@
-//! The states that tools save.
+//! Checkpoints: the states that tools save, stored as chains of compressed deltas.
 
 use chrono::{DateTime, Utc};
 use toolbus_schemas::bridge::CheckpointInfo;
@@ -12,7 +12,7 @@ fn context(execution_id: Uuid, number: i64) -> Vec<u8> {
     [execution_id.as_bytes(), &b"checkpoint"[..], &number.to_be_bytes()].concat()
 }
 
-/// False where the attempt no longer holds the call. A new chain replaces the older ones that hold no name.
+/// Stores a checkpoint. Returns false if the attempt no longer holds the call. A new chain replaces the older chains, except what a named checkpoint needs.
 pub async fn put(
     store: &Store,
     attempt: &Execution,
@@ -20,7 +20,7 @@ pub async fn put(
     name: Option<&str>,
     lifetime_seconds: f64,
 ) -> Result<bool, StoreError> {
-    // The lock orders this with the reaper: the next attempt sees the checkpoint, or it is refused.
+    // The row lock orders this with lease reaping: either the next attempt sees the checkpoint, or the checkpoint is refused.
     const PUT: &str = "
         WITH holder AS (SELECT FROM executions WHERE id = $1 AND revision = $2 AND state = 'running' FOR SHARE),
         renamed AS (UPDATE checkpoints SET name = NULL
@@ -37,7 +37,7 @@ pub async fn put(
     Ok(store.first::<()>(query.bind(&attempt.tenant_id)).await?.is_some())
 }
 
-/// The number of the last one that this tool saved, or saved under `name`, unless that has expired.
+/// Returns the number of the last checkpoint that this tool saved, or saved under `name`, unless it has expired.
 pub async fn find(
     store: &Store,
     execution_id: Uuid,
@@ -52,7 +52,7 @@ pub async fn find(
     Ok(found.map(|(number,)| number))
 }
 
-/// Reads one link at a time, so that it holds two states at most.
+/// Rebuilds a checkpoint's state. It reads one delta at a time, so that it holds two states in memory at most.
 pub async fn restore(store: &Store, execution_id: Uuid, number: i64) -> Result<Result<Json, CallError>, StoreError> {
     let read = |sql, number: i64| sqlx::query_as(sql).bind(execution_id).bind(number);
     let query = read("SELECT base FROM checkpoints WHERE execution_id = $1 AND number = $2", number);
@@ -74,7 +74,7 @@ pub async fn restore(store: &Store, execution_id: Uuid, number: i64) -> Result<R
     Ok(tokio::task::block_in_place(|| serde_json::from_slice(&state)).map_err(|_| damaged))
 }
 
-/// Those that a call can resume from, oldest first: the named ones and the last.
+/// Lists the checkpoints that a call can resume from, oldest first: the named ones and the last.
 pub async fn list(store: &Store, execution_id: Uuid) -> Result<Vec<CheckpointInfo>, StoreError> {
     const LIST: &str = "
         SELECT number, name, bytes, octet_length(content), created_at, expires_at FROM checkpoints
@@ -93,14 +93,14 @@ pub async fn list(store: &Store, execution_id: Uuid) -> Result<Vec<CheckpointInf
     Ok(rows.into_iter().map(info).collect())
 }
 
-/// Of all of a call's, or of one. A delta stays stored while a later one rests on it. False where there was none.
+/// Expires the checkpoint `name`, or all of a call's checkpoints. Returns false if there was none. A delta stays stored while a later one depends on it.
 pub async fn expire(store: &Store, execution_id: Uuid, name: Option<&str>) -> Result<bool, StoreError> {
     const EXPIRE: &str = "UPDATE checkpoints SET expires_at = now(), name = NULL
         WHERE execution_id = $1 AND ($2::text IS NULL OR name = $2) AND expires_at > now() RETURNING 1";
     Ok(store.first::<()>(sqlx::query_as(EXPIRE).bind(execution_id).bind(name)).await?.is_some())
 }
 
-/// Deletes some that have expired. A running attempt may still add to a chain, so its call is left alone.
+/// Deletes one batch of expired checkpoints. It skips running calls, whose attempt may still add to a chain.
 pub async fn sweep(store: &Store) -> Result<usize, StoreError> {
     const SWEEP: &str = "
         DELETE FROM checkpoints WHERE (execution_id, number) IN (SELECT execution_id, number FROM checkpoints c

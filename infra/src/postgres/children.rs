@@ -1,4 +1,4 @@
-//! A workflow's row while a coordinator runs it, and the calls that are made on behalf of another.
+//! A coordinator's lease on a running workflow, and child calls: those that are made on another call's behalf.
 
 use std::time::Duration;
 
@@ -9,20 +9,22 @@ use uuid::Uuid;
 use super::lanes::Released;
 use super::{Execution, Store, StoreError};
 
+/// A workflow's state when its lease is taken or renewed.
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub struct Standing {
     pub attempts: i32,
     pub started_at: DateTime<Utc>,
-    /// Nobody has held it before.
+    /// No coordinator has held the workflow before.
     pub is_first: bool,
-    /// It or its parent.
+    /// The workflow or its parent has been cancelled, or its parent has finished.
     pub is_cancelled: bool,
-    /// Below zero, it is the time since the timeout or the cancel.
+    /// The time until the workflow's timeout. A negative value is the time since the timeout or the cancel.
     pub seconds_left: f64,
 }
 
-/// Keeps the workflow from other coordinators for `lease`. The first hold starts it, and gives it `timeout_seconds`.
-/// `None` once another has taken it. It does not wait for the disk: the record of its first step does.
+/// Takes or renews the lease on a workflow. The first time, this starts the workflow and gives it `timeout_seconds`. Returns `None` once another coordinator has taken it.
+///
+/// The commit does not wait for the disk, since recording the first step does.
 pub async fn hold(
     store: &Store,
     workflow: &Execution,
@@ -44,13 +46,13 @@ pub async fn hold(
     store.first(query.bind(lease.as_secs_f64()).bind(timeout_seconds)).await
 }
 
-/// The first id that begins with `prefix`, and the first after all of those.
+/// Returns the half-open range of the invocation ids that begin with `prefix`.
 fn range(prefix: String) -> (String, String) {
     let end = format!("{prefix}~");
     (prefix, end)
 }
 
-/// Each call whose invocation id begins with `prefix`: that id, and the execution's.
+/// Returns the invocation id and the execution id of each call whose invocation id begins with `prefix`.
 pub async fn list(store: &Store, tenant_id: &str, prefix: &str) -> Result<Vec<(String, Uuid)>, StoreError> {
     const LIST: &str = "SELECT invocation_id, id FROM executions
         WHERE (tenant_id, invocation_id) >= ($1, $2) AND (tenant_id, invocation_id) < ($1, $3)";
@@ -58,7 +60,7 @@ pub async fn list(store: &Store, tenant_id: &str, prefix: &str) -> Result<Vec<(S
     store.all(sqlx::query_as(LIST).bind(tenant_id).bind(first).bind(end)).await
 }
 
-/// Asks to cancel those of `ids` that have not finished, and with `spare_started` only those that never started.
+/// Requests cancellation of those of `ids` that have not finished. With `spare_started`, it cancels only those that never started.
 pub async fn cancel(store: &Store, ids: &[Uuid], spare_started: bool) -> Result<(), StoreError> {
     const CANCEL: &str = "
         UPDATE executions SET cancel_requested = true, due_at = CASE WHEN claim IS NULL THEN now() ELSE due_at END
@@ -68,7 +70,7 @@ pub async fn cancel(store: &Store, ids: &[Uuid], spare_started: bool) -> Result<
     store.run(sqlx::query_as(CANCEL).bind(ids).bind(spare_started)).await
 }
 
-/// A call of `parent`'s that waits for a worker of one of `pools`.
+/// Returns a child call of `parent` that waits for a worker of one of `pools`.
 pub async fn next_waiting(store: &Store, parent: &Execution, pools: &[String]) -> Result<Option<Released>, StoreError> {
     const WAITING: &str = "
         SELECT pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits, 0 AS bytes,

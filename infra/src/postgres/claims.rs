@@ -1,4 +1,4 @@
-//! A worker's hold on executions: the claim, and the lease that it renews.
+//! A worker's claim on executions, and the lease that it renews.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::{Execution, Store, StoreError, column};
 pub struct Claim {
     pub id: Uuid,
     pub revision: i32,
-    /// Random, and new for each delivery of a work message.
+    /// A random token, new for each delivery of a work message.
     pub token: Uuid,
     pub lease: Duration,
 }
@@ -25,13 +25,14 @@ pub struct Claimed {
     pub token: Uuid,
     pub fencing_token: Option<i64>,
     pub is_restored: bool,
-    /// As it is now, which may differ from when the call was admitted.
+    /// The tool's status now, which may differ from when the call was admitted.
     #[sqlx(try_from = "String")]
     pub tool_status: ToolStatus,
 }
 
-/// Takes each execution that is still at its ticket's revision. Repeating a claim with the same token succeeds,
-/// because a commit's reply can be lost. A unique violation means that another running call holds the lock.
+/// Claims each execution that is still at its ticket's revision.
+///
+/// Repeating a claim with the same token succeeds, because a commit's reply can be lost. A unique violation means that another running call holds the lock.
 pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Vec<Claimed>, StoreError> {
     const CLAIM: &str = concat!(
         "UPDATE executions e SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
@@ -65,7 +66,7 @@ pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Ve
     Ok(claimed.into_iter().map(|row| Claimed { execution: row.execution.opened(&store.vault), ..row }).collect())
 }
 
-/// Extends each lease that is still held, and returns the tokens of those. `revision` is the ticket's.
+/// Extends each lease that is still held, and returns the tokens of those. Each claim's `revision` is the one on its ticket.
 pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreError> {
     const RENEW: &str = "
         UPDATE executions e SET due_at = now() + c.lease * interval '1 s'
@@ -82,7 +83,7 @@ pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreEr
     Ok(store.all(query).await?.into_iter().map(|(token,)| token).collect())
 }
 
-/// Those of `ids` that somebody has asked to cancel.
+/// Returns those of `ids` that somebody has asked to cancel.
 pub async fn cancelled(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
     let query = sqlx::query_as("SELECT id FROM executions WHERE id = ANY($1) AND cancel_requested").bind(ids);
     Ok(store.all(query).await?.into_iter().map(|(id,)| id).collect())

@@ -1,4 +1,4 @@
-//! Credentials, each sealed to its tenant, name and user.
+//! Credentials, each encrypted and bound to its tenant, name and user.
 
 use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
@@ -14,7 +14,7 @@ use crate::crypto::vault::Vault;
 pub struct Place {
     pub tenant_id: String,
     pub name: String,
-    /// Empty for the tenant's own.
+    /// Empty for a credential that belongs to the whole tenant.
     pub user_id: String,
 }
 
@@ -26,7 +26,7 @@ impl Place {
 
 #[derive(Clone)]
 pub struct Stored {
-    /// Its grants belong to this id. It is new with each value, unless they outlive the change.
+    /// The id that OAuth grants refer to. It changes whenever the credential is replaced, unless the grants remain valid.
     pub id: Uuid,
     pub credential: Credential,
 }
@@ -47,7 +47,7 @@ impl From<Listed> for CredentialInfo {
     }
 }
 
-/// Forgets the grants of the credential that it replaces, unless they serve the new one too.
+/// Stores a credential. The grants of the one that it replaces are deleted, unless they also serve the new one.
 pub async fn put(store: &Store, place: &Place, credential: &Credential) -> Result<CredentialInfo, StoreError> {
     const PUT: &str = "
         WITH ended AS (
@@ -68,13 +68,13 @@ pub async fn put(store: &Store, place: &Place, credential: &Credential) -> Resul
     Ok(store.first::<Listed>(query.bind(takes_consent)).await?.ok_or(sqlx::Error::RowNotFound)?.into())
 }
 
-/// Whether `new` is the same OAuth client as `old`, which asks for the same, and sends its tokens to no further host.
+/// Returns whether `new` is the same OAuth client as `old`, asks for the same access, and sends its tokens to no additional host.
 fn shares_grants(old: &Credential, new: &Credential) -> bool {
     let (Some(before), Some(after)) = (&old.oauth, &new.oauth) else { return false };
     let is_same_client = before.token_url == after.token_url && before.client_id == after.client_id;
     let asks_for_the_same =
         before.authorize_url == after.authorize_url && before.scope == after.scope && before.per_user == after.per_user;
-    // A client that is its own grant loses nothing, and should try its new secret at once.
+    // A client-credentials client loses nothing with its grant, and should try its new secret at once.
     let has_same_origin = match &after.refresh_token {
         Some(token) => before.refresh_token.as_ref() == Some(token),
         None => after.authorize_url.is_some(),
@@ -83,7 +83,7 @@ fn shares_grants(old: &Credential, new: &Credential) -> bool {
     is_same_client && asks_for_the_same && has_same_origin && goes_no_further
 }
 
-/// `None` too for one that was altered or moved.
+/// Returns `None` if there is no such credential, and also if its row was tampered with or moved.
 pub async fn get(store: &Store, place: &Place) -> Result<Option<Stored>, StoreError> {
     let query =
         sqlx::query_as("SELECT id, sealed FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3");
@@ -98,7 +98,7 @@ pub async fn get(store: &Store, place: &Place) -> Result<Option<Stored>, StoreEr
     Ok(opened.map(|credential| Stored { id, credential }))
 }
 
-/// By name and user.
+/// Lists a tenant's credentials, ordered by name and user.
 pub async fn list(store: &Store, after: &Place, limit: u32) -> Result<Vec<CredentialInfo>, StoreError> {
     const LIST: &str = "SELECT name, user_id, kind, hosts, updated_at FROM credentials
         WHERE tenant_id = $1 AND (name, user_id) > ($2, $3) ORDER BY name, user_id LIMIT $4";
@@ -114,7 +114,7 @@ pub async fn remove(store: &Store, place: &Place) -> Result<bool, StoreError> {
     Ok(store.first::<()>(query.bind(&place.tenant_id).bind(&place.name).bind(&place.user_id)).await?.is_some())
 }
 
-/// Seals each under the current generation, unless it is replaced meanwhile.
+/// Re-encrypts each credential under the current generation, unless it is replaced meanwhile.
 pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx::Result<usize> {
     const NEXT: &str = "SELECT tenant_id, name, user_id, sealed FROM credentials
         WHERE (tenant_id, name, user_id) > ($1, $2, $3) ORDER BY tenant_id, name, user_id LIMIT 1";

@@ -20,7 +20,7 @@ use crate::amqp::ReplyTo;
 use crate::crypto::vault::{Hash, Vault};
 use crate::telemetry::traces::Parent;
 
-/// Larger metadata is not repeated on each artifact, or the response could outgrow the broker.
+/// Larger metadata is not repeated on each artifact, or the response could exceed the broker's message size.
 const REPEATED_METADATA_BYTES: usize = 16 * 1024;
 
 /// The columns of [`Execution`], on a table called `e`. The call and the outcome are large, and read only on demand.
@@ -50,7 +50,7 @@ pub struct Execution {
     pub project_id: Option<String>,
     pub tool_id: String,
     pub tool_version: Option<String>,
-    /// Absent where the call was refused before a version was found.
+    /// The id of the tool's version. It is absent if the call was refused before a version was found.
     pub tool_ref: Option<Uuid>,
     pub attempts: i32,
     pub retries: i32,
@@ -71,7 +71,7 @@ pub struct Execution {
 }
 
 impl Execution {
-    /// Held, with no caller and no tool's version.
+    /// Creates an execution in the state `Held`, with no caller and no tool version.
     pub fn new(id: Uuid, tenant_id: String, invocation_id: String, tool_id: String) -> Self {
         Self {
             id,
@@ -132,7 +132,7 @@ impl Execution {
         self.wait.as_ref().filter(|_| self.state == State::Delayed)?.parse().ok()
     }
 
-    /// `None` once it has an outcome.
+    /// Returns the status of an unfinished execution, or `None` once it has an outcome.
     pub fn status(&self) -> Option<Status> {
         match self.waiting_for() {
             Some(Wait::Approval) => Some(Status::PendingApproval),
@@ -145,7 +145,7 @@ impl Execution {
         serde_json::from_slice(&self.reply).unwrap_or_default()
     }
 
-    /// The response so far. It is final when there is an outcome.
+    /// Builds the response so far. It is final when there is an outcome.
     pub fn response(&self, outcome: Option<Outcome>) -> Response {
         let mut response = Response::new(outcome);
         let metadata: Option<Json> = self.metadata.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok());
@@ -191,28 +191,28 @@ pub fn seal_outcome(vault: &Vault, execution: Uuid, outcome: &Outcome) -> Vec<u8
     vault.seal(&[execution.as_bytes(), &b"outcome"[..]].concat(), to_bytes(outcome))
 }
 
-/// Empty where it is damaged.
+/// Decrypts a stored outcome. Returns no bytes if it is damaged.
 pub fn open_outcome(vault: &Vault, execution: Uuid, stored: Vec<u8>) -> Vec<u8> {
     vault.open(&[execution.as_bytes(), &b"outcome"[..]].concat(), stored).unwrap_or_default()
 }
 
-/// Reads an opened outcome. A damaged one still ends the call, as an error.
+/// Parses a decrypted outcome. A damaged one still ends the call, as an error.
 pub fn read_outcome(bytes: &[u8]) -> Outcome {
     serde_json::from_slice(bytes)
         .unwrap_or_else(|_| CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into())
 }
 
-/// What a worker needs of an admitted request.
+/// The parts of an admitted request that a worker needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredCall {
-    /// After repair.
+    /// The parameters, after any repair.
     pub parameters: Json,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_context: Option<Json>,
-    /// The artifacts whose stand-ins are in the parameters.
+    /// The artifacts whose placeholders are in the parameters.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inputs: Vec<Input>,
-    /// Of the caller's key.
+    /// The limits and permissions of the caller's API key.
     #[serde(default, skip_serializing_if = "Bounds::is_empty")]
     pub agent_bounds: Bounds,
     #[serde(default, skip_serializing_if = "Bounds::is_empty")]
@@ -225,50 +225,50 @@ pub struct StoredCall {
     pub fallback_from: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<Token>,
-    /// Points at each parameter that some tool which it was meant for marks as sensitive.
+    /// A pointer to each parameter that is marked as sensitive by any tool that the call has been meant for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sensitive: Vec<String>,
-    /// For each of the tool's credentials, the user whose it is. Empty for the tenant's.
+    /// For each of the tool's credentials, the user who owns it, or an empty string for the tenant's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub credential_owners: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub approval_reasons: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub masks_results: bool,
-    /// Where coordinators are reached, for a call that may need a consent link or a callback.
+    /// The coordinators' public URL, for a call that may need a consent link or a callback.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub public_url: Option<String>,
-    /// Its user may use that user's own grants.
+    /// The call's user is verified, so the call may use that user's own grants.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_verified_user: bool,
-    /// Names its API and credential together, for which a pause holds and an MCP connection is kept.
+    /// Identifies the call's API and credential together. Upstream pauses and MCP connections are kept by this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause_key: Option<Hash>,
     #[serde(default, skip_serializing_if = "Ties::is_empty")]
     pub ties: Ties,
-    /// The span of its admission.
+    /// The span in which the call was admitted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace: Option<Parent>,
-    /// How long the record keeps it once it has finished.
+    /// How long PostgreSQL keeps the call once it has finished.
     #[serde(default)]
     pub retention_days: u64,
 }
 
-/// What joins a call to other calls.
+/// How a call relates to other calls.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ties {
-    /// How many workflows it is within.
+    /// How many workflows enclose the call.
     pub depth: u8,
-    /// For the calls that are made on its behalf.
+    /// The priority to give to its child calls.
     pub priority: Option<u8>,
-    /// It is given sensitive data of another call's: in its parameters, as a file or as a checkpoint.
+    /// The call receives another call's sensitive data: in its parameters, as a file or as a checkpoint.
     pub inherits_secrets: bool,
     pub documents: Option<DocumentContext>,
     pub resume: Option<Resume>,
-    /// Its checkpoints go to the tenant's state bridge too.
+    /// The call's checkpoints are also sent to the tenant's state bridge.
     pub is_mirrored: bool,
-    /// It reads a resource of the MCP server that it names.
+    /// The call reads a resource of the MCP server that it names.
     pub reads_resource: bool,
 }
 
@@ -278,13 +278,13 @@ impl Ties {
     }
 }
 
-/// Where the state is that a call starts from.
+/// The checkpoint that a call starts from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resume {
     pub invocation_id: String,
-    /// That call, while the record has it.
+    /// The execution that saved the checkpoint, if PostgreSQL still has it.
     pub execution_id: Option<Uuid>,
-    /// Of the checkpoint. Its last when absent.
+    /// The checkpoint's name. Without one, the last checkpoint is used.
     pub name: Option<String>,
 }
 
@@ -293,17 +293,17 @@ impl StoredCall {
         self.token.as_ref().map(|token| token.bounds.clone()).unwrap_or_default()
     }
 
-    /// Whether only its maker may read what it gives.
+    /// Returns whether only the caller may read the call's output.
     pub fn is_sensitive(&self) -> bool {
         !self.sensitive.is_empty() || self.ties.inherits_secrets
     }
 
-    /// The user that `execution` acts for, where that is more than a label.
+    /// Returns the user that `execution` acts for, if that user is verified and not just a label.
     pub fn verified_user<'a>(&self, execution: &'a Execution) -> Option<&'a str> {
         execution.user_id.as_deref().filter(|_| self.has_verified_user)
     }
 
-    /// Adds to an outcome's metadata what admission knows of the call.
+    /// Adds what admission knows about the call to an outcome's metadata.
     pub fn describe(&self, about: ExecutionMetadata) -> ExecutionMetadata {
         ExecutionMetadata {
             repaired: self.repaired.clone(),
@@ -313,7 +313,7 @@ impl StoredCall {
         }
     }
 
-    /// The parameters, with the sensitive ones masked.
+    /// Returns the parameters with the sensitive ones masked.
     pub fn shown_parameters(&self) -> Json {
         if self.sensitive.is_empty() {
             return self.parameters.clone();
@@ -323,7 +323,7 @@ impl StoredCall {
         parameters.to_json()
     }
 
-    /// Hides the values of the sensitive parameters.
+    /// Returns a mask that hides the values of the sensitive parameters.
     pub fn mask(&self) -> impl Mask + use<> {
         let parameters =
             Some(&self.parameters).filter(|_| !self.sensitive.is_empty()).and_then(|json| json.tree().ok());

@@ -11,43 +11,44 @@ use super::{Execution, Store, StoreError, StoredCall};
 use crate::amqp::ReplyTo;
 use crate::crypto::vault::Hash;
 
+/// An execution together with its stored outcome.
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub struct Found {
     #[sqlx(flatten)]
     pub execution: Execution,
     pub fingerprint: Hash,
     outcome: Option<Vec<u8>>,
-    /// Read where a request meets this execution.
+    /// Selected only when a new request is compared with this execution.
     #[sqlx(default)]
     pub token_id: Option<String>,
-    /// Read there too. Absent in the rows of release 0.1.0.
+    /// Selected only when a new request is compared with this execution. Rows of release 0.1.0 lack it.
     #[sqlx(default)]
     pub context_hash: Option<Hash>,
     #[sqlx(default)]
     pub asked_version: Option<String>,
-    /// Read by [`by_invocation`] alone.
+    /// Selected only by [`by_invocation`].
     #[sqlx(default)]
     history: Option<Json<Vec<Moment>>>,
 }
 
 impl Found {
-    /// Every statement that reads one calls this.
+    /// Decrypts the outcome and the metadata. Every query that returns this type must call it.
     pub fn opened(self, store: &Store) -> Self {
         let outcome = self.outcome.map(|stored| open_outcome(&store.vault, self.execution.id, stored));
         Self { execution: self.execution.opened(&store.vault), outcome, ..self }
     }
 
-    /// How it ended, once it has.
+    /// Returns the outcome, once the execution has finished.
     pub fn outcome(&self) -> Option<Outcome> {
         self.outcome.as_deref().filter(|_| self.execution.state == State::Finished).map(read_outcome)
     }
 
-    /// The outcome that stands if the fallback is refused.
+    /// Returns the outcome that becomes final if the fallback is refused.
     pub fn provisional_outcome(&self) -> Outcome {
         read_outcome(self.outcome.as_deref().unwrap_or_default())
     }
 
-    /// About the size of its response.
+    /// Estimates the size of the response.
     pub fn bytes(&self) -> usize {
         [&self.outcome, &self.execution.metadata].into_iter().flatten().map(Vec::len).sum()
     }
@@ -56,7 +57,7 @@ impl Found {
         self.execution.response(self.outcome())
     }
 
-    /// The response for a further sender of the call.
+    /// Builds the response for another sender of the same call.
     pub fn response_to(&self, sender: &ReplyTo) -> Response {
         let mut response = self.response();
         response.execution_metadata.merged_with = sender.is_merged.then(|| self.execution.invocation_id.clone());
@@ -94,7 +95,7 @@ pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<Found>, StoreError>
     Ok(store.first::<Found>(sqlx::query_as(FIND).bind(id)).await?.map(|found| found.opened(store)))
 }
 
-/// Those of `ids` that have finished, as far as 16 MiB of outcomes go.
+/// Returns those of `ids` that have finished, stopping after about 16 MiB of outcomes.
 pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<Found>, StoreError> {
     const FIND: &str = concat!(
         "SELECT ",
@@ -106,21 +107,21 @@ pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<Found>, StoreEr
     Ok(store.all::<Found>(sqlx::query_as(FIND).bind(ids)).await?.into_iter().map(|found| found.opened(store)).collect())
 }
 
-/// `None` for a call that was refused, or that shares another's outcome.
+/// Returns `None` for a call that was refused, or that shares another call's outcome.
 pub async fn call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreError> {
     let query = sqlx::query_as("SELECT call FROM executions WHERE id = $1").bind(id);
     let packed = store.first::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0);
     Ok(packed.and_then(|packed| StoredCall::unpack(&store.vault, id, packed).ok()))
 }
 
-/// The size of its outcome, once it has one.
+/// Returns the size of an execution's outcome and metadata, once it has finished.
 pub async fn outcome_bytes(store: &Store, id: Uuid) -> Result<Option<usize>, StoreError> {
     const SIZE: &str = "SELECT coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
         FROM executions WHERE id = $1 AND status IS NOT NULL";
     Ok(store.first::<(i32,)>(sqlx::query_as(SIZE).bind(id)).await?.map(|(bytes,)| bytes as usize))
 }
 
-/// The size of its call and its outcome together. It is 0 where there is no such execution.
+/// Returns the size of an execution's call, outcome and metadata together, or 0 if there is no such execution.
 pub async fn stored_bytes(store: &Store, tenant_id: &str, invocation_id: &str) -> Result<usize, StoreError> {
     const SIZE: &str = "
         SELECT coalesce(octet_length(call), 0) + coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)

@@ -14,7 +14,7 @@ use crate::crypto::vault::Vault;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct GrantId {
     pub credential_id: Uuid,
-    /// Empty unless each user has their own.
+    /// Empty unless each user has a grant of their own.
     pub user_id: String,
 }
 
@@ -28,11 +28,11 @@ impl GrantId {
 pub struct Tokens {
     pub access_token: Secret,
     pub refresh_token: Option<Secret>,
-    /// In milliseconds since 1970, and somewhat before it expires.
+    /// When to renew the access token, in Unix milliseconds. It is somewhat before the token expires.
     pub renew_at: Option<i64>,
 }
 
-/// Before the first token, its id is nil.
+/// A grant's stored state. Its id is nil until it has had a token.
 #[derive(Clone, Debug, Default)]
 pub struct Grant {
     pub id: Uuid,
@@ -48,7 +48,7 @@ pub async fn get(store: &Store, grant: &GrantId) -> Result<Grant, StoreError> {
     Ok(row.map(|(id, revision, sealed)| Grant { id, revision, tokens: sealed.and_then(open) }).unwrap_or_default())
 }
 
-/// True for one holder at a time, and only while the grant is still as it was read. It is safe to repeat.
+/// Takes the renewal lease. It succeeds for one holder at a time, and only while the grant is still at `revision`. It is safe to repeat.
 pub async fn hold(
     store: &Store,
     grant: &GrantId,
@@ -70,8 +70,7 @@ pub async fn let_go(store: &Store, grant: &GrantId, holder: Uuid) -> Result<(), 
     store.run(query.bind(grant.credential_id).bind(&grant.user_id).bind(holder)).await
 }
 
-/// Stores renewed tokens, unless a consent has replaced the grant. A lapsed lease does not matter, since these may be
-/// the only tokens that still work.
+/// Stores renewed tokens, unless a consent has replaced the grant. An expired lease does not matter, since these may be the only tokens that still work.
 pub async fn renew(store: &Store, grant: &GrantId, revision: i64, tokens: &Tokens) -> Result<(), StoreError> {
     const RENEW: &str = "UPDATE grants SET sealed = $4, revision = revision + 1, holder = NULL
         WHERE credential_id = $1 AND user_id = $2 AND revision = $3";
@@ -79,7 +78,7 @@ pub async fn renew(store: &Store, grant: &GrantId, revision: i64, tokens: &Token
     store.run(query.bind(store.vault.seal(&grant.context(), to_bytes(tokens)))).await
 }
 
-/// Stores what a consent gave, in place of the grant `replaced`. False where another consent came first.
+/// Stores the tokens from a consent, in place of the grant `replaced`. Returns false if another consent came first.
 pub async fn begin(
     store: &Store,
     grant: &GrantId,
@@ -104,7 +103,7 @@ pub async fn remove(store: &Store, grant: &GrantId) -> Result<bool, StoreError> 
         .is_some())
 }
 
-/// Seals each under the current generation, unless it is replaced meanwhile.
+/// Re-encrypts each grant under the current generation, unless it is replaced meanwhile.
 pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx::Result<()> {
     const NEXT: &str = "SELECT credential_id, user_id, sealed FROM grants
         WHERE (credential_id, user_id) > ($1, $2) AND sealed IS NOT NULL ORDER BY credential_id, user_id LIMIT 1";

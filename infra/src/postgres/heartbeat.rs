@@ -1,7 +1,6 @@
-//! Proves that the database commits, and says why where it does not.
+//! Checks that the database commits, and diagnoses why when it does not.
 //!
-//! A server that answers may still commit nothing: its synchronous standby may be frozen, or its disk full. Workers can
-//! renew no lease then, so the heartbeat's row also tells every coordinator since when commits have been going through.
+//! A server that answers may still commit nothing: its synchronous standby may be frozen, or its disk full. Workers cannot renew leases then, so the heartbeat row also tells every coordinator since when commits have been succeeding.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use super::{DEADLINE, Store, StoreError, connect, connect_options};
 use crate::Endpoints;
 use crate::health::Check;
 
-/// A longer gap between two beats is a stall. The statements here and in `due` spell it too.
+/// A longer gap between two heartbeats is a stall. The SQL here and in `due` repeats this value.
 const STALL: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub(super) const DISK_FULL: &str = "53100";
@@ -22,13 +21,13 @@ pub(super) const DISK_FULL: &str = "53100";
 const STANDBY_PROBLEM: &str = "commits wait for a synchronous standby that does not answer";
 const DISK_PROBLEM: &str = "PostgreSQL has no disk space left for new rows";
 
-/// One process in a fleet writes, and the others find that it has. In a stall they all wait for the row.
+/// One process in a fleet writes the heartbeat, and the others find it fresh and write nothing. In a stall they all wait for the row's lock.
 const BEAT: &str = "
     UPDATE heartbeat SET beat_at = clock_timestamp(),
         steady_since = CASE WHEN beat_at < clock_timestamp() - interval '3 s' THEN clock_timestamp() ELSE steady_since END
     WHERE beat_at < clock_timestamp() - interval '500 ms'";
 const RESTART_STEADINESS: &str = "UPDATE heartbeat SET steady_since = clock_timestamp()";
-/// The heartbeat's row fits in its own page, so only a new table shows whether there is space. None is left behind.
+/// The heartbeat row is updated within its own page, so only creating a table shows whether the disk has space. The table is rolled back.
 const TRY_FOR_SPACE: &str = "
     DO $$ BEGIN
         PERFORM set_config('default_tablespace', coalesce((SELECT spcname FROM pg_tablespace t, pg_class c
@@ -43,12 +42,12 @@ const TRY_FOR_SPACE: &str = "
 struct Stall {
     waits_for_standby: bool,
     is_beat_under_way: bool,
-    /// So long that the first beat after it will restart the count, even if one is committed late.
+    /// The stall has lasted so long that the first heartbeat after it will reset `steady_since`, even if an earlier heartbeat commits late.
     is_certain: bool,
 }
 
 impl Store {
-    /// Returns once the database has committed a write and has space. Until then the store is down.
+    /// Returns once the database has committed a write and has disk space. Until then the store is marked down.
     pub(super) async fn until_committing(
         &self,
         connection: &mut PgConnection,
@@ -67,7 +66,7 @@ impl Store {
             if !self.suspects_disk.load(Ordering::SeqCst) {
                 return Ok(());
             }
-            // A statement has failed, so the store goes down once even where space has come free since.
+            // A statement has failed for lack of space, so the store goes down once even if space has been freed since.
             if sql == RESTART_STEADINESS && has_space(connection).await? {
                 self.suspects_disk.store(false, Ordering::SeqCst);
                 return Ok(());
@@ -80,7 +79,7 @@ impl Store {
         }
     }
 
-    /// A commit that waits for a standby outlives its client, so trying again on new connections would use them all up.
+    /// Runs `sql`, and diagnoses the stall if it is slow. It keeps waiting on one connection: a commit that waits for a standby outlives its client, so retrying on new connections would exhaust them.
     async fn commit(&self, connection: &mut PgConnection, sql: &'static str, check: &Check) -> Result<(), StoreError> {
         let began = Instant::now();
         let mut committed = connection.execute(sql);
@@ -105,7 +104,7 @@ impl Store {
         }
     }
 
-    /// A moment from which no lease can be reaped for a whole lease, since the database was then seen to be stalled.
+    /// Returns when the database was last seen to be stalled. No lease can be reaped for a whole lease period after that moment.
     pub fn last_reprieve(&self) -> Option<Instant> {
         *self.reprieve.lock()
     }
@@ -128,7 +127,7 @@ async fn has_space(connection: &mut PgConnection) -> Result<bool, StoreError> {
     }
 }
 
-/// Why a database that has been set up takes no new rows, if it does not. It commits nothing itself.
+/// Returns the reason why a migrated database accepts no new rows, or `None` if it does accept them. It commits nothing itself.
 pub async fn find_stall(endpoints: &Endpoints) -> Result<Option<&'static str>, StoreError> {
     let options = connect_options(endpoints)?;
     if timeout(DEADLINE, look(&options)).await.map_err(|_| StoreError::TimedOut)??.waits_for_standby {

@@ -1,4 +1,4 @@
-//! Records new executions, and settles who holds an idempotency key or the hash of a request without an id.
+//! Inserts new executions, and finds which execution holds an idempotency key, or the hash of a request that had no id.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -25,18 +25,18 @@ pub struct NewExecution {
     pub priority: u8,
     pub expires_in_seconds: Option<f64>,
     pub fingerprint: Hash,
-    /// Of its `tool_context`. Empty where it has none.
+    /// The hash of the request's `tool_context`, or empty if it has none.
     pub context_hash: Hash,
-    /// The version or the range that its request named.
+    /// The version or the range that the request named.
     pub asked_version: Option<String>,
     pub idempotency_hash: Option<Hash>,
     pub delivery_hash: Option<Hash>,
     pub is_redelivered: bool,
-    /// It passed every check, though it may since have been refused for want of room.
+    /// The request passed every check, though it may since have been refused for lack of capacity.
     pub is_cleared: bool,
-    /// It has an intent, which may teach the search.
+    /// The call has an intent that the search may learn from.
     pub teaches: bool,
-    /// It undoes a step of its parent's, and so runs although that has been cancelled.
+    /// The call undoes a step of its parent, and so runs even though the parent has been cancelled.
     pub is_compensation: bool,
     /// The execution whose outcome this one shares.
     pub leader: Option<Uuid>,
@@ -45,7 +45,7 @@ pub struct NewExecution {
 }
 
 impl NewExecution {
-    /// Unchecked, in the default pool and of the default priority.
+    /// Creates a row that has passed no checks, in the default pool and with the default priority.
     pub fn of(execution: Execution, fingerprint: Hash) -> Self {
         Self {
             execution,
@@ -72,13 +72,13 @@ impl NewExecution {
 #[derive(Debug, sqlx::FromRow)]
 pub struct Inserted {
     pub id: Uuid,
-    /// `held` where a cancel came first, whatever was asked for. The upkeep then ends the call.
+    /// This is `held` if a cancel arrived first, whatever state was asked for. The reconciler then ends the call.
     #[sqlx(try_from = "String")]
     pub state: State,
     pub created_at: DateTime<Utc>,
 }
 
-/// Inserts those that conflict with no row. A queued one is due again after `dispatch_timeout`.
+/// Inserts the rows that conflict with no existing row. A queued one is due again after `dispatch_timeout`.
 pub async fn all(
     store: &Store,
     rows: &[&NewExecution],
@@ -125,7 +125,7 @@ pub async fn all(
     // Two batches that meet the same ids in opposite orders would deadlock.
     let mut rows = rows.to_vec();
     rows.sort_by_key(|row| (&row.execution.tenant_id, &row.execution.invocation_id));
-    // The order of the rows can serve only one unique key, so the other two are locked first, in their own order.
+    // Sorting the rows orders only one unique key, so the other two are locked first with advisory locks, in their own order.
     let hashes = rows.iter().flat_map(|row| [&row.idempotency_hash, &row.delivery_hash]).flatten();
     let hashes: BTreeSet<_> = hashes.filter_map(|hash| hash.first_chunk().copied().map(i64::from_le_bytes)).collect();
     let heads = column(&rows, |row| &row.execution);
@@ -171,7 +171,7 @@ pub async fn all(
     store.all_on(&store.hot, query).await
 }
 
-/// The holder of an idempotency key. One that has held it for a day and has finished gives it up.
+/// Returns the execution that holds an idempotency key. One that finished more than a day ago gives the key up instead.
 pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<Found>, StoreError> {
     const HOLDER: &str = concat!(
         "WITH lapsed AS (UPDATE executions SET idempotency_hash = NULL
@@ -184,8 +184,7 @@ pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<Fou
     Ok(store.first::<Found>(sqlx::query_as(HOLDER).bind(hash)).await?.map(|found| found.opened(store)))
 }
 
-/// The execution that a request without an id is a copy of: one with the same hash, where either delivery is marked
-/// redelivered. If there is none, the hash is freed for the new call.
+/// Returns the execution that a request without an id duplicates: one with the same hash, where either delivery is marked as redelivered. If there is none, the hash is freed for the new call.
 pub async fn twin(store: &Store, row: &NewExecution) -> Result<Option<Found>, StoreError> {
     const TWIN: &str = concat!(
         "UPDATE executions e SET twin = CASE WHEN $2 THEN e.twin ELSE coalesce(e.twin, $3) END,

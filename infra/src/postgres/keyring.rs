@@ -1,4 +1,4 @@
-//! Keeps the data keys, sealed under each master key that is in use, and rotates both while everything runs.
+//! Stores the key ring, encrypted under each master key that is in use, and rotates master and data keys without downtime.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::{StoreError, connect, connect_options, credentials, grants};
 use crate::Endpoints;
 use crate::crypto::vault::{Hash, Ring, Vault};
 
-/// Within this time every process has read the ring again, or has noticed that the database is away.
+/// Within this time every process has read the ring again, or has noticed that the database is unavailable.
 const EVERYONE_KNOWS: Duration = Duration::from_secs(5);
 const ROTATION_LOCK: i64 = i64::from_be_bytes(*b"toolbusk");
 
@@ -33,12 +33,12 @@ impl From<sqlx::Error> for RotationError {
     }
 }
 
-/// Names each process's watching connection, which shows what master keys are in use.
+/// Returns the `application_name` of a process's monitoring connection, which shows which master keys are in use.
 pub(super) fn user_name(master_check: &Hash) -> String {
     format!("toolbus master {}", hex::encode(&master_check[..6]))
 }
 
-/// Gives the vault the current ring. False if the database does not know its master key.
+/// Loads the current ring into the vault. Returns false if the database does not know the vault's master key.
 pub(super) async fn refresh(connection: &mut PgConnection, vault: &Vault) -> sqlx::Result<bool> {
     const READ: &str = "SELECT (SELECT sealed FROM keyring WHERE master_check = $1),
         master_check = $1 AND NOT EXISTS (SELECT FROM keyring) FROM installation";
@@ -48,21 +48,21 @@ pub(super) async fn refresh(connection: &mut PgConnection, vault: &Vault) -> sql
     })
 }
 
-/// A command's own link to the ring.
+/// A command's own connection for reading and changing the key ring.
 pub struct Keyring {
     connection: PgConnection,
     vault: Vault,
 }
 
 impl Keyring {
-    /// Afterwards `vault` opens whatever the fleet has sealed.
+    /// Connects and loads the ring, after which `vault` can open whatever the fleet has sealed.
     pub async fn open(endpoints: &Endpoints, vault: &Vault) -> Result<Self, RotationError> {
         let connection = connect(&connect_options(endpoints).map_err(StoreError::from)?).await?;
         let mut keyring = Self { connection, vault: vault.clone() };
         keyring.refresh().await.map(|()| keyring)
     }
 
-    /// Lets processes run with `new` as well.
+    /// Lets processes run with the master key of `new` as well as the current one.
     pub async fn add(&mut self, new: &Vault) -> Result<(), RotationError> {
         self.take_turn().await?;
         let (own, ring) = (self.vault.clone(), self.vault.ring());
@@ -71,8 +71,7 @@ impl Keyring {
         self.note("master_key.add").await
     }
 
-    /// Ends every other master key, starts a data key that none of them has held, and seals the credentials under it.
-    /// Returns its generation, and how many credentials there were. It is safe to repeat after an interruption.
+    /// Retires every other master key, starts a data key that none of them has protected, and re-encrypts the credentials under it. Returns the new generation and the number of credentials. It is safe to repeat after an interruption.
     pub async fn rotate(&mut self) -> Result<(u16, usize), RotationError> {
         const OTHERS: &str = "SELECT count(*) FROM pg_stat_activity
             WHERE datname = current_database() AND application_name LIKE 'toolbus master %' AND application_name <> $1";
@@ -90,7 +89,7 @@ impl Keyring {
             others => return Err(RotationError::OthersInUse(others)),
         }
         sqlx::query(RETIRE).bind(own.check_value()).execute(&mut self.connection).await?;
-        // Everyone must be able to open the new generation before anyone seals under it.
+        // Every process must be able to open the new generation before any process seals under it.
         ring.grow();
         self.write(&own, &ring).await?;
         tokio::time::sleep(EVERYONE_KNOWS).await;
@@ -103,7 +102,7 @@ impl Keyring {
         self.note("master_key.rotate").await.map(|()| (generation, resealed))
     }
 
-    /// The lock ends with the connection.
+    /// Takes the rotation lock, which is released when the connection closes.
     async fn take_turn(&mut self) -> Result<(), RotationError> {
         let lock = sqlx::query_scalar("SELECT pg_try_advisory_lock($1)").bind(ROTATION_LOCK);
         if lock.fetch_one(&mut self.connection).await? { self.refresh().await } else { Err(RotationError::Busy) }

@@ -1,4 +1,4 @@
-//! A lane is one tenant's calls in one pool. This counts them, and releases those that are held.
+//! A lane is one tenant's calls in one pool. This module counts the calls in each lane, and releases held calls to the broker.
 
 use std::time::Duration;
 
@@ -17,15 +17,14 @@ pub struct LaneId {
 pub struct Surveyed {
     #[sqlx(flatten)]
     pub lane: LaneId,
-    /// Queued or running.
+    /// The number of calls that are queued or running.
     pub active: i64,
     pub has_held: bool,
-    /// The slots of the pool's live workers.
+    /// The total slots of the pool's live workers.
     pub slots: i64,
 }
 
-/// Every lane with a call that is active or held, but only the first held one of a pool without workers. Its cost does
-/// not grow with the number held.
+/// Returns every lane with a call that is active or held. Of a pool without workers, it returns only the first lane with held calls. Its cost does not grow with the number of held calls.
 pub async fn survey(store: &Store) -> Result<Vec<Surveyed>, StoreError> {
     // `~` sorts after every name.
     const SURVEY: &str = "
@@ -45,7 +44,7 @@ pub async fn survey(store: &Store) -> Result<Vec<Surveyed>, StoreError> {
     store.all(sqlx::query_as(SURVEY)).await
 }
 
-/// A queued execution, with what decides its work message.
+/// A queued execution, with the facts needed to build its work message.
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub struct Released {
     #[sqlx(flatten)]
@@ -56,8 +55,7 @@ pub struct Released {
     pub bytes: i32,
 }
 
-/// Queues each lane's first held calls until it has `window` active ones. The count is taken here, so that several
-/// coordinators do not each fill the window.
+/// Queues each lane's first held calls, until the lane has as many active calls as its window. The statement counts the active calls itself, so that several coordinators do not each fill the window.
 pub async fn release(
     store: &Store,
     windows: &[(LaneId, u32)],
@@ -94,11 +92,11 @@ pub struct Unfinished {
     pub lane: LaneId,
     pub waiting: i64,
     pub running: i64,
-    /// Those that wait for approval, which no number of workers would start.
+    /// The calls that wait for approval, which no number of workers would start.
     pub undecided: i64,
-    /// Workflows, which need no worker either.
+    /// The workflows, which need no worker either.
     pub composite: i64,
-    /// The age of the oldest that lacks only a worker for its first attempt.
+    /// The age of the oldest call that lacks only a worker for its first attempt.
     pub oldest_seconds: f64,
 }
 

@@ -46,7 +46,7 @@ pub use heartbeat::find_stall;
 pub use monitor::{Migration, Unusable, describe_server};
 
 const DEADLINE: Duration = Duration::from_secs(10);
-/// Only a coordinator opens them.
+/// The size of the reporting pool. Only a coordinator opens these connections.
 pub const SIDE_CONNECTIONS: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +67,7 @@ impl StoreError {
         error.code().map(Into::into)
     }
 
-    /// Whether the data was at fault, so that the same statement would fail again.
+    /// Returns whether the data was at fault, so that the same statement would fail again.
     pub fn is_about_the_data(&self) -> bool {
         self.code().is_some_and(|code| ["22", "23", "54"].iter().any(|class| code.starts_with(class)))
     }
@@ -80,12 +80,13 @@ enum Reach {
     Down,
 }
 
+/// The connection pools to PostgreSQL, and whether it is available.
 #[derive(Clone)]
 pub struct Store {
     pool: Pool,
-    /// For the four writes that every call makes.
+    /// The pool for the four writes that every call makes.
     hot: Pool,
-    /// For searches, the graph and reports, which must leave the others to the calls.
+    /// The pool for searches, the graph and reports, which must not take connections from calls.
     side: Pool,
     reach: watch::Sender<Reach>,
     /// Set when a statement finds the disk full, and cleared by the monitor once it finds space.
@@ -115,7 +116,7 @@ impl Store {
         })
     }
 
-    /// A store with one connection of its own, which no other work can hold up.
+    /// Returns a store with one connection of its own, which no other work can hold up.
     pub fn dedicated(&self, deadline: Duration) -> Self {
         Self { pool: Pool::new(self.pool.options(), Plans::EachTime, 1), deadline, ..self.clone() }
     }
@@ -124,7 +125,7 @@ impl Store {
         matches!(*self.reach.borrow(), Reach::Up { .. })
     }
 
-    /// Whether this process has had the record, without a break, for `span` or since it started.
+    /// Returns whether PostgreSQL has been available without a break for `span`, or ever since this process first reached it.
     pub fn has_been_up_for(&self, span: Duration) -> bool {
         matches!(*self.reach.borrow(), Reach::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
     }
@@ -148,7 +149,7 @@ impl Store {
         }
     }
 
-    /// Repeats `operation` through an outage. It gives up only on an error about the data.
+    /// Retries `operation` through an outage. It gives up only on an error that the data caused.
     pub async fn persist<T, F>(&self, mut operation: impl FnMut() -> F) -> Result<T, StoreError>
     where
         F: Future<Output = Result<T, StoreError>>,
@@ -186,7 +187,7 @@ impl Store {
         self.aside(query).await.map(drop)
     }
 
-    /// For a statement that gives one number.
+    /// Runs a statement that returns one number.
     pub async fn count_aside(&self, query: Query<'_, (i64,)>) -> Result<i64, StoreError> {
         Ok(self.aside(query).await?.pop().map_or(0, |(count,)| count))
     }
@@ -230,12 +231,12 @@ pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions,
     Ok(options.application_name("toolbus").disable_statement_logging())
 }
 
-/// One connection outside the pool.
+/// Opens one connection outside the pools.
 async fn connect(options: &PgConnectOptions) -> Result<sqlx::PgConnection, StoreError> {
     Ok(timeout(DEADLINE, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
 }
 
-/// One column of a batch, as the array that `unnest` takes.
+/// Returns one column of a batch, as the array that `unnest` takes.
 pub fn column<'a, R, T>(rows: &[&'a R], field: impl Fn(&'a R) -> T) -> Vec<T> {
     rows.iter().map(|row| field(row)).collect()
 }

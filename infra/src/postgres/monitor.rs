@@ -1,4 +1,4 @@
-//! Prepares the database, watches whether it can be used, and hears of changes to who may call what.
+//! Migrates the database, monitors whether it can be used, and listens for changes to keys, tools and rules.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ const PING_EVERY: Duration = Duration::from_secs(1);
 const PING_DEADLINE: Duration = Duration::from_secs(3);
 const MIGRATION_DEADLINE: Duration = Duration::from_secs(3600);
 const RESTORE_DEADLINE: Duration = Duration::from_secs(30);
-/// A listener never writes, so only a new connection gets it off a link that has gone silent.
+/// A listener never writes, so it cannot notice a dead connection. It reconnects this often instead.
 const LISTENER_LIFETIME: Duration = Duration::from_secs(60);
 
 /// One file of `migrations/`.
@@ -130,7 +130,7 @@ impl Store {
     }
 }
 
-/// The server's version and the version of pgvector that it offers. It needs no tables.
+/// Returns the server's version and the version of pgvector that it offers. It needs no tables.
 pub async fn describe_server(endpoints: &Endpoints) -> Result<(String, Option<String>), StoreError> {
     const DESCRIBE: &str = "SELECT current_setting('server_version'),
         (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";

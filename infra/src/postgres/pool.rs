@@ -1,4 +1,4 @@
-//! Connections to PostgreSQL. The driver's own pool makes a round trip at every release, with no deadline.
+//! Connections to PostgreSQL. The driver's own pool is not used because it makes a round trip at every release, with no timeout.
 
 use std::time::Duration;
 
@@ -11,18 +11,18 @@ use super::{Query, StoreError, connect, restore_detection};
 const PING_DEADLINE: Duration = Duration::from_secs(2);
 /// A connection that has been idle this long is pinged before use, since the server may have restarted.
 const TRUSTED_IDLE: Duration = Duration::from_millis(1500);
-/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every
-/// statement here is written for index lookups in nested loops, and these settings leave the planner no other choice.
-/// The last two free the locks of a client that has frozen.
+/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every statement here is written for index lookups in nested loops, and these settings leave the planner no other choice. The last two settings free the locks of a client that has frozen.
 const SESSION: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
     SET enable_mergejoin = off; SET jit = off; SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
 
+/// How the connections of a pool plan their statements.
 #[derive(Clone, Copy)]
 pub(super) enum Plans {
+    /// Plans each execution of a statement afresh.
     EachTime,
-    /// Only for statements that can reach each table through one index alone, whatever its size.
+    /// Plans each statement once. Use it only for statements that can reach each table through just one index, whatever the table's size.
     Kept,
-    /// Made each time, with every kind of join and with bitmaps, which text indexes need.
+    /// Plans each execution afresh, and allows every kind of join and bitmap scans, which text indexes need.
     Free,
 }
 
@@ -72,7 +72,7 @@ impl Pool {
         &self.0.manager().0
     }
 
-    /// The caller bounds the wait.
+    /// Runs a query on a pooled connection. The caller must apply a timeout.
     pub(super) async fn fetch<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
@@ -87,13 +87,13 @@ impl Pool {
         let rows = query.fetch_all(&mut **connection).await.map_err(StoreError::from);
         // Otherwise each connection keeps buffers as large as its largest row.
         connection.shrink_buffers();
-        // Any other error may come from a server that has been demoted, which only a new connection leaves.
+        // Keep the connection only after success or a data error. Any other error may come from a demoted server, and only a new connection reaches the new primary.
         lent.0.take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_about_the_data));
         rows
     }
 }
 
-/// Closes its connection, unless that has been given back after a statement that ran to the end.
+/// Closes its connection when dropped, unless the connection was taken out after a statement that ran to the end.
 struct Lent(Option<Object<Connector>>);
 
 impl Drop for Lent {

@@ -1,4 +1,4 @@
-//! Those who wait for another request's outcome: further senders of its id, and calls with its idempotency key.
+//! Waiters for another request's outcome: later senders of the same id, and calls with the same idempotency key.
 
 use toolbus_schemas::json::to_bytes;
 use uuid::Uuid;
@@ -8,8 +8,7 @@ use crate::amqp::ReplyTo;
 
 pub const ROWS_AT_ONCE: usize = 32;
 
-/// Notes that somebody waits for the execution, and adds `reply_to` to those it must answer. The update orders this
-/// with the write that finishes the execution, so whichever commits first, the waiting side is woken.
+/// Notes that somebody waits for the execution, and adds `reply_to` to the senders that it must answer. The update is ordered with the write that finishes the execution, so the waiter is woken whichever commits first.
 pub async fn wait_for(store: &Store, execution_id: Uuid, reply_to: Option<&ReplyTo>) -> Result<(), StoreError> {
     const WAIT: &str = "
         WITH awaited AS (UPDATE executions SET awaited = true WHERE id = $1 RETURNING status IS NOT NULL AS is_over),

@@ -1,8 +1,6 @@
-//! Notices that the database has been restored, before this process does anything else with it.
+//! Detects that the database has been restored from a backup, before this process does anything else with it.
 //!
-//! A dump gives itself away, since loading it makes new tables. A copy of PostgreSQL's files looks just like a server
-//! that has crashed, and point-in-time recovery just like a failover. Only something outside the database can tell them
-//! apart, and that is the high-water mark: a copy's is lower than the one in the broker.
+//! A restored dump is easy to detect, since loading it creates new tables. But a copy of PostgreSQL's files looks just like a server that has crashed, and point-in-time recovery looks just like a failover. Only something outside the database can tell them apart, and that is the high-water mark: a restored copy's mark is lower than the one in the broker.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -13,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::Store;
 use crate::amqp::{BusError, Marks};
 
-/// The mark is raised this often, and sooner after a claim, though never sooner than the shortest rest.
+/// The mark is raised this often. A claim has it raised sooner, but never within `MIN_RAISE_INTERVAL`.
 const LONGEST_REST: Duration = Duration::from_secs(5);
 const SHORTEST_REST: Duration = Duration::from_millis(250);
 
@@ -27,7 +25,7 @@ macro_rules! read_own_mark {
 #[derive(sqlx::FromRow)]
 struct OwnMark {
     mark: i64,
-    /// Some process has compared it with the broker's since this server started.
+    /// Some process has compared the mark with the broker's since this server started.
     is_checked: bool,
 }
 
@@ -35,37 +33,37 @@ struct OwnMark {
 enum Verdict {
     Current,
     Restored,
-    /// Only the broker can tell, and it is away.
+    /// Only the broker can tell, and it is unavailable.
     Undecided,
 }
 
-/// `in_broker` is `None` where the broker cannot be read, and `Some(None)` where it has no mark.
+/// Decides whether the database has been restored. `in_broker` is `None` if the broker cannot be read, and `Some(None)` if it has no mark.
 fn judge(own: i64, remembered: Option<i64>, in_broker: Option<Option<i64>>) -> Verdict {
     match remembered.max(in_broker.flatten()) {
         Some(outside) if outside > own => Verdict::Restored,
         Some(_) => Verdict::Current,
         // No process has used this database yet.
         None if own == 0 => Verdict::Current,
-        // An emptied broker and new processes are what a restore comes with, and nothing says that this is none.
+        // An empty broker and new processes are typical of a restore, and nothing rules one out.
         None if in_broker.is_some() => Verdict::Restored,
         None => Verdict::Undecided,
     }
 }
 
-/// The inner error means that the database must not be used yet, and says why the broker cannot vouch for it.
+/// Checks for a restore, and marks the unfinished calls if there was one. The inner error means that the database must not be used yet, and says why the broker cannot vouch for it.
 pub(super) async fn check(connection: &mut PgConnection, marks: &Marks) -> sqlx::Result<Result<(), BusError>> {
-    // Before the database's own, which can only be the same or higher afterwards.
+    // Read this before the database's mark, which can then only be the same or higher.
     let remembered = marks.remembered();
     let own: OwnMark = sqlx::query_as(read_own_mark!()).fetch_one(&mut *connection).await?;
     if own.is_checked && remembered <= Some(own.mark) {
         return mark_calls_if_restored(connection, false).await.map(Ok);
     }
 
-    // The lock makes the broker's readers take turns. The timeout frees it of a process that has frozen.
+    // The row lock admits one reader of the broker's marks at a time. The timeout releases the lock if this process freezes.
     let mut transaction = connection.begin().await?;
     transaction.execute("SET LOCAL idle_in_transaction_session_timeout = '25s'").await?;
     let own: OwnMark = sqlx::query_as(concat!(read_own_mark!(), " FOR UPDATE")).fetch_one(&mut *transaction).await?;
-    // The process that checked it first has found it as high as the broker's.
+    // If another process has checked meanwhile, it found the mark as high as the broker's.
     let in_broker = if own.is_checked { Ok(Some(own.mark)) } else { marks.read_from_broker().await };
     let readable = in_broker.as_ref().ok().copied();
     let verdict = judge(own.mark, remembered, readable);
@@ -79,15 +77,13 @@ pub(super) async fn check(connection: &mut PgConnection, marks: &Marks) -> sqlx:
     transaction.commit().await.map(Ok)
 }
 
-/// Whether [`check`] has passed since this connection's server started. A server can come back from an older copy
-/// sooner than a process notices that it was away.
+/// Returns whether [`check_for_restore`] has passed since this connection's server started. A server can come back from an older copy before a process notices that it was down.
 pub(super) async fn is_checked(connection: &mut PgConnection) -> sqlx::Result<bool> {
     let own: OwnMark = sqlx::query_as(read_own_mark!()).fetch_one(connection).await?;
     Ok(own.is_checked)
 }
 
-/// If the database is an older copy or comes from a dump, marks every unfinished call and makes it due. Fencing tokens
-/// and the high-water mark leap past any that was given since the backup.
+/// If the database is an older copy or comes from a dump, marks every unfinished call as restored and makes it due. Fencing tokens and the high-water mark jump past any value that was issued since the backup.
 async fn mark_calls_if_restored(connection: &mut PgConnection, is_older_copy: bool) -> sqlx::Result<()> {
     const MARK: &str = "
         WITH restored AS (UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid

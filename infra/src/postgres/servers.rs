@@ -10,11 +10,11 @@ use super::{Store, StoreError};
 pub struct Part {
     #[sqlx(flatten)]
     pub version: ToolVersion,
-    /// What its server listed when it was last held.
+    /// What the server listed for the tool when this version was last held.
     pub upstream: Option<String>,
 }
 
-/// The first `limit` that follow `after`.
+/// Returns the first `limit` server names that follow `after`.
 pub async fn names(store: &Store, owner: &str, after: &str, limit: u32) -> Result<Vec<String>, StoreError> {
     const NAMES: &str = "SELECT DISTINCT server FROM tools
         WHERE owner = $1 AND server > $2 AND status <> 'removed' ORDER BY server LIMIT $3";
@@ -22,14 +22,14 @@ pub async fn names(store: &Store, owner: &str, after: &str, limit: u32) -> Resul
     Ok(names.into_iter().map(|(name,)| name).collect())
 }
 
-/// Every version of the server and of its tools that has not been removed, in the order of their ids.
+/// Returns every version of the server and of its tools that has not been removed, ordered by tool id.
 pub async fn parts(store: &Store, owner: &str, server: &str) -> Result<Vec<Part>, StoreError> {
     const PARTS: &str = "SELECT id, owner, tool_id, version, status, files_hash, upstream FROM tools
         WHERE owner = $1 AND server = $2 AND status <> 'removed' ORDER BY tool_id";
     store.all(sqlx::query_as(PARTS).bind(owner).bind(server)).await
 }
 
-/// If the version `id` is disabled, the latest version of its tool that was registered after it and can be called.
+/// If the version `id` is disabled, returns the latest callable version of its tool that was registered after it.
 pub(crate) async fn replacement(store: &Store, id: Uuid) -> Result<Option<Uuid>, StoreError> {
     const REPLACEMENT: &str = "
         SELECT later.id FROM tools own JOIN tools later USING (owner, tool_id, server)
@@ -39,7 +39,7 @@ pub(crate) async fn replacement(store: &Store, id: Uuid) -> Result<Option<Uuid>,
     Ok(store.first(sqlx::query_as(REPLACEMENT).bind(id)).await?.map(|(id,)| id))
 }
 
-/// `listed` is what the server now says of the tool. A disabled version stays disabled.
+/// Holds a version because its server has changed the tool. `listed` is what the server now says about the tool. A disabled version stays disabled.
 pub async fn hold(store: &Store, id: Uuid, listed: Option<&Json>) -> Result<(), StoreError> {
     const HOLD: &str = "UPDATE tools SET status = 'held', upstream = $2
         WHERE id = $1 AND status IN ('active', 'deprecated', 'held') RETURNING pg_notify('toolbus_changes', '')::text";

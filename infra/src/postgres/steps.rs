@@ -1,4 +1,4 @@
-//! Writes the state machine's steps. Each holds only if the row is still at the revision that it was decided on.
+//! Writes the state machine's steps. Each takes effect only if the row is still at the revision that the step was decided on.
 
 use chrono::{DateTime, Utc};
 use toolbus_core::lifecycle::{self, Move, Step};
@@ -13,13 +13,14 @@ use crate::amqp::work::Ticket;
 use crate::catalog::Definition;
 use crate::crypto::vault::Hash;
 
+/// One step to apply to one execution.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub id: Uuid,
     pub revision: i32,
     pub from: State,
     pub step: Step,
-    /// The claim that this ends never started the tool, so it was no attempt.
+    /// The claim that this change ends never started the tool, so it does not count as an attempt.
     pub never_started: bool,
 }
 
@@ -49,7 +50,7 @@ impl Change {
         }
     }
 
-    /// The word for the timeline, where an attempt ends and the call does not.
+    /// Returns the timeline's event for a step that ends an attempt but not the call.
     fn event(&self) -> Option<&'static str> {
         match self.step {
             Step::Recover => Some("worker_lost"),
@@ -83,8 +84,7 @@ impl Applied {
     }
 }
 
-/// Applies the changes through any outage, and gives for each the row that it made, or `None` if it lost its race.
-/// One that the database refuses does not fail the others.
+/// Applies the changes, retrying through any outage. Returns for each the resulting row, or `None` if it lost a race. A change that the database refuses does not fail the others.
 pub async fn apply(store: &Store, changes: &[Change]) -> Vec<Option<Applied>> {
     let mut applied = Vec::new();
     match store.persist(|| write(store, changes)).await {
@@ -162,17 +162,17 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
     store.all_on(&store.hot, query).await
 }
 
-/// What admission has settled about a call, as the record keeps it.
+/// What admission has decided about a call, in the form that is stored.
 pub struct Terms {
     pub call: Vec<u8>,
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
     pub share: Option<Share>,
-    /// What it waits for in place of a worker.
+    /// What the call must wait for before it can be given to a worker.
     pub wait: Option<Wait>,
 }
 
-/// Gives the execution to its fallback tool.
+/// Moves the execution to its fallback tool.
 pub async fn hand_over(
     store: &Store,
     execution: &Execution,
@@ -195,7 +195,7 @@ pub async fn hand_over(
     store.run(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.wait.map(Wait::as_str))).await
 }
 
-/// Gives the execution to another version of its tool. One that waits for approval keeps its deadline.
+/// Moves the execution to another version of its tool. One that waits for approval keeps its deadline.
 pub async fn move_to_version(
     store: &Store,
     execution: &Execution,
@@ -225,7 +225,7 @@ pub async fn move_to_version(
     store.run(query).await
 }
 
-/// Puts back into line the first `most` calls that wait on `key`.
+/// Makes the first `max_calls` calls that wait on `key` ready to be dispatched again.
 pub async fn wake(store: &Store, key: &[u8], most: u32) -> Result<(), StoreError> {
     const WAKE: &str = "
         UPDATE executions SET state = 'held', revision = revision + 1, waits_on = NULL,
@@ -235,8 +235,7 @@ pub async fn wake(store: &Store, key: &[u8], most: u32) -> Result<(), StoreError
     store.run(sqlx::query_as(WAKE).bind(key).bind(i64::from(most))).await
 }
 
-/// Ends the due time of announced executions, and returns those that others wait for. It does not wait for the disk:
-/// a lost mark only repeats the announcement.
+/// Clears the due time of announced executions, and returns those that others wait for. The commit does not wait for the disk: a lost mark only repeats the announcement.
 pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
     const MARK: &str = "
         WITH marked AS (UPDATE executions SET due_at = NULL
@@ -246,14 +245,14 @@ pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, St
     Ok(store.all_on(&store.hot, sqlx::query_as(MARK).bind(ids)).await?.into_iter().map(|(id,)| id).collect())
 }
 
-/// Which of a finished call's two messages the broker has taken.
+/// Which of a finished call's two messages the broker has confirmed.
 #[derive(Clone, Copy, Debug, Default, sqlx::FromRow)]
 pub struct Sent {
     pub is_response_sent: bool,
     pub is_event_sent: bool,
 }
 
-/// The rows stay due, so that the other message is tried again.
+/// Records which message was sent. The rows stay due, so that the other message is tried again.
 pub async fn mark_partly_announced(store: &Store, rows: &[(Uuid, Sent)]) -> Result<(), StoreError> {
     const MARK: &str = "
         UPDATE executions e SET is_response_sent = e.is_response_sent OR m.response, is_event_sent = e.is_event_sent OR m.event

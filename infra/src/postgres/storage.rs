@@ -10,13 +10,13 @@ pub(crate) async fn used(store: &Store, tenant_id: &str, kind: StorageKind) -> R
     Ok(used.map_or(0, |(bytes,)| bytes.max(0).unsigned_abs()))
 }
 
-/// The tenant, the kind and the bytes, of every tenant that stores anything.
+/// Returns the tenant, the kind and the bytes, for every tenant that stores anything.
 pub(crate) async fn of_all(store: &Store) -> Result<Vec<(String, String, i64)>, StoreError> {
     const ALL: &str = "SELECT tenant_id, kind, sum(bytes)::bigint FROM storage_use WHERE tenant_id <> '' GROUP BY 1, 2";
     store.aside(sqlx::query_as(ALL)).await
 }
 
-/// Leaves one row for each tenant and kind. Only one coordinator does so at a time.
+/// Sums the triggers' rows into one for each tenant and kind. Only one coordinator does so at a time.
 pub async fn merge(store: &Store) -> Result<(), StoreError> {
     const MERGE: &str = "
         WITH merged AS (DELETE FROM storage_use

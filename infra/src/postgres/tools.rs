@@ -35,22 +35,21 @@ impl sqlx::FromRow<'_, sqlx::postgres::PgRow> for ToolVersion {
     }
 }
 
-/// Every version of a tool that `owner` has, and every shared one.
+/// Returns every version of a tool that `owner` has, and every shared version.
 pub async fn versions(store: &Store, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str =
         "SELECT id, owner, tool_id, version, status, files_hash FROM tools WHERE owner IN ($1, '') AND tool_id = $2";
     store.all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id)).await
 }
 
-/// The same for several tools, in the order of their ids.
+/// Like [`versions`] for several tools, ordered by tool id.
 pub async fn versions_of(store: &Store, owner: &str, tool_ids: &[&str]) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str = "SELECT id, owner, tool_id, version, status, files_hash FROM tools
         WHERE owner IN ($1, '') AND tool_id = ANY($2) ORDER BY tool_id";
     store.aside(sqlx::query_as(VERSIONS).bind(owner).bind(tool_ids)).await
 }
 
-/// Every version of the first `limit` tools whose ids follow `after`, in the order of their ids. An MCP
-/// server's own is left out.
+/// Returns every version of the first `limit` tools whose ids follow `after`, ordered by tool id. The hidden tool that stands for an MCP server is left out.
 pub async fn page(store: &Store, owner: &str, after: &str, limit: u32) -> Result<Vec<ToolVersion>, StoreError> {
     const PAGE: &str = "
         SELECT id, owner, tool_id, version, status, files_hash FROM tools
@@ -73,7 +72,7 @@ pub struct NewVersion<'a> {
     pub server: Option<&'a str>,
 }
 
-/// False where that version was registered meanwhile.
+/// Inserts a version. Returns false if that version was registered meanwhile.
 pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreError> {
     const INSERT: &str = "
         INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash, pinned, server)
@@ -86,7 +85,7 @@ pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreEr
         .is_some())
 }
 
-/// A removed version stays removed, and loses its files.
+/// Sets the versions' status. A removed version loses its files, and stays removed.
 pub async fn set_status(store: &Store, ids: &[Uuid], status: ToolStatus) -> Result<(), StoreError> {
     const SET: &str = "
         UPDATE tools SET status = $2, files = CASE WHEN $2 = 'removed' THEN '{}' ELSE files END
@@ -104,7 +103,7 @@ pub(crate) async fn recent_definitions(store: &Store) -> Result<Vec<(Uuid, Strin
     store.all(sqlx::query_as(RECENT)).await
 }
 
-/// `None` once the version has been removed.
+/// Returns a version's files, or `None` once it has been removed.
 pub async fn files(store: &Store, id: Uuid) -> Result<Option<Files>, StoreError> {
     let query = sqlx::query_as("SELECT files FROM tools WHERE id = $1 AND status <> 'removed'").bind(id);
     Ok(store.first::<(Vec<u8>,)>(query).await?.and_then(|(bytes,)| serde_json::from_slice(&bytes).ok()))

@@ -12,12 +12,12 @@ use super::{Store, StoreError};
 pub struct Presence {
     pub worker_id: Uuid,
     pub pools: Vec<String>,
-    /// In each pool.
+    /// The number of slots that the worker offers in each of its pools.
     pub slots: u16,
     pub isolation: Option<&'static str>,
-    /// The weakest tier in which it is known to be unable to run a tool.
+    /// The weakest isolation tier in which the worker is known to be unable to run a tool.
     pub refuses_from: Option<Isolation>,
-    /// Why it can run no sandboxed tool at all.
+    /// Why the worker can run no sandboxed tool at all.
     pub problem: Option<String>,
 }
 
@@ -32,7 +32,7 @@ pub async fn beat(store: &Store, presence: &Presence, lease: Duration) -> Result
     store.run(query.bind(presence.refuses_from.map(|tier| tier as i16)).bind(&presence.problem)).await
 }
 
-/// Whether another live worker of the pool may be able to run a tool in at least this tier.
+/// Returns whether another live worker of the pool may be able to run a tool in at least this tier.
 pub async fn has_abler(store: &Store, worker_id: Uuid, pool: &str, tier: Isolation) -> Result<bool, StoreError> {
     const FIND: &str = "SELECT 1 FROM worker_pools
         WHERE pool = $1 AND worker_id <> $2 AND alive_until > now() AND coalesce(refuses_from > $3, true) LIMIT 1";
@@ -50,7 +50,7 @@ pub struct Capacity {
     pub slots: i64,
 }
 
-/// Each pool that has had a worker within the last hour.
+/// Returns the capacity of each pool that has had a worker within the last hour.
 pub async fn capacity(store: &Store) -> Result<Vec<Capacity>, StoreError> {
     const CAPACITY: &str = "
         SELECT pool, count(*) FILTER (WHERE alive_until > now()) AS workers,
@@ -59,7 +59,7 @@ pub async fn capacity(store: &Store) -> Result<Vec<Capacity>, StoreError> {
     store.all(sqlx::query_as(CAPACITY)).await
 }
 
-/// The first 1,000 live ones.
+/// Returns the load of the first 1,000 live workers.
 pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
     const LOADS: &str = "
         SELECT worker_id::text, pool, slots, coalesce(busy, 0), isolation, problem FROM worker_pools LEFT JOIN (
@@ -70,7 +70,7 @@ pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
     Ok(store.aside(sqlx::query_as(LOADS)).await?.into_iter().map(load).collect())
 }
 
-/// An execution's pool, and whether that has a live worker.
+/// Returns an execution's pool, and whether that pool has a live worker.
 pub async fn pool_of(store: &Store, execution_id: Uuid) -> Result<(String, bool), StoreError> {
     const POOL: &str = "
         SELECT pool, (SELECT count(*) FROM worker_pools w WHERE w.pool = e.pool AND alive_until > now()) > 0

@@ -1,4 +1,4 @@
-//! Lists a tenant's breakers that are not closed, and closes one by hand. `guards` works them.
+//! Lists a tenant's circuit breakers that are not closed, and closes one on request. The `guards` scripts open and close them as calls run.
 
 use chrono::{DateTime, Utc};
 use toolbus_schemas::api::{BreakerInfo, BreakerState};
@@ -15,7 +15,7 @@ fn breaker(state: &SharedState, tenant_id: &str, name: &str) -> String {
     state.key(format_args!("breaker:{tenant_id}:{name}"))
 }
 
-/// Keeps the names of the latest to have opened.
+/// Adds a breaker to the tenant's list, which keeps only the most recently opened.
 pub(super) async fn note_opened(state: &SharedState, tenant_id: &str, name: &str) -> Result<(), StateError> {
     let key = opened(state, tenant_id);
     state.command::<()>(redis::cmd("ZADD").arg(&key).arg(Utc::now().timestamp_millis()).arg(name)).await?;

@@ -1,5 +1,6 @@
-//! The fleet's copy of tool definitions, which spares the record when many processes start at once.
-//! It is sealed, so whoever can reach Redis cannot plant a manifest.
+//! A shared cache of tool definitions, which spares PostgreSQL when many processes start at once.
+//!
+//! Entries are encrypted and authenticated, so somebody who can reach Redis cannot plant a manifest.
 
 use uuid::Uuid;
 

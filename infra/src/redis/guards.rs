@@ -1,7 +1,6 @@
-//! The fleet-wide guards of one call: its lock, its share of a cacheable run, its slot, its place in the rate limit,
-//! its part of its agent's memory and CPU, and its tool's breaker.
-//! They are taken all together or not at all, so no two calls can deadlock, and each is a
-//! lease, so a dead worker's come back by themselves.
+//! The fleet-wide guards that a call takes before it runs: its lock, single-flight for a cacheable call, a concurrency slot, a place in the rate limit, a part of its agent's memory and CPU, and its tool's circuit breaker.
+//!
+//! The guards are taken all together or not at all, so no two calls can deadlock. Each is a lease, so those of a dead worker expire by themselves.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -25,11 +24,12 @@ static ACQUIRE: LazyLock<Script> = script!("scripts/acquire.lua");
 static RENEW: LazyLock<Script> = script!("scripts/renew.lua");
 static RELEASE: LazyLock<Script> = script!("scripts/release.lua");
 
-/// Calls that waited for an identical one can all be answered from its result.
+/// This is high because all the calls that waited for an identical call can be answered from its result.
 const SHARERS_WOKEN: u32 = 1000;
-/// One large call may make room for several small ones.
+/// When one large call of an agent ends, it may make room for several small ones.
 const SIBLINGS_WOKEN: u32 = 8;
 
+/// The guards of one call.
 #[derive(Clone, Copy)]
 pub struct Guards<'a> {
     pub tenant_id: &'a str,
@@ -41,30 +41,30 @@ pub struct Guards<'a> {
 
 #[derive(Debug)]
 pub enum Acquired {
-    /// With the generation of the tool's cache.
+    /// Every guard was taken. `generation` is the current generation of the tool's result cache.
     All {
         generation: String,
     },
-    /// An identical call has finished meanwhile. This is its sealed result.
+    /// An identical call has finished meanwhile. This is its encrypted result.
     Cached(Vec<u8>),
     BreakerOpen {
         retry_after: Duration,
     },
-    /// `turn_in` is known only for the rate limit.
+    /// The guard `by` is held by other calls. `retry_after` is known only for the rate limit.
     Taken {
         by: Wait,
         turn_in: Option<Duration>,
     },
 }
 
-/// What a run says of the tool's health.
+/// What a run says about the tool's health. `release.lua` matches on the variants' names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
     Healthy,
     Faulty,
-    /// It ran, and showed neither.
+    /// The tool ran, and showed neither health nor a fault.
     Neutral,
-    /// It never started, and gives its place in the rate limit back.
+    /// The tool never started, so its place in the rate limit is given back.
     Unused,
 }
 
@@ -79,7 +79,7 @@ impl<'a> Guards<'a> {
         self.are_binding() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
     }
 
-    /// Whether the call may not run without them. The others only save work.
+    /// Returns whether the call must not run without its guards. Single-flight and the breaker only save work, so they are optional.
     pub fn are_binding(&self) -> bool {
         self.lock_key.is_some()
             || self.share.is_some()
@@ -87,7 +87,7 @@ impl<'a> Guards<'a> {
             || self.tool.manifest.rate_limit.is_some()
     }
 
-    /// The tools of one API share a breaker. Any other has one for each version, so that a mended tool starts closed.
+    /// Returns the name of the tool's breaker, if it has one. The tools of one API share a breaker. Any other tool has one for each version, so that a fixed version starts with its breaker closed.
     pub fn breaker_name(&self) -> Option<String> {
         let Definition { manifest, compiled, version, .. } = self.tool;
         manifest.breaker()?;
@@ -103,7 +103,7 @@ impl<'a> Guards<'a> {
         Some(Slot { tenant_id: self.tenant_id, tool_id: &self.tool.manifest.tool_id, cache_key: self.cache_key? })
     }
 
-    /// What a call that waits for `reason` is woken by.
+    /// Returns the key by which a call that waits for `reason` is woken.
     pub fn waits_on(&self, reason: Wait) -> Option<Vec<u8>> {
         let manifest = &self.tool.manifest;
         match reason {
@@ -128,7 +128,7 @@ impl<'a> Guards<'a> {
         }
     }
 
-    /// Wakes the calls that wait for what this one held. Any that is missed looks again by itself.
+    /// Wakes the calls that wait for the guards that this call held. A waiter that is missed retries by itself.
     pub async fn wake_waiters(&self, store: &Store) {
         for (reason, most) in
             [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::Share, SIBLINGS_WOKEN), (Wait::SameCall, SHARERS_WOKEN)]
@@ -139,7 +139,7 @@ impl<'a> Guards<'a> {
         }
     }
 
-    /// Safe to repeat with the same token.
+    /// Takes all the guards, or none. It is safe to repeat with the same token.
     pub async fn acquire(
         &self,
         state: &SharedState,
@@ -166,12 +166,12 @@ impl<'a> Guards<'a> {
         })
     }
 
-    /// Also puts back what an emptied Redis has lost.
+    /// Extends the leases. It also recreates them if Redis has lost its data.
     pub async fn renew(&self, state: &SharedState, token: Uuid, lease: Duration) -> Result<(), StateError> {
         state.script(&self.invoke(&RENEW, state, token, lease)).await
     }
 
-    /// Gives up only what `token` holds, and tells the breaker how the run went.
+    /// Releases the guards that `token` still holds, and tells the breaker how the run went.
     pub async fn release(
         &self,
         state: &SharedState,
@@ -184,7 +184,7 @@ impl<'a> Guards<'a> {
         let change: String =
             state.script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds)))).await?;
         if let Some(name) = self.breaker_name().filter(|_| change == "opened") {
-            // It is open whether or not it is listed.
+            // A failure is harmless: the breaker is open whether or not it is listed.
             let _ = super::breakers::note_opened(state, self.tenant_id, &name).await;
         }
         Ok(match change.as_str() {

@@ -1,5 +1,4 @@
-//! All use of Redis, which holds only what can be rebuilt. No command here blocks, and payloads are opaque bytes to
-//! every script.
+//! All use of Redis, which holds only what can be rebuilt. No command here blocks, and no script looks inside a payload.
 
 pub mod breakers;
 pub(crate) mod definitions;
@@ -28,7 +27,7 @@ use crate::{BadSetting, Endpoints, Pacer};
 const DEADLINE: Duration = Duration::from_secs(2);
 const PING_EVERY: Duration = Duration::from_secs(1);
 
-/// A write that failed may still have been made.
+/// A failed Redis operation. A write that failed may still have been applied.
 #[derive(Debug, thiserror::Error)]
 #[error("Redis: {0}")]
 pub struct StateError(String);
@@ -39,7 +38,7 @@ pub struct SharedState(Arc<Inner>);
 struct Inner {
     pool: Pool,
     namespace: String,
-    /// Set by any failure and cleared by the monitor, so that no call spends a deadline on a server that is away.
+    /// Set by any failure and cleared by the monitor, so that calls fail at once and do not each wait for a timeout.
     is_away: AtomicBool,
     failed: Notify,
 }
@@ -54,7 +53,7 @@ impl SharedState {
         Ok(Self(Arc::new(Inner { pool, namespace, is_away: AtomicBool::new(false), failed: Notify::new() })))
     }
 
-    /// Writes a key, since a server that has been demoted still answers a ping.
+    /// Checks that Redis is usable by writing a key, since a primary that has been demoted still answers a ping.
     pub async fn probe(&self) -> Result<(), StateError> {
         let mut set = redis::cmd("SET");
         set.arg(self.key("probe")).arg(1).arg("EX").arg(10);
@@ -62,7 +61,7 @@ impl SharedState {
         self.settle(set.query_async(&mut *connection).await, connection)
     }
 
-    /// Says so where Redis may drop keys, since guards are keys. `None` too where it does not let us ask.
+    /// Returns a warning if Redis is configured to evict keys, since guards are keys. Returns `None` too if Redis does not let us ask.
     pub async fn eviction_problem(&self) -> Option<String> {
         let mut connection = self.connect_unless_away().await.ok()?;
         let info: redis::InfoDict = redis::cmd("INFO").arg("memory").query_async(&mut *connection).await.ok()?;
@@ -132,7 +131,7 @@ impl SharedState {
         })
     }
 
-    /// Drops the idle connections too: after a failover they all lead to the demoted server.
+    /// Marks Redis as unavailable and wakes the monitor. It also drops the idle connections, because after a failover they all lead to the demoted server.
     fn fail(&self, error: impl Display) -> StateError {
         self.0.is_away.store(true, Ordering::Relaxed);
         self.0.pool.retain(|_, _| false);

@@ -13,7 +13,7 @@ pub async fn get(state: &SharedState, key: &[u8]) -> Option<String> {
     state.command(redis::cmd("GET").arg(name(state, key))).await.ok()?
 }
 
-/// Only one taker gets it.
+/// Reads a note and deletes it, so that only one caller gets it.
 pub async fn take(state: &SharedState, key: &[u8]) -> Option<String> {
     state.command(redis::cmd("GETDEL").arg(name(state, key))).await.ok()?
 }

@@ -1,10 +1,10 @@
-//! The pauses that APIs have asked for, which every worker keeps.
+//! The pauses that upstream APIs have asked for, which every worker honours.
 
 use std::time::Duration;
 
 use super::{SharedState, StateError, milliseconds};
 
-/// Never shortens one.
+/// Sets a pause, unless a longer one is already set.
 const EXTEND: &str =
     "if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]) end";
 
@@ -12,7 +12,7 @@ pub async fn extend(state: &SharedState, key: &[u8], pause: Duration) -> Result<
     state.command(redis::cmd("EVAL").arg(EXTEND).arg(1).arg(name(state, key)).arg(milliseconds(pause))).await
 }
 
-/// `None` too while Redis is away.
+/// Returns the time left of a pause, or `None` if there is none or Redis is unavailable.
 pub async fn left(state: &SharedState, key: &[u8]) -> Option<Duration> {
     let left: i64 = state.command(redis::cmd("PTTL").arg(name(state, key))).await.ok()?;
     left.try_into().ok().map(Duration::from_millis)

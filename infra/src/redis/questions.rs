@@ -1,4 +1,4 @@
-//! What a running MCP tool has asked its caller, and the answers. They last no longer than the attempt that holds both ends.
+//! The questions that a running MCP tool has asked its caller, and the caller's answers. They last no longer than the attempt that asked.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -12,22 +12,22 @@ use crate::postgres::Execution;
 
 const ASKED: &str = "asked";
 const ASK: &str = "redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) redis.call('PEXPIRE', KEYS[1], ARGV[3])";
-/// The first answer stands, and none outlives its question.
+/// The first answer wins, and no answer outlives its question.
 const ANSWER: &str =
     "if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end return redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])";
 
-/// Those of one attempt. Both sides are sealed.
+/// The questions of one attempt. Questions and answers are both encrypted.
 pub struct Questions<'a> {
     pub state: &'a SharedState,
     pub vault: &'a Vault,
     pub execution: &'a Execution,
 }
 
-/// By its key, each question of the latest round with its answer so far.
+/// Each question of the latest round by its key, with its answer if it has one.
 pub type Round = BTreeMap<String, (Json, Option<Json>)>;
 
 impl Questions<'_> {
-    /// No key may be one of an earlier round.
+    /// Starts a new round of questions. No key may repeat one of an earlier round.
     pub async fn ask(&self, questions: &BTreeMap<String, Json>, lifetime: Duration) -> Result<(), StateError> {
         let sealed = self.vault.seal(&self.place(ASKED), to_bytes(questions));
         self.state
@@ -37,7 +37,7 @@ impl Questions<'_> {
             .await
     }
 
-    /// False where the question is no longer open.
+    /// Records an answer. Returns false if the question is no longer open.
     pub async fn answer(&self, key: &str, answer: &Json) -> Result<bool, StateError> {
         let field = answer_field(key);
         let sealed = self.vault.seal(&self.place(&field), to_bytes(answer));

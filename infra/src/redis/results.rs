@@ -24,7 +24,7 @@ static CLEAR: LazyLock<Script> = script!("scripts/clear_results.lua");
 static STATS: LazyLock<Script> = script!("scripts/result_stats.lua");
 static GET: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/get_results.lua")));
 
-/// Where one call's result is kept.
+/// Identifies one call's entry in the result cache.
 #[derive(Clone, Copy)]
 pub struct Slot<'a> {
     pub tenant_id: &'a str,
@@ -41,7 +41,7 @@ impl Slot<'_> {
         prefix(state, self.tenant_id) + &self.name()
     }
 
-    /// Results are sealed to their slot, so whoever can reach Redis can neither read nor plant one.
+    /// Decrypts a cached result. Results are encrypted and bound to their key, so somebody who can reach Redis can neither read nor plant one.
     pub fn open(&self, vault: &Vault, sealed: Vec<u8>) -> Option<Outcome> {
         Outcome::from_cache(&serde_json::from_slice(&vault.open(self.cache_key, sealed).ok()?).ok()?)
     }
@@ -61,7 +61,7 @@ fn invoke<'a>(script: &'a Script, state: &SharedState, tenant_id: &str) -> redis
     invocation
 }
 
-/// Looks each slot up, and counts the hit or the miss.
+/// Looks up each key, and counts the hit or the miss.
 pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Result<Vec<Option<Outcome>>, StateError> {
     let mut script = GET.prepare_invoke();
     for slot in slots {
@@ -74,11 +74,11 @@ pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Resu
 pub struct Terms<'a> {
     pub lifetime: Duration,
     pub tenant_bytes: u64,
-    /// As it was before the run began. The result is dropped if the tool's cache has been cleared since.
+    /// The generation of the tool's cache before the run began. The result is dropped if the cache has been cleared since.
     pub generation: &'a str,
 }
 
-/// Over the tenant's budget, the entries nearest their end go first.
+/// Caches an outcome. If that exceeds the tenant's budget, the entries nearest to expiry are evicted first.
 pub async fn put(
     state: &SharedState,
     vault: &Vault,
@@ -92,7 +92,7 @@ pub async fn put(
     state.script(script.arg(milliseconds(terms.lifetime)).arg(terms.tenant_bytes).arg(terms.generation)).await
 }
 
-/// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many went.
+/// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many it removed.
 pub async fn clear(state: &SharedState, tenant_id: &str, tool_id: &str) -> Result<u64, StateError> {
     let (mut cursor, mut removed) = ("0".to_owned(), 0);
     loop {

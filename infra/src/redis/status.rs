@@ -1,4 +1,4 @@
-//! The status of recent executions, for callers that poll. It only moves forward, and the record is behind it.
+//! A cache of recent executions' status, for callers that poll. An entry is never replaced by an older revision, and PostgreSQL answers when there is none.
 
 use std::sync::LazyLock;
 
@@ -12,14 +12,14 @@ use super::{SharedState, StateError};
 use crate::crypto::vault::Vault;
 use crate::postgres::Execution;
 
-/// A lost write leaves an unfinished status wrong, so it is believed only briefly.
+/// A lost write leaves an unfinished status stale, so such a status expires quickly.
 const UNFINISHED_SECONDS: u32 = 5;
 const FINAL_SECONDS: u32 = 30;
 const PROGRESS_SECONDS: u32 = 3600;
 
 static PUT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
 
-/// The status, with the key and the agent that decide who may see it.
+/// A status, with the API key's id and the agent that decide who may see it.
 pub type Seen = (Status, Option<Uuid>, Option<String>);
 
 pub(crate) struct Entry {
@@ -59,12 +59,12 @@ pub async fn get(state: &SharedState, tenant_id: &str, invocation_id: &str) -> R
     Ok(value.and_then(|value| serde_json::from_slice(value.get(10..)?).ok()))
 }
 
-/// Each attempt has its own, so a new one never shows its forerunner's.
+/// Each attempt has its own key, so a new attempt never shows the previous one's progress.
 fn progress_key(state: &SharedState, execution: &Execution) -> String {
     state.key(format_args!("progress:{}:{}", execution.id, execution.attempts))
 }
 
-/// Sealed, since the message is a tool's output.
+/// Stores an attempt's progress. It is encrypted, since its message is a tool's output.
 pub async fn put_progress(
     state: &SharedState,
     vault: &Vault,

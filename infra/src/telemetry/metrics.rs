@@ -1,4 +1,4 @@
-//! Every metric's description, and the rules for the one label whose values are tenants' own: the names of their tools.
+//! Every metric's description, and the rules for the `tool` label, whose values are chosen by tenants.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -11,13 +11,13 @@ use crate::crypto::vault::{Hash, sha256};
 
 const SECONDS_BUCKETS: &[f64] = &[0.001, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
 const MEBIBYTES_BUCKETS: [u32; 6] = [16, 64, 256, 512, 1024, 4096];
-/// In one process. Any further tool is `_other`.
+/// The most tools that one process names in labels. Any further tool is `_other`.
 const TOOLS_NAMED: usize = 100;
 
 /// Every metric with the label `tool` or `tenant` has one of these in its name.
 const PRIVATE: [&str; 2] = ["toolbus_tool_", "toolbus_tenant_"];
 
-/// Each name without `toolbus_`, and its help.
+/// One line for each metric: its name without `toolbus_`, and its help text.
 pub const DESCRIPTIONS: &str = "
     announcements_repeated_total Outcomes that the upkeep announced, since their worker may not have.
     artifact_bytes_total Bytes stored as artifacts.
@@ -76,16 +76,16 @@ pub const DESCRIPTIONS: &str = "
     worker_slots The slots of this worker.
     worker_slots_busy The slots of this worker that are in use.";
 
-/// Prometheus sees no rise in a counter that first appears at 1, and an alert rests on each of these.
+/// Alerts depend on these counters, and Prometheus sees no increase in a counter that first appears at 1.
 const FROM_ZERO: [&str; 4] =
     ["dead_letters_total", "dispatch_failures_total", "leases_lost_total", "leases_reaped_total"];
-/// The codes for which toolbus is at fault, and not a caller or a tool.
+/// The error codes for which toolbus is at fault, and not a caller or a tool.
 const OWN_FAULTS: [&str; 5] = ["E3101", "E3109", "E3112", "E3113", "E3901"];
 
 static HANDLE: OnceLock<PrometheusHandle> = OnceLock::new();
 static KEY_HASH: OnceLock<Hash> = OnceLock::new();
 
-/// Without a `key`, nobody gets the metrics by tool.
+/// Installs the Prometheus recorder. Without a `key`, nobody can read the metrics by tool and by tenant.
 pub(super) fn start(key: Option<&str>) {
     if let Some(key) = key {
         KEY_HASH.get_or_init(|| sha256(key.as_bytes()));
@@ -113,7 +113,7 @@ pub(super) fn start(key: Option<&str>) {
     });
 }
 
-/// Tenants and their tools can often reach this port, so the metrics by tool and by tenant are only for a reader with the key.
+/// Renders the metrics. Tenants and their tools can often reach this port, so the metrics by tool and by tenant are shown only to a reader with the key.
 pub(super) fn render(presented_key: Option<&str>) -> String {
     let all = HANDLE.get().map(PrometheusHandle::render).unwrap_or_default();
     if presented_key.is_some_and(|key| KEY_HASH.get() == Some(&sha256(key.as_bytes()))) {

@@ -1,4 +1,4 @@
-//! Logs, metrics, traces, and the routes that both kinds of process serve without a key.
+//! Logs, metrics, traces, and the routes that coordinators and workers both serve without an API key.
 
 pub mod metrics;
 pub mod traces;
@@ -19,7 +19,7 @@ use crate::Backplane;
 /// The AMQP client logs whole frames, payloads included, and every failure that we report ourselves.
 const QUIET_LIBRARIES: &str = "lapin=off,amq_protocol=off,amq_protocol_tcp=off,sqlx=error";
 
-/// Logs to stderr: text on a terminal, JSON lines elsewhere. Call it once, inside the runtime.
+/// Sets up logs, metrics and traces. Logs go to stderr: text on a terminal, and JSON lines elsewhere. Call it once, inside the runtime.
 pub fn start(role: &'static str, filter: &str, metrics_key: Option<&str>) {
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(format!("{filter},{QUIET_LIBRARIES}")))
@@ -33,7 +33,7 @@ pub fn start(role: &'static str, filter: &str, metrics_key: Option<&str>) {
     traces::start(role);
 }
 
-/// Each write is one whole event.
+/// Writes to stderr with personal data masked. Each write must be one whole log event.
 struct MaskedStderr;
 
 impl Write for MaskedStderr {
@@ -70,7 +70,7 @@ pub fn routes(backplane: Arc<Backplane>) -> Router {
         .route("/metrics", get(render))
 }
 
-/// The key in `Authorization: Bearer KEY`.
+/// Returns the key in `Authorization: Bearer KEY`.
 pub fn bearer_key(headers: &HeaderMap) -> Option<&str> {
     let header = str::from_utf8(headers.get(AUTHORIZATION)?.as_bytes()).ok()?;
     let (scheme, key) = header.split_once(' ')?;

@@ -1,5 +1,6 @@
-//! Spans, sent over OTLP. With no endpoint none is made, and a caller's trace is still passed on.
-//! No span is ever given a parameter, a result, a message or a URL's path.
+//! Spans, exported over OTLP. Without an endpoint no span is created, but a caller's trace context is still passed on.
+//!
+//! A span is never given a parameter, a result, a message or a URL's path.
 
 use std::sync::OnceLock;
 
@@ -19,7 +20,7 @@ pub const HEADER: &str = "traceparent";
 
 static TRACER: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
 
-/// OpenTelemetry's own variables are read here and by its SDK.
+/// Starts the exporter, if an endpoint is set. The standard `OTEL_*` variables are read here and by the SDK.
 pub(super) fn start(role: &'static str) {
     let variable =
         |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
@@ -46,14 +47,14 @@ pub(super) fn start(role: &'static str) {
     TRACER.get_or_init(|| (provider.clone(), provider.tracer("toolbus")));
 }
 
-/// Sends the last spans, for a few seconds at most.
+/// Exports the remaining spans, waiting a few seconds at most.
 pub async fn finish() {
     if let Some((provider, _)) = TRACER.get() {
         let _ = tokio::task::spawn_blocking(|| provider.shutdown()).await;
     }
 }
 
-/// A span of some trace, as W3C's `traceparent` names it.
+/// A span of some trace, as the W3C `traceparent` header identifies it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Parent {
@@ -63,7 +64,7 @@ pub struct Parent {
 }
 
 impl Parent {
-    /// `None` for a header that is not valid, which the standard says to ignore.
+    /// Returns `None` for an invalid header, which the standard says to ignore.
     pub fn read(header: &str) -> Option<Self> {
         let mut parts = header.trim().split('-');
         let mut next = |digits: usize| {
@@ -96,16 +97,16 @@ impl TryFrom<String> for Parent {
     }
 }
 
-/// It ends when it is dropped.
+/// A span that ends when it is dropped.
 #[derive(Default)]
 pub struct Span {
     open: Option<Box<opentelemetry_sdk::trace::Span>>,
-    /// For its children: itself, or its own parent where no span is made.
+    /// The parent to give to child spans: this span, or its own parent if tracing is off.
     pub context: Option<Parent>,
 }
 
 impl Span {
-    /// `describe` gives its name and attributes.
+    /// Starts a span. `describe` returns its name and attributes, and is called only if tracing is on.
     pub fn start(parent: Option<Parent>, kind: SpanKind, describe: impl FnOnce() -> (String, Vec<KeyValue>)) -> Self {
         let Some((_, tracer)) = TRACER.get() else { return Self { open: None, context: parent } };
         let within = parent.map_or_else(opentelemetry::Context::new, |Parent { trace, span, is_sampled }| {
@@ -122,7 +123,7 @@ impl Span {
         Self { context: Some(Parent { trace, span, is_sampled: made.is_sampled() }), open: Some(open.into()) }
     }
 
-    /// One attempt, by the GenAI conventions.
+    /// Starts the span of one attempt, following the GenAI semantic conventions.
     pub fn of_attempt(parent: Option<Parent>, execution: &Execution) -> Self {
         Self::start(parent, SpanKind::Internal, || {
             let mut attributes = vec![
@@ -147,7 +148,7 @@ impl Span {
         }
     }
 
-    /// `kind` is a code or a status, and never a message.
+    /// Marks the span as failed. `kind` must be a code or a status, and never a message.
     pub fn fail(&mut self, kind: impl ToString) {
         if let Some(open) = &mut self.open {
             open.set_attribute(KeyValue::new("error.type", kind.to_string()));
@@ -156,7 +157,7 @@ impl Span {
     }
 }
 
-/// A caller's id, without personal data.
+/// Masks any personal data in an id that a caller chose.
 pub fn masked(id: &str) -> String {
     toolbus_core::redaction::masking::clean(id).into_owned()
 }

@@ -22,7 +22,7 @@ const MAX_SAVED_IMAGES: usize = 64;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PinnedArchive {
     path: PathBuf,
-    /// Of the whole file.
+    /// The digest of the whole file.
     digest: Digest,
     config: Config,
 }
@@ -47,7 +47,7 @@ impl PinnedArchive {
         layers.iter().try_for_each(|name| layer::apply(open(&site.scratch, name)?, &site.files, &mut budget))
     }
 
-    /// The file, for a caller that limits which paths may be read.
+    /// Returns the archive's path, for a caller that limits which paths may be read.
     pub fn path(&self) -> &Path {
         &self.path
     }

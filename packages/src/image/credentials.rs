@@ -26,7 +26,7 @@ struct Login {
     password: Option<String>,
 }
 
-/// The `Authorization` header for `host`, if the operator has given a password for it.
+/// Returns the `Authorization` header for `host`, if the operator has given a password for it.
 pub(super) async fn for_host(host: &str) -> Result<Option<HeaderValue>> {
     let Some(path) = env::var_os("TOOLBUS_REGISTRY_AUTH_FILE").filter(|path| !path.is_empty()).map(PathBuf::from)
     else {

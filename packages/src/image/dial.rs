@@ -21,7 +21,7 @@ pub type DialRule = Arc<dyn Fn(&str, SocketAddr) -> bool + Send + Sync>;
 
 pub(super) struct Dialler {
     may_dial: DialRule,
-    /// Whether the registry is on loopback. No other may send us to plain HTTP.
+    /// Whether the registry is on loopback. Only such a registry may redirect to plain HTTP.
     is_local: bool,
     clients: HashMap<Origin, Client>,
 }
@@ -80,7 +80,7 @@ impl Dialler {
         if is_loopback(url) {
             builder = builder.no_proxy();
         }
-        // A digest is of the bytes as they are stored.
+        // Do not decompress: a digest covers the bytes as they are stored.
         let client = builder.no_gzip().no_zstd().no_brotli().no_deflate().build().map_err(trouble)?;
         self.clients.insert(url.origin(), client.clone());
         Ok(client)
@@ -96,7 +96,7 @@ pub(super) fn is_loopback(url: &Url) -> bool {
     }
 }
 
-/// Without the address, since that of a redirect is often signed.
+/// Wraps an error without its URL, since the URL of a redirect is often signed.
 pub(super) fn trouble(error: reqwest::Error) -> Error {
     Error::Registry(error.without_url().into())
 }

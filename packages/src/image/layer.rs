@@ -31,7 +31,7 @@ pub(super) fn apply(source: impl Read, root: &Path, budget: &mut Budget) -> Resu
     })
 }
 
-/// As against an error that the same layer would cause on any disk.
+/// Returns whether this machine's disk is at fault, as opposed to an error that the same layer would cause on any disk.
 fn is_disk_trouble(error: &io::Error) -> bool {
     use ErrorKind::{AlreadyExists, InvalidFilename, IsADirectory, NotADirectory, NotFound, TooManyLinks};
     error.raw_os_error().is_some()
@@ -43,7 +43,7 @@ fn is_disk_trouble(error: &io::Error) -> bool {
 
 struct Layer<'a> {
     root: &'a Path,
-    /// What this layer has put in place, with the folders above it. Hashes, so that long names cost no memory.
+    /// The paths that this layer has written, with the folders above them. They are kept as hashes, so that long names cost no memory.
     written: HashSet<u64>,
     hasher: RandomState,
 }
@@ -78,7 +78,7 @@ impl Layer<'_> {
             return self.make_dirs(&path, budget);
         }
         self.make_dirs(path.parent().unwrap_or(self.root), budget)?;
-        // Removed and not overwritten: it may be a link, or share its contents with another name.
+        // Remove the old file and do not overwrite it: it may be a link, or share its contents with another name.
         tree::remove(&path)?;
         self.written.insert(self.hasher.hash_one(&path));
         let target = entry.link_name()?.unwrap_or_default().into_owned();
@@ -144,7 +144,7 @@ fn write_file(path: &Path, entry: &mut Entry) -> io::Result<()> {
     if io::copy(entry, &mut writer)? != entry.size() {
         return Err(io::Error::other("it is cut short"));
     }
-    // Python takes a `.pyc` file for stale if the time of its source has changed.
+    // Keep the modification time: Python treats a `.pyc` file as stale if the time of its source has changed.
     let seconds = entry.header().mtime().unwrap_or_default().min(u32::MAX.into());
     writer.into_inner()?.set_modified(UNIX_EPOCH + Duration::from_secs(seconds))
 }

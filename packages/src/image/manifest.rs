@@ -17,7 +17,7 @@ const MAX_ENV_BYTES: usize = 64 << 10;
 
 pub(super) enum Document {
     Manifest(Manifest),
-    /// Its entry for this platform.
+    /// An index, reduced to the digest of its entry for this platform.
     Index(Digest),
 }
 
@@ -83,7 +83,7 @@ fn choose(entries: &[Descriptor]) -> Result<Digest> {
 /// The part of an image's configuration that is used.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Config {
-    /// As in `linux/amd64`.
+    /// The operating system and the architecture, as in `linux/amd64`.
     pub platform: String,
     pub env: Vec<(String, String)>,
 }

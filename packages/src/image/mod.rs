@@ -28,7 +28,7 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PinnedImage {
     repository: Repository,
-    /// Of the manifest for one platform, never of an index.
+    /// The digest of the manifest for one platform, never that of an index.
     digest: Digest,
     config: Config,
 }
@@ -50,7 +50,7 @@ impl PinnedImage {
         let (_, manifest) = find_manifest(&mut registry, "", Some(self.digest.clone())).await?;
         let mut budget = Budget::default();
         for layer in &manifest.layers {
-            // Through a file, so that nothing is unpacked before its digest is known to be right.
+            // Download to a file, so that nothing is unpacked before its digest is known to be right.
             let path = site.scratch.join("layer");
             registry.download(layer, &path).await?;
             let apply = move |site: &Site| {

@@ -43,7 +43,7 @@ fn malformed() -> String {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(super) struct Repository {
-    /// With its port, if one was given.
+    /// The host, with its port if one was given.
     pub host: String,
     pub name: String,
 }

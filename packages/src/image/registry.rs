@@ -25,7 +25,7 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
-/// One repository, for the time that it takes to pin or to fetch one image.
+/// A client for one repository, which lives as long as it takes to pin or to fetch one image.
 pub(super) struct Registry {
     repository: Repository,
     base: Url,
@@ -88,7 +88,7 @@ impl Registry {
         self.accept(response, name)
     }
 
-    /// What to show a registry that has refused a request: a token if it names a service for those, else the password.
+    /// Returns the credentials for a registry that has refused a request: a token if it names a token service, and otherwise the password.
     async fn answer(&mut self, refusal: &Response) -> Result<Option<HeaderValue>> {
         #[derive(Deserialize)]
         struct Grant {

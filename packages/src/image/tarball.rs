@@ -13,7 +13,7 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub(super) type Entry<'a, 'b> = tar::Entry<'a, &'b mut dyn Read>;
 
-/// What is left for all the layers of an image.
+/// The bytes and entries that the layers of an image may still unpack to, in total.
 pub(super) struct Budget {
     bytes: u64,
     entries: u64,
@@ -55,7 +55,7 @@ pub(super) fn for_each_entry(
     Ok(())
 }
 
-/// Goes by the first bytes, because an archive does not say how its layers are compressed.
+/// Detects the compression from the first bytes, because an archive does not say how its layers are compressed.
 fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut source = BufReader::with_capacity(64 << 10, source);
     Ok(match source.fill_buf()? {

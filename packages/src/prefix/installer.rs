@@ -1,4 +1,4 @@
-//! Runs `uv` or `npm` within bounds of time and size, with none of this process's environment but its way to the network.
+//! Runs `uv` or `npm` within limits of time and size. It inherits only this process's proxy, certificate and index variables.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -19,11 +19,11 @@ const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_MESSAGE_BYTES: u64 = 16 << 10;
 const PASSED_ON: &str = "ALL_PROXY HTTPS_PROXY HTTP_PROXY NO_PROXY all_proxy https_proxy http_proxy no_proxy SSL_CERT_DIR \
     SSL_CERT_FILE UV_DEFAULT_INDEX UV_INDEX NODE_EXTRA_CA_CERTS NPM_CONFIG_REGISTRY npm_config_registry";
-/// What npm says where another try would end alike.
+/// The errors of npm that a retry would only repeat.
 const NPM_REFUSALS: [&str; 6] =
     ["code E404", "code ETARGET", "code ERESOLVE", "code EALLOW", "code EBADPLATFORM", "code EUNSUPPORTEDPROTOCOL"];
 
-/// Its cache must be `dir/cache`.
+/// Builds an installer's command, to run in `dir`. The caller must set the installer's cache to `dir/cache`.
 pub(super) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
     let mut command = Command::new(program);
     command.current_dir(dir).env_clear().env("HOME", dir).env("TMPDIR", dir);
@@ -62,7 +62,7 @@ pub(super) async fn run(
     Err(error)
 }
 
-/// Returns once its cache holds too much. What it installs are links to those files, or copies.
+/// Returns once the installer's cache is over the size limit. Measuring the cache is enough, since the installed files are links to its files, or copies.
 async fn outgrown(dir: &Path) {
     loop {
         tokio::time::sleep(SIZE_CHECK_INTERVAL).await;

@@ -139,7 +139,7 @@ fn parse(entries: &[String]) -> Result<Entries<'_>> {
     Ok(Entries { specs, requirements, modules })
 }
 
-/// `CONDA_PREFIX`, and the variables that packages declare as plain JSON. Activation scripts are not run.
+/// Returns `CONDA_PREFIX`, and the variables that packages declare as plain JSON. Activation scripts are not run.
 pub(crate) fn variables(prefix: &Path) -> Vec<(String, String)> {
     let listing = tree::resolve(prefix, Path::new("etc/conda/env_vars.d")).and_then(fs::read_dir);
     let mut files: Vec<_> = (listing.into_iter().flatten().flatten())

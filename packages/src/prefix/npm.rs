@@ -15,7 +15,7 @@ use super::installer::{self, LOCK_LIMIT, UNPACK_LIMIT, run};
 use crate::environment::Site;
 use crate::{Cache, Error, Progress, Result, tree};
 
-/// A tool's default, and the one whose npm installs.
+/// The default Node.js for tools, which also provides the `npm` that installs packages.
 pub(super) const NODE: &str = "nodejs=26";
 pub(super) const MODULES: &str = "node_modules";
 const LOCK_FILE: &str = "package-lock.json";
@@ -28,7 +28,7 @@ pub(super) struct Locked {
     lock: Value,
 }
 
-/// A name and its range. Neither can be what npm reads as a path, an address, a repository or an option.
+/// Parses a name and its range. It refuses anything that npm would read as a path, an address, a repository or an option.
 pub(super) fn parse(text: &str) -> Option<(String, String)> {
     let (name, range) =
         text.trim().rsplit_once('@').filter(|(name, _)| !name.is_empty()).unwrap_or((text.trim(), "latest"));
@@ -79,14 +79,14 @@ impl Locked {
     pub(super) async fn install(&self, cache: &Cache, site: &Arc<Site>) -> Result<()> {
         let mut command = npm(cache, &self.wanted, &site.scratch).await?;
         tokio::fs::write(site.scratch.join(LOCK_FILE), self.text()).await.map_err(Error::file(&site.scratch))?;
-        // With the turn as its input, an `npm` that outlives a killed worker keeps the next installer waiting.
+        // With the directory's lock file as its stdin, an `npm` that outlives a killed worker keeps the next installer waiting.
         command.arg("ci").stdin(site.turn.try_clone().map_err(Error::file(&site.scratch))?);
         run(command, &site.scratch, UNPACK_LIMIT, Error::Install).await?;
         let programs = self.programs();
         site.work(move |site| move_in(&site.scratch, &site.files, &programs).map_err(Error::file(&site.files))).await
     }
 
-    /// Each name on the `PATH`, and the program that it starts. As with `npx`, a package's name means its one program.
+    /// Returns each name to put on the `PATH`, and the program that it starts. As with `npx`, a package's name starts its only program.
     fn programs(&self) -> Vec<(String, String)> {
         let mut programs = Vec::new();
         for name in self.wanted.keys() {
@@ -115,7 +115,7 @@ fn move_in(stage: &Path, prefix: &Path, programs: &[(String, String)]) -> io::Re
     Ok(())
 }
 
-/// Everything that it writes stays in `dir`, its cache included.
+/// Builds an `npm` command that writes only in `dir`, its cache included.
 async fn npm(cache: &Cache, wanted: &BTreeMap<String, String>, dir: &Path) -> Result<Command> {
     let package = json!({"name": "tool", "private": true, "dependencies": wanted});
     tokio::fs::write(dir.join("package.json"), package.to_string()).await.map_err(Error::file(dir))?;

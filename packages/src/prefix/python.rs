@@ -1,4 +1,4 @@
-//! A plain Python that stands in for a tool's own wherever an interpreter has to run outside the sandbox.
+//! A plain, trusted Python that is used instead of a tool's own wherever an interpreter has to run outside the sandbox.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -38,12 +38,12 @@ impl Python {
         })
     }
 
-    /// As in `bin/python3.12` and `lib/python3.12`.
+    /// Returns the name in paths such as `bin/python3.12` and `lib/python3.12`.
     pub fn name(self) -> String {
         format!("python3.{}", self.minor)
     }
 
-    /// An interpreter that takes the same wheels and writes the same bytecode, with no package that a manifest chose.
+    /// Returns an interpreter that takes the same wheels and writes the same bytecode, but has no package that a manifest chose.
     pub async fn stand_in(self, cache: &Cache) -> Result<PathBuf> {
         let prefix = cache.ensure(&[&format!("python=3.{}", self.minor)], Progress::Silent).await?;
         Ok(prefix.join("bin").join(self.name()))
@@ -75,8 +75,7 @@ impl Python {
     }
 }
 
-/// One path a line, the standard library first. Links are left out, since the compiler would read and write through
-/// them, and so are packages' tests, which are often half of the work.
+/// Lists the Python sources to compile, one path a line, the standard library first. Links are left out, since the compiler would read and write through them. So are packages' tests, which are often half of the work.
 fn sources(prefix: &Path, library: &Path) -> Vec<u8> {
     let walk = WalkDir::new(prefix).sort_by_key(|entry| entry.file_name() == "site-packages");
     let entries = walk.into_iter().filter_entry(|entry| {

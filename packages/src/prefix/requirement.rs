@@ -81,7 +81,7 @@ impl From<Wheel> for String {
     }
 }
 
-/// The one spelling of a name (PEP 503), or `None` if it is not a name.
+/// Returns the normalised spelling of a name (PEP 503), or `None` if it is not a valid name.
 pub(super) fn normalize(name: &str) -> Option<String> {
     let is_edge = |c: char| c.is_ascii_alphanumeric();
     let words = name.split(['-', '_', '.']).filter(|word| !word.is_empty());

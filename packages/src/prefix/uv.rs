@@ -16,7 +16,7 @@ use crate::{Cache, Error, Lock, Progress, Result};
 
 const MAX_WHEELS: usize = 1000;
 
-/// The wheels that `requirements` need on top of `conda`.
+/// Resolves the wheels that `requirements` need on top of `conda`.
 pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requirement]) -> Result<Vec<Wheel>> {
     let python = Python::of(conda)?;
     let scratch = cache.scratch().await?;
@@ -42,17 +42,17 @@ pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requiremen
     Ok(wheels)
 }
 
-/// Unpacks `wheels` into the empty prefix `stage`, whose scripts will name the stand-in Python.
+/// Unpacks `wheels` into the empty prefix `stage`, whose scripts will name the trusted interpreter.
 pub(super) async fn unpack(cache: &Cache, python: Python, wheels: &[Wheel], site: &Site, stage: &Path) -> Result<()> {
     write(&site.scratch, "locked.txt", wheels.iter().cloned().map(String::from)).await?;
     let mut command = uv(cache, python, &site.scratch, "install").await?;
     command.args(["--requirement", "locked.txt", "--no-deps", "--require-hashes", "--prefix"]).arg(stage);
-    // With the turn as its input, a `uv` that outlives a killed worker keeps the next installer waiting.
+    // With the directory's lock file as its stdin, a `uv` that outlives a killed worker keeps the next installer waiting.
     command.stdin(site.turn.try_clone().map_err(Error::file(&site.scratch))?);
     run(command, &site.scratch, UNPACK_LIMIT, Error::Install).await
 }
 
-/// The Python libraries in a lock, on the assumption that PyPI knows them by the same names.
+/// Returns the Python libraries in a lockfile, on the assumption that PyPI knows them by the same names.
 fn provided_by(conda: &Lock) -> BTreeMap<String, Version> {
     (conda.records().iter().map(|record| &record.package_record))
         .filter(|record| record.depends.iter().any(|spec| spec.split([' ', '>', '<', '=']).next() == Some("python")))
@@ -67,7 +67,7 @@ async fn write(dir: &Path, name: &str, lines: impl Iterator<Item = String>) -> R
     fs::write(dir.join(name), text).await.map_err(Error::file(dir))
 }
 
-/// Everything that it writes stays in `dir`, its cache included.
+/// Builds a `uv` command that writes only in `dir`, its cache included.
 async fn uv(cache: &Cache, python: Python, dir: &Path, verb: &str) -> Result<Command> {
     let mut command = installer::command(cache.ensure(&["uv"], Progress::Silent).await?.join("bin/uv"), dir);
     command.args(["pip", verb, "--only-binary", ":all:", "--no-config", "--no-python-downloads", "--quiet"]);

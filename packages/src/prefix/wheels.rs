@@ -51,7 +51,7 @@ fn check_agrees(Wheel { name, version: locked, .. }: &Wheel, present: &HashMap<S
     }
 }
 
-/// The libraries in a prefix, by their names on PyPI, each with its version where that is known.
+/// Returns the libraries in a prefix, by their names on PyPI, each with its version if that is known.
 fn distributions(prefix: &Path, python: Python) -> HashMap<String, Option<Version>> {
     let listing = tree::resolve(prefix, &Path::new("lib").join(python.name()).join("site-packages"));
     (listing.and_then(fs::read_dir).into_iter().flatten().flatten())
@@ -65,7 +65,7 @@ fn distributions(prefix: &Path, python: Python) -> HashMap<String, Option<Versio
 }
 
 fn redirect_scripts(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
-    // Only its folder's name is sure to appear unchanged: uv quotes the path, and may follow links in it.
+    // Recognise the interpreter by its prefix's folder name, the only part that is sure to appear unchanged: uv quotes the path, and may follow links in it.
     let mark = stand_in.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default().to_string_lossy();
     for entry in fs::read_dir(bin).into_iter().flatten() {
         let entry = entry?;
@@ -89,12 +89,12 @@ fn shebang(python: &str) -> String {
     if python.len() + "#!".len() <= MAX_SHEBANG_BYTES && !python.contains(char::is_whitespace) {
         return format!("#!{python}\n");
     }
-    // A command to `sh`, and a string to Python.
+    // `sh` reads the second line as a command, and Python reads it as a string.
     format!("#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''\n", python.replace('\'', "'\"'\"'"))
 }
 
 fn move_in(stage: &Path, prefix: &Path) -> io::Result<()> {
-    // Sorted, so that each folder is read in full before anything is moved out of it.
+    // Sorting makes each folder be read in full before anything is moved out of it.
     for entry in WalkDir::new(stage).sort_by_file_name() {
         let entry = entry?;
         let name = entry.path().strip_prefix(stage).map_err(io::Error::other)?;

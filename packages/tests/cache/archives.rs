@@ -58,7 +58,7 @@ impl Bench {
     }
 }
 
-/// From a root up to the bench's own folder.
+/// The relative path from an unpacked root up to the fixture's own folder.
 const UP: &str = "../../../..";
 
 fn layers_are_applied_in_order() -> Result<(), Failed> {

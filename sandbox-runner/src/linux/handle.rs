@@ -20,7 +20,7 @@ use super::{NO_KIN, RUNNER_FLAG, packet};
 const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Dropping it ends every run and waits until they are cleared away.
+/// The runner's server process. Dropping this ends every run and waits until they are cleaned up.
 #[derive(Debug)]
 pub(crate) struct Server {
     exe: PathBuf,
@@ -34,7 +34,7 @@ impl Server {
         Ok(Self { process: Mutex::new(Process::spawn(&exe, work_dir)?), exe, work_dir: work_dir.into() })
     }
 
-    /// `run` is the run's socket, its channel, and then whatever it has of a parent.
+    /// Passes a new run to the server, and restarts the server if it has died. `run` holds the run's socket, its channel, and then any descriptors that its role needs.
     pub(crate) fn hand_over(&self, run: &[BorrowedFd], kin: Option<u64>) -> io::Result<()> {
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
         match process.hand_over(run, kin) {
@@ -68,7 +68,7 @@ impl Process {
             .stdout(Stdio::null())
             .process_group(0)
             .spawn()?;
-        // The whole group, because a worker that is PID 1 inherits the supervisors of a runner that was killed.
+        // Reap the whole group, because a worker that is PID 1 inherits the supervisors of a runner that was killed.
         let group = Pid::from_child(&child);
         let reap = move || while retry_on_intr(|| waitpgid(group, WaitOptions::empty())).is_ok() {};
         let reaper = thread::Builder::new().name("sandbox-reaper".into()).spawn(reap)?;

@@ -1,7 +1,6 @@
-//! What every tier knows of the host: the parts that a tool is shown, and which others it may ask for.
+//! What every tier knows of the host: which of its paths a tool always sees, and which others it may ask for.
 //!
-//! A part is opened once, and from then on only the descriptor is used: what was checked is what the tool gets,
-//! whatever happens to the path meanwhile.
+//! A path is opened once, and from then on only the descriptor is used. So the tool gets exactly what was checked, whatever happens to the path meanwhile.
 
 use std::fmt::Display;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -15,7 +14,7 @@ use crate::linux::confine::syscalls::Filter;
 use crate::linux::namespaces::Obstacles;
 use crate::protocol::{Mount, SetupFailure};
 
-/// Each is mounted, or copied if it is a link.
+/// Each of these is mounted in the sandbox, or recreated there if it is a symbolic link.
 const PROGRAMS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// What programs need of `/etc`. The rest stays hidden, because a worker's own settings may be there.
@@ -36,15 +35,15 @@ const SETTINGS: [&str; 12] = [
 
 pub(crate) const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
-/// Nothing of the host is mounted at, above or beneath these.
+/// No host path may be mounted at, above or beneath these.
 const RESERVED: [&str; 4] = ["/tool", "/run/tool", "/proc", "/dev"];
 
-/// What the sandbox makes for itself, and so does not take from an image.
+/// Paths that the sandbox creates for itself, and so does not take from an image.
 const NOT_FROM_IMAGES: [&str; 10] =
     ["/dev", "/proc", "/sys", "/run", "/tmp", "/tool", "/etc", "/etc/hosts", "/etc/passwd", "/etc/group"];
 const MOST_IMAGE_PARTS: usize = 500;
 
-/// What is the same for every run, worked out once.
+/// The state that is the same for every run, which the server computes once.
 pub(crate) struct Host {
     pub(crate) work_dir: PathBuf,
     pub(crate) identity: Identity,
@@ -68,9 +67,9 @@ impl Host {
 /// The programs, libraries and settings that a tool sees.
 #[derive(Default)]
 pub(crate) struct System {
-    /// Where each is on the host, and where the tool sees it.
+    /// Pairs of a path on the host and the path at which the tool sees it.
     pub(crate) parts: Vec<(PathBuf, PathBuf)>,
-    /// Each link, and where it leads.
+    /// Pairs of a symbolic link and its destination.
     pub(crate) links: Vec<(PathBuf, PathBuf)>,
 }
 
@@ -91,8 +90,7 @@ impl System {
         Self { parts: parts.into_iter().filter(|path| path.exists()).map(|path| (path.clone(), path)).collect(), links }
     }
 
-    /// Entry by entry, so that the sandbox can add its own beside them. An empty folder is left out, which lets a
-    /// mount be made beneath its name.
+    /// Lists an image's `/` and `/etc` entry by entry, so that the sandbox can add its own entries beside them. An empty folder is left out, which lets a mount be made beneath its name.
     pub(crate) fn of_image(image: &Path) -> io::Result<Self> {
         let mut system = Self::default();
         let has_settings = image.join("etc").symlink_metadata().is_ok_and(|about| about.is_dir());
@@ -119,7 +117,7 @@ impl System {
 pub(crate) fn locate_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<OwnedFd> {
     const NOT_ALLOWED: &str = "it is not beneath a path that this worker allows";
     check_target(&mount.path)?;
-    // A tool could swap an allowed path that lies inside another for a link, so only the outermost count.
+    // A tool could replace an allowed path that lies inside another with a link, so only the outermost allowed paths count.
     let is_outermost = |path: &&PathBuf| !allow_paths.iter().any(|outer| outer != *path && path.starts_with(outer));
     let outermost = allow_paths.iter().filter(is_outermost);
     let allowed: Vec<_> = outermost.filter_map(|path| fs::canonicalize(path).ok()).collect();
@@ -158,7 +156,7 @@ pub(crate) fn real_path(located: &OwnedFd) -> io::Result<PathBuf> {
     fs::read_link(format!("/proc/self/fd/{}", located.as_raw_fd()))
 }
 
-/// Fails for what is not a regular file either.
+/// Returns true for a folder and false for a regular file. Anything else is an error.
 pub(crate) fn is_folder(located: &OwnedFd) -> io::Result<bool> {
     match FileType::from_raw_mode(fstat(located)?.st_mode) {
         FileType::Directory => Ok(true),
@@ -167,7 +165,7 @@ pub(crate) fn is_folder(located: &OwnedFd) -> io::Result<bool> {
     }
 }
 
-/// Mounts keep their host permissions. Call this as the tool's user, with no capabilities.
+/// Checks that the tool can use a mount, which keeps its host permissions. Call this as the tool's user, with no capabilities.
 pub(crate) fn check_usable(path: &Path, is_folder: bool, is_writable: bool) -> Result<(), SetupFailure> {
     let mut needed = Access::READ_OK;
     needed.set(Access::EXEC_OK, is_folder);

@@ -1,5 +1,4 @@
-//! A supervisor's end of its run's socket. It never blocks on the worker while a tool runs, and no wait here outlasts
-//! the worker or the server.
+//! A supervisor's end of its run's socket. It never blocks on the worker while a tool runs, and every wait here ends when the worker or the server is gone.
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
@@ -15,11 +14,11 @@ const READ_BYTES: usize = 64 * 1024;
 
 pub(crate) struct Link<'a> {
     socket: &'a UnixStream,
-    /// Hangs up when the server stops.
+    /// A pipe that hangs up when the server stops.
     lifeline: BorrowedFd<'a>,
     received: Vec<u8>,
     bytes_read: usize,
-    /// A worker that has shut down only its writing half still wants its report.
+    /// False once the worker has shut down its writing half. Such a worker still wants its report.
     more_to_read: bool,
 }
 
@@ -28,7 +27,7 @@ impl<'a> Link<'a> {
         Self { socket, lifeline, received: Vec::new(), bytes_read: 0, more_to_read: true }
     }
 
-    /// `None` if the worker leaves before the spec is whole.
+    /// Waits for the run's spec. Returns `None` if the worker leaves before all of it has arrived.
     pub(crate) fn read_spec(&mut self) -> Option<Result<Spec, SetupFailure>> {
         while self.more_to_read && self.wait(PollFlags::empty(), None) {
             if let Some(spec) = Spec::take(&mut self.received) {
@@ -38,18 +37,18 @@ impl<'a> Link<'a> {
         None
     }
 
-    /// A child's second spec, if it has come. Fails once the worker or the server is gone.
+    /// Returns a warm child's second spec, if it has arrived. Fails once the worker or the server is gone.
     pub(crate) fn next_spec(&mut self) -> Result<Option<Spec>, SetupFailure> {
         self.wait(PollFlags::empty(), Some(&Timespec::default())).then_some(()).ok_or(SetupFailure::ParentGone)?;
         Spec::take(&mut self.received).transpose()
     }
 
-    /// What to wait on for [`Self::controls`] to have news.
+    /// Returns the descriptors to poll before calling [`Self::controls`].
     pub(crate) fn interests(&self) -> [PollFd<'a>; 2] {
         self.interests_and(PollFlags::empty())
     }
 
-    /// The controls that have arrived. The departure of the worker or the server counts as a kill.
+    /// Returns the controls that have arrived. If the worker or the server is gone, that counts as a kill.
     pub(crate) fn controls(&mut self) -> Vec<Control> {
         if !self.wait(PollFlags::empty(), Some(&Timespec::default())) {
             return vec![Control::Kill];
@@ -57,8 +56,7 @@ impl<'a> Link<'a> {
         std::iter::from_fn(|| Control::take(&mut self.received)).collect()
     }
 
-    /// Sends the report, then reads until the worker closes: closing with a control unread would reset the
-    /// connection under it. Gives about how many bytes it has had to hold.
+    /// Sends the report, then reads until the worker closes its end, because closing with a control unread would reset the connection. Returns roughly how many bytes the run made this process buffer.
     pub(crate) fn finish(mut self, report: &Report) -> usize {
         let message = report.encode();
         let held = message.len() + self.bytes_read;
@@ -82,7 +80,7 @@ impl<'a> Link<'a> {
         [PollFd::new(self.socket, flags), PollFd::from_borrowed_fd(self.lifeline, PollFlags::empty())]
     }
 
-    /// Waits for input or for `also`, and takes in what has come. False once the worker or the server is gone.
+    /// Waits for input or for the events in `also`, and buffers what has arrived. Returns false once the worker or the server is gone.
     fn wait(&mut self, also: PollFlags, timeout: Option<&Timespec>) -> bool {
         let mut interests = self.interests_and(also);
         let _ = poll(&mut interests, timeout);

@@ -35,7 +35,7 @@ use std::path::Path;
 pub(crate) use handle::Server;
 
 const RUNNER_FLAG: &str = "--sandbox-runner";
-/// What a request says in place of its run's kin, where it has none.
+/// What a request carries in place of a reuse key when its run must not share a supervisor.
 const NO_KIN: &[u8] = b"-";
 
 /// Turns this process into the runner if it was started as one, and otherwise returns.
@@ -53,8 +53,7 @@ pub fn run_if_asked() {
     std::process::exit(0);
 }
 
-/// Takes the one message that comes on a run's channel before the tool starts, if its spec has doors or is a
-/// parent's: a listening socket for each door, or the parent's namespaces.
+/// Receives the one message that arrives on a run's channel before the tool starts. It holds a listening socket for each port forward, or a warm parent's namespaces. Runs with neither get no such message.
 pub fn receive_descriptors(channel: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
     packet::receive_into(channel, &mut [0]).map(|(_, descriptors)| descriptors)
 }

@@ -23,7 +23,7 @@ pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
-/// `bytes` must not be empty: that is how the other end sees a closed socket.
+/// Sends one packet. `bytes` must not be empty, because the other end takes an empty read for a closed socket.
 pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
@@ -32,7 +32,7 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) 
     Ok(())
 }
 
-/// Waits for a packet. `None` once the other end is gone.
+/// Waits for a packet. Returns `None` once the other end is gone.
 pub(crate) fn receive(socket: impl AsFd) -> Option<Packet> {
     let mut bytes = [0; MAX_BYTES];
     let (length, descriptors) = receive_into(socket, &mut bytes).ok()?;

@@ -1,7 +1,6 @@
-//! Supervisors that have ended a run and wait a moment for another of the same kin, which spares it a fork and a cgroup.
+//! Keeps supervisors that have finished a run and wait briefly for another with the same reuse key. Reuse saves a fork and a cgroup.
 //!
-//! A sandbox is forked from its supervisor, so traces of earlier runs are in its init's memory. No tool can read that,
-//! and kin keeps the traces to one tenant's tool all the same.
+//! A sandbox is forked from its supervisor, so its init's memory holds traces of earlier runs. No tool can read that memory, and as a second defence the reuse key confines the traces to one tool of one tenant.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,12 +13,12 @@ use crate::linux::packet::{self, Packet};
 
 const WAIT: Duration = Duration::from_millis(250);
 
-/// The server's. Only it sends a waiting supervisor away, so no run is handed to one that is leaving.
+/// The idle supervisors. Only the server dismisses one, so no run is ever handed to a supervisor that is exiting.
 pub(crate) struct Reserve {
     offers: OwnedFd,
-    /// The other end of `offers`, which every supervisor shares.
+    /// The other end of `offer_receiver`. Every supervisor shares it, to offer itself for another run.
     desk: OwnedFd,
-    /// The oldest first.
+    /// Ordered from oldest to newest.
     waiting: VecDeque<Waiting>,
 }
 
@@ -35,7 +34,7 @@ impl Reserve {
         Ok(Self { offers, desk, waiting: VecDeque::new() })
     }
 
-    /// The next run that needs a new supervisor. `None` once the worker is gone.
+    /// Hands runs to idle supervisors until one arrives that needs a new supervisor, and returns that one. Returns `None` once the worker is gone.
     pub(crate) fn next_unserved(&mut self, requests: &OwnedFd) -> Option<Packet> {
         loop {
             let now = Instant::now();
@@ -55,12 +54,12 @@ impl Reserve {
         }
     }
 
-    /// What a new supervisor must keep open for [`Self::wait_for_kin`].
+    /// Returns the descriptor that a new supervisor must keep open for [`Self::wait_for_next_run`].
     pub(crate) fn desk(&self) -> RawFd {
         self.desk.as_raw_fd()
     }
 
-    /// From a supervisor. Gives the descriptors of its next run, if one comes.
+    /// Offers the calling supervisor for reuse. Returns the descriptors of its next run, or `None` if it is dismissed.
     pub(crate) fn wait_for_kin(&self, kin: &[u8]) -> Option<Vec<OwnedFd>> {
         let (ours, theirs) = packet::pair().ok()?;
         packet::send(&self.desk, kin, &[theirs.as_fd()]).ok()?;
@@ -73,7 +72,7 @@ impl Reserve {
         self.waiting.extend(descriptors.pop().map(|socket| Waiting { kin, socket, until: Instant::now() + WAIT }));
     }
 
-    /// To the newest, so that those which the load does not need leave.
+    /// Picks the newest matching supervisor, so that those which the load does not need time out.
     fn hand_to_kin(&mut self, request: &Packet) -> bool {
         let newest = self.waiting.iter().rposition(|each| each.kin == request.bytes);
         let descriptors: Vec<_> = request.descriptors.iter().map(AsFd::as_fd).collect();

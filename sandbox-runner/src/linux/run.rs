@@ -1,5 +1,4 @@
-//! Watches one sandbox: holds the clock, the lease and the limits, and says how it ended.
-//! It needs nothing from the worker once it has the spec, so a frozen worker's tool still stops.
+//! Watches one sandbox: enforces its timeout, lease and limits, and reports how it ended. It needs nothing from the worker once it has the spec, so a frozen worker's tool still stops.
 
 use std::borrow::Cow;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -17,16 +16,16 @@ use crate::linux::usage::Meter;
 use crate::linux::{landlock, sys};
 use crate::protocol::{Control, End, Limit, Moment, Report, Role, SetupFailure, Spec};
 
-/// From `SIGTERM` to `SIGKILL`.
+/// The time between `SIGTERM` and `SIGKILL`.
 const GRACE: Duration = Duration::from_millis(500);
-/// How often a child that has no call yet is held to its limits.
+/// How often the limits of a warm child are checked while it waits for its call.
 const STANDBY_LOOK: Duration = Duration::from_secs(1);
 
-/// What a run leaves beside its report.
+/// What is left to clean up or reuse once a run's report is ready.
 pub(crate) enum Remains {
-    /// Empty by now.
+    /// The run's cgroup, which is empty by now.
     Cgroup(Option<Cgroup>),
-    /// Its report need not wait until it is cleared away.
+    /// A sandbox whose processes have been killed but not reaped. The report is sent first.
     Sandbox(Box<Unreaped>),
 }
 
@@ -37,7 +36,7 @@ pub(crate) struct Unreaped {
 }
 
 impl Unreaped {
-    /// Gives the emptied cgroup.
+    /// Waits for the sandbox's processes to go, and returns the emptied cgroup.
     pub(crate) fn clear(self) -> Option<Cgroup> {
         self.sandbox.signal(Signal::KILL);
         let _ = sys::reap(self.sandbox.init);
@@ -86,7 +85,7 @@ impl<'a> Run<'a> {
     pub(crate) fn see_through(mut self, spec: &Spec, link: &mut Link) -> (Report, Remains) {
         let call =
             if spec.role == Role::Child { self.stand_by(link).map(Cow::Owned) } else { Some(Cow::Borrowed(spec)) };
-        // The input lives no longer than this function.
+        // Rebinding shortens the lifetime, so that the run can borrow its input from `call`.
         let mut run: Run = self;
         if let Some(call) = &call {
             run.streams.feed(&call.stdin);
@@ -100,7 +99,7 @@ impl<'a> Run<'a> {
         run.conclude(spec.limits.out_bytes)
     }
 
-    /// Waits for a child's sandbox and for its call. `None` where the run has ended without the child seeing the call.
+    /// Waits until a warm child's sandbox is built and its call has arrived. Returns `None` if the run ended before the child saw the call.
     fn stand_by(&mut self, link: &mut Link) -> Option<Spec> {
         let mut call = None;
         self.deadline = self.lease_until;
@@ -127,7 +126,7 @@ impl<'a> Run<'a> {
                 }
                 _ => {}
             }
-            // Not for its streams: it must find its input neither fed nor closed.
+            // The streams are left alone: the child's stdin must be neither written nor closed before its call arrives.
             let timeout = STANDBY_LOOK.min(self.deadline.min(self.lease_until).remaining());
             let mut interests = Vec::from(link.interests());
             interests.push(PollFd::new(&self.sandbox.events, PollFlags::IN));
@@ -140,7 +139,7 @@ impl<'a> Run<'a> {
         None
     }
 
-    /// False once the sandbox's first process is gone, or has nothing left to say.
+    /// Handles every pending event. Returns false once the sandbox's first process is gone, or will send no more.
     fn hear_sandbox(&mut self) -> bool {
         loop {
             match self.sandbox.listen() {
@@ -195,7 +194,7 @@ impl<'a> Run<'a> {
     }
 
     fn stop(&mut self, reason: End) {
-        // A tree that is outgrowing its memory or processes would spend the grace growing.
+        // A process tree that is over its memory or process limit would spend the grace period growing.
         if !self.started || matches!(reason, End::OverLimit(Limit::Memory | Limit::Processes)) {
             self.kill();
         } else if self.end.is_none() {

@@ -23,26 +23,27 @@ pub(crate) struct Order<'a> {
     pub(crate) has_cgroup: bool,
 }
 
-/// The first process passes `SIGTERM` on to the whole tree. As PID 1 it also takes the tree with it when it dies.
+/// A running sandbox. Its first process forwards `SIGTERM` to all the others, and if it is PID 1 they all die with it.
 pub(crate) struct Sandbox {
     pub(crate) init: Pid,
     pub(crate) events: OwnedFd,
-    /// Where there are no namespaces: the tree is the session of `init`, and this holds its scratch files.
+    /// Set in the tier without namespaces, where it holds the run's scratch files. The tool's processes are then the session of `init`.
     pub(crate) on_host: Option<RunFolder>,
 }
 
+/// A message from a sandbox's first process to its supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Event {
     /// Sent before the tool is spawned, so that its absence proves that the tool never ran.
     /// Carries the sandbox's `/proc`, its scratch space and its `$TOOLBUS_OUT`, and then a child's context file.
     Starting,
-    /// By a tool that is not init's child.
+    /// The resources used by a tool that is not init's child, and so is missing from init's own usage.
     Used {
         cpu: Duration,
         memory_bytes: u64,
     },
     Ended(End),
-    /// Every process but init has been killed, and none of them can change anything outside.
+    /// Every process but init has been killed, so none of them can change anything outside the sandbox any more.
     Swept,
 }
 
@@ -53,7 +54,7 @@ pub(crate) enum Heard {
 }
 
 impl Sandbox {
-    /// Never waits.
+    /// Returns the next event, without waiting.
     pub(crate) fn listen(&self) -> Heard {
         if poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&Timespec::default())) != Ok(1) {
             return Heard::Nothing;
@@ -63,13 +64,13 @@ impl Sandbox {
             .unwrap_or(Heard::Gone)
     }
 
-    /// The id cannot have been reused: the process is our child, and is reaped only after the last signal.
+    /// Signals the first process. Its id cannot have been reused: it is our child, and is reaped only after the last signal.
     pub(crate) fn signal(&self, signal: Signal) {
         let _ = kill_process(self.init, signal);
     }
 }
 
-/// Where a run's processes are polled, forks fail past this many, which is enough for a poll to see the excess.
+/// Returns the number of processes at which forks fail, where a run's limit is enforced by polling. It is high enough for a poll to see the excess.
 pub(crate) fn fork_ceiling(processes: u32) -> u32 {
     processes.saturating_mul(2).saturating_add(32)
 }

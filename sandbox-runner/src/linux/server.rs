@@ -1,5 +1,4 @@
-//! The long-lived runner process: forks a supervisor for each run that the worker hands over and none waits for.
-//! It never reads a run's socket, so no run's data is in the memory that the next one is forked from.
+//! The long-lived runner process. For each run that the worker hands over, it reuses an idle supervisor or forks a new one. It never reads a run's socket, so no run's data is in the memory that the next one is forked from.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -21,9 +20,9 @@ use crate::linux::supervisor::Supervisor;
 use crate::linux::sys::{self, Fork};
 use crate::protocol::Report;
 
-/// Returns once the worker is gone and nothing of its runs is left.
+/// Serves runs. Returns once the worker is gone and nothing of its runs is left.
 pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
-    // Someone who types the flag by hand must not lose the folder they name.
+    // The work folder is deleted at the end, so someone who passes the runner's flag by hand must be stopped here.
     if socket_type(io::stdin()) != Ok(SocketType::SEQPACKET) {
         return Err(io::Error::other("only a worker can start it"));
     }

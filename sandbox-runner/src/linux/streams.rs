@@ -10,7 +10,7 @@ use crate::protocol::STDERR_TAIL_BYTES;
 
 const CHUNK_BYTES: usize = 64 * 1024;
 
-/// The supervisor's ends. Each is `None` once it is closed.
+/// The supervisor's ends of the tool's pipes. Each is `None` once it is closed.
 pub(crate) struct Streams<'a> {
     stdin: Option<PipeWriter>,
     stdout: Option<PipeReader>,
@@ -28,7 +28,7 @@ pub(crate) struct Output {
 }
 
 impl<'a> Streams<'a> {
-    /// Also returns the tool's descriptors 0, 1 and 2.
+    /// Creates the pipes. Also returns the tool's descriptors 0, 1 and 2.
     pub(crate) fn open(stdout_limit: u64) -> io::Result<(Self, [OwnedFd; 3])> {
         let (tool_stdin, stdin) = io::pipe()?;
         let (stdout, tool_stdout) = io::pipe()?;
@@ -47,7 +47,7 @@ impl<'a> Streams<'a> {
         Ok((streams, [tool_stdin.into(), tool_stdout.into(), tool_stderr.into()]))
     }
 
-    /// Call it before the first [`Self::pump`].
+    /// Sets what the tool reads on stdin. Call this before the first [`Self::pump`].
     pub(crate) fn feed(&mut self, input: &'a [u8]) {
         self.unsent = input;
     }
@@ -57,7 +57,7 @@ impl<'a> Streams<'a> {
         writable.chain(self.stdout.iter().chain(&self.stderr).map(|pipe| PollFd::new(pipe, PollFlags::IN)))
     }
 
-    /// Moves at most one chunk of each stream, so that a flood cannot hold up the clock. True if any output came.
+    /// Moves at most one chunk of each stream, so that a flood of output cannot delay the timeout. Returns whether any output arrived.
     pub(crate) fn pump(&mut self) -> bool {
         self.write_input();
         let Output { stdout, stderr_tail, overflowed } = &mut self.output;

@@ -1,5 +1,4 @@
-//! Sees runs through from outside their sandboxes: builds each one's cgroup and pipes, has a tier launch it, and
-//! writes the report.
+//! Supervises runs from outside their sandboxes: creates each one's cgroup and pipes, has a tier launch it, and writes the report.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -17,16 +16,16 @@ use crate::linux::usage::{Census, Meter};
 use crate::linux::{landlock, namespaces, sys};
 use crate::protocol::{End, Moment, Report, Role, SetupFailure, Spec, Tier};
 
-/// After a run with more input and output, its heap would count toward the peak of the next init that it forks.
+/// A supervisor that has buffered more input and output than this is not reused, because its heap would count toward the memory peak of the next init that it forks.
 const MOST_BYTES_CARRIED: usize = 1 << 20;
 
 pub(crate) struct Supervisor<'a> {
     host: &'a Host,
     lifeline: BorrowedFd<'a>,
     place: Option<Place>,
-    /// It may serve another run.
+    /// Whether it may serve another run.
     stays: bool,
-    /// Of its last run.
+    /// The last run's cgroup, if it may be reused.
     cgroup: Option<Cgroup>,
     network: Network,
 }
@@ -37,8 +36,7 @@ impl<'a> Supervisor<'a> {
         Self { host, lifeline, place, stays: has_kin, cgroup: None, network }
     }
 
-    /// `handed` is a run's socket, its channel, and then what it has of a warm parent, or a server's pipes.
-    /// Gives itself back if it can serve another.
+    /// Serves one run, and returns the supervisor if it can serve another. `handed` holds the run's socket, its channel, and then a warm parent's descriptors or a server's pipes.
     pub(crate) fn serve(mut self, handed: Vec<OwnedFd>) -> Option<Self> {
         let mut handed = handed.into_iter();
         let socket = UnixStream::from(handed.next()?);
@@ -66,9 +64,9 @@ impl<'a> Supervisor<'a> {
         Some(Self { network, ..self })
     }
 
-    /// Fails only before the sandbox is let go, so an error means that the tool never ran.
+    /// Fails only before init is unblocked, so an error means that the tool never ran.
     fn run(&mut self, spec: &Spec, link: &mut Link, parent: Vec<OwnedFd>) -> Result<(Report, Remains), SetupFailure> {
-        // Every other launch changes the supervisor for good, or shows its fork to the host.
+        // Every other kind of launch changes the supervisor permanently, or leaves its fork visible to the host's processes.
         self.stays &= spec.tier == Tier::Namespaces && matches!(spec.role, Role::Program | Role::Child);
         let deadline = Moment::now() + spec.limits.wall_time;
         let mut limits = spec.limits;

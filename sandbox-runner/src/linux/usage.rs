@@ -15,7 +15,7 @@ use crate::linux::landlock::session;
 use crate::linux::namespaces::GVISOR_PROCESSES;
 use crate::protocol::{Enforcement, Limit, Limits};
 
-/// After this, a warm parent is taken to have finished its import, and is looked at rarely.
+/// After this long, a warm parent is assumed to have finished its import, and is polled less often.
 const IMPORT_TIME: Duration = Duration::from_secs(30);
 
 pub(crate) struct Meter {
@@ -32,12 +32,13 @@ pub(crate) struct Meter {
 /// Which of the processes in a run's `/proc` are its own.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Census {
+    /// Every process of the run's PID namespace.
     Namespace,
-    /// A warm parent's children have namespaces and limits of their own.
+    /// A warm parent, without its children, which have namespaces and limits of their own.
     WithoutChildren,
-    /// Host processes stand for the tool's, and their threads say nothing.
+    /// Each of the tool's processes is one host process. Their threads are gVisor's own, and are not counted.
     Gvisor,
-    /// The host's `/proc`, of which this session's leader is init.
+    /// The members of this session, whose leader is init, in the host's `/proc`.
     Session(Pid),
 }
 
@@ -68,7 +69,7 @@ impl Meter {
         self.views.as_ref().map(|views| views.out.as_fd())
     }
 
-    /// What init or a warm child used. The child's memory includes its parent's, so memory is reported only in want of a better figure.
+    /// Records the usage that init or a warm child reported. A child's memory includes its parent's, so this figure is used only where no cgroup gives a better one.
     pub(crate) fn note(&mut self, cpu: Duration, memory_bytes: u64) {
         self.most.cpu = self.most.cpu.max(cpu);
         self.noted_bytes = self.noted_bytes.max(memory_bytes);
@@ -78,7 +79,7 @@ impl Meter {
         cgroup::enforcement(self.cgroup.is_some())
     }
 
-    /// Under a cgroup the kernel has already refused the excess, and looking only ends the run.
+    /// With a cgroup, polling can be slower: the kernel has already refused the excess, and a poll only ends the run.
     pub(crate) fn interval(&self) -> Duration {
         let is_at_rest = self.census == Census::WithoutChildren && self.began.elapsed() > IMPORT_TIME;
         Duration::from_millis(if is_at_rest {
@@ -116,7 +117,7 @@ impl Meter {
         };
     }
 
-    /// Dying takes CPU time too, and a throttled tree would be slow about it.
+    /// Exiting takes CPU time too, so throttled processes would be slow to die.
     pub(crate) fn lift_cpu_limit(&self) {
         if let Some(cgroup) = &self.cgroup {
             cgroup.lift_cpu_limit();
@@ -152,7 +153,7 @@ impl Sample {
 }
 
 impl Views {
-    /// The folder has room for one page more than the limit, so full means over.
+    /// The scratch file system has room for one page more than the limit, so being full means being over the limit.
     fn scratch_is_full(&self, census: Census, limits: &Limits) -> bool {
         if let Census::Session(_) = census {
             return folder::is_over(self.scratch.as_fd(), limits.scratch_bytes);
@@ -166,7 +167,7 @@ impl Views {
         let pids = pids.filter(|pid| self.counts(census, *pid));
         let init = if let Census::Session(leader) = census { leader.as_raw_pid() as u32 } else { 1 };
         let all: Vec<_> = pids.filter_map(|pid| Some((pid, Stat::parse(&self.read(pid, "stat")?)?))).collect();
-        // Init is not the tool's, but it has the CPU time of the children it reaped.
+        // Init's memory and threads are not the tool's, but its CPU time includes that of the children it reaped.
         let tools = || all.iter().filter(|(pid, _)| *pid != init);
         let ticks: u64 = all.iter().map(|(_, stat)| stat.ticks).sum();
 
@@ -204,7 +205,7 @@ impl Views {
                 let kib = |key| cgroup::counter(&rollup, key).unwrap_or(0);
                 (kib("Pss_Anon:") + kib("Pss_Shmem:")) * 1024
             }
-            // It has just exited, or it may not be inspected and counts in full.
+            // The process has just exited, or else it may not be inspected and its resident memory counts in full.
             None => {
                 let still = self.read(pid, "stat").and_then(|text| Stat::parse(&text));
                 still.map_or(0, |still| still.resident_bytes.min(stat.resident_bytes))

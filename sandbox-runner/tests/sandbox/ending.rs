@@ -117,7 +117,7 @@ fn cgroups_that_were_removed_are_made_again() {
     assert_eq!((report.end, report.enforcement), (End::Exited(0), enforcement));
 }
 
-/// The folders of the cgroups made for the run that `pid` is in.
+/// Returns the folders of the cgroups that were created for the run that `pid` is in.
 pub fn run_cgroups(pid: i32) -> Vec<PathBuf> {
     let membership = proc_file(pid, "cgroup");
     let folders = membership.lines().filter(|line| line.contains("/toolbus-runs-")).map(|line| {

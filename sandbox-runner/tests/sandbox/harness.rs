@@ -19,7 +19,7 @@ use toolbus_sandbox_runner::{Opened, Runner};
 /// Longer than anything takes on a busy machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const MIB: u64 = 1 << 20;
-/// Works for a user who cannot reach the build folder.
+/// The path of this test binary, in a form that works for a user who cannot reach the build folder.
 pub const THIS_BINARY: &str = "/proc/self/exe";
 
 pub fn runner() -> Runner {
@@ -27,7 +27,7 @@ pub fn runner() -> Runner {
 }
 
 pub fn runner_without_user_namespaces() -> Runner {
-    // As Docker's default profile does. A filter binds only its thread, and what that thread starts.
+    // The filter refuses user namespaces as Docker's default profile does. It binds only this thread, and what this thread starts.
     let start_filtered = || {
         let flag = libc::CLONE_NEWUSER as u64;
         let new_user = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
@@ -142,7 +142,7 @@ pub fn run(spec: &Spec) -> Report {
     Run::start(&runner(), spec).report()
 }
 
-/// The output of a run that must succeed.
+/// Returns the output of a run that must succeed.
 #[track_caller]
 pub fn output(spec: &Spec) -> String {
     let report = run(spec);
@@ -179,14 +179,14 @@ impl Folder {
         Self { path, private_parent }
     }
 
-    /// By any user, so that only a sandbox keeps a tool from it.
+    /// Creates a folder that any user can reach, so that only a sandbox keeps a tool from it.
     pub fn reachable() -> Self {
         let folder = Self::new();
         set_mode(folder.private_parent.path(), 0o755);
         folder
     }
 
-    /// Through another process: a file open here while another test forks could not be run ("text file busy").
+    /// Writes through another process, because a file that is open here while another test forks could not be executed ("text file busy").
     pub fn write(&self, name: &str, contents: &str) {
         let mut writer = Command::new("sh");
         writer.args(["-c", r#"printf %s "$0" > "$1""#, contents]).arg(self.path.join(name));
@@ -210,7 +210,7 @@ impl Folder {
     }
 }
 
-/// A `sleep` that outlasts any test, and that its argument tells apart from every other on the host.
+/// A `sleep` that outlasts any test. Its unique argument tells it apart from every other process on the host.
 pub struct Sleeper(String);
 
 impl Sleeper {
@@ -242,7 +242,7 @@ pub fn all_pids() -> impl Iterator<Item = i32> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Empty once the process is gone.
+/// Reads a file of a process in `/proc`. The result is empty once the process is gone.
 pub fn proc_file(pid: i32, name: &str) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into_owned()
 }

@@ -87,7 +87,7 @@ struct Scene {
     neighbour: i32,
 }
 
-/// A neighbour runs throughout and must finish, and nothing of either may be left.
+/// Runs one case beside a neighbouring run, which must finish normally. Nothing of either run may be left afterwards.
 fn play(runner: Runner, tier: Tier, row: fn(&Scene)) {
     let name = Sleeper::new().command();
     let mut neighbour =
@@ -114,7 +114,7 @@ fn play(runner: Runner, tier: Tier, row: fn(&Scene)) {
     }
 }
 
-/// The runner's own command line names its folder.
+/// The runner is recognised by its command line, which names its work folder.
 fn descends_from(pid: i32, runner: &Runner) -> bool {
     let mut line =
         std::iter::successors(Some(pid), |pid| status_field(*pid, "PPid:").parse().ok().filter(|parent| *parent > 1));

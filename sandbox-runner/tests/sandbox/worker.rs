@@ -136,7 +136,7 @@ fn a_runner_that_died_is_started_again() {
     assert!(cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
 }
 
-/// Another runner removes any that is not locked, and may have only one of the hierarchies in common with this one.
+/// Another runner removes any cgroup that is not locked, and may have only one of the hierarchies in common with this one.
 fn a_runner_locks_its_cgroup_in_every_hierarchy() {
     let runner = runner();
     let chain = Chain::start(&runner);

@@ -16,10 +16,10 @@ pub struct Search {
     /// 5 when absent, and at most 100.
     pub limit: Option<u32>,
     pub category: Option<String>,
-    /// A tool must have each.
+    /// A tool must have all of these tags.
     #[serde(alias = "tag", deserialize_with = "one_or_many")]
     pub tags: Vec<String>,
-    /// A tool must have one of them.
+    /// A tool must have one of these side effects.
     #[serde(deserialize_with = "one_or_many")]
     pub side_effects: Vec<SideEffects>,
 }
@@ -61,7 +61,7 @@ pub struct Hit {
     pub tool_id: String,
     /// Comparable only within one answer.
     pub score: f64,
-    /// The one that a call gets.
+    /// The version that a call gets.
     pub version: Version,
     pub tool_name: Option<String>,
     pub description: String,
@@ -71,16 +71,16 @@ pub struct Hit {
     pub parameters_schema: serde_json::Value,
 }
 
-/// How far a tenant's search has got.
+/// The state of a tenant's search index.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SearchStatus {
     pub mode: SearchMode,
     pub notice: Option<String>,
-    /// Null unless it answers.
+    /// The embedding model. Null unless it is responding.
     pub model: Option<String>,
     pub tools: i64,
     pub intents: i64,
-    /// The tools and intents that the model has yet to read.
+    /// How many tools and intents have yet to be embedded.
     pub pending: i64,
     /// How far the graph and the intents are behind the calls.
     pub lag_seconds: f64,
@@ -93,7 +93,7 @@ pub struct Occasion {
     pub after: Option<String>,
     pub similar_to: Option<String>,
     pub context: Option<String>,
-    /// In place of the usual one, or of an experiment's.
+    /// Overrides the default ranking, or an experiment's.
     pub ranking: Option<Ranking>,
     /// 5 when absent, and at most 100.
     pub limit: Option<u32>,
@@ -126,7 +126,7 @@ pub struct Recommendation {
     pub score: f64,
     pub reason: String,
     pub description: String,
-    /// Of the tenant's calls in the last 14 days. Null where there were none.
+    /// The success rate of the tenant's calls in the last 14 days. Null if there were none.
     pub success_rate: Option<f64>,
     pub mean_ms: Option<f64>,
 }
@@ -150,19 +150,19 @@ pub struct Edge {
     pub source: String,
     pub target: String,
     pub calls: i64,
-    /// This and the duration are for `uses` alone.
+    /// This and `duration_ms` are only for `uses` edges.
     pub failures: i64,
     pub duration_ms: i64,
-    /// The calls, halved every 14 days, or a similarity, or 1 for what a manifest declares.
+    /// The number of calls with a half-life of 14 days, or a similarity, or 1 for an edge that a manifest declares.
     pub weight: f64,
 }
 
 /// One tool in the usage graph.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ToolUsage {
-    /// Of the last 30 days, oldest first.
+    /// The last 30 days, oldest first.
     pub days: Vec<ToolDay>,
-    /// The heaviest 20 of each kind and direction.
+    /// The 20 heaviest edges of each kind and direction.
     pub edges: Vec<Edge>,
 }
 
@@ -172,7 +172,7 @@ pub struct ToolDay {
     pub version: String,
     pub calls: i64,
     pub failures: i64,
-    /// The calls that started the tool. The duration is theirs.
+    /// The calls that started the tool. `duration_ms` covers only these.
     pub runs: i64,
     pub duration_ms: i64,
 }
@@ -215,7 +215,7 @@ pub struct Advice {
 }
 
 words! {
-    /// What one coordinator at a time does.
+    /// A background job that runs on one coordinator at a time.
     Job {
         Embed = "embed",
         Mirror = "mirror",

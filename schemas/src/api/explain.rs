@@ -54,6 +54,7 @@ pub fn explain(response: &Response, history: &History) -> Explanation {
     Explanation { summary, next }
 }
 
+/// Returns what the call is waiting for, and what the user can do about it.
 fn awaited(wait: Wait) -> (&'static str, Option<&'static str>) {
     match wait {
         Wait::Retry => ("its next attempt", None),

@@ -49,7 +49,7 @@ words! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewKey {
-    /// The operator's key must name it. An admin's may leave it out.
+    /// Required with the operator's key, and optional with an admin's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant_id: Option<Name>,
     pub role: Role,
@@ -59,7 +59,7 @@ pub struct NewKey {
     pub project_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user_id: Option<String>,
-    /// Whatever `user_id` its calls name counts for credentials and membership.
+    /// Trusts whatever `user_id` the key's calls name, for credentials and project membership.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub act_for_users: bool,
     /// The tools that it may call, each a name or a pattern such as `github__*`, with an optional `@RANGE`. All when
@@ -152,25 +152,23 @@ pub struct ExecutionSummary {
 pub struct History {
     pub agent_did: Option<String>,
     pub pool: String,
-    /// Why a pending call is not simply in line: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`,
-    /// `idempotency_key`, `fallback`, `redis`, `packages`, `approval`, `agent_limits`, `upstream`, `callback`,
-    /// or `worker` where its pool has none.
+    /// What a pending call is waiting for, other than a free slot: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`, `idempotency_key`, `fallback`, `redis`, `packages`, `approval`, `agent_limits`, `upstream`, `callback`, or `worker` if its pool has none.
     pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
     /// What a running tool last reported.
     pub progress: Option<Progress>,
-    /// The last 8 KiB of the last attempt's stderr. Secrets are masked, and for all but its maker personal data too.
+    /// The last 8 KiB of the last attempt's stderr. Secrets are masked. Personal data is masked too, except for the caller that made the call.
     pub log: Option<String>,
-    /// With sensitive ones masked. Personal data is too, except for the call's maker and while it waits for approval.
+    /// The parameters, with sensitive ones masked. Personal data is masked too, except for the caller that made the call, and while the call waits for approval.
     pub parameters: Option<crate::Json>,
     /// Why it needs or needed approval.
     pub approval_reasons: Vec<String>,
     pub session_id: Option<String>,
     pub project_id: Option<String>,
-    /// The invocation that it was made on behalf of.
+    /// The id of the parent call, if this is a child call.
     pub parent_id: Option<String>,
     pub trace_id: Option<String>,
-    /// Of a workflow.
+    /// The steps of a workflow.
     pub graph: Vec<GraphStep>,
     pub explanation: Explanation,
 }
@@ -181,7 +179,7 @@ pub struct GraphStep {
     pub tool_id: String,
     /// The steps that it waits for.
     pub needs: Vec<String>,
-    /// Of its call, which may not have been made. With `for_each`, each item's begins with this.
+    /// The id of the step's call, which may not have been made. With `for_each`, each item's id begins with this.
     pub invocation_id: String,
 }
 
@@ -226,10 +224,10 @@ pub struct CacheCleared {
     pub removed: u64,
 }
 
-/// What `/readyz` answers: each part with `ok` or what is wrong with it.
+/// What `/readyz` answers: each check, with `ok` or what is wrong.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Readiness {
-    /// The process can do its job, although a check that it can do without may be failing.
+    /// Whether the process can do its job. A check that is not essential may still be failing.
     pub ready: bool,
     pub checks: std::collections::BTreeMap<String, String>,
 }

@@ -8,25 +8,25 @@ use serde::{Deserialize, Serialize};
 use super::Role;
 use crate::{CallError, words};
 
-/// Whose key it is. The operator's has no tenant and no role.
+/// The owner of a key. The operator's key has no tenant and no role.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Identity {
     pub tenant_id: Option<String>,
     pub role: Option<Role>,
 }
 
-/// A tenant's calls, or with the operator's key everybody's, and the workers that all tenants share.
+/// A summary of a tenant's calls, or of all calls for the operator's key, and of the workers that all tenants share.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Overview {
-    /// The length of each point.
+    /// The length of time that each point covers.
     pub step_seconds: u32,
     /// Oldest first. The last is still filling.
     pub points: Vec<Point>,
-    /// The whole span.
+    /// The totals over the whole span.
     pub total: Point,
     pub pools: Vec<PoolLoad>,
     pub workers: Vec<WorkerLoad>,
-    /// The tenant's own. The operator gets those that are nearest to their quotas.
+    /// The tenant's storage use. The operator gets the tenants that are nearest to their quotas.
     pub storage: Vec<StorageUse>,
 }
 
@@ -60,14 +60,14 @@ impl StorageUse {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Point {
     pub at: DateTime<Utc>,
-    /// Those that finished, refused ones included.
+    /// The calls that finished, including refused ones.
     pub calls: i64,
     pub failures: i64,
     pub cached: i64,
     /// From admission to outcome, rounded up by at most 42%.
     pub p50_ms: Option<f64>,
     pub p95_ms: Option<f64>,
-    /// The most that were waiting.
+    /// The largest number of calls that were waiting.
     pub backlog: i64,
 }
 
@@ -78,19 +78,19 @@ pub struct PoolLoad {
     pub waiting: i64,
     pub running: i64,
     pub awaiting_approval: i64,
-    /// The age of the oldest call that lacks only a worker.
+    /// The age of the oldest call that is waiting only for a worker.
     pub oldest_seconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct WorkerLoad {
-    /// As in its log.
+    /// The worker's id, as shown in its log.
     pub id: String,
     pub pool: String,
     pub slots: i32,
-    /// With any tenant's calls.
+    /// How many slots are busy, with any tenant's calls.
     pub busy: i64,
-    /// Null where it refuses sandboxed tools.
+    /// Null if the worker refuses sandboxed tools.
     pub isolation: Option<String>,
     /// Why it leaves sandboxed calls to other workers.
     pub problem: Option<String>,
@@ -119,17 +119,17 @@ pub struct DeadMessage {
     pub error: CallError,
     pub routing_key: String,
     pub bytes: usize,
-    /// Its beginning, with keys and personal data masked.
+    /// The start of the message, with keys and personal data masked.
     pub preview: String,
 }
 
-/// Who gets a version and any later one. Every other caller gets an earlier one, unless it asks for these.
+/// Which callers get a version and any later one. Every other caller gets an earlier version, unless it asks for one of these.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollout {
-    /// It need not be registered yet.
+    /// The version need not be registered yet.
     pub version: Version,
-    /// Of the callers, from 0 to 100.
+    /// The percentage of callers, from 0 to 100.
     #[serde(default)]
     pub percent: u8,
     #[serde(default)]
@@ -141,7 +141,7 @@ pub struct RolloutStatus {
     pub tool_id: String,
     pub rollout: Rollout,
     pub started_at: DateTime<Utc>,
-    /// Each version's calls since that day began, newest first.
+    /// Each version's calls since the start of the day on which the rollout began, newest version first.
     pub versions: Vec<VersionRecord>,
 }
 
@@ -161,7 +161,7 @@ pub struct RolledBack {
     pub version: Version,
 }
 
-/// The keys that a sign-in link hands to the console. It has no `Debug`.
+/// The keys that a sign-in link passes to the console.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ConsoleKeys {

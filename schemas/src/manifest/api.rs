@@ -9,8 +9,7 @@ use super::run::Kind;
 use crate::manifest::Styles;
 use crate::{Name, words};
 
-/// Strings may hold `${...}`. A request's are over `parameters` and `context`, and a reply's over `body`, `status` and
-/// `headers` too.
+/// How to call an API. Strings may contain `${...}` expressions. Those that build the request can read `parameters` and `context`, and those that handle the reply can also read `body`, `status` and `headers`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Api {
     pub kind: Kind,
@@ -43,7 +42,7 @@ words! {
         Json = "json",
         Form = "form",
         Multipart = "multipart",
-        /// A string or an artifact, as it is.
+        /// Sends a string or an artifact unchanged.
         Raw = "raw",
         /// `raw` for a string or an artifact, `multipart` for fields that hold an artifact, and otherwise `json`.
         Auto = "auto",
@@ -51,7 +50,7 @@ words! {
 }
 
 impl Encoding {
-    /// Whether an artifact's reference stands for its content.
+    /// Whether an artifact reference is replaced by the artifact's content.
     pub fn takes_files(self) -> bool {
         matches!(self, Self::Multipart | Self::Raw | Self::Auto)
     }
@@ -70,25 +69,25 @@ words! {
 #[serde(deny_unknown_fields)]
 pub struct Paginate {
     pub by: Paging,
-    /// Finds a page's items. `body` when absent.
+    /// An expression that finds a page's items. `body` when absent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub items: Option<String>,
-    /// For `offset`: finds the rows that the offset counts. When absent, the list that `items` starts from.
+    /// For `offset`: an expression that finds the rows that the offset counts. When absent, the list that `items` starts from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rows: Option<String>,
-    /// Finds the next link or cursor, or for `offset` whether more follows. For `link` it is the `Link` header when absent.
+    /// An expression that finds the next link or cursor, or for `offset` whether more follows. For `link` it defaults to the `Link` header.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next: Option<String>,
-    /// Carries the cursor or the offset. With `link`, only this part of the link's query is used.
+    /// The parameter that carries the cursor or the offset. With `link`, only this part of the link's query is used.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameter: Option<String>,
     /// The parameter is a field of the body, and not of the query.
     #[serde(default, skip_serializing_if = "is_default")]
     pub in_body: bool,
-    /// For `link` without `parameter`: gives the `next` of an earlier call, from which this one goes on.
+    /// For `link` without `parameter`: an expression that gives the `next` of an earlier call, from which this call continues.
     #[serde(default, skip_serializing_if = "is_default")]
     pub start: Option<String>,
-    /// An expression that says that the API has left items out, which no later page holds.
+    /// An expression that is true when the API has left out items that no later page holds.
     #[serde(default, skip_serializing_if = "is_default")]
     pub incomplete_when: Option<String>,
     /// 10 when absent.

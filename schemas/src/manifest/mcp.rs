@@ -8,14 +8,13 @@ use uuid::Uuid;
 use super::Program;
 use crate::{Name, words};
 
-/// Manifest fields, by the name that the server gives a tool, or by `*` for all.
+/// Manifest fields to override, keyed by the server's name for a tool, or by `*` for all tools.
 pub type ToolSettings = BTreeMap<String, Map<String, Value>>;
 
-/// The registry keeps a server as the hidden tool `NAME__`, whose call lists its tools. So its files, packages and
-/// versions are a tool's, and only a worker ever starts it.
+/// An MCP server. The registry stores it as the hidden tool `NAME__`, and calling that tool lists the server's tools. Its files, packages and versions therefore work as a tool's do, and only a worker ever starts it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {
-    /// It has this or `remote`.
+    /// Exactly one of `program` and `remote` is set.
     pub program: Option<Program>,
     pub remote: Option<Remote>,
     pub stateful: bool,
@@ -39,13 +38,13 @@ pub struct Remote {
     pub credential: Option<Name>,
 }
 
-/// It repeats as much of its server as admission needs.
+/// One tool of an MCP server. It copies the server's settings that admission needs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct McpTool {
     pub server: Name,
-    /// As the server names it.
+    /// The server's own name for the tool.
     pub tool: String,
-    /// The version of the server that it was listed by.
+    /// The version of the server that listed this tool.
     pub server_ref: Uuid,
     pub remote: Option<Remote>,
     pub stateful: bool,
@@ -57,11 +56,11 @@ words! {
     #[derive(Default)]
     McpTasks {
         Never = "never",
-        /// After a few seconds, or at once where the call waits for approval.
+        /// Returns a task after a few seconds, or at once if the call is waiting for approval.
         #[default]
         WhenSlow = "when_slow",
         Always = "always",
-        /// Always, and a client without tasks is refused.
+        /// Always returns a task, and refuses clients that do not support tasks.
         Required = "required",
     }
 }

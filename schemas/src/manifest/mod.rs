@@ -57,7 +57,7 @@ pub struct Manifest {
     pub coerce: bool,
     #[serde(default)]
     pub side_effects: SideEffects,
-    /// Running twice does no more than running once.
+    /// Whether running the tool twice has the same effect as running it once.
     #[serde(default)]
     pub idempotent: bool,
     #[serde(default = "Name::default_pool")]
@@ -83,10 +83,10 @@ pub struct Manifest {
     /// Calls of a tenant with the same lock name run one at a time. It may hold `${parameters.NAME}`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lock: Option<String>,
-    /// How long a call waits for its lock before it ends in E3111. 300 when absent.
+    /// How long a call waits for its lock before it fails with E3111 (lock not obtained). 300 when absent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lock_wait_seconds: Option<f64>,
-    /// How long a silent worker keeps a call of this tool, in place of the worker's own setting.
+    /// How long a worker that has stopped responding keeps its lease on a call of this tool. Overrides the worker's own setting.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease_seconds: Option<f64>,
     /// Each call waits until an approver has decided on it.
@@ -105,29 +105,29 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// Whether a second start can do no harm.
+    /// Whether it is safe to start the tool again after it may have acted.
     pub fn is_repeatable(&self) -> bool {
         self.idempotent || self.side_effects.only_reads()
     }
 
-    /// What it may reach: the hosts that it lists, and an API's own.
+    /// Returns the hosts that the tool may reach: its API's own host first, and then those that it lists.
     pub fn hosts(&self) -> Vec<HostRule> {
         let own = self.run.endpoint().and_then(|(url, _)| crate::network::origin(url).ok());
         own.into_iter().chain(self.permissions.network.iter().cloned()).collect()
     }
 
-    /// A program's, or an API's one.
+    /// Returns the credentials that the tool uses: its API's, and those in its permissions.
     pub fn credentials(&self) -> Vec<CredentialUse> {
         let own = self.run.endpoint().and_then(|(_, credential)| credential.cloned());
         own.map(CredentialUse::Named).into_iter().chain(self.permissions.credentials.iter().cloned()).collect()
     }
 
-    /// An API and an MCP tool have one unless the manifest gives other figures.
+    /// Returns the circuit breaker's settings. API and MCP tools get the default breaker unless the manifest sets one.
     pub fn breaker(&self) -> Option<CircuitBreaker> {
         self.circuit_breaker.or_else(|| matches!(self.run, Run::Api(_) | Run::Mcp(_)).then(CircuitBreaker::default))
     }
 
-    /// The MCP server that it is, or is a tool of.
+    /// Returns the name of the MCP server that this manifest describes, or that this tool belongs to.
     pub fn server_name(&self) -> Option<&str> {
         self.run
             .mcp()
@@ -135,7 +135,7 @@ impl Manifest {
             .or(self.run.server().map(|_| self.tool_id.trim_end_matches('_')))
     }
 
-    /// One spelling for equal content, whatever its version and the order of its keys.
+    /// Returns the manifest without its version and with sorted keys, so that equal content compares equal.
     pub fn content(&self) -> Value {
         let mut content = serde_json::json!(Self { version: None, ..self.clone() });
         content.sort_all_objects();
@@ -201,7 +201,7 @@ pub struct Permissions {
     pub credentials: Vec<CredentialUse>,
 }
 
-/// An unused field is left out of the stored form, so that a worker from before the field can still read the tool.
+/// Unused fields are left out of the stored form, so that a worker older than a field can still read the tool.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::words;
 
-/// Keeps results, for a `pure` or `read` tool.
+/// Caches the results of a `pure` or `read` tool.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct CachePolicy {
@@ -60,7 +60,7 @@ impl Default for CircuitBreaker {
 }
 
 impl CircuitBreaker {
-    /// The runs needed before it may open. A window smaller than `min_calls` needs only to be full.
+    /// Returns how many runs are needed before the breaker may open. A window smaller than `min_calls` only needs to be full.
     pub fn runs_needed(&self) -> u32 {
         self.min_calls.min(self.window)
     }

@@ -52,12 +52,12 @@ impl Run {
         if let Self::Server(server) = self { Some(server) } else { None }
     }
 
-    /// Whether it only makes other calls, so that a coordinator runs it and no worker.
+    /// Whether the tool only makes other calls, so that a coordinator runs it instead of a worker.
     pub fn is_composite(&self) -> bool {
         matches!(self, Self::Workflow(_) | Self::Builtin(Builtin::Workflow | Builtin::Batch))
     }
 
-    /// It has no code of its own, and needs the registry.
+    /// Whether a coordinator runs the tool. Such a tool has no code of its own, and needs the registry.
     pub fn is_run_by_coordinator(&self) -> bool {
         self.is_composite() || matches!(self, Self::Builtin(Builtin::SearchTools))
     }
@@ -67,7 +67,7 @@ impl Run {
         matches!(self, Self::Server(_) | Self::Mcp(_))
     }
 
-    /// The URL that the worker itself calls, and the credential for it.
+    /// Returns the URL that the worker itself calls, and the name of its credential.
     pub fn endpoint(&self) -> Option<(&str, Option<&Name>)> {
         let remote = match self {
             Self::Builtin(_) | Self::Sandboxed(_) | Self::Workflow(_) => return None,
@@ -82,7 +82,7 @@ impl Run {
         !matches!(self, Self::Builtin(_) | Self::Workflow(_)) && self.endpoint().is_none()
     }
 
-    /// An MCP tool has none of its own.
+    /// Returns the program to run in a sandbox. An MCP tool has none, since the program belongs to its server.
     pub fn program(&self) -> Option<&Program> {
         match self {
             Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) | Self::Workflow(_) => None,
@@ -194,7 +194,7 @@ words! {
     }
 }
 
-// One flat struct and not a tagged enum: serde buffers those, which loses line numbers and turns `1.10` into `1.1`.
+// This is a flat struct because serde buffers a tagged enum, which loses line numbers and turns `1.10` into `1.1`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RunFields {
@@ -221,7 +221,7 @@ struct RunFields {
     env: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
     output: Output,
-    /// For an API. Its scheme, host and port hold no expression.
+    /// For an API. Its scheme, host and port may not contain expressions.
     #[serde(default, skip_serializing_if = "is_default")]
     url: Option<String>,
     /// GET, or POST where there is a `body`.
@@ -244,34 +244,34 @@ struct RunFields {
     styles: Styles,
     #[serde(default, skip_serializing_if = "is_default")]
     credential: Option<Name>,
-    /// Gets a value that is the same in every attempt of one call.
+    /// The header that carries an idempotency key, which is the same in every attempt of one call.
     #[serde(default, skip_serializing_if = "is_default")]
     idempotency_header: Option<Name>,
-    /// For `workflow`: each name's `tool_id`, `tool_version`, `parameters`, `depends_on`, `when`, `for_each` and `on_error`.
+    /// For `workflow`: maps each step's name to its `tool_id`, `tool_version`, `parameters`, `depends_on`, `when`, `for_each` and `on_error`.
     #[serde(default, skip_serializing_if = "is_default")]
     steps: Option<Value>,
-    /// What is returned. When absent, an API's body, or each step's result under its name.
+    /// What the tool returns. When absent, an API returns the reply's body, and a workflow returns each step's result under its name.
     #[serde(default, skip_serializing_if = "is_default")]
     result: Option<Value>,
-    /// An expression that says that a reply is a failure, whatever its status.
+    /// An expression that is true when a reply is a failure, whatever its status.
     #[serde(default, skip_serializing_if = "is_default")]
     error_when: Option<String>,
-    /// An expression that finds a failure's message.
+    /// An expression that extracts a failure's message.
     #[serde(default, skip_serializing_if = "is_default")]
     error_message: Option<String>,
-    /// An expression that says that a reply means what 401 does.
+    /// An expression that is true when a reply should be treated as a 401.
     #[serde(default, skip_serializing_if = "is_default")]
     credential_refused_when: Option<String>,
-    /// An expression that says that a reply means what 429 does.
+    /// An expression that is true when a reply should be treated as a 429.
     #[serde(default, skip_serializing_if = "is_default")]
     rate_limited_when: Option<String>,
-    /// The pause where such a reply names none. 1 when absent.
+    /// How long to pause when a rate-limited reply gives no delay. 1 when absent.
     #[serde(default, skip_serializing_if = "is_default")]
     rate_limited_seconds: Option<u32>,
-    /// Names the API's limit that this tool counts against. A pause holds only the tools of one bucket.
+    /// Names the API's rate limit that this tool counts against. A pause affects only the tools in the same bucket.
     #[serde(default, skip_serializing_if = "is_default")]
     rate_limit_bucket: Option<Name>,
-    /// An expression that finds the link or cursor at which a reply goes on, or gives `true` where there is more.
+    /// An expression that gives the link or cursor at which a reply continues, or `true` if there is more.
     #[serde(default, skip_serializing_if = "is_default")]
     next: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -279,7 +279,7 @@ struct RunFields {
     /// For `webhook`: the call waits for a signed callback, whose body is its result.
     #[serde(default, skip_serializing_if = "is_default")]
     await_callback: bool,
-    /// For `mcp`. Registering a server makes that kind and `mcp_server`, and no manifest may have either.
+    /// For `mcp`. The kinds `mcp` and `mcp_server` are created by registering a server, and a manifest may not use them.
     #[serde(default, skip_serializing_if = "is_default")]
     server: Option<Name>,
     #[serde(default, skip_serializing_if = "is_default")]

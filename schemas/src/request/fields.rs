@@ -1,4 +1,4 @@
-//! One JSON object of a request. An error names the field and never quotes its value, which could be a key.
+//! Reads the fields of one JSON object in a request. An error names the field and never quotes its value, which could be a key.
 
 use std::fmt;
 
@@ -10,16 +10,16 @@ use super::names::Field;
 use crate::limits::ID_BYTES;
 use crate::{CallError, Code, Json, excerpt};
 
-/// No more of an object's unknown names are compared with ours, so that a huge object costs no more than to read it.
+/// Only this many unknown names are checked for misspellings, so that a huge object costs no more to check than to parse.
 const MAX_UNKNOWN_NAMES: usize = 256;
-/// Many messages have a version of their own, so this name alone says too little.
+/// Many messages have a `version` of their own, so this name is refused only when its value looks like a tool's version.
 const VERSION: &str = "version";
 
-/// Each reader takes a field in any of its spellings, and treats null as absent.
+/// The fields of one JSON object. Each accessor accepts any spelling of a field, and treats null as absent.
 #[derive(Default)]
 pub(super) struct Fields<'a> {
     values: IndexMap<String, &'a RawValue>,
-    /// Where it is in the request. Empty for the request itself.
+    /// The object's dotted path within the request. Empty for the request itself.
     path: String,
 }
 
@@ -32,7 +32,7 @@ impl<'a> Fields<'a> {
         members.at(String::new())
     }
 
-    /// `None` where the value is no object.
+    /// Reads a nested object. Returns `None` if the value is not an object.
     pub fn nested(raw: &'a RawValue, path: String) -> Result<Option<Self>, CallError> {
         serde_json::from_str::<Members>(raw.get()).ok().map(|members| members.at(path)).transpose()
     }
@@ -63,7 +63,7 @@ impl<'a> Fields<'a> {
         Ok(self.raw(field)?.map(Json::from))
     }
 
-    /// An object that is absent has no fields.
+    /// Reads a field that holds an object. An absent object reads as an empty one.
     pub fn object(&self, field: &Field) -> Result<Self, CallError> {
         let path = self.path_of(field.name());
         match self.raw(field)? {
@@ -72,7 +72,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// A string, or a number as it was written, since many publishers number their requests and users.
+    /// Reads a string, or a number as it was written, since many publishers use numbers as request and user ids.
     pub fn text(&self, field: &Field) -> Result<Option<String>, CallError> {
         let Some(raw) = self.raw(field)? else { return Ok(None) };
         if raw.get().starts_with(|first: char| first == '-' || first.is_ascii_digit()) {
@@ -114,7 +114,7 @@ impl<'a> Fields<'a> {
         field.spellings.iter().filter_map(|name| self.values.get(*name)).any(|raw| says_something(raw))
     }
 
-    /// The names that have a value, and are none of `known`.
+    /// Returns the names that have a value and are not among `known`.
     pub fn unknown(&self, known: &[&[Field]]) -> Unknown<'_> {
         let is_known = |name: &str| known.iter().copied().flatten().any(|field| field.spellings.contains(&name));
         let names = self.values.iter().filter(|(name, raw)| !is_known(name) && says_something(raw));
@@ -131,15 +131,14 @@ fn says_something(raw: &RawValue) -> bool {
     !matches!(raw.get(), "null" | "{}")
 }
 
-/// The names in an object that nothing reads. One is refused only where the field that it resembles is not given, since
-/// the call would then run without it.
+/// The names in an object that nothing reads. One is refused only if it resembles a field that was not given, since the call would then run without that field.
 pub(super) struct Unknown<'a> {
     object: &'a Fields<'a>,
     names: Vec<&'a str>,
 }
 
 impl Unknown<'_> {
-    /// For `fields` that may stand in this object. `homes` are all the objects that may give them.
+    /// Refuses a misspelling of one of `fields`, which belong in this object. `homes` lists every object in which they may be given.
     pub fn check_misspelt(&self, fields: &[Field], homes: &[&Fields]) -> Result<(), CallError> {
         for typed in &self.names {
             let is_absent = |field: &&Field| !homes.iter().any(|home| home.gives(field));
@@ -151,7 +150,7 @@ impl Unknown<'_> {
         Ok(())
     }
 
-    /// For `fields` that belong in another object.
+    /// Refuses a name that resembles one of `fields`, which belong in `home` and not in this object.
     pub fn check_misplaced(&self, fields: &[Field], home: &Fields) -> Result<(), CallError> {
         for typed in &self.names {
             if let Some(meant) = fields.iter().find(|field| !home.gives(field) && field.resembles(typed)) {
@@ -161,7 +160,7 @@ impl Unknown<'_> {
         Ok(())
     }
 
-    /// Refuses a `version` that is written as only a tool's would be: in three parts, or as a range.
+    /// Refuses a `version` that looks like a tool's version: one with three parts, or a range.
     pub fn check_version(&self, meant: &Field) -> Result<(), CallError> {
         let raw = self.object.values.get(VERSION).filter(|_| !self.object.gives(meant));
         let text = raw.and_then(|raw| serde_json::from_str::<String>(raw.get()).ok()).unwrap_or_default();
@@ -178,7 +177,7 @@ impl Unknown<'_> {
     }
 }
 
-/// An object's members, as they were written.
+/// An object's members as they were written, including any duplicates.
 struct Members<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'a> Members<'a> {

@@ -16,10 +16,10 @@ use crate::{CallError, Json};
 pub use self::names::is_misspelling;
 pub use crate::resources::Limits as ResourceLimits;
 
-/// A request to run a tool. An unknown field is ignored, unless it looks meant for one of these.
+/// A request to run a tool. An unknown field is ignored, unless it looks like a misspelling of a known one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Request {
-    /// Unique within the tenant. The same id again gets the same outcome and no second run.
+    /// Unique within the tenant. Sending the same id again returns the same outcome and does not run the tool again.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 128))]
     pub invocation_id: Option<String>,
@@ -45,20 +45,20 @@ pub struct Request {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 10))]
     pub priority: Option<u8>,
-    /// A call that has not started by then ends in E3112.
+    /// A call that has not started within this time fails with E3112 (expired).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_in_seconds: Option<f64>,
     /// What the caller wants from this call, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub intent: Option<String>,
-    /// Handed to the tool.
+    /// Passed to the tool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_context: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub document_context: Option<DocumentContext>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resume_from: Option<ResumeFrom>,
-    /// Comes back on the response.
+    /// Returned unchanged in the response.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,
 }
@@ -129,7 +129,7 @@ pub struct Cancel {
     pub agent_context: AgentContext,
 }
 
-/// A message that cannot be read, with its id where that much could be.
+/// A message that cannot be read, with its invocation id if that could be read.
 #[derive(Debug)]
 pub struct Malformed {
     pub invocation_id: Option<String>,

@@ -1,16 +1,16 @@
-//! What each field of a request is called, and which unknown names were meant for it.
+//! The accepted names of each request field, and how to recognise an unknown name that was meant for one.
 
-/// A longer name is no slip of one of ours.
+/// A longer name is never treated as a misspelling.
 const MAX_NAME_BYTES: usize = 64;
-/// From this many letters on, a name is still recognised with two slips in it.
+/// A name with at least this many letters is still recognised with two typos in it.
 const LONG_NAME: usize = 10;
 
 pub(super) struct Field {
-    /// The names that are read, the usual one first.
+    /// The accepted names, with the canonical one first.
     pub spellings: &'static [&'static str],
-    /// What other APIs call it.
+    /// What other APIs call this field. These names are recognised in order to refuse them helpfully.
     synonyms: &'static [&'static str],
-    /// A name that holds this was meant for it, unless it stands in another object.
+    /// An unknown name in the same object that contains this text was probably meant for this field.
     stem: Option<&'static str>,
 }
 
@@ -41,7 +41,7 @@ impl Field {
     }
 }
 
-/// Of an envelope.
+/// The field of an envelope that holds the request.
 pub(super) const DATA: Field = Field::new(&["data"]);
 
 pub(super) const INVOCATION_ID: Field = Field::new(&["invocation_id", "invocationId", "requestId", "request_id"]);
@@ -94,7 +94,7 @@ pub(super) const OF_REQUEST: &[Field] = &[
     RESUME_FROM,
     METADATA,
 ];
-/// Those that change what a call does, and that no envelope or context has a use of its own for.
+/// The fields that change what a call does, and that have no other meaning in an envelope or an agent context. Finding one there is an error.
 pub(super) const OF_REQUEST_ALONE: &[Field] =
     &[TOOL_VERSION, IDEMPOTENCY_KEY, Field::new(PARAMETERS.spellings), Field::new(RESOURCE_LIMITS.spellings)];
 
@@ -125,9 +125,9 @@ pub(super) const OF_DOCUMENTS: &[Field] =
     &[DOCUMENT_REFS, Field::new(&["query"]), Field::new(&["version_pinning", "versionPinning"]).with_stem("pinning")];
 pub(super) const OF_RESUME: &[Field] = &[Field::new(&["invocation_id"]), Field::new(&["name"])];
 
-/// Whether `typed` is `name` but for case, separators and a slip of the hand.
+/// Whether `typed` differs from `name` only by case, separators and a typo.
 ///
-/// It is strict, since a name that passes is refused: `event_id` is not `agent_id`, nor `product_id` `project_id`.
+/// The test is strict, because a match gets the request refused: `event_id` must not match `agent_id`, nor `product_id` match `project_id`.
 pub fn is_misspelling(typed: &str, name: &str) -> bool {
     if typed.len() > MAX_NAME_BYTES {
         return false;
@@ -139,6 +139,7 @@ pub fn is_misspelling(typed: &str, name: &str) -> bool {
     typed.len().abs_diff(name.len()) <= slips && strsim::osa_distance(&typed, &name) <= slips
 }
 
+/// Lowercases a name and drops its separators.
 fn letters(name: &str) -> String {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }

@@ -42,7 +42,7 @@ impl Request {
         })
     }
 
-    /// Takes one value of the HTTP header `Idempotency-Key`, which may stand in double quotes.
+    /// Applies one value of the HTTP header `Idempotency-Key`, which may be in double quotes.
     pub fn take_idempotency_header(&mut self, value: &[u8]) -> Result<(), CallError> {
         const HEADER: &str = "Idempotency-Key";
         let text = str::from_utf8(value).map_err(|_| malformed(HEADER, "must be UTF-8"))?.trim();
@@ -67,6 +67,7 @@ impl Cancel {
     }
 }
 
+/// Reads a message's invocation id, and then the rest with `read`, so that a refusal can carry the id.
 fn with_id<T>(body: &[u8], read: impl FnOnce(&Fields, Option<String>) -> Result<T, CallError>) -> Result<T, Malformed> {
     let nameless = |error| Malformed { invocation_id: None, error };
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
@@ -84,7 +85,7 @@ fn with_id<T>(body: &[u8], read: impl FnOnce(&Fields, Option<String>) -> Result<
     read.map_err(|error| Malformed { invocation_id, error })
 }
 
-/// The request's own fields, if they are inside an envelope.
+/// Returns the request's own fields if they are wrapped in an envelope, such as a CloudEvent.
 fn enveloped<'a>(outer: &Fields<'a>) -> Result<Option<Fields<'a>>, CallError> {
     let is_envelope =
         (outer.has("type") || outer.has("specversion")) && !names::TOOL_ID.spellings.iter().any(|name| outer.has(name));
@@ -95,13 +96,13 @@ fn enveloped<'a>(outer: &Fields<'a>) -> Result<Option<Fields<'a>>, CallError> {
     outer.raw(&names::DATA)?.map(read).transpose()
 }
 
-/// Nothing outside `data` is read.
+/// Refuses request fields that were put on the envelope, since nothing outside `data` is read.
 fn check_envelope(outer: &Fields) -> Result<(), CallError> {
     let data = outer.object(&names::DATA)?;
     outer.unknown(&[]).check_misplaced(names::OF_REQUEST_ALONE, &data)
 }
 
-/// Refuses a name that was meant for a field at any level. The nested objects' own names are checked as they are read.
+/// Refuses a top-level name that was probably meant for a known field at any level. Names inside nested objects are checked as those are read.
 fn check_unknown_names(top: &Fields) -> Result<(), CallError> {
     let unknown = top.unknown(&[names::OF_REQUEST, names::OF_AGENT]);
     unknown.check_misspelt(names::OF_REQUEST, &[top])?;
@@ -150,7 +151,7 @@ fn resource_limits(top: &Fields) -> Result<Option<ResourceLimits>, CallError> {
     }))
 }
 
-/// Any unknown field is refused here, since it would leave the call wider than its caller meant.
+/// Refuses any unknown field, since ignoring it would give the call wider permissions than its caller meant.
 fn permissions(top: &Fields) -> Result<Option<Scope>, CallError> {
     let Some(raw) = top.raw(&names::PERMISSIONS)? else { return Ok(None) };
     let shape = r#"must look like {"filesystem": [{"path": "/data", "mode": "ro"}], "network": [{"host": "example.com", "port": 443}]}"#;
@@ -163,7 +164,7 @@ fn permissions(top: &Fields) -> Result<Option<Scope>, CallError> {
     Ok(Some(scope))
 }
 
-/// Checks the spelling in each object of a list. Whether it is a list of objects is for its reader to say.
+/// Checks the spelling of the names in each object of a list. The caller checks that it is a list of objects.
 fn check_entries(parent: &Fields, list: &Field, own: &[Field]) -> Result<(), CallError> {
     let entries = parent.raw(list)?.and_then(|raw| serde_json::from_str::<Vec<&RawValue>>(raw.get()).ok());
     for entry in entries.into_iter().flatten().take(MOST_PERMISSIONS) {
@@ -244,7 +245,7 @@ mod tests {
         }
     }
 
-    /// A request for `echo` with `more` in it.
+    /// Builds a request for `echo` with the fields of `more` added.
     fn with(more: &serde_json::Value) -> serde_json::Value {
         let mut body = json!({"invocation_id": "x", "tool_id": "echo"});
         body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());

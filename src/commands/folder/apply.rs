@@ -1,4 +1,4 @@
-//! Makes a tenant match a folder. It plans everything first, and applying again finishes what was cut short.
+//! `toolbus apply`: makes a tenant match a folder. All changes are planned before any is made, and applying again completes an interrupted run.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ use super::{Project, stored_projects, stored_tools};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// It holds tools/, projects/ and policies/
+    /// The folder that holds tools/, projects/ and policies/
     folder: PathBuf,
     /// Print the changes, and make none
     #[arg(long)]
@@ -36,7 +36,7 @@ pub struct Args {
 
 enum Change {
     Register(Box<Manifest>),
-    /// Of one version, or of all.
+    /// Sets the status of one version of a tool, or of all its versions if none is given.
     SetStatus(String, Option<String>, ToolStatus),
     PutProject(String, Box<[Project; 2]>),
     RemoveProject(String),
@@ -65,7 +65,7 @@ impl std::fmt::Display for Change {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let (folder, http) = (read::folder(&args.folder)?, args.client.http()?);
     let (mut changes, mut extra) = plan(&http, folder).await?;
-    // Somebody stopped that version on purpose, and the folder may only be behind.
+    // Somebody deactivated that version on purpose, and the folder may just be out of date.
     if let Some(change) = changes.iter().find(|change| matches!(change, Change::SetStatus(.., ToolStatus::Active))) {
         ensure!(
             args.reactivate,
@@ -88,7 +88,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// The changes, and those that only `--prune` makes. Policies come first and go last, so no tool is ever without its own.
+/// Returns the changes to make, and separately those that only `--prune` makes. Policies are added first and removed last, so that no tool is ever callable without its policy.
 async fn plan(
     http: &Http,
     Folder { tools, mut projects, policies }: Folder,
@@ -122,7 +122,7 @@ async fn plan(
     Ok((changes, extra))
 }
 
-/// Calls are to get the file's version, so after a revert any later one is deprecated.
+/// Plans the changes that make calls use the manifest's version. If the file was reverted to an older version, later versions are deprecated.
 async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change>> {
     #[derive(Deserialize)]
     struct Known {
@@ -156,7 +156,7 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
     let later: Vec<_> = later.map(|each| status(each, ToolStatus::Deprecated)).collect();
     let has_active = versions.iter().any(|each| each.status == ToolStatus::Active);
     let first = match kept {
-        // Calls get it already.
+        // With no active version, calls already use this deprecated one.
         Some(kept) if kept.status == ToolStatus::Deprecated && !has_active => None,
         Some(kept) => (kept.status != ToolStatus::Active).then(|| status(kept, ToolStatus::Active)),
         None => Some(Change::Register(manifest.into())),
@@ -164,7 +164,7 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
     Ok(first.into_iter().chain(later).collect())
 }
 
-/// A file is the same whether it was written as text or in base64.
+/// Returns the manifest's content in a form for comparison, in which a file is the same whether it was written as text or in base64.
 fn content(mut manifest: Manifest) -> serde_json::Value {
     for file in manifest.run.files_mut().into_iter().flat_map(|files| files.values_mut()) {
         *file = file.bytes().map_or(file.clone(), |bytes| bytes.into_owned().into());
@@ -190,7 +190,7 @@ async fn make(http: &Http, change: &Change) -> anyhow::Result<()> {
             for member in has.iter().filter(|member| !had.contains(member)) {
                 http.add_member(id, member).await?;
             }
-            // Added first, so that a changed range leaves no moment without the tool.
+            // Add before removing, so that the tool stays allowed while its version range changes.
             for rule in new.tools.difference(&old.tools) {
                 http.add_project_tool(id, &ProjectTool { tool_id: rule.parse().map_err(anyhow::Error::msg)? }).await?;
             }

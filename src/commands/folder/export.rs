@@ -1,4 +1,4 @@
-//! Writes a tenant as a folder that `apply` finds nothing to change in.
+//! `toolbus export`: writes a tenant's tools, projects and policies to a folder. Applying that folder changes nothing.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
@@ -33,7 +33,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         "{} already holds tools, projects or policies: --replace replaces them",
         folder.display()
     );
-    // Beside its place, so that a failure leaves what was there.
+    // Write to a temporary folder inside the target first, so that a failure leaves the existing files intact.
     let draft = fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder));
     let draft = draft.with_context(|| format!("cannot write to {}", folder.display()))?;
     let (tools, projects, policies) =
@@ -71,7 +71,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// A file that `tool add` would not pick up stays in the manifest.
+/// Writes a tool's manifest with its files beside it. A file that `tool add` would not pick up from the folder stays inline in the manifest.
 fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
     let is_plain =
         |part: Component| matches!(part, Component::Normal(name) if !tool_files::is_left_out(&name.to_string_lossy()));
@@ -87,7 +87,7 @@ fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
     write(&folder.join("tool.yaml"), tool_files::to_text(&manifest))
 }
 
-/// It never replaces a file, which it would where names differ only in case and the file system ignores that.
+/// Writes a file, and fails if it exists. On a case-insensitive file system, two names that differ only in case would otherwise overwrite each other.
 fn write(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
     let made = fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::File::create_new(path));
     made.and_then(|mut file| std::io::Write::write_all(&mut file, content.as_ref()))

@@ -17,11 +17,11 @@ use toolbus_client::{Error, Http};
 use toolbus_schemas::api::{Features, Member, ProjectInfo, ProjectSettings, ToolSummary};
 use toolbus_schemas::manifest::RateLimit;
 
-/// A project's file.
+/// The content of a file in `projects/`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 struct Project {
-    /// The file's name when absent.
+    /// Defaults to the file's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     project_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -30,7 +30,7 @@ struct Project {
     daily_quota: Option<u32>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     mask_results: bool,
-    /// Implied by any member.
+    /// A project that lists any member is members-only even without this.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     members_only: bool,
     #[serde(skip_serializing_if = "Features::is_empty")]
@@ -81,7 +81,7 @@ async fn stored_projects(http: &Http) -> Result<BTreeMap<String, Project>, Error
     Ok(all)
 }
 
-/// The tenant's own tools that can be called. Those of an MCP server come and go with it.
+/// Returns the tenant's own callable tools. MCP servers' tools are left out, since they are added and removed with their server.
 async fn stored_tools(http: &Http) -> Result<Vec<ToolSummary>, Error> {
     let is_own = |tool: &ToolSummary| {
         !tool.shared && tool.kind != "mcp" && tool.status.check(&tool.tool_id, &tool.version).is_ok()

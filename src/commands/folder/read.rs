@@ -34,7 +34,7 @@ pub(super) fn folder(path: &Path) -> anyhow::Result<Folder> {
     })?;
     gather(files(&projects, &["yaml", "yml", "json"])?, &mut folder.projects, project)?;
     gather(files(&policies, &["rego"])?, &mut folder.policies, |file| {
-        // A checkout's line endings are no change.
+        // Normalize line endings, so that a checkout with CRLF does not count as a change.
         Ok((stem(file).parse().map_err(anyhow::Error::msg)?, text(file)?.replace("\r\n", "\n")))
     })?;
     Ok(folder)

@@ -1,4 +1,4 @@
-//! A server from `toolbus mcp add`'s arguments.
+//! Builds an MCP server's definition from the arguments of `toolbus mcp add`.
 
 use std::path::PathBuf;
 
@@ -21,10 +21,10 @@ pub struct Args {
     /// Its tools become NAME__TOOL
     #[arg(required_unless_present = "file")]
     name: Option<String>,
-    /// Of a remote server
+    /// The address of a remote server
     #[arg(id = "server_url", value_name = "URL", conflicts_with = "command")]
     url: Option<String>,
-    /// Of a server that runs in the sandbox. `npx` and `uvx` become pinned packages
+    /// The command of a server that runs in the sandbox. `npx` and `uvx` become pinned packages
     #[arg(last = true)]
     command: Vec<String>,
     /// Start from the server in this YAML or JSON file, which has the fields of POST /v1/mcp-servers
@@ -33,10 +33,10 @@ pub struct Args {
     /// Send this folder as the server's own files
     #[arg(long, value_name = "FOLDER")]
     files: Option<PathBuf>,
-    /// From conda-forge, or `npm:NAME` or `pip:NAME`; repeat it for more
+    /// A package from conda-forge, or `npm:NAME` or `pip:NAME`; repeat it for more
     #[arg(long = "package", value_name = "PACKAGE")]
     packages: Vec<String>,
-    /// NAME=VALUE, which is no secret; repeat it for more
+    /// An environment variable that is not a secret, as NAME=VALUE; repeat it for more
     #[arg(long, value_parser = pair)]
     env: Vec<(String, String)>,
     /// A host that it may reach, as HOST, HOST:PORT or *.NAME; repeat it for more

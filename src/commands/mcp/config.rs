@@ -19,7 +19,7 @@ use super::settings::{Entry, Settings, slug};
 use super::variables::Variables;
 use super::{launcher, narrowing};
 
-/// A server that has such a variable needs these.
+/// A server that has a variable with one of these prefixes is allowed to reach the matching host.
 const USUAL_HOSTS: [(&str, &str); 5] = [
     ("GITHUB_", "api.github.com"),
     ("GITLAB_", "gitlab.com"),
@@ -48,18 +48,18 @@ struct Fields {
 pub(super) struct Imported {
     pub server: NewServer,
     pub credentials: Vec<(String, NewCredential)>,
-    /// What its owner should know.
+    /// Messages to show to the person who runs the import.
     pub notes: Vec<String>,
 }
 
-/// `workspace` is what `${workspaceFolder}` means.
+/// Converts one entry of a settings file. `workspace` is the value of `${workspaceFolder}`.
 pub(super) fn convert(
     settings: &Settings,
     entry: &Entry,
     hosts: Vec<HostRule>,
     workspace: &Path,
 ) -> anyhow::Result<Imported> {
-    // The reader's own message would quote the value, which may be a secret.
+    // Drop serde's error, since it would quote the value, which may be a secret.
     let fields = Fields::deserialize(&entry.fields)
         .ok()
         .context("its `command`, `args`, `env`, `url` or `headers` has the wrong type")?;
@@ -125,7 +125,7 @@ fn text(name: &str, value: &Value) -> anyhow::Result<String> {
     }
 }
 
-/// Some clients take a whole line as the command.
+/// Returns the program and its arguments. Some clients accept a whole command line in `command`, which is then split.
 fn words(command: Option<String>, arguments: &[Value]) -> anyhow::Result<Vec<String>> {
     let mut words = match command {
         Some(line) if arguments.is_empty() && !Path::new(&line).is_file() => {
@@ -146,7 +146,7 @@ fn holds_any(text: &str, secrets: &[String]) -> bool {
     secrets.iter().any(|secret| text == secret || (secret.len() >= MIN_MASKED_BYTES && text.contains(secret)))
 }
 
-/// What the credentials of an imported server begin with.
+/// Returns the prefix of the names of the credentials that an import creates for `server`.
 pub(super) fn credential_prefix(server: &str) -> String {
     format!("mcp_{server}__")
 }
@@ -155,7 +155,7 @@ impl Imported {
     fn keep(&mut self, label: &str, credential: Value) -> anyhow::Result<Name> {
         let credential: NewCredential = serde_json::from_value(credential)?;
         Credential::try_from(credential.clone()).with_context(|| format!("its {label} cannot be stored"))?;
-        // New each time, so that an import which fails has replaced nothing.
+        // The name is unique to this import, so that a failed import overwrites no existing credential.
         let (prefix, unique) = (credential_prefix(&self.server.name), fastrand::u32(..) >> 8);
         let name =
             format!("{prefix}{}_{unique:06x}", slug(&label.to_lowercase(), 57_usize.saturating_sub(prefix.len())));
@@ -177,7 +177,7 @@ impl Imported {
         self.notes.extend(by_treatment.iter().map(|(treatment, names)| format!("{treatment}: {}", names.join(", "))));
     }
 
-    /// Reads the arguments of `mcp-remote`, and gives the address that it leads to.
+    /// Parses the arguments of `mcp-remote`, and returns the URL of the server that it would connect to.
     fn bridge(&mut self, arguments: &[String], headers: &mut Vec<(String, String)>) -> anyhow::Result<String> {
         let mut url = None;
         let mut words = arguments.iter().map(String::as_str);
@@ -247,7 +247,7 @@ impl Imported {
         Ok(())
     }
 
-    /// Nothing says where a program sends a value, so it gets the value itself, and only the hosts that the value is for.
+    /// Configures a server that runs as a command. We cannot know where the program sends a value, so it gets the real value and not a placeholder. In return, its network is limited to the hosts that the values are for.
     fn program(
         &mut self,
         mut command: Vec<String>,
@@ -269,7 +269,7 @@ impl Imported {
             true => format!("it has no network: give it some with --host {}=HOST", self.server.name),
             false => format!("it may reach {}", hosts.join(", ")),
         });
-        // A credential must have a host, and this one resolves nowhere.
+        // A credential must have a host, so use one that never resolves.
         hosts.extend(hosts.is_empty().then(|| "nowhere.invalid".to_owned()));
 
         let is_masked = |name: &str, value: &str| is_secret(name, value) || holds_any(value, filled_in);
@@ -310,7 +310,7 @@ impl Imported {
         }
         self.mount(command.iter().skip(1).map(PathBuf::from));
         if !hidden.is_empty() {
-            // The shell reads only numbers and our own names, and none of the command.
+            // A shell puts the secret arguments back from the environment. Its script contains only positions and our own variable names, so no part of the command can be injected into it.
             let word = |index| {
                 if hidden.contains(&index) { format!(r#" "$ARGUMENT_{index}""#) } else { format!(r#" "${{{index}}}""#) }
             };

@@ -1,4 +1,4 @@
-//! `toolbus mcp import`. One entry that cannot be used does not keep the others out.
+//! `toolbus mcp import`. An entry that cannot be imported is reported, and the others are still imported.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -98,7 +98,7 @@ pub(super) async fn run(
     Ok(exit_code(errors.is_empty()))
 }
 
-/// The editors keep their file in a hidden folder of the workspace.
+/// Returns the workspace that a settings file belongs to. Editors keep the file in a hidden folder of the workspace.
 fn workspace(file: &Path) -> PathBuf {
     let folder = file.parent().unwrap_or(file);
     folder.parent().filter(|_| folder.ends_with(".vscode") || folder.ends_with(".cursor")).unwrap_or(folder).to_owned()

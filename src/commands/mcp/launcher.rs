@@ -2,7 +2,7 @@
 
 use anyhow::{Context, bail};
 
-/// Leaves in `command` what the launcher would have started, and gives the packages for it.
+/// If `command` starts with a launcher such as `npx`, replaces it with the command that the launcher would run, and returns the packages that it needs.
 pub(super) fn unwrap(command: &mut Vec<String>) -> anyhow::Result<Vec<String>> {
     if command.len() > 2 && stem(&command[0]) == "cmd" && command[1].eq_ignore_ascii_case("/c") {
         command.drain(..2);
@@ -50,7 +50,7 @@ pub(super) fn unwrap(command: &mut Vec<String>) -> anyhow::Result<Vec<String>> {
     Ok(packages)
 }
 
-/// A program's name without its folder, or what Windows ends it with.
+/// Returns a program's name in lower case, without its folder or a Windows extension.
 fn stem(program: &str) -> String {
     program
         .rsplit(['/', '\\'])

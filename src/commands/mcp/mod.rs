@@ -29,13 +29,13 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Register a server and its tools. With --replace it changes a server, or takes up its new tools
+    /// Register a server and its tools. With --replace it changes a server, or picks up its new tools
     Add(Box<add::Args>),
     /// Register the servers in a settings file of Claude Desktop, Cursor or VS Code
     Import(import::Args),
     /// List the servers
     List,
-    /// Print a server's tools, and the change that holds each held one
+    /// Print a server's tools, and for each held tool the change that must be accepted
     Show { name: String },
     /// Accept a held tool's change as a new version
     Accept {
@@ -98,7 +98,7 @@ async fn register(http: &Http, server: &NewServer, may_replace: bool) -> anyhow:
     Ok(http.add_mcp_server(server).await?)
 }
 
-/// Among those that an import made for the server.
+/// Removes those of the credentials that an import created for `server` whose name matches the predicate.
 async fn forget_credentials(http: &Http, server: &str, is_meant: impl Fn(&str) -> bool) -> anyhow::Result<()> {
     for each in http
         .credentials()
@@ -129,7 +129,7 @@ fn differences(Change { differences, .. }: &Change) -> String {
         true => "  The server no longer lists it, and accepting that removes it.".to_owned(),
         false => format!("  {}\n    - {}\n    + {}", each.at, each.pinned, each.now),
     });
-    // What a model would read and a person would not see is spelled out.
+    // Escape the characters that a model would read but a person would not see.
     let visible = |letter: char| {
         if letter == '\n' || letter.is_ascii() || letter.is_alphanumeric() {
             letter.to_string()

@@ -1,4 +1,4 @@
-//! Finds whatever in a client's settings narrows a server. It is honoured, or the server is refused.
+//! Finds the restrictions that a client's settings put on a server, such as lists of allowed tools. Each restriction is either applied, or the server is not imported.
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Map, Value};
@@ -7,10 +7,11 @@ use toolbus_schemas::nearest;
 
 use super::settings::{Entry, Settings};
 
-/// Names are compared in lower case and without punctuation, since each client spells them its own way.
+/// The fields that list the only tools allowed. Field names are compared in lower case and without punctuation, since each client spells them differently.
 const ALLOWING: [&str; 6] = ["tools", "enabledtools", "includetools", "includedtools", "allowedtools", "allowtools"];
 const DENYING: [&str; 7] =
     ["disabledtools", "excludetools", "excludedtools", "disallowedtools", "blockedtools", "deniedtools", "ignoretools"];
+/// The fields that disable a whole server, each with the value that does so.
 const SWITCHES: [(&str, bool); 4] = [("disabled", true), ("enabled", false), ("isactive", false), ("active", false)];
 /// The fields that the conversion reads.
 const READ: [&str; 12] = [
@@ -27,8 +28,9 @@ const READ: [&str; 12] = [
     "httpUrl",
     "headers",
 ];
-/// These let a client skip its own question before a call.
+/// The fields that let a client skip its confirmation prompt before a call. They restrict nothing.
 const APPROVING: [&str; 5] = ["autoapprove", "alwaysallow", "autoapprovetools", "autoapprovedtools", "trust"];
+/// An unknown field whose name contains one of these may be a restriction, so its server is not imported.
 const NARROWING_WORDS: &str = "allow approv block confirm deny denied disab enab exclu filter inclu only permi polic restrict root sandbox tool write";
 const SERVERS_ALLOWED_AT: [&str; 3] = ["/mcp/allowed", "/allowMCPServers", "/allowedMcpServers"];
 const SERVERS_DENIED_AT: [&str; 5] =
@@ -49,7 +51,7 @@ pub(super) fn is_switched_off(settings: &Settings, entry: &Entry) -> bool {
         || denied_by_file(settings).any(|rule| rule.trim_end_matches("__*") == whole)
 }
 
-/// Narrows `server` as the file does. Gives the names of the fields that mean nothing here.
+/// Applies the file's restrictions to `server`. Returns the names of the fields that toolbus ignores.
 pub(super) fn apply(settings: &Settings, entry: &Entry, server: &mut NewServer) -> anyhow::Result<Vec<String>> {
     let prefixes = [format!("mcp__{}__", entry.name_in_file), format!("{}__", entry.name_in_file)];
     let without_prefix =
@@ -82,7 +84,7 @@ pub(super) fn apply(settings: &Settings, entry: &Entry, server: &mut NewServer) 
     for rule in denied_by_file(settings) {
         match without_prefix(rule) {
             Some(tool) => switch_off(server, &tool)?,
-            // The client's own tools are in these lists too, and other servers'.
+            // These lists also name the client's built-in tools and other servers' tools.
             None if rule.contains("__") || rule.contains('(') => {}
             None => switch_off(server, rule)?,
         }
@@ -118,7 +120,7 @@ fn denied_by_file(settings: &Settings) -> impl Iterator<Item = &str> {
     lists.flatten().filter_map(Value::as_str)
 }
 
-/// The field that this one was probably meant as. Without its variables or arguments a server may do more than with them.
+/// Returns the supported field that `name` is probably a misspelling of. Ignoring such a field is unsafe, since a server may be less restricted without its variables or arguments.
 fn meant(name: &str) -> Option<&'static str> {
     let by_part = [("envfile", "envFile"), ("env", "env"), ("argument", "args"), ("header", "headers")];
     let by_part = by_part.into_iter().find(|(part, _)| name.contains(part)).map(|(_, field)| field);

@@ -1,4 +1,4 @@
-//! Tells a secret in a client's settings from an ordinary setting, by what it is called or by how it looks.
+//! Decides whether a value in a client's settings is a secret or an ordinary setting, from its name and its form.
 
 use std::path::Path;
 
@@ -8,12 +8,12 @@ use url::Url;
 const PASSWORDS: [&str; 8] = ["pw", "pwd", "pass", "passwd", "password", "passphrase", "pin", "secret"];
 const WORDS: [&str; 11] =
     ["key", "keys", "pat", "dsn", "auth", "authorization", "bearer", "jwt", "cookie", "creds", "salt"];
-/// Also in camel case, or run together.
+/// These are matched anywhere in a name, to cover camel case and words that are run together.
 const PARTS: [&str; 7] = ["apikey", "accesskey", "privatekey", "token", "secret", "passw", "credential"];
-/// A name that ends in one of these is about a secret, and its value is not that secret: `AUTH_MODE`, `KEY_FILE`.
+/// A name that ends in one of these words describes a secret, and its value is not the secret itself: `AUTH_MODE`, `KEY_FILE`.
 const DESCRIBING: &str = "algorithm dir directory domain email endpoint file format header host id level method mode model \
     name path prefix provider region scheme scope scopes strategy tokenizer type uri url user username version";
-/// Of a path's segment that is a token.
+/// A random-looking run of characters counts as a token from this length on.
 const TOKEN_LETTERS: usize = 20;
 
 pub(super) fn is_secret(name: &str, value: &str) -> bool {
@@ -22,14 +22,14 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
     if value.is_empty() || ["true", "false", "yes", "no", "on", "off"].contains(&value.to_lowercase().as_str()) {
         return false;
     }
-    // `MAX_TOKENS=4096` counts something. Only a password can be all digits.
+    // A number such as `MAX_TOKENS=4096` is a count. The only secret that can be a short number is a password.
     if value.parse::<f64>().is_ok() && value.len() <= TOKEN_LETTERS {
         return PASSWORDS.contains(&last_word) || last_word.ends_with("password");
     }
     let is_path =
         value.starts_with('/') && Path::new(value).parent().is_some_and(|folder| folder != "/" && folder.exists());
     let describes = DESCRIBING.split(' ').any(|word| word == last_word) && !name.contains("session");
-    // As in a connection string, a query or some JSON.
+    // Find the names inside the value, as in a connection string, a query string or JSON.
     let mut labels = value
         .match_indices(['=', ':'])
         .filter_map(|(end, _)| value[..end].trim_end_matches('"').rsplit(['"', ';', '?', '&', ' ', '/']).next());
@@ -50,7 +50,7 @@ fn is_called_so(name: &str) -> bool {
         || PARTS.iter().any(|part| name.contains(part))
 }
 
-/// Whether it is one long run of both cases and digits, or of hexadecimal digits.
+/// Returns whether the value is one long run of mixed-case letters and digits, or of hexadecimal digits.
 fn looks_random(value: &str) -> bool {
     let run = value.trim_end_matches('=');
     let has = |is_kind: fn(&u8) -> bool| run.bytes().any(|byte| is_kind(&byte));

@@ -19,7 +19,7 @@ use toolbus_schemas::mcp::{INVOCATION_KEY, SESSION_HEADER, VERSION_HEADER, VERSI
 use uuid::Uuid;
 
 const MOST_AT_ONCE: usize = 256;
-/// How long a coordinator may be away.
+/// How long to keep retrying while no coordinator can be reached.
 const PATIENCE: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -43,11 +43,11 @@ pub struct Args {
 struct Bridge {
     http: Http,
     query: Vec<(&'static str, String)>,
-    /// What a handshake has settled, for the clients that make one.
+    /// The session id and protocol version that `initialize` negotiated, for the clients that send it.
     settled: Mutex<HashMap<String, String>>,
-    /// By tool, for the arguments that headers mirror.
+    /// Each tool's input schema, which says which arguments must be mirrored in HTTP headers.
     schemas: Mutex<HashMap<String, Value>>,
-    /// The invocation of each call that is under way, by its request's id.
+    /// The invocation id of each call in flight, by its JSON-RPC request id.
     calls: Mutex<HashMap<String, String>>,
 }
 
@@ -70,7 +70,7 @@ pub(super) async fn run(args: Args, http: Http) -> anyhow::Result<ExitCode> {
         match message.filter(|message| matches!(message, Tree::Object(_))) {
             _ if is_too_long => {}
             _ if is_cut => refuse(&Tree::Null, -32600, "E3404: the message is too large"),
-            // What follows a handshake needs what it settles.
+            // Finish the handshake before reading on, since later messages need its session headers.
             Some(message) if message.get("method").as_str() == Some("initialize") => bridge.pass(message).await,
             Some(message) => {
                 let bridge = Arc::clone(&bridge);
@@ -82,13 +82,13 @@ pub(super) async fn run(args: Args, http: Http) -> anyhow::Result<ExitCode> {
         (is_too_long, line) = (is_cut, Vec::new());
         while tasks.try_join_next().is_some() || tasks.len() >= MOST_AT_ONCE && tasks.join_next().await.is_some() {}
     }
-    // For whoever pipes requests in and waits for the answers. The calls themselves go on without us.
+    // Wait for the responses, for a user who pipes requests in. The calls themselves continue even if this process exits.
     let _ = tokio::time::timeout(PATIENCE, tasks.join_all()).await;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Bridge {
-    /// A call gets an id here, so sending it again after a coordinator's restart cannot run it twice.
+    /// Forwards one message to the coordinator, with retries. A call gets its invocation id here, so resending it after a coordinator restarts cannot run it twice.
     async fn pass(&self, mut message: Tree) {
         let (id, method) = (message.get("id").clone(), message.get("method").text());
         if method == "notifications/cancelled" {
@@ -101,7 +101,7 @@ impl Bridge {
         let (key, is_call) = (id.to_json().as_str().to_owned(), method == "tools/call");
         if let Some(params) = message.at_mut("/params").filter(|_| is_call) {
             let mut meta = params.get("_meta").clone();
-            // A request that brings answers goes on with an earlier call.
+            // A request with a `requestState` answers an earlier call's questions, and must keep that call's invocation id.
             let resumed = params.get("requestState").as_str().and_then(|state| Some(state.split_once(':')?.1));
             let invocation_id =
                 resumed.or(meta.get(INVOCATION_KEY).as_str()).map_or_else(|| Uuid::now_v7().to_string(), str::to_owned);
@@ -128,7 +128,7 @@ impl Bridge {
         self.calls.lock().remove(&key);
     }
 
-    /// The error is one that sending again may mend, with whether a coordinator had taken the message.
+    /// Posts the message once, and relays the reply. An error means that a retry may succeed, and says whether a coordinator had accepted the message.
     async fn exchange(&self, message: &Tree, is_wanted: &impl Fn() -> bool) -> Result<(), (String, bool)> {
         let (id, method, params) = (message.get("id"), message.get("method").text(), message.get("params"));
         let mut headers: Vec<_> = self.settled.lock().clone().into_iter().filter(|_| method != "initialize").collect();
@@ -166,7 +166,7 @@ impl Bridge {
         Ok(())
     }
 
-    /// Whether it was an answer. One that asks for the call to be sent again is none.
+    /// Writes one of the coordinator's messages to stdout, and returns whether it was a response. An error that asks for the call to be resent is not written, and does not count as a response.
     fn relay(&self, bytes: &[u8]) -> bool {
         let message = serde_json::from_slice(bytes).ok().and_then(|json: Json| json.lenient_tree().ok());
         let Some(message) = message.filter(|message| message.get("jsonrpc").as_str().is_some()) else { return false };
@@ -190,7 +190,7 @@ fn refuse(id: &Tree, code: i32, message: &str) {
     print(&Tree::object([("jsonrpc", "2.0".into()), ("id", id.clone()), ("error", error)]));
 }
 
-/// A client that has gone closes stdin too.
+/// Writes a message to stdout. Errors are ignored, since a client that has exited also closes stdin, which ends the main loop.
 fn print(message: &Tree) {
     let _ = writeln!(std::io::stdout().lock(), "{}", message.to_json().as_str());
 }

@@ -5,17 +5,17 @@ use jsonc_parser::ast;
 use serde_json::{Map, Value};
 use toolbus_core::manifest::decode;
 
-/// Where the clients keep their servers.
+/// The JSON pointers at which the various clients list their servers.
 const PLACES: [&str; 3] = ["/mcpServers", "/servers", "/mcp/servers"];
 
 pub(super) struct Settings {
-    /// The parts of the file that concern MCP. Each number is its text, so it has every digit.
+    /// The parts of the file that concern MCP. Numbers are kept as strings, so that no digit is lost.
     pub file: Value,
     pub servers: Vec<Entry>,
 }
 
 pub(super) struct Entry {
-    /// A name that a server may have.
+    /// The name from the file, converted to a valid toolbus server name.
     pub name: String,
     pub name_in_file: String,
     pub fields: Value,
@@ -26,7 +26,7 @@ impl Settings {
         let text = decode(bytes)?;
         let parsed = jsonc_parser::parse_to_ast(&text, &Default::default(), &Default::default())?;
         let Some(ast::Value::Object(mut root)) = parsed.value else { bail!("it holds no JSON object") };
-        // The rest of an editor's settings is none of our business, whatever is wrong with it.
+        // Ignore the rest of an editor's settings, so that a mistake there does not stop the import.
         root.properties.retain(|property| {
             let name = property.name.as_str().to_lowercase();
             ["mcp", "server", "tools", "inputs", "permissions"].iter().any(|word| name.contains(word))
@@ -43,14 +43,14 @@ impl Settings {
         Ok(Self { file, servers })
     }
 
-    /// The declaration of what VS Code asks its user for.
+    /// Returns the declaration of a VS Code input, which is a value that the editor prompts its user for.
     pub(super) fn input(&self, id: &str) -> Option<&Value> {
         let lists = [&self.file["inputs"], &self.file["mcp"]["inputs"]].into_iter().filter_map(Value::as_array);
         lists.flatten().find(|input| input["id"] == id)
     }
 }
 
-/// A field that is null counts as absent.
+/// Converts parsed JSONC to JSON. Null fields are dropped, and a duplicate field is an error.
 fn to_value(value: ast::Value, text: &str) -> anyhow::Result<Value> {
     Ok(match value {
         ast::Value::StringLit(string) => string.value.into_owned().into(),

@@ -11,11 +11,11 @@ use super::settings::{Settings, slug};
 
 pub(super) struct Variables<'a> {
     settings: &'a Settings,
-    /// What `${workspaceFolder}` means.
+    /// The value of `${workspaceFolder}`.
     workspace: &'a Path,
-    /// The server's own.
+    /// The server's environment variables.
     pub env: BTreeMap<String, String>,
-    /// The secrets that were filled in, wherever they went.
+    /// Every secret value that has been substituted for a `${...}`, in any field.
     pub secrets: Vec<String>,
 }
 
@@ -31,7 +31,7 @@ impl<'a> Variables<'a> {
         Ok(())
     }
 
-    /// A variable that has no value is an error, since the server would get the placeholder.
+    /// Substitutes each `${...}` in `text`. A variable that has no value is an error, since the server would otherwise get the literal placeholder.
     pub(super) fn expand(&mut self, text: &str) -> anyhow::Result<String> {
         let is_name = |name: &&str| {
             name.len() > 1
@@ -77,7 +77,7 @@ impl<'a> Variables<'a> {
     }
 }
 
-/// The library's errors quote the line, which may hold a secret, so they are not passed on.
+/// Parses a `.env` file. The errors of `dotenvy` quote the line, which may hold a secret, so they are replaced with our own.
 fn read_dotenv(text: &str) -> anyhow::Result<Vec<(String, String)>> {
     let text = text.replace("\r\n", "\n") + "\n";
     let mut variables: Vec<(String, String)> = Vec::new();
@@ -96,7 +96,7 @@ fn read_dotenv(text: &str) -> anyhow::Result<Vec<(String, String)>> {
     Ok(variables)
 }
 
-/// The library reads a value as a shell would, and most clients take it as it stands. This says whether the two agree.
+/// Returns whether `value` appears unchanged in the file. `dotenvy` reads a value as a shell would, while most clients take it literally, so it is unambiguous only if the two agree.
 fn is_written_as(text: &str, name: &str, value: &str) -> bool {
     let escaped = value.replace('\n', "\\n");
     let spellings = [value.to_owned(), format!("'{value}'"), format!("\"{value}\""), format!("\"{escaped}\"")];

@@ -37,7 +37,7 @@ pub struct Args {
     /// The folder for the manifests [default: PREFIX]
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
-    /// In place of the description's server
+    /// The API's address, in place of the description's server
     #[arg(long, value_parser = base_url)]
     base_url: Option<String>,
     /// The credential of every tool [default: from the security scheme]
@@ -46,7 +46,7 @@ pub struct Args {
     /// Only operations with this tag; repeat it for more
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
-    /// Only paths that begin so; repeat it for more
+    /// Only paths with this prefix; repeat it for more
     #[arg(long = "path", value_name = "PATH")]
     paths: Vec<String>,
     /// Only this operation's id, which may end in `*`; repeat it for more
@@ -114,7 +114,7 @@ fn read(path: &Path) -> std::io::Result<Vec<u8>> {
     if bytes.len() > DESCRIPTION_BYTES { Err(std::io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }
 
-/// A description comes from a stranger, so neither its references nor a link beside it may lead to other files.
+/// Reads a file that the description refers to. A description is untrusted, so neither its references nor a symbolic link may lead outside its folder.
 fn read_beneath(folder: Option<&Path>, file: &str) -> Result<Vec<u8>, String> {
     let unreadable = |error| format!("cannot be read: {error}");
     let folder = folder.ok_or("cannot be found from a pipe: give the description as a file")?;
@@ -142,7 +142,7 @@ fn refuse_edits(edits: &[String]) -> anyhow::Result<()> {
     )
 }
 
-/// A manifest that the coordinator refuses joins the skipped operations.
+/// Registers the imported tools. A manifest that the coordinator refuses is added to the skipped operations.
 async fn register(http: &Http, import: &mut Import) -> Result<Vec<Registered>, Error> {
     let register = async |(manifest, _): &(Manifest, _)| (manifest.tool_id.to_string(), http.register(manifest).await);
     let mut answers = futures::stream::iter(&import.tools).map(register).buffered(REGISTRATION_CONCURRENCY);

@@ -58,13 +58,13 @@ fn write(folder: &Path, files: &[(PathBuf, String)]) -> anyhow::Result<()> {
     written.with_context(|| format!("cannot write to {}", folder.display()))
 }
 
-/// Says where a handler's file has broken, or has outgrown its manifest. It needs a Python, and installs none.
+/// Warns if a handler's file cannot be parsed, or its function takes a parameter that the manifest refuses. Does nothing if no Python is installed.
 pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<()> {
     let Entry::Handler(handler) = &manifest.run.program()?.entry else { return None };
     let (file, function) = handler.split_once(':')?;
     let file = Some(source.with_file_name(file)).filter(|file| file.is_file())?;
     match describe(&python::find(&[])?, &file, function, &manifest.tool_id).await {
-        // A function may well be imported or assigned, which reading the file does not show.
+        // Do not warn of a missing function: it may be imported or assigned, which parsing the file does not show.
         Err(error) => error.to_string().starts_with("cannot read").then(|| note!("warning: {error}")),
         Ok(text) => {
             let (found, schema) =
@@ -81,7 +81,7 @@ pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<
     }
 }
 
-/// The file is parsed and never run.
+/// Writes a manifest from a Python function's signature. The file is parsed and never run.
 async fn describe(python: &Path, file: &Path, function: &str, tool_id: &str) -> anyhow::Result<String> {
     let mut python = tokio::process::Command::new(python);
     python.args(["-I", "-X", "utf8", "-c", include_str!("describe.py")]).arg(file).args([function, tool_id]);

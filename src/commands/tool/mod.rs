@@ -104,7 +104,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// One bad manifest does not keep the others out.
+/// Registers every manifest under `paths`. A bad manifest is reported, and the others are still registered.
 async fn add(http: &Http, paths: &[PathBuf], printer: Printer) -> anyhow::Result<ExitCode> {
     let (mut items, mut errors) = (Vec::new(), Vec::new());
     for source in paths.iter().map(|path| tool_files::find(path)).collect::<Result<Vec<_>, _>>()?.concat() {

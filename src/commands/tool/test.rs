@@ -36,7 +36,7 @@ struct Trial {
     problem: Option<String>,
     #[serde(flatten)]
     outcome: Outcome,
-    /// The names of what it left in `$TOOLBUS_OUT`.
+    /// The names of the files that the tool left in `$TOOLBUS_OUT`.
     files: Vec<String>,
 }
 
@@ -161,7 +161,7 @@ fn judge(example: &Example, outcome: &Outcome) -> Option<String> {
     }
 }
 
-/// An object may have more fields than were expected, and `2` is `2.0`.
+/// Compares a result with the expected one. An object may have more fields than were expected, and `2` equals `2.0`.
 fn fits(expected: &Value, found: &Value) -> bool {
     match (expected, found) {
         (Value::Object(expected), Value::Object(found)) => {

@@ -1,4 +1,4 @@
-//! The broker as an outside program sees it.
+//! A plain AMQP client, for tests that use the broker as an outside program would.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ pub struct Amqp {
     requests_exchange: String,
 }
 
-/// Keeps everything that reaches a queue of its own.
+/// Records every message that reaches its own exclusive queue.
 pub struct Tap {
     pub queue: String,
     channel: Channel,
@@ -30,14 +30,14 @@ impl Amqp {
         Self { url: url.to_owned(), requests_exchange: topology.requests_exchange.clone() }
     }
 
-    /// On a new connection, with confirms.
+    /// Opens a channel with publisher confirms, on a new connection.
     pub async fn channel(&self) -> Channel {
         let channel = Connection::connect(&self.url, Default::default()).await.unwrap().create_channel().await.unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         channel
     }
 
-    /// A queue to name as `reply_to`.
+    /// Declares a queue to use as `reply_to`, and records what reaches it.
     pub async fn inbox(&self) -> Tap {
         let channel = self.channel().await;
         let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
@@ -75,14 +75,14 @@ impl Amqp {
         assert!(sent.unwrap().await.unwrap().is_ack());
     }
 
-    /// Sends a body as it is, and waits for the answer.
+    /// Publishes a raw body, and waits for the response.
     pub async fn ask(&self, key: &str, body: impl ToString) -> Response {
         let inbox = self.inbox().await;
         self.publish(key, body, inbox.address()).await;
         inbox.responses(1).await.remove(0)
     }
 
-    /// A queue's waiting messages and its consumers.
+    /// Returns the number of a queue's waiting messages and of its consumers. Both are 0 if it does not exist.
     pub async fn inspect(&self, queue: &str) -> (u32, u32) {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
         let found = self.channel().await.queue_declare(queue.into(), passive, FieldTable::default()).await;
@@ -95,7 +95,7 @@ impl Tap {
         BasicProperties::default().with_reply_to(self.queue.as_str().into())
     }
 
-    /// Waits for at least `count`, and gives the properties and the body of each.
+    /// Waits for at least `count` messages, and returns the properties and the body of each.
     pub async fn messages(&self, count: usize) -> Vec<(BasicProperties, String)> {
         eventually(&format!("{count} messages arrive"), async || self.deliveries.lock().len() >= count).await;
         let read =
@@ -107,7 +107,7 @@ impl Tap {
         self.messages(count).await.iter().map(|(_, body)| serde_json::from_str(body).unwrap()).collect()
     }
 
-    /// The events so far, each once however often it came.
+    /// Returns the events received so far, without duplicates.
     pub fn all(&self) -> Vec<Value> {
         let mut events: Vec<Value> = Vec::new();
         for event in self.deliveries.lock().iter().map(|delivery| serde_json::from_slice(&delivery.data).unwrap()) {
@@ -125,7 +125,7 @@ impl Tap {
         find().unwrap()
     }
 
-    /// Waits until the last words of a call's events are `expected`, in any order.
+    /// Waits for a call's events, and asserts that their kinds are `expected`, in any order. A kind is the last part of an event's type, such as `started`.
     pub async fn expect(&self, id: &str, expected: &[&str]) {
         let kinds = || {
             let own = self.all().into_iter().filter(|event| event["data"]["invocation_id"] == id);

@@ -1,4 +1,4 @@
-//! An MCP server that does as its test says, and a bare client of `/mcp`.
+//! An MCP server whose behaviour a test scripts, and a minimal client of `/mcp`.
 
 use serde_json::{Value, json};
 use toolbus_client::schemas::json::Tree;
@@ -7,18 +7,19 @@ use toolbus_core::mcp::framing;
 
 use super::{Stack, merge};
 
-/// An entry of `tools/list`.
+/// Builds an entry of `tools/list`, with the fields of `more` overriding the defaults.
 pub fn listed(name: &str, more: Value) -> Value {
     merge(json!({"name": name, "description": "For a test.", "inputSchema": {"type": "object"}}), more)
 }
 
 impl Stack {
-    /// What every scripted server of this stack lists from now on.
+    /// Sets the tools that every scripted server of this stack lists from now on.
     pub fn list_tools(&self, tools: &[Value]) {
         let (fresh, path) = (self.effects.path().join("fresh"), self.effects.path().join("tools.json"));
         std::fs::write(&fresh, json!(tools).to_string()).and_then(|()| std::fs::rename(fresh, path)).unwrap();
     }
 
+    /// Builds the definition of a server that runs `tests/partners/scripted.py`.
     pub fn scripted(&self, name: &str, more: Value) -> Value {
         let dir = self.effects.path();
         let usual = json!({
@@ -29,23 +30,24 @@ impl Stack {
         merge(usual, more)
     }
 
-    /// An installation may take longer than a plain route is given.
+    /// Registers a server. This uses the real client, since installing packages may outlast the timeout of a plain request.
     pub async fn add_server(&self, server: Value) -> Value {
         json!(self.http.add_mcp_server(&serde_json::from_value(server).unwrap()).await.unwrap())
     }
 
-    /// The scripted server `s` with the one tool `s__t`.
+    /// Registers the scripted server `s`, with the single tool `s__t`.
     pub async fn simple_server(&self, more: Value) {
         self.list_tools(&[listed("t", json!({}))]);
         self.add_server(self.scripted("s", more)).await;
     }
 
+    /// Calls the tool `s__t`, whose server then performs `steps`.
     pub async fn steps(&self, steps: Value) -> Response {
         self.call("s__t", json!({"steps": steps})).await
     }
 }
 
-/// It speaks 2026-07-28, or with `session` the revision before.
+/// A minimal MCP client. It speaks revision 2026-07-28, or the previous revision if `session` is set.
 #[derive(Clone)]
 pub struct Speaker {
     pub http: Http,
@@ -72,14 +74,14 @@ impl Speaker {
         if !method.starts_with("notifications/") {
             message["id"] = 1.into();
         }
-        // No `Value` can hold this number.
+        // A `Value` cannot hold this number, so tests write `"HUGE"` for it.
         self.http
             .post_mcp(&self.query, &headers, message.to_string().replace(r#""HUGE""#, "18446744073709551617"))
             .await
             .unwrap()
     }
 
-    /// The answer's `result`, or else its `error`.
+    /// Sends a request, and returns the response's `result`, or else its `error`.
     pub async fn ask(&self, method: &str, params: Value) -> Value {
         let text = self.open(method, params).await.text().await.unwrap();
         let last = text.lines().filter_map(|line| line.strip_prefix("data:")).next_back().unwrap_or(&text);

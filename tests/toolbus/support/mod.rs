@@ -31,14 +31,14 @@ pub use vendor::Vendor;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
 pub const OPERATOR_KEY: &str = "the operator's key, long enough";
-/// For anything that must happen. It is never the thing measured.
+/// The deadline for anything that must happen. No test uses it to measure speed.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-/// Starts a process with 1,024 descriptors and 1 GiB of writable memory, which counts its threads' stacks in full.
+/// A shell script that runs its arguments with at most 1,024 descriptors and 1 GiB of writable memory. Thread stacks count towards that in full.
 pub const CAPS: &str = r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
 const UNCAPPED: &str = r#"exec "$@""#;
 
-/// A stack's queues and database outlive it, and the services slow down as those pile up.
+/// After this many stacks the shared services are replaced, since each stack leaves its queues and database behind, which slows them down.
 const STACKS_ON_ONE_SET: u32 = 40;
 
 fn shared_services() -> Arc<Services> {
@@ -62,7 +62,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     tokio::task::spawn_blocking(work).await.unwrap()
 }
 
-/// Waits until `holds`.
+/// Polls until `holds` returns true, and panics after [`TEST_TIMEOUT`].
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !holds().await {
@@ -71,24 +71,26 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     }
 }
 
+/// Returns the response's error code, or its status if it has no error.
 pub fn code(response: &Response) -> String {
     response.error.as_ref().map_or_else(|| response.status.to_string(), |error| error.code.to_string())
 }
 
+/// Asserts that the call has no error, and returns its result.
 #[track_caller]
 pub fn result(response: &Response) -> Value {
     assert_eq!(response.error, None);
     response.result.as_ref().map_or(Value::Null, |result| result.parse().unwrap())
 }
 
-/// A Python with `pika`, at the same version on every machine.
+/// Installs a Python with `pika`, at the same version on every machine, and returns its prefix.
 pub async fn python() -> PathBuf {
     static PREFIX: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
     let install = async || Cache::per_user().ensure(&["python=3.12", "pika"], Progress::Silent).await.unwrap();
     PREFIX.get_or_init(install).await.clone()
 }
 
-/// curl, Python and Node.
+/// Installs curl, Python and Node, and returns their prefix.
 pub async fn clients() -> PathBuf {
     Cache::per_user().ensure(&["python=3.12", "numpy", "nodejs=22", "curl"], Progress::Silent).await.unwrap()
 }
@@ -107,12 +109,12 @@ impl Setup {
         self
     }
 
-    /// For a test that kills or reconfigures a service.
+    /// Starts separate services, for a test that kills or reconfigures one.
     pub fn own_services(self) -> Self {
         Self { has_own_services: true, ..self }
     }
 
-    /// Its coordinator and its workers run under [`CAPS`].
+    /// Runs the coordinator and the workers under [`RESOURCE_LIMITED_LAUNCHER`].
     pub fn capped(self) -> Self {
         Self { is_capped: true, ..self }
     }
@@ -180,7 +182,7 @@ pub struct Stack {
     pub amqp: Amqp,
     /// Every lifecycle event since the start.
     pub events: Tap,
-    /// An admin's key of the tenant `acme`, which `http` and `bus` use.
+    /// An admin key of the tenant `acme`, which `http` and `bus` use.
     pub key: String,
     pub http: Http,
     pub bus: Arc<Bus>,
@@ -203,7 +205,7 @@ impl Stack {
         Self::with().start().await
     }
 
-    /// Starts another coordinator or worker, with `settings` over the stack's own.
+    /// Starts another coordinator or worker, and waits until it is ready. `settings` override the stack's own.
     pub async fn add(&self, role: &str, settings: &[(&str, &str)]) -> Node {
         let node = self.spawn(role, settings);
         node.until_ready().await;
@@ -214,7 +216,7 @@ impl Stack {
         self.spawn_through(UNCAPPED, role, settings)
     }
 
-    /// `script` is for `sh`, and ends by running its arguments.
+    /// Starts a process through `script`, which is run by `sh` and must end by running its arguments.
     pub fn spawn_through(&self, script: &str, role: &str, settings: &[(&str, &str)]) -> Node {
         let mut env = self.env.clone();
         env.extend(settings.iter().map(|(name, value)| (name.to_string(), value.to_string())));
@@ -227,7 +229,7 @@ impl Stack {
         }
     }
 
-    /// The link that every coordinator and worker has to `service`. The test's own links are direct.
+    /// Returns the proxy through which every coordinator and worker reaches `service`. The test's own connections bypass it.
     pub fn wire(&self, service: Service) -> &Wire {
         &self.wires[service as usize]
     }
@@ -240,7 +242,7 @@ impl Stack {
         self.bus.invoke(request, PATIENCE).await.unwrap()
     }
 
-    /// Returns once the call is recorded.
+    /// Submits a call, and returns its invocation id once it is recorded.
     pub async fn begin(&self, request: Request) -> String {
         let response = self.http.submit(&request, Duration::ZERO).await.unwrap();
         assert_eq!(response.error, None);
@@ -269,13 +271,13 @@ impl Stack {
         Http::new(&self.coordinator.url, key).unwrap()
     }
 
-    /// The status and the JSON body of a route.
+    /// Sends an HTTP request with `key`, and returns the status and the JSON body.
     pub async fn route(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
         let request = web().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
         let request =
             request.header("content-type", "application/json").header("accept", "application/json, text/event-stream");
         let response = request.bearer_auth(key).body(body.to_string()).send().await.unwrap();
-        // That one never ends.
+        // The event stream never ends, so its body is not read.
         let (status, text) = (
             response.status().as_u16(),
             if path == "/v1/events" { String::new() } else { response.text().await.unwrap() },
@@ -283,14 +285,14 @@ impl Stack {
         (status, serde_json::from_str(&text).unwrap_or(text.into()))
     }
 
-    /// What a route that must succeed answers the admin.
+    /// Sends an HTTP request as the tenant's admin, asserts that it succeeded, and returns the body.
     pub async fn admin(&self, method: &str, path: &str, body: Value) -> Value {
         let (status, answer) = self.route(&self.key, method, path, body).await;
         assert!(status < 300, "{method} {path}: {answer}");
         answer
     }
 
-    /// Over the bus, with `secret` as the key or token and `more` in the request.
+    /// Calls a tool over the bus, with `secret` as the key or token and the fields of `more` added to the request.
     pub async fn call_as(&self, secret: &str, tool_id: &str, more: Value) -> Response {
         let request = merge(json!({"tool_id": tool_id, "capability_token": secret}), more);
         self.send(Request::read(request.to_string().as_bytes()).unwrap()).await
@@ -310,7 +312,7 @@ impl Stack {
         command.env("TOOLBUS_URL", &self.coordinator.url).env("TOOLBUS_KEY", &self.key).output().await.unwrap()
     }
 
-    /// What a command that must succeed prints with `--json`.
+    /// Runs a command with `--json`, asserts that it succeeded, and returns its output.
     pub async fn command_json(&self, arguments: &[&str]) -> Value {
         let output = self.command(&[&["--json"], arguments].concat()).await;
         assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
@@ -330,7 +332,7 @@ impl Stack {
         redis_at(&self.services.urls().redis).await
     }
 
-    /// This stack's keys in Redis that begin with `start`.
+    /// Returns this stack's Redis keys that begin with `start`.
     pub async fn redis_keys(&self, start: &str) -> Vec<String> {
         let pattern = format!("{}:{start}*", self.topology.namespace);
         redis::cmd("KEYS").arg(pattern).query_async(&mut self.redis().await).await.unwrap()
@@ -385,13 +387,13 @@ impl Node {
         self.process.try_wait().unwrap()
     }
 
-    /// The body of a route that needs no key, or nothing if the process does not answer.
+    /// Returns the body of a route that needs no key, or an empty string if the process does not answer.
     pub async fn get(&self, path: &str) -> String {
         let Ok(response) = web().get(format!("{}{path}", self.url)).send().await else { return String::new() };
         response.text().await.unwrap_or_default()
     }
 
-    /// Until it has all of its services. What it says of its own machine or of a service's settings may still be failing.
+    /// Waits until the process is connected to all of its services. Checks of its own machine or of a service's settings may still be failing.
     pub async fn until_ready(&self) {
         let has_everything = async || {
             let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
@@ -403,7 +405,7 @@ impl Node {
         eventually("ready", has_everything).await;
     }
 
-    /// Until a check fails with these words, whether or not the process is ready without it. Says whether it is.
+    /// Waits until a failing check mentions `naming`, and returns whether the process is ready in spite of it.
     pub async fn until_failing(&self, naming: &str) -> bool {
         let mut is_ready = false;
         let fails = async || {
@@ -418,7 +420,7 @@ impl Node {
         is_ready
     }
 
-    /// The most memory that it has had, in megabytes.
+    /// Returns the process's peak resident memory.
     pub fn peak_megabytes(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
@@ -430,7 +432,7 @@ impl Node {
         eventually(&format!("not ready for {naming}"), async || is_unready(self.get("/readyz").await)).await;
     }
 
-    /// The value of one series, or 0 if there is none yet.
+    /// Returns the value of one metric series, or 0 if it does not exist yet.
     pub async fn metric(&self, series: &str) -> f64 {
         let metrics = self.get("/metrics").await;
         metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap_or(0.0)

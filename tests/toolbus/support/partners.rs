@@ -1,4 +1,4 @@
-//! Other people's software from npm and PyPI, which the tests install and run as partners.
+//! Third-party software from npm and PyPI, which the tests install and run against toolbus.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub async fn node(program: &str) -> Command {
     command
 }
 
-/// The folder with the packages, and a copy of the scripts that import them.
+/// Installs the npm packages, and returns their folder. It also holds a copy of the scripts that import them.
 pub async fn installed() -> &'static Path {
     static DIR: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
     let install = async || {
@@ -49,7 +49,7 @@ pub async fn installed() -> &'static Path {
     DIR.get_or_init(install).await
 }
 
-/// A Python with these wheels, installed as a tool's are.
+/// Returns a command for a Python with these wheels, installed in the same way as a tool's packages.
 pub async fn python_with(wheels: &[&str]) -> Command {
     let (cache, may_dial) = (Cache::per_user(), Arc::new(|_: &str, _| false) as DialRule);
     let entries: Vec<_> = wheels.iter().map(|wheel| format!("pip:{wheel}")).collect();
@@ -63,7 +63,7 @@ pub async fn github_description() -> PathBuf {
     installed().await.join("node_modules/@octokit/openapi/generated/api.github.com.json")
 }
 
-/// A script of `tests/partners/` that serves on loopback. Its address is known before it starts.
+/// A server on loopback, run from a script of `tests/partners/`. Its address is reserved before it starts.
 pub struct Partner {
     pub host: String,
     pub url: String,

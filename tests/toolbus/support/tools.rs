@@ -8,24 +8,25 @@ use tempfile::TempDir;
 
 use super::{Stack, eventually};
 
-/// Reads the parameters into `$call`, and logs them as its side effect.
+/// A shell fragment that reads the parameters into `$call`, and logs them as the tool's side effect.
 pub const LOG: &str = r#"read -r call; printf '%s\n' "$call" >> "$DIR/log";"#;
-/// Waits for [`Stack::open_gate`], and returns the parameters.
+/// A shell fragment that waits for [`Stack::open_gate`], and then returns the parameters.
 pub const GATE: &str = r#"until [ -e "$DIR/gate" ]; do sleep 0.05; done; printf '%s' "$call""#;
 
-/// Anybody may write to it, since a root worker's tools run as another user.
+/// Creates the folder for tools' side effects. It is world-writable, since a worker that runs as root runs its tools as another user.
 pub(super) fn effects_dir() -> TempDir {
     let dir = tempfile::tempdir().unwrap();
     fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
     dir
 }
 
+/// Returns the object `base`, with the top-level fields of `more` added or replaced.
 pub fn merge(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base
 }
 
-/// How many processes of this machine have `marker` in their command line.
+/// Counts this machine's processes that have `marker` in their command line.
 pub fn processes_named(marker: &str) -> usize {
     let lines = fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read(entry.ok()?.path().join("cmdline")).ok());
     lines.filter(|line| String::from_utf8_lossy(line).contains(marker)).count()
@@ -48,17 +49,17 @@ impl Stack {
         self.http.register(&toolbus_core::manifest::read(manifest.to_string().as_bytes()).unwrap()).await.unwrap();
     }
 
-    /// Unrepeatable, unless `more` says otherwise.
+    /// Registers a tool that runs `script`. It is unrepeatable, unless `more` says otherwise.
     pub async fn tool(&self, tool_id: &str, script: &str, more: Value) {
         self.register(self.manifest(tool_id, script, more)).await;
     }
 
-    /// A tool that logs its call and returns it.
+    /// Registers a tool that logs its parameters and returns them.
     pub async fn quick_tool(&self, tool_id: &str, more: Value) {
         self.tool(tool_id, &format!(r#"{LOG} printf '%s' "$call""#), more).await;
     }
 
-    /// The same, but it returns only once the gate is open.
+    /// Registers a tool that logs its parameters, and returns them only once the gate is open.
     pub async fn gated_tool(&self, tool_id: &str, more: Value) {
         self.tool(tool_id, &format!("{LOG} {GATE}"), more).await;
     }
@@ -71,6 +72,7 @@ impl Stack {
         fs::write(self.effects.path().join(name), "").unwrap();
     }
 
+    /// Returns the parameters that tools have logged so far, one entry for each run.
     pub fn effects(&self) -> Vec<String> {
         fs::read_to_string(self.effects.path().join("log")).unwrap_or_default().lines().map(str::to_owned).collect()
     }
@@ -79,7 +81,7 @@ impl Stack {
         eventually(&format!("{count} effects"), async || self.effects().len() >= count).await;
     }
 
-    /// In the command line of each of this stack's tools.
+    /// Returns a unique string that is in the command line of each of this stack's tools.
     pub fn marker(&self) -> String {
         format!("tool-of-{}", self.topology.namespace)
     }

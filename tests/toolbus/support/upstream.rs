@@ -1,4 +1,4 @@
-//! An outside API on loopback that answers as its test says, and remembers what it was asked.
+//! A mock HTTP API on loopback. It responds as its test says, and records the requests that it gets.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,12 +25,12 @@ pub struct Seen {
 }
 
 impl Seen {
-    /// Empty if it is absent.
+    /// Returns a header's value, or an empty string if it is absent.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
 
-    /// Null if it is not JSON.
+    /// Parses the body, or returns null if it is not JSON.
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
@@ -89,7 +89,7 @@ impl Upstream {
         upstream
     }
 
-    /// A stack that may reach it.
+    /// Returns a builder for a stack that may reach this server.
     pub fn setup(&self) -> Setup {
         Stack::with().set("TOOLBUS_ALLOW_PRIVATE", &self.host)
     }
@@ -98,7 +98,7 @@ impl Upstream {
         *self.handler.lock() = Box::new(handler);
     }
 
-    /// While it is held, requests are seen and wait for their answers.
+    /// While `is_held` is true, requests are recorded but their responses are held back.
     pub fn hold(&self, is_held: bool) {
         self.is_held.send_replace(is_held);
     }
@@ -107,7 +107,7 @@ impl Upstream {
         self.seen.lock().len()
     }
 
-    /// The requests since the last look.
+    /// Removes and returns the requests recorded so far.
     pub fn take(&self) -> Vec<Seen> {
         std::mem::take(&mut *self.seen.lock())
     }
@@ -120,7 +120,7 @@ impl Upstream {
 }
 
 impl Stack {
-    /// An `http` tool that is unrepeatable, unless `run` and `more` say otherwise.
+    /// Registers an `http` tool. It is unrepeatable, unless `run` or `more` says otherwise.
     pub async fn api_tool(&self, tool_id: &str, url: &str, run: Value, more: Value) {
         let run = merge(json!({"kind": "http", "url": url}), run);
         let usual =
@@ -128,7 +128,7 @@ impl Stack {
         self.register(merge(usual, more)).await;
     }
 
-    /// The credential `api`.
+    /// Stores a credential called `api` for `host`.
     pub async fn credential(&self, host: &str, fields: Value) {
         self.admin("PUT", "/v1/credentials/api", merge(json!({"kind": "bearer", "hosts": [host]}), fields)).await;
     }

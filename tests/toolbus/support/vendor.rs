@@ -1,4 +1,4 @@
-//! An outside API on loopback. It speaks HTTPS and HTTP on one port, and sends each request's head back.
+//! A mock API on loopback that speaks HTTPS and HTTP on one port. It echoes each request's head, meaning the request line and headers.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -14,7 +14,7 @@ use super::{Setup, Stack};
 pub struct Vendor {
     pub port: u16,
     seen: Arc<Mutex<Vec<String>>>,
-    /// What `/jwks` answers.
+    /// The body that `/jwks` returns.
     pub jwks: Arc<Mutex<String>>,
     root: NamedTempFile,
 }
@@ -54,14 +54,14 @@ impl Vendor {
         vendor
     }
 
-    /// A stack that may reach it and trusts it.
+    /// Returns a builder for a stack that may reach this server and trusts its certificate.
     pub fn setup(&self) -> Setup {
         Stack::with()
             .set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", self.port))
             .set("TOOLBUS_CA_FILE", self.root.path().display())
     }
 
-    /// The heads since the last look, in lower case.
+    /// Removes and returns the request heads recorded so far, in lower case.
     pub fn take(&self) -> String {
         std::mem::take(&mut *self.seen.lock()).concat().to_lowercase()
     }

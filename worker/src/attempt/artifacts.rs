@@ -16,12 +16,12 @@ use crate::Worker;
 use crate::executors::Input;
 use crate::sandbox::{Folder, Ran};
 
-/// How long a store that is away is waited for. PostgreSQL's outages do not count, since nothing can be recorded then.
+/// How long to retry while the artifact store is unavailable. PostgreSQL's outages do not count, since nothing can be recorded then.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(500);
 pub(crate) const BINARY: &str = "application/octet-stream";
 
-/// The folder that holds the inputs, and the parameters with their paths.
+/// Downloads a call's input files. Returns their folder, and the parameters with the files' paths filled in.
 pub(crate) async fn fetch(
     worker: &Worker,
     Input { execution, call, .. }: &Input<'_>,
@@ -43,7 +43,7 @@ pub(crate) async fn fetch(
     Ok((folder, parameters))
 }
 
-/// The inner error is one that another try would not mend.
+/// The outer error is worth retrying, and the inner one is not.
 async fn download(
     worker: &Worker,
     reader: Reader<'_>,
@@ -65,7 +65,7 @@ async fn download(
     Ok(written.and_then(|_| Folder::open_up(&path)).map_err(Folder::unwritable))
 }
 
-/// Stores a success's files, and its result if that is past the inline limit or is no text.
+/// Stores a successful call's files, and also its result if that is over the inline limit or is not text.
 pub(crate) async fn keep(
     worker: &Worker,
     Input { execution, call, .. }: &Input<'_>,
@@ -98,7 +98,7 @@ pub(crate) async fn keep(
                 }
                 _ => "the tool succeeded, but the artifact store did not take its files".to_owned(),
             };
-            // A full quota is not the tool's fault, and another attempt would meet it again.
+            // A full quota is not the tool's fault, and another attempt would hit it again.
             let kind = if error.code == Code::OVER_STORAGE_QUOTA { Ending::Rejected } else { Ending::Faulted };
             kind(Outcome { result: None, error: Some(error), artifacts: Vec::new(), ..outcome })
         }
@@ -116,7 +116,7 @@ pub(crate) async fn put(
     Ok(Artifact { name: Some(name), ..stored })
 }
 
-/// A whole artifact, with its media type.
+/// Reads a whole artifact. Returns its media type and its content.
 pub(crate) async fn read(worker: &Worker, input: &Input<'_>, id: &str) -> Result<(String, Vec<u8>), CallError> {
     let read = || worker.backplane.artifacts.content(Reader::maker_of(input.execution, input.call), id);
     let found = if artifact::is_id(id) { patiently(worker, read).await? } else { None };

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use crate::{Worker, claim};
 
-/// Enough for a second coordinator to answer, where the first has died.
+/// Long enough for a second coordinator to answer if the first has died.
 const PATIENCE: Duration = asks::PATIENCE.saturating_mul(2).saturating_add(Duration::from_secs(10));
 const LOOK_EVERY: Duration = Duration::from_millis(25);
 
@@ -26,7 +26,7 @@ pub(crate) async fn documents(
     answer.parse().map_err(|_| CallError::new(Code::DOCUMENTS_UNAVAILABLE, "the documents cannot be read"))
 }
 
-/// `code` is the error where no answer comes.
+/// Asks a question and waits for the answer. `code` is the error to give if none comes.
 pub(crate) async fn ask(
     worker: &Arc<Worker>,
     execution: &Execution,
@@ -41,7 +41,7 @@ pub(crate) async fn ask(
             if let Ok(Some(answer)) = asks::collect(store, id).await {
                 return Some(answer);
             }
-            // Any other worker may run it too.
+            // A failure here is harmless, since any other worker may run the child call too.
             let _ = lend_slot(worker, execution).await;
         }
     };
@@ -54,7 +54,7 @@ async fn lend_slot(worker: &Arc<Worker>, execution: &Execution) -> Result<(), St
     let Some(child) = children::next_waiting(&worker.backplane.store, execution, &pools).await? else { return Ok(()) };
     if let Ok(tool) = worker.backplane.catalog.get(child.tool_ref).await? {
         let work = Work { tenant_id: child.lane.tenant_id, tool_ref: child.tool_ref, tickets: vec![child.ticket] };
-        // As a task, so that it ends properly whatever becomes of the call that waits.
+        // The child runs as a task of its own, so that it ends properly whatever becomes of the call that waits for it.
         let _ = worker.tasks.spawn(claim::in_lent_slot(Arc::clone(worker), work, tool)).await;
     }
     Ok(())

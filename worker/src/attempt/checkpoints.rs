@@ -24,7 +24,7 @@ const LONGEST_LIFETIME_SECONDS: f64 = 366.0 * 86_400.0;
 /// A tool waits this long for PostgreSQL to come back.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// The call's own last checkpoint, or else the one that it resumes from.
+/// Returns the call's own last checkpoint, or else the one that it resumes from.
 pub(crate) async fn restore(
     worker: &Arc<Worker>,
     Input { execution, call, .. }: &Input<'_>,
@@ -44,7 +44,7 @@ pub(crate) async fn restore(
     {
         return Ok(Some(state));
     }
-    // A fallback is another tool, and the state is not its own.
+    // A fallback is another tool, so the first tool's state is not passed to it.
     let Some(Resume { execution_id, name, .. }) = call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())
     else {
         return Ok(None);
@@ -111,7 +111,7 @@ impl<'a> Saver<'a> {
         }
         metrics::counter!("toolbus_checkpoints_total").increment(1);
         if call.ties.is_mirrored && !call.is_sensitive() {
-            // The next checkpoint asks again.
+            // If this fails, the next checkpoint asks again.
             let _ = asks::put(store, execution.id, execution.id, &Question::Mirror).await;
         }
         Ok(())

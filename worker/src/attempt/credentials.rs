@@ -13,10 +13,10 @@ use crate::Worker;
 use crate::executors::Input;
 use crate::sandbox::Lent;
 
-/// Long enough for a dead worker's lease on a grant to lapse.
+/// Long enough for a dead worker's lease on an OAuth grant to expire.
 const TOKEN_PATIENCE: Duration = Duration::from_secs(45);
 
-/// An `oauth2` credential comes as a bearer of its access token, with the client that can get another.
+/// Loads the call's credentials. An `oauth2` credential is returned as a bearer credential for its access token, with the client that can renew that token.
 pub(crate) async fn borrow(
     worker: &Worker,
     tool: &Definition,

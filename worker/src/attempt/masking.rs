@@ -1,4 +1,4 @@
-//! Takes out of what a tool wrote whatever must not be recorded or shown, before anything is stored.
+//! Masks whatever must not be recorded or shown in a tool's output, before anything is stored.
 
 use std::borrow::Cow;
 
@@ -19,18 +19,18 @@ impl<'a> Masks<'a> {
         Self { call, lent, credentials: lent.iter().flat_map(|each| each.credential.spellings()).collect() }
     }
 
-    /// For text that people other than the caller read.
+    /// Masks text that people other than the caller read.
     pub(crate) fn fully(&self, text: &str) -> String {
         masking::clean(&self.call.mask()(&self.credentials.hide(text))).into_owned()
     }
 
-    /// For text that only the caller reads.
+    /// Masks text that only the caller reads.
     pub(crate) fn for_caller<'t>(&self, text: &'t str) -> Cow<'t, str> {
         let hidden = self.credentials.hide(text);
         if self.call.masks_results { masking::clean(&hidden).into_owned().into() } else { hidden }
     }
 
-    /// A result keeps the caller's own sensitive values, since only the caller gets it.
+    /// Masks a run's outcome and files. A result keeps the caller's own sensitive values, since only the caller gets it.
     pub(crate) fn apply(&self, mut ran: Ran) -> Ran {
         let Some(outcome) = ran.ending.outcome_mut() else { return ran };
         if self.call.masks_results || !self.lent.is_empty() || !self.call.sensitive.is_empty() {
@@ -44,20 +44,20 @@ impl<'a> Masks<'a> {
                         file.content = content;
                     }
                 }
-                // Only now, or a caller could break a credential up by naming a part of it.
+                // Sensitive values are masked after credentials. Otherwise a caller could break a credential up by declaring a part of it sensitive.
                 masking::trouble(outcome, &self.call.mask());
                 if self.call.masks_results {
                     masking::outcome(outcome, &masking::clean);
                 }
             });
         }
-        // Personal data stays for the call's maker, and is masked when anybody else reads the log.
+        // Personal data stays in the log for the caller, and is masked when anybody else reads it.
         outcome.is_log_masked |=
             outcome.log.as_mut().is_some_and(|log| masking::text(log, &|text| masking::keys(text).into()));
         ran
     }
 
-    /// For the names and previews of artifacts, which exist only once those are stored.
+    /// Masks the names and previews of artifacts, which exist only once those are stored.
     pub(crate) fn apply_to_references(&self, mut ending: Ending) -> Ending {
         if let (Ending::Succeeded(outcome), true) = (&mut ending, self.call.masks_results) {
             masking::references(outcome, &masking::clean);

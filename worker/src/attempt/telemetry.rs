@@ -1,4 +1,4 @@
-//! What an attempt leaves in the metrics, the trace and the log.
+//! Records an attempt in the metrics, the trace and the log.
 
 use std::time::Duration;
 

@@ -30,12 +30,12 @@ use crate::report::{self, Ended};
 use crate::sandbox::{self, Leash, Stage};
 use crate::{Worker, staged_tools};
 
-/// A run that ends sooner has its `started` sent with its outcome.
+/// A run that ends sooner than this has its `started` event sent together with its outcome.
 const QUICK: Duration = Duration::from_millis(20);
-/// The same for a program that must wait for its turn to start.
+/// The same delay, for a program that must queue for its turn to start.
 const QUICK_IN_A_CROWD: Duration = Duration::from_millis(200);
 
-/// A longer call is not opened on a thread that serves others.
+/// A stored call larger than this is unpacked as blocking work, so that it holds up no other task.
 const QUICK_BYTES: usize = 256 << 10;
 
 /// A tool that is ready to start.
@@ -56,8 +56,7 @@ pub(crate) struct Input<'a> {
     pub trace: Option<Parent>,
 }
 
-/// Does what a tool needs before any call of it is claimed, so that none of it counts against a lease or a timeout.
-/// `None` while that takes longer than a call should hold a slot.
+/// Does what a tool needs before any call of it is claimed, so that none of it counts against a lease or a timeout. Returns `None` if that is taking longer than a call should hold a slot.
 pub(crate) async fn prepare<'a>(
     worker: &Arc<Worker>,
     tool: &'a Arc<Definition>,
@@ -215,7 +214,7 @@ fn annotate(mut ending: Ending, change: impl FnOnce(ExecutionMetadata) -> Execut
     ending
 }
 
-/// Nothing that a caller chooses may open the breaker for the others, and that includes a short timeout.
+/// Says what an ending means for the circuit breaker. Nothing that one caller chooses, such as a short timeout, may open the breaker for the others.
 fn verdict(ending: &Ending, was_hurried: bool) -> Verdict {
     match ending {
         Ending::Succeeded(_) | Ending::Delivered(_) => Verdict::Healthy,

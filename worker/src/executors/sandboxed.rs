@@ -1,4 +1,4 @@
-//! Joins one claimed call to the sandbox: its inputs, its credentials, its context, what it asks for, and its artifacts.
+//! Runs one claimed call in the sandbox: provides its inputs, credentials and context, serves its requests, and stores its artifacts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +24,7 @@ use crate::attempt::masking::Masks;
 use crate::attempt::{artifacts, bridges, credentials};
 use crate::sandbox::{Context, Errand, Job, Leash, Stage};
 
-/// A tool may report as often as it likes. Its latest word is passed on this often.
+/// A tool may report progress as often as it likes. Its latest report is published this often.
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 const MESSAGE_BYTES: usize = 1024;
 const MOST_DOCUMENT_ASKS: usize = 100;
@@ -123,7 +123,7 @@ pub(super) async fn run(
     masks.apply_to_references(artifacts::keep(worker, input, masks.apply(ran)).await)
 }
 
-/// Does what the tool asks for on its channel.
+/// Serves the checkpoint and document requests that the tool sends on its channel.
 async fn serve(
     worker: &Arc<Worker>,
     input: &Input<'_>,
@@ -156,7 +156,7 @@ async fn serve(
     }
 }
 
-/// Progress is not recorded, so an outage loses it.
+/// Publishes the tool's progress. Progress is not stored in the database, so an outage loses it.
 pub(super) async fn pass_on(
     worker: &Worker,
     execution: &Execution,

@@ -1,4 +1,4 @@
-//! One live session with a server: its handshake, its requests and what it lists.
+//! One live session with an MCP server: its handshake, its requests and its list of tools.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -35,9 +35,9 @@ const START_DEADLINE: Duration = Duration::from_secs(60);
 const CANCEL_DEADLINE: Duration = Duration::from_secs(10);
 const MOST_PAGES: usize = 200;
 const MOST_TOOLS: usize = 2000;
-/// A listing travels as an inline result.
+/// A listing must fit in an inline result.
 const LISTING_BYTES: usize = RESULT_BYTES - MIB / 16;
-/// Not every server says when its tools change.
+/// How long a listing is trusted, since not every server says when its tools change.
 const LISTING_LIFETIME: Duration = Duration::from_secs(5);
 
 pub(crate) enum Opening {
@@ -45,14 +45,14 @@ pub(crate) enum Opening {
     Http(Arc<Remote>),
 }
 
-/// Dropping it ends the server's process or its session.
+/// A connection to an MCP server. Dropping it ends the server's process or its session.
 pub(crate) struct Connection {
     pub id: Uuid,
-    /// As it was started, so these are masked in whatever it says later.
+    /// The credentials that the connection was opened with. They are masked in whatever the server says later.
     pub first_lent: Vec<Lent>,
-    /// For the calls under way.
+    /// Limits how many calls use the connection at once.
     pub turns: Semaphore,
-    /// The record knows it as its session's.
+    /// Whether the database records this connection as its session's.
     pub is_bound: AtomicBool,
     opened: Instant,
     session: RunningService<RoleClient, InitializeRequestParams>,
@@ -61,7 +61,7 @@ pub(crate) struct Connection {
     known: Mutex<Option<Arc<Known>>>,
 }
 
-/// What the server last listed, by name.
+/// The tools that the server last listed, by name.
 pub(crate) struct Known {
     pub at: Instant,
     pub is_complete: bool,
@@ -69,7 +69,7 @@ pub(crate) struct Known {
 }
 
 impl Connection {
-    /// A failure means that no tool has been called.
+    /// Connects and shakes hands. A failure means that no tool has been called.
     pub(crate) async fn open(
         name: String,
         opening: Opening,
@@ -116,7 +116,7 @@ impl Connection {
         .into())
     }
 
-    /// What it uses from now on.
+    /// Sets the credentials that the connection uses from now on.
     pub(crate) fn lend(&self, lent: &[Lent]) {
         match &self.way {
             Way::Stdio(process) => process.resident.lend(lent),
@@ -124,7 +124,7 @@ impl Connection {
         }
     }
 
-    /// How often a credential has been overwritten in what a host told the server's process.
+    /// Returns how often the proxy has scrubbed a credential from a response to the server's process.
     pub(crate) fn overwrites(&self) -> u64 {
         if let Way::Stdio(process) = &self.way { process.resident.overwrites() } else { 0 }
     }
@@ -141,7 +141,7 @@ impl Connection {
         self.board.closure.lock().clone()
     }
 
-    /// It gets no more calls, and ends with the last that it has.
+    /// Stops the connection from being given new calls. It ends when its current calls have.
     pub(crate) fn retire(&self) {
         self.board.retire();
     }
@@ -152,7 +152,7 @@ impl Connection {
         }
     }
 
-    /// The result, and whether it had to be repaired. Dropping this cancels the request.
+    /// Sends a request. Returns the result, and whether it had to be repaired. Dropping the future cancels the request.
     pub(crate) async fn ask(&self, method: &str, params: Value, errand: Arc<Errand>) -> Result<(Tree, bool), Fault> {
         let (mut request, (sender, answer)) = (CustomRequest::new(method, Some(params)), oneshot::channel());
         *errand.answer.lock() = Some(sender);
@@ -182,7 +182,7 @@ impl Connection {
         })
     }
 
-    /// Fails only where the first page does.
+    /// Lists the server's tools. Only a failure on the first page is an error: a later one gives an incomplete listing.
     pub(crate) async fn list(&self) -> Result<Listing, Fault> {
         let secrets: Secrets = self.first_lent.iter().flat_map(|each| each.credential.spellings()).collect();
         let (mut listing, mut params) = (Listing::default(), json!({}));
@@ -220,7 +220,7 @@ impl Connection {
         Ok(listing)
     }
 
-    /// Listed no earlier than `since`, if that is given.
+    /// Returns the cached listing, and fetches a new one if it is stale or older than `since`.
     pub(crate) async fn known(&self, since: Option<Instant>) -> Result<Arc<Known>, Fault> {
         let mut kept = self.known.lock().await;
         let has_changed = self.board.has_new_tools.swap(false, Ordering::Relaxed);
@@ -239,7 +239,7 @@ impl Connection {
     }
 }
 
-/// A request under way.
+/// Cancels a request that is dropped before its answer arrives.
 struct Asking<'a> {
     board: &'a Board,
     errand: Arc<Errand>,
@@ -257,8 +257,7 @@ impl Drop for Asking<'_> {
     }
 }
 
-/// Tries both eras. A program gets the older first, since some old ones die of a request that they do not know,
-/// unless it needs the newer for its questions.
+/// Tries both handshakes: `initialize`, and the newer discovery. A local program gets `initialize` first, since some old servers crash on a request that they do not know, unless it needs the newer protocol to ask for input.
 async fn greet(
     way: &Way,
     board: &Arc<Board>,

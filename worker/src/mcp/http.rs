@@ -1,4 +1,4 @@
-//! A remote server: one POST for each message, answered with JSON or with events. It follows no redirect.
+//! The transport to a remote MCP server: one POST for each message, answered with JSON or with server-sent events. It follows no redirect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use super::transport::Outgoing;
 use crate::sandbox::Lent;
 
 const REFUSAL_BYTES: usize = 16 * 1024;
-/// For a message that no call waits on.
+/// The timeout for a message that no call waits on.
 const DEADLINE: Duration = Duration::from_secs(60);
 /// After its answer a stream has this long to end, which lets its connection be used again.
 const LAST_BYTES: Duration = Duration::from_secs(1);
@@ -28,10 +28,10 @@ const LAST_BYTES: Duration = Duration::from_secs(1);
 pub(crate) struct Remote {
     outside: Outside,
     url: Url,
-    /// Each goes with every request.
+    /// The credentials that are sent with every request.
     lent: Mutex<Vec<Lent>>,
     session: Mutex<Option<HeaderValue>>,
-    /// What the handshake agreed on.
+    /// The protocol version that the handshake agreed on.
     pub(super) version: Mutex<Option<String>>,
 }
 
@@ -40,7 +40,7 @@ impl Remote {
         Self { outside, url, lent: Mutex::default(), session: Mutex::default(), version: Mutex::default() }
     }
 
-    /// A renewed token follows the one that it replaces.
+    /// Keeps the last credential of each name, because a renewed token comes after the one that it replaces.
     pub(super) fn lend(&self, lent: &[Lent]) {
         let mut current: Vec<Lent> = Vec::new();
         for each in lent {
@@ -50,7 +50,7 @@ impl Remote {
         *self.lent.lock() = current;
     }
 
-    /// Returns at once for a request. Anything else is waited for, since it must arrive before what follows it.
+    /// Sends a message. A request is sent in the background. Any other message is awaited, since it must arrive before the next one.
     pub(super) async fn send(self: Arc<Self>, board: Arc<Board>, outgoing: Outgoing) {
         let Some(id) = outgoing.id.clone() else {
             // Without sessions, closing a request's stream is what cancels it.
@@ -134,7 +134,7 @@ impl Remote {
         Ok(())
     }
 
-    /// Before `rmcp` hears of it, since its next message must carry it.
+    /// Records the agreed protocol version before `rmcp` sees the answer, since its next message must carry that version.
     fn note_version(&self, message: &[u8]) {
         let message: serde_json::Value = serde_json::from_slice(message).unwrap_or_default();
         if let Some(version) = message["result"]["protocolVersion"].as_str() {
@@ -172,7 +172,7 @@ impl Remote {
                 .with("http_status", status)
         };
         match status {
-            // 404 is the rule, and the official examples answer 400.
+            // The specification says 404 for an expired session, but the official example servers answer 400.
             400 | 404 if had_session && (status == 404 || text.to_lowercase().contains("session id")) => {
                 board.retire();
                 Fault(Reach::Stale, error(Code::UPSTREAM_ERROR))
@@ -186,7 +186,7 @@ impl Remote {
             }
             500.. => Fault(Reach::Broken, error(Code::UPSTREAM_ERROR)),
             _ => {
-                // It may be a JSON-RPC error that lists the versions which the server has.
+                // The body may be a JSON-RPC error that lists the protocol versions which the server supports.
                 if body.starts_with(b"{") {
                     board.hear(&body).await;
                 }

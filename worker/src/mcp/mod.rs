@@ -1,8 +1,6 @@
 //! The worker as a client of MCP servers.
 //!
-//! `rmcp` keeps the protocol: the handshake of each revision, ids, cancels and the server's own requests. The transport
-//! beneath it is ours, since `rmcp`'s round numbers, drop a reply with a broken character, and cannot say whether a
-//! request was sent.
+//! `rmcp` handles the protocol: the handshake of each revision, ids, cancellation and the server's own requests. The transports beneath it are ours, because those of `rmcp` round large numbers, drop a reply that has an invalid character, and cannot say whether a request was sent.
 
 mod connection;
 mod http;

@@ -1,4 +1,4 @@
-//! Matches what one server says with the requests that wait for it, and skips whatever is not JSON-RPC.
+//! Matches the messages from one MCP server with the requests that wait for them, and skips whatever is not JSON-RPC.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -17,31 +17,31 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 
-/// Of one message.
+/// The largest message that a server may send.
 pub(super) const MOST_BYTES: usize = ARTIFACT_BYTES;
-/// Reading more than this on one of the runtime's own threads could hold up the renewal of leases.
+/// Parsing more than this on one of the runtime's own threads could hold up the renewal of leases.
 pub(super) const QUICK_BYTES: usize = 256 * 1024;
-/// Of a handshake's answer, and of what a server says unasked.
+/// The largest answer to a handshake, and the largest request from the server.
 const SMALL_BYTES: usize = MIB;
-/// The server's own requests whose answers it has not taken.
+/// The most requests from the server that may be waiting for our answer to be sent.
 const MOST_OWED: usize = 32;
-/// Room for an answer to each call that a worker can have, and for those.
+/// Room for an answer to each call that a worker can run, and for the server's own requests.
 const INBOX: usize = u16::MAX as usize + MOST_OWED;
 const WARNINGS: usize = 3;
-/// Reading costs the worker, and no limit of the server's.
+/// Reading unsolicited messages uses the worker's CPU, which none of the server's limits covers, so it pauses after this many.
 const UNASKED_PER_PAUSE: usize = 100;
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// How far a failed request came.
+/// How far a failed request got, which decides whether it may be sent again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Reach {
-    /// The connection was over, so the request may go on a new one.
+    /// The connection had already ended, so the request may be sent on a new one.
     Stale,
     /// The server provably did nothing.
     Unheard,
     /// The server said that the request is wrong.
     Refused,
-    /// It may have done anything.
+    /// The server may have done anything.
     Broken,
 }
 
@@ -68,20 +68,20 @@ impl Fault {
     }
 }
 
-/// A result, and whether bytes of it were replaced.
+/// A request's result, and whether invalid bytes in it were replaced.
 pub(super) type Answer = Result<(Json, bool), Fault>;
 
-/// What travels beside one request, past `rmcp`.
+/// The state of one request, which travels with it through `rmcp` as an extension.
 #[derive(Default)]
 pub(crate) struct Errand {
-    /// Fields of `params`, and the `traceparent` of its `_meta`.
+    /// Fields that are put into `params` exactly as written, and the `traceparent` for its `_meta`.
     pub raw: Vec<(&'static str, Tree)>,
-    /// What this request's caller can answer, where the revision lets each request say that.
+    /// The client capabilities of this request's caller, for protocol revisions in which each request declares its own.
     pub capabilities: Option<Tree>,
-    /// The tool's, which says what the headers mirror.
+    /// The tool's parameter schema, which says which arguments are mirrored into HTTP headers.
     pub schema: Option<Value>,
     pub progress: watch::Sender<Option<Progress>>,
-    /// Decided once, by whoever sends it or whoever gives it up.
+    /// Whether the request was sent. It is set once, by whichever comes first: sending the request or giving up on it.
     sent: OnceLock<bool>,
     pub(super) answer: Mutex<Option<oneshot::Sender<Answer>>>,
     pub(super) over: CancellationToken,
@@ -101,19 +101,19 @@ impl Errand {
         *self.sent.get_or_init(|| true)
     }
 
-    /// If it was not, it never will be.
+    /// Returns whether the request was sent. If it was not, calling this ensures that it never will be.
     pub(crate) fn was_sent(&self) -> bool {
         *self.sent.get_or_init(|| false)
     }
 
     fn conclude(&self, answer: Answer) {
-        // Its caller may have just stopped waiting.
+        // The caller may have just stopped waiting.
         let _ = self.answer.lock().take().map(|sender| sender.send(answer));
     }
 }
 
 pub(super) struct Waiting {
-    /// A handshake has none.
+    /// `None` for a handshake.
     pub errand: Option<Arc<Errand>>,
     pub progress_token: Tree,
 }
@@ -122,14 +122,14 @@ pub(super) struct Waiting {
 #[derive(Clone)]
 pub(super) struct Closure {
     pub at: Instant,
-    /// `None` where it was only retired.
+    /// `None` if the connection was retired and did not fail.
     pub fault: Option<Fault>,
 }
 
 pub(super) struct Board {
     server: String,
     waiting: Mutex<HashMap<RequestId, Waiting>>,
-    /// Leads to the session of `rmcp` that is on this connection now.
+    /// Sends to the `rmcp` session that currently uses this connection.
     to_session: Mutex<Option<mpsc::Sender<ServerJsonRpcMessage>>>,
     pub closure: Mutex<Option<Closure>>,
     pub handshake_fault: Mutex<Option<Fault>>,
@@ -174,7 +174,7 @@ impl Board {
         let _ = self.to_session.lock().as_ref().map(|session| session.try_send(message).is_ok());
     }
 
-    /// False where the request must not be sent.
+    /// Starts waiting for a request's answer. Returns false if the request must not be sent.
     pub(super) fn expect(&self, id: &RequestId, waiting: Waiting) -> bool {
         let errand = waiting.errand.clone();
         self.waiting.lock().insert(id.clone(), waiting);
@@ -196,7 +196,7 @@ impl Board {
         self.waiting.lock().contains_key(id)
     }
 
-    /// Does nothing to a request that has been answered.
+    /// Fails one request, unless it has already been answered.
     pub(super) fn fail(&self, id: &RequestId, fault: Fault) {
         let Some(waiting) = self.waiting.lock().remove(id) else { return };
         match waiting.errand {
@@ -207,7 +207,7 @@ impl Board {
         self.tell_session(ServerJsonRpcMessage::error(ErrorData::internal_error("no answer", None), Some(id.clone())));
     }
 
-    /// The requests under way go on.
+    /// Stops the connection from being given new calls. Requests under way go on.
     pub(super) fn retire(&self) {
         self.closure.lock().get_or_insert(Closure { at: Instant::now(), fault: None });
     }
@@ -215,13 +215,13 @@ impl Board {
     pub(super) fn close(&self, fault: &Fault) {
         *self.closure.lock() = Some(Closure { at: Instant::now(), fault: Some(fault.clone()) });
         let ids: Vec<_> = self.waiting.lock().keys().cloned().collect();
-        // Among several calls, none is known to be the cause.
+        // With several requests under way, none is known to be the cause, so none counts as rejected.
         let shared = Fault(Reach::Broken, CallError::new(Code::CONNECTION_FAILED, &fault.1.message));
         let fault = if ids.len() > 1 && fault.0 == Reach::Refused { &shared } else { fault };
         ids.iter().for_each(|id| self.fail(id, fault.clone()));
     }
 
-    /// One line, event or body.
+    /// Handles one line, event or response body from the server.
     pub(super) async fn hear(&self, bytes: &[u8]) {
         let was_asked =
             if bytes.len() > QUICK_BYTES { tokio::task::block_in_place(|| self.take(bytes)) } else { self.take(bytes) };
@@ -230,7 +230,7 @@ impl Board {
         }
     }
 
-    /// Whether it answered a request.
+    /// Routes one message. Returns whether it answered a request.
     fn take(&self, bytes: &[u8]) -> bool {
         let text = String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
         let whole = || serde_json::from_str(&text).ok().filter(|_| text.len() <= SMALL_BYTES);
@@ -242,7 +242,7 @@ impl Board {
                 };
                 return self.answer(id, answer, whole);
             }
-            // Its ids are its own, and may equal ours.
+            // This is a request from the server. Its ids are independent of ours, and may equal them.
             Some(Envelope { id: Some(_), .. }) => {
                 if let Some(request) = whole().filter(|_| self.owed.load(Ordering::Relaxed) < MOST_OWED) {
                     self.owed.fetch_add(1, Ordering::Relaxed);

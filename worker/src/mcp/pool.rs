@@ -1,4 +1,4 @@
-//! The connections that a worker keeps: started on demand, restarted with backoff, and stopped when idle or crowded out.
+//! The MCP connections that a worker keeps. They are started on demand, restarted with backoff, and stopped when they are idle or their place is needed.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -16,37 +16,37 @@ use uuid::Uuid;
 
 use super::Connection;
 
-/// How long a call holds its slot for a server that is starting or busy. For the rest it waits in the record.
+/// How long a call holds its slot while its server is starting or busy. After that it waits in the database.
 const PATIENCE: Duration = Duration::from_secs(1);
 const COME_BACK: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-/// Long enough for the calls that wait in the record to learn that a start failed.
+/// How long the error of a slow start is kept, so that the calls which wait in the database also learn of it.
 const SLOW_FAILURE_KEPT: Duration = Duration::from_secs(5);
-/// A connection that lasted this long was no failure in a row.
+/// A connection that lasted this long resets the count of consecutive failures.
 const SETTLED: Duration = Duration::from_secs(60);
 const MOST_REMOTE: usize = 1024;
-/// A session's state is worth more than a start.
+/// A stateful session may stay idle this many times longer, because losing its state costs more than a restart.
 const SESSIONS_LAST_LONGER: u32 = 6;
 
-/// Calls share a connection only where all of this is the same.
+/// Calls share a connection only if all of these fields are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub tenant_id: String,
     pub server_ref: Uuid,
     pub is_remote: bool,
-    /// Stands for the credentials and the grants.
+    /// A hash that identifies the credentials and their OAuth grants.
     pub credentials: Option<Hash>,
     pub mounts: Vec<GrantedMount>,
     pub network: Vec<HostRule>,
     pub limits: [u32; 4],
-    /// With its agent and user, for a stateful server.
+    /// For a stateful server: the session id, the agent and the user.
     pub session: Option<[Option<String>; 3]>,
-    /// Whoever merely names a user does not enter that user's session.
+    /// Keeps a caller that merely names a user out of that user's verified session.
     pub is_verified_session: bool,
 }
 
-/// A connection, or why there is none and until when that stands.
+/// A connection, or the error from starting it and the time at which it may be tried again.
 type Born = Result<Arc<Connection>, (CallError, Instant)>;
 
 struct Place {
@@ -69,7 +69,7 @@ impl Servers {
         Self { places: Mutex::default(), most_processes: most_processes.into(), idle }
     }
 
-    /// The outer error says when to come back.
+    /// Returns the connection for `key`, and starts it if necessary. The outer error says how long to wait before asking again.
     pub(crate) async fn get<F>(
         &self,
         key: &Key,
@@ -105,7 +105,7 @@ impl Servers {
             None => self.make_room(&mut places, key).map(|()| 0)?,
         };
         let ((tell, born), starting) = (watch::channel(None), start());
-        // In a task of its own, so that it goes on while its first caller waits in the record.
+        // The start runs in a task of its own, so that it goes on while its first caller waits in the database.
         tokio::spawn(async move {
             let started = tokio::select! {
                 started = starting => started,
@@ -118,7 +118,7 @@ impl Servers {
         Ok(born)
     }
 
-    /// What has ended goes first, and a session last. A session or a start gives way only to a tenant that has fewer places.
+    /// Evicts an entry if the pool is full. Connections that have ended go first, and sessions last. Another tenant's live session, or a start in progress, is evicted only for a tenant that has fewer entries.
     fn make_room(&self, places: &mut HashMap<Key, Place>, newcomer: &Key) -> Result<(), Duration> {
         let rivals = || places.iter().filter(|(key, _)| key.is_remote == newcomer.is_remote);
         if rivals().count() >= if newcomer.is_remote { MOST_REMOTE } else { self.most_processes } {
@@ -144,7 +144,7 @@ impl Servers {
         self.places.lock().get(key)?.live()
     }
 
-    /// For a start that failed for a reason which has been mended.
+    /// Forgets a failed start whose cause has been fixed, so that the next call tries again at once.
     pub(crate) fn forgive(&self, key: &Key) {
         self.places.lock().retain(|each, place| each != key || !matches!(*place.born.borrow(), Some(Err(_))));
     }
@@ -182,7 +182,7 @@ impl Place {
         self.connection().filter(|connection| connection.closure().is_none())
     }
 
-    /// One that has just started is about to get the call that it was started for.
+    /// A connection that has just started is not idle: it is about to get the call that it was started for.
     fn is_idle(&self) -> bool {
         match &*self.born.borrow() {
             Some(Ok(connection)) => Arc::strong_count(connection) == 1 && !connection.is_unused_and_new(),
@@ -190,7 +190,7 @@ impl Place {
         }
     }
 
-    /// The failures in a row, where it is time to start again. The error is the rest of a crash's backoff.
+    /// Returns the number of consecutive failures if it is time to start a new connection, and `None` if the entry still stands. The error is the remaining backoff after a crash.
     fn failures_if_over(&self, now: Instant) -> Result<Option<u32>, Duration> {
         let closure = match &*self.born.borrow() {
             None => return Ok(None),

@@ -1,4 +1,4 @@
-//! A server in a sandbox, with one message on each line of its stdin and stdout.
+//! The transport to an MCP server in a sandbox, with one message on each line of its stdin and stdout.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +17,7 @@ const QUEUED: usize = 16;
 pub(super) struct Process {
     pub resident: Resident,
     outbox: mpsc::Sender<Outgoing>,
-    /// Once several callers have used it, its stderr is none of theirs to read.
+    /// Set if several callers may use the process. Its stderr is then shown to none of them.
     pub is_shared: AtomicBool,
 }
 
@@ -35,7 +35,7 @@ impl Process {
                 () = write(stdin, queued) => None,
             };
             let Some(process) = watched.upgrade() else { return };
-            // No call may be given to it while its end is looked into.
+            // No call may be given to the process while its exit is being diagnosed.
             board.retire();
             board.close(&match fault {
                 Some(fault) => fault,
@@ -47,7 +47,7 @@ impl Process {
     }
 
     pub(super) async fn send(&self, outgoing: Outgoing) {
-        // Where the writer has ended, the board is being closed.
+        // If the writer has ended, every pending request is about to be failed.
         let _ = self.outbox.send(outgoing).await;
     }
 
@@ -71,7 +71,7 @@ async fn write(mut stdin: pipe::Sender, mut queued: mpsc::Receiver<Outgoing>) {
     }
 }
 
-/// `None` where the server has closed its stdout.
+/// Reads messages until that fails. Returns `None` if the server closed its stdout.
 async fn read(stdout: pipe::Receiver, board: &Board) -> Option<Fault> {
     let (mut stdout, mut line) = (BufReader::with_capacity(64 * 1024, stdout), Vec::new());
     while let Ok(1..) = (&mut stdout).take(MOST_BYTES as u64 + 1).read_until(b'\n', &mut line).await {

@@ -1,4 +1,4 @@
-//! The transport that `rmcp` is given. It puts a call's arguments in as they were written.
+//! The transport that `rmcp` is given. It inserts a call's arguments exactly as the caller wrote them.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub(super) enum Way {
 
 pub(super) struct Outgoing {
     pub message: Tree,
-    /// Of a request.
+    /// Set if the message is a request.
     pub id: Option<RequestId>,
     pub errand: Option<Arc<Errand>>,
 }
@@ -43,7 +43,7 @@ pub(super) struct Wire {
 }
 
 impl Transport<RoleClient> for Wire {
-    /// A failure goes to the board, which ends the requests that it concerns.
+    /// Failures go to [`PendingRequests`] instead, which ends the requests that they concern.
     type Error = Infallible;
 
     fn send(&mut self, item: ClientJsonRpcMessage) -> impl Future<Output = Result<(), Infallible>> + Send + 'static {
@@ -87,7 +87,7 @@ impl Transport<RoleClient> for Wire {
         self.inbox.recv().await
     }
 
-    /// The way outlasts a handshake that failed, and ends with its connection.
+    /// Does nothing: the link must outlast a failed handshake, and ends with its connection.
     async fn close(&mut self) -> Result<(), Infallible> {
         Ok(())
     }

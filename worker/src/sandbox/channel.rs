@@ -1,4 +1,4 @@
-//! A tool's descriptor 3: JSON lines, each answered with one.
+//! Serves a tool's descriptor 3, on which each line of JSON is answered with another.
 
 use std::time::Duration;
 
@@ -18,10 +18,10 @@ const MOST_SOURCES: usize = 100;
 const LINES_PER_PAUSE: u64 = 100;
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// With where its answer goes, which holds the documents if it asked for any.
+/// A tool's request, and the sender for its answer. The answer holds the documents, if the tool asked for any.
 pub type Errand = (Want, oneshot::Sender<Result<Option<Json>, CallError>>);
 
-/// Ends when the tool's end closes.
+/// Serves the channel until the tool's end closes.
 pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut Vec<Source>) {
     let (from_tool, mut to_tool) = channel.split();
     let (mut from_tool, mut line, mut is_too_long) = (BufReader::new(from_tool), Vec::new(), false);
@@ -45,7 +45,7 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
             // A tool that never reads these answers is not held up by them.
             let _ = answer.map(|answer| rustix::io::write(to_tool.as_ref(), format!("{answer}\n").as_bytes()));
         }
-        // Reading costs the worker, and no limit of the tool's.
+        // Reading uses the worker's CPU, which none of the tool's limits covers, so a flood is throttled.
         lines += 1;
         if lines.is_multiple_of(LINES_PER_PAUSE) || line.len() > LINE_BYTES {
             tokio::time::sleep(PAUSE).await;

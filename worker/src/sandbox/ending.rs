@@ -18,11 +18,11 @@ use super::{Job, Ran};
 
 /// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count against the breaker.
 const BAD_INPUT_EXIT: i32 = 64;
-/// Reading more than this on one of the runtime's own threads could hold up the renewal of leases.
+/// Parsing more than this on one of the runtime's own threads could hold up the renewal of leases.
 const QUICK_BYTES: usize = 256 * 1024;
 /// What programs print when they are refused `/dev/shm`.
 const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
-/// The name of the artifact that holds a tool's stdout where that should be text, and is not.
+/// The name of the artifact that holds a tool's stdout if that should be text but is not valid UTF-8.
 const STDOUT_FILE: &str = "stdout.bin";
 
 pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, exchanged: Exchanged) -> Ran {
@@ -54,7 +54,7 @@ pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, 
     Ran { ending, files: report.out_files }
 }
 
-/// Where the start is cut off it may hold the end of a secret, which no mask would find, so that line goes.
+/// Returns the end of the tool's stderr. If that was truncated, its first line may hold the tail of a secret, which no mask would find, so that line is dropped.
 pub(super) fn log(has_secrets: bool, Report { stderr_tail: tail, .. }: &Report) -> Cow<'_, str> {
     let is_risky = tail.len() >= STDERR_TAIL_BYTES && has_secrets;
     String::from_utf8_lossy(if is_risky {
@@ -83,7 +83,7 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
                     let what = "the tool's output is not UTF-8, so it cannot match its `result_schema`".to_owned();
                     Ending::Faulted(failure(Code::TOOL_FAILED, what).into())
                 }
-                // Its result will be the reference of a file that holds those bytes.
+                // The result will be a reference to a file that holds those bytes.
                 Err(_) => Ending::Succeeded(Outcome::default()),
             }
         }
@@ -150,7 +150,7 @@ fn read_json(stdout: &[u8]) -> serde_json::Result<Json> {
     serde_json::from_slice(stdout.strip_prefix("\u{feff}".as_bytes()).unwrap_or(stdout))
 }
 
-/// A result as the tool gave it, if it is within the limits. Its schema is checked afterwards, by the evaluator.
+/// Accepts a tool's result if it is within the limits. Its schema is checked afterwards, by the evaluator.
 pub(crate) fn accept(result: Json) -> Ending {
     let check = || match result.check() {
         Ok(()) => Ok(()),
@@ -163,7 +163,7 @@ pub(crate) fn accept(result: Json) -> Ending {
         }
         bytes if bytes <= QUICK_BYTES => check(),
         bytes if bytes <= RESULT_BYTES => block_in_place(check),
-        // It will be stored as a file.
+        // A larger result will be stored as a file.
         _ => Ok(()),
     };
     checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))
@@ -173,7 +173,7 @@ fn too_large(what: String, side: &str) -> Ending {
     Ending::Rejected(CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less")).with("side", side).into())
 }
 
-/// The error for a tool that provably never started.
+/// Returns the error for a tool that provably never started.
 pub(super) fn refusal(failure: SetupFailure) -> CallError {
     match failure {
         SetupFailure::Sandbox { cause, remedy } => {

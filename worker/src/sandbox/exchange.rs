@@ -1,4 +1,4 @@
-//! Sees one run through: sends its spec, passes on renewals and stops, serves its channel and doors, reads its report.
+//! Drives one run: sends its spec, forwards lease renewals and stops, serves its channel and port forwards, and reads its report.
 
 use std::hash::Hash;
 use std::io;
@@ -33,12 +33,12 @@ pub(super) struct Exchanged {
     pub report: Report,
     pub sources: Vec<Source>,
     pub denials: Vec<Denial>,
-    /// The proxy overwrote a credential in what a host told the tool.
+    /// Whether the proxy scrubbed a credential from a response to the tool.
     pub was_masked: bool,
 }
 
 impl Sandbox {
-    /// Fails where there is no report.
+    /// Runs `spec` on the given sockets. Fails if no report arrives.
     pub(super) async fn exchange(
         &self,
         job: &Job<'_>,
@@ -75,7 +75,7 @@ impl Sandbox {
         Ok(Exchanged { report, sources, denials: proxy.denials(), was_masked: proxy.overwrites() > 0 })
     }
 
-    /// In a sandbox that is built now, by starting the spec's command.
+    /// Runs the spec's command in a newly built sandbox.
     pub(super) async fn start_cold(&self, job: &Job<'_>, spec: Spec) -> Result<Exchanged, Ending> {
         let kin = (job.context.tenant_id, &job.stage.folder.0, &job.grant.mounts, &job.grant.network);
         let run = async {
@@ -85,7 +85,7 @@ impl Sandbox {
         self.turns.take(run).await
     }
 
-    /// A run with secrets shares nothing with its `kin`.
+    /// Opens a run that may share a supervisor with others of the same `reuse_key`, unless the call has secrets.
     pub(super) fn open_for(
         &self,
         job: &Job,

@@ -46,20 +46,21 @@ pub use tiers::{Offer, Tiers};
 #[derive(Clone, Debug)]
 pub struct SandboxConfig {
     pub min_isolation: Isolation,
-    /// A name on the PATH, or a path.
+    /// The gVisor program, as a name on the PATH or as a path.
     pub runsc: PathBuf,
-    /// The operator's, around every call.
+    /// The operator's limits, which apply to every call.
     pub bounds: Bounds,
     /// A manifest may ask for mounts beneath these.
     pub allow_paths: Vec<PathBuf>,
     pub allow_private: Vec<PrivateRule>,
-    /// Read-only in every sandbox without an image, with their `bin` first on the path.
+    /// Folders that are mounted read-only in every sandbox without an image, with their `bin` first on the PATH.
     pub runtime_dirs: Vec<PathBuf>,
     pub warm_parents: u16,
-    /// More roots for a credential's hosts, as PEM.
+    /// Extra root certificates for verifying a credential's hosts, as PEM.
     pub trusted_roots: Option<String>,
 }
 
+/// Everything that one process needs to run sandboxed tools.
 pub struct Sandbox {
     pub config: SandboxConfig,
     pub environments: Environments,
@@ -85,7 +86,7 @@ pub struct Job<'a> {
     pub context: Context<'a>,
     pub leash: Leash,
     pub progress: watch::Sender<Option<Progress>>,
-    /// Where there is none, a checkpoint is kept nowhere and there are no documents.
+    /// Receives the tool's requests. If it is `None`, checkpoints are discarded and there are no documents.
     pub errands: Option<mpsc::Sender<Errand>>,
 }
 
@@ -95,13 +96,13 @@ impl Job<'_> {
     }
 }
 
-/// The file that `$TOOLBUS_CONTEXT` names.
+/// The contents of the file that `$TOOLBUS_CONTEXT` names.
 #[derive(Default, Serialize)]
 pub struct Context<'a> {
     pub invocation_id: &'a str,
     pub tenant_id: &'a str,
     pub agent_did: Option<&'a str>,
-    /// Only a user whom the key or the token vouches for.
+    /// Set only for a user whom the key or the token vouches for.
     pub user_id: Option<&'a str>,
     /// Whomever the request named, verified or not.
     pub claimed_user_id: Option<&'a str>,
@@ -118,25 +119,26 @@ pub struct Context<'a> {
     pub documents: &'a [Document],
 }
 
-/// What a running call is told.
+/// The state of a running call's lease.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Standing {
     /// The tool may run until then.
     Until(Moment),
     Cancelled,
-    /// The record has given the call to somebody else.
+    /// The database has given the call to another claim.
     Lost,
 }
 
-/// The two ways in which a call is stopped from outside.
+/// The two ways in which a call is stopped from outside: through its lease, or by the worker's shutdown.
 #[derive(Clone)]
 pub struct Leash {
     pub standing: watch::Receiver<Standing>,
     pub interrupt: CancellationToken,
 }
 
+/// How a run ended, and the files that it produced.
 pub struct Ran {
-    /// A success's result may be past the inline limit. Where it has none, its result is the last of `files`.
+    /// A successful result may be over the inline limit. If a success has no result, the last of `files` is its result.
     pub ending: Ending,
     pub files: Vec<OutFile>,
 }
@@ -148,7 +150,7 @@ impl From<Ending> for Ran {
 }
 
 impl Sandbox {
-    /// Starts the runner and builds a real sandbox with it. A failure refuses every sandboxed call.
+    /// Starts the runner and probes it with a real sandbox. If that fails, every sandboxed call is refused.
     pub fn start(executable: &Path, config: SandboxConfig) -> Self {
         Self {
             environments: Environments::new(config.allow_paths.clone(), config.allow_private.clone()),
@@ -173,19 +175,19 @@ impl Sandbox {
         exchanged.map_or_else(Ran::from, |exchanged| ending::interpret(job, offer.isolation, start, exchanged))
     }
 
-    /// Lets go of the warm parents that have been idle.
+    /// Stops the warm parents that have been idle.
     pub(crate) fn tidy(&self) {
         self.parents.tidy();
     }
 }
 
 impl Leash {
-    /// For a call that has no lease, and ends within `time`.
+    /// Returns a signal for a call that has no lease, and that ends within `time`.
     pub fn slack(time: Duration) -> Self {
         Self { standing: watch::channel(Standing::Until(Moment::now() + time)).1, interrupt: CancellationToken::new() }
     }
 
-    /// `None` if the tool must not start or go on.
+    /// Returns when the lease ends, or `None` if the tool must not start or go on.
     fn until(&mut self) -> Option<Moment> {
         match *self.standing.borrow_and_update() {
             Standing::Until(moment) if !self.interrupt.is_cancelled() => Some(moment),
@@ -208,7 +210,7 @@ impl Leash {
         }
     }
 
-    /// For a call that no runner watches: returns as soon as it must stop, which it must when its lease has passed.
+    /// Returns as soon as the call must stop, including when its lease runs out. It is for calls that no runner watches.
     pub(crate) async fn ends(mut self) -> Ending {
         while let Some(left) = self.until().map(Moment::remaining).filter(|left| !left.is_zero()) {
             let _ = tokio::time::timeout(left, self.next()).await;
@@ -216,7 +218,7 @@ impl Leash {
         self.why_stopped()
     }
 
-    /// What it means that the tool was killed.
+    /// Returns how the attempt ends, given that its tool was stopped.
     fn why_stopped(&self) -> Ending {
         match *self.standing.borrow() {
             Standing::Cancelled => Ending::Cancelled,

@@ -1,5 +1,4 @@
-//! The ports on a sandbox's loopback that lead out: the proxy's, and one for each host that the tool lists by name,
-//! for programs that ignore `$HTTPS_PROXY`.
+//! The ports on a sandbox's loopback that lead out: the proxy's, and one for each host that the tool lists by name, for programs that ignore `$HTTPS_PROXY`.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
@@ -7,10 +6,10 @@ use toolbus_sandbox_runner::protocol::Door;
 use toolbus_schemas::network::{Host, HostRule};
 
 const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 77, 0, 1), 3128);
-/// For a rule that names no port.
+/// The ports that are forwarded for a rule that names none.
 const USUAL_PORTS: [u16; 2] = [80, 443];
 
-/// Each door, and the host that it leads to. The proxy's has none.
+/// Returns each port forward with the host that it leads to. The proxy's own port has no host.
 pub(super) fn of(rules: &[HostRule]) -> Vec<(Door, Option<Host>)> {
     let mut doors = Vec::from_iter(rules.first().map(|_| (Door { address: PROXY, name: None }, None)));
     for HostRule { host, port } in rules.iter().filter(|rule| !rule.host.is_pattern()) {

@@ -17,11 +17,11 @@ use super::proxy::Proxy;
 use super::{Job, Leash, Lent, Sandbox, Standing, ending};
 
 const WALL_TIME: Duration = Duration::from_hours(24 * 365);
-/// Its stdout closes a moment before its exit is known.
+/// How long to wait for a program to exit by itself, since its stdout closes a moment before its exit is reported.
 const LAST_BREATH: Duration = Duration::from_millis(200);
 const REPORT_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Dropping it kills the program.
+/// A long-lived program in a sandbox. Dropping this kills the program.
 pub(crate) struct Resident {
     pub isolation: Isolation,
     stop: CancellationToken,
@@ -31,7 +31,7 @@ pub(crate) struct Resident {
 }
 
 impl Sandbox {
-    /// The runner ends the program when this worker has been silent for `lease`, as it does a call's.
+    /// Starts a long-lived program, and returns it with its stdin and stdout. As with a call, the runner ends it if this worker is silent for `lease`.
     pub(crate) fn reside(
         &self,
         job: &Job,
@@ -87,7 +87,7 @@ impl Resident {
         self.proxy.lend(lent);
     }
 
-    /// How often its proxy has overwritten a credential in a host's answer.
+    /// Returns how often the program's proxy has scrubbed a credential from a host's response.
     pub(crate) fn overwrites(&self) -> u64 {
         self.proxy.overwrites()
     }
@@ -96,7 +96,7 @@ impl Resident {
         self.stop.cancel();
     }
 
-    /// Ends a program that no longer talks. Says why it does not, with the end of its stderr apart.
+    /// Ends a program that has stopped responding. Returns the reason, and separately the end of its stderr.
     pub(crate) async fn autopsy(&self) -> (CallError, String) {
         let mut told = self.report.clone();
         let _ = tokio::time::timeout(LAST_BREATH, told.wait_for(Option::is_some)).await.is_ok();

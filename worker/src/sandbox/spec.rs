@@ -12,7 +12,7 @@ use toolbus_schemas::manifest::Entry;
 
 use super::{Job, Offer, Sandbox, port_forward, python};
 
-/// Left alone, these libraries start a thread for each core of the host, whatever the tool's limits.
+/// Without these variables, numerical libraries start a thread for each core of the host, whatever the tool's limits.
 const THREAD_COUNTS: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
 
 impl Sandbox {
@@ -47,7 +47,7 @@ impl Sandbox {
         })
     }
 
-    /// A later one replaces an earlier one, so the manifest has the last word.
+    /// Returns the tool's environment variables. A later entry replaces an earlier one, so the manifest's take precedence.
     pub(super) fn variables(&self, job: &Job, cpu_millicores: u32) -> Vec<(String, String)> {
         let mut variables =
             THREAD_COUNTS.map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string())).to_vec();

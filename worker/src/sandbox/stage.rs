@@ -13,25 +13,25 @@ use uuid::Uuid;
 use super::Sandbox;
 
 const BYTES_PER_FILE: usize = 4096;
-/// A disk is full when it has less than one part in this many free, unless that is still enough.
+/// A disk counts as full when its free share is under one part in this many, unless what is free still reaches the amounts below.
 const LOW_PART: u64 = 20;
 const ENOUGH_BYTES: u64 = 64 << 20;
 const ENOUGH_FILES: u64 = 1000;
 
-/// While this lives its files stay, and its environment is not evicted.
+/// A tool that is ready on disk. While this lives, its files stay and its environment is not evicted.
 pub struct Stage {
     pub(super) folder: Folder,
     pub(super) environment: Option<Environment>,
-    /// Of the tool's own files.
+    /// The size of the tool's own files.
     pub(crate) bytes: u32,
 }
 
-/// Removed when it is dropped.
+/// A folder that is removed when this is dropped.
 pub(crate) struct Folder(pub PathBuf);
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // What is left goes with the runner's folder.
+        // Anything that cannot be removed now is removed with the runner's work folder.
         let _ = fs::remove_dir_all(&self.0);
     }
 }
@@ -48,13 +48,13 @@ impl Sandbox {
         if let Some(modules) =
             environment.as_ref().map(|found| found.path.join("node_modules")).filter(|path| path.is_dir())
         {
-            // `import` looks nowhere else. A tool that brings its own keeps that.
+            // Node's `import` looks nowhere but in `node_modules`. If the tool brings its own, this fails and that one is kept.
             let _ = std::os::unix::fs::symlink(modules, folder.0.join("node_modules"));
         }
         Ok(Stage { folder, environment, bytes })
     }
 
-    /// Says so where the disk that holds tools' files and their calls' inputs is all but full.
+    /// Returns a message if the disk that holds tools' files and their calls' inputs is nearly full.
     pub fn scratch_problem(&self) -> Option<String> {
         let disk = rustix::fs::statvfs(self.tiers.runner().ok()?.work_dir()).ok()?;
         let is_low = |free: u64, total: u64, enough: u64| free < enough.min(total / LOW_PART);
@@ -71,7 +71,7 @@ impl Sandbox {
 }
 
 impl Stage {
-    /// A cleaner of temporary files may have removed it.
+    /// Returns false if the files are gone, as when a cleaner of temporary files has removed them.
     pub(crate) fn is_whole(&self) -> bool {
         self.folder.0.is_dir() && self.environment.iter().all(|environment| environment.path.is_dir())
     }
@@ -90,7 +90,7 @@ impl Folder {
         Ok(total as u32)
     }
 
-    /// Whatever the umask: the tool runs as another user, and any file may be its command.
+    /// Sets mode 755 whatever the umask, because the tool may run as another user, and any file may be its command.
     pub(crate) fn open_up(path: &Path) -> io::Result<()> {
         fs::set_permissions(path, Permissions::from_mode(0o755))
     }

@@ -1,7 +1,6 @@
-//! Lets one program for each core start at a time.
+//! Limits how many programs start at once to one for each core.
 //!
-//! Building a sandbox is all work for a core, and many builds at once only empty each other's caches. While calls wait
-//! for a turn the cores are full, so the record's writes can wait for one another at no cost, and share a commit.
+//! Building a sandbox is CPU-bound, and many builds at once only evict each other's caches. While calls queue here the cores are full, so database writes can be delayed at no cost, and share a commit.
 
 use std::fs::read_to_string;
 use std::pin::pin;
@@ -12,12 +11,12 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-/// A program that is still running by then gives its turn to the next, unless the cores are full.
+/// A program that is still running after this long gives its permit to the next, unless the cores are full.
 const TURN: Duration = Duration::from_millis(8);
 const MOST_TURNS_IN_A_ROW: u32 = 5;
-/// Then a program starts without a turn, since the line may be another pool's or tenant's.
+/// After waiting this long a program starts without a permit, since the queue may be another pool's or tenant's.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
-/// More writes than this in one commit save little.
+/// Putting more writes than this in one commit saves little.
 const GROUP: usize = 12;
 
 #[derive(Clone)]
@@ -61,19 +60,19 @@ impl Turns {
         run.await
     }
 
-    /// The line is long enough to keep the cores full for a while.
+    /// Returns whether the queue is long enough to keep the cores full for a while.
     pub(crate) fn is_crowded(&self) -> bool {
         self.waiting.load(Ordering::Relaxed) > self.at_once
     }
 
-    /// For a batcher: up to `longest` in a crowd, while its group is small.
+    /// Returns a function that tells a batcher how long to wait, given the size of its batch: `longest` while this limiter is saturated and the batch is small, and otherwise zero.
     pub(crate) fn patience(&self, longest: Duration) -> impl Fn(usize) -> Duration + Clone + use<> {
         let turns = self.clone();
         move |gathered| if turns.is_crowded() && gathered < GROUP { longest } else { Duration::ZERO }
     }
 }
 
-/// Of the whole machine, at this moment. Only Linux says.
+/// Returns whether the whole machine has more runnable tasks than cores at this moment. Only Linux reports that.
 fn cores_are_full() -> Option<bool> {
     static CORES: LazyLock<Option<usize>> = LazyLock::new(|| {
         Some(read_to_string("/proc/stat").ok()?.lines().skip(1).filter(|line| line.starts_with("cpu")).count())

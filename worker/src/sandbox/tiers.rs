@@ -25,7 +25,7 @@ pub struct Tiers {
     least: Isolation,
     runsc: PathBuf,
     runner: Result<Runner, SetupFailure>,
-    /// Weakest first. Each is probed when it is first needed.
+    /// The probe result for each tier, weakest first. A tier is probed when it is first needed.
     probed: [OnceLock<Probed>; 4],
 }
 
@@ -45,7 +45,7 @@ impl Tiers {
         tiers
     }
 
-    /// The tier for a tool that asks for at least `asked`. It is `gvisor` only where somebody asks for that.
+    /// Returns the tier for a tool that asks for at least `asked`. That is `gvisor` only if the tool or the operator asks for it.
     pub fn choose(&self, asked: Option<Isolation>) -> Result<Offer, CallError> {
         let least = asked.unwrap_or(Isolation::None).max(self.least);
         let best = self.offer(least.max(Isolation::Namespaces));
@@ -54,7 +54,7 @@ impl Tiers {
             .map_err(|why| refusal(why).with("isolation", least.as_str()))
     }
 
-    /// Whether a tier works here, whatever the settings say of its use.
+    /// Returns whether a tier works on this host, whether or not the settings allow its use.
     pub fn offer(&self, isolation: Isolation) -> Probed {
         let probe = || {
             let tier = match isolation {

@@ -1,4 +1,4 @@
-//! Keeps a parent for each `python` tool in use, and falls back to a cold start where there can be none.
+//! Keeps a warm parent process for each `python` tool in use, from which its calls are forked. A call starts cold if its tool cannot have one.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -25,30 +25,30 @@ use super::exchange::{Exchanged, Opened, descriptors};
 use super::{Job, Offer, Sandbox, Stage, ending, python, spec};
 
 const IDLE: Duration = Duration::from_mins(10);
-/// How long a sandbox that was built ahead waits for a call.
+/// How long a sandbox that was built in advance waits for a call.
 const STANDBY: Duration = Duration::from_mins(2);
 /// A parent is replaced at this age, and a tool that started cold gets another try.
 const AGE: Duration = Duration::from_hours(1);
 /// Longer than a parent's age and its last child's run together.
 const WALL_TIME: Duration = Duration::from_hours(24 * 30);
-/// A child counts against its parent until it has entered its own sandbox.
+/// A child counts against its parent's process limit until it has entered its own sandbox, so that limit is raised by this much.
 const CHILDREN_ON_THE_WAY: u32 = 256;
 
-/// Tenant, the tool's files, and permissions.
+/// The tenant, the folder of the tool's files, its mounts and its network rules.
 type Key = (String, std::path::PathBuf, Vec<GrantedMount>, Vec<HostRule>);
-/// A parent, or why there is none.
+/// Resolves to a parent, or to the reason why there is none.
 type Birth = Shared<BoxFuture<'static, Result<Arc<Parent>, String>>>;
 
 pub(super) struct Parents(Cache<Key, Birth>);
 
-/// It ends when the cache and its last running child have let go of it.
+/// A process that has imported a tool. It ends once the cache and its last running child have dropped it.
 struct Parent {
     id: Uuid,
     _run: UnixStream,
     channel: UnixStream,
     namespaces: Vec<OwnedFd>,
     born_at: Moment,
-    /// A sandbox with a child in it, which has seen nothing of any call.
+    /// A sandbox built in advance, with a child in it that has seen nothing of any call.
     spare: Mutex<Option<(Shape, Opened)>>,
     _stage: Arc<Stage>,
 }
@@ -72,7 +72,7 @@ impl Parents {
 }
 
 impl Sandbox {
-    /// Also says how the call started. A wait for the import counts against the timeout, as it does in a cold start.
+    /// Runs a Python handler, and also returns whether it started warm or cold. Waiting for the import counts against the timeout, as it does in a cold start.
     pub(super) async fn run_handler(
         &self,
         job: &Job<'_>,
@@ -131,7 +131,7 @@ impl Sandbox {
         (self.start_cold(job, spec).await, Some(format!("cold: {why_cold}")))
     }
 
-    /// In the sandbox that stands by, if it fits. Another is then built for the next call.
+    /// Runs the call in the spare sandbox if that matches, or else in a new one. A spare is then built for the next call.
     async fn run_child(&self, job: &Job<'_>, parent: &Parent, spec: &Spec) -> Result<Exchanged, Ending> {
         let mut call = Spec { role: Role::Child, command: Vec::new(), env: Vec::new(), ..spec.clone() };
         let payload = (std::mem::take(&mut call.context), std::mem::take(&mut call.stdin));
@@ -150,7 +150,7 @@ impl Sandbox {
             Some(exchanged) => exchanged,
             None => self.exchange(job, call, self.build(job, parent, &shape.spec).await).await,
         };
-        // A call must see its mounts as they are when it comes.
+        // A sandbox with mounts or inputs is never built in advance, because a call must see them as they are when it arrives.
         if shape.spec.mounts.is_empty()
             && shape.spec.inputs_dir.is_none()
             && parent.spare.lock().as_ref().is_none_or(|(built, _)| *built != shape)
@@ -175,7 +175,7 @@ impl Sandbox {
             is_new = true;
             let (spec, import_time) = self.parent_spec(job, handler, call);
             let (opened, stage) = (self.open(&spec.tier, &[]), Arc::clone(job.stage));
-            // In a task of its own, so that it goes on when the first caller gives up.
+            // The parent starts in a task of its own, so that it goes on if the first caller gives up.
             let task = tokio::spawn(async move {
                 let opened = opened.map_err(|error| error.message)?;
                 let late = "its import took longer than its timeout".to_owned();
@@ -189,7 +189,7 @@ impl Sandbox {
         birth
     }
 
-    /// Nothing of a call is in it: no parameters, no context, no network, and the tool's limits in place of the caller's.
+    /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no parameters, no context, no network, and the tool's limits in place of the caller's.
     fn parent_spec(&self, job: &Job, handler: &str, call: &Spec) -> (Spec, Duration) {
         let own = nest(&self.config.bounds, [&Bounds::default(); 2], job.manifest, &Bounds::default());
         let limits = spec::limits(own.as_ref().unwrap_or(job.grant));
@@ -210,7 +210,7 @@ impl Sandbox {
 }
 
 impl Parent {
-    /// After its import a parent writes one line: empty, or why it must not be forked.
+    /// After its import a parent writes one line, which is either empty or the reason why it must not be forked.
     async fn start((mut run, mut channel): Opened, spec: Spec, stage: Arc<Stage>) -> Result<Arc<Self>, String> {
         let mut line = String::new();
         let greeted = async {

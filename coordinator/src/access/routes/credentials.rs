@@ -1,4 +1,4 @@
-//! Routes for credentials. None gives a value back.
+//! Routes for credentials. None returns a credential's value.
 
 use axum::Json;
 use axum::extract::State;
@@ -21,7 +21,7 @@ pub(crate) async fn put(
     Named(name): Named,
     Given(body): Given<Value>,
 ) -> Answer<Changed<CredentialInfo>> {
-    // The reader's own error would quote a value of the wrong type.
+    // Types are checked here because serde's own error would quote the secret value.
     let wrong = ["value", "token", "password", "secret", "client_secret", "refresh_token"]
         .into_iter()
         .find(|field| body.get(field).is_some_and(|value| !value.is_string() && !value.is_null()));
@@ -65,7 +65,7 @@ pub(crate) async fn remove(
     Ok((change, answer))
 }
 
-/// The link replaces whatever grant there is.
+/// Returns a consent link. Completing it replaces any existing grant.
 pub(crate) async fn consent(
     State(app): State<App>,
     admin: Member,
@@ -92,7 +92,7 @@ pub(crate) async fn disconnect(
     Ok((change, answer))
 }
 
-/// Of the user's own credential, or else of the tenant's.
+/// Builds the OAuth client for the user's own credential, or else for the tenant's.
 async fn client(app: &App, Member(admin): Member, name: &str, Whose { user_id }: Whose) -> Answer<oauth::Client> {
     let (store, config) = (&app.coordinator.backplane.store, &app.coordinator.config);
     for owner in [&*user_id, ""] {

@@ -16,7 +16,7 @@ use crate::ingress::http::authorize::{Changed, changed};
 use crate::ingress::http::extract::{Given, Id, Query};
 use crate::ingress::http::{Answer, App, no_such, page, page_size};
 
-/// An admin can change any tool and key of its tenant, so the tenant is its only bound.
+/// Creates a key. An admin can change any tool and key of its tenant, so the new key is restricted only to that tenant.
 pub(crate) async fn create(
     State(app): State<App>,
     admin: Principal,
@@ -53,7 +53,7 @@ fn check(new: &NewKey) -> Result<(), CallError> {
     }
 }
 
-/// In the key's own tenant, whoever made the change.
+/// Audits the change in the key's own tenant, whoever made it.
 fn audited(key: Key) -> Changed<KeyInfo> {
     let (mut change, key) = changed(format!("key:{}", key.id), KeyInfo::from(key));
     change.tenant_id = Some(key.tenant_id.clone());

@@ -44,7 +44,7 @@ pub(crate) async fn remove(State(app): State<App>, Member(admin): Member, Id(nam
     removed(tenants::remove_policy(&app.coordinator.backplane.store, &admin.tenant_id, &name).await?, "policy", name)
 }
 
-/// Makes every check of a call, and records and counts nothing.
+/// Makes every check of a call, without recording or counting it.
 pub(crate) async fn dry_run(State(app): State<App>, Member(admin): Member, body: Unread) -> Answer<Json<Judgement>> {
     let body = body.read_to_keep_parsed(CALL).await?;
     let (coordinator, DryRun { request, policies: drafts }) = (&app.coordinator, parse(&body.bytes)?);

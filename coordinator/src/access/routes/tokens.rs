@@ -25,7 +25,7 @@ pub(crate) async fn mint(
     Ok((StatusCode::CREATED, (change, Json(minted))))
 }
 
-/// An issuer's tokens are not known until they are used, so their ids cannot be checked.
+/// Revokes a token. An issuer's tokens are not known until they are used, so their ids cannot be checked.
 pub(crate) async fn revoke(State(app): State<App>, Member(admin): Member, Id(id): Id) -> Answer<Changed<Revoked>> {
     if masking::keys(&id) != id {
         return Err(CallError::at(Code::MALFORMED, "id", "must be the token's id, its `jti`, and not the token").into());
@@ -34,7 +34,7 @@ pub(crate) async fn revoke(State(app): State<App>, Member(admin): Member, Id(id)
     // The audit trail writes `token:ID`, and an issuer's `jti` may itself begin so.
     let bare = id.strip_prefix("token:");
     let was_minted = tokens::was_minted(&backplane.vault, &admin.tenant_id, bare.unwrap_or(&id));
-    // Also where the answer is 404: an issuer that is registered later must not bring the token back.
+    // The id is stored even if the response is 404: an issuer that is registered later must not bring the token back.
     for id in bare.into_iter().chain([&*id]) {
         issuers::revoke_token(&backplane.store, &admin.tenant_id, id).await?;
     }

@@ -1,4 +1,4 @@
-//! Whose tokens each tenant accepts, and the tokens that it has revoked.
+//! The token issuers that each tenant trusts, and the tokens that it has revoked.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub(crate) async fn all(store: &Store, tenant_id: &str) -> Result<Vec<Issuer>, S
     store.all(sqlx::query_as(ALL).bind(tenant_id)).await
 }
 
-/// False where the tenant has `most` others.
+/// Stores an issuer. Returns false if the tenant already has `max_issuers` others.
 pub(crate) async fn put(store: &Store, issuer: &Issuer, most: i64) -> Result<bool, StoreError> {
     const PUT: &str = "
         INSERT INTO issuers (tenant_id, name, definition, jwks, tried_at)
@@ -40,7 +40,7 @@ pub(crate) async fn remove(store: &Store, tenant_id: &str, name: &str) -> Result
     Ok(store.first::<()>(query.bind(tenant_id).bind(name)).await?.is_some())
 }
 
-/// True for one coordinator in each `rest`, which may then fetch the issuer's keys.
+/// Returns true for one coordinator in each `min_interval`, which may then fetch the issuer's keys.
 pub(crate) async fn take_turn(store: &Store, issuer: &Issuer, rest: Duration) -> Result<bool, StoreError> {
     const TAKE: &str = "UPDATE issuers SET tried_at = now()
         WHERE tenant_id = $1 AND name = $2 AND tried_at < now() - $3 * interval '1 s' RETURNING 1";

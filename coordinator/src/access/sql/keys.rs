@@ -1,4 +1,4 @@
-//! Tenants and their keys. A key itself is never stored, only its hash.
+//! Tenants and their API keys. A key itself is never stored, only its hash.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::crypto::vault::Hash;
@@ -58,7 +58,7 @@ impl From<Key> for KeyInfo {
     }
 }
 
-/// Makes the tenant too, if it is new.
+/// Creates a key, and its tenant if that is new.
 pub(crate) async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<Key, StoreError> {
     const CREATE: &str = concat!(
         "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
@@ -82,7 +82,7 @@ pub(crate) async fn by_id(store: &Store, id: Uuid) -> Result<Option<Key>, StoreE
     store.first(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE id = $1")).bind(id)).await
 }
 
-/// Oldest first. Without a tenant, every tenant's.
+/// Lists keys, oldest first. Without a tenant, it lists every tenant's.
 pub(crate) async fn list(
     store: &Store,
     tenant_id: Option<&str>,

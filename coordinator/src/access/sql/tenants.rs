@@ -5,13 +5,13 @@ use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{PolicyInfo, TenantChange, TenantSettings};
 
-/// A tenant that the broker vouches for may have no row.
+/// Returns a tenant's settings, or the defaults if it has no row, as a tenant that only the broker authenticates may not.
 pub(crate) async fn settings(store: &Store, tenant_id: &str) -> Result<TenantSettings, StoreError> {
     let query = sqlx::query_as("SELECT settings FROM tenants WHERE id = $1").bind(tenant_id);
     Ok(store.first(query).await?.map(|(Json(settings),)| settings).unwrap_or_default())
 }
 
-/// One statement, so that two changes of different fields both hold. Gives the settings as they then are.
+/// Merges `change` into the settings, and returns the result. It is one statement, so that concurrent changes to different fields both take effect.
 pub(crate) async fn change(
     store: &Store,
     tenant_id: &str,
@@ -23,7 +23,7 @@ pub(crate) async fn change(
     Ok(settings)
 }
 
-/// The next few after `after`.
+/// Returns the next batch of tenant ids after `after`.
 pub(crate) async fn ids(store: &Store, after: &str) -> Result<Vec<String>, StoreError> {
     let query = sqlx::query_as("SELECT id FROM tenants WHERE id > $1 ORDER BY id LIMIT 100").bind(after);
     Ok(store.aside(query).await?.into_iter().map(|(id,)| id).collect())
@@ -35,7 +35,7 @@ pub(crate) async fn policies(store: &Store, tenant_id: &str) -> Result<Vec<Polic
     Ok(rows.into_iter().map(|(name, rego, updated_at)| PolicyInfo { name, rego, updated_at }).collect())
 }
 
-/// `None` where the tenant has `most` others.
+/// Stores a policy, and returns its update time. Returns `None` if the tenant already has `max_policies` others.
 pub(crate) async fn put_policy(
     store: &Store,
     tenant_id: &str,

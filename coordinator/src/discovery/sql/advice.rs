@@ -1,4 +1,4 @@
-//! The figures that advice is drawn from, and each tenant's latest advice.
+//! The statistics from which advice is derived, and each tenant's latest advice.
 
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
@@ -7,15 +7,15 @@ use uuid::Uuid;
 
 pub(crate) const UNUSED_DAYS: i32 = 30;
 
-/// The runs of one version among a tenant's last 5,000 calls.
+/// Statistics of one tool version's runs among a tenant's last 5,000 calls.
 #[derive(Debug, Default, sqlx::FromRow)]
 pub(crate) struct Sample {
     pub tool_ref: Uuid,
     pub runs: i64,
-    /// Successes with the caller and the parameters of an earlier one.
+    /// The successful calls that had the same caller and parameters as an earlier one.
     pub repeats: i64,
     pub timeouts: i64,
-    /// Of the successes.
+    /// The 95th percentile of the successful runs' durations.
     pub p95_seconds: Option<f64>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) async fn samples(store: &Store, tenant_id: &str) -> Result<Vec<Sample
     store.aside(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max())).await
 }
 
-/// The first 100 of the tenant's own tools that have been there for [`UNUSED_DAYS`] without a call.
+/// Returns the first 100 of the tenant's own tools that have existed for [`UNUSED_DAYS`] without a call.
 pub(crate) async fn unused(store: &Store, tenant_id: &str) -> Result<Vec<String>, StoreError> {
     const UNUSED: &str = "
         SELECT tool_id FROM search_entries e WHERE owner = $1 AND is_callable AND since < now() - $2 * interval '1 d'

@@ -1,4 +1,4 @@
-//! A project's comparison of two rankings, and what was recommended under it.
+//! A project's A/B experiment between two rankings, and the recommendations made under it.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::{Store, StoreError};
@@ -23,7 +23,7 @@ pub(crate) async fn get(store: &Store, project: &ProjectId) -> Result<Option<[Ar
     Ok(store.aside(query.bind(&project.tenant_id).bind(&project.id)).await?.try_into().ok())
 }
 
-/// Ends any earlier one. It does nothing where there is no such project.
+/// Starts an experiment, which replaces any earlier one. It does nothing if there is no such project.
 pub(crate) async fn start(store: &Store, project: &ProjectId, rankings: [Ranking; 2]) -> Result<(), StoreError> {
     const START: &str = "
         INSERT INTO experiment_arms (tenant_id, project_id, arm, experiment, ranking)
@@ -40,7 +40,7 @@ pub(crate) async fn end(store: &Store, project: &ProjectId) -> Result<bool, Stor
     Ok(!store.aside::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_empty())
 }
 
-/// It does not wait for the disk: a lost offer is one fewer in the sample.
+/// Records that `tools` were recommended to an agent. The commit does not wait for the disk: a lost offer only shrinks the sample by one.
 pub(crate) async fn offer(
     store: &Store,
     project: &ProjectId,

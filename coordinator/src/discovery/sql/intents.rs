@@ -1,4 +1,4 @@
-//! What tools were called for, and the vector that each tool has learned from that.
+//! Intents, which say what tools were called for, and the vector that each tool has learned from them.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use toolbus_infra::postgres::{Store, StoreError, column};
 
 use super::search::learned::{self, Learned};
 
-/// The newest that are kept for one tool: of each caller, and in all.
+/// How many of a tool's newest intents are kept: for each caller, and in total.
 const OF_A_CALLER: i64 = 50;
 const OF_A_TOOL: i64 = 500;
 
@@ -20,7 +20,7 @@ pub(crate) struct Intent {
     pub at: DateTime<Utc>,
 }
 
-/// The same text from the same caller counts once.
+/// Stores intents, and trims each tool's to the limits. The same text from the same caller counts once.
 pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreError> {
     const ADD: &str = "
         INSERT INTO intents (tenant_id, tool_id, caller, digest, at, sealed)
@@ -60,14 +60,14 @@ pub(crate) struct Due {
 }
 
 impl Due {
-    /// Empty where it is damaged.
+    /// Decrypts the text. Returns an empty string if it is damaged.
     pub fn text(&self, store: &Store) -> String {
         let plain = store.vault.open(&context(&self.tenant_id), self.sealed.clone());
         plain.ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
     }
 }
 
-/// The oldest, with tenants taking turns.
+/// Returns the oldest intents that `model` has not embedded, with tenants taking turns.
 pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due>, StoreError> {
     const DUE: &str = "
         SELECT * FROM (SELECT tenant_id, tool_id, caller, digest, sealed FROM intents WHERE model < $1 ORDER BY model, at LIMIT 5000) oldest
@@ -75,7 +75,7 @@ pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due
     store.aside(sqlx::query_as(DUE).bind(model).bind(limit)).await
 }
 
-/// Stores the vectors, and makes each tool's learned vector the mean of those that it now has.
+/// Stores the intents' vectors, and sets each tool's learned vector to the mean of the vectors that it now has.
 pub(crate) async fn teach(
     store: &Store,
     model: i32,
@@ -101,7 +101,7 @@ async fn teach_tool(
 ) -> Result<(), StoreError> {
     const KNOWN: &str = "SELECT sealed_embedding FROM intents
         WHERE tenant_id = $1 AND tool_id = $2 AND model = $3 AND sealed_embedding IS NOT NULL";
-    // The mean is written only beside its intents, so one that was forgotten meanwhile does not come back.
+    // The mean is written only if one of its intents still exists, so an intent that was deleted meanwhile does not come back.
     const TEACH: &str = "
         WITH taught AS (UPDATE intents i SET model = $3, sealed_embedding = n.sealed
             FROM unnest($4::bytea[], $5::bytea[], $6::bytea[]) AS n(caller, digest, sealed)
@@ -126,7 +126,7 @@ async fn teach_tool(
     store.run_aside(query).await
 }
 
-/// Forgets what the tenant has taught one tool or all of them. Returns how many intents went.
+/// Deletes the tenant's intents and learned vectors, for one tool or for all. Returns how many intents it deleted.
 pub(crate) async fn forget(store: &Store, tenant_id: &str, tool_id: Option<&str>) -> Result<i64, StoreError> {
     const INTENTS: &str = "
         WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents
@@ -137,11 +137,11 @@ pub(crate) async fn forget(store: &Store, tenant_id: &str, tool_id: Option<&str>
     while let gone @ 1.. = store.count_aside(sqlx::query_as(INTENTS).bind(tenant_id).bind(tool_id)).await? {
         total += gone;
     }
-    // Second, since teaching that was under way may have made one.
+    // Delete the vectors last, since an embedding that was under way may have created one.
     store.run_aside(sqlx::query_as(VECTORS).bind(tenant_id).bind(tool_id)).await.map(|()| total)
 }
 
-/// Forgets some intents that are over 90 days old, and has their tools learn again from the rest.
+/// Deletes one batch of intents that are over 90 days old, and has their tools' vectors recomputed from the rest.
 pub(crate) async fn expire(store: &Store) -> Result<i64, StoreError> {
     const EXPIRE: &str = "
         WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents

@@ -1,4 +1,4 @@
-//! Requests to cancel a call, which may be waiting, running, or not here yet.
+//! Requests to cancel a call, which may be waiting, running, or not yet received.
 
 pub(crate) mod sql;
 
@@ -14,14 +14,13 @@ use crate::access::{CALLERS, Caller, unavailable};
 pub(crate) async fn from_bus(coordinator: &Coordinator, cancel: &Cancel) -> Result<(), CallError> {
     let caller = coordinator.access.identify(&cancel.agent_context, None).await?;
     match request(coordinator, &caller, &cancel.invocation_id, |_| false).await {
-        // It may be on its way.
+        // The call may still be on its way, and the cancel has been remembered for it.
         Err(error) if error.code == Code::NOT_FOUND => Ok(()),
         other => other.map(drop),
     }
 }
 
-/// A call may be cancelled by its own caller, by an admin, and wherever `is_also_own` says so. To anybody else it
-/// does not exist.
+/// Requests the cancellation of a call. Its own caller may cancel it, as may an admin and anyone for whom `is_also_own` holds. Anybody else is told that it does not exist.
 pub(crate) async fn request(
     coordinator: &Coordinator,
     caller: &Caller,

@@ -1,10 +1,9 @@
-//! Requests to cancel. They only set a flag: the upkeep ends a waiting call, and its worker ends a running one.
+//! Requests to cancel. They only set a flag: the reconciler ends a waiting call, and the worker ends a running one.
 
 use toolbus_infra::postgres::{Store, StoreError};
 use uuid::Uuid;
 
-/// Keeps a cancel for a day, for a request of this caller that has not been recorded yet. Both the insert and the
-/// claim of an execution look for it, so it holds however the two race.
+/// Keeps a cancel for a day, in case it overtook this caller's request. Both the insert and the claim of an execution look for it, so it takes effect however the two race.
 pub(crate) async fn remember(
     store: &Store,
     tenant_id: &str,
@@ -16,7 +15,7 @@ pub(crate) async fn remember(
     store.run(sqlx::query_as(REMEMBER).bind(tenant_id).bind(invocation_id).bind(agent_did).bind(user_id)).await
 }
 
-/// False where the execution had already finished.
+/// Flags an execution for cancellation. Returns false if it had already finished.
 pub(crate) async fn request(store: &Store, id: Uuid) -> Result<bool, StoreError> {
     const REQUEST: &str = "
         UPDATE executions SET cancel_requested = true, due_at = CASE WHEN claim IS NULL THEN now() ELSE due_at END

@@ -62,7 +62,7 @@ pub(crate) async fn download(State(app): State<App>, Member(key): Member, Id(id)
     ];
     let budget = &app.coordinator.backplane.budget;
     let room = memory::reserve_reply(budget, &key.tenant_id, (stored.bytes as usize).min(DOWNLOAD_BYTES)).await?;
-    // The first part is read now, so that a store that is away gets an error and not a cut body.
+    // The first part is read now, so that an unavailable store gives an error response and not a truncated body.
     let mut parts = artifacts.read(stored).boxed();
     let first = parts.next().await.transpose().map_err(CallError::from)?;
     let parts = stream::iter(first.map(Ok)).chain(parts).inspect(move |_| {
@@ -71,8 +71,7 @@ pub(crate) async fn download(State(app): State<App>, Member(key): Member, Id(id)
     Ok((headers, Body::from_stream(parts)).into_response())
 }
 
-/// An artifact that `reader` may fetch. One that belongs to a call has the rights of that call's result in history. It
-/// cannot be masked, since its id is its hash, so where history would mask it only the call's maker gets it.
+/// Finds an artifact that `reader` may fetch. One that belongs to a call is as visible as that call's result. It cannot be masked, since its id is its hash, so if it would need masking only the call's maker gets it.
 pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> Answer<Stored> {
     let backplane = &app.coordinator.backplane;
     let caller = reader.caller(&AgentContext::default())?;

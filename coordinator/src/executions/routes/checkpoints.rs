@@ -1,4 +1,4 @@
-//! Routes that list and expire a call's checkpoints. None gives a state: only the tool sees that.
+//! Routes that list and expire a call's checkpoints. None returns a checkpoint's state: only the tool sees that.
 
 use axum::Json;
 use axum::extract::State;

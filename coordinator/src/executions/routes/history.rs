@@ -1,4 +1,4 @@
-//! Routes that read executions. Only a call's own maker sees its outcome as it was given.
+//! Routes that read executions. Only a call's own maker sees its outcome unmasked.
 
 use axum::Json;
 use axum::extract::State;
@@ -133,7 +133,7 @@ async fn graph(app: &App, execution: &postgres::Execution, call: Option<&StoredC
     Ok(budget.parse(tenant_id, size, budget.compute(tenant_id, steps)).await)
 }
 
-/// For anybody but the call's maker personal data is masked, and the result of a sensitive call is withheld.
+/// Builds the response that `reader` may see. For anybody but the call's maker, personal data is masked and the result of a sensitive call is withheld.
 pub(crate) async fn response_for(app: &App, reader: &Bearer, found: &Found) -> Answer<Response> {
     let (backplane, execution) = (&app.coordinator.backplane, &found.execution);
     if !reader.sees(execution) {
@@ -161,7 +161,7 @@ pub(crate) async fn response_for(app: &App, reader: &Bearer, found: &Found) -> A
     Ok(response)
 }
 
-/// For an outcome that does not say so itself. A call that shared another's outcome has only its tool to go by.
+/// Decides whether a call is sensitive when its outcome does not say. A call that shared another's outcome is judged by its tool alone.
 async fn is_sensitive(backplane: &Backplane, execution: &postgres::Execution) -> Answer<bool> {
     if let Some(call) = executions::call(&backplane.store, execution.id).await? {
         return Ok(call.is_sensitive());
@@ -179,7 +179,7 @@ fn withhold_result(outcome: &mut Outcome) {
     outcome.sources.clear();
 }
 
-/// For callers that poll: Redis answers where it knows enough of the call to say who may see it.
+/// A cheap read for callers that poll. Redis answers if it knows enough about the call to check who may see it.
 pub(crate) async fn status(State(app): State<App>, Member(reader): Member, Id(id): Id) -> Answer<Json<StatusOnly>> {
     let sight = reader.sight();
     let status = match status::get(&app.coordinator.backplane.state, &reader.tenant_id, &id).await {

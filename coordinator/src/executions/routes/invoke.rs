@@ -59,8 +59,7 @@ fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<()
     values.try_for_each(|value| request.take_idempotency_header(value.as_bytes()))
 }
 
-/// Makes a finished call again under a new id, with the rights that its maker has now. The asker sees no more of the
-/// new call than of the old.
+/// Runs a finished call again under a new id, with the rights that its maker has now. The admin who asks sees no more of the new call than of the old.
 pub(crate) async fn rerun(
     State(app): State<App>,
     Member(admin): Member,
@@ -83,7 +82,7 @@ pub(crate) async fn rerun(
     };
     let parameters = app.parsing(&old.tenant_id, &call, restore).await?;
     let mut request = Request {
-        // The parameters were made for this version. That of a tool which fell back is not kept.
+        // The parameters were made for this version. If the call fell back, the first tool's version is no longer known.
         tool_version: old.tool_version.clone().filter(|_| call.fallback_from.is_none()),
         agent_context: AgentContext { session_id: old.session_id.clone(), ..AgentContext::default() },
         resource_limits: Some(call.request_bounds.limits),
@@ -114,7 +113,7 @@ pub(crate) async fn rerun(
     Ok((StatusCode::ACCEPTED, Extension(change), Json(response)).into_response())
 }
 
-/// A call that never ran and has a code of admission gets the status of that code. Any other gets 200 however it ended.
+/// Chooses the HTTP status. A call that was refused at admission gets the status of its error code. Any other gets 200 however it ended, or 202 while it is unfinished.
 fn answer(response: Response) -> axum::response::Response {
     let never_ran = response.attempts == 0 && response.execution_metadata.isolation.is_none();
     let refused = response.error.clone().filter(|error| never_ran && error.code.is_refusal());
@@ -125,7 +124,7 @@ fn answer(response: Response) -> axum::response::Response {
     }
 }
 
-/// Whom a cancel binds, if it comes before its request.
+/// The caller that a cancel applies to, if it arrives before its request.
 #[derive(Deserialize)]
 pub(crate) struct CallerQuery {
     agent_did: Option<String>,

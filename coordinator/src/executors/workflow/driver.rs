@@ -1,4 +1,4 @@
-//! Holds one workflow, and sees it to its outcome.
+//! Leases one workflow and drives it to its outcome.
 
 use std::time::Duration;
 
@@ -29,12 +29,12 @@ use crate::{Coordinator, memory};
 /// After this long without a renewal, another coordinator takes the workflow.
 const LEASE: Duration = Duration::from_secs(6);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
-/// Where places are scarce, a run that has heard nothing for this long lets go.
+/// Where slots are scarce, a workflow that has had no news for this long releases its slot.
 const IDLE: Duration = Duration::from_secs(1);
 /// How long compensations may go on after a cancel or the workflow's timeout.
 const COMPENSATION_TIMEOUT: Duration = Duration::from_mins(15);
 
-/// Fails only where a service is away, or the tenant's workflows have their share of the memory.
+/// Runs the workflow. Fails only if a service is unavailable, or the tenant's workflows have used up their share of the memory.
 pub(super) async fn run(coordinator: &Coordinator, mut workflow: Execution) -> Result<(), CallError> {
     let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
     let mut allowance = Allowance::take(coordinator, &workflow).await?;
@@ -120,7 +120,7 @@ async fn conclude(
     Ok(outcome)
 }
 
-/// `None` where it gives up its place.
+/// Runs steps until the workflow has an outcome. Returns `None` if the run releases its slot first.
 async fn advance(
     allowance: &mut Allowance<'_>,
     workflow: &Execution,
@@ -153,7 +153,7 @@ async fn advance(
     };
     let mut children = Children::new(coordinator, workflow, call, "");
     children.trace = trace;
-    // An inline plan holds its values anywhere, so if it was given a secret no part of it can be told from that.
+    // An inline plan can hold a value anywhere, so if it was given a secret, all of it is treated as secret.
     let hides_all = inline.is_some() && call.ties.inherits_secrets;
     children.secrecy = if hides_all { Secrecy::All } else { Secrecy::Marked };
     let mut sensitive = &call.sensitive[..];
@@ -204,7 +204,7 @@ async fn advance(
         }
         note_all(allowance, &mut flow, &children, ended).await?;
     }
-    // A failure that left no row can hide the calls after it from a run that is rebuilt.
+    // A failure that left no row can hide later calls from a rebuilt run, so any that remain are cancelled and awaited.
     if children.adopt_the_rest() {
         children.cancel_all().await?;
         let ended = children.all(Vec::new()).await?;
@@ -227,7 +227,7 @@ async fn advance(
     Ok(Some(outcome))
 }
 
-/// Rebuilds the run from the record, and starts nothing until it knows all that has happened.
+/// Rebuilds the run from PostgreSQL, and starts nothing until it knows all that has happened.
 async fn catch_up(
     allowance: &mut Allowance<'_>,
     flow: &mut Flow<'_>,

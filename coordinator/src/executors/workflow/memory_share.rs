@@ -1,4 +1,4 @@
-//! A run's part of its tenant's memory and CPU. A run that finds no memory lets go, and is taken up again from the record.
+//! A workflow run's share of its tenant's memory and CPU. A run that cannot get memory is dropped, and later resumed from PostgreSQL.
 
 use std::time::{Duration, Instant};
 
@@ -15,16 +15,16 @@ use crate::access::unavailable;
 use crate::{Coordinator, memory};
 
 const BYTES_PER_RUN: usize = 32 << 10;
-/// Shorter than a run takes to come due again.
+/// How long a run waits for memory. It is shorter than the time until the run is due again.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(4);
-/// Longer than that.
+/// How long a shortage is remembered. It is longer than the time until the run is due again.
 const SHORTAGE_LASTS: Duration = Duration::from_secs(10);
-/// A run that holds less gives way only to its own tenant's.
+/// A run that holds less than this gives way only to runs of its own tenant.
 const MODEST_BYTES: usize = 4 << 20;
 
-/// The runs that have lately found no memory.
+/// The runs that have recently failed to get memory.
 pub(super) struct Shortages {
-    /// How much each needed.
+    /// The bytes that each run needed.
     runs: Cache<Uuid, usize>,
     tenants: Cache<String, ()>,
     last: Mutex<Option<Instant>>,
@@ -41,7 +41,7 @@ impl Default for Shortages {
 }
 
 impl Shortages {
-    /// The error makes the run let go, as it does where a service is away.
+    /// Records a shortage. The returned error suspends the run, just as an outage does.
     fn note(&self, run: Uuid, tenant_id: &str, bytes: usize) -> CallError {
         self.runs.insert(run, bytes);
         self.tenants.insert(tenant_id.to_owned(), ());
@@ -55,12 +55,12 @@ pub(super) struct Allowance<'a> {
     run: Uuid,
     tenant_id: String,
     room: Reservation,
-    /// For the run's call and its plan.
+    /// The memory for the run's own call and its plan.
     pub base_bytes: usize,
 }
 
 impl<'a> Allowance<'a> {
-    /// With room to read the run's call. One that has had to let go waits in line for twice what it lacked.
+    /// Reserves enough memory to read the run's call. A run that was suspended for lack of memory waits for twice what it needed then.
     pub(super) async fn take(coordinator: &'a Coordinator, workflow: &Execution) -> Result<Self, CallError> {
         let (backplane, shortages) = (&coordinator.backplane, &coordinator.composer.shortages);
         let (run, tenant_id) = (workflow.id, workflow.tenant_id.clone());
@@ -74,7 +74,7 @@ impl<'a> Allowance<'a> {
         Ok(Self { coordinator, run, tenant_id, room, base_bytes })
     }
 
-    /// Makes room for so much beside the base.
+    /// Grows the reservation to `base_bytes` plus `more_bytes`.
     pub(super) fn hold(&mut self, more_bytes: usize) -> Result<(), CallError> {
         let bytes = self.base_bytes + more_bytes;
         if self.room.try_grow_to(bytes) {
@@ -83,7 +83,7 @@ impl<'a> Allowance<'a> {
         Err(self.coordinator.composer.shortages.note(self.run, &self.tenant_id, bytes))
     }
 
-    /// Whether the run should let go if it only waits.
+    /// Whether the run should give up its memory while it only waits.
     pub(super) fn is_needed_by_others(&self) -> bool {
         let shortages = &self.coordinator.composer.shortages;
         let has_shortage = shortages.last.lock().is_some_and(|at| at.elapsed() < SHORTAGE_LASTS);

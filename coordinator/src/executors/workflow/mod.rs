@@ -1,5 +1,4 @@
-//! Runs workflows and batches. All of a run's state is its calls in the record, so any coordinator can take it over;
-//! the one that holds it keeps a copy in memory.
+//! Runs workflows and batches. A run's whole state is its child calls in PostgreSQL, so any coordinator can take it over. The one that holds its lease keeps a copy in memory.
 
 mod driver;
 pub(crate) mod memory_share;
@@ -41,14 +40,14 @@ impl Composer {
         }
     }
 
-    /// One that finds no place is due again shortly.
+    /// Queues the workflow if a slot is free. Otherwise it stays in PostgreSQL, and is due again shortly.
     pub(crate) fn offer(&self, workflow: Execution) {
         if let Ok(place) = Arc::clone(&self.places).try_acquire_owned() {
             let _ = self.offers.try_send((workflow, place));
         }
     }
 
-    /// Runs that only wait then give up their places.
+    /// Whether slots are scarce, in which case runs that only wait release theirs.
     fn is_crowded(&self) -> bool {
         self.places.available_permits() < HELD_AT_ONCE / 8
     }
@@ -69,7 +68,7 @@ pub(crate) async fn keep_composing(coordinator: &Arc<Coordinator>) -> Infallible
     }
 }
 
-/// `None` unless the tool takes its plan as its parameters.
+/// Parses the plan of a built-in tool that takes it as its parameters. Returns `None` for any other tool.
 pub(crate) fn inline_plan(run: &Run, parameters: &Tree) -> Result<Option<Plan>, CallError> {
     match run {
         Run::Builtin(Builtin::Workflow) => Plan::inline(parameters).map(Some),

@@ -1,4 +1,4 @@
-//! The entrance from the bus. A delivery is acknowledged only once it is recorded, answered or in the dead queue.
+//! Consumes requests and cancels from RabbitMQ. A delivery is acknowledged only once it is recorded, answered or in the dead queue.
 
 pub(crate) mod spool;
 pub(crate) mod tenant_queues;
@@ -29,19 +29,18 @@ use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded};
 use crate::{Coordinator, memory};
 
-/// A suspect that has come back this often, with no other message beside it, is itself the cause.
+/// A suspect is consumed alone, so one that has been redelivered this often is itself what breaks its consumer.
 const DELIVERIES_BEFORE_DOOM: i64 = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
     Requests,
     Cancels,
-    /// Taken one at a time on a connection of their own, so that a message which breaks its consumer takes no other
-    /// with it.
+    /// Messages that have been redelivered too often. They are taken one at a time on a connection of their own, so that a message which breaks its consumer takes no other with it.
     Suspects,
 }
 
-/// The queues that a coordinator takes from, each with its check of health. HTTP needs none of them.
+/// The queues that a coordinator consumes, each with its health check. HTTP needs none of them.
 pub(crate) struct Sources([(Check, Source); 3]);
 
 impl Sources {
@@ -80,7 +79,7 @@ async fn consume(
     let recorder = Recorder::new(coordinator);
     let mut lanes = Lanes::new(coordinator);
     let mut under_way = FuturesUnordered::new();
-    // What has not begun by the end of a stop goes back to the broker.
+    // On shutdown, deliveries that have not been started go back to the broker.
     while !(stop.is_cancelled() && under_way.is_empty()) {
         let flood_ends = lanes.flood_ends();
         tokio::select! {
@@ -91,7 +90,7 @@ async fn consume(
             () = stop.cancelled(), if !stop.is_cancelled() => {}
             first = inbox.next(), if lanes.has_room() && !stop.is_cancelled() => {
                 let mut next = Some(first?);
-                // Small ones that have already come make one batch. A large one takes long enough to sort.
+                // Small deliveries that have already arrived make one batch. A large one is slow to sort, so it ends the batch.
                 while let Some(delivery) = next {
                     let is_small = delivery.data.len() <= memory::SMALL_BYTES;
                     lanes.add(delivery).await;
@@ -109,7 +108,7 @@ async fn consume(
     Ok(())
 }
 
-/// Gives the receipt if the batch may be acknowledged.
+/// Processes a batch, and returns its receipt if it may be acknowledged.
 async fn take(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source, batch: Batch) -> Option<Receipt> {
     let Batch { mut waiting, receipt } = batch;
     let backplane = &coordinator.backplane;
@@ -133,7 +132,7 @@ struct Outbox {
     dead: Vec<Message>,
 }
 
-/// Whether the batch may be acknowledged.
+/// Admits, records and answers the deliveries. Returns whether they may be acknowledged.
 async fn handle(
     coordinator: &Coordinator,
     recorder: &Recorder,
@@ -163,7 +162,7 @@ async fn handle(
             outbox.answers.push(sender.answer(&response));
         }
     }
-    // A queue that refuses its answer is the sender's own trouble, and must not hold up the others.
+    // A reply queue that refuses its answer is the sender's own problem, and must not hold up the others.
     let publisher = &coordinator.backplane.publisher;
     publisher.publish_patiently(&outbox.answers).await;
     outbox.dead.is_empty() || publisher.deliver_patiently(&outbox.dead).await
@@ -174,7 +173,7 @@ struct Sender<'a> {
     coordinator: &'a Coordinator,
     delivery: &'a Delivery,
     reply_to: ReplyTo,
-    /// Until the call is recorded.
+    /// This span lasts until the call is recorded.
     span: Span,
 }
 
@@ -243,8 +242,7 @@ impl<'a> Sender<'a> {
         None
     }
 
-    /// The call's own response tells of a cancel that worked. One that is refused is answered only at its own
-    /// `reply_to`, where it cannot be taken for that response.
+    /// Handles a cancel message. If it works, the call's own response says so. A refusal goes only to the cancel's own `reply_to`, where it cannot be mistaken for that response.
     async fn cancel(&mut self, outbox: &mut Outbox) {
         self.mend_address();
         let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.unreadable(malformed, outbox))
@@ -286,7 +284,7 @@ impl<'a> Sender<'a> {
         letter.to_message(backplane.topology(), &backplane.vault)
     }
 
-    /// Of the body and of the properties that the broker leaves alone when it delivers a message again.
+    /// Hashes the body and the properties that stay the same when the broker redelivers a message.
     fn hash(&self) -> Hash {
         let properties = &self.delivery.properties;
         let names = [properties.message_id(), properties.app_id()].map(|name| name.as_ref().map(|name| name.as_str()));
@@ -295,7 +293,7 @@ impl<'a> Sender<'a> {
     }
 }
 
-/// Holds the delivery while the record is away. Handing it back would use up its deliveries.
+/// Retries `operation` while PostgreSQL is unavailable. Handing the delivery back instead would use up its delivery limit.
 async fn through_outage<T, F>(coordinator: &Coordinator, mut operation: impl FnMut() -> F) -> Result<T, CallError>
 where
     F: Future<Output = Result<T, CallError>>,

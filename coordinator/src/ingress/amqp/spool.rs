@@ -1,6 +1,6 @@
 //! Keeps the bodies of large deliveries on disk while they wait, so that the deliveries behind them can be read.
 //!
-//! The broker still owns them, since they are not acknowledged. The files have no name, and go with their last body.
+//! The broker still owns them, since they are not acknowledged. The files are unnamed, and each is deleted when its last body is dropped.
 
 use std::fs::File;
 use std::io;

@@ -16,8 +16,7 @@ use crate::memory::SMALL_BYTES;
 pub(crate) const PREFETCH: u16 = 512;
 const BATCHES_AT_ONCE: usize = 2;
 const BATCH_DELIVERIES: usize = 256;
-/// While large bodies keep going to disk, no work on any of them begins. Other tenants' messages lie between them in the
-/// queue, and come out sooner that way.
+/// While large bodies keep being spooled to disk within this gap, none of them is processed. Other tenants' messages lie between them in the queue, and are reached sooner that way.
 const FLOOD_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -29,11 +28,11 @@ pub(crate) struct LaneKey {
 /// A delivery that waits in a lane.
 pub(crate) struct Waiting {
     pub delivery: Delivery,
-    /// Of its body, wherever that is.
+    /// The size of the body, whether it is in memory or spooled.
     pub bytes: usize,
-    /// Kept only for a small delivery.
+    /// The parsed request, which is kept only for a small delivery.
     pub read: Option<Result<Request, Malformed>>,
-    /// In place of the delivery's own body.
+    /// The body on disk, if it has been moved out of `delivery`.
     pub spooled: Option<Spooled>,
 }
 
@@ -43,7 +42,7 @@ pub(crate) struct Batch {
     pub receipt: Receipt,
 }
 
-/// To be handed back once its batch may be acknowledged.
+/// Identifies a batch to [`Lanes::acknowledge`].
 pub(crate) struct Receipt {
     pub lane: LaneKey,
     tags: Vec<u64>,
@@ -60,10 +59,10 @@ pub(crate) struct Lanes<'a> {
     coordinator: &'a Coordinator,
     lanes: HashMap<LaneKey, Lane>,
     unacknowledged: BTreeSet<u64>,
-    /// Of the large deliveries. The prefetch bounds the small ones.
+    /// The bytes of large deliveries that are in memory. The prefetch count bounds the small ones.
     bytes_in_memory: usize,
     spool: Spool,
-    /// Until when the large deliveries are left alone.
+    /// Large deliveries are not started before this time.
     flood_ends: Option<Instant>,
 }
 
@@ -79,7 +78,7 @@ impl<'a> Lanes<'a> {
         }
     }
 
-    /// False only where the disk has taken no more. The rest then wait in the broker.
+    /// Whether another delivery can be taken. It is false only if spooling to disk has failed, and the rest then wait in the broker.
     pub(crate) fn has_room(&self) -> bool {
         self.bytes_in_memory <= self.coordinator.backplane.budget.prefetch_bytes()
     }
@@ -110,17 +109,17 @@ impl<'a> Lanes<'a> {
             }
         }
         self.bytes_in_memory += waiting.delivery.data.len();
-        // Past half of the prefetch they must go on, or they would soon fill it.
+        // Past half of the prefetch count, large deliveries must be processed, or they would soon fill it.
         let has_room = self.unacknowledged.len() < usize::from(PREFETCH / 2);
         self.flood_ends = (waiting.spooled.is_some() && has_room).then(|| Instant::now() + FLOOD_GAP);
     }
 
-    /// When large deliveries that are being left alone may begin.
+    /// The time at which paused large deliveries may start.
     pub(crate) fn flood_ends(&self) -> Option<Instant> {
         self.flood_ends
     }
 
-    /// The batches that may begin now. No large one does in a stop, since there may be minutes of them.
+    /// Returns the batches that may start now. No large one starts during shutdown, since there may be minutes of them.
     pub(crate) fn next_batches(&mut self, is_stopping: bool) -> Vec<Batch> {
         let mut batches = Vec::new();
         self.flood_ends.take_if(|ends| *ends <= Instant::now());
@@ -139,7 +138,7 @@ impl<'a> Lanes<'a> {
         batches
     }
 
-    /// One acknowledgement covers all of the batch that no earlier delivery still comes before.
+    /// Acknowledges a batch. One cumulative acknowledgement covers the deliveries that have no unacknowledged one before them.
     pub(crate) async fn acknowledge(&mut self, receipt: Receipt, inbox: &Inbox) -> Result<(), BusError> {
         self.bytes_in_memory -= receipt.bytes_in_memory;
         if let Some(lane) = self.lanes.get_mut(&receipt.lane) {

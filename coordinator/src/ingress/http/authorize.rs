@@ -1,4 +1,4 @@
-//! Stands before every route: finds who asks, checks the route's rule, and audits refusals and changes.
+//! The middleware of every route: authenticates the request, checks its role, and audits refusals and changes.
 
 use axum::extract::{Request, State};
 use axum::http::header::CACHE_CONTROL;
@@ -19,10 +19,10 @@ use super::{Answer, App, query_names, tenant_share};
 use crate::access::{CALLERS, Principal};
 use crate::audit::{self, OPERATOR_CHAIN};
 
-/// What a handler says of the change that it made.
+/// What a handler adds to the audit entry of the change that it made.
 #[derive(Clone, Default)]
 pub(crate) struct Change {
-    /// Where the operator changed a tenant's things.
+    /// The tenant whose chain gets the entry, when the operator changes a tenant's data.
     pub tenant_id: Option<String>,
     pub subject: Option<String>,
     pub invocation_id: Option<String>,
@@ -32,7 +32,7 @@ pub(crate) struct Change {
 
 pub(crate) type Changed<T> = (Extension<Change>, Json<T>);
 
-/// The answer goes into the audit trail, so it must hold no secret.
+/// Attaches audit details to a response. The whole response goes into the audit trail, so it must hold no secret.
 pub(crate) fn changed<T: Serialize>(subject: String, answer: T) -> Changed<T> {
     let change = Change { subject: Some(subject), details: Some(json!(answer).to_string()), ..Change::default() };
     (Extension(change), Json(answer))
@@ -47,7 +47,7 @@ pub(crate) async fn guard(
         return Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], next.run(request).await).into_response());
     }
     let principal = app.coordinator.access.authenticate(secret(request.headers())?).await.inspect_err(|error| {
-        // In an outage a call gets no further than this.
+        // In an outage a call gets no further than this, so its refusal is counted here.
         if error.code == Code::UNAVAILABLE && route.roles == CALLERS {
             metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
         }
@@ -63,7 +63,7 @@ pub(crate) async fn guard(
         if route.action.is_none() {
             return Ok(next.run(request).await);
         }
-        // In a task of its own, so that hanging up cannot keep a change out of the trail.
+        // The change runs in its own task, so that a disconnect cannot keep it out of the audit trail.
         let changing = tokio::spawn(off_thread(audited(app, principal, route, request, next)));
         changing.await.map_err(|_| CallError::unavailable("the coordinator"))?
     };
@@ -76,7 +76,7 @@ async fn audited(app: App, principal: Principal, route: Route, request: Request,
     let foretold = auditor.foretell(chain(&principal), entry.clone()).await?;
     let mut response = next.run(request).await;
     if route.roles == [Role::Admin] {
-        // An admin's change must hold here before it is answered. Other coordinators hear of it from the database.
+        // An admin's change must take effect here before the response is sent. Other coordinators hear of it from the database.
         app.coordinator.epoch.advance();
     }
     let Change { tenant_id, subject, invocation_id, reason, details } =
@@ -91,7 +91,7 @@ async fn audited(app: App, principal: Principal, route: Route, request: Request,
     Ok(response)
 }
 
-/// The audit chain that its deeds go to, and that it reads.
+/// The audit chain that records this principal's actions, and that it may read.
 pub(crate) fn chain(principal: &Principal) -> &str {
     match principal {
         Principal::Operator => OPERATOR_CHAIN,
@@ -114,7 +114,7 @@ fn permit(principal: &Principal, route: &Route) -> Result<(), CallError> {
 }
 
 fn begin(principal: &Principal, route: &Route, path: &str) -> Entry {
-    // Decoded, so that personal data in it is found.
+    // The path is decoded so that masking finds any personal data in it.
     let subject = Some(percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned());
     let entry = Entry { subject, ..audit::entry(route.action.unwrap_or("request")) };
     let Principal::Member(bearer) = principal else { return Entry { actor: Some("operator".to_owned()), ..entry } };

@@ -26,17 +26,17 @@ const BETWEEN_DRAINS: Duration = Duration::from_millis(10);
 /// A body that has not been read yet.
 pub(crate) struct Unread {
     app: App,
-    /// Empty for the operator and for an open route.
+    /// The memory account to charge: the tenant's id, or empty for the operator and for a route that needs no key.
     account: String,
     body: Body,
-    /// Its sender waits to be asked for it.
+    /// Whether the client sent `Expect`, and so waits to be asked for the body.
     is_held_back: bool,
 }
 
-/// What a route takes.
+/// The kind of body that a route takes, which sets its size limit and its memory reservation.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    /// JSON of at most so many bytes.
+    /// JSON of at most this many bytes.
     Json(usize),
     Artifact,
     Manifest,
@@ -82,7 +82,7 @@ impl Unread {
         let Self { app, account, body, is_held_back } = self;
         let mut chunks = body.into_data_stream();
         let pool = &app.coordinator.backplane.budget.requests;
-        // A caller whose calls pile up is told so at once. Files come in bursts that have nowhere else to wait.
+        // A caller whose calls pile up is refused at once. Uploads come in bursts and have nowhere else to wait, so more of them may queue.
         let max_waiting = if let Kind::Json(_) = kind { pool.total() } else { 16 * pool.total() };
         let reserve = async |bytes| memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await;
         let mut was_asked_for = !is_held_back;
@@ -114,7 +114,7 @@ impl Unread {
         received
     }
 
-    /// For a body that is parsed whole and kept so while its calls run.
+    /// Reads the body, and also reserves the memory for keeping its parsed form while its calls run.
     pub(crate) async fn read_to_keep_parsed(self, kind: Kind) -> Result<Received, CallError> {
         let (app, account) = (self.app.clone(), self.account.clone());
         let mut received = self.read(kind).await?;
@@ -141,7 +141,7 @@ async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>, CallEr
     next.transpose().map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))
 }
 
-/// In a flood the drains begin one after another, so that they do not hold up the refusals of the rest.
+/// Reads and discards a refused body. In a flood the drains are staggered, so that they do not delay the other refusals.
 async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
     tokio::time::sleep((BETWEEN_DRAINS * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
     let mut total = 0;

@@ -28,18 +28,18 @@ pub(crate) struct Begun<'a> {
     app: &'a App,
     tenant_id: String,
     pub so_far: Response,
-    /// Its execution, while it has no outcome.
+    /// The execution's id and its waiter, while the call has no outcome.
     pending: Option<(Uuid, Waiter<'a>)>,
 }
 
-/// The query's `wait`.
+/// Converts the query's `wait` to a duration.
 pub(crate) fn patience(seconds: Option<f64>, default: f64) -> Result<Duration, CallError> {
     let wait = Duration::try_from_secs_f64(seconds.unwrap_or(default).min(LONGEST_WAIT.as_secs_f64()));
     wait.map_err(|_| CallError::at(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))
 }
 
 impl App {
-    /// `bytes` is the size of the request as it came.
+    /// Submits a request as `bearer`. `bytes` is the size of the request as it was received.
     pub(crate) async fn begin(
         &self,
         bearer: &Arc<Bearer>,
@@ -52,7 +52,7 @@ impl App {
 
     pub(crate) async fn submit(&self, mut submission: Submission, Entrance { route, trace }: Entrance) -> Begun<'_> {
         let coordinator = &self.coordinator;
-        // Made here, so that a caller who is told to send the id again knows it.
+        // The id is generated here, so that an error which asks the caller to resend can include it.
         let invocation_id = submission.request.invocation_id.get_or_insert_with(|| Uuid::now_v7().to_string()).clone();
         let mut span = Span::start(trace, SpanKind::Server, || {
             (
@@ -66,7 +66,7 @@ impl App {
         let waiter = coordinator.waiters.register(&coordinator.backplane, &tenant_id);
         submission.reply_to = ReplyTo { sandbox: submission.reply_to.sandbox, ..waiter.reply_to.clone() };
         submission.trace = span.context;
-        // Its row may still be written, so the same request under another id could run twice.
+        // The row may still get written, so resending under another id could run the call twice.
         let away = || {
             let message =
                 "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
@@ -93,7 +93,7 @@ impl App {
         Begun { app: self, tenant_id, so_far, pending }
     }
 
-    /// A response of this tenant's as a model reads it.
+    /// Converts one of the tenant's responses to the form that a model reads.
     pub(crate) async fn present(&self, tenant_id: &str, response: &Response) -> Presented {
         let (registry, mut is_mcp) = (&self.coordinator.registry, false);
         if let Some(tool_id) = response.tool_id.as_ref().filter(|_| response.result.is_some())
@@ -111,16 +111,16 @@ impl Begun<'_> {
         self.pending.as_ref().map(|(id, _)| *id)
     }
 
-    /// The response is not final where the time has passed, or the coordinator is stopping.
+    /// Waits for the outcome. The response is not final if the time runs out, or the coordinator is stopping.
     pub(crate) async fn wait(self, patience: Duration) -> Response {
         let (coordinator, store) = (&self.app.coordinator, &self.app.coordinator.backplane.store);
-        // Only the record knows whether a call that needs approval is a copy of one that has it.
+        // Only PostgreSQL knows whether a call that needs approval duplicates one that is already approved.
         let must_look = !patience.is_zero() || self.so_far.status == Status::PendingApproval;
         let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.so_far };
         let outcome = waiter.outcome(&coordinator.backplane, &self.tenant_id, id);
         match coordinator.hurry.run_until_cancelled(timeout(patience, outcome)).await {
             Some(Ok(response)) => response,
-            // A large outcome is read only within the tenant's share, which the wait has not found.
+            // A large outcome may be read only within the tenant's memory share, which the wait did not obtain.
             _ => match postgres::executions::outcome_bytes(store, id).await {
                 Ok(bytes) if bytes.is_none_or(|bytes| bytes <= SMALL_BYTES) => postgres::executions::by_id(store, id)
                     .await

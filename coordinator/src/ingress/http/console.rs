@@ -22,7 +22,7 @@ use crate::access::Principal;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
 
-/// No inline script or style, nothing from elsewhere, and no way to turn text into markup.
+/// Allows no inline script or style, nothing from another origin, and no way to turn text into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 const LINK_LIFETIME: Duration = Duration::from_hours(1);
@@ -54,7 +54,7 @@ fn file(path: &str) -> Response {
     }
 }
 
-/// The link holds a ticket and no key, so a terminal or a history that keeps it keeps nothing that lasts.
+/// The link holds a single-use ticket and no key, so a copy in a terminal or a browser's history is of no lasting use.
 pub(crate) async fn link(
     State(app): State<App>,
     asker: Principal,

@@ -16,7 +16,7 @@ use crate::access::{Bearer, Principal};
 
 const JSON_BYTES: usize = 256 * 1024;
 
-/// Only the guard provides it, so a route without one serves nobody.
+/// Only the guard inserts a principal, so a route without the guard refuses everybody.
 impl FromRequestParts<App> for Principal {
     type Rejection = Failure;
 
@@ -34,13 +34,13 @@ impl Principal {
         if let Self::Member(bearer) = self { Some(&bearer.tenant_id) } else { None }
     }
 
-    /// Whose tools it reads and manages.
+    /// The owner of the tools that this principal reads and manages.
     pub(crate) fn owner(&self) -> &str {
         self.tenant_id().unwrap_or(SHARED)
     }
 }
 
-/// A key or a token of a tenant.
+/// The key or token of a tenant. It rejects the operator's key.
 pub(crate) struct Member(pub Arc<Bearer>);
 
 impl FromRequestParts<App> for Member {
@@ -57,7 +57,7 @@ impl FromRequestParts<App> for Member {
 /// The one parameter of the path.
 pub(crate) struct Id(pub String);
 
-/// The same, where it must be a [`Name`].
+/// The one parameter of the path, which must be a valid [`Name`].
 pub(crate) struct Named(pub String);
 
 /// The two parameters of the path.
@@ -132,7 +132,7 @@ impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
     }
 }
 
-/// Who is calling, from the query, for routes whose body is somebody else's format.
+/// The caller's identity from the query string, for routes whose body has no place for it.
 pub(crate) struct Context(pub AgentContext);
 
 impl FromRequestParts<App> for Context {
@@ -150,7 +150,7 @@ impl FromRequestParts<App> for Context {
     }
 }
 
-/// For a list that is ordered by name and has no filter.
+/// The query of a list that is ordered by name and has no filter.
 #[derive(serde::Deserialize)]
 pub(crate) struct PageQuery {
     #[serde(default)]

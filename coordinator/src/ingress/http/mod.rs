@@ -1,4 +1,4 @@
-//! The HTTP entrance. Each route's rule is checked before its handler, which calls the same functions as the bus.
+//! The HTTP API. Each route's access rule is checked before its handler, which calls the same functions as the bus does.
 
 pub(crate) mod authorize;
 pub(crate) mod body;
@@ -40,13 +40,13 @@ pub(crate) const LARGEST_PAGE: u32 = 1000;
 pub(crate) struct App {
     pub coordinator: Arc<Coordinator>,
     pub recorder: Recorder,
-    /// One for each request that is under way.
+    /// One unit is reserved for each request in progress, so that tenants share the connections.
     pub connections: Pool,
-    /// Each reads a refused body to its end.
+    /// The tasks that read refused bodies to their end.
     pub drains: TaskTracker,
-    /// A filtered list may scan a long history, and must leave the database connections to the calls.
+    /// Limits concurrent listings. A filtered list may scan a long history, and must leave database connections for the calls.
     pub listings: Arc<Semaphore>,
-    /// Each reads a whole audit trail.
+    /// Limits concurrent verifications, each of which reads a whole audit trail.
     pub verifications: Arc<Semaphore>,
     pub dead_queue: Arc<Semaphore>,
     pub readers: Arc<events::Readers>,
@@ -78,7 +78,7 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
 }
 
 impl App {
-    /// Runs `work`, which takes the call's parameters apart, within its tenant's share of the memory.
+    /// Runs `work`, which parses the call's parameters, within its tenant's share of the memory.
     pub(crate) async fn parsing<T>(&self, tenant_id: &str, call: &StoredCall, work: impl FnOnce() -> T) -> T {
         let size = Size::of(call.parameters.as_str());
         self.coordinator.backplane.budget.parse(tenant_id, size, async { work() }).await
@@ -138,7 +138,7 @@ pub(crate) fn removed(was_there: bool, thing: &str, name: String) -> Answer<Chan
     if was_there { Ok(changed(name.clone(), Removed { removed: name })) } else { Err(no_such(thing)) }
 }
 
-/// For a list that is short by its own limit.
+/// Wraps a list that is too short to need paging.
 pub(crate) fn whole<T>(items: impl IntoIterator<Item = T>) -> Json<Page<T>> {
     Json(Page { items: items.into_iter().collect(), next_cursor: None })
 }

@@ -1,5 +1,4 @@
-//! Refuses a query whose unknown field would otherwise be ignored to somebody's cost. A misspelt `version` would remove
-//! every version of a tool, and a misspelt `project_id` would escape the project's rules.
+//! Refuses a query with an unknown field where ignoring it would do harm. A misspelt `version` would remove every version of a tool, and a misspelt `project_id` would escape the project's rules.
 
 use axum::http::{Method, Uri};
 use toolbus_schemas::request::is_misspelling;
@@ -8,8 +7,7 @@ use toolbus_schemas::{CallError, Code, excerpt};
 use super::openapi;
 use super::routes::Route;
 
-/// A deletion takes no unknown field, nor does a change that acts on every version unless its query names one. The other
-/// routes ignore one that is unlike their own.
+/// A deletion takes no unknown field, nor does a change that acts on every version unless its query names one. Other routes ignore an unknown field unless it resembles one of their own.
 pub(crate) fn check(route: &Route, uri: &Uri) -> Result<(), CallError> {
     let Some(query) = uri.query() else { return Ok(()) };
     let known = openapi::query_fields(route);

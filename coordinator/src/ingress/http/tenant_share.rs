@@ -54,7 +54,7 @@ pub(crate) async fn within_share<F: Future<Output = Answer<Response>>>(
     }))
 }
 
-/// The memory that a route needs for what it reads from the record, where that can be much.
+/// The memory that a route needs for what it reads from PostgreSQL. It is zero for the routes that read little.
 async fn stored_bytes(app: &App, tenant_id: &str, route: &Route, id: Option<&str>) -> Answer<usize> {
     let of_a_call = route.path.starts_with("/v1/executions/{id}") && !route.path.ends_with("/status");
     Ok(match (route.path, id) {

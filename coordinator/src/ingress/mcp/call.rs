@@ -26,7 +26,7 @@ use crate::ingress::http::call::LONGEST_WAIT;
 use crate::ingress::http::extract::Entrance;
 use crate::ingress::search_and_call::{self, Listing};
 
-/// A call that takes longer becomes a task, for a client that has them.
+/// A call that takes longer than this becomes a task, if the client supports tasks.
 const SLOW: Duration = Duration::from_secs(3);
 
 impl Asked {
@@ -146,7 +146,7 @@ impl Asked {
         result
     }
 
-    /// Gives why it could not.
+    /// Cancels the call. Returns the error if it could not.
     pub(super) async fn cancel(&self, invocation_id: &str) -> Option<CallError> {
         let (coordinator, caller) = (&self.app.coordinator, &self.caller);
         let entry = Entry {
@@ -166,7 +166,7 @@ impl Asked {
     }
 }
 
-/// The call's id and the response's flags, each where it applies.
+/// Builds the result's `_meta`: the call's id, and those of the response's flags that are set.
 fn meta(response: &Response) -> Option<Value> {
     let flags = &response.execution_metadata;
     let fields = [
@@ -186,7 +186,7 @@ fn exact_value(json: &Json) -> Value {
     value.unwrap_or_else(|| json.as_str().into())
 }
 
-/// What the tool's own server demanded of its client, if this client has not declared that either.
+/// Returns the capabilities that the tool's own server required, if this client has not declared them either.
 fn lacking<'a>(error: &'a CallError, context: &Context) -> Option<&'a Value> {
     let (needed, declared) = (error.details.get("required_capabilities")?, json!(context.meta.client_capabilities()?));
     needed.as_object()?.keys().any(|name| declared.get(name).is_none()).then_some(needed)
@@ -201,7 +201,7 @@ fn missing(capabilities: &Value) -> ErrorData {
     )
 }
 
-/// No result, since a model would take one as leave to call again.
+/// The error for a call without an outcome. It is not a tool result, since a model would take that as permission to call again.
 fn unsettled(invocation_id: &str) -> ErrorData {
     let message = format!(
         "the call has no outcome yet, and may still act. Do not make it again: send it with {invocation_id} as {INVOCATION_KEY} in `_meta`"

@@ -1,4 +1,4 @@
-//! What each MCP method means here.
+//! Implements the MCP methods.
 
 use std::collections::HashMap;
 
@@ -117,7 +117,7 @@ impl ServerHandler for Handler {
     }
 }
 
-/// The hints say what an admin registered, and not what a server claims.
+/// Describes a tool for `tools/list`. The hints say what an admin registered, and not what a server claims.
 fn describe(Definition { manifest, compiled, .. }: &Definition) -> Option<Value> {
     let output =
         manifest.result_schema.as_ref().filter(|schema| compiled.result.is_some() && schema["type"] == "object");
@@ -141,7 +141,7 @@ pub(super) fn typed<T: DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
     serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))
 }
 
-/// For a request that is wrong or cannot be served, as against a tool that failed.
+/// The JSON-RPC error for a request that is wrong or cannot be served. A tool's own failure is a result instead.
 pub(super) fn refusal(error: CallError) -> ErrorData {
     let (message, data) = (error.to_string(), Some(json!(error)));
     if error.code == Code::UNAVAILABLE {

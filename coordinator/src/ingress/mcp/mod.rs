@@ -1,6 +1,6 @@
-//! `/mcp`: the caller's tools as an MCP server. `rmcp` speaks each revision, and no request needs an earlier one's coordinator.
+//! `/mcp`: the caller's tools as an MCP server. `rmcp` handles the protocol's revisions. No session state is kept in memory, so any coordinator can serve any request.
 //!
-//! `rmcp` rounds large numbers, so arguments are read beside it, and a structured result is put into its answer afterwards.
+//! `rmcp` rounds large numbers, so arguments are parsed separately, and a structured result is spliced into its response afterwards.
 
 mod call;
 mod handler;
@@ -39,7 +39,7 @@ use crate::access::{Bearer, Caller};
 const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 const NOTE_LIFETIME: Duration = Duration::from_hours(24);
 
-/// One request.
+/// Handles one request.
 #[derive(Clone)]
 struct Handler(Arc<Asked>);
 
@@ -48,16 +48,16 @@ struct Asked {
     bearer: Arc<Bearer>,
     caller: Caller,
     context: AgentContext,
-    /// Of a client from before 2026-07-28. It is only a name, and nothing is stored for it.
+    /// The session id of a client from before 2026-07-28. It is only a name, and nothing is stored for it.
     session: Option<String>,
     bytes: usize,
     entrance: Entrance,
     listing: Listing,
-    /// Of a `tools/call`.
+    /// The tool and the arguments, if the request is a `tools/call`.
     target: Result<Target, CallError>,
-    /// The one that it calls, if the caller may.
+    /// The definition of the called tool, if the caller may call it.
     tool: Option<Arc<Definition>>,
-    /// Stands in the answer for `structured`.
+    /// A unique placeholder in the response, which is replaced with `structured`.
     marker: Value,
     structured: OnceLock<Json>,
     _room: Reservation,
@@ -172,7 +172,7 @@ fn origins(public_url: &str) -> Vec<String> {
 }
 
 impl Asked {
-    /// Each frame is one whole message.
+    /// Replaces the marker with the structured result. Each frame is one whole message, so the marker is never split.
     fn splice(&self, frame: Bytes) -> Bytes {
         match self.structured.get().zip(std::str::from_utf8(&frame).ok()) {
             Some((structured, text)) => text.replacen(&self.marker.to_string(), structured.as_str(), 1).into(),
@@ -185,7 +185,7 @@ impl Asked {
         Some(self.app.coordinator.backplane.vault.hash("mcp", &[&to_bytes(&(whose, about))]))
     }
 
-    /// For a later request of this session, on whichever coordinator.
+    /// Stores a value in Redis for a later request of this session, on any coordinator.
     async fn note(&self, about: &Value, text: &str) {
         if let Some(key) = self.note_key(about) {
             notes::put(&self.app.coordinator.backplane.state, &key, text, NOTE_LIFETIME).await;

@@ -1,4 +1,4 @@
-//! Tells a waiting client how its call stands: as progress if it gave a token, and as log messages if it asked for those.
+//! Reports a call's progress to the waiting client: as progress notifications if it gave a token, and as log messages if it asked for those.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::Asked;
 use super::handler::Context;
 
-/// What a session's log level is noted under. No request's id is this.
+/// The key of the session note that holds the log level. It cannot equal any request's id.
 pub(super) const LEVEL_NOTE: Value = Value::Bool(true);
 const LEVEL_KEY: &str = "io.modelcontextprotocol/logLevel";
 const QUICK_LOOKS: Duration = Duration::from_millis(200);
@@ -27,7 +27,7 @@ const NUDGE: f64 = 0.0001;
 const UNDECIDED: &str = "waiting for approval";
 
 impl Asked {
-    /// What the tool last reported, if it has, and a line about the call.
+    /// Returns the progress that the tool last reported, if any, and a line that describes the call's state.
     pub(super) async fn standing(&self, execution: &Execution) -> (Option<f64>, String) {
         let backplane = &self.app.coordinator.backplane;
         match execution.status() {

@@ -1,4 +1,4 @@
-//! Shows a client what its call's tool asks, and takes its answers.
+//! Relays an MCP tool's questions (elicitation, sampling and roots) to the client, and the client's answers back.
 
 use std::future::pending;
 use std::time::Duration;
@@ -23,7 +23,7 @@ const ANSWER_BYTES: usize = 256 * 1024;
 const ELICITATION_ACTIONS: [&str; 3] = ["accept", "decline", "cancel"];
 
 impl Asked {
-    /// The call's `tool_context`, where its tool's server may ask and its client can answer.
+    /// Builds a `tool_context` with the client's capabilities, if the tool's server may ask questions and the client can answer them.
     pub(super) async fn answerable(&self, context: &Context) -> Option<Json> {
         let (tool, declared) = (self.tool.as_ref()?.manifest.run.mcp()?, json!(context.meta.client_capabilities()?));
         let server = self.app.coordinator.backplane.catalog.get(tool.server_ref).await.ok()?.ok()?;
@@ -35,7 +35,7 @@ impl Asked {
         (own != json!({})).then(|| json!({CLIENT_CAPABILITIES: own}).into())
     }
 
-    /// Only a call's own maker sees or answers them.
+    /// Returns the call's questions. Only its own maker may see or answer them.
     fn questions<'a>(&'a self, execution: &'a Execution) -> Option<Questions<'a>> {
         let backplane = &self.app.coordinator.backplane;
         let is_own =
@@ -54,7 +54,7 @@ impl Asked {
             .filter(|open: &InputRequests| !open.is_empty())
     }
 
-    /// What answers no open question is passed over.
+    /// Forwards the client's answers, ignoring any that matches no open question.
     pub(super) async fn answer(&self, invocation_id: &str, answers: InputResponses) -> Result<(), ErrorData> {
         let found = self.find(invocation_id).await?;
         let Some(questions) = self.questions(&found.execution) else { return Ok(()) };
@@ -75,7 +75,7 @@ impl Asked {
         Ok(())
     }
 
-    /// The answer is noted in the audit trail first, so that none reaches the server unnoted.
+    /// The answer is audited first, so that none reaches the server unrecorded.
     async fn pass_on(
         &self,
         questions: &Questions<'_>,
@@ -99,7 +99,7 @@ impl Asked {
         Ok(())
     }
 
-    /// The state only names the call, so whoever changes it gains nothing that a task's id would not give.
+    /// Waits until the tool asks something. The returned request state only names the call, so forging it gains nothing that a task's id would not give.
     pub(super) async fn until_asked(&self, execution: Option<Uuid>) -> InputRequiredResult {
         let Some(id) = execution else { return pending().await };
         loop {
@@ -115,7 +115,7 @@ impl Asked {
         }
     }
 
-    /// Takes the answers of a repeated request, and gives the invocation that it goes on with.
+    /// Forwards the answers of a repeated request, and returns the id of the call that it continues.
     pub(super) async fn resume(&self, state: &str, answers: Option<InputResponses>) -> Result<String, ErrorData> {
         let invocation_id = state.split_once(':').unwrap_or_default().1;
         self.answer(invocation_id, answers.unwrap_or_default()).await.map(|()| invocation_id.to_owned())

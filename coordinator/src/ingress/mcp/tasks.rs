@@ -1,4 +1,4 @@
-//! A task is an execution under its invocation's id, read from the record. So any coordinator can answer for it.
+//! MCP tasks. A task is an execution under its invocation id, read from PostgreSQL, so any coordinator can answer for it.
 
 use chrono::SecondsFormat;
 use rmcp::ErrorData;

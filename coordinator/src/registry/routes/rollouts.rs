@@ -54,7 +54,7 @@ pub(crate) async fn put(
     }
 }
 
-/// Every caller then gets the newest version.
+/// Ends the rollout, so that every caller gets the newest version.
 pub(crate) async fn finish(State(app): State<App>, Member(admin): Member, Id(id): Id) -> Answer<Changed<Removed>> {
     removed(stored::remove(&app.coordinator.backplane.store, &admin.tenant_id, &id).await?, "tool with a rollout", id)
 }

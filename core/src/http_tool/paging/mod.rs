@@ -1,5 +1,4 @@
-//! Follows a list from page to page, up to a cap, and never round in a circle. Wherever it stops it says so, with a
-//! `next` from which a later call gets the rest.
+//! Follows a list from page to page, up to a limit, and never in a cycle. If it stops early it says so, with a `next` from which a later call can fetch the rest.
 
 #[cfg(test)]
 mod tests;
@@ -36,18 +35,18 @@ pub(super) struct Pager {
     max_items: Option<Shape>,
 }
 
-/// What one call has fetched so far, and where it stands.
+/// The items that one call has fetched so far, and its position in the list.
 pub struct Pages<'a> {
     plan: &'a Plan,
     pager: &'a Pager,
     sign: SignLink<'a>,
     /// The address of the request that the parameters make.
     first_url: String,
-    /// A field of the query that no link may keep.
+    /// A query field that holds a secret, and must be removed from every link.
     secret_field: Option<String>,
     items: Vec<Tree>,
     count: u32,
-    /// Where the first item lies that is not among `items`. `None` once there is no way on.
+    /// The position of the first item that is not in `items`. It is `None` once paging cannot continue.
     position: Option<Position>,
     /// Set where the API has items that `position` does not lead to.
     is_incomplete: bool,
@@ -97,7 +96,7 @@ impl Pager {
         self.items_use.looks_inside() || matches!(self.items.syntax(), Ast::Field { .. })
     }
 
-    /// The value that a request has in the field `name`, or null.
+    /// Returns the value of the request's field `name`, or null.
     fn cursor_in(&self, request: &Outgoing, name: &str) -> Tree {
         match &request.body {
             Some((_, body)) if self.given.in_body => body.get(name).clone(),
@@ -105,7 +104,7 @@ impl Pager {
         }
     }
 
-    /// Makes `request` ask for the page at `cursor`. `None` where that is no link.
+    /// Makes `request` ask for the page at `cursor`. Returns `None` if the cursor must be a link and is not a valid one.
     fn aim(&self, request: &mut Outgoing, cursor: &Tree) -> Option<()> {
         match (&self.given.parameter, cursor) {
             (None, link) => request.url = Url::parse(link.as_str()?).ok()?,
@@ -125,7 +124,7 @@ impl Pager {
         Some(())
     }
 
-    /// How many rows an offset counts in the page in `scope`, and whether they are its `items` as they stand.
+    /// Returns how many rows of the page in `scope` count towards the offset, and whether those rows are exactly `items`.
     fn count_rows(&self, scope: &Tree, items: &[Tree]) -> Result<(usize, bool), CallError> {
         let declared = self.rows.as_ref().map(|rows| rows.value(scope)).transpose().map_err(|why| unexpected(&why))?;
         let rows = match &declared {
@@ -135,7 +134,7 @@ impl Pager {
         };
         match rows {
             Some(rows) => Ok((rows.len(), rows == items)),
-            // As where `items` gives an empty list for one that the last page leaves out.
+            // This happens when the last page omits the list and `items` has an empty list as its default.
             None if items.is_empty() && !self.items_use.finds_any(scope.get("body")) => Ok((0, true)),
             None => Err(CallError::new(
                 Code::UPSTREAM_ERROR,
@@ -152,8 +151,7 @@ impl Pager {
 }
 
 impl Plan {
-    /// `None` for a tool that has no `paginate`. Where the parameters hold an earlier call's `next`, `request` is made
-    /// to ask for that page.
+    /// Returns `None` for a tool that has no `paginate`. If the parameters hold an earlier call's `next`, `request` is changed to ask for that page.
     pub fn pages<'a>(
         &'a self,
         request: &mut Outgoing,
@@ -196,12 +194,12 @@ impl Plan {
 }
 
 impl Pages<'_> {
-    /// Takes this field out of the query of each link that is followed or given back.
+    /// Removes this query field from each link that is followed or returned.
     pub fn leave_out_of_links(&mut self, name: &str) {
         self.secret_field = Some(name.to_owned());
     }
 
-    /// Takes in the page in `scope`, which answered `last`, and gives the request for the next if that is wanted.
+    /// Adds the page in `scope`, which is the reply to `last`. Returns the request for the next page, if one should be fetched.
     pub fn turn(
         &mut self,
         last: &Outgoing,
@@ -266,7 +264,7 @@ impl Pages<'_> {
         Remainder { is_truncated: self.is_incomplete || self.position.is_some(), next }
     }
 
-    /// Also says whether the page's items are the rows that the offset counts.
+    /// Returns the next page, and whether this page's items are the rows that the offset counts.
     fn after_offset(&self, scope: &Tree, offset: &Tree, page: &[Tree]) -> Result<(After, bool), CallError> {
         let (rows, items_are_rows) = self.pager.count_rows(scope, page)?;
         let after = match self.found_next(scope)?.map(|has_more| is_something(&has_more)) {
@@ -278,7 +276,7 @@ impl Pages<'_> {
         Ok((after, items_are_rows))
     }
 
-    /// `base` is the address that answered.
+    /// `base` is the URL that answered, against which a relative link is resolved.
     fn after_cursor(&self, scope: &Tree, base: &Url) -> Result<After, CallError> {
         let found = self.found_next(scope)?.or_else(|| next_link(scope.get("headers")).map(Tree::from));
         let Some(next) = found.filter(is_something) else { return Ok(After::End) };
@@ -312,7 +310,7 @@ impl Pages<'_> {
     }
 }
 
-/// An offset never repeats, so only the items can show that it was ignored. Plain values may well repeat.
+/// An offset never repeats, so only a repeated page can show that the API ignored it. That is trusted only for objects, since plain values may well repeat.
 fn items_are_records(by: Paging, page: &[Tree]) -> bool {
     by == Paging::Offset && page.iter().all(|item| matches!(item, Tree::Object(_)))
 }

@@ -3,8 +3,7 @@
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-/// The fields of one object that are not null. The SDKs write `finish_reason` or `finishReason`, so a key is kept, and
-/// asked for, in lower case and without `_`.
+/// The non-null fields of one object. SDKs write either `finish_reason` or `finishReason`, so keys are stored and looked up in lower case and without `_`.
 #[derive(Default)]
 pub(super) struct Fields<'a>(IndexMap<String, &'a RawValue>);
 
@@ -16,7 +15,7 @@ impl<'a> Fields<'a> {
         Self(present.map(|(key, value)| (key.replace('_', "").to_lowercase(), value)).collect())
     }
 
-    /// The fields of each item, if it is an array.
+    /// Returns the fields of each item, or `None` if `json` is not an array.
     pub(super) fn of_each(json: &'a str) -> Option<Vec<Self>> {
         let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
         Some(items.into_iter().map(|item| Self::of(item.get())).filter(|item| !item.0.is_empty()).collect())

@@ -1,5 +1,4 @@
-//! Finds the tool calls in a model's reply. No call is passed over: one in a shape that toolbus cannot answer refuses
-//! the whole reply, and one that the model did not finish gets an error in place of its arguments.
+//! Finds the tool calls in a model's reply. No call is silently skipped: a call in an unsupported shape causes the whole reply to be rejected, and a call that the model did not finish gets an error in place of its arguments.
 
 mod fields;
 #[cfg(test)]
@@ -20,7 +19,7 @@ const FOREIGN_CALL_FIELDS: [&str; 3] = ["tooluse", "functioncalls", "invalidtool
 #[derive(Debug)]
 pub struct Reply {
     pub format: Format,
-    /// What tells it from other replies, where it has an id.
+    /// Distinguishes this reply from others. It is `None` if the reply has no id.
     pub identity: Option<String>,
     pub calls: Vec<ToolCall>,
 }
@@ -30,7 +29,7 @@ pub struct ToolCall {
     /// Gemini may give none, and the `function_call` of Chat Completions never has one.
     pub id: Option<String>,
     pub name: String,
-    /// The error is for the model.
+    /// An error here is written for the model to read.
     pub arguments: Result<Json, CallError>,
 }
 
@@ -41,7 +40,7 @@ impl ToolCall {
 }
 
 impl Reply {
-    /// A whole reply of any of the APIs, or the message, the output or the content within one.
+    /// Parses a whole reply from any of the APIs, or just the message, output or content within one.
     pub fn read(body: &Json) -> Result<Self, CallError> {
         let whole = Fields::of(body.as_str());
         let message = match Fields::of_each(body.as_str()) {
@@ -51,7 +50,7 @@ impl Reply {
         if message.calls.len() > MAX_CALLS {
             return Err(CallError::new(Code::TOO_LARGE, format!("a reply may hold {MAX_CALLS} tool calls")));
         }
-        // Some providers draw their ids from few, so the time counts too.
+        // Some providers reuse a small set of ids, so the creation time is part of the identity.
         let time = |key| whole.string(key).or(whole.json(key).map(str::to_owned)).unwrap_or("null".to_owned());
         let id = whole.string("id").or(whole.string("responseid")).filter(|id| !id.is_empty());
         let identity = id.map(|id| format!("{id} {} {}", time("created"), time("createdat")));
@@ -81,7 +80,7 @@ impl Message {
         Ok(first)
     }
 
-    /// Of whatever says why the model stopped: a choice, a candidate, or a whole reply that has neither.
+    /// Reads the object that holds the stop reason: a choice, a candidate, or a whole reply that has neither.
     fn of_choice(choice: &Fields, is_gemini: bool) -> Result<Self, CallError> {
         if choice.has("delta") {
             return Err(malformed("this is one piece of a stream: put the reply together, and send it whole"));
@@ -102,7 +101,7 @@ impl Message {
         Ok(message)
     }
 
-    /// `format` is given where what surrounds the message has shown it.
+    /// `format` is given if the object around the message has already revealed it.
     fn of_message(message: &Fields, format: Option<Format>) -> Result<Self, CallError> {
         if FOREIGN_CALL_FIELDS.iter().any(|key| message.has(key)) {
             return Err(foreign("a call in a framework's own shape"));
@@ -136,7 +135,7 @@ impl Message {
         Ok(read)
     }
 
-    /// `format` holds unless a call shows another.
+    /// `format` is assumed unless the shape of a call reveals another.
     fn of_items(format: Format, items: &[Fields]) -> Result<Self, CallError> {
         let mut message = Self { format, calls: Vec::new(), ends_in_call: false };
         let is_output = |item: &&Fields| item.string("type").is_some_and(|kind| kind.ends_with("_output"));
@@ -170,7 +169,7 @@ impl Message {
         Ok(())
     }
 
-    /// Takes the arguments from the calls that the API's reason for stopping puts in doubt.
+    /// Replaces the arguments with an error in each call that may be incomplete, given the reason why the model stopped.
     fn stop_for(&mut self, reason: &str) -> Result<(), CallError> {
         match reason.to_lowercase().as_str() {
             "queued" | "in_progress" => {
@@ -205,7 +204,7 @@ impl Message {
         Ok(())
     }
 
-    /// Gemini has many words for a failure, and other providers in OpenAI's shape have many for a success.
+    /// Gemini has many stop reasons that mean failure, whereas OpenAI-compatible providers have many that mean success.
     fn is_failure(&self, reason: &str) -> bool {
         match self.format {
             Format::Gemini => !["stop", "finish_reason_unspecified"].contains(&reason),
@@ -247,7 +246,7 @@ fn id(item: &Fields, key: &str) -> Result<String, CallError> {
 fn call(id: Option<String>, function: &Fields, key: &str) -> Result<ToolCall, CallError> {
     let name = function.string("name").ok_or_else(|| malformed("a tool call has no name"))?;
     let Some(given) = function.json(key) else {
-        // Otherwise the tool would run without them.
+        // Arguments under the wrong key are an error, since the tool would otherwise run without them.
         if ["arguments", "args", "input", "parameters"].iter().any(|other| function.has(other)) {
             return Err(malformed(&format!("a tool call of this shape must have its arguments under `{key}`")));
         }
@@ -267,8 +266,7 @@ fn read_arguments(given: &str) -> serde_json::Result<Json> {
     if text.trim().is_empty() { Ok(Json::empty_object()) } else { text.parse() }
 }
 
-/// Whether the item waits for its sender to run something. What the vendor has run itself has no `call_id`, or has its
-/// output among the `answered`.
+/// Whether the item is a call, in an unsupported shape, that waits for the client to run it. A call that the vendor has run itself has no `call_id`, or has its id in `answered`.
 fn is_foreign_call(item: &Fields, answered: &HashSet<String>) -> bool {
     let is_call = |item: &Fields| {
         let kind = item.string("type").unwrap_or_default().replace(['_', '-'], "").to_lowercase();

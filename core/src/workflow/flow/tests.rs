@@ -6,7 +6,7 @@ use toolbus_schemas::workflow::Workflow;
 
 use super::*;
 
-/// Each call that was ever made, and its response once it has ended.
+/// Every call made so far, with its response once it has finished.
 type Record = BTreeMap<String, (Launch, Option<Response>)>;
 
 fn due(flow: &mut Flow, record: &Record, may_start: MayStart) -> Vec<Launch> {

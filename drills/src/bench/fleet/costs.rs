@@ -1,4 +1,4 @@
-//! What the processes cost at rest and for each call, with more workers, and with many calls in flight.
+//! `toolbus bench fleet`: the CPU and memory that the processes use when idle and per call, with more workers, and with many calls in flight.
 
 use std::time::{Duration, Instant};
 
@@ -85,7 +85,7 @@ impl Fleet {
     }
 }
 
-/// So that their slots no longer count.
+/// Stops workers, so that their slots do not affect the next measurement.
 fn stop(workers: &[Member]) {
     tokio::task::block_in_place(|| workers.iter().for_each(|worker| _ = worker.process.stop(REST)));
 }

@@ -1,4 +1,4 @@
-//! The suites that need processes of their own, on a private stack. Only `abuse` has the embedding model.
+//! The suites that start their own coordinator and workers on private services. Only `abuse` loads the embedding model.
 
 mod abuse;
 mod costs;
@@ -31,11 +31,11 @@ const SLOTS: u32 = 16;
 const WAIT: Duration = Duration::from_millis(100);
 const IN_FLIGHT: u32 = 5000;
 
-/// An API that answers after [`WAIT`].
+/// A tool whose API answers after [`SLOW_API_DELAY`].
 const WAITS: Load = Load { tool_id: "waits", echoes: false };
-/// The same, with a cache.
+/// The same as [`SLOW_TOOL`], but with cached results.
 const CACHED: Load = Load { tool_id: "cached", echoes: false };
-/// An API that answers once [`IN_FLIGHT`] calls have come.
+/// A tool whose API answers only once [`BARRIER_CALLS`] calls are waiting for it.
 const GATHERS: Load = Load { tool_id: "gathers", echoes: false };
 
 struct Fleet {
@@ -44,7 +44,7 @@ struct Fleet {
     endpoints: Endpoints,
     coordinator: Member,
     operator: Http,
-    /// An admin's, which `http` and `subject` use.
+    /// A tenant admin's key, which the HTTP client and the load generator use.
     key: String,
     http: Http,
     subject: Subject,

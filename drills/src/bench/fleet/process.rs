@@ -1,4 +1,4 @@
-//! What Linux says of a process.
+//! Reads a process's CPU time, memory and open descriptors from `/proc`.
 
 use anyhow::Context;
 
@@ -9,6 +9,7 @@ pub(super) fn cpu_seconds(pid: u32) -> anyhow::Result<f64> {
     Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
 }
 
+/// Reads one memory field of `/proc/PID/status`, such as `VmRSS:`, in megabytes.
 pub(super) fn megabytes(pid: u32, field: &str) -> anyhow::Result<f64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
     let kibibytes =
@@ -20,13 +21,13 @@ pub(super) fn descriptors(pid: u32) -> anyhow::Result<f64> {
     Ok(std::fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64)
 }
 
-/// The process's resident memory, with what its children do not share with it.
+/// Returns the process's resident memory plus its children's private memory, in megabytes.
 pub(super) fn megabytes_with_children(pid: u32) -> anyhow::Result<f64> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
     let lists: Vec<_> =
         threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
     let children = lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|child| child.parse().ok());
-    // Until a child has started its own program, it shows its parent's memory.
+    // Between fork and exec a child reports its parent's memory, so it is not counted yet.
     let has_started =
         |child: &u32| std::fs::read(format!("/proc/{child}/cmdline")).is_ok_and(|line| line.starts_with(b"toolbus\0"));
     let of_children: f64 = children.filter(has_started).filter_map(|child| megabytes(child, "RssAnon:").ok()).sum();

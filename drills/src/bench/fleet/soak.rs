@@ -1,4 +1,4 @@
-//! Mixed load for a long time, to see what grows.
+//! `toolbus bench soak`: runs a mixed load for a long time, to find leaks.
 
 use std::time::{Duration, Instant};
 

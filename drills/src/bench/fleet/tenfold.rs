@@ -1,4 +1,4 @@
-//! `echo` on an empty system, and again with a large catalogue and history, and many tenants that have a backlog.
+//! `toolbus bench tenfold`: measures `echo` on an empty system, and again with a large catalogue, a long history and many tenants that have a backlog.
 
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// The relay shows how much of a difference is the machine's.
+    /// Measures toolbus and the bare relay together. A change in the relay's rate shows how much of a difference is due to the machine.
     async fn beside_the_relay(&mut self, args: &Args, state: &str) -> anyhow::Result<()> {
         let relay = Relay::start(&self.endpoints).await?;
         let [toolbus, bare] = compare(args, CALLS, &self.endpoints, &self.key, relay.topology.clone()).await?;

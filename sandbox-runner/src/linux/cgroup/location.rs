@@ -1,4 +1,4 @@
-//! Finds the folders of this process's own cgroup. It reads two texts and touches nothing.
+//! Finds the folders of this process's own cgroup. It only parses text, and does no I/O.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -18,7 +18,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    /// From `/proc/self/cgroup` and `/proc/self/mountinfo`. A controller bound to version 1 is absent from version 2.
+    /// Parses the contents of `/proc/self/cgroup` and `/proc/self/mountinfo`. Version 1 is tried first, because a controller that is bound to it is absent from version 2.
     pub(super) fn find(membership: &str, mounts: &str) -> Option<Self> {
         let folder = |controller| folder_of(controller, membership, mounts);
         match (folder(Some("memory")), folder(Some("pids")), folder(Some("cpu"))) {
@@ -36,14 +36,14 @@ impl Place {
         Self { version: *version, memory: memory.join(name), pids: pids.join(name), cpu: cpu.join(name) }
     }
 
-    /// Each distinct folder once.
+    /// Yields each distinct folder once.
     pub(super) fn folders(&self) -> impl Iterator<Item = &Path> {
         let all = [self.memory.as_path(), &self.pids, &self.cpu];
         (0..all.len()).filter(move |&index| !all[..index].contains(&all[index])).map(move |index| all[index])
     }
 }
 
-/// `controller` is `None` for version 2.
+/// Returns the folder of this process's cgroup for one controller. `controller` is `None` for version 2.
 fn folder_of(controller: Option<&str>, membership: &str, mounts: &str) -> Option<PathBuf> {
     let lists = |list: &str, wanted: &str| list.split(',').any(|name| name == wanted);
     let own = membership.lines().find_map(|line| {

@@ -1,4 +1,4 @@
-//! One run's cgroup, version 2 or 1: made with its limits, read for breaches, removed when dropped.
+//! One run's cgroup, version 1 or 2. It is created with the run's limits, polled for violations, and removed when dropped.
 
 mod location;
 mod parent;
@@ -19,18 +19,17 @@ use crate::protocol::{Enforcement, Limit, Limits};
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const CPU_QUOTA_MICROS: std::ops::RangeInclusive<u64> = 1_000..=1 << 40;
 const MAX_PIDS: u64 = 1 << 22;
-/// The kernel frees a sandbox's own structures a moment after it has ended.
+/// How much memory may still be charged to a cgroup that is reused. It is not zero, because the kernel frees a sandbox's own structures a moment after the sandbox has ended.
 const MOST_LEFT_BYTES: u64 = 2 << 20;
 const REMOVAL_TRIES: u32 = 500;
 
 pub(crate) struct Cgroup(Place);
 
-/// How a sandbox's first process gets in. Both ways avoid moving a whole process, which takes a lock on every fork
-/// of the host and waits several milliseconds for it.
+/// How a sandbox's first process joins its cgroup. Both methods avoid migrating a whole process, which takes a lock that every fork on the host needs, and waits several milliseconds for it.
 pub(crate) enum Entrance {
-    /// The folder, to be born in.
+    /// Version 2: the process is created inside this cgroup folder, with `CLONE_INTO_CGROUP`.
     Birth(File),
-    /// `tasks` files, to which it writes `0` itself. There are none without a cgroup.
+    /// Version 1: the process writes `0` to each of these `tasks` files. The list is empty if the run has no cgroup.
     Tasks(Vec<File>),
 }
 
@@ -43,7 +42,7 @@ impl Entrance {
         if let Self::Tasks(files) = self { files } else { &[] }
     }
 
-    /// From the new process.
+    /// Joins the cgroup. Call this from the new process.
     pub(crate) fn pass(&self) -> io::Result<()> {
         self.tasks().iter().try_for_each(|mut tasks| tasks.write_all(b"0"))
     }
@@ -56,8 +55,9 @@ impl Cgroup {
         cgroup.limit(limits).map(|()| cgroup)
     }
 
-    /// For another run, after one that kept its limits. Only on version 1, where a new one costs three and the peak
-    /// can be reset, and only if the last run left next to nothing charged to it.
+    /// Prepares the cgroup for another run, after a run that stayed within its limits.
+    ///
+    /// This is done only on version 1, where a new cgroup costs three folders and the memory peak can be reset, and only if the last run left almost no memory charged to it.
     pub(crate) fn renew(self, limits: &Limits) -> Option<Self> {
         let is_clean = self.0.version == Version::One && self.bytes("memory.usage_in_bytes")? <= MOST_LEFT_BYTES;
         (is_clean && set(&self.0.memory, "memory.max_usage_in_bytes", 0).and_then(|()| self.limit(limits)).is_ok())
@@ -79,7 +79,7 @@ impl Cgroup {
                 set(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
                 set(memory, "memory.memsw.limit_in_bytes", limits.memory_bytes)
                     .or_else(|_| set(memory, "memory.swappiness", 0))?;
-                // Refused when the worker's own quota is smaller, and that one holds for the run too.
+                // The kernel refuses a quota above the worker's own, which then applies to the run anyway.
                 match set(cpu, "cpu.cfs_quota_us", quota) {
                     Err(error) if error.kind() == ErrorKind::InvalidInput => set(cpu, "cpu.cfs_quota_us", -1)?,
                     other => other?,
@@ -96,13 +96,13 @@ impl Cgroup {
         })
     }
 
-    /// The files through which a process that is already running joins, by writing `0` to each.
+    /// Opens the files through which a running process joins the cgroup, by writing `0` to each.
     pub(crate) fn late_entrance(&self) -> io::Result<Vec<File>> {
         let name = self.pick("cgroup.procs", "tasks");
         self.0.folders().map(|folder| OpenOptions::new().write(true).open(folder.join(name))).collect()
     }
 
-    /// The limit for which the kernel has killed a process or refused a fork, if any.
+    /// Returns the limit for which the kernel has killed a process or refused a fork, if any.
     pub(crate) fn breach(&self) -> Option<Limit> {
         let happened = |folder: &Path, file, key| {
             fs::read_to_string(folder.join(file)).is_ok_and(|events| counter(&events, key) > Some(0))
@@ -114,7 +114,7 @@ impl Cgroup {
         }
     }
 
-    /// `None` for version 2 before Linux 5.19.
+    /// Returns `None` for version 2 before Linux 5.19, which does not record the peak.
     pub(crate) fn memory_peak_bytes(&self) -> Option<u64> {
         self.bytes(self.pick("memory.peak", "memory.max_usage_in_bytes"))
     }
@@ -138,7 +138,7 @@ impl Cgroup {
 impl Drop for Cgroup {
     fn drop(&mut self) {
         for folder in self.0.folders() {
-            // A reaped process can stay counted for a moment. Whatever outlasts this goes with the parent.
+            // A reaped process can stay counted for a moment. A folder that outlasts these tries is removed with the parent cgroup.
             for _ in 0..REMOVAL_TRIES {
                 match fs::remove_dir(folder) {
                     Err(error) if error.kind() == ErrorKind::ResourceBusy => {
@@ -155,7 +155,7 @@ pub(crate) fn enforcement(has_cgroup: bool) -> Enforcement {
     if has_cgroup { Enforcement::Cgroup } else { Enforcement::Polled }
 }
 
-/// The number after `key`, in a kernel file with a key at the start of each line.
+/// Returns the number after `key` in a kernel file that has a key at the start of each line.
 pub(crate) fn counter(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_ascii_whitespace();

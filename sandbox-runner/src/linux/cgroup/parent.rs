@@ -1,8 +1,6 @@
-//! The cgroup that holds one runner's runs. It is made beneath the worker's own and never elsewhere, so whatever
-//! limits the worker also limits its tools.
+//! The cgroup that contains all of one runner's runs. It is always created beneath the worker's own cgroup, so whatever limits the worker also limits its tools.
 //!
-//! A runner keeps its folders locked. One that nobody has locked belongs to a dead runner, and the next to start or
-//! stop removes it. On version 1 each has its own lock, since two workers may share one hierarchy's cgroup and not another's.
+//! A runner keeps its folders locked. An unlocked folder belongs to a dead runner, and the next runner to start or stop removes it. On version 1 each hierarchy's folder has its own lock, since two workers may share a cgroup in one hierarchy and not in another.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,7 +14,7 @@ use super::set;
 use crate::linux::usage::Stat;
 
 const RUNS_PREFIX: &str = "toolbus-runs-";
-/// Version 2 gives controllers only to the children of a cgroup without processes, so the worker moves in here.
+/// Version 2 gives controllers only to the children of a cgroup without processes, so the worker moves into a child cgroup of this name.
 const WORKER_LEAF: &str = "toolbus-worker";
 const ENABLE: &str = "+memory +pids +cpu";
 const DISABLE: &str = "-memory -pids -cpu";
@@ -28,14 +26,14 @@ pub(crate) struct Parent {
 }
 
 impl Parent {
-    /// `None` unless memory, processes and CPU can all be limited.
+    /// Returns `None` unless memory, processes and CPU can all be limited.
     pub(crate) fn create() -> Option<Self> {
         let read = |path| fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let mut worker = Place::find(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
         if worker.version == Version::Two && worker.memory.ends_with(WORKER_LEAF) {
             worker = Place::unified(worker.memory.parent()?.into());
         }
-        // The time is there because runners in different PID namespaces can have the same id.
+        // The name includes the time because runners in different PID namespaces can have the same process id.
         let started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let runs = worker.child(&format!("{RUNS_PREFIX}{}-{started:x}", std::process::id()));
         let mut parent = Self { worker, runs, locks: Vec::new() };
@@ -43,7 +41,7 @@ impl Parent {
         Some(parent)
     }
 
-    /// Makes the folders again if something has removed them. Where that fails, so does the run.
+    /// Creates the folders again if something has removed them. If that fails, the next run fails and reports why.
     pub(crate) fn mend(&mut self) {
         if !self.runs.folders().all(Path::exists) {
             self.locks.clear();
@@ -67,7 +65,7 @@ impl Parent {
         Ok(())
     }
 
-    /// Keeps other runners from sweeping a folder that is made but not yet locked.
+    /// While this lock is held, no other runner can remove a folder that has been created but not yet locked.
     fn take_turn(&self) -> io::Result<Vec<File>> {
         lock_all(&self.worker)
     }
@@ -98,7 +96,7 @@ impl Parent {
         Ok(())
     }
 
-    /// The kernel refuses to remove a cgroup that has a process in it, so this can never harm a run.
+    /// Removes the cgroups of dead runners. The kernel refuses to remove a cgroup that has a process in it, so this can never harm a run.
     fn sweep(&self) {
         for folder in self.worker.folders().flat_map(subfolders) {
             let Some(name) = folder.file_name().and_then(|name| name.to_str()) else { continue };
@@ -135,14 +133,14 @@ fn members(cgroup: &Path) -> io::Result<Vec<u64>> {
     Ok(fs::read_to_string(cgroup.join("cgroup.procs"))?.lines().filter_map(|line| line.parse().ok()).collect())
 }
 
-/// A process that cannot be moved has exited, or makes the step after this one fail.
+/// Errors are ignored: a process that cannot be moved has either exited or will make the caller's next step fail.
 fn move_all(pids: &[u64], cgroup: &Path) {
     for pid in pids {
         let _ = set(cgroup, "cgroup.procs", pid);
     }
 }
 
-/// Whether `pid` is the worker, descends from it, or has exited.
+/// Returns whether `pid` is the worker, descends from it, or has exited.
 fn is_the_workers(mut pid: u64) -> bool {
     let worker = Pid::as_raw(getppid()) as u64;
     while pid != 0 && pid != worker {

@@ -1,4 +1,4 @@
-//! Landlock: whatever is not granted here cannot be opened, even if a mount shows it.
+//! Restricts file access with Landlock. Whatever is not granted here cannot be opened, even if a mount makes it visible.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -8,14 +8,14 @@ use landlock::{
     RulesetError, RulesetStatus, Scope, make_bitflags,
 };
 
-/// The newest version with a right over files. An older kernel enforces the rights it knows.
+/// The newest Landlock version that added a file access right. An older kernel enforces the rights that it knows.
 pub(crate) const VERSION: ABI = ABI::V9;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Grant {
     Read,
     Devices,
-    /// Without the right to connect to a socket: a folder shared with the host must not be a way out.
+    /// Everything but connecting to a Unix socket, so that a folder shared with the host is not a way out of the sandbox.
     Write,
     Everything,
 }
@@ -44,7 +44,7 @@ impl Rules {
         }
     }
 
-    /// For another process to enforce.
+    /// Returns the rule set's descriptor, so that another process can enforce it.
     pub(crate) fn into_descriptor(self) -> io::Result<OwnedFd> {
         Option::from(self.0).ok_or_else(not_offered)
     }

@@ -1,5 +1,4 @@
-//! Who the tool is. Inside a user namespace it is always user 1000. On the host it is the worker's user, unless that is root:
-//! a user mapped to root would still own root's files, so a root worker's tool is `nobody`.
+//! Chooses the user that a tool runs as. Inside a user namespace it is always user 1000. On the host it is the worker's user, unless that is root: a user mapped to root would still own root's files, so a root worker's tools run as `nobody`.
 
 use std::fs;
 use std::io;
@@ -26,14 +25,14 @@ impl Identity {
         Self::for_worker(geteuid().as_raw(), getegid().as_raw(), &map)
     }
 
-    /// The root of a rootless container that has no other user is an ordinary user of the host.
+    /// In a rootless container that maps no other user, root is an ordinary user of the host, and so is kept.
     fn for_worker(uid: u32, gid: u32, uid_map: &str) -> Self {
         let on_host = outer_id(uid_map, uid).unwrap_or(uid.into());
         let is_root = on_host == 0 || (uid == 0 && outer_id(uid_map, NOBODY).is_some());
         if is_root { Self::Nobody } else { Self::Worker { uid, gid } }
     }
 
-    /// Opening `/dev/stderr` opens the pipe anew, which needs its permission. No path outside the run leads to it.
+    /// Lets the tool open its standard streams by name. Opening `/dev/stderr` opens the pipe anew, which checks the pipe's permissions. Widening them is safe, because no path outside the run leads to the pipe.
     pub(crate) fn hand_over(self, pipes: &[OwnedFd]) -> io::Result<()> {
         if self == Self::Nobody {
             pipes.iter().try_for_each(|pipe| fchmod(pipe, Mode::from_raw_mode(0o666)))?;
@@ -41,7 +40,7 @@ impl Identity {
         Ok(())
     }
 
-    /// From outside, given the new process's folder in `/proc`.
+    /// Writes the user and group maps of a new user namespace. Call this from outside it, with the new process's folder in `/proc`.
     pub(crate) fn map(self, process: &Path) -> io::Result<()> {
         let (uid, gid) = match self {
             Self::Nobody => (NOBODY, NOBODY),
@@ -54,12 +53,12 @@ impl Identity {
         fs::write(process.join("gid_map"), format!("{INSIDE} {gid} 1"))
     }
 
-    /// From inside. Capabilities survive this, because the namespace has no user 0 to leave.
+    /// Switches to the tool's user from inside the user namespace. Capabilities survive the switch, because the namespace has no user 0 to switch away from.
     pub(crate) fn assume(self) -> io::Result<()> {
         self.switch_to(INSIDE)
     }
 
-    /// Where there is no user namespace.
+    /// Switches to the tool's user in a tier that has no user namespace.
     pub(crate) fn assume_on_host(self) -> io::Result<()> {
         if self == Self::Nobody { self.switch_to(NOBODY) } else { Ok(()) }
     }

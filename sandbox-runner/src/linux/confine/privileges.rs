@@ -10,14 +10,14 @@ use rustix::thread::{
 
 use crate::linux::sys;
 
-/// `kept` passes on to the programs that this process starts.
+/// Drops every capability except `kept`, which the programs that this process starts inherit.
 pub(crate) fn drop_all_but(kept: CapabilitySet) -> io::Result<()> {
-    // One byte, not none: only that value also keeps a crash from being piped to a handler on the host.
+    // The limit is one byte and not zero, because only that value also keeps a core dump from being piped to a handler on the host.
     lower_limit(Resource::Core, 1)?;
     // The tool has this process's user, and must not reach its memory or descriptors through /proc.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     set_no_new_privs(true)?;
-    // An ordinary user may not change its bounds, and after the line above no program can raise it to them.
+    // An ordinary user may not change its bounding set, but `no_new_privs` already keeps any program from gaining those capabilities.
     if capabilities(None)?.effective.contains(CapabilitySet::SETPCAP) {
         sys::clear_capability_bounds(kept)?;
     }

@@ -1,4 +1,4 @@
-//! The seccomp filter: refuses the parts of the kernel that namespaces do not divide, or that no tool needs.
+//! The seccomp filter that every tool gets. It refuses the parts of the kernel that namespaces do not isolate, and those that no tool needs.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -36,25 +36,25 @@ const NAMESPACE_FLAGS: [c_int; 7] = [
     libc::CLONE_NEWCGROUP,
 ];
 
-/// Others, such as `AF_VSOCK`, can lead out of a network namespace.
+/// The socket families that a tool may use. Others, such as `AF_VSOCK`, can lead out of a network namespace.
 const SOCKET_FAMILIES: [c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
-/// Calls from `setxattrat` on, which the lists above cannot know: one of them changes a mount. Those of x32 are here too.
+/// The number of `setxattrat`. System calls from here on are newer than the lists above, and one of them changes mounts, so all are refused. This also covers the x32 system calls.
 const FIRST_UNKNOWN: u32 = 463;
 
-/// On installing a filter the kernel walks it once for every call's number, so it is searched group by group.
+/// When a filter is installed, the kernel evaluates it once for every system call number. Searching group by group keeps that quick.
 const CALLS_PER_GROUP: usize = 6;
 
 pub(crate) struct Filter(BpfProgram);
 
 impl Filter {
-    /// A warm parent may enter the namespaces that it is handed.
+    /// `may_enter_namespaces` allows `setns`, which a warm parent needs to enter the namespaces that it is handed.
     pub(crate) fn compile(may_enter_namespaces: bool) -> io::Result<Self> {
         let setns: &[_] = if may_enter_namespaces { &[] } else { &[libc::SYS_setns] };
         let parts = [
             load_call(),
             unknown_from(FIRST_UNKNOWN),
-            // A filter cannot read this call's flags. Told that it does not exist, the C library uses `clone`.
+            // A filter cannot read the flags of `clone3`. When told that it does not exist, the C library falls back to `clone`.
             answer(&[libc::SYS_clone3], fail(libc::ENOSYS)),
             answer(&[REFUSED, setns].concat(), fail(libc::EPERM)),
             by_argument().map_err(io::Error::other)?,
@@ -71,27 +71,28 @@ fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code: code as u16, jt, jf, k }
 }
 
-/// With 0, the call does nothing and succeeds.
+/// Returns the action that fails a system call with `errno`. With 0, the call does nothing and succeeds.
 pub(crate) fn fail(errno: c_int) -> u32 {
     libc::SECCOMP_RET_ERRNO | errno as u32
 }
 
-/// The start of a filter.
+/// Returns the instruction that every filter starts with.
 pub(crate) fn load_call() -> BpfProgram {
     vec![op(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0)]
 }
 
-/// Says that the calls from `first` on do not exist.
+/// Returns instructions that fail every system call from `first` on with `ENOSYS`.
 fn unknown_from(first: u32) -> BpfProgram {
     vec![op(BPF_JMP | BPF_JGE | BPF_K, first, 0, 1), op(BPF_RET | BPF_K, fail(libc::ENOSYS), 0, 0)]
 }
 
-/// Answers calls by their number alone, and falls through for the rest. Written by hand because `seccompiler` has one
-/// answer per filter and spends five instructions on a call, and every run pays the kernel to compile them.
+/// Returns instructions that apply `action` to the listed system calls, and fall through for the rest.
+///
+/// They are written by hand because `seccompiler` allows one action per filter and spends five instructions on each system call, and every run pays for the kernel to compile them.
 pub(crate) fn answer(calls: &[c_long], action: u32) -> BpfProgram {
     let mut calls = calls.to_vec();
     calls.sort_unstable();
-    // From the end, so that each jump knows how far away the answer is.
+    // The program is built backwards, so that each jump knows how far away the action is.
     let mut reversed = Vec::from_iter((!calls.is_empty()).then(|| op(BPF_RET | BPF_K, action, 0, 0)));
     for group in calls.chunks(CALLS_PER_GROUP) {
         let lower_groups = reversed.len();
@@ -106,7 +107,7 @@ pub(crate) fn answer(calls: &[c_long], action: u32) -> BpfProgram {
     reversed.into_iter().rev().collect()
 }
 
-/// Also kills a process that makes the calls of another architecture.
+/// Returns the rules that depend on a system call's arguments. They also kill a process that makes the system calls of another architecture.
 fn by_argument() -> Result<BpfProgram, BackendError> {
     let first_argument = |op, value: c_int| SeccompCondition::new(0, SeccompCmpArgLen::Dword, op, value as u64);
     let has_flag = |flag: c_int| SeccompRule::new(vec![first_argument(SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
@@ -126,7 +127,7 @@ fn by_argument() -> Result<BpfProgram, BackendError> {
 mod tests {
     use super::*;
 
-    /// `None` where it falls through to whatever follows.
+    /// Returns the program's action for `call`, or `None` if it falls through to whatever follows.
     fn walk(program: &[sock_filter], call: u32) -> Option<u32> {
         let mut at = 0;
         while let Some(step) = program.get(at) {

@@ -1,7 +1,6 @@
-//! Init while the tool runs: it reaps, passes `SIGTERM` on, and rules on the calls that a filter cannot judge.
+//! What init does while the tool runs: it reaps children, forwards `SIGTERM`, and decides the system calls that a seccomp filter cannot judge.
 //!
-//! A call is let through only for what is in its registers. One that names a path is made here in the tool's stead,
-//! on a descriptor that has been checked, so the tool cannot change the path after the check.
+//! A system call may continue only if the decision rests on its registers alone. One that names a path is made here on the tool's behalf, on a descriptor that has been checked, so the tool cannot change the path after the check.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
@@ -21,7 +20,7 @@ use super::session;
 use crate::linux::sandbox::{Event, end_of};
 use crate::linux::{host, sys};
 
-/// How soon an orphan is reaped, and a `SIGTERM` seen that came between two waits.
+/// The longest delay before an orphan is reaped, or before a `SIGTERM` that arrived between two waits is noticed.
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 pub(super) fn serve(tool: Pid, listener: OwnedFd, writable: &[PathBuf], events: BorrowedFd) {
@@ -44,7 +43,7 @@ pub(super) fn serve(tool: Pid, listener: OwnedFd, writable: &[PathBuf], events: 
             if let Some(end) = end_of(status).filter(|_| process == tool) {
                 let _ = Event::Ended(end).send(events, &[]);
                 exit = None;
-                // A launcher that dies of SIGTERM must not cut short the grace of the program it launched.
+                // A launcher that dies of SIGTERM must not cut short the grace period of the program that it launched.
                 if !has_relayed {
                     break 'run;
                 }
@@ -83,7 +82,7 @@ impl Call<'_> {
         let through_if = |allowed: bool, errno| if allowed { Ok(Ruling::LetThrough) } else { Err(errno) };
         match number {
             libc::SYS_setpgid => through_if(second as i32 != session.as_raw_pid(), Errno::PERM),
-            // As in a PID namespace, what is not the tool's own does not exist.
+            // As in a PID namespace, a process that is not the tool's own appears not to exist.
             _ if SIGNALS.contains(&number) => through_if(may_signal(session, first as i32), Errno::SRCH),
             _ if old::CHMOD.contains(&number) => set_mode(self.target(libc::AT_FDCWD as u64, first, 0)?, second),
             libc::SYS_fchmod => set_mode(self.target(first, 0, 0)?, second),
@@ -97,7 +96,7 @@ impl Call<'_> {
         }
     }
 
-    /// What a descriptor, a path's address and flags name, if the tool may write there.
+    /// Opens the file named by a directory descriptor, the address of a path and `AT_*` flags. Fails unless the tool may write there.
     fn target(&self, base: u64, address: u64, flags: u64) -> Result<OwnedFd> {
         let (own, mut bytes) = (PathBuf::from(format!("/proc/{}", self.caller)), [0; libc::PATH_MAX as usize]);
         let length = if address == 0 { 1 } else { self.read(address, &mut bytes)? };
@@ -129,7 +128,7 @@ impl Call<'_> {
         Ok(Timestamps { last_access: time(0), last_modification: time(2) })
     }
 
-    /// As much as is mapped there.
+    /// Reads as much of the caller's memory at `address` as is mapped.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<usize> {
         let memory = File::open(format!("/proc/{}/mem", self.caller)).map_err(|_| Errno::PERM)?;
         memory.read_at(bytes, address).map_err(|_| Errno::FAULT)
@@ -148,7 +147,7 @@ fn set_mode(target: OwnedFd, mode: u64) -> Result<Ruling> {
     if FileType::from_raw_mode(fstat(&target)?.st_mode) == FileType::Symlink {
         return Err(Errno::OPNOTSUPP);
     }
-    // Never set-user-id or set-group-id: these are the host's file systems.
+    // The set-user-id and set-group-id bits are never set, because the file is on one of the host's file systems.
     chmod(by_descriptor(&target), Mode::from_raw_mode(mode as u32 & 0o1777)).map(|()| Ruling::Done)
 }
 

@@ -1,4 +1,4 @@
-//! The second seccomp filter of this tier: what namespaces would have divided, and Landlock does not cover.
+//! The second seccomp filter of the `landlock` tier. It covers what namespaces would have isolated and Landlock does not.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,27 +18,27 @@ pub(super) const SYS_FCHMODAT2: c_long = 452;
 
 #[rustfmt::skip]
 const REFUSED: &[c_long] = &[
-    // Every address is the host's.
+    // Without a network namespace, every address is the host's.
     libc::SYS_socket, libc::SYS_connect, libc::SYS_bind,
-    // So are these names.
+    // Without an IPC namespace, these objects are the host's too.
     libc::SYS_shmget, libc::SYS_shmat, libc::SYS_shmctl, libc::SYS_semget, libc::SYS_semop, libc::SYS_semtimedop,
     libc::SYS_semctl, libc::SYS_msgget, libc::SYS_msgsnd, libc::SYS_msgrcv, libc::SYS_msgctl, libc::SYS_mq_open,
     libc::SYS_mq_unlink,
-    // They need no right to open the file.
+    // These work without the right to open the file.
     libc::SYS_fchown, libc::SYS_fchownat, libc::SYS_inotify_add_watch,
-    // They name another process.
+    // These can act on another process.
     libc::SYS_migrate_pages, libc::SYS_move_pages, libc::SYS_process_madvise, libc::SYS_get_robust_list,
     libc::SYS_ioprio_set,
 ];
 
-/// Programs take this answer to mean that the file system has no extended attributes.
+/// These fail with `EOPNOTSUPP`, which programs take to mean that the file system has no extended attributes.
 #[rustfmt::skip]
 const ATTRIBUTES: &[c_long] = &[
     libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, libc::SYS_removexattr, libc::SYS_lremovexattr,
     libc::SYS_fremovexattr, libc::SYS_getxattr, libc::SYS_lgetxattr, libc::SYS_listxattr, libc::SYS_llistxattr,
 ];
 
-/// Their first argument is a process, and 0 is the caller.
+/// These are allowed only if their first argument, a process id, is 0, which means the caller.
 #[rustfmt::skip]
 const ON_ITSELF_ONLY: [c_long; 5] = [
     libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setparam,
@@ -47,11 +47,11 @@ const ON_ITSELF_ONLY: [c_long; 5] = [
 
 const ASKED: &[c_long] = &[libc::SYS_setpgid, libc::SYS_fchmod, libc::SYS_fchmodat, SYS_FCHMODAT2, libc::SYS_utimensat];
 
-/// Their first argument is the target. From its sixth version Landlock rules on them itself.
+/// The first argument of these is the target process. From its sixth version, Landlock restricts them itself.
 pub(super) const SIGNALS: &[c_long] =
     &[libc::SYS_kill, libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
 
-/// The calls that newer architectures have left out.
+/// The system calls that newer architectures have left out.
 #[cfg(target_arch = "x86_64")]
 pub(super) mod old {
     use libc::c_long;
@@ -69,12 +69,11 @@ pub(super) mod old {
     pub(super) const REFUSED: &[c_long] = &[];
 }
 
-/// `FIONREAD`, `FIONBIO`, `FIONCLEX`, `FIOCLEX`, and the questions that programs ask of a terminal. Others can change
-/// a file that is open only for reading, or aim signals at another process.
+/// `FIONREAD`, `FIONBIO`, `FIONCLEX`, `FIOCLEX`, and the requests that query a terminal. Others can change a file that is open only for reading, or direct signals at another process.
 const IOCTLS: [u32; 8] = [0x541b, 0x5421, 0x5450, 0x5451, 0x5401, 0x802c_542a, 0x540f, 0x5413];
 const F_SETOWN_EX: c_int = 15;
 
-/// Returns the descriptor on which init is asked.
+/// Installs the filter. Returns the descriptor on which init receives the system calls that it must decide.
 pub(super) fn install(version: ABI) -> io::Result<OwnedFd> {
     let when = |holds: bool, calls: &'static [c_long]| if holds { calls } else { &[] };
     let (has_scopes, has_truncate) = (version >= ABI::V6, version >= ABI::V3);
@@ -85,7 +84,7 @@ pub(super) fn install(version: ABI) -> io::Result<OwnedFd> {
         answer(&absent.concat(), fail(libc::ENOSYS)),
         answer(&refused.concat(), fail(libc::EPERM)),
         answer(ATTRIBUTES, fail(libc::EOPNOTSUPP)),
-        // The session is how the tree is found, so nothing leaves it. Programs that try carry on as if they had.
+        // The tool's processes are found by their session, so none may leave it. `setsid` does nothing and reports success.
         answer(&[libc::SYS_setsid], fail(0)),
         answer(&[ASKED, old::CHMOD, when(!has_scopes, SIGNALS)].concat(), libc::SECCOMP_RET_USER_NOTIF),
         by_argument(has_truncate).map_err(io::Error::other)?,

@@ -1,7 +1,6 @@
-//! The `landlock` tier, for hosts that refuse user namespaces. The tool runs on the host's own tree and process list.
+//! The `landlock` tier, for hosts that refuse user namespaces. The tool shares the host's file tree and process list.
 //!
-//! Landlock decides what it can open, a filter refuses what Landlock does not cover, and init rules on the few calls
-//! that depend on their target. What none of those can confine is refused.
+//! Landlock decides what it can open, a seccomp filter refuses what Landlock does not cover, and init decides the few system calls that depend on their target. A spec that none of those can confine is refused.
 
 mod broker;
 mod filter;
@@ -28,13 +27,13 @@ use crate::linux::sandbox::{Event, Order, Sandbox, Step, fork_ceiling};
 use crate::linux::sys::{self, Fork};
 use crate::protocol::{End, Moment, SetupFailure, Spec};
 
-/// What programs read to learn about the machine and their user. The rest of `/proc` tells of other processes.
+/// Files that programs read to learn about the machine and their user. The rest of `/proc` stays hidden, because it describes other processes.
 const ABOUT_THE_HOST: [&str; 6] =
     ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/sys/devices/system/cpu", "/etc/passwd", "/etc/group"];
 /// How many tasks the tool's user may gain elsewhere during a run before the tool's forks fail.
 const OTHERS_HEADROOM: u64 = 2048;
 
-/// An error means that the tool never ran, and that no process is left.
+/// Starts a sandbox. An error means that the tool never ran, and that no process is left.
 pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], newest_version: u8) -> Result<Sandbox, SetupFailure> {
     let Order { host, spec, entrance, .. } = order;
     check_confinable(spec)?;
@@ -45,7 +44,7 @@ pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], newest_version: u8) -> 
     let folder = RunFolder::create(&host.work_dir, spec, host.identity == Identity::Nobody);
     let folder = folder.map_err(|error| Step::Scratch.failed(error))?;
     let start = || {
-        // Whatever outlives init becomes ours, so that the end of the tree can be told from having no children.
+        // We adopt whatever outlives init, so having no children means that the tool's whole process tree has ended.
         set_child_subreaper(Some(getpid()))?;
         let (events, inner) = packet::pair()?;
         let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
@@ -77,7 +76,7 @@ fn needs_namespaces(cause: String, or_else: &str) -> SetupFailure {
     SetupFailure::Sandbox { cause, remedy }
 }
 
-/// The leader of the tool's session. It has the tool's user and none of its restrictions.
+/// The leader of the tool's session. It runs as the tool's user, but without the tool's restrictions.
 struct Init<'a> {
     order: &'a Order<'a>,
     folder: &'a RunFolder,
@@ -97,7 +96,7 @@ impl Init<'_> {
         let _ = Event::Ended(End::NotStarted(failure)).send(self.events, &[]);
     }
 
-    /// Returns the tool, where its questions arrive, and the real paths that it may write beneath.
+    /// Starts the tool. Returns its process id, the descriptor for its seccomp notifications, and the real paths that it may write beneath.
     fn start(&self, stdio: [OwnedFd; 3]) -> Result<(Pid, OwnedFd, Vec<PathBuf>), SetupFailure> {
         let Order { host, entrance, .. } = self.order;
         entrance.pass().map_err(|error| Step::Cgroup.failed(error))?;
@@ -126,7 +125,7 @@ impl Init<'_> {
         });
         drop(theirs);
         let tool = tool.map_err(started)?;
-        // Without an answer, the tool's process has already said what went wrong.
+        // If no descriptor arrives, the tool's process has already reported what went wrong.
         let listener = packet::receive(&ours).and_then(|mut packet| packet.descriptors.pop());
         Ok((tool, listener.ok_or_else(|| Step::Seccomp.failed("the tool's process gave no answer"))?, writable))
     }
@@ -176,7 +175,7 @@ impl Init<'_> {
         [&self.folder.path].into_iter().chain(&spec.files_dir).chain(&spec.inputs_dir).chain(&spec.runtime_dirs)
     }
 
-    /// With no root of its own, the tool gets to everything by the host's path.
+    /// The tool has no root of its own, so its user must be able to reach each of its folders by the host's path.
     fn check_reachable(&self) -> Result<(), SetupFailure> {
         if let Some(hidden) = self.own_folders().find(|path| host::check_usable(path, true, false).is_err()) {
             let cause = format!("the tool's user (65534 if the worker is root) cannot reach {}", hidden.display());
@@ -187,13 +186,13 @@ impl Init<'_> {
         mounts.try_for_each(|mount| host::check_usable(&mount.path, mount.path.is_dir(), mount.writable))
     }
 
-    /// Bounds what a tool can do between two polls.
+    /// Sets resource limits that bound what a tool can do between two polls.
     fn limit(&self) -> io::Result<()> {
         let Order { spec, has_cgroup, .. } = self.order;
         if !spec.mounts.iter().any(|mount| mount.writable) {
             privileges::lower_limit(Resource::Fsize, spec.limits.scratch_bytes.saturating_add(4096))?;
         }
-        // Here the kernel counts all of the user's tasks, which are at most all of the host's.
+        // Without a user namespace the limit counts all of the user's tasks. The host's total is an upper bound on those.
         let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
         let tasks = load.split(['/', ' ']).nth(4).and_then(|tasks| tasks.parse::<u64>().ok()).filter(|_| !has_cgroup);
         let ceiling = u64::from(fork_ceiling(spec.limits.processes)) + OTHERS_HEADROOM;

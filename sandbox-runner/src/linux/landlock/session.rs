@@ -1,5 +1,4 @@
-//! A tool's processes where it has no PID namespace. They cannot leave the session that init leads, and once init is
-//! gone they cannot change their group either, so a signal to each group misses no fork.
+//! Finds and signals a tool's processes where it has no PID namespace. They cannot leave the session that init leads. Once init is gone they cannot change their process group either, so signalling each group misses no fork.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -14,7 +13,7 @@ pub(crate) fn holds(session: Pid, process: Pid) -> bool {
     sys::session_of(process) == Some(session)
 }
 
-/// The groups of the session, other than its leader's.
+/// Returns the session's process groups, other than its leader's.
 pub(super) fn groups(session: Pid) -> HashSet<Pid> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let all = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
@@ -26,12 +25,12 @@ pub(super) fn signal(session: Pid, signal: Signal) {
     groups(session).into_iter().for_each(|group| _ = kill_process_group(group, signal));
 }
 
-/// From the process that inherits the session's orphans. Returns once it has no children.
+/// Kills the session's processes, and returns once the caller has no children. Call this from the process that adopts the session's orphans.
 pub(crate) fn end(session: Pid) {
-    // A child that has ended is left unreaped until its group has had the signal: it may be all that names the group.
+    // A child that has ended stays unreaped until its group has been signalled, because it may be the only process through which the group can be found.
     while waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_ok() {
         signal(session, Signal::KILL);
-        // The tool's first process has the leader's group until it starts the tool.
+        // The tool's first process is in the leader's group until it executes the tool.
         if session != getpid() {
             let _ = kill_process_group(session, Signal::KILL);
         }

@@ -1,5 +1,4 @@
-//! The `gvisor` tier: `runsc` runs the tool on a kernel of its own, with the namespace sandbox's root as its root.
-//! So mounts, scratch, limits and the end of the tree work as they do there, and `runsc` itself sees no more.
+//! The `gvisor` tier: `runsc` runs the tool on a kernel of its own, inside a namespace sandbox whose root it uses. So mounts, scratch space, limits and ending the process tree work as in the `namespaces` tier, and `runsc` itself sees no more of the host than the tool.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -25,12 +24,12 @@ const STDIN: &str = "/run/tool/stdin";
 /// On the host, gVisor has one process for each of the tool's, and about this many of its own.
 pub(crate) const OWN_PROCESSES: u64 = 8;
 
-/// The host's threads that gVisor may need for a tool with this limit.
+/// Returns how many host threads gVisor may need for a tool with this process limit.
 pub(crate) fn host_tasks(processes: u32) -> u32 {
     fork_ceiling(processes).saturating_mul(4).saturating_add(512)
 }
 
-/// From inside the root, before it is sealed.
+/// Writes the OCI bundle for `runsc`. Call this from inside the new root, before it is made read-only.
 pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), SetupFailure> {
     let layout = root::layout();
     let tool = command::prepare(spec, &layout, Path::new("."))?;
@@ -46,7 +45,7 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), Setu
     let config = json!({
         "ociVersion": "1.0.0",
         "hostname": "sandbox",
-        // It is read-only already, and `runsc` may not remount it.
+        // The root is read-only already, and `runsc` may not remount it.
         "root": {"path": "/", "readonly": false},
         "mounts": mounts,
         "process": {
@@ -72,7 +71,7 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), Setu
 }
 
 pub(super) fn command(spec: &Spec, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Command, SetupFailure> {
-    // The host, here, is the sandbox's own network namespace, where the doors are.
+    // To `runsc`, the host's network is the sandbox's own network namespace, where the port forwards listen.
     let network = if spec.doors.is_empty() { "--network=none" } else { "--network=host" };
     let channel = sys::channel().try_clone_to_owned().map_err(|error| Step::Start.failed(error))?;
     let stdin = if spec.role == Role::Server { stdin } else { channel };
@@ -83,7 +82,7 @@ pub(super) fn command(spec: &Spec, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Res
     Ok(runsc)
 }
 
-/// `runsc` reports a signal as a shell would.
+/// `runsc` reports death by a signal as a shell would, with an exit code of 128 plus the signal.
 pub(super) fn translate(end: End) -> End {
     match end {
         End::Exited(code @ 129..=192) => End::Signalled(code - 128),

@@ -1,4 +1,4 @@
-//! PID 1 of a sandbox: builds it in a straight line, starts the tool, and reaps until the tool is done.
+//! PID 1 of a sandbox: builds the sandbox step by step, starts the tool, and reaps children until the tool is done.
 
 use std::fs;
 use std::io;
@@ -30,9 +30,9 @@ use crate::protocol::{Door, End, Moment, Role, SetupFailure, Tier};
 pub(super) struct Init<'a> {
     pub(super) order: &'a Order<'a>,
     pub(super) events: BorrowedFd<'a>,
-    /// Where the tool is the child of a warm parent.
+    /// Set if the tool is forked from a warm parent.
     pub(super) parent: Option<warm::Parent<'a>>,
-    /// Its network namespace is new.
+    /// Whether the network namespace was created for this run, and not reused.
     pub(super) owns_network: bool,
 }
 
@@ -43,10 +43,10 @@ impl Init<'_> {
         }
         let end = self.build().and_then(|(root, requested)| self.run_tool(&root, &requested, stdio));
         let _ = Event::Ended(end.unwrap_or_else(End::NotStarted)).send(self.events, &[]);
-        // A launcher that dies of SIGTERM must not cut short the grace of the program it launched.
+        // A launcher that dies of SIGTERM must not cut short the grace period of the program that it launched.
         if !sys::is_terminating() {
             sys::signal_namespace(Signal::KILL);
-            // Taking a fork of a large import apart takes longer than most calls.
+            // Tearing down a fork of a large Python process takes longer than most calls, so the report does not wait for it.
             if self.parent.is_some() && self.order.spec.mounts.is_empty() {
                 let _ = Event::Swept.send(self.events, &[]);
             }
@@ -54,7 +54,7 @@ impl Init<'_> {
         while retry_on_intr(|| wait(WaitOptions::empty())).is_ok() {}
     }
 
-    /// Ends inside the new root, as the tool's user.
+    /// Builds the sandbox. On success this process is inside the new root, and runs as the tool's user.
     fn build(&self) -> Result<(Root, Vec<Source>), SetupFailure> {
         let Order { host, spec, entrance, .. } = self.order;
         let refused = |step| move |error| host.obstacles.explain(step, error);
@@ -69,7 +69,7 @@ impl Init<'_> {
         let parts = sources::open_system(system, &spec.tier).map_err(refused(Step::Root))?;
         let requested = sources::open_requested(spec)?; // While we are still the worker's user, who can reach them.
         host.identity.assume().map_err(refused(Step::User))?;
-        // After the change of user, which clears it. A supervisor that died sooner makes `Starting` fail.
+        // This must follow the change of user, which clears the signal. If the supervisor died before this point, sending `Starting` fails.
         set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| Step::Start.failed(error))?;
 
         let site = Root::furnish(system, &parts, spec).map_err(refused(Step::Root))?;
@@ -99,12 +99,12 @@ impl Init<'_> {
             return parent.run_child(rules, stdio, self.events);
         }
         if let Tier::Gvisor { .. } = spec.tier {
-            // It builds a sandbox of its own within this one, which Landlock and our filter would forbid.
+            // gVisor builds a sandbox of its own within this one, which Landlock and our seccomp filter would forbid.
             self.announce(root)?;
             return Ok(gvisor::translate(wait_for(self.spawn(gvisor::command(spec, stdio)?)?)));
         }
         if spec.role == Role::Parent {
-            // Landlock's rules would follow its children into their own roots, so each child applies its own.
+            // Landlock's rules would follow the parent's children into their own roots, so each child applies its own.
             warm::offer_namespaces().map_err(|error| Step::Start.failed(error))?;
             Filter::compile(true).and_then(|filter| filter.install()).map_err(seccomp)?;
         } else {
@@ -148,7 +148,7 @@ impl Init<'_> {
     }
 }
 
-/// Cuts the ties that new namespaces start out with.
+/// Cuts the ties to the host that new namespaces start with: session, umask, mount propagation and host name.
 fn detach(role: Role) -> io::Result<()> {
     setsid()?; // No terminal, and `kill(0, ..)` cannot reach the runner.
     umask(Mode::from_raw_mode(0o022));
@@ -161,7 +161,7 @@ fn detach(role: Role) -> io::Result<()> {
     Ok(setdomainname(b"")?)
 }
 
-/// A socket stays in the network namespace where it was made, whoever holds it.
+/// Binds each port and sends the listeners to the worker. A socket stays in the network namespace where it was created, whichever process holds it.
 fn open_doors(doors: &[Door]) -> io::Result<()> {
     let listeners = doors.iter().map(|door| TcpListener::bind(door.address)).collect::<io::Result<Vec<_>>>()?;
     if listeners.is_empty() {

@@ -1,4 +1,4 @@
-//! The `namespaces` tier, and `gvisor` inside it. This file is the half that stays outside; `init` goes in.
+//! The `namespaces` tier, and the `gvisor` tier inside it. This module runs outside the sandbox, and `init` runs inside.
 
 mod gvisor;
 mod init;
@@ -22,13 +22,13 @@ use crate::linux::sandbox::{Order, Sandbox, Step};
 use crate::linux::sys::{self, Fork};
 use crate::protocol::SetupFailure;
 
-/// All but the user namespace, which a warm child shares with its parent.
+/// Returns the flags for every new namespace but the user namespace, which a warm child shares with its parent.
 fn own_namespaces(with_network: bool) -> i32 {
     let network = if with_network { libc::CLONE_NEWNET } else { 0 };
     libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | network
 }
 
-/// An error means that the tool never ran, and that no process is left.
+/// Starts a sandbox. An error means that the tool never ran, and that no process is left.
 pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], network: &mut Network) -> Result<Sandbox, SetupFailure> {
     let Order { host, entrance, spec, .. } = order;
     let (events, inner) = packet::pair().map_err(|error| Step::Start.failed(error))?;
@@ -53,7 +53,7 @@ pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], network: &mut Network) 
     Ok(release(sandbox))
 }
 
-/// Lets init go on. If it is not there to hear this, the supervisor learns why as it would at any later moment.
+/// Tells init to go on. If init has died, the supervisor finds out in the same way as at any later moment.
 fn release(sandbox: Sandbox) -> Sandbox {
     let _ = packet::send(&sandbox.events, b"go", &[]);
     sandbox

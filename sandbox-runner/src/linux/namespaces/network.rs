@@ -1,5 +1,4 @@
-//! A network namespace is the dearest part of a sandbox, and most tools never touch theirs. So a supervisor moves into
-//! its first run's, and later runs are born in it, for as long as no packet has crossed it and no socket is left in it.
+//! Reuses network namespaces. A network namespace is the most expensive part of a sandbox, and most tools never touch theirs. So a supervisor enters its first run's namespace, and later runs inherit it for as long as no packet has crossed it and no socket is left in it.
 
 use std::fs::File;
 use std::io;
@@ -13,20 +12,21 @@ use crate::linux::confine::identity::{INSIDE, Identity};
 use crate::linux::sys;
 
 pub(crate) enum Network {
-    /// The supervisor has one run.
+    /// Every run gets a network namespace of its own.
     Unwanted,
+    /// The supervisor may serve more runs, and has no namespace to reuse yet.
     Wanted,
-    /// Of the run that is under way, with the namespaces to enter.
+    /// The current run's namespace may be reused. The files are the namespaces that the supervisor must enter.
     Seen(Counters, Vec<File>),
-    /// The supervisor is in it.
+    /// The supervisor is in the namespace, so its runs inherit it.
     Held(Counters),
 }
 
-/// They stay readable after the process that they were opened through has gone.
+/// Files in `/proc` that show whether a network namespace has been used. They stay readable after the process that they were opened through has gone.
 pub(crate) struct Counters {
     interfaces: File,
     sockets: File,
-    /// They outlive their sockets. A kernel without IPv6 has none.
+    /// IPv6 flow labels outlive their sockets. A kernel without IPv6 has no such file.
     flow_labels: Option<File>,
 }
 
@@ -35,7 +35,7 @@ impl Network {
         matches!(self, Self::Held(_))
     }
 
-    /// As the supervisor's own user namespace numbers it.
+    /// Returns `identity` as it is numbered in the supervisor's current user namespace.
     pub(super) fn renumber(&self, identity: Identity) -> Identity {
         match identity {
             Identity::Worker { .. } if self.is_held() => Identity::Worker { uid: INSIDE, gid: INSIDE },
@@ -43,10 +43,10 @@ impl Network {
         }
     }
 
-    /// Given the folder in `/proc` of an init that has not been let go.
+    /// Remembers a new run's namespace for reuse. `process` is the folder in `/proc` of an init that is still blocked.
     pub(super) fn note(&mut self, process: &Path, identity: Identity) {
         let open = |name: &&str| File::open(process.join(name));
-        // Only root may enter it from outside the user namespace that owns it.
+        // Only root may enter a network namespace from outside the user namespace that owns it.
         let way_in: &[_] = if identity == Identity::Nobody { &["ns/net"] } else { &["ns/user", "ns/net"] };
         let see =
             || io::Result::Ok(Self::Seen(Counters::of(process)?, way_in.iter().map(open).collect::<io::Result<_>>()?));
@@ -55,7 +55,7 @@ impl Network {
         }
     }
 
-    /// For a supervisor in a warm parent's user namespace, which may make one itself. Says whether it holds one.
+    /// Creates a namespace to reuse, which a supervisor may do once it is in a warm parent's user namespace. Returns whether the supervisor is now in a reusable namespace.
     pub(super) fn hold(&mut self) -> io::Result<bool> {
         if let Self::Wanted = self {
             sys::leave_network()?;
@@ -65,7 +65,7 @@ impl Network {
         Ok(self.is_held())
     }
 
-    /// Once a run's processes are gone. `None` where the supervisor must serve no other.
+    /// Decides the state for the next run. Call this once a run's processes are gone. Returns `None` if the supervisor must serve no further run.
     pub(crate) fn carry_over(self) -> Option<Self> {
         match self {
             Self::Seen(counters, way_in) if counters.show_no_use() => {

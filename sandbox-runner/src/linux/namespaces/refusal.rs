@@ -9,7 +9,7 @@ use crate::linux::cgroup::counter;
 use crate::linux::sandbox::Step;
 use crate::protocol::SetupFailure;
 
-/// Read beforehand, because a half-built sandbox cannot read it.
+/// The host's settings that can forbid namespaces. They are read in advance, because a half-built sandbox cannot read them.
 #[derive(Default)]
 pub(crate) struct Obstacles {
     userns_disabled: bool,
@@ -52,7 +52,7 @@ impl Obstacles {
         if ![Errno::PERM, Errno::ACCESS, Errno::NOSYS].contains(&errno) {
             return None;
         }
-        // Seccomp refuses the first call; AppArmor lets it through and refuses what follows.
+        // Seccomp refuses the creation of a namespace. AppArmor allows that, and refuses the steps that follow.
         if self.has_seccomp_filter && errno != Errno::ACCESS && (creating || !self.apparmor_restricts_userns) {
             return matches!(step, Step::Start | Step::Root).then(|| {
                 (

@@ -27,7 +27,7 @@ const SCRATCH: &str = "/run/tool/scratch";
 const OUT: &str = "/run/tool/out";
 const CONTEXT: &str = "/run/tool/context.json";
 
-/// Any folder that every host has will do: it is covered only in this namespace, after the sources are open.
+/// Where the new root is mounted while it is built. Any folder that every host has will do: it is hidden only in this mount namespace, and only after the host's paths have been opened.
 const BUILDING_SITE: &str = "/dev";
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const MAX_SCRATCH_BYTES: u64 = 1 << 44;
@@ -50,7 +50,7 @@ pub(super) struct Site {
     devices: OwnedFd,
     /// `$TMPDIR`, `$TOOLBUS_OUT`, `/tmp` and `/dev/shm`: folders of one file system, so that they share one limit.
     temporary: [OwnedFd; 4],
-    /// A child's context comes after the root is sealed, and is written through this copy of its mount.
+    /// A warm child's context arrives after the root has been made read-only, and is written through this writable copy of its mount.
     context: Option<OwnedFd>,
 }
 
@@ -60,10 +60,10 @@ pub(super) struct Root {
 }
 
 impl Site {
-    /// The kernel allows this only while the host's `/proc` is still in view.
+    /// Mounts `/proc`. The kernel allows this only while the host's `/proc` is still visible.
     pub(super) fn mount_proc(self, tier: &Tier) -> io::Result<Root> {
         let mut flags = PLAIN | MountFlags::NOEXEC;
-        // `runsc` maps users through it, and shows the tool another.
+        // Under gVisor it stays writable: `runsc` writes its user maps through it, and shows the tool a `/proc` of its own.
         flags.set(MountFlags::RDONLY, !matches!(tier, Tier::Gvisor { .. }));
         mount("proc", "proc", "proc", flags, None)?;
         Ok(Root { site: self, proc: folder("proc")? })
@@ -107,7 +107,7 @@ impl Root {
         sys::restrict_mount(self.site.top.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, Depth::OneMount)
     }
 
-    /// What the supervisor looks through.
+    /// Returns the descriptors that the supervisor needs: `/proc`, the scratch and output folders, and a warm child's context file.
     pub(super) fn views(&self) -> Vec<BorrowedFd<'_>> {
         [&self.proc].into_iter().chain(&self.site.temporary[..2]).chain(&self.site.context).map(AsFd::as_fd).collect()
     }

@@ -1,4 +1,4 @@
-//! Copies of the parts of the host's tree that a sandbox is shown, ready to be mounted in its root.
+//! Clones the parts of the host's file tree that a sandbox sees, ready to be mounted in its root.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,7 +14,7 @@ use crate::linux::host::{self, DEVICES, System, check_target, locate, locate_mou
 use crate::linux::sys::{self, Depth};
 use crate::protocol::{SetupFailure, Spec, Tier};
 
-/// A copy of a part of the host's tree, restricted but not yet attached anywhere.
+/// A clone of a part of the host's file tree, restricted but not yet attached anywhere.
 pub(super) struct Source {
     pub(super) target: PathBuf,
     pub(super) tree: OwnedFd,
@@ -39,7 +39,7 @@ pub(super) fn open_system(system: &System, tier: &Tier) -> io::Result<Vec<Source
     opened.filter(|source| !matches!(source, Err(error) if error.kind() == io::ErrorKind::NotFound)).collect()
 }
 
-/// The tool's files, its runtimes, its inputs and its mounts, in the order in which to attach them.
+/// Clones the tool's files, runtimes, inputs and mounts, in the order in which they must be attached.
 pub(super) fn open_requested(spec: &Spec) -> Result<Vec<Source>, SetupFailure> {
     let read_only = |path, target| Source::copy(&locate(path)?, target, Kind::ReadOnly);
     let mut sources = Vec::new();
@@ -55,7 +55,7 @@ pub(super) fn open_requested(spec: &Spec) -> Result<Vec<Source>, SetupFailure> {
         let source = locate_mount(mount, &spec.allow_paths).and_then(|found| Source::copy(&found, &mount.path, kind));
         sources.push(source.map_err(|error| unusable(&mount.path, error))?);
     }
-    // Parents before children; of two at one path, the read-only one ends up on top.
+    // Parents come before children. Of two mounts at one path, the read-only one ends up on top.
     sources.sort_by_cached_key(|source| (source.target.clone(), source.kind == Kind::ReadOnly));
     Ok(sources)
 }
@@ -75,8 +75,7 @@ impl Source {
         Ok(Self { target: target.into(), tree, kind, is_folder })
     }
 
-    /// Attaches it beneath the working folder, which is the new root. A target that a manifest chose must wait until
-    /// the old root is gone, so that no link on the way to it can lead outside.
+    /// Attaches the mount beneath the working folder, which is the new root. A target that a manifest chose must wait until the old root is gone, so that no link on the way to it can lead outside.
     pub(super) fn attach(&self) -> io::Result<()> {
         let target = self.target.strip_prefix("/").map_err(io::Error::other)?;
         if self.is_folder {

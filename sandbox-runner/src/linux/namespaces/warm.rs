@@ -1,12 +1,8 @@
 //! Warm starts: a parent that has imported a tool forks each call's process into a sandbox built for that call.
 //!
-//! The call's sandbox is built like any other, by an init that the tool's code has never touched. Only its user
-//! namespace is the parent's, and its PID namespace lies within the parent's, which is what lets a child move in.
+//! The call's sandbox is built like any other, by an init that the tool's code has never touched. Only its user namespace is the parent's. Its PID namespace lies within the parent's, which is what lets a child enter it.
 //!
-//! Init sends the parent one byte with the PID namespace and a socket. The parent forks, and its child takes from that
-//! socket the other namespaces, Landlock's rules, descriptors 0 to 3, and the ways into the cgroup. So parameters
-//! never pass through the parent. The child writes a [`Reaped`] on the same socket as its last act, or else the parent
-//! does once it has reaped it.
+//! Init sends the parent one byte, with the PID namespace and a socket attached. The parent forks. From that socket its child receives the other namespaces, the Landlock rules, descriptors 0 to 3, and the files for joining the cgroup. So a call's parameters never pass through the parent. The child writes a [`ChildExit`] on the same socket just before it exits. If it cannot, the parent does so after reaping it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -29,11 +25,11 @@ use crate::linux::sandbox::{Event, Order, Sandbox};
 use crate::linux::sys::{self, Fork};
 use crate::protocol::{End, Moment, SetupFailure};
 
-/// They count only in the parent's own user namespace, where its filter refuses every other use that we know of.
+/// The capabilities that a warm parent keeps. They apply only in its own user namespace, where its seccomp filter refuses every other use of them that we know of.
 pub(super) const TO_ENTER_NAMESPACES: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
-/// Without a cgroup, children share their parent's ceiling on forks. It has room for this many at their own.
+/// Without a cgroup, children share their parent's limit on processes. That limit has room for this many children that each reach their own.
 pub(super) const SHARING_CHILDREN: u32 = 16;
-/// The parent can stop a process in its namespace, so a wait for one is bounded.
+/// Bounds the wait for a call's init to start, because the parent can stop any process in its PID namespace.
 const BIRTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Parent<'a> {
@@ -44,19 +40,19 @@ pub(super) struct Parent<'a> {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Reaped {
-    /// It could not enter the sandbox, and never read its parameters.
+    /// The child could not enter the sandbox, and never read its parameters.
     Refused,
     /// `code` is negative for a signal.
     Ended { code: i32, cpu_micros: u64, memory_bytes: u64 },
 }
 
-/// From a parent's init: hands the worker what a child's sandbox is built within.
+/// Sends the worker the namespaces within which each child's sandbox is built. Call this from a warm parent's init.
 pub(super) fn offer_namespaces() -> io::Result<()> {
     let (user, pid) = (File::open("/proc/self/ns/user")?, File::open("/proc/self/ns/pid")?);
     packet::send(sys::channel(), b"p", &[user.as_fd(), pid.as_fd()])
 }
 
-/// The supervisor stays in the parent's user namespace afterwards, where it has every capability.
+/// Starts the sandbox for a warm parent's child. The supervisor stays in the parent's user namespace afterwards, where it has every capability.
 pub(crate) fn launch_child(
     order: &Order,
     stdio: [OwnedFd; 3],
@@ -70,7 +66,7 @@ pub(crate) fn launch_child(
             move_into_link_name_space(user.as_fd(), None)?;
         }
         move_into_link_name_space(pid.as_fd(), None)?;
-        // What is forked now is in the parent's sight, and still sees the host's files.
+        // The parent can see the processes that are forked from here on, and they can still see the host's files, so it must not be able to inspect them.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         let owns_network = !(order.spec.doors.is_empty() && network.hold()?);
         let (events, inner) = packet::pair()?;
@@ -88,7 +84,7 @@ pub(crate) fn launch_child(
     launch().map(release).map_err(|_| SetupFailure::ParentGone)
 }
 
-/// The kernel tells whoever holds a socket which process made it, by the id that it has where the holder is.
+/// Sends a new socket. The kernel tells the receiver which process created it, by that process's id in the receiver's PID namespace.
 fn introduce(events: BorrowedFd) -> io::Result<()> {
     packet::send(events, b"i", &[packet::pair()?.0.as_fd()])
 }
@@ -100,7 +96,7 @@ fn meet(events: &OwnedFd, deadline: Moment) -> io::Result<Pid> {
 }
 
 impl Parent<'_> {
-    /// From the call's init, which is finished with the sandbox.
+    /// Has the parent fork a child into the sandbox, and waits for the child to end. Call this from the call's init, once the sandbox is built.
     pub(super) fn run_child(
         &self,
         rules: OwnedFd,

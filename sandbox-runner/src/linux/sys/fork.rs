@@ -1,4 +1,4 @@
-//! Copies of a process that has one thread.
+//! Forks a single-threaded process, optionally into new namespaces and a cgroup.
 
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -16,14 +16,14 @@ use super::{check, close_all_except, reap};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const STACK_BYTES: usize = 8 << 20;
-/// A whole page, whatever their size.
+/// At least one whole page, whatever the page size.
 const GUARD_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Fork<'a> {
     /// `CLONE_NEW*` flags.
     pub(crate) namespaces: c_int,
-    /// A version 2 cgroup for the child to be born in.
+    /// A version 2 cgroup in which to create the child.
     pub(crate) cgroup: Option<BorrowedFd<'a>>,
     /// The only descriptors, besides the standard three and the channel, that stay open in the child.
     pub(crate) keep: Vec<c_int>,
@@ -34,20 +34,20 @@ pub(crate) fn fork(mut options: Fork, body: impl FnOnce()) -> io::Result<Pid> {
     Ok(options.split(libc::SIGCHLD)?.unwrap_or_else(|| options.live(body)))
 }
 
-/// Like [`fork`], for a process whose children are born in another PID namespace than its own. A new one can be made
-/// only from within the one around it, so a go-between forks there, and gives the child to this process. It borrows
-/// our memory for that, which saves a second copy.
+/// Like [`fork`], for a process whose children are created in another PID namespace than its own.
 ///
-/// Others in that namespace can stop or kill the go-between, so the child must say for itself that it was born, on
-/// the other end of `news`.
+/// A new PID namespace can be created only from within its parent namespace. So an intermediate process forks there, and makes the child ours with `CLONE_PARENT`. The intermediate shares our memory, which saves a second copy.
+///
+/// Other processes in that namespace can stop or kill the intermediate, so the child must itself report that it has started, on the other end of `events`.
 pub(crate) fn fork_through_go_between(
     options: Fork,
     news: BorrowedFd,
     patience: Duration,
     body: impl FnOnce(),
 ) -> io::Result<()> {
-    // No handler may run in memory that the go-between only borrows.
-    // SAFETY: any bits make a set of signals.
+    // No signal handler may run in the intermediate, which shares our memory.
+    //
+    // SAFETY: any bits make a valid set of signals.
     let usual = block_signals(&unsafe { transmute::<[u8; size_of::<sigset_t>()], sigset_t>([u8::MAX; _]) });
     let live = || {
         block_signals(&usual);
@@ -58,7 +58,7 @@ pub(crate) fn fork_through_go_between(
     sent
 }
 
-/// Those alone. Gives the ones that were blocked.
+/// Blocks exactly `signals`, and returns the previous mask.
 fn block_signals(signals: &sigset_t) -> sigset_t {
     let mut before = *signals;
     // SAFETY: both are valid sets.
@@ -67,10 +67,10 @@ fn block_signals(signals: &sigset_t) -> sigset_t {
 }
 
 fn send_go_between<F: FnOnce()>(mut errand: (Fork, F), news: BorrowedFd, patience: Duration) -> io::Result<()> {
-    /// It may die at any point, so it writes nothing but its own stack and `errno`.
+    /// The intermediate may die at any point, so it writes nothing but its own stack and `errno`.
     extern "C" fn go_between<F: FnOnce()>(errand: *mut c_void) -> c_int {
         let errand = errand.cast::<(Fork, F)>();
-        // SAFETY: its owner leaves it alone until this process is reaped.
+        // SAFETY: the owner of the argument leaves it alone until this process is reaped.
         if let Ok(None) = unsafe { &(*errand).0 }.split(libc::CLONE_PARENT) {
             // SAFETY: this is the child's copy, whose owner never runs again.
             let (mut options, body) = unsafe { errand.read() };
@@ -82,8 +82,7 @@ fn send_go_between<F: FnOnce()>(mut errand: (Fork, F), news: BorrowedFd, patienc
     let (stack, mut handle) = (Stack::new()?, -1);
     let patience = Timespec::try_from(patience).unwrap_or_default();
     let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_PIDFD | libc::SIGCHLD;
-    // SAFETY: the stack and the errand outlive the go-between. Until it is reaped this process only makes system
-    // calls, so no lock is held and no allocation is half made in the memory that the child gets a copy of.
+    // SAFETY: the stack and the argument outlive the intermediate. Until it is reaped this process only makes system calls, so no lock is held and no allocation is half made in the memory that the child gets a copy of.
     unsafe {
         let pid = check(libc::clone(go_between::<F>, stack.top(), flags, (&raw mut errand).cast(), &raw mut handle))?;
         let (pid, handle) = (Pid::from_raw_unchecked(pid), OwnedFd::from_raw_fd(handle));
@@ -94,7 +93,7 @@ fn send_go_between<F: FnOnce()>(mut errand: (Fork, F), news: BorrowedFd, patienc
 }
 
 impl Fork<'_> {
-    /// `tie` is `SIGCHLD` for a child, or `CLONE_PARENT` for a sibling. Gives `None` in the copy.
+    /// `relation` is `SIGCHLD` for a child, or `CLONE_PARENT` for a sibling. Returns `None` in the new process.
     fn split(&self, tie: c_int) -> io::Result<Option<Pid>> {
         let flags = (self.namespaces | tie) as u64;
         let pid = check(match self.cgroup {
@@ -118,7 +117,7 @@ impl Fork<'_> {
     }
 }
 
-/// With a guard at its low end.
+/// A stack for the intermediate process, with a guard page at its low end.
 struct Stack(*mut c_void);
 
 impl Stack {

@@ -19,7 +19,7 @@ use rustix::process::{Pid, Signal};
 use rustix::thread::CapabilitySet;
 
 const LAST_SIGNAL: c_int = 64;
-/// Always open in the runner's processes, so that nothing else is ever given this number.
+/// The descriptor of the tool's channel. It is always open in the runner's processes, so that nothing else is ever given this number.
 const CHANNEL: c_int = 3;
 
 static TERMINATING: AtomicBool = AtomicBool::new(false);
@@ -65,8 +65,7 @@ pub(crate) fn restore(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
 }
 
-/// For init: resets every signal, since an ignored one stays ignored across `exec`, and from then on notes a
-/// `SIGTERM`. PID 1 heeds only one from outside its namespace, and passes it to every process inside.
+/// Sets up init's signals. Every signal is reset, since an ignored one stays ignored across `exec`, and from then on a `SIGTERM` is recorded. PID 1 heeds only a `SIGTERM` from outside its namespace, and forwards it to every process inside.
 pub(crate) fn relay_termination() -> io::Result<()> {
     extern "C" fn relay(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         // SAFETY: under `SA_SIGINFO` the kernel passes a valid record. A sender outside the namespace has pid 0.
@@ -144,7 +143,7 @@ pub(crate) fn restrict_mount(mount: BorrowedFd, attributes: MountAttrFlags, dept
     Ok(())
 }
 
-/// For a new network namespace.
+/// Moves this process into a new network namespace.
 pub(crate) fn leave_network() -> io::Result<()> {
     // SAFETY: with this flag no memory and no descriptor changes hands.
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
@@ -174,13 +173,13 @@ pub(crate) fn clear_capability_bounds(kept: CapabilitySet) -> io::Result<()> {
     Ok(())
 }
 
-/// `None` also for a kernel thread or a session from outside a container, which have the id 0.
+/// Returns a process's session. That is also `None` for a kernel thread, and for a session outside this container, since both have the id 0.
 pub(crate) fn session_of(process: Pid) -> Option<Pid> {
     // SAFETY: `getsid` touches no memory.
     Pid::from_raw(unsafe { libc::getsid(process.as_raw_pid()) }.max(0))
 }
 
-/// 0 where the kernel has no Landlock.
+/// Returns the kernel's Landlock version, or 0 if it has no Landlock.
 pub(crate) fn landlock_version() -> i32 {
     const ASK_FOR_VERSION: c_uint = 1;
     // SAFETY: with this flag the kernel reads no memory.
@@ -196,7 +195,7 @@ pub(crate) fn install_notifying_filter(program: &[seccompiler::sock_filter]) -> 
     unsafe { Ok(OwnedFd::from_raw_fd(check(libc::syscall(libc::SYS_seccomp, operation, flags, &program))? as c_int)) }
 }
 
-/// The next system call that waits for a ruling.
+/// Receives the next system call that waits for a decision.
 pub(crate) fn receive_notification(listener: BorrowedFd) -> io::Result<libc::seccomp_notif> {
     // SAFETY: zeroes are a valid record, and are what the kernel demands before it fills one in.
     unsafe {
@@ -206,7 +205,7 @@ pub(crate) fn receive_notification(listener: BorrowedFd) -> io::Result<libc::sec
     }
 }
 
-/// Fails if the caller has died or been interrupted meanwhile, which leaves nothing to do.
+/// Errors are ignored: they mean that the caller has died or been interrupted meanwhile, which leaves nothing to do.
 pub(crate) fn answer_notification(listener: BorrowedFd, mut answer: libc::seccomp_notif_resp) {
     // SAFETY: the kernel only reads the record.
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };

@@ -14,7 +14,7 @@ use crate::manifest::RateLimit;
 /// `None` keeps a setting, and `Some(None)` gives it its default.
 pub type Update<T> = Option<Option<T>>;
 
-/// A feature that is not named is kept, and one that is null follows the tenant or the default again.
+/// Changes to feature switches. A feature that is not listed is unchanged, and one that is null reverts to the tenant's setting or the default.
 pub type FeatureChanges = BTreeMap<Feature, Option<bool>>;
 
 /// A field that is absent is kept, and one that is null is cleared.
@@ -24,7 +24,7 @@ pub struct TenantChange {
     /// Every call must name a project that exists.
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub require_project: Update<bool>,
-    /// How long a call waits for a decision.
+    /// How long a call waits for an approver's decision.
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub approval_seconds: Update<u32>,
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
@@ -41,26 +41,26 @@ pub struct TenantChange {
 pub struct ProjectChange {
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub rate_limit: Update<RateLimit>,
-    /// Calls in one day of UTC.
+    /// The most calls in one UTC day.
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub daily_quota: Update<u32>,
-    /// As in a manifest, for each of the project's calls.
+    /// Works as in a manifest, for each of the project's calls.
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub mask_results: Update<bool>,
-    /// Adding a member sets it, and removing the last does not clear it.
+    /// Adding a member sets this, and removing the last member does not clear it.
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub members_only: Update<bool>,
     #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub features: Update<FeatureChanges>,
 }
 
-/// Who gets a version and any later one. A field that is absent is kept, and one that is null is cleared.
+/// Which callers get a version and any later one. A field that is absent is kept, and one that is null is cleared.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RolloutChange {
-    /// It need not be registered yet.
+    /// The version need not be registered yet.
     pub version: Version,
-    /// Of the callers, from 0 to 100.
+    /// The percentage of callers, from 0 to 100.
     #[serde(default, deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     pub percent: Update<u8>,
     #[serde(default, deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]

@@ -17,7 +17,7 @@ use crate::{CallError, Json, words};
 pub struct TenantSettings {
     /// Every call must name a project that exists.
     pub require_project: bool,
-    /// How long a call waits for a decision.
+    /// How long a call waits for an approver's decision.
     pub approval_seconds: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub documents: Option<crate::bridge::DocumentBridge>,
@@ -42,7 +42,7 @@ impl Feature {
     const ALL: [Self; 4] = [Self::SemanticSearch, Self::Learning, Self::Recommendations, Self::ResultCache];
 }
 
-/// What is not named is as the tenant has it, or else on.
+/// Feature switches. A feature that is not listed follows the tenant's setting, and is otherwise on.
 pub type Features = std::collections::BTreeMap<Feature, bool>;
 
 impl Default for TenantSettings {
@@ -57,7 +57,7 @@ impl Default for TenantSettings {
     }
 }
 
-/// Whose tokens a tenant accepts. It has either a `public_key` or a `jwks_url`.
+/// An issuer whose tokens a tenant accepts. It has either a `public_key` or a `jwks_url`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewIssuer {
@@ -65,7 +65,7 @@ pub struct NewIssuer {
     pub issuer: String,
     /// The tokens' `aud`. `toolbus:TENANT` when absent.
     pub audience: Option<String>,
-    /// As PEM.
+    /// The public key, in PEM.
     pub public_key: Option<String>,
     pub jwks_url: Option<String>,
 }
@@ -79,7 +79,7 @@ pub struct IssuerInfo {
     pub jwks_url: Option<String>,
 }
 
-/// What is absent is as the key has it.
+/// A token to mint. An absent field takes its value from the key.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct NewToken {
@@ -105,7 +105,7 @@ pub struct Minted {
 pub struct Revoked {
     /// The token's id.
     pub removed: String,
-    /// False for an id that only an issuer could know. A mistyped one has then revoked nothing.
+    /// False if the id could not be checked, because only an outside issuer knows it. In that case a mistyped id has revoked nothing.
     pub checked: bool,
 }
 
@@ -113,11 +113,11 @@ pub struct Revoked {
 #[serde(deny_unknown_fields, default)]
 pub struct ProjectSettings {
     pub rate_limit: Option<RateLimit>,
-    /// Calls in one day of UTC.
+    /// The most calls in one UTC day.
     pub daily_quota: Option<u32>,
-    /// As in a manifest, for each of the project's calls.
+    /// Works as in a manifest, for each of the project's calls.
     pub mask_results: bool,
-    /// Adding a member sets it, and removing the last does not clear it. Unchanged when absent.
+    /// Adding a member sets this, and removing the last member does not clear it. Unchanged when absent.
     pub members_only: Option<bool>,
     #[serde(skip_serializing_if = "Features::is_empty")]
     pub features: Features,
@@ -174,13 +174,13 @@ pub struct PolicyInfo {
     pub updated_at: DateTime<Utc>,
 }
 
-/// A call that is judged and not made.
+/// A call to check against the access rules without making it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DryRun {
-    /// As for `POST /v1/executions`. A `capability_token` in it is the caller, in place of whoever asks.
+    /// The request, as for `POST /v1/executions`. If it has a `capability_token`, that identifies the caller instead of the key that asks.
     pub request: Json,
-    /// Policies that stand beside the stored ones, or in place of those with the same names.
+    /// Policies to apply in addition to the stored ones. They replace stored policies with the same names.
     #[serde(default)]
     pub policies: std::collections::BTreeMap<crate::Name, String>,
 }
@@ -202,19 +202,19 @@ pub struct Judgement {
     pub error: Option<CallError>,
 }
 
-/// A call that waits for a decision.
+/// A call that is waiting for approval.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Approval {
     pub invocation_id: String,
     pub tool_id: String,
     pub tool_version: Option<String>,
     pub agent_did: Option<String>,
-    /// Only a user whom the key or the token vouches for.
+    /// The user, only if the key or the token vouches for them.
     pub user_id: Option<String>,
-    /// Whomever the request named, verified or not.
+    /// The user that the request named, whether verified or not.
     pub claimed_user_id: Option<String>,
     pub project_id: Option<String>,
-    /// Exactly what the tool will get, with sensitive ones masked.
+    /// Exactly the parameters that the tool will get, with sensitive ones masked.
     pub parameters: Json,
     pub tool_context: Option<Json>,
     pub intent: Option<String>,

@@ -1,7 +1,6 @@
-//! Finds what an import would overwrite although someone has edited it, in the folder or in the registry.
+//! Finds the hand edits that an import would overwrite, in the folder or in the registry.
 //!
-//! An imported manifest begins with a checksum of the rest of its text. That tells a person's edit from a change in
-//! the description.
+//! An imported manifest begins with a checksum of the rest of its text, which distinguishes a person's edit from a change in the API's description.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -20,13 +19,13 @@ pub fn path_of(folder: &Path, manifest: &Manifest) -> PathBuf {
     folder.join(format!("{}.yaml", manifest.tool_id))
 }
 
-/// A manifest's text as it is written to its file.
+/// Returns a manifest's text with the checksum line in front, as it is written to its file.
 pub fn stamped(text: &str) -> String {
     let checksum: String = sha256(text.as_bytes()).iter().take(8).map(|byte| format!("{byte:02x}")).collect();
     format!("{STAMP}{checksum}\n{text}")
 }
 
-/// Names each edited file and tool. The registry is asked only where `http` is given.
+/// Returns the name of each edited file or registered tool. The registry is checked only if `http` is given.
 pub async fn find(tools: &[(Manifest, String)], folder: &Path, http: Option<&Http>) -> anyhow::Result<Vec<String>> {
     let edits = futures::stream::iter(tools).map(|(manifest, text)| edit_of(manifest, text, folder, http));
     let edits: Vec<_> = edits.buffered(LOOKUP_CONCURRENCY).try_collect().await?;
@@ -36,7 +35,7 @@ pub async fn find(tools: &[(Manifest, String)], folder: &Path, http: Option<&Htt
 async fn edit_of(new: &Manifest, text: &str, folder: &Path, http: Option<&Http>) -> anyhow::Result<Option<String>> {
     let path = path_of(folder, new);
     let old_text = match std::fs::read(&path) {
-        // Git may have changed the ends of the lines, which is no edit.
+        // Git may have changed the line endings, which does not count as an edit.
         Ok(bytes) => Some(String::from_utf8_lossy(&bytes).replace("\r\n", "\n")),
         Err(error) if error.kind() == ErrorKind::NotFound => None,
         Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
@@ -57,14 +56,14 @@ async fn edit_of(new: &Manifest, text: &str, folder: &Path, http: Option<&Http>)
     Ok((!is_imported).then(|| format!("the registered tool {}", new.tool_id)))
 }
 
-/// The content of the manifest that the caller's own tool of this name has now.
+/// Returns the current manifest content of the caller's own tool with this id, if there is one.
 async fn registered(http: &Http, tool_id: &str) -> anyhow::Result<Option<Value>> {
     let mut shown: serde_json::Map<String, Value> = match http.tool(tool_id, None).await {
         Ok(shown) => shown.parse()?,
         Err(Error::Refused(error)) if [404, 410].contains(&error.code.http_status()) => return Ok(None),
         Err(error) => return Err(error).context("cannot see which tools are registered; --no-register only writes"),
     };
-    // Only its kind is shown of a tool that the caller cannot replace.
+    // For a tool that the caller cannot replace, the coordinator shows only `run.kind`.
     let is_anothers = shown.get("run").and_then(Value::as_object).is_some_and(|run| run.len() == 1);
     if is_anothers || shown.get("status").is_some_and(|status| status == "removed") {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! Bodies: encodes a request's with its files, and reads a reply's within the call's bound.
+//! Encodes a request's body with its files, and reads a reply's body within the call's size limit.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -20,7 +20,7 @@ use crate::attempt::artifacts;
 use crate::sandbox::Scrubber;
 
 impl Exchange<'_> {
-    /// The media type and the bytes.
+    /// Returns the media type and the bytes of the request's body, if it has one.
     pub(super) async fn encode(&self, request: &Outgoing) -> Result<Option<(String, Vec<u8>)>, CallError> {
         Ok(Some(match request.payload()? {
             None => return Ok(None),
@@ -100,7 +100,7 @@ impl Exchange<'_> {
         headers
     }
 
-    /// Gives the artifact's reference.
+    /// Stores a reply's body, and returns the artifact's reference.
     async fn keep(&mut self, content_type: &str, bytes: Vec<u8>) -> Result<Tree, CallError> {
         let media_type = content_type
             .split(';')
@@ -136,7 +136,7 @@ fn unreadable(why: UnreadableJson) -> Stop {
     rejected(CallError::new(Code::TOO_LARGE, format!("the API's reply {why}")).with("side", "result"))
 }
 
-/// As browsers write a name in a part's head.
+/// Escapes a name for a multipart header, as browsers do.
 fn quoted(name: &str) -> String {
     excerpt(name, 255).replace('"', "%22").replace('\r', "%0D").replace('\n', "%0A")
 }
@@ -146,7 +146,7 @@ fn unpack(encoding: &str, bytes: Vec<u8>, most: usize) -> Result<Vec<u8>, Troubl
         ("" | "identity", _) | (_, None) => return Ok(bytes),
         ("gzip" | "x-gzip", _) => Box::new(MultiGzDecoder::new(&bytes[..])),
         ("deflate", Some(0x78)) => Box::new(ZlibDecoder::new(&bytes[..])),
-        // Some servers leave out the wrapping.
+        // Some servers leave out the zlib wrapper.
         ("deflate", _) => Box::new(DeflateDecoder::new(&bytes[..])),
         _ => return Err(Trouble::Broken("its answer has an encoding that was not asked for".to_owned())),
     };

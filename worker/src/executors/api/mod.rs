@@ -35,7 +35,7 @@ pub(super) const LONGEST_PAUSE: Duration = Duration::from_hours(1);
 const MESSAGE_BYTES: usize = 2000;
 const SIGNATURE_BYTES: usize = 12;
 
-/// What kind of ending an error is, and the error.
+/// The constructor for the way the attempt ends, and the error to end it with.
 type Stop = (fn(Outcome) -> Ending, CallError);
 
 struct Exchange<'a> {
@@ -44,17 +44,17 @@ struct Exchange<'a> {
     api: &'a Api,
     plan: &'a Plan,
     input: &'a Input<'a>,
-    /// The last is in use. Earlier tokens are kept so that they are masked too.
+    /// The last credential is the one in use. Earlier tokens are kept so that they are masked too.
     lent: Vec<Lent>,
     oauth: Option<Client>,
     may_have_acted: bool,
-    /// For the replies of all pages together.
+    /// How many more bytes may be read, for the replies of all pages together.
     bytes_left: usize,
-    /// For the parameters and the replies in their parsed form, and how much that is.
+    /// Memory reserved for parsing the parameters and the replies, whose total weight is `parsed_weight`.
     room: Reservation,
     parsed_weight: usize,
     artifacts: Vec<Artifact>,
-    /// What the last reply's body was.
+    /// The format of the last reply's body.
     format: Format,
     /// Where the last reply came from, if its request was redirected.
     redirected_to: Option<Url>,
@@ -66,13 +66,13 @@ struct Exchange<'a> {
     was_masked: bool,
 }
 
-/// Names the pause that a tool's calls keep: that of their credential and host, and of the tool's bucket if it has one.
+/// Returns the key under which a tool's calls share a rate-limit pause. It covers their credential and host, and the tool's bucket if it has one.
 fn pause_key(tool: &Definition, call: &StoredCall) -> Option<Vec<u8>> {
     let bucket = tool.manifest.run.api().and_then(|api| api.rate_limit_bucket.as_deref()).unwrap_or_default();
     Some([call.pause_key.as_deref()?, bucket.as_bytes()].concat())
 }
 
-/// How a call ends without starting, while its API has asked for a pause.
+/// Returns how a call ends without starting, if its API has asked for a pause.
 pub(super) async fn keep_pause(worker: &Worker, tool: &Definition, call: &StoredCall, grant: &Grant) -> Option<Ending> {
     let left = pauses::left(&worker.backplane.state, &pause_key(tool, call)?).await?;
     Some(match left.as_secs_f64() <= grant.timeout_seconds {
@@ -127,7 +127,7 @@ pub(super) async fn run(
         }
         Ok(other) => other,
         Err((kind, error)) => match kind(error.into()) {
-            // As when a redirect after a POST cannot be followed.
+            // An earlier request may have acted, as when a redirect after a POST cannot be followed.
             Ending::Unheard(outcome) | Ending::NotStarted(outcome)
                 if exchange.may_have_acted && !tool.manifest.is_repeatable() =>
             {
@@ -182,7 +182,7 @@ impl Exchange<'_> {
         self.finish(scope, remainder).map_err(rejected)
     }
 
-    /// `scope` holds the reply to `request`. It is left with the last page that came, and with all the `items`.
+    /// Fetches the remaining pages. On entry `scope` holds the reply to `request`. On return it holds the last page that arrived, and all the `items`.
     async fn follow_pages(
         &mut self,
         mut pages: Pages<'_>,
@@ -196,7 +196,7 @@ impl Exchange<'_> {
             let (last_page, last_format) = (Reply::take(scope), self.format);
             match (self.ask(&request, scope).await, last_page) {
                 (Ok(()), _) => {}
-                // To fail would throw the pages away, and another attempt would spend the allowance on them again.
+                // Failing would throw the pages away, and another attempt would spend the rate limit on them again.
                 (Err((_, error)), Some(last_page)) if error.code == Code::RATE_LIMITED => {
                     last_page.enter(scope);
                     self.format = last_format;
@@ -225,7 +225,7 @@ impl Exchange<'_> {
         Ok(ending)
     }
 
-    /// The field of the query that carries the credential. An API's links tend to repeat it.
+    /// Returns the query parameter that carries the credential. An API's links tend to repeat it.
     fn credential_in_query(&self) -> Option<&str> {
         let credential = &self.lent.last()?.credential;
         (credential.kind == toolbus_schemas::credential::Kind::Query).then_some(&credential.place)
@@ -257,7 +257,7 @@ impl Exchange<'_> {
         Ok(Tree::object([("parameters", parameters), ("context", context)]))
     }
 
-    /// Leaves a successful reply in `scope`.
+    /// Sends a request, and on success leaves the reply in `scope`. A refused OAuth token is renewed once.
     async fn ask(&mut self, request: &Outgoing, scope: &mut Tree) -> Result<(), Stop> {
         let mut has_renewed = false;
         loop {
@@ -294,7 +294,7 @@ impl Exchange<'_> {
                     else {
                         return Err(rejected(error));
                     };
-                    // A token may end before its time. The next call needs a new one even if this may not be sent again.
+                    // A token may be revoked before it expires. The next call needs a new one even if this request may not be repeated.
                     let token =
                         credentials::access_token(client, Some(&lent.credential.value)).await.map_err(without_token)?;
                     if !self.tool.manifest.is_repeatable() {
@@ -307,7 +307,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// Waits until the tenant's share of the memory has room to parse this too.
+    /// Waits until the tenant's memory budget has room to parse `size` more.
     async fn make_room(&mut self, size: Size) {
         self.parsed_weight += size.weight();
         if self.parsed_weight > SMALL_WEIGHT {
@@ -315,7 +315,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// Work on large values must not hold up the renewal of leases.
+    /// Runs `work` as blocking work if the values are large, so that it cannot hold up the renewal of leases.
     fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
         if self.parsed_weight > SMALL_WEIGHT { tokio::task::block_in_place(work) } else { work() }
     }

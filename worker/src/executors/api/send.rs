@@ -17,7 +17,7 @@ use super::{Exchange, Stop, not_started, rejected};
 const MOST_REDIRECTS: usize = 5;
 
 impl Exchange<'_> {
-    /// Also says whether there was a redirect. What is boxed takes no room while the API is awaited.
+    /// Returns the final reply, and whether there was a redirect. Reading is boxed so that its state takes no memory while the API is awaited.
     pub(super) async fn follow(&mut self, first: &Outgoing) -> Result<(Reply, bool), Stop> {
         let mut redirected = None;
         for _ in 0..=MOST_REDIRECTS {
@@ -31,7 +31,7 @@ impl Exchange<'_> {
             let Some(url) = location.filter(|_| may_follow).and_then(|location| request.url.join(location).ok()) else {
                 return Ok((Box::pin(self.read(response, &target)).await?, redirected.is_some()));
             };
-            // As a GET it would seem to succeed and do nothing.
+            // Following these would turn the request into a GET, which would seem to succeed and do nothing.
             if [301, 302].contains(&status) && !["GET", "HEAD"].contains(&request.method) {
                 return Ok((Box::pin(self.read(response, &target)).await?, true));
             }
@@ -109,7 +109,7 @@ impl Exchange<'_> {
         })
     }
 
-    /// The headers that carry the credential, or that sign with it.
+    /// Returns the headers that carry the credential or a signature made with it. A query credential is put into `request`.
     fn authorise(&self, request: &mut Outgoing, body: &[u8]) -> Result<Vec<(String, String)>, Stop> {
         let Some(lent) = self.lent.last() else { return Ok(Vec::new()) };
         let credential = &lent.credential;
@@ -128,7 +128,7 @@ impl Exchange<'_> {
         })
     }
 
-    /// The same in every attempt, and another for a fallback.
+    /// Returns an id that is the same in every attempt of a call, and different for each fallback tool.
     fn stable_id(&self) -> String {
         let execution = self.input.execution;
         uuid::Uuid::from_u128(execution.id.as_u128() ^ u128::from(execution.fallbacks.unsigned_abs())).to_string()

@@ -1,4 +1,4 @@
-//! Finds one call the connection that it may use, and checks there that its tool is still the one that was registered.
+//! Finds the connection that a call may use, and checks that its tool is still the one that was registered.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -42,7 +42,7 @@ impl Exchange<'_> {
                 Session::new(self.worker, self.input.execution.id, &tool.server, self.input.call.has_verified_user)
             }),
         );
-        // A value in a process's environment cannot be renewed.
+        // A credential in a process's environment cannot be renewed, so a process with an outdated one is retired.
         let is_outdated =
             |(first, now): (&Lent, &Lent)| now.asked.is_exposed() && first.credential.value != now.credential.value;
         self.worker
@@ -62,7 +62,7 @@ impl Exchange<'_> {
         Ok(connection)
     }
 
-    /// A server that hangs can hold only half of the worker's slots.
+    /// The connection takes calls for only half of the worker's slots, so a server that hangs cannot hold them all.
     pub(super) fn start(
         &self,
         is_shared: bool,
@@ -73,7 +73,7 @@ impl Exchange<'_> {
         async move { Connection::open(name, opening?, may_ask, lent, turns.into(), is_shared).await }
     }
 
-    /// Nothing of the call is in it, but for a stateful server its session and its maker.
+    /// Starts the server's process, or prepares to reach its URL. The server's context says nothing of this call, except that a stateful server learns the session and the caller.
     fn opening(&self) -> Result<Opening, CallError> {
         let (definition, Input { execution, call, grant, .. }) = (&self.server.definition, self.input);
         let Some((program, stage)) = definition.manifest.run.program().zip(self.server.stage.as_ref()) else {
@@ -120,7 +120,7 @@ impl Exchange<'_> {
         Ok(Remote::new(self.worker.config.outside.clone(), url))
     }
 
-    /// Holds the tool only on a listing that is newer than this check.
+    /// Checks that the server still lists the tool as it was registered. A changed tool is put on hold only on the evidence of a listing fetched after this check began.
     pub(super) async fn check_pin(&self, connection: &Connection, tool: &McpTool) -> Result<(), Stop> {
         let (pinned, began) = (pin_of(&self.tool.manifest, tool.trust_annotations), Instant::now());
         let mut since = None;

@@ -35,12 +35,12 @@ const LISTING_DEADLINE: Duration = Duration::from_secs(60);
 /// The version of a server that a tool belongs to.
 pub(crate) struct Server {
     definition: Arc<Definition>,
-    /// A remote one has none.
+    /// The server's files on this worker's disk. A remote server has none.
     stage: Option<Arc<Stage>>,
 }
 
 impl Server {
-    /// `None` while its packages are being installed.
+    /// Returns `None` while the server's packages are being installed.
     pub(super) async fn of(worker: &Arc<Worker>, tool: &Arc<Definition>) -> Option<Result<Self, CallError>> {
         let (backplane, id) = (&worker.backplane, tool.manifest.run.mcp().map_or(tool.id, |tool| tool.server_ref));
         let definition = match backplane.store.persist(|| backplane.catalog.get(id)).await.ok()? {
@@ -81,11 +81,11 @@ struct Exchange<'a> {
     tool: &'a Definition,
     server: &'a Server,
     input: &'a Input<'a>,
-    /// Announces the attempt. A call that only waits for its server has made none.
+    /// Announces that the attempt has started. A call that has only waited for its server has made no attempt.
     begin: &'a (dyn Fn() + Sync),
     lent: Vec<Lent>,
     oauth: Option<Client>,
-    /// It has a user's own credential or grant, for which the server may list other tools.
+    /// Whether the call uses a user's own credential or OAuth grant, for which the server may list other tools.
     is_personal: bool,
     connection: Option<Arc<Connection>>,
     errand: Option<Arc<Errand>>,
@@ -148,7 +148,7 @@ pub(super) async fn run(
 }
 
 impl Exchange<'_> {
-    /// Sends again, once for each reason, only what the server provably did not run.
+    /// Runs the call. A request is resent only if the server provably did not run it, and at most once for each reason.
     async fn run(&mut self) -> Result<Ending, Stop> {
         let unheard = |error| Fault(Reach::Unheard, error);
         for (lent, client) in credentials::borrow(self.worker, self.tool, self.input).await.map_err(unheard)? {
@@ -180,7 +180,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// On a connection of its own, so that it shows what a new start gives.
+    /// Lists the server's tools on a new connection, so that the listing shows what a fresh start gives.
     async fn list(&mut self) -> Result<Ending, Stop> {
         (self.begin)();
         let connection = self.start(false).await.map_err(|error| Fault(Reach::Unheard, error))?;
@@ -227,7 +227,7 @@ impl Exchange<'_> {
                 let message = format!("the tool's questions were not answered within its {seconds} s");
                 return Err(Fault(Reach::Refused, CallError::new(Code::TIMEOUT, message)).into());
             }
-            // It may be stuck. A session's state is worth more than that doubt.
+            // The server may be stuck, so it is replaced, unless that would lose a session's state.
             if !tool.stateful && self.server.stage.is_some() {
                 connection.retire();
             }
@@ -240,13 +240,13 @@ impl Exchange<'_> {
         let mut ending = super::check_result(self.worker, self.tool, self.input, self.read(result)).await;
         if let Some(outcome) = ending.outcome_mut() {
             outcome.execution_metadata.result_repaired = was_repaired;
-            // Calls share the process, so an overwrite for one of them marks all that ran at the time.
+            // Calls share the process, so a credential scrubbed for one of them marks all that ran at the time.
             outcome.execution_metadata.masked = connection.overwrites() > overwrites_before;
         }
         Ok(ending)
     }
 
-    /// The tool's own error is the call's fault, and is never checked against the result's schema.
+    /// An error that the tool itself reports is the caller's fault, and is never checked against the result's schema.
     fn read(&self, result: Tree) -> Ending {
         let refuse = |message: &str| Ending::Rejected(CallError::new(Code::TOOL_FAILED, message).into());
         if result.get("isError") == &Tree::Bool(true) {

@@ -1,7 +1,6 @@
-//! Passes a server's questions to the call's own client, and calls again with the answers.
+//! Passes a server's questions to the call's own client, and calls the tool again with the answers.
 //!
-//! Only those that come in a result are passed on. A server of 2025 asks in a request that names no call, and on a shared
-//! process that could reach the wrong person.
+//! Only questions that come in a result are passed on. Under the 2025 revisions a server asks in a request that names no call, and on a shared process that could reach the wrong person.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering;
@@ -27,7 +26,7 @@ const CAPABILITY_OF: [(&str, &str); 3] =
     [("elicitation/create", "elicitation"), ("sampling/createMessage", "sampling"), ("roots/list", "roots")];
 
 impl Exchange<'_> {
-    /// `None` where the server may ask nothing. A result that rests on answers must not be cached.
+    /// Returns what the caller can answer, or `None` if the server may ask nothing. A cached tool may not ask, since a result that rests on answers must not be cached.
     pub(super) fn capabilities(&self) -> Option<Tree> {
         self.server
             .definition
@@ -39,7 +38,7 @@ impl Exchange<'_> {
         Some(context.get(CLIENT_CAPABILITIES).clone()).filter(|declared| declared.fields().next().is_some())
     }
 
-    /// The last result, and whether it had to be repaired.
+    /// Calls the tool until it needs no more input. Returns the last result, and whether it had to be repaired.
     pub(super) async fn converse(
         &self,
         connection: &Connection,
@@ -57,7 +56,7 @@ impl Exchange<'_> {
             raw.push(("inputResponses", self.relay(answered.0.get("inputRequests"), &mut used, masks).await?));
             raw.extend(answered.0.get("requestState").as_str().map(|state| ("requestState", state.into())));
             let next = Errand::new(raw, first.capabilities.clone(), first.schema.clone(), first.progress.clone());
-            // The first request has been heard, whatever becomes of this one.
+            // The server has processed the first request, so no later failure proves that the tool did nothing.
             answered = ask(next).await.map_err(|Fault(reach, error)| {
                 Fault(if reach == Reach::Refused { reach } else { Reach::Broken }, error)
             })?;
@@ -100,7 +99,7 @@ impl Exchange<'_> {
                 self.awaits_answers.store(false, Ordering::Relaxed);
                 return Ok(Tree::object(answers));
             }
-            // At first, and again if Redis has lost them.
+            // The questions are stored on the first pass, and again if Redis has lost them.
             if !round.keys().eq(asked.keys()) {
                 let _ = questions.ask(&asked, Duration::from_secs_f64(self.input.grant.timeout_seconds)).await;
             }

@@ -1,4 +1,4 @@
-//! Brings the calls of a stateful server's session to the one process that has its state, and tells when that is gone.
+//! Routes the calls of a stateful server's session to the one process that has its state, and reports when that state is lost.
 
 pub(crate) mod sql;
 
@@ -14,7 +14,7 @@ use super::{Connection, Key};
 use crate::Worker;
 use sql::Asked;
 
-/// True where the work is another worker's. If the message does not get there, the record sends a new one.
+/// Forwards the work if another worker owns its session, and returns whether it did. If the message does not arrive, the reconciler sends a new one.
 pub(crate) async fn pass_to_its_session(worker: &Worker, work: &Work, tool: &Definition) -> bool {
     let Some((mcp, ticket)) = tool.manifest.run.mcp().filter(|mcp| mcp.stateful).zip(work.tickets.first()) else {
         return false;
@@ -41,13 +41,13 @@ impl<'a> Session<'a> {
         Self { worker, asked: Asked { execution, server, has_verified_user, worker_id: worker.id } }
     }
 
-    /// Before any process is started for it. A loss is told once, and the next call begins anew.
+    /// Checks that the session is this worker's and still has its state. Call this before starting any process for it. A loss is reported to one call, and the next call begins a new session.
     pub(crate) async fn check(&self, key: &Key) -> Result<(), Ending> {
         let (store, live) = (&self.worker.backplane.store, || self.worker.servers.live(key));
         let bound = live().filter(|connection| connection.is_bound.load(Ordering::Relaxed));
         let home = store.persist(|| sql::home(store, self.asked)).await.ok().flatten();
         let home = home.filter(|home| home.worker_id == self.worker.id).ok_or(Ending::HandedBack)?;
-        // The session has been elsewhere since, so this process has old state.
+        // The session has been on another connection since, so this process's state is stale.
         bound.filter(|bound| Some(bound.id) != home.connection).inspect(|stale| stale.retire());
         let Some(lost) = home.connection.filter(|id| live().is_none_or(|live| live.id != *id)) else { return Ok(()) };
         let _ = store.persist(|| sql::reconnect(store, self.asked, Some(lost), None)).await;
@@ -56,7 +56,7 @@ impl<'a> Session<'a> {
         Err(Ending::NotStarted(CallError::new(Code::SESSION_LOST, message).into()))
     }
 
-    /// Before the process is given any state.
+    /// Records the connection as the session's. Call this before the process is given any state.
     pub(crate) async fn bind(&self, connection: &Connection) -> Result<(), Ending> {
         let store = &self.worker.backplane.store;
         if !connection.is_bound.load(Ordering::Relaxed) {

@@ -1,9 +1,9 @@
-//! Which worker, and which process on it, has each session of a stateful MCP server.
+//! Records which worker, and which of its connections, owns each session of a stateful MCP server.
 
 use toolbus_infra::postgres::{Store, StoreError};
 use uuid::Uuid;
 
-/// The session that an execution belongs to, as one worker asks after it.
+/// Identifies the session that an execution belongs to, and the worker that is asking about it.
 #[derive(Clone, Copy)]
 pub(crate) struct Asked<'a> {
     pub execution: Uuid,
@@ -18,7 +18,7 @@ pub(crate) struct Home {
     pub connection: Option<Uuid>,
 }
 
-/// A new session, or one whose worker is gone, becomes the asking worker's. Its connection stays, to tell of the loss.
+/// Returns the session's owner. The asking worker becomes the owner if the session is new or its worker is gone. The old connection id is kept, so that the new owner can report the lost session.
 pub(crate) async fn home(store: &Store, asked: Asked<'_>) -> Result<Option<Home>, StoreError> {
     const HOME: &str = "
         INSERT INTO mcp_sessions AS s (tenant_id, server, session_id, agent_did, user_id, worker_id)
@@ -39,7 +39,7 @@ pub(crate) async fn home(store: &Store, asked: Asked<'_>) -> Result<Option<Home>
         .await
 }
 
-/// False where the session is no longer this worker's, or has a connection other than `from`.
+/// Replaces the session's connection `from` with `to`. Returns false if the session is no longer this worker's, or has some other connection.
 pub(crate) async fn reconnect(
     store: &Store,
     asked: Asked<'_>,

@@ -1,5 +1,4 @@
-//! The private authority under which the proxy opens HTTPS to a credential's hosts. Its key exists only in this
-//! process's memory, and only sandboxes with a placeholder trust it.
+//! The private certificate authority with which the proxy intercepts HTTPS to a credential's hosts. Its key exists only in this process's memory, and only sandboxes that are given a credential's placeholder trust it.
 
 use std::io;
 use std::path::PathBuf;
@@ -26,7 +25,7 @@ use crate::sandbox::{Folder, Job, Sandbox};
 
 const HOSTS_KEPT: u64 = 1024;
 const BUNDLE: &str = "roots.pem";
-/// Where OpenSSL, Go, curl, Python, Node, git and the AWS libraries look for roots.
+/// The variables through which OpenSSL, Go, curl, Python, Node, git and the AWS libraries find root certificates.
 const VARIABLES: [&str; 6] =
     ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "AWS_CA_BUNDLE"];
 
@@ -37,12 +36,12 @@ pub(in crate::sandbox) struct Authority {
     servers: Cache<Host, TlsAcceptor>,
     client: TlsConnector,
     folder: Folder,
-    /// The worker's own roots and this one, as PEM.
+    /// The worker's own root certificates and this authority's, as PEM.
     bundle: String,
 }
 
 impl Sandbox {
-    /// `None` for a call without a placeholder.
+    /// Returns the authority, creating it on first use, or `None` for a call that is given no placeholder.
     pub(in crate::sandbox) fn authority(&self, job: &Job) -> Result<Option<Arc<Authority>>, CallError> {
         if job.credentials.iter().all(|lent| lent.asked.is_exposed()) {
             return Ok(None);
@@ -77,7 +76,7 @@ impl Authority {
         Ok(Self { issuer, servers: Cache::new(HOSTS_KEPT), client, folder, bundle })
     }
 
-    /// Also after a cleaner of temporary files has been there.
+    /// Writes the bundle if it is missing, as it also is after a cleaner of temporary files has removed it.
     fn publish(&self) -> io::Result<()> {
         let path = self.folder.0.join(BUNDLE);
         if !path.exists() {
@@ -95,7 +94,7 @@ impl Authority {
         VARIABLES.map(|name| (name.to_owned(), self.folder.0.join(BUNDLE).to_string_lossy().into_owned()))
     }
 
-    /// Stands in for `host` to the tool.
+    /// Accepts the tool's TLS connection, with a certificate for `host`.
     pub(super) async fn accept<S: Stream>(&self, host: &Host, tool: S) -> io::Result<server::TlsStream<S>> {
         let acceptor = self
             .servers
@@ -104,7 +103,7 @@ impl Authority {
         acceptor.accept(tool).await
     }
 
-    /// Verifies the real `host`.
+    /// Opens a TLS connection to the real `host`, and verifies its certificate.
     pub(super) async fn connect(&self, host: &Host, stream: TcpStream) -> io::Result<client::TlsStream<TcpStream>> {
         self.client.connect(ServerName::try_from(host.as_str().to_owned()).map_err(io::Error::other)?, stream).await
     }

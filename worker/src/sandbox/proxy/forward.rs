@@ -1,4 +1,4 @@
-//! Passes a tool's HTTP requests to one host, with credentials put in on the way out and taken out on the way back.
+//! Forwards a tool's HTTP requests to one host. Credentials are injected into requests, and scrubbed from responses.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -45,7 +45,7 @@ impl Upstream {
 }
 
 impl Proxy {
-    /// Serves every request of one connection of the tool's.
+    /// Serves every request on one of the tool's connections.
     pub(super) async fn relay(&self, tool: impl Stream, target: &HostRule, first: TcpStream, tls: Option<&Authority>) {
         let link = Mutex::new((Some(first), None::<Upstream>));
         let pass_on = async |request| {
@@ -73,7 +73,7 @@ impl Proxy {
         target: &HostRule,
         upstream: &mut Upstream,
     ) -> Result<Response<Body>, Refusal> {
-        // Otherwise the header could pick another site at the same address.
+        // The Host header is replaced, or the tool could use it to pick another site at the same address.
         let authority = target.to_string();
         let authority = authority.strip_suffix(if upstream.is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
         request.headers_mut().insert(HOST, HeaderValue::from_str(authority).map_err(broken)?);

@@ -1,4 +1,4 @@
-//! Puts a credential where its placeholder stands, if that is the credential's declared place.
+//! Replaces a credential's placeholder with its value, but only in the header or query parameter that the credential declares.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -17,6 +17,7 @@ pub struct Lent {
 }
 
 impl Lent {
+    /// Fails if the credential would travel to `url` unencrypted, and does not allow that.
     pub fn check_way(&self, url: &url::Url) -> Result<(), CallError> {
         if is_private_way(url) || self.credential.allow_http {
             return Ok(());
@@ -26,7 +27,7 @@ impl Lent {
         Err(CallError::new(Code::CREDENTIAL_DENIED, message))
     }
 
-    /// Whether the request asked for it.
+    /// Puts the credential in place of its placeholder. Returns whether the request had that placeholder.
     pub(super) fn put_into(&self, request: &mut Parts) -> bool {
         if self.credential.kind == Kind::Query { self.put_into_query(request) } else { self.put_into_header(request) }
             .is_some()

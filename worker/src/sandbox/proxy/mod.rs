@@ -1,6 +1,6 @@
-//! One call's way out. It checks each host against the call's rules, and each address just before it dials it.
+//! The proxy through which one call reaches the network. It checks each host against the call's rules, and each address just before it dials it.
 //!
-//! It reads only what goes to a credential's hosts, and tunnels the rest.
+//! It reads only the traffic to a credential's hosts, and tunnels the rest.
 
 pub(super) mod authority;
 mod forward;
@@ -46,7 +46,7 @@ const DIAL_DEADLINE: Duration = Duration::from_secs(10);
 pub(super) struct Proxy {
     rules: Vec<HostRule>,
     allow_private: Vec<PrivateRule>,
-    /// Those that the tool has placeholders for.
+    /// The credentials that the tool has placeholders for.
     lent: Mutex<Vec<Lent>>,
     authority: Option<Arc<Authority>>,
     connections: Arc<Semaphore>,
@@ -63,7 +63,7 @@ pub(super) struct Denial {
 
 type Refusal = (StatusCode, String);
 
-/// What must outlive the answer to a request.
+/// What must outlive the response to a proxy request.
 enum Afterwards {
     Tunnel(OnUpgrade, HostRule, TcpStream),
     Body { _upstream: Upstream },
@@ -93,7 +93,7 @@ impl Proxy {
         proxy.into()
     }
 
-    /// A server outlives a token.
+    /// Replaces the credentials, which is needed because an MCP server outlives an access token.
     pub(super) fn lend(&self, lent: &[Lent]) {
         *self.lent.lock() = lent.iter().filter(|each| !each.asked.is_exposed()).cloned().collect();
     }
@@ -102,7 +102,7 @@ impl Proxy {
         self.denials.lock().clone()
     }
 
-    /// How often it has overwritten a credential in a host's answer.
+    /// Returns how often a credential has been scrubbed from a host's response.
     pub(super) fn overwrites(&self) -> u64 {
         self.overwrites.load(Ordering::Relaxed)
     }
@@ -154,13 +154,13 @@ impl Proxy {
         }
     }
 
-    /// Joins the tool to a host. A credential's host gets the tool's requests one by one, if they are HTTP or HTTPS.
+    /// Connects the tool to a host. HTTP and HTTPS to a credential's host are relayed request by request, and anything else is tunnelled.
     async fn connect(&self, tool: impl Stream, target: &HostRule, mut upstream: TcpStream) {
         let mut tool = BufReader::new(tool);
         if let Some(authority) = self.authority.as_ref().filter(|_| !self.lent_for(target).is_empty()) {
             let first = tokio::select! {
                 read = tool.fill_buf() => read.ok().and_then(|bytes| bytes.first().copied()),
-                // In neither of those does the host speak first.
+                // The host never speaks first in HTTP or TLS, so this is some other protocol.
                 _ = upstream.readable() => None,
             };
             match first {

@@ -1,4 +1,4 @@
-//! Overwrites a credential in what a host sends back. The length stays, so every `Content-Length` holds.
+//! Overwrites credentials in what a host sends back. The length is unchanged, so every `Content-Length` stays valid.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,11 +18,11 @@ const BLANK: u8 = b'*';
 
 pub(crate) struct Scrubber {
     secrets: Vec<String>,
-    /// The end of what has come, as it came, where a secret may be about to begin.
+    /// The unscrubbed end of the input so far, which is held back because it may be the start of a secret.
     held: Vec<u8>,
-    /// This much of that is the end of a secret.
+    /// How many bytes at the start of `held_back` are the end of a secret that has already been found.
     covered: usize,
-    /// How many secrets it has overwritten.
+    /// How many secrets have been overwritten.
     overwrites: Arc<AtomicU64>,
 }
 
@@ -36,7 +36,7 @@ impl Scrubber {
         self.take(bytes, true)
     }
 
-    /// Gives back all that can no longer turn out to be a secret.
+    /// Adds a chunk, and returns the scrubbed bytes that can no longer turn out to be part of a secret.
     fn take(&mut self, chunk: &[u8], is_last: bool) -> Vec<u8> {
         self.held.extend_from_slice(chunk);
         let begun =
@@ -57,7 +57,7 @@ impl Scrubber {
         shown
     }
 
-    /// Trailers and the reason phrase are dropped. Each secret is counted in `overwrites` before the tool can read its place.
+    /// Scrubs a response's headers and body, and drops its trailers and reason phrase. Each secret is counted in `scrub_count` before the tool can read the bytes that replace it.
     pub(super) fn response(mut self, response: Response<Incoming>, overwrites: &Arc<AtomicU64>) -> Response<Body> {
         self.overwrites = Arc::clone(overwrites);
         let (mut head, mut body) = response.into_parts();

@@ -1,4 +1,4 @@
-//! Counts finished executions. The statement that counts a batch also deletes it, so each counts once.
+//! Adds finished executions to the usage statistics. The statement that counts a batch also deletes it, so each execution counts once.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::execution::{open_outcome, read_outcome};
@@ -6,14 +6,14 @@ use toolbus_infra::postgres::{Store, StoreError, StoredCall, column};
 use toolbus_schemas::Outcome;
 use uuid::Uuid;
 
-/// A larger call or outcome is counted, and teaches nothing.
+/// A larger call or outcome is counted, but nothing is learned from its content.
 const READ_BYTES: i32 = 256 * 1024;
 
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct Batch {
     id: i64,
     pub age_seconds: f64,
-    /// The workflows, and the successful calls with an intent.
+    /// The executions to learn from: workflows, and successful calls with an intent.
     pub telling: Vec<Uuid>,
 }
 
@@ -26,7 +26,7 @@ pub(crate) async fn oldest(store: &Store) -> Result<Option<Batch>, StoreError> {
     Ok(store.all(sqlx::query_as(OLDEST)).await?.pop())
 }
 
-/// The age of the oldest finished call that has not been counted, be it in a batch or not yet.
+/// Returns the age of the oldest finished call that has not been counted, whether or not it is in a batch yet.
 pub(crate) async fn lag_seconds(store: &Store) -> Result<f64, StoreError> {
     const LAG: &str = "
         SELECT coalesce(extract(epoch FROM clock_timestamp() - least((SELECT at FROM graph_pending ORDER BY id LIMIT 1),
@@ -34,18 +34,19 @@ pub(crate) async fn lag_seconds(store: &Store) -> Result<f64, StoreError> {
     Ok(store.aside(sqlx::query_as(LAG)).await?.pop().map_or(0.0, |(seconds,)| seconds))
 }
 
+/// A finished call whose intent or workflow steps can be learned from.
 #[derive(sqlx::FromRow)]
 pub(crate) struct Told {
     id: Uuid,
     pub tenant_id: String,
     pub tool_id: String,
     pub tool_ref: Uuid,
-    /// Its key, since whoever holds one may name any agent.
+    /// The caller's key id if there is one, and otherwise its agent. The key comes first because its holder may name any agent.
     pub caller: String,
     pub created_at: DateTime<Utc>,
     pub teaches: bool,
     call: Vec<u8>,
-    /// Of a workflow.
+    /// Selected only for a workflow.
     outcome: Option<Vec<u8>>,
 }
 
@@ -65,14 +66,14 @@ pub(crate) async fn read(store: &Store, ids: &[Uuid]) -> Result<Vec<Told>, Store
     store.aside(sqlx::query_as(READ).bind(ids).bind(READ_BYTES)).await
 }
 
-/// In one run of a workflow, `tool_id` waited for `needed`.
+/// In one run of a workflow, `tool_id` waited for `depends_on`.
 pub(crate) struct Dependency {
     pub tenant_id: String,
     pub tool_id: String,
     pub needed: String,
 }
 
-/// A call that was refused, cancelled before it started, or given another's outcome is no use of its tool.
+/// Counts a batch and deletes it. A call that was refused, cancelled before it started, or given another call's outcome does not count as a use of its tool.
 pub(crate) async fn apply(store: &Store, batch: &Batch, dependencies: &[Dependency]) -> Result<(), StoreError> {
     const COUNT: &str = r#"
         WITH taken AS (DELETE FROM graph_pending WHERE id = $1 RETURNING executions),

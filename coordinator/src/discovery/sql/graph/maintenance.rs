@@ -1,8 +1,8 @@
-//! What the scheduled jobs write: similar tools, decay, and the removal of what is stale. Each step is bounded.
+//! The writes of the graph's scheduled jobs: similar tools, decay, and the removal of stale rows. Each statement does a bounded amount of work.
 
 use toolbus_infra::postgres::{Store, StoreError};
 
-/// Replaces the tools that one is similar to.
+/// Replaces the `similar_to` edges of one tool.
 pub(crate) async fn relate(
     store: &Store,
     owner: &str,
@@ -22,8 +22,9 @@ pub(crate) async fn relate(
     store.run_aside(sqlx::query_as(RELATE).bind(owner).bind(tool_id).bind(targets).bind(weights)).await
 }
 
-/// Weighs some edges that have not been weighed for a day. A counted one halves every 14 days, and ends once it is
-/// under a twentieth of a call. Any but a declared one ends with either of its tools. Returns how many it weighed.
+/// Updates the weights of a batch of edges that have not been updated for a day, and returns how many.
+///
+/// The weight of a counted edge halves every 14 days, and becomes zero once it is under a twentieth of a call. An edge that no manifest declares also gets zero when either of its tools is removed.
 pub(crate) async fn decay(store: &Store) -> Result<i64, StoreError> {
     const DECAY: &str = "
         WITH due AS (SELECT ctid AS place, CASE
@@ -43,8 +44,7 @@ pub(crate) async fn decay(store: &Store) -> Result<i64, StoreError> {
     store.count_aside(sqlx::query_as(DECAY)).await
 }
 
-/// Deletes some rows that nothing reads any more. An edge that has ended waits 30 days for Neo4j to hear of it, if
-/// there has ever been one. Returns how many went.
+/// Deletes one batch of rows that nothing reads any more, and returns how many. If Neo4j has ever been used, an edge of weight zero is kept for up to 30 days, until Neo4j has been told.
 pub(crate) async fn prune(store: &Store) -> Result<i64, StoreError> {
     const PRUNE: &str = "
         WITH ended AS (DELETE FROM edges WHERE ctid = ANY(ARRAY(SELECT ctid FROM edges WHERE weight = 0

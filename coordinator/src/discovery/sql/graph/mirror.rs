@@ -1,4 +1,4 @@
-//! Which edges Neo4j has yet to hear of. A mirror is a number, which Neo4j holds too for as long as it holds the graph.
+//! Tracks which edges have yet to be sent to Neo4j. Each full copy of the graph, a mirror, has a number, which Neo4j also stores for as long as it holds that copy.
 
 use toolbus_infra::postgres::{Store, StoreError, column};
 use toolbus_schemas::api::Edge;
@@ -11,12 +11,12 @@ pub(crate) struct Changed {
     revision: i64,
 }
 
-/// 0 before the first.
+/// Returns the current mirror's number, or 0 before the first.
 pub(crate) async fn current(store: &Store) -> Result<i64, StoreError> {
     store.count_aside(sqlx::query_as("SELECT mirror FROM installation")).await
 }
 
-/// From here on every edge is due again.
+/// Starts a new mirror, which makes every edge unsent again, and returns its number.
 pub(crate) async fn start_over(store: &Store) -> Result<i64, StoreError> {
     const START: &str = "UPDATE installation
         SET mirror = greatest(mirror + 1, (1000 * extract(epoch FROM now()))::bigint) RETURNING mirror";
@@ -36,7 +36,7 @@ pub(crate) async fn due(store: &Store, mirror: i64, limit: usize) -> Result<Vec<
     Ok(store.aside(query).await?.into_iter().map(changed).collect())
 }
 
-/// An edge that has changed again stays due.
+/// Marks edges as sent. An edge that has changed since it was read stays unsent.
 pub(crate) async fn mark(store: &Store, mirror: i64, sent: &[Changed]) -> Result<(), StoreError> {
     const MARK: &str = "
         UPDATE edges SET mirror = $1 WHERE ctid = ANY(ARRAY(SELECT e.ctid

@@ -1,4 +1,4 @@
-//! Reads a tenant's part of the graph. What shared tools declare is part of every tenant's.
+//! Reads a tenant's part of the graph. The relations that shared tools declare are part of every tenant's graph.
 
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Edge, Relation, ToolDay, ToolUsage};
@@ -6,10 +6,10 @@ use toolbus_schemas::capability::NameSet;
 
 use super::Row;
 
-/// The source of `uses` that stands for the whole tenant.
+/// The source of the `uses` edges that count the whole tenant's calls.
 pub(crate) const EVERYONE: &str = "";
 
-/// The heaviest edges that leave `source` for a tool in `among`.
+/// Returns the heaviest edges from `source` to a tool in `among`.
 pub(crate) async fn leaving(
     store: &Store,
     (tenant_id, among): (&str, &NameSet),
@@ -25,7 +25,7 @@ pub(crate) async fn leaving(
     Ok(rows.into_iter().map(Into::into).collect())
 }
 
-/// The heaviest edges of `kinds` that reach one of `targets` from a tool in `among`.
+/// Returns the heaviest edges of `kinds` from a tool in `among` to one of `targets`.
 pub(crate) async fn reaching(
     store: &Store,
     (tenant_id, among): (&str, &NameSet),

@@ -1,4 +1,4 @@
-//! Keeps each tool's entry, and the relations that its manifest declares, in step with the registry.
+//! Keeps each tool's search entry, and the relations that its manifest declares, in step with the registry.
 
 use serde::Serialize;
 use sqlx::types::Json;
@@ -28,14 +28,14 @@ pub(crate) struct Entry {
     pub requires: Vec<Name>,
 }
 
-/// In the order of their owners. With `tenant_id`, only those that it sees.
+/// Returns a batch of the tools whose entries are out of date, ordered by owner. With `tenant_id`, it returns only the tools that the tenant sees.
 pub(crate) async fn stale(store: &Store, tenant_id: Option<&str>) -> Result<Vec<Stale>, StoreError> {
     const STALE: &str =
         "SELECT * FROM search_stale WHERE $1::text IS NULL OR owner IN ($1, '') ORDER BY owner LIMIT $2";
     store.aside(sqlx::query_as(STALE).bind(tenant_id).bind(ROWS_AT_ONCE as i64)).await
 }
 
-/// Writes each entry, or removes it where there is none, unless its tool has changed again.
+/// Writes each tool's entry, or removes it if the entry is `None`. It skips a tool that has changed again.
 pub(crate) async fn refresh(store: &Store, tools: &[(&Stale, Option<Entry>)]) -> Result<(), StoreError> {
     const REFRESH: &str = r#"
         WITH given AS (SELECT s.*, e.* FROM jsonb_array_elements($1) AS pair,
@@ -69,13 +69,13 @@ pub(crate) async fn refresh(store: &Store, tools: &[(&Stale, Option<Entry>)]) ->
     store.run_aside(sqlx::query_as(REFRESH).bind(Json(tools))).await
 }
 
-/// The state of the entries that one tenant sees. Counting stops at the `most` that was asked for.
+/// The state of the entries that one tenant sees. Each count stops at the `max_count` that was asked for.
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct Survey {
     pub has_stale: bool,
     pub tools: i64,
     pub without_vector: i64,
-    /// Some vectors are still of an earlier model.
+    /// Some vectors still come from an earlier model.
     pub is_changing: bool,
 }
 
@@ -90,7 +90,7 @@ pub(crate) async fn survey(store: &Store, tenant_id: &str, model: i32, most: i64
     Ok(found.ok_or(sqlx::Error::RowNotFound)?)
 }
 
-/// The tenant's tools, its intents, and those of either that `model` has yet to read.
+/// Returns how many tools the tenant has, how many intents, and how many of either `model` has yet to embed.
 pub(crate) async fn progress(store: &Store, tenant_id: &str, model: i32) -> Result<(i64, i64, i64), StoreError> {
     const PROGRESS: &str = "
         SELECT e.total, i.total, e.pending + i.pending + (SELECT count(*) FROM search_stale WHERE owner IN ($1, ''))
@@ -100,7 +100,7 @@ pub(crate) async fn progress(store: &Store, tenant_id: &str, model: i32) -> Resu
     Ok(store.aside(sqlx::query_as(PROGRESS).bind(tenant_id).bind(model)).await?.pop().unwrap_or_default())
 }
 
-/// The text of the tool that the tenant sees under this name, and its vector if it has one of `model`.
+/// Returns the text of the tool that the tenant sees under this name, and its vector if it has one from `model`.
 pub(crate) async fn get(
     store: &Store,
     tenant_id: &str,

@@ -1,12 +1,11 @@
-//! The vectors that tools have learned from a tenant's intents. An embedding gives its text away, so they are stored
-//! encrypted, and are compared in the coordinator.
+//! The vectors that tools have learned from a tenant's intents. An embedding can reveal its text, so these are stored encrypted, and are compared in the coordinator.
 
 use toolbus_infra::postgres::{Store, StoreError};
 
-/// However many intents there are, they count as this many beside the tool's own text.
+/// However many intents a tool has, together they weigh at most this many times its own text.
 const MAX_WEIGHT: f32 = 4.0;
 
-/// The mean of a tool's intents, lengthened by what they weigh beside its own text.
+/// The mean of a tool's intent vectors, scaled by their weight relative to the tool's own text.
 #[derive(Clone, Debug)]
 pub(crate) struct Learned(pub Vec<f32>);
 
@@ -22,7 +21,7 @@ impl Learned {
     }
 }
 
-/// Tells one state of a tenant's vectors from any other, since each change takes a new and greater revision.
+/// Identifies one state of a tenant's learned vectors, since each change takes a new and greater revision.
 #[derive(Clone, Copy, Debug, Default, PartialEq, sqlx::FromRow)]
 pub(crate) struct Stamp {
     pub tools: i64,
@@ -35,7 +34,7 @@ pub(crate) async fn stamp(store: &Store, tenant_id: &str, model: i32) -> Result<
     Ok(store.aside(sqlx::query_as(STAMP).bind(tenant_id).bind(model)).await?.pop().unwrap_or_default())
 }
 
-/// Each tool whose vector has changed after `revision`, with its new revision. A damaged vector is empty.
+/// Returns each tool whose vector has changed after `revision`, with its new revision. A damaged vector is returned empty.
 pub(crate) async fn since(
     store: &Store,
     tenant_id: &str,

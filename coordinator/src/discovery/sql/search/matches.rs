@@ -1,4 +1,4 @@
-//! Finds the candidates for a query, with the figures that rank them.
+//! Finds the candidate tools for a search, with the scores that rank them.
 
 use pgvector::Vector;
 use sqlx::AssertSqlSafe;
@@ -12,34 +12,34 @@ use super::models::MOST_INDEXED;
 pub(crate) struct Asked<'a> {
     pub tenant_id: &'a str,
     pub among: &'a NameSet,
-    /// Its query and filters.
+    /// The search's text and filters.
     pub search: &'a Search,
-    /// The query, as an entry's `names` are written.
+    /// The search's text, normalised in the same way as an entry's `names`.
     pub name: &'a str,
-    /// The model, and its vector of the query.
+    /// The model's id, and its vector of the search's text.
     pub meaning: Option<(i32, &'a [f32])>,
     /// The tools that have learned from intents, those nearest to the query first.
     pub taught: &'a [&'a str],
-    /// Whether the tools' vectors are searched through their index. That knows no filter, so it may give too few.
+    /// Whether to use the vector index. The index cannot apply filters, so it may return too few tools.
     pub is_approximate: bool,
-    /// From each way of matching.
+    /// How many candidates to take from each method of matching.
     pub candidates: u32,
 }
 
-/// Each similarity is a cosine.
+/// One candidate tool. Each similarity is a cosine.
 #[derive(Clone, Debug, Default, sqlx::FromRow)]
 pub(crate) struct Match {
     pub tool_id: String,
-    /// Its own text is among the nearest.
+    /// The tool's own text is among the nearest to the query.
     pub is_near: bool,
     pub is_named: bool,
-    /// The stems that it shares with the query.
+    /// The word stems that the tool shares with the query.
     pub words: Vec<String>,
-    /// Between the query and its own text.
+    /// The similarity between the query and the tool's own text.
     pub described: Option<f64>,
-    /// The vector of its own text, where it has learned from intents too.
+    /// The vector of the tool's own text, present only if the tool has also learned from intents.
     pub embedding: Option<Vec<f32>>,
-    /// What [`find`] leaves for its caller to add.
+    /// [`find`] leaves this empty for its caller to fill in.
     #[sqlx(skip)]
     pub learning: Option<Learning>,
 }
@@ -47,19 +47,19 @@ pub(crate) struct Match {
 /// How a tool's intents bear on a query.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Learning {
-    /// Between the query and its intents.
+    /// The similarity between the query and the tool's intents.
     pub similarity: f64,
-    /// Between its own text and its intents.
+    /// The similarity between the tool's own text and its intents.
     pub agreement: f64,
-    /// Of its intents, where its own text has 1.
+    /// The weight of the intents, where the tool's own text weighs 1.
     pub weight: f64,
 }
 
-/// Gives at least `candidates` tools, if the filters leave that many.
+/// Returns at least `candidates_per_method` tools, if the filters leave that many.
 pub(crate) async fn find(store: &Store, asked: Asked<'_>) -> Result<Vec<Match>, StoreError> {
     let (model, vector) = asked.meaning.map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
     let size = vector.map_or(0, <[f32]>::len);
-    // The planner takes the test of the owner to pass nearly every row, and so keeps to the index.
+    // Written this way, the planner expects the test of the owner to pass nearly every row, and so uses the vector index.
     let (vectors, order) = match asked.is_approximate && (1..=MOST_INDEXED).contains(&size) {
         true => (
             format!(
@@ -70,7 +70,7 @@ pub(crate) async fn find(store: &Store, asked: Asked<'_>) -> Result<Vec<Match>, 
         ),
         false => ("search_vectors".to_owned(), "ORDER BY v.embedding <#> $10 LIMIT $12"),
     };
-    // Each way of matching has its own candidates, so that no number of intents can crowd a tool out.
+    // Each method of matching has its own candidates, so that no number of intents can crowd a tool out.
     let statement = format!(
         "WITH allowed AS NOT MATERIALIZED (SELECT owner, tool_id, names, words, vector_model FROM search_entries e
             WHERE owner IN ($1, '') AND is_callable AND (tool_id = ANY($2) OR tool_id ^@ ANY($3))

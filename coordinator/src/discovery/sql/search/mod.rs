@@ -1,4 +1,4 @@
-//! The search index: an entry for each tool, and vectors of one model at a time. All of it can be made again.
+//! The search index: an entry for each tool, and vectors from one model at a time. All of it can be rebuilt.
 
 pub mod entries;
 pub mod learned;

@@ -1,9 +1,9 @@
-//! Which model the vectors are of. A later model has a greater id.
+//! Records which embedding model the vectors come from. A later model has a greater id.
 
 use sqlx::AssertSqlSafe;
 use toolbus_infra::postgres::{Store, StoreError};
 
-/// pgvector indexes no longer vectors. Those are always compared one by one.
+/// pgvector cannot index longer vectors, so those are always compared one by one.
 pub(crate) const MOST_INDEXED: usize = 2000;
 
 #[derive(Clone, Debug, sqlx::FromRow)]
@@ -17,7 +17,7 @@ pub(crate) async fn current(store: &Store) -> Result<Option<Model>, StoreError> 
     Ok(store.aside(sqlx::query_as("SELECT * FROM search_models ORDER BY id DESC LIMIT 1")).await?.pop())
 }
 
-/// From here on every tool and intent is due to be embedded again.
+/// Makes this the current model, so that every tool and intent is due to be embedded again.
 pub(crate) async fn adopt(store: &Store, name: &str, probe: &[f32]) -> Result<(), StoreError> {
     const ADOPT: &str =
         "WITH old AS (DELETE FROM search_models) INSERT INTO search_models (name, probe) VALUES ($1, $2)";

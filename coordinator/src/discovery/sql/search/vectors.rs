@@ -10,7 +10,7 @@ pub(crate) struct Due {
     pub text: String,
 }
 
-/// Owners take turns, so that one's large import does not hold up another's single tool.
+/// Returns tools that `model` has not embedded. Owners take turns, so that one owner's large import does not hold up another's single tool.
 pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due>, StoreError> {
     const DUE: &str = "
         SELECT owner, tool_id, text FROM (SELECT owner, tool_id FROM search_entries WHERE tried_model < $1
@@ -18,7 +18,7 @@ pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due
     store.aside(sqlx::query_as(DUE).bind(model).bind(limit)).await
 }
 
-/// A tool that the model gave no usable vector is found by its words. One whose text has changed stays due.
+/// Stores the tools' vectors. A tool for which the model gave no usable vector is found by its words alone. A tool whose text has changed meanwhile stays due.
 pub(crate) async fn put(
     store: &Store,
     model: i32,
@@ -44,7 +44,7 @@ pub(crate) async fn put(
     store.run_aside(query.bind(Vec::from_iter(vectors.into_iter().map(|vector| vector.map(Vector::from))))).await
 }
 
-/// The next few tools, after the owner and id in `after`, whose similar tools have not been looked for.
+/// Returns the next batch of tools, after the owner and id in `after`, whose similar tools have not been computed.
 pub(crate) async fn unrelated(
     store: &Store,
     model: i32,

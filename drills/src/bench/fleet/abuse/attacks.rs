@@ -1,4 +1,4 @@
-//! The inputs that the abusing tenant sends. Each attack checks its answers, and lasts until its work has ended.
+//! The inputs that the abusive tenant sends. Each attack checks the responses, and returns only when the work that it caused has finished.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,18 +25,18 @@ use crate::bench::fleet::register;
 pub(super) const LARGE_BYTES: usize = 7_000_000;
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(600);
 pub(super) const FLOOD: usize = 200;
-/// An attack of small requests comes in rounds, each of so many at once by each entrance.
+/// An attack of small requests is sent in this many rounds. Each round sends `CONCURRENCY_PER_TRANSPORT` requests at once over HTTP, and as many over the bus.
 const ROUNDS: usize = 25;
 const AT_ONCE: usize = 2;
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(100);
 const STUCK_CONNECTIONS: usize = 5000;
 const PIECE_BYTES: usize = 64 << 10;
 
-/// In milliseconds from when each request was begun.
+/// The latencies of an attack's requests, in milliseconds from the start of each request.
 #[derive(Default)]
 pub(super) struct Timings {
     pub refused_ms: Vec<f64>,
-    /// Until the broker confirmed it, or HTTP answered that it is recorded.
+    /// The time until the broker confirmed the request, or the HTTP API answered that it is recorded.
     pub queued_ms: Vec<f64>,
 }
 
@@ -48,13 +48,13 @@ pub(super) struct Abuser {
     bus: Bus,
 }
 
-/// A workflow, whose own result is small whatever its parameters are.
+/// Registers a tool that discards its parameters. It is a workflow, so that its result is small however large the parameters are.
 pub(super) async fn register_sink(http: &Http, tool_id: &str, schema: Value) -> anyhow::Result<()> {
     let run = json!({"kind": "workflow", "steps": {"only": {"tool_id": "echo", "parameters": {}}}});
     register(http, tool_id, json!({"parameters_schema": schema, "run": run})).await
 }
 
-/// A filter of `and`, `or`, `not` and strings.
+/// A recursive schema for a filter that is made of `and`, `or`, `not` and strings.
 pub(super) fn filter_schema() -> Value {
     let filter = json!({"$ref": "#/$defs/filter"});
     let operation = |name| {
@@ -128,7 +128,7 @@ impl Abuser {
         timings
     }
 
-    /// Each must be refused with `code`, or because the tenant has had its share of the evaluator.
+    /// Sends `request` in rounds, and times the refusals. Each must be refused with `code`, or because the tenant has used up its share of the evaluator.
     async fn in_rounds(&self, request: Request, code: Code) -> anyhow::Result<Timings> {
         let refusal = async |number: usize| {
             let began = Instant::now();
@@ -172,7 +172,7 @@ impl Abuser {
         self.until_all_ended().await.map(|()| timings)
     }
 
-    /// One publisher, with so many messages unconfirmed.
+    /// Floods the bus from one publisher, which keeps up to `at_once` messages unconfirmed.
     pub(super) async fn flood_bus(&self, at_once: usize) -> anyhow::Result<Timings> {
         let request = text_request();
         let submit = async |_| {
@@ -190,7 +190,7 @@ impl Abuser {
         self.until_all_ended().await.map(|()| timings)
     }
 
-    /// What the same burst costs when only the broker takes part.
+    /// Sends the same burst to a queue that nobody reads, to show what it costs the broker alone.
     pub(super) async fn flood_broker(&self) -> anyhow::Result<Timings> {
         const QUEUE: &str = "unread";
         let connection = Broker::new(&self.endpoints)?.connect("bench").await?;
@@ -213,7 +213,7 @@ impl Abuser {
         Ok(Timings { queued_ms, ..Timings::default() })
     }
 
-    /// A third send nothing, a third half a head, and a third half a body. It lasts until all have been closed.
+    /// Opens connections that never complete a request: a third send nothing, a third half of the headers, and a third half of the body. Returns when the coordinator has closed them all.
     pub(super) async fn stuck_connections(&self) -> anyhow::Result<Timings> {
         let half_head =
             format!("POST /v1/executions HTTP/1.1\r\nHost: toolbus\r\nAuthorization: Bearer {}\r\n", self.key);
@@ -224,7 +224,7 @@ impl Abuser {
             let began = Instant::now();
             socket.write_all(sent.as_bytes()).await?;
             stuck.spawn(async move {
-                // A reset closes it as well.
+                // A connection reset also counts as closed.
                 let _ = socket.read_to_end(&mut Vec::new()).await;
                 since(began)
             });
@@ -243,7 +243,7 @@ impl Abuser {
         let (exchange, key) = (self.endpoints.topology.events_exchange.clone(), tenant_key("bench", "#"));
         channel.queue_bind(queue, exchange.into(), key.into(), Default::default(), FieldTable::default()).await?;
         try_join_all((0..FLOOD).map(|_| timed(self.bus.invoke(Request::new("echo", json!({})), CALL_TIMEOUT)))).await?;
-        // Until the repeats of their events have ended.
+        // Wait until the coordinator has stopped republishing these calls' events.
         sleep(Duration::from_secs(12)).await;
         connection.close(200, "done".into()).await?;
         Ok(Timings::default())
@@ -263,7 +263,7 @@ impl Abuser {
     }
 }
 
-/// The status line up to its code, and how long that took. It sends all of the message whatever the answer is.
+/// Posts a raw HTTP message, and returns the status line up to its code with the milliseconds until it arrived. The whole message is sent, even if the response comes first.
 async fn post(address: String, message: Arc<[u8]>) -> anyhow::Result<(String, f64)> {
     let began = Instant::now();
     let mut socket = TcpStream::connect(address).await?;
@@ -273,7 +273,7 @@ async fn post(address: String, message: Arc<[u8]>) -> anyhow::Result<(String, f6
         incoming.read_exact(&mut status).await?;
         Ok((String::from_utf8_lossy(&status).into_owned(), since(began)))
     };
-    // In pieces, so that this process reads the answers to its other requests meanwhile.
+    // Write in chunks, so that this process can read the responses to its other requests meanwhile.
     let send = async {
         for piece in message.chunks(PIECE_BYTES) {
             outgoing.write_all(piece).await?;

@@ -1,4 +1,4 @@
-//! Whether time and memory grow in proportion below the limits: each kind of valid work, at its usual size and at ten times that.
+//! Checks that time and memory grow in proportion to the input while it is within the limits. Each kind of valid work runs at its usual size and at ten times that.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// On a new coordinator without the embedding model, so that no earlier work has left it memory to use again.
+    /// Measures one request on a new coordinator without the embedding model, so that it cannot reuse memory that earlier work allocated.
     async fn measure(&mut self, name: &str, request: Request) -> anyhow::Result<()> {
         let mut variables = self.variables.clone();
         variables.insert("TOOLBUS_EMBEDDING_MODEL".to_owned(), "none".to_owned());
@@ -61,7 +61,7 @@ impl Fleet {
     }
 }
 
-/// A balanced tree with so many strings at its bottom.
+/// Builds a balanced tree of `or` filters with `terms` strings as its leaves.
 fn filter(terms: usize) -> Value {
     match terms {
         1 => json!("a term"),

@@ -15,9 +15,9 @@ use self::attacks::{Abuser, Timings};
 use self::watch::{MemoryWatch, QuietTenant};
 use super::{Fleet, SLOTS};
 
-/// The only setting that differs from the defaults, since the usual quota would take 10 GB to reach.
+/// The only setting that differs from the defaults, since reaching the default quota would take 10 GB of uploads.
 pub(super) const SMALL_QUOTA: (&str, &str) = ("TOOLBUS_ARTIFACT_QUOTA_MB", "10240,hoarder=200");
-/// For the embedding model to load.
+/// How long to wait for the embedding model to load.
 const SETTLE: Duration = Duration::from_secs(10);
 
 impl Fleet {
@@ -41,7 +41,7 @@ impl Fleet {
         self.growth().await
     }
 
-    /// Notes how the attack was answered, the coordinator's peak, and what the quiet tenant felt.
+    /// Runs an attack, and records its latencies, the coordinator's peak memory and the quiet tenant's latencies.
     async fn during(
         &mut self,
         name: &str,

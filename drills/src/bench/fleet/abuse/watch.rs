@@ -1,4 +1,4 @@
-//! What is measured while an attack runs. Each has a thread of its own, so that the attack's work does not delay it.
+//! The measurements that are taken while an attack runs. Each runs on its own thread, so that the attack's work does not delay it.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -36,14 +36,14 @@ impl MemoryWatch {
         Self { stop, sampler }
     }
 
-    /// In megabytes, with the evaluators.
+    /// Stops sampling, and returns the peak memory in megabytes, including that of the evaluator processes.
     pub(super) fn peak(self) -> anyhow::Result<f64> {
         self.stop.cancel();
         block_in_place(|| self.sampler.join()).map_err(|_| anyhow!("the sampler failed"))?
     }
 }
 
-/// Calls `echo` at a steady pace by both entrances, whether or not earlier calls have been answered.
+/// A well-behaved tenant. It calls `echo` at a steady rate over both HTTP and the bus, whether or not earlier calls have been answered.
 pub(super) struct QuietTenant {
     stop: CancellationToken,
     caller: JoinHandle<anyhow::Result<[Vec<f64>; 2]>>,
@@ -73,7 +73,7 @@ impl QuietTenant {
         Ok(Self { stop, caller })
     }
 
-    /// The milliseconds of its calls over HTTP and on the bus, in rising order. It fails if any call did.
+    /// Stops calling, and returns the sorted latencies in milliseconds, over HTTP and over the bus. Fails if any call failed.
     pub(super) async fn stop(self) -> anyhow::Result<[Vec<f64>; 2]> {
         self.stop.cancel();
         tokio::task::spawn_blocking(|| self.caller.join()).await?.map_err(|_| anyhow!("the quiet tenant failed"))?
@@ -84,7 +84,7 @@ fn echo() -> Request {
     Request::new("echo", json!({"n": 1}))
 }
 
-/// The milliseconds of a call that must succeed.
+/// Returns how many milliseconds a call took. Fails unless the call succeeded.
 pub(super) async fn timed(call: impl Future<Output = Result<Response, toolbus_client::Error>>) -> anyhow::Result<f64> {
     let began = Instant::now();
     let response = call.await?;
