@@ -12,7 +12,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Makes the allocator return freed memory sooner. Call this before any other thread exists.
 #[allow(unsafe_code)]
-pub fn return_memory_soon() {
+pub fn shorten_purge_delay() {
     // SAFETY: It only stores a number in a table, which no other thread can be reading yet.
     unsafe { mi_option_set(PURGE_DELAY, PURGE_DELAY_MS) };
 }

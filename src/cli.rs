@@ -22,7 +22,7 @@ pub struct Cli {
 
 impl Cli {
     /// Parses the command line, or prints a usage error and exits.
-    pub fn read() -> Self {
+    pub fn parse_or_exit() -> Self {
         Self::try_parse().unwrap_or_else(|mut error| {
             if error.kind() == ErrorKind::UnknownArgument
                 && std::env::args_os().nth(1).is_some_and(|word| word == "invoke")

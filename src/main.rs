@@ -15,34 +15,34 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use toolbus_cli_support::output;
 
 /// A debug build needs more than the usual 2 MiB to poll a call through `/mcp`.
-const STACK_BYTES: usize = 8 << 20;
-const OPEN_FILES: u64 = 1 << 16;
+const THREAD_STACK_BYTES: usize = 8 << 20;
+const OPEN_FILE_LIMIT: u64 = 1 << 16;
 
 fn main() -> ExitCode {
-    allocator::return_memory_soon();
-    toolbus_budget::evaluator::run_if_asked();
+    allocator::shorten_purge_delay();
+    toolbus_budget::evaluator::run_if_evaluator_process();
     // These two fork, so they must run before any thread exists.
     toolbus_sandbox_runner::run_if_asked();
     #[cfg(target_os = "linux")]
     toolbus_devstack::run_if_asked();
 
-    allow_open_files();
-    let cli = cli::Cli::read();
+    raise_open_file_limit();
+    let cli = cli::Cli::parse_or_exit();
     settings::warn_of_unknown_variables();
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let printer = output::Printer { json: cli.json };
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(THREAD_STACK_BYTES).build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(cli.command, printer));
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| printer.failure(&error))
+    outcome.unwrap_or_else(|error| printer.show_error(&error))
 }
 
 /// Each call in flight holds a socket or two, and the usual soft limit is 1,024.
-fn allow_open_files() {
+fn raise_open_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(u64::MAX).min(OPEN_FILES);
+    let wanted = maximum.unwrap_or(u64::MAX).min(OPEN_FILE_LIMIT);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: current.map(|current| current.max(wanted)), maximum });
 }

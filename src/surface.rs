@@ -6,7 +6,7 @@ use std::path::Path;
 
 use clap::CommandFactory;
 
-fn gather(command: &clap::Command, path: &str, lines: &mut BTreeSet<String>) {
+fn collect_command_lines(command: &clap::Command, path: &str, lines: &mut BTreeSet<String>) {
     for argument in command.get_arguments() {
         let name = argument.get_long().map_or_else(|| format!("<{}>", argument.get_id()), |long| format!("--{long}"));
         lines.insert(format!("argument {path} {name}"));
@@ -15,14 +15,14 @@ fn gather(command: &clap::Command, path: &str, lines: &mut BTreeSet<String>) {
     for inner in command.get_subcommands() {
         lines.extend(inner.get_name_and_visible_aliases().iter().map(|name| format!("command {path} {name}")));
         lines.extend(inner.get_aliases().map(|alias| format!("alias {path} {alias}")));
-        gather(inner, &format!("{path} {}", inner.get_name()), lines);
+        collect_command_lines(inner, &format!("{path} {}", inner.get_name()), lines);
     }
 }
 
 fn surface() -> BTreeSet<String> {
     let routes = toolbus_coordinator::routes().into_iter();
     let mut lines = routes.map(|route| format!("route {} {}", route.method, route.path)).collect();
-    gather(&crate::cli::Cli::command(), "toolbus", &mut lines);
+    collect_command_lines(&crate::cli::Cli::command(), "toolbus", &mut lines);
     lines
 }
 

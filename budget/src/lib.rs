@@ -10,22 +10,22 @@ mod pool;
 use std::pin::pin;
 
 pub use evaluator::Evaluator;
-pub use pool::{Pool, Reservation};
+pub use pool::{FairPool, Reservation};
 use tokio::task::block_in_place;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 
 /// JSON that takes less memory than this is parsed without a reservation of its own, so a request's reservation must cover it.
 pub const SMALL_WEIGHT: usize = 128 << 10;
 /// How many long computations may run at once. One tenant gets at most half of them.
-const TURNS: usize = 4;
+const COMPUTE_CONCURRENCY: usize = 4;
 
 pub struct Budget {
     bytes: usize,
     /// Memory for requests, replies and running workflows.
-    pub requests: Pool,
+    pub requests: FairPool,
     /// Memory for parsed JSON.
-    pub parsing: Pool,
-    turns: Pool,
+    pub parsing: FairPool,
+    compute_slots: FairPool,
     pub evaluator: Evaluator,
 }
 
@@ -33,9 +33,9 @@ impl Budget {
     pub fn new(bytes: usize) -> Self {
         Self {
             bytes,
-            requests: Pool::new(bytes / 2),
-            parsing: Pool::new(bytes / 4),
-            turns: Pool::new(TURNS),
+            requests: FairPool::new(bytes / 2),
+            parsing: FairPool::new(bytes / 4),
+            compute_slots: FairPool::new(COMPUTE_CONCURRENCY),
             evaluator: Evaluator::default(),
         }
     }
@@ -55,17 +55,17 @@ impl Budget {
     }
 
     /// Runs `work` once there is memory for it. `work` may parse JSON of this size and copy it once.
-    pub async fn parse<T>(&self, tenant_id: &str, size: Size, work: impl Future<Output = T>) -> T {
+    pub async fn parse<T>(&self, tenant_id: &str, size: JsonSize, work: impl Future<Output = T>) -> T {
         if size.weight() <= SMALL_WEIGHT {
             return work.await;
         }
         let _room = self.parsing.reserve(tenant_id, 2 * size.weight()).await;
-        off_thread(work).await
+        run_blocking(work).await
     }
 
     /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own time and memory.
     pub async fn compute<T>(&self, tenant_id: &str, work: impl FnOnce() -> T) -> T {
-        let _turn = self.turns.reserve(tenant_id, 1).await;
+        let _turn = self.compute_slots.reserve(tenant_id, 1).await;
         block_in_place(work)
     }
 
@@ -78,7 +78,7 @@ impl Budget {
 }
 
 /// Runs a future that blocks its thread. Each time it is polled, the thread's other tasks move to another thread.
-pub async fn off_thread<T>(work: impl Future<Output = T>) -> T {
+pub async fn run_blocking<T>(work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     std::future::poll_fn(|context| block_in_place(|| work.as_mut().poll(context))).await
 }

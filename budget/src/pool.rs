@@ -12,14 +12,14 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 #[derive(Clone)]
-pub struct Pool(Arc<Mutex<State>>);
+pub struct FairPool(Arc<Mutex<State>>);
 
 struct State {
     total: usize,
     held: usize,
     accounts: HashMap<Arc<str>, Account>,
     /// The accounts that have waiters, in the order in which they will be served.
-    line: VecDeque<Arc<str>>,
+    queue: VecDeque<Arc<str>>,
 }
 
 #[derive(Default)]
@@ -30,14 +30,14 @@ struct Account {
 
 /// An amount taken from a pool. Dropping it returns the amount.
 pub struct Reservation {
-    pool: Pool,
+    pool: FairPool,
     account: Arc<str>,
     amount: usize,
 }
 
-impl Pool {
+impl FairPool {
     pub fn new(total: usize) -> Self {
-        Self(Arc::new(Mutex::new(State { total, held: 0, accounts: HashMap::new(), line: VecDeque::new() })))
+        Self(Arc::new(Mutex::new(State { total, held: 0, accounts: HashMap::new(), queue: VecDeque::new() })))
     }
 
     pub fn total(&self) -> usize {
@@ -65,15 +65,15 @@ impl Pool {
         account: &str,
         amount: usize,
         max_waiting: usize,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Option<Reservation> {
-        let waited = tokio::time::timeout(patience, self.wait(account, amount, max_waiting)).await;
+        let waited = tokio::time::timeout(max_wait, self.wait(account, amount, max_waiting)).await;
         // Other accounts may have been held back for this waiter, so serve the queue again.
-        waited.inspect_err(|_| self.give_back(account, 0)).ok()?
+        waited.inspect_err(|_| self.release(account, 0)).ok()?
     }
 
     /// Reserves an amount that is already in use, even if that exceeds the account's share.
-    pub fn charge(&self, account: &str, amount: usize) -> Reservation {
+    pub fn force_reserve(&self, account: &str, amount: usize) -> Reservation {
         self.0.lock().take(self, account, amount)
     }
 
@@ -84,17 +84,17 @@ impl Pool {
             if state.fits(account, amount) {
                 return Some(state.take(self, account, amount));
             }
-            state.join_line(account, amount, max_waiting)?
+            state.enqueue(account, amount, max_waiting)?
         };
         granted.await.ok()
     }
 
-    fn give_back(&self, account: &str, amount: usize) {
+    fn release(&self, account: &str, amount: usize) {
         let mut state = self.0.lock();
         state.held -= amount;
         state.account(account).held -= amount;
         state.forget_if_idle(account);
-        let grants = state.serve_line(self);
+        let grants = state.grant_to_waiters(self);
         drop(state);
         for (waiter, reservation) in grants {
             // If the waiter has gone, the reservation is dropped here and takes the lock, so the lock must be free.
@@ -123,7 +123,7 @@ impl State {
     }
 
     fn has_starving_waiter(&self) -> bool {
-        let mut in_line = self.line.iter().filter_map(|name| self.accounts.get(name));
+        let mut in_line = self.queue.iter().filter_map(|name| self.accounts.get(name));
         in_line.any(|account| account.held == 0 && account.waiters.iter().any(|(_, waiter)| !waiter.is_closed()))
     }
 
@@ -131,13 +131,13 @@ impl State {
         self.accounts.entry(name.into()).or_default()
     }
 
-    fn take(&mut self, pool: &Pool, account: &str, amount: usize) -> Reservation {
+    fn take(&mut self, pool: &FairPool, account: &str, amount: usize) -> Reservation {
         self.held += amount;
         self.account(account).held += amount;
         Reservation { pool: pool.clone(), account: account.into(), amount }
     }
 
-    fn join_line(&mut self, name: &str, amount: usize, max_waiting: usize) -> Option<oneshot::Receiver<Reservation>> {
+    fn enqueue(&mut self, name: &str, amount: usize, max_waiting: usize) -> Option<oneshot::Receiver<Reservation>> {
         let waiters = &mut self.account(name).waiters;
         let is_in_line = !waiters.is_empty();
         waiters.retain(|(_, waiter)| !waiter.is_closed());
@@ -147,16 +147,16 @@ impl State {
         let (waiter, granted) = oneshot::channel();
         waiters.push_back((amount, waiter));
         if !is_in_line {
-            self.line.push_back(name.into());
+            self.queue.push_back(name.into());
         }
         Some(granted)
     }
 
     /// Grants each account in turn its first waiter that fits, until no waiter fits.
-    fn serve_line(&mut self, pool: &Pool) -> Vec<(oneshot::Sender<Reservation>, Reservation)> {
+    fn grant_to_waiters(&mut self, pool: &FairPool) -> Vec<(oneshot::Sender<Reservation>, Reservation)> {
         let mut grants = Vec::new();
         let mut at = 0;
-        while let Some(name) = self.line.get(at).cloned() {
+        while let Some(name) = self.queue.get(at).cloned() {
             let mut waiters = std::mem::take(&mut self.account(&name).waiters);
             let next = waiters.iter().position(|(amount, waiter)| waiter.is_closed() || self.fits(&name, *amount));
             match next.and_then(|next| waiters.remove(next)) {
@@ -165,8 +165,8 @@ impl State {
                     if !waiter.is_closed() {
                         grants.push((waiter, self.take(pool, &name, amount)));
                     }
-                    self.line.remove(at);
-                    self.line.extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
+                    self.queue.remove(at);
+                    self.queue.extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
                     // Start over, since earlier accounts may have been held back for this waiter.
                     at = 0;
                 }
@@ -206,7 +206,7 @@ impl Reservation {
     /// Grows the reservation to `amount`. It holds nothing while it waits, so that two growing reservations cannot deadlock.
     pub async fn grow_to(&mut self, amount: usize) {
         if !self.try_grow_to(amount) {
-            self.pool.give_back(&self.account, std::mem::take(&mut self.amount));
+            self.pool.release(&self.account, std::mem::take(&mut self.amount));
             *self = self.pool.reserve(&self.account, amount).await;
         }
     }
@@ -214,7 +214,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.pool.give_back(&self.account, self.amount);
+        self.pool.release(&self.account, self.amount);
     }
 }
 
@@ -226,20 +226,20 @@ mod tests {
 
     use super::*;
 
-    fn all_it_can(pool: &Pool, account: &str) -> Vec<Reservation> {
+    fn reserve_until_refused(pool: &FairPool, account: &str) -> Vec<Reservation> {
         std::iter::from_fn(|| pool.try_reserve(account, 1)).collect()
     }
 
     #[test]
     fn each_account_gets_half_of_what_the_others_leave() {
-        let pool = Pool::new(64);
-        let taken = ["a", "b", "c"].map(|account| all_it_can(&pool, account));
+        let pool = FairPool::new(64);
+        let taken = ["a", "b", "c"].map(|account| reserve_until_refused(&pool, account));
         assert_eq!(taken.each_ref().map(Vec::len), [32, 16, 8]);
     }
 
     #[test]
     fn what_is_larger_than_the_pool_runs_alone_and_leaves_room_for_the_small() {
-        let pool = Pool::new(64);
+        let pool = FairPool::new(64);
         let _huge = pool.try_reserve("a", 1000).unwrap();
         assert!(pool.try_reserve("a", 1).is_none() && pool.try_reserve("b", 1000).is_none());
         assert!(pool.try_reserve("b", 4).is_some());
@@ -247,7 +247,7 @@ mod tests {
 
     #[test]
     fn a_long_line_of_one_account_does_not_come_before_another() {
-        let pool = Pool::new(64);
+        let pool = FairPool::new(64);
         let first = pool.try_reserve("a", 48).unwrap();
         let mut waiting = ["a", "a", "b"].map(|account| Box::pin(pool.reserve(account, 48)));
         assert!(waiting.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
@@ -259,7 +259,7 @@ mod tests {
 
     #[test]
     fn a_steady_stream_of_one_account_makes_way_for_what_another_waits_for() {
-        let pool = Pool::new(64);
+        let pool = FairPool::new(64);
         let mut stream: VecDeque<_> = std::iter::from_fn(|| pool.try_reserve("a", 4)).collect();
         let mut large = Box::pin(pool.reserve("b", 32));
         assert!(large.as_mut().now_or_never().is_none());
@@ -271,7 +271,7 @@ mod tests {
 
     #[test]
     fn an_account_that_has_its_share_can_still_have_tiny_amounts() {
-        let pool = Pool::new(4096);
+        let pool = FairPool::new(4096);
         let _share = pool.try_reserve("a", 2048).unwrap();
         assert!(pool.try_reserve("a", 5).is_none() && pool.try_reserve("a", 4).is_some());
     }
@@ -283,7 +283,7 @@ mod tests {
         fn no_more_than_the_total_is_held_and_every_waiter_is_served_in_the_end(
             moves in prop::collection::vec((0..4, "[abc]", 0..100_usize), 0..60),
         ) {
-            let pool = Pool::new(100);
+            let pool = FairPool::new(100);
             let mut held: Vec<Reservation> = Vec::new();
             let mut waiting = Vec::new();
             for (kind, account, amount) in &moves {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use toolbus_client::Http;
-use toolbus_devstack::{Cache, Config, Port, Progress, Services, Supervised, Urls};
+use toolbus_devstack::{Cache, Config, Port, Progress, Services, SupervisedProcess, Urls};
 use toolbus_schemas::api::{NewKey, Role};
 
 use crate::dev_folder::Variables;
 
-const START_DEADLINE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 const LOG_LINES_SHOWN: usize = 10;
 
 pub async fn start_services(dir: &Path, remove_on_exit: bool, restart_on_crash: bool) -> anyhow::Result<Services> {
@@ -31,10 +31,10 @@ pub fn url_variables(urls: &Urls) -> Variables {
 }
 
 /// A coordinator or worker that runs as a child process. It is killed when this is dropped.
-pub struct Member {
+pub struct ChildNode {
     pub name: String,
     pub url: String,
-    pub process: Supervised,
+    pub process: SupervisedProcess,
     arguments: Vec<String>,
     variables: Vec<(String, String)>,
     executable: PathBuf,
@@ -42,7 +42,7 @@ pub struct Member {
     _port: Option<Port>,
 }
 
-impl Member {
+impl ChildNode {
     /// Starts `toolbus ROLE`. Without `listen` it gets a free loopback port.
     pub fn start(
         role: &str,
@@ -58,7 +58,7 @@ impl Member {
             (vec![role.to_owned(), "--listen".to_owned(), listen], variables.clone().into_iter().collect());
         let (executable, log) = (std::env::current_exe()?, dir.join("logs").join(format!("{name}.log")));
         std::fs::create_dir_all(dir.join("logs"))?;
-        let process = Supervised::spawn(&executable, &executable, &arguments, &variables, &log)?;
+        let process = SupervisedProcess::spawn(&executable, &executable, &arguments, &variables, &log)?;
         Ok(Self { name, url, process, arguments, variables, executable, log, _port: port })
     }
 
@@ -66,29 +66,29 @@ impl Member {
     pub fn restart(&mut self) -> anyhow::Result<()> {
         self.process.stop(Duration::ZERO);
         self.process =
-            Supervised::spawn(&self.executable, &self.executable, &self.arguments, &self.variables, &self.log)?;
+            SupervisedProcess::spawn(&self.executable, &self.executable, &self.arguments, &self.variables, &self.log)?;
         Ok(())
     }
 
-    pub async fn until_ready(&self) -> anyhow::Result<()> {
+    pub async fn wait_until_ready(&self) -> anyhow::Result<()> {
         let (http, began) = (Http::new(&self.url, "")?, Instant::now());
         loop {
             let readiness = http.readiness().await;
             if self.process.try_wait().is_some() {
-                bail!("the {} stopped. The end of {}:\n{}", self.name, self.log.display(), self.log_end());
+                bail!("the {} stopped. The end of {}:\n{}", self.name, self.log.display(), self.log_tail());
             }
             match readiness {
                 Ok(readiness) if readiness.ready => return Ok(()),
-                Ok(readiness) if began.elapsed() > START_DEADLINE => {
+                Ok(readiness) if began.elapsed() > START_TIMEOUT => {
                     bail!("the {} is not ready: {:#?}", self.name, readiness.checks)
                 }
-                Err(error) if began.elapsed() > START_DEADLINE => return Err(error).context(self.name.clone()),
+                Err(error) if began.elapsed() > START_TIMEOUT => return Err(error).context(self.name.clone()),
                 _ => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
     }
 
-    fn log_end(&self) -> String {
+    fn log_tail(&self) -> String {
         let log = std::fs::read_to_string(&self.log).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
         lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n")

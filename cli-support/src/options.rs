@@ -27,16 +27,16 @@ pub struct ServiceArgs {
     #[arg(long, env = "REDIS_URL", hide_env_values = true, global = true)]
     pub redis_url: Option<String>,
     /// The prefix of every exchange, queue and Redis key [default: toolbus]
-    #[arg(long, env = "TOOLBUS_NAMESPACE", value_parser = bus_name, global = true)]
+    #[arg(long, env = "TOOLBUS_NAMESPACE", value_parser = parse_bus_name, global = true)]
     pub namespace: Option<String>,
     /// [default: NAMESPACE.requests]
-    #[arg(long, env = "TOOLBUS_REQUESTS_EXCHANGE", value_parser = bus_name, global = true)]
+    #[arg(long, env = "TOOLBUS_REQUESTS_EXCHANGE", value_parser = parse_bus_name, global = true)]
     pub requests_exchange: Option<String>,
     /// [default: NAMESPACE.responses]
-    #[arg(long, env = "TOOLBUS_RESPONSES_EXCHANGE", value_parser = bus_name, global = true)]
+    #[arg(long, env = "TOOLBUS_RESPONSES_EXCHANGE", value_parser = parse_bus_name, global = true)]
     pub responses_exchange: Option<String>,
     /// [default: NAMESPACE.events]
-    #[arg(long, env = "TOOLBUS_EVENTS_EXCHANGE", value_parser = bus_name, global = true)]
+    #[arg(long, env = "TOOLBUS_EVENTS_EXCHANGE", value_parser = parse_bus_name, global = true)]
     pub events_exchange: Option<String>,
 }
 
@@ -105,9 +105,9 @@ pub struct ClientArgs {
 
 impl ClientArgs {
     /// Returns the variables of the local `toolbus dev`. Returns none if the command targets another URL, so that the local keys are never sent elsewhere.
-    pub fn local(&self) -> Variables {
+    pub fn dev_variables(&self) -> Variables {
         let variables =
-            dev_folder::read(&self.dir.clone().unwrap_or_else(dev_folder::default_dir).join("env")).unwrap_or_default();
+            dev_folder::read_variables(&self.dir.clone().unwrap_or_else(dev_folder::default_dir).join("env")).unwrap_or_default();
         let is_elsewhere = self.url.as_ref().is_some_and(|url| Some(url) != variables.get("TOOLBUS_URL"));
         if is_elsewhere { Variables::new() } else { variables }
     }
@@ -115,12 +115,12 @@ impl ClientArgs {
     pub fn url(&self) -> String {
         self.url
             .clone()
-            .or_else(|| self.local().swap_remove("TOOLBUS_URL"))
+            .or_else(|| self.dev_variables().swap_remove("TOOLBUS_URL"))
             .unwrap_or(format!("http://{DEFAULT_LISTEN}"))
     }
 
     pub fn key(&self) -> anyhow::Result<String> {
-        let key = self.key.clone().or_else(|| self.local().swap_remove("TOOLBUS_KEY"));
+        let key = self.key.clone().or_else(|| self.dev_variables().swap_remove("TOOLBUS_KEY"));
         key.with_context(|| match &self.url {
             Some(url) if !url.contains("://") => "TOOLBUS_URL must begin with http:// or https://",
             Some(_) => "there is no key for that TOOLBUS_URL: set TOOLBUS_KEY",
@@ -146,13 +146,13 @@ pub struct OperatorArgs {
 
 impl OperatorArgs {
     /// Returns the operator's key, from the arguments or else from the local `toolbus dev`.
-    pub fn find(&self, client: &ClientArgs) -> Option<String> {
-        self.admin_key.clone().or_else(|| client.local().swap_remove("TOOLBUS_ADMIN_KEY"))
+    pub fn key(&self, client: &ClientArgs) -> Option<String> {
+        self.admin_key.clone().or_else(|| client.dev_variables().swap_remove("TOOLBUS_ADMIN_KEY"))
     }
 }
 
 #[derive(clap::Args, Clone)]
-pub struct MasterArgs {
+pub struct DirectAccessArgs {
     /// The coordinators' master key [default: that of the local `dev`]
     #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true, global = true)]
     master_key: Option<String>,
@@ -162,38 +162,38 @@ pub struct MasterArgs {
     pub client: ClientArgs,
 }
 
-impl MasterArgs {
-    pub fn read(&self) -> anyhow::Result<(Endpoints, Vault)> {
-        let local = self.client.local();
+impl DirectAccessArgs {
+    pub fn endpoints_and_vault(&self) -> anyhow::Result<(Endpoints, Vault)> {
+        let local = self.client.dev_variables();
         let vault = self.master_key.as_ref().or(local.get("TOOLBUS_MASTER_KEY")).and_then(|key| Vault::new(key));
         let vault = vault.context("TOOLBUS_MASTER_KEY must be set to the coordinators' master key")?;
         Ok((self.endpoints()?, vault))
     }
 
     pub fn endpoints(&self) -> anyhow::Result<Endpoints> {
-        self.services.endpoints(&self.client.trust, &self.client.local())
+        self.services.endpoints(&self.client.trust, &self.client.dev_variables())
     }
 }
 
-pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+pub fn parse_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
 }
 
 /// Parses an HTTP or HTTPS base URL, and removes any trailing slash.
-pub fn base_url(text: &str) -> Result<String, &'static str> {
+pub fn parse_base_url(text: &str) -> Result<String, &'static str> {
     let is_valid = toolbus_schemas::network::origin(text).is_ok() && !text.contains(['?', '#', '$']);
     is_valid
         .then(|| text.trim_end_matches('/').to_owned())
         .ok_or("expected an http:// or https:// URL, without a query")
 }
 
-fn bus_name(text: &str) -> Result<String, &'static str> {
+fn parse_bus_name(text: &str) -> Result<String, &'static str> {
     let is_valid = text.len() <= 100 && text.split('.').all(Name::is_valid) && !text.starts_with("amq.");
     if is_valid { Ok(text.to_owned()) } else { Err("expected up to 100 letters, digits, `_`, `-` or `.`") }
 }
 
 /// Parses a number of seconds from `LEAST` to a day.
-pub fn seconds<const LEAST: u32>(text: &str) -> Result<Duration, String> {
+pub fn parse_seconds<const LEAST: u32>(text: &str) -> Result<Duration, String> {
     let seconds = text.parse::<f64>().ok().filter(|seconds| (f64::from(LEAST)..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| format!("expected a number of seconds from {LEAST} to 86400"))
 }

@@ -11,17 +11,17 @@ use toolbus_schemas::{CallError, Json};
 /// Prints a line of the result to stdout. Unlike `println!`, it ignores a closed pipe.
 #[macro_export]
 macro_rules! say {
-    ($($text:tt)*) => {{ $crate::output::write(&mut std::io::stdout(), &format!($($text)*)); }};
+    ($($text:tt)*) => {{ $crate::output::write_line(&mut std::io::stdout(), &format!($($text)*)); }};
 }
 /// Prints a line that is not part of the result to stderr.
 #[macro_export]
 macro_rules! note {
-    ($($text:tt)*) => {{ $crate::output::write(&mut std::io::stderr(), &format!($($text)*)); }};
+    ($($text:tt)*) => {{ $crate::output::write_line(&mut std::io::stderr(), &format!($($text)*)); }};
 }
 pub use {note, say};
 
 /// Writes a line with its control characters escaped. Returns false if the write failed, as when the reader has closed the pipe.
-pub fn write(stream: &mut impl Write, text: &str) -> bool {
+pub fn write_line(stream: &mut impl Write, text: &str) -> bool {
     let mut safe = String::with_capacity(text.len() + 1);
     for letter in text.chars() {
         match letter {
@@ -45,7 +45,7 @@ impl Printer {
     /// Prints `value` as JSON, or lets `for_people` print it.
     pub fn show<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T)) -> anyhow::Result<ExitCode> {
         if self.json {
-            say!("{}", pretty(&Json::of(value)?))
+            say!("{}", pretty_json(&Json::of(value)?))
         } else {
             for_people(value)
         }
@@ -59,14 +59,14 @@ impl Printer {
         header: [&str; N],
         row: impl Fn(&T) -> [String; N],
     ) -> anyhow::Result<ExitCode> {
-        self.show(&Page { items, next_cursor: None }, |page| table(header, page.items.iter().map(row)))
+        self.show(&Page { items, next_cursor: None }, |page| print_table(header, page.items.iter().map(row)))
     }
 
-    pub fn removed(self, removed: &Removed) -> anyhow::Result<ExitCode> {
+    pub fn show_removed(self, removed: &Removed) -> anyhow::Result<ExitCode> {
         self.show(removed, |removed| say!("removed {}", removed.removed))
     }
 
-    pub fn failure(self, error: &anyhow::Error) -> ExitCode {
+    pub fn show_error(self, error: &anyhow::Error) -> ExitCode {
         let coded = match error.downcast_ref() {
             Some(toolbus_client::Error::Refused(coded)) => Some(coded),
             _ => error.downcast_ref::<CallError>(),
@@ -81,7 +81,7 @@ impl Printer {
         match error.downcast_ref() {
             Some(toolbus_client::Error::Http(_)) => note!("Start one with `toolbus dev`, or set TOOLBUS_URL."),
             Some(toolbus_client::Error::NoOutcome { invocation_id, .. }) => {
-                note!("Run the same command with --id {}", crate::dev_folder::quote(invocation_id));
+                note!("Run the same command with --id {}", crate::dev_folder::shell_quote(invocation_id));
             }
             _ => {}
         }
@@ -94,14 +94,14 @@ pub fn exit_code(is_success: bool) -> ExitCode {
 }
 
 /// Formats JSON with indentation, keeping every digit of its numbers.
-pub fn pretty(json: &Json) -> String {
+pub fn pretty_json(json: &Json) -> String {
     json.tree()
         .ok()
         .and_then(|tree| serde_json::to_string_pretty(&tree).ok())
         .unwrap_or_else(|| json.as_str().to_owned())
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let one_line = |cell: String| cell.replace(['\n', '\t'], " ");
     let rows: Vec<_> =
         std::iter::once(header.map(str::to_owned)).chain(rows.into_iter().map(|row| row.map(one_line))).collect();
@@ -117,7 +117,7 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
-pub fn time(at: chrono::DateTime<chrono::Utc>) -> String {
+pub fn format_time(at: chrono::DateTime<chrono::Utc>) -> String {
     at.to_rfc3339_opts(chrono::SecondsFormat::Millis, true)
 }
 

@@ -19,12 +19,12 @@ use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::request::{Cancel, Secret};
 use toolbus_schemas::topology::{CANCEL_KEY, REQUEST_KEY, tenant_key};
 
-use crate::{AgentContext, Error, Event, RETRY_AFTER, Request, Response, Topology, identify};
+use crate::{AgentContext, Error, Event, RETRY_DELAY, Request, Response, Topology, ensure_invocation_id};
 
-const BROKER_DEADLINE: Duration = Duration::from_secs(30);
+const BROKER_TIMEOUT: Duration = Duration::from_secs(30);
 const HEARTBEAT_SECONDS: u16 = 10;
 /// A reader of events that falls further behind than this loses the oldest.
-const EVENTS_KEPT: i32 = 100_000;
+const MAX_QUEUED_EVENTS: i32 = 100_000;
 
 /// A client over RabbitMQ. Share one between tasks: any number of calls can use its connection at once.
 pub struct Bus {
@@ -36,13 +36,13 @@ pub struct Bus {
 }
 
 /// The calls that are waiting for a reply, by correlation id. `None` once the reply queue has closed.
-type Waiting = Arc<Mutex<Option<HashMap<u64, oneshot::Sender<Vec<u8>>>>>>;
+type PendingReplies = Arc<Mutex<Option<HashMap<u64, oneshot::Sender<Vec<u8>>>>>>;
 
 struct Session {
     channel: Channel,
     reply_queue: ShortString,
     next_call: AtomicU64,
-    waiting: Waiting,
+    waiting: PendingReplies,
     reader: AbortHandle,
 }
 
@@ -67,35 +67,35 @@ impl Bus {
     }
 
     /// Waits up to `max_wait` for the final response. After a lost connection it sends the same id again, which never runs the tool twice.
-    pub async fn invoke(&self, mut request: Request, patience: Duration) -> Result<Response, Error> {
-        let invocation_id = identify(&mut request);
-        self.sign(&mut request.agent_context);
+    pub async fn invoke(&self, mut request: Request, max_wait: Duration) -> Result<Response, Error> {
+        let invocation_id = ensure_invocation_id(&mut request);
+        self.attach_key(&mut request.agent_context);
         let (body, mut cause) = (to_bytes(&request), "it is still waiting or running".to_owned());
-        let persist = async {
+        let retry_until_answered = async {
             loop {
-                match self.ask(&body).await {
+                match self.request_once(&body).await {
                     Ok(Some(response)) => return response,
                     Ok(None) => {}
                     Err(error) => cause = error.to_string(),
                 }
-                sleep(RETRY_AFTER).await;
+                sleep(RETRY_DELAY).await;
             }
         };
-        let answered = timeout(patience, persist).await;
+        let answered = timeout(max_wait, retry_until_answered).await;
         answered.map_err(|_| Error::NoOutcome { invocation_id, cause })
     }
 
     /// Returns once the broker has the request. Its response goes to the responses exchange.
     pub async fn submit(&self, mut request: Request) -> Result<String, Error> {
-        let invocation_id = identify(&mut request);
-        self.sign(&mut request.agent_context);
+        let invocation_id = ensure_invocation_id(&mut request);
+        self.attach_key(&mut request.agent_context);
         self.publish(&*self.session().await?, REQUEST_KEY, &to_bytes(&request), BasicProperties::default()).await?;
         Ok(invocation_id)
     }
 
     /// Returns once the broker has the cancel. The call's own response says how it ended.
     pub async fn cancel(&self, invocation_id: &str, mut agent_context: AgentContext) -> Result<(), Error> {
-        self.sign(&mut agent_context);
+        self.attach_key(&mut agent_context);
         let body = to_bytes(&Cancel { invocation_id: invocation_id.to_owned(), agent_context });
         self.publish(&*self.session().await?, CANCEL_KEY, &body, BasicProperties::default()).await
     }
@@ -107,15 +107,15 @@ impl Bus {
         tenant_id: Option<&str>,
     ) -> Result<impl Stream<Item = Event> + Send + Unpin + use<>, Error> {
         let key = tenant_id.map_or("tool.#".to_owned(), |tenant_id| tenant_key(tenant_id, "#"));
-        let (exchange, key) = (short(&self.topology.events_exchange)?, short(&key)?);
+        let (exchange, key) = (short_string(&self.topology.events_exchange)?, short_string(&key)?);
         let subscribe = async {
             let mut arguments = FieldTable::default();
-            arguments.insert("x-max-length".into(), EVENTS_KEPT.into());
+            arguments.insert("x-max-length".into(), MAX_QUEUED_EVENTS.into());
             let (channel, consumer) = self.private_queue(arguments).await?;
             channel.queue_bind(consumer.queue(), exchange, key, Default::default(), FieldTable::default()).await?;
             Ok::<_, Error>((channel, consumer))
         };
-        let (channel, consumer) = timeout(BROKER_DEADLINE, subscribe).await.map_err(|_| Error::NotTaken)??;
+        let (channel, consumer) = timeout(BROKER_TIMEOUT, subscribe).await.map_err(|_| Error::NotTaken)??;
         let deliveries = consumer.take_while(|delivery| std::future::ready(delivery.is_ok()));
         Ok(deliveries.filter_map(move |delivery| {
             let _kept_open = &channel;
@@ -123,16 +123,16 @@ impl Bus {
         }))
     }
 
-    fn sign(&self, context: &mut AgentContext) {
+    fn attach_key(&self, context: &mut AgentContext) {
         context.capability_token = context.capability_token.take().or_else(|| self.key.clone());
     }
 
     /// Publishes a request and waits for its response. Returns `None` if the reply queue closed first.
-    async fn ask(&self, body: &[u8]) -> Result<Option<Response>, Error> {
+    async fn request_once(&self, body: &[u8]) -> Result<Option<Response>, Error> {
         let session = self.session().await?;
         let (call, (sender, response)) = (session.next_call.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         session.waiting.lock().as_mut().map(|waiting| waiting.insert(call, sender));
-        let _forget = Forget(&session.waiting, call);
+        let _forget = PendingReplyGuard(&session.waiting, call);
         let reply_to = BasicProperties::default().with_reply_to(session.reply_queue.clone());
         self.publish(&session, REQUEST_KEY, body, reply_to.with_correlation_id(call.to_string().into())).await?;
         Ok(response.await.ok().and_then(|body| serde_json::from_slice(&body).ok()))
@@ -145,12 +145,12 @@ impl Bus {
         body: &[u8],
         properties: BasicProperties,
     ) -> Result<(), Error> {
-        let exchange = short(&self.topology.requests_exchange)?;
+        let exchange = short_string(&self.topology.requests_exchange)?;
         let properties = properties.with_content_type("application/json".into()).with_delivery_mode(2);
         let options = BasicPublishOptions { mandatory: true, immediate: false };
         let confirmed =
             async { session.channel.basic_publish(exchange, key.into(), options, body, properties).await?.await };
-        match timeout(BROKER_DEADLINE, confirmed).await {
+        match timeout(BROKER_TIMEOUT, confirmed).await {
             Ok(Ok(Confirmation::Ack(None))) => Ok(()),
             Ok(Err(error)) => Err(error.into()),
             Ok(Ok(_)) | Err(_) => Err(Error::NotTaken),
@@ -168,10 +168,10 @@ impl Bus {
             let (channel, replies) = self.private_queue(FieldTable::default()).await?;
             channel.confirm_select(Default::default()).await?;
             let (reply_queue, waiting) = (replies.queue(), Arc::new(Mutex::new(Some(HashMap::new()))));
-            let reader = tokio::spawn(hand_out(replies, Arc::clone(&waiting))).abort_handle();
+            let reader = tokio::spawn(route_replies(replies, Arc::clone(&waiting))).abort_handle();
             Ok::<_, Error>(Session { channel, reply_queue, next_call: AtomicU64::new(0), waiting, reader })
         };
-        let session = timeout(BROKER_DEADLINE, open).await.map_err(|_| Error::NotTaken)??;
+        let session = timeout(BROKER_TIMEOUT, open).await.map_err(|_| Error::NotTaken)??;
         Ok(Arc::clone(current.insert(Arc::new(session))))
     }
 
@@ -191,7 +191,7 @@ impl Bus {
     }
 }
 
-async fn hand_out(mut replies: Consumer, waiting: Waiting) {
+async fn route_replies(mut replies: Consumer, waiting: PendingReplies) {
     while let Some(Ok(reply)) = replies.next().await {
         let call = reply.properties.correlation_id().as_ref().and_then(|id| id.as_str().parse().ok());
         if let Some(caller) = call.and_then(|call| waiting.lock().as_mut()?.remove(&call)) {
@@ -209,14 +209,14 @@ impl Drop for Session {
 }
 
 /// Removes a call from the pending replies when its caller stops waiting.
-struct Forget<'a>(&'a Waiting, u64);
+struct PendingReplyGuard<'a>(&'a PendingReplies, u64);
 
-impl Drop for Forget<'_> {
+impl Drop for PendingReplyGuard<'_> {
     fn drop(&mut self) {
         self.0.lock().as_mut().map(|waiting| waiting.remove(&self.1));
     }
 }
 
-fn short(name: &str) -> Result<ShortString, Error> {
+fn short_string(name: &str) -> Result<ShortString, Error> {
     ShortString::try_new(name).map_err(|_| Error::BadAddress("exchange or tenant name"))
 }

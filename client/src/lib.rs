@@ -20,7 +20,7 @@ mod bus;
 mod http;
 
 pub use bus::Bus;
-pub use http::{Events, Heard, Http};
+pub use http::{Events, EventStreamItem, Http};
 pub use toolbus_schemas::topology::Topology;
 pub use toolbus_schemas::{self as schemas, AgentContext, CallError, Code, Event, Json, Request, Response, Status};
 
@@ -45,8 +45,8 @@ pub enum Error {
 }
 
 /// Gives the request an id if it has none, so that sending it again is safe.
-fn identify(request: &mut Request) -> String {
+fn ensure_invocation_id(request: &mut Request) -> String {
     request.invocation_id.get_or_insert_with(|| uuid::Uuid::now_v7().to_string()).clone()
 }
 
-const RETRY_AFTER: std::time::Duration = std::time::Duration::from_millis(250);
+const RETRY_DELAY: std::time::Duration = std::time::Duration::from_millis(250);

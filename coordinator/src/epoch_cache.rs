@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use moka::sync::Cache;
 
-const ENTRIES: u64 = 50_000;
+const MAX_ENTRIES: u64 = 50_000;
 
 /// Counts the changes that this process has heard of.
 #[derive(Clone, Default)]
@@ -18,34 +18,34 @@ impl Epoch {
         self.0.fetch_add(1, Ordering::SeqCst);
     }
 
-    fn now(&self) -> u64 {
+    fn current(&self) -> u64 {
         self.0.load(Ordering::SeqCst)
     }
 }
 
-pub(crate) struct Fresh<K, V> {
-    copies: Cache<K, (u64, V)>,
+pub(crate) struct EpochCache<K, V> {
+    entries: Cache<K, (u64, V)>,
     epoch: Epoch,
 }
 
-impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Fresh<K, V> {
+impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> EpochCache<K, V> {
     pub(crate) fn new(epoch: Epoch, lifetime: Duration) -> Self {
-        Self { copies: Cache::builder().max_capacity(ENTRIES).time_to_live(lifetime).build(), epoch }
+        Self { entries: Cache::builder().max_capacity(MAX_ENTRIES).time_to_live(lifetime).build(), epoch }
     }
 
     pub(crate) fn get(&self, key: &K) -> Option<V> {
-        self.copies.get(key).filter(|(read_in, _)| *read_in == self.epoch.now()).map(|(_, value)| value)
+        self.entries.get(key).filter(|(read_in, _)| *read_in == self.epoch.current()).map(|(_, value)| value)
     }
 
     /// Reads and caches a value. The entry carries the epoch from before `read` began, so a change during the read invalidates it too.
     pub(crate) async fn load<E>(&self, key: K, read: impl Future<Output = Result<V, E>>) -> Result<V, E> {
-        let read_in = self.epoch.now();
+        let read_in = self.epoch.current();
         let value = read.await?;
-        self.copies.insert(key, (read_in, value.clone()));
+        self.entries.insert(key, (read_in, value.clone()));
         Ok(value)
     }
 
-    pub(crate) async fn get_or<E>(&self, key: &K, read: impl Future<Output = Result<V, E>>) -> Result<V, E>
+    pub(crate) async fn get_or_load<E>(&self, key: &K, read: impl Future<Output = Result<V, E>>) -> Result<V, E>
     where
         K: Clone,
     {

@@ -31,36 +31,36 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use toolbus_core::lifecycle::Step;
-use toolbus_infra::egress::Outside;
+use toolbus_core::lifecycle::NextStep;
+use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::Execution;
-use toolbus_infra::postgres::steps::{self, Change};
-use toolbus_infra::{Backplane, announce};
+use toolbus_infra::postgres::steps::{self, ExecutionChange};
+use toolbus_infra::{Infra, announce};
 use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::request::Secret;
 use toolbus_schemas::{Name, Outcome};
 
 use self::epoch_cache::Epoch;
 use self::executions::waiters::Waiters;
-use self::executors::workflow::Composer;
-use self::poll_interval::Rhythm;
+use self::executors::workflow::WorkflowRunner;
+use self::poll_interval::PollInterval;
 use self::scheduler::Dispatcher;
-use self::scheduler::outstanding::Outstanding;
-use crate::access::Access;
-use crate::access::rules::Rules;
+use self::scheduler::outstanding::OutstandingCalls;
+use crate::access::Authenticator;
+use crate::access::rules::TenantRules;
 use crate::audit::Auditor;
-use crate::discovery::{LearnedCache, Meaning, Turns};
+use crate::discovery::{LearnedCache, EmbeddingIndex, SearchLimiter};
 use crate::registry::Registry;
 
 pub use access::BusAuth;
-pub use discovery::neo4j::Address as Neo4jAddress;
+pub use discovery::neo4j::Neo4jConfig as Neo4jAddress;
 pub use ingress::http::routes::{Route, routes};
-pub use toolbus_embedding::Source as EmbeddingSource;
+pub use toolbus_embedding::ModelSource as EmbeddingSource;
 
 /// The database connections that a coordinator opens beside its pool: one watches the database's health, one listens for changes, and the rest serve searches.
-pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_infra::postgres::SIDE_CONNECTIONS;
+pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_infra::postgres::REPORTING_CONNECTIONS;
 /// The time after the drain's deadline in which callers that still wait are sent a 202.
-const LAST_ANSWERS: Duration = Duration::from_secs(3);
+const FINAL_REPLY_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Config {
     pub admin_key: Secret,
@@ -77,71 +77,71 @@ pub struct Config {
     /// Where people's browsers and webhooks' receivers reach the coordinators, without a slash at its end.
     pub public_url: String,
     /// The HTTP client for token issuers and OAuth providers.
-    pub outside: Outside,
+    pub egress: EgressClient,
     /// The embedding model. Without one, search goes by words alone.
     pub embedding: Option<EmbeddingSource>,
     /// Extra root certificates as PEM, for the model's hub and Ollama.
     pub trusted_roots: Option<String>,
-    pub neo4j: Option<discovery::neo4j::Address>,
+    pub neo4j: Option<discovery::neo4j::Neo4jConfig>,
 }
 
 struct Coordinator {
     id: uuid::Uuid,
     config: Config,
-    backplane: Arc<Backplane>,
+    infra: Arc<Infra>,
     epoch: Epoch,
-    access: Access,
-    rules: Rules,
+    access: Authenticator,
+    rules: TenantRules,
     auditor: Arc<Auditor>,
     registry: Registry,
     dispatcher: Dispatcher,
-    outstanding: Outstanding,
+    outstanding: OutstandingCalls,
     waiters: Waiters,
-    composer: Composer,
-    meaning: Meaning,
+    workflows: WorkflowRunner,
+    embeddings: EmbeddingIndex,
     learned: LearnedCache,
-    turns: Turns,
-    upkeep: Rhythm,
+    search_limiter: SearchLimiter,
+    reconciler_poll: PollInterval,
     /// Ends the waits of HTTP callers when the drain's deadline passes.
-    hurry: CancellationToken,
+    drain_expired: CancellationToken,
 }
 
 impl Coordinator {
     /// Ends a call that no worker holds, and announces it. Returns false if its row has changed meanwhile.
     async fn finish(&self, execution: Execution, outcome: Outcome) -> bool {
-        let change = Change::of(&execution, Step::Finish(outcome.clone()));
-        let Some(applied) = steps::apply(&self.backplane.store, &[change]).await.pop().flatten() else { return false };
-        announce::count(&outcome);
+        let change = ExecutionChange::for_execution(&execution, NextStep::Finish(outcome.clone()));
+        let Some(applied) = steps::apply(&self.infra.store, &[change]).await.pop().flatten() else { return false };
+        announce::record_outcome_metrics(&outcome);
         // What the broker does not take stays due.
-        let _ = self.backplane.announcer.finished(&[], &[(applied.onto(execution), outcome)]).await;
+        let _ = self.infra.announcer.announce_finished(&[], &[(applied.merge_into(execution), outcome)]).await;
         true
     }
 }
 
 /// Serves the bus and `listener` until `stop`, then drains.
-pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListener, stop: CancellationToken) {
+pub async fn run(config: Config, backplane: Arc<Infra>, listener: TcpListener, stop: CancellationToken) {
     let epoch = Epoch::default();
     let auditor = Arc::new(Auditor::new(backplane.store.clone(), backplane.vault.clone()));
     let coordinator = Arc::new(Coordinator {
-        access: Access::new(&config, Arc::clone(&backplane), Arc::clone(&auditor), &epoch),
-        rules: Rules::new(backplane.store.clone(), &epoch),
+        access: Authenticator::new(&config, Arc::clone(&backplane), Arc::clone(&auditor), &epoch),
+        rules: TenantRules::new(backplane.store.clone(), &epoch),
         auditor,
         registry: Registry::new(Arc::clone(&backplane), epoch.clone(), config.environments.clone()),
         dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
-        outstanding: Outstanding::new(config.max_outstanding),
+        outstanding: OutstandingCalls::new(config.max_outstanding),
         waiters: Waiters::default(),
-        composer: Composer::new(),
-        meaning: Meaning::new(config.embedding.is_some()),
+        workflows: WorkflowRunner::new(),
+        embeddings: EmbeddingIndex::new(config.embedding.is_some()),
         learned: LearnedCache::new(),
-        turns: Turns::default(),
+        search_limiter: SearchLimiter::default(),
         id: uuid::Uuid::new_v4(),
-        upkeep: Rhythm::default(),
-        hurry: CancellationToken::new(),
+        reconciler_poll: PollInterval::default(),
+        drain_expired: CancellationToken::new(),
         epoch,
         config,
-        backplane,
+        infra: backplane,
     });
-    let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
+    let (backplane, store) = (&coordinator.infra, &coordinator.infra.store);
     // Every check exists before health is served, or the coordinator would be ready for a moment without its queues.
     let sources = ingress::amqp::Sources::new(&backplane.health);
     let responses = backplane.health.optional_check("responses");
@@ -153,34 +153,34 @@ pub async fn run(config: Config, backplane: Arc<Backplane>, listener: TcpListene
     let deadline = async {
         stop.cancelled().await;
         tokio::time::sleep(coordinator.config.drain).await;
-        coordinator.hurry.cancel();
-        tokio::time::sleep(LAST_ANSWERS).await;
+        coordinator.drain_expired.cancel();
+        tokio::time::sleep(FINAL_REPLY_GRACE).await;
     };
     // Each of these loops has a task of its own, so that none of its work holds up the calls.
     let mut background = JoinSet::new();
     let own = Arc::clone(&coordinator);
-    background.spawn(async move { discovery::keep_up(&own).await });
+    background.spawn(async move { discovery::run_background_loops(&own).await });
     let own = Arc::clone(&coordinator);
-    background.spawn(async move { reconciler::keep_up(&own).await });
+    background.spawn(async move { reconciler::run_reconciler(&own).await });
     let own = Arc::clone(&coordinator);
-    background.spawn(async move { bridges::keep_answering(&own).await });
+    background.spawn(async move { bridges::run_bridge_loop(&own).await });
     let own = Arc::clone(&coordinator);
-    background.spawn(async move { own.waiters.listen(&own.backplane, responses).await });
+    background.spawn(async move { own.waiters.listen(&own.infra, responses).await });
     // These go on through the drain, since the calls that are being waited for need them.
     tokio::select! {
         () = serve => {}
         () = deadline => tracing::warn!("the drain's deadline has passed; what is unanswered will be delivered again"),
         Some(Err(error)) = background.join_next() => std::panic::resume_unwind(error.into_panic()),
         never = store.watch_changes(|| coordinator.epoch.advance()) => match never {},
-        never = coordinator.dispatcher.keep_releasing(&coordinator.outstanding) => match never {},
-        never = coordinator.outstanding.keep_counting(store, &coordinator.dispatcher) => match never {},
-        never = coordinator.auditor.keep_sealing() => match never {},
-        never = executors::workflow::keep_composing(&coordinator) => match never {},
-        never = reconciler::keep_measuring(&coordinator) => match never {},
-        never = reconciler::keep_sweeping(&coordinator) => match never {},
-        never = reconciler::keep_retiring(&coordinator) => match never {},
+        never = coordinator.dispatcher.run_release_loop(&coordinator.outstanding) => match never {},
+        never = coordinator.outstanding.run_count_loop(store, &coordinator.dispatcher) => match never {},
+        never = coordinator.auditor.run_sealer() => match never {},
+        never = executors::workflow::run_workflow_loop(&coordinator) => match never {},
+        never = reconciler::run_storage_meter(&coordinator) => match never {},
+        never = reconciler::run_sweeper(&coordinator) => match never {},
+        never = reconciler::run_retention_job(&coordinator) => match never {},
     }
     background.shutdown().await;
     // The job leases are released, so that the next coordinator need not wait for them to expire.
-    let _ = tokio::time::timeout(LAST_ANSWERS, jobs::sql::leave(store, coordinator.id)).await;
+    let _ = tokio::time::timeout(FINAL_REPLY_GRACE, jobs::sql::release_all(store, coordinator.id)).await;
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use toolbus_budget::{Budget, Pool, Reservation};
+use toolbus_budget::{Budget, FairPool, Reservation};
 use toolbus_schemas::limits::MIB;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code};
 
 /// Anything larger is handled off the threads and batches that small requests share.
@@ -14,7 +14,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) const RETRY_AFTER_MS: u64 = 1000;
 const BYTES_PER_REQUEST: usize = 8 << 10;
 /// A request is copied as it is read, hashed, repaired, sealed and written.
-const COPIES: usize = 8;
+const COPIES_PER_REQUEST: usize = 8;
 
 pub(crate) fn messages_account(tenant_id: &str) -> String {
     format!("{tenant_id} messages")
@@ -34,7 +34,7 @@ pub(crate) fn workflows_account(tenant_id: &str) -> String {
 
 /// The memory that a request needs from its first byte until it is recorded. It covers the parsed form only if that is small.
 pub(crate) fn for_request(bytes: usize) -> usize {
-    BYTES_PER_REQUEST + COPIES * bytes + Size::at_most(bytes).weight().min(toolbus_budget::SMALL_WEIGHT)
+    BYTES_PER_REQUEST + COPIES_PER_REQUEST * bytes + JsonSize::upper_bound_for(bytes).weight().min(toolbus_budget::SMALL_WEIGHT)
 }
 
 /// The memory needed to read `bytes` from PostgreSQL and write them out.
@@ -44,7 +44,7 @@ pub(crate) fn for_reply(bytes: usize) -> usize {
 
 /// Waits in line, unless the account already waits for more than `max_waiting`.
 pub(crate) async fn reserve(
-    pool: &Pool,
+    pool: &FairPool,
     account: &str,
     bytes: usize,
     max_waiting: usize,
@@ -57,12 +57,12 @@ pub(crate) async fn reserve_reply(budget: &Budget, tenant_id: &str, bytes: usize
     reserve(&budget.requests, &replies_account(tenant_id), for_reply(bytes), usize::MAX).await
 }
 
-fn over_share(pool: &Pool) -> CallError {
+fn over_share(pool: &FairPool) -> CallError {
     metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(1);
     let message = format!(
         "the tenant has its share of the {} MiB that this coordinator keeps for requests and replies: send the same \
         request again shortly",
         pool.total() / MIB
     );
-    CallError::new(Code::TOO_MANY_CALLS, message).with("limit", "memory_share").with("retry_after_ms", RETRY_AFTER_MS)
+    CallError::new(Code::TOO_MANY_CALLS, message).with_detail("limit", "memory_share").with_detail("retry_after_ms", RETRY_AFTER_MS)
 }

@@ -6,25 +6,25 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-const QUICKEST: Duration = Duration::from_millis(20);
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub(crate) struct Rhythm {
-    nudged: Notify,
-    last_rest: Mutex<Duration>,
+pub(crate) struct PollInterval {
+    woken: Notify,
+    last_interval: Mutex<Duration>,
 }
 
-impl Rhythm {
+impl PollInterval {
     /// Signals that there is work, which ends the current wait early.
-    pub(crate) fn nudge(&self) {
-        self.nudged.notify_one();
+    pub(crate) fn wake(&self) {
+        self.woken.notify_one();
     }
 
     /// Waits for the next pass. After each idle pass it waits twice as long, up to `slowest`.
-    pub(crate) async fn rest(&self, was_busy: bool, slowest: Duration) {
-        let rest = if was_busy { QUICKEST } else { (*self.last_rest.lock() * 2).clamp(QUICKEST, slowest) };
-        sleep(QUICKEST).await;
-        let was_nudged = timeout(rest - QUICKEST, self.nudged.notified()).await.is_ok();
-        *self.last_rest.lock() = if was_nudged { Duration::ZERO } else { rest };
+    pub(crate) async fn wait(&self, was_busy: bool, slowest: Duration) {
+        let rest = if was_busy { MIN_INTERVAL } else { (*self.last_interval.lock() * 2).clamp(MIN_INTERVAL, slowest) };
+        sleep(MIN_INTERVAL).await;
+        let was_nudged = timeout(rest - MIN_INTERVAL, self.woken.notified()).await.is_ok();
+        *self.last_interval.lock() = if was_nudged { Duration::ZERO } else { rest };
     }
 }

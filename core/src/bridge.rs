@@ -5,11 +5,11 @@ use toolbus_schemas::bridge::{DocumentBridge, Mapping, StateBridge};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::{CallError, Code, Json};
 
-use crate::expression::Shape;
+use crate::expression::JsonTemplate;
 
 pub fn check_documents(bridge: &DocumentBridge) -> Result<(), CallError> {
     if bridge.server.is_some() == bridge.get.is_some() {
-        return Err(CallError::at(Code::MALFORMED, "documents", "takes either a `server` or a `get`"));
+        return Err(CallError::for_field(Code::MALFORMED, "documents", "takes either a `server` or a `get`"));
     }
     check_mapping(&get_mapping(bridge)?, "documents.get", &["ref"])?;
     bridge.search.iter().try_for_each(|search| check_mapping(search, "documents.search", &["query"]))
@@ -22,7 +22,7 @@ pub fn get_mapping(bridge: &DocumentBridge) -> Result<Mapping, CallError> {
         let text = "${result.contents[0].text}";
         serde_json::from_value(json!({"tool_id": tool_id, "parameters": {"uri": "${ref}"}, "result": text})).ok()
     };
-    let unusable = || CallError::at(Code::MALFORMED, "documents.server", "is not the name of a server");
+    let unusable = || CallError::for_field(Code::MALFORMED, "documents.server", "is not the name of a server");
     bridge.get.clone().or_else(resources).ok_or_else(unusable)
 }
 
@@ -32,25 +32,25 @@ pub fn check_state(bridge: &StateBridge) -> Result<(), CallError> {
 }
 
 fn check_mapping(mapping: &Mapping, field: &str, names: &[&str]) -> Result<(), CallError> {
-    let result = mapping.result.iter().map(|result| Shape::compile(result, &["result"]));
-    let mut shapes = result.chain([Shape::compile(&mapping.parameters, names)]);
-    shapes.try_for_each(|shape| shape.map(drop)).map_err(|problem| CallError::at(Code::MALFORMED, field, problem))
+    let result = mapping.result.iter().map(|result| JsonTemplate::compile(result, &["result"]));
+    let mut shapes = result.chain([JsonTemplate::compile(&mapping.parameters, names)]);
+    shapes.try_for_each(|shape| shape.map(drop)).map_err(|problem| CallError::for_field(Code::MALFORMED, field, problem))
 }
 
 pub fn render_parameters(mapping: &Mapping, scope: &Tree) -> Result<Tree, CallError> {
-    fill(&mapping.parameters, scope)
+    render(&mapping.parameters, scope)
 }
 
 pub fn render_result(mapping: &Mapping, result: Option<&Json>) -> Result<Tree, CallError> {
     let result = result.and_then(|result| result.lenient_tree().ok()).unwrap_or(Tree::Null);
     match &mapping.result {
-        Some(shape) => fill(shape, &Tree::object([("result", result)])),
+        Some(shape) => render(shape, &Tree::object([("result", result)])),
         None => Ok(result),
     }
 }
 
-fn fill(source: &Value, scope: &Tree) -> Result<Tree, CallError> {
+fn render(source: &Value, scope: &Tree) -> Result<Tree, CallError> {
     let names: Vec<_> = scope.fields().map(|(name, _)| name.as_str()).collect();
-    let shape = Shape::compile(source, &names).map_err(|problem| CallError::at(Code::MALFORMED, "mapping", problem))?;
+    let shape = JsonTemplate::compile(source, &names).map_err(|problem| CallError::for_field(Code::MALFORMED, "mapping", problem))?;
     Ok(shape.value(scope)?)
 }

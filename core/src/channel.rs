@@ -2,26 +2,26 @@
 
 use serde::{Deserialize, Deserializer};
 use toolbus_schemas::artifact::{Progress, Source};
-use toolbus_schemas::bridge::{CHECKPOINT_BYTES, DocumentContext};
+use toolbus_schemas::bridge::{MAX_CHECKPOINT_BYTES, DocumentContext};
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::{CallError, Code, Json, Name, excerpt};
 
 /// The limit on every line except a checkpoint.
-pub const LINE_BYTES: usize = 16 * 1024;
+pub const MAX_LINE_BYTES: usize = 16 * 1024;
 
-pub enum Line {
+pub enum ChannelMessage {
     Progress(Progress),
     Source(Source),
-    Want(Want),
+    Request(ChannelRequest),
 }
 
 /// Something that the tool asks its worker to do.
-pub enum Want {
-    Checkpoint(Checkpoint),
+pub enum ChannelRequest {
+    Checkpoint(CheckpointRequest),
     Documents(DocumentContext),
 }
 
-pub struct Checkpoint {
+pub struct CheckpointRequest {
     pub state: Json,
     pub name: Option<Name>,
     pub expires_in_seconds: Option<f64>,
@@ -29,7 +29,7 @@ pub struct Checkpoint {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct MessageFields {
     progress: Option<f64>,
     message: Option<String>,
     source: Option<Source>,
@@ -44,23 +44,23 @@ fn even_null<'a, D: Deserializer<'a>>(given: D) -> Result<Option<Json>, D::Error
     Json::deserialize(given).map(Some)
 }
 
-impl Line {
+impl ChannelMessage {
     pub fn read(bytes: &[u8]) -> Result<Self, CallError> {
-        let is_long = bytes.len() > LINE_BYTES;
-        let fields = match serde_json::from_slice::<Fields>(bytes) {
+        let is_long = bytes.len() > MAX_LINE_BYTES;
+        let fields = match serde_json::from_slice::<MessageFields>(bytes) {
             Ok(fields) if fields.checkpoint.is_some() || !is_long => fields,
             Err(error) if !is_long => return Err(CallError::new(Code::MALFORMED, excerpt(&error.to_string(), 200))),
-            _ => return Err(too_long()),
+            _ => return Err(line_too_long_error()),
         };
-        let Fields { name, expires_in_seconds, message, .. } = fields;
+        let MessageFields { name, expires_in_seconds, message, .. } = fields;
         Ok(match (fields.progress, fields.source, fields.checkpoint, fields.document) {
             (Some(progress @ 0.0..=100.0), None, None, None) => Self::Progress(Progress { progress, message }),
             (None, Some(source), None, None) => Self::Source(Source { sha256: None, ..source }),
             (None, None, Some(state), None) => {
-                Self::Want(Want::Checkpoint(Checkpoint { state, name, expires_in_seconds }))
+                Self::Request(ChannelRequest::Checkpoint(CheckpointRequest { state, name, expires_in_seconds }))
             }
             (None, None, None, Some(wanted)) if !wanted.is_empty() => {
-                wanted.check().map(|()| Self::Want(Want::Documents(wanted)))?
+                wanted.check().map(|()| Self::Request(ChannelRequest::Documents(wanted)))?
             }
             _ => {
                 let expected = "expected a `progress` from 0 to 100, a `checkpoint`, a `source`, or a `document` with `refs` or a `query`";
@@ -70,8 +70,8 @@ impl Line {
     }
 }
 
-pub fn too_long() -> CallError {
+pub fn line_too_long_error() -> CallError {
     let message =
-        format!("a line may have {LINE_BYTES} bytes, or {} MiB of JSON as a checkpoint", CHECKPOINT_BYTES / MIB);
+        format!("a line may have {MAX_LINE_BYTES} bytes, or {} MiB of JSON as a checkpoint", MAX_CHECKPOINT_BYTES / MIB);
     CallError::new(Code::TOO_LARGE, message)
 }

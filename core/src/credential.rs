@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use toolbus_schemas::credential::{CredentialUse, Kind, NewCredential, TokenRequest};
 use toolbus_schemas::network::{self, HostRule};
 use toolbus_schemas::request::Secret;
-use toolbus_schemas::resources::MOST_PERMISSIONS;
+use toolbus_schemas::resources::MAX_PERMISSIONS;
 use toolbus_schemas::{CallError, Code, Manifest, Name, check_id, manifest};
 use url::Url;
 use url::form_urlencoded::byte_serialize;
 
 use crate::http_tool::RESERVED_HEADERS;
 
-const SECRET_BYTES: usize = 16 * 1024;
+const MAX_SECRET_BYTES: usize = 16 * 1024;
 /// A shorter value, such as `admin`, would match ordinary text, so it is masked only in its wire form.
 pub const MIN_MASKED_BYTES: usize = 8;
 const MIN_WIRE_FORM_BYTES: usize = 4;
@@ -32,7 +32,7 @@ pub struct OauthClient {
 }
 
 fn oauth_client(new: &NewCredential) -> Result<Option<OauthClient>, CallError> {
-    let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+    let bad = |field, problem: &str| CallError::for_field(Code::MALFORMED, field, problem);
     let NewCredential { token_url, client_id, authorize_url, refresh_token, scope, per_user, token_request, .. } =
         new.clone();
     if new.kind != Kind::Oauth2 {
@@ -43,7 +43,7 @@ fn oauth_client(new: &NewCredential) -> Result<Option<OauthClient>, CallError> {
     }
     for (field, url) in [("token_url", &token_url), ("authorize_url", &authorize_url)] {
         let is_safe = |url: &String| {
-            Url::parse(url).is_ok_and(|url| network::target(&url).is_some() && (new.allow_http || is_private_way(&url)))
+            Url::parse(url).is_ok_and(|url| network::target(&url).is_some() && (new.allow_http || is_secure_transport(&url)))
         };
         if !url.iter().all(is_safe) {
             return Err(bad(field, "must be an https:// URL"));
@@ -58,7 +58,7 @@ fn oauth_client(new: &NewCredential) -> Result<Option<OauthClient>, CallError> {
 }
 
 /// Whether traffic to `url` is safe from eavesdropping: it uses HTTPS, or stays on loopback.
-pub fn is_private_way(url: &Url) -> bool {
+pub fn is_secure_transport(url: &Url) -> bool {
     let is_loopback =
         |rule: HostRule| rule.host.address().map_or(rule.host.as_str() == "localhost", |address| address.is_loopback());
     url.scheme() == "https" || network::target(url).is_some_and(is_loopback)
@@ -85,7 +85,7 @@ impl TryFrom<NewCredential> for Credential {
     type Error = CallError;
 
     fn try_from(new: NewCredential) -> Result<Self, CallError> {
-        let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+        let bad = |field, problem: &str| CallError::for_field(Code::MALFORMED, field, problem);
         let oauth = oauth_client(&new)?;
         let NewCredential { kind, hosts, user_id, allow_http, setting, name, username, value, .. } = new;
         // A public client has no secret.
@@ -94,14 +94,14 @@ impl TryFrom<NewCredential> for Credential {
         let hosts =
             hosts.iter().map(|host| host.parse().map_err(|why: String| bad("hosts", &format!("is wrong: {why}"))));
         let hosts: Vec<HostRule> = hosts.collect::<Result<_, _>>()?;
-        if !(1..=MOST_PERMISSIONS).contains(&hosts.len()) || hosts.iter().any(|rule| rule.host.as_str() == "*") {
-            return Err(bad("hosts", &format!("must list 1 to {MOST_PERMISSIONS} hosts, and not `*`")));
+        if !(1..=MAX_PERMISSIONS).contains(&hosts.len()) || hosts.iter().any(|rule| rule.host.as_str() == "*") {
+            return Err(bad("hosts", &format!("must list 1 to {MAX_PERMISSIONS} hosts, and not `*`")));
         }
         let secret = value.reveal();
         let shortest = if oauth.is_some() || setting { 0 } else { 1 };
         let is_refused = |letter: char| if kind == Kind::Env { letter == '\0' } else { letter.is_control() };
-        if !(shortest..=SECRET_BYTES).contains(&secret.len()) || secret.contains(is_refused) {
-            return Err(bad("value", &format!("must be 1 to {SECRET_BYTES} bytes with no control character")));
+        if !(shortest..=MAX_SECRET_BYTES).contains(&secret.len()) || secret.contains(is_refused) {
+            return Err(bad("value", &format!("must be 1 to {MAX_SECRET_BYTES} bytes with no control character")));
         }
         if setting && !matches!(kind, Kind::Header | Kind::Query | Kind::Env) {
             return Err(bad("setting", "is only for `header`, `query` and `env`"));
@@ -117,7 +117,7 @@ impl TryFrom<NewCredential> for Credential {
                 name.to_lowercase()
             }
             (Kind::Query, Some(name)) if (1..=64).contains(&name.len()) => name,
-            (Kind::Env, Some(name)) if is_variable(&name) => name,
+            (Kind::Env, Some(name)) if is_variable_name(&name) => name,
             (Kind::Header | Kind::Query | Kind::Env, _) => {
                 let problem = "must name the query's parameter, the variable, or a header other than Host and its kin";
                 return Err(bad("name", problem));
@@ -138,14 +138,14 @@ impl TryFrom<NewCredential> for Credential {
 
 impl Credential {
     /// Returns the text to put in the header or the query parameter.
-    pub fn as_sent(&self) -> String {
+    pub fn wire_value(&self) -> String {
         let secret = self.value.reveal();
         match self.kind {
             Kind::Bearer => format!("Bearer {secret}"),
             // None of these values is sent to the credential's hosts.
             Kind::Oauth2 | Kind::Webhook | Kind::Env => String::new(),
             Kind::Header => secret.to_owned(),
-            Kind::Basic => format!("Basic {}", self.basic()),
+            Kind::Basic => format!("Basic {}", self.basic_auth_token()),
             Kind::Query => byte_serialize(secret.as_bytes()).collect(),
         }
     }
@@ -156,12 +156,12 @@ impl Credential {
     }
 
     /// Turns an `oauth2` credential into a bearer credential with this access token.
-    pub fn bearing(self, access_token: Secret) -> Self {
+    pub fn with_access_token(self, access_token: Secret) -> Self {
         Self { kind: Kind::Bearer, value: access_token, oauth: None, ..self }
     }
 
     /// Returns every spelling of the value that must be masked. A short value is masked only in the forms in which it is sent.
-    pub fn spellings(&self) -> Vec<String> {
+    pub fn masked_spellings(&self) -> Vec<String> {
         let secret = self.value.reveal();
         if self.setting || secret.is_empty() {
             return Vec::new();
@@ -169,34 +169,34 @@ impl Credential {
         if secret.len() < MIN_MASKED_BYTES {
             return self.wire_forms().into_iter().filter(|form| form.len() >= MIN_WIRE_FORM_BYTES).collect();
         }
-        let mut spellings = crate::redaction::masking::spellings(secret);
-        spellings.extend((self.kind == Kind::Basic).then(|| self.basic()));
+        let mut spellings = crate::redaction::masking::encoded_forms(secret);
+        spellings.extend((self.kind == Kind::Basic).then(|| self.basic_auth_token()));
         spellings
     }
 
     fn wire_forms(&self) -> Vec<String> {
         let (place, secret) = (&self.place, self.value.reveal());
         match self.kind {
-            Kind::Basic => vec![self.basic()],
-            Kind::Bearer => vec![self.as_sent()],
+            Kind::Basic => vec![self.basic_auth_token()],
+            Kind::Bearer => vec![self.wire_value()],
             Kind::Header => {
                 let capitalised: Vec<_> = place.split('-').map(capitalise).collect();
                 vec![format!("{place}: {secret}"), format!("{}: {secret}", capitalised.join("-"))]
             }
             Kind::Query => {
-                crate::redaction::masking::spellings(secret).iter().map(|value| format!("{place}={value}")).collect()
+                crate::redaction::masking::encoded_forms(secret).iter().map(|value| format!("{place}={value}")).collect()
             }
             Kind::Env => vec![format!("{place}={secret}")],
             Kind::Oauth2 | Kind::Webhook => Vec::new(),
         }
     }
 
-    pub fn is_for(&self, target: &HostRule) -> bool {
+    pub fn allows_host(&self, target: &HostRule) -> bool {
         self.hosts.iter().any(|host| host.covers(target))
     }
 
     /// Checks that `tool` may use this credential. With a placeholder, the credential must apply to at least one of the tool's hosts. With the value exposed, it must apply to all of them.
-    pub fn check(&self, asked: &CredentialUse, tool: &Manifest) -> Result<(), CallError> {
+    pub fn check_use(&self, asked: &CredentialUse, tool: &Manifest) -> Result<(), CallError> {
         let (mut network, is_webhook) =
             (tool.hosts(), tool.run.api().is_some_and(|api| api.kind == manifest::Kind::Webhook));
         if tool.run.endpoint().is_some() {
@@ -204,7 +204,7 @@ impl Credential {
             network.truncate(1);
         }
         let meets = |rule: &HostRule| self.hosts.iter().any(|host| host.overlaps(rule));
-        let problem = match network.iter().find(|rule| !self.is_for(rule)) {
+        let problem = match network.iter().find(|rule| !self.allows_host(rule)) {
             _ if is_webhook != (self.kind == Kind::Webhook) => {
                 "is of the wrong kind: `webhook` is for webhooks, and for nothing else".to_owned()
             }
@@ -223,16 +223,16 @@ impl Credential {
             }
         };
         let message = format!("the credential `{}` {problem}", asked.name());
-        Err(CallError::new(Code::CREDENTIAL_DENIED, message).with("credential", asked.name()))
+        Err(CallError::new(Code::CREDENTIAL_DENIED, message).with_detail("credential", asked.name()))
     }
 
-    fn basic(&self) -> String {
+    fn basic_auth_token(&self) -> String {
         BASE64_STANDARD.encode(format!("{}:{}", self.username, self.value.reveal()))
     }
 }
 
 /// Whether a program's variable may have this name.
-pub fn is_variable(name: &str) -> bool {
+pub fn is_variable_name(name: &str) -> bool {
     (1..=128).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
 
@@ -241,11 +241,11 @@ fn capitalise(word: &str) -> String {
     letters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(letters).collect()
 }
 
-pub fn missing(name: &str) -> CallError {
+pub fn missing_error(name: &str) -> CallError {
     let message = format!(
         "the tool needs the credential `{name}`: an admin must store it for the tenant or this user, with `toolbus credential set {name}`"
     );
-    CallError::new(Code::CREDENTIAL_MISSING, message).with("credential", name)
+    CallError::new(Code::CREDENTIAL_MISSING, message).with_detail("credential", name)
 }
 
 #[cfg(test)]
@@ -270,7 +270,7 @@ mod tests {
             (json!({"kind": "env", "name": "DB_PW", "value": "12345678"}), &["12345678"]),
             (json!({"kind": "env", "name": "ROOT", "value": "/srv/long/path", "setting": true}), &[]),
         ] {
-            assert_eq!(credential(fields).unwrap().spellings(), expected);
+            assert_eq!(credential(fields).unwrap().masked_spellings(), expected);
         }
     }
 

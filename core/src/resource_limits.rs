@@ -17,13 +17,13 @@ pub fn check_within(bounds: &Bounds, key: &Bounds) -> Result<(), CallError> {
         }
     }
     let (own, key) = (&bounds.permissions, &key.permissions);
-    nest_mounts(own.filesystem.as_deref().unwrap_or_default(), &[(KEY, key.filesystem.as_ref())])?;
-    nest_hosts(own.network.as_deref().unwrap_or_default(), &[(KEY, key.network.as_ref())]).map(drop)
+    resolve_mounts(own.filesystem.as_deref().unwrap_or_default(), &[(KEY, key.filesystem.as_ref())])?;
+    resolve_hosts(own.network.as_deref().unwrap_or_default(), &[(KEY, key.network.as_ref())]).map(drop)
 }
 
 /// The limits and permissions that one call runs with.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Grant {
+pub struct ResolvedLimits {
     pub timeout_seconds: f64,
     pub memory_mb: u32,
     pub cpu_millicores: u32,
@@ -38,16 +38,16 @@ pub struct GrantedMount {
     pub path: String,
     pub is_writable: bool,
     /// The paths of the outer levels that contain this mount. Only the worker can check whether a symbolic link leads out of them.
-    pub within: Vec<String>,
+    pub allowed_roots: Vec<String>,
 }
 
 /// Resolves what a call gets. The call asks for what its innermost level specifies, and that must fit within every outer level. An agent is bounded by both its key and its token.
-pub fn nest(
+pub fn resolve_limits(
     operator: &Bounds,
     [key, token]: [&Bounds; 2],
     tool: &Manifest,
     request: &Bounds,
-) -> Result<Grant, CallError> {
+) -> Result<ResolvedLimits, CallError> {
     let mut granted = [0.0; 5];
     for (index, (name, default, ..)) in LIMITS.into_iter().enumerate() {
         let [operator, key, token, tool, request] =
@@ -75,14 +75,14 @@ pub fn nest(
         (KEY, key.network.as_ref()),
         (OPERATOR, operator.network.as_ref()),
     ];
-    Ok(Grant {
+    Ok(ResolvedLimits {
         timeout_seconds,
         memory_mb: memory_mb as u32,
         cpu_millicores: cpu_millicores as u32,
         processes: processes as u32,
         scratch_mb: scratch_mb as u32,
-        mounts: nest_mounts(request.filesystem.as_ref().unwrap_or(&own.filesystem), &outer_paths)?,
-        network: nest_hosts(request.network.as_ref().unwrap_or(&own_hosts), &outer_hosts)?,
+        mounts: resolve_mounts(request.filesystem.as_ref().unwrap_or(&own.filesystem), &outer_paths)?,
+        network: resolve_hosts(request.network.as_ref().unwrap_or(&own_hosts), &outer_hosts)?,
     })
 }
 
@@ -92,14 +92,14 @@ const KEY: &str = "the caller's key";
 const OPERATOR: &str = "the worker";
 
 /// The outer levels, each with its name for error messages and the list that it allows, if it sets one.
-type Levels<'a, T> = [(&'a str, Option<&'a Vec<T>>)];
+type OuterLevels<'a, T> = [(&'a str, Option<&'a Vec<T>>)];
 
 fn over_limit(field: &str, wanted: f64, whose: &str, most: f64) -> CallError {
     let problem = format!("asks for {wanted}, and {whose} allows {most}: a limit can only be tightened");
-    CallError::at(Code::RESOURCE_LIMIT, field, problem).with("asked", wanted).with("allowed", most)
+    CallError::for_field(Code::RESOURCE_LIMIT, field, problem).with_detail("asked", wanted).with_detail("allowed", most)
 }
 
-fn nest_mounts(wanted: &[Mount], outer: &Levels<Mount>) -> Result<Vec<GrantedMount>, CallError> {
+fn resolve_mounts(wanted: &[Mount], outer: &OuterLevels<Mount>) -> Result<Vec<GrantedMount>, CallError> {
     let is_beneath = |inner: &Mount, outer: &Mount| Path::new(&inner.path).starts_with(&outer.path);
     let is_read_only = |mount: &Mount| mount.mode == MountMode::ReadOnly;
     let (mut granted, mut kept_read_only) = (Vec::new(), Vec::new());
@@ -110,34 +110,34 @@ fn nest_mounts(wanted: &[Mount], outer: &Levels<Mount>) -> Result<Vec<GrantedMou
             let around = allowed.iter().filter(|outer| is_beneath(mount, outer));
             let nearest = around.max_by_key(|outer| (Path::new(&outer.path).components().count(), is_read_only(outer)));
             let nearest = nearest.filter(|outer| is_read_only(mount) || !is_read_only(outer));
-            let refuse = || refusal(Code::FILESYSTEM_DENIED, "permissions.filesystem", mount, whose, allowed);
+            let refuse = || permission_error(Code::FILESYSTEM_DENIED, "permissions.filesystem", mount, whose, allowed);
             within.push(nearest.ok_or_else(refuse)?.path.clone());
             // A path that a level makes read-only inside a writable folder stays read-only.
             let inside =
                 allowed.iter().filter(|inner| is_read_only(inner) && !is_read_only(mount) && is_beneath(inner, mount));
             kept_read_only.extend(inside.filter(|inner| !wanted.contains(inner)));
         }
-        granted.push(GrantedMount { path: mount.path.clone(), is_writable: !is_read_only(mount), within });
+        granted.push(GrantedMount { path: mount.path.clone(), is_writable: !is_read_only(mount), allowed_roots: within });
     }
-    let keep = |mount: &Mount| GrantedMount { path: mount.path.clone(), is_writable: false, within: Vec::new() };
+    let keep = |mount: &Mount| GrantedMount { path: mount.path.clone(), is_writable: false, allowed_roots: Vec::new() };
     Ok(granted.into_iter().chain(kept_read_only.into_iter().map(keep)).collect())
 }
 
-fn nest_hosts(wanted: &[HostRule], outer: &Levels<HostRule>) -> Result<Vec<HostRule>, CallError> {
+fn resolve_hosts(wanted: &[HostRule], outer: &OuterLevels<HostRule>) -> Result<Vec<HostRule>, CallError> {
     for (whose, allowed) in outer.iter().filter_map(|(whose, allowed)| Some((whose, (*allowed)?))) {
         if let Some(wider) = wanted.iter().find(|rule| !allowed.iter().any(|outer| outer.covers(rule))) {
-            return Err(refusal(Code::NETWORK_DENIED, "permissions.network", wider, whose, allowed));
+            return Err(permission_error(Code::NETWORK_DENIED, "permissions.network", wider, whose, allowed));
         }
     }
     Ok(wanted.to_vec())
 }
 
-fn refusal<T: ToString>(code: Code, field: &str, asked: &T, whose: &str, allowed: &[T]) -> CallError {
+fn permission_error<T: ToString>(code: Code, field: &str, asked: &T, whose: &str, allowed: &[T]) -> CallError {
     let (asked, allowed) = (asked.to_string(), allowed.iter().map(T::to_string).collect::<Vec<_>>());
     let listed = if allowed.is_empty() { "none".to_owned() } else { format!("only {}", allowed.join(", ")) };
-    CallError::at(code, field, format!("asks for {asked}, and {whose} allows {listed}"))
-        .with("asked", asked)
-        .with("allowed", allowed)
+    CallError::for_field(code, field, format!("asks for {asked}, and {whose} allows {listed}"))
+        .with_detail("asked", asked)
+        .with_detail("allowed", allowed)
 }
 
 #[cfg(test)]
@@ -147,11 +147,11 @@ mod tests {
 
     use super::*;
 
-    fn nested([operator, agent, mut tool, request]: [Value; 4]) -> Result<Grant, CallError> {
+    fn resolve([operator, agent, mut tool, request]: [Value; 4]) -> Result<ResolvedLimits, CallError> {
         (tool["tool_id"], tool["description"]) = (json!("t"), json!("d"));
         tool["run"] = json!({"kind": "process", "command": ["true"]});
         let [operator, agent, request] = [operator, agent, request].map(|level| serde_json::from_value(level).unwrap());
-        nest(&operator, [&agent, &Bounds::default()], &serde_json::from_value(tool).unwrap(), &request)
+        resolve_limits(&operator, [&agent, &Bounds::default()], &serde_json::from_value(tool).unwrap(), &request)
     }
 
     fn paths(list: &str) -> Value {
@@ -189,25 +189,25 @@ mod tests {
                 "asks for *:443, and the worker allows only *.example:443",
             ),
         ] {
-            let refusal = nested(levels).unwrap_err().to_string();
+            let refusal = resolve(levels).unwrap_err().to_string();
             assert!(refusal.contains(expected), "{refusal}");
         }
     }
 
     #[test]
     fn a_narrower_request_keeps_what_is_read_only() {
-        let mounts = nested([json!({}), json!({}), paths("/a:rw /a/b/c:ro"), paths("/a/b:rw")]).unwrap().mounts;
+        let mounts = resolve([json!({}), json!({}), paths("/a:rw /a/b/c:ro"), paths("/a/b:rw")]).unwrap().mounts;
         let shown: Vec<_> =
-            mounts.iter().map(|mount| (mount.path.as_str(), mount.is_writable, mount.within.join(" "))).collect();
+            mounts.iter().map(|mount| (mount.path.as_str(), mount.is_writable, mount.allowed_roots.join(" "))).collect();
         assert_eq!(shown, [("/a/b", true, "/a".to_owned()), ("/a/b/c", false, String::new())]);
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
         fn a_grant_fits_every_level(levels in proptest::array::uniform4(proptest::option::of(1..2000_u32))) {
-            match nested(levels.map(|mb| json!({"limits": {"memory_mb": mb}}))) {
+            match resolve(levels.map(|mb| json!({"limits": {"memory_mb": mb}}))) {
                 Ok(grant) => {
                     prop_assert!(levels.iter().flatten().all(|most| grant.memory_mb <= *most));
                     prop_assert!(levels[2].is_some() || grant.memory_mb <= 1024);

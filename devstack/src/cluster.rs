@@ -5,22 +5,22 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::service::Site;
+use crate::service::LaunchContext;
 use crate::service::rabbitmq::Node;
-use crate::{Port, Result, Services, Supervised, home};
+use crate::{Port, Result, Services, SupervisedProcess, home};
 
-const NAMES: [&str; Cluster::NODES] = ["toolbus-1@localhost", "toolbus-2@localhost", "toolbus-3@localhost"];
+const NODE_NAMES: [&str; Cluster::NODES] = ["toolbus-1@localhost", "toolbus-2@localhost", "toolbus-3@localhost"];
 
 /// A cluster that is separate from the services' own broker, but has the same user and password. Dropping it kills the nodes.
 pub struct Cluster {
-    site: Arc<Site>,
-    nodes: Vec<Place>,
+    context: Arc<LaunchContext>,
+    nodes: Vec<ClusterMember>,
     epmd_port: Port,
-    epmd: Option<Supervised>,
+    epmd: Option<SupervisedProcess>,
 }
 
-struct Place {
-    server: Option<Supervised>,
+struct ClusterMember {
+    server: Option<SupervisedProcess>,
     amqp: Port,
     distribution: Port,
 }
@@ -29,16 +29,16 @@ impl Cluster {
     pub const NODES: usize = 3;
 
     pub fn start(services: &Services) -> Result<Self> {
-        let place = |_| Ok(Place { server: None, amqp: Port::reserve()?, distribution: Port::reserve()? });
+        let place = |_| Ok(ClusterMember { server: None, amqp: Port::reserve()?, distribution: Port::reserve()? });
         let nodes = (0..Self::NODES).map(place).collect::<Result<_>>()?;
-        let mut cluster = Self { site: Arc::clone(services.site()), nodes, epmd_port: Port::reserve()?, epmd: None };
+        let mut cluster = Self { context: Arc::clone(services.context()), nodes, epmd_port: Port::reserve()?, epmd: None };
         for index in 0..Self::NODES {
             home::create_private_dir(&cluster.node(index).data)?;
         }
         cluster.epmd = Some(cluster.node(0).start_epmd()?);
         cluster.revive()?;
         for index in 1..Self::NODES {
-            cluster.node(index).control(&["join_cluster", NAMES[0]])?;
+            cluster.node(index).rabbitmqctl(&["join_cluster", NODE_NAMES[0]])?;
         }
         Ok(cluster)
     }
@@ -67,10 +67,10 @@ impl Cluster {
     fn node(&self, index: usize) -> Node<'_> {
         let id = format!("rabbitmq-{}", index + 1);
         Node {
-            site: &self.site,
-            name: NAMES[index],
-            data: self.site.home.services().join(&id),
-            log: self.site.home.log(&id),
+            context: &self.context,
+            name: NODE_NAMES[index],
+            data: self.context.stack_dir.services_dir().join(&id),
+            log: self.context.stack_dir.log_file(&id),
             amqp: &self.nodes[index].amqp,
             distribution: &self.nodes[index].distribution,
             epmd: &self.epmd_port,

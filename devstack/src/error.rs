@@ -18,16 +18,16 @@ pub enum Error {
 }
 
 /// Adds to an I/O error what was being attempted.
-pub(crate) trait Context<T>: Sized {
-    fn to(self, action: &str) -> Result<T>;
+pub(crate) trait IoContext<T>: Sized {
+    fn context(self, action: &str) -> Result<T>;
 
-    fn on(self, verb: &str, path: &Path) -> Result<T> {
-        self.to(&format!("{verb} {}", path.display()))
+    fn path_context(self, verb: &str, path: &Path) -> Result<T> {
+        self.context(&format!("{verb} {}", path.display()))
     }
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn to(self, action: &str) -> Result<T> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn context(self, action: &str) -> Result<T> {
         self.map_err(|source| Error::Io { action: action.to_owned(), source: source.into() })
     }
 }

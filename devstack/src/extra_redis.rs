@@ -2,26 +2,26 @@
 
 use tempfile::TempDir;
 
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::home::Endpoint;
-use crate::service::{Running, redis};
+use crate::service::{RunningService, redis};
 use crate::{Port, Result, Services};
 
 /// An empty Redis with the same password as the first. Dropping it kills it and removes its data.
 pub struct ExtraRedis {
     // The fields are dropped in this order, so the server dies before its data is removed.
-    _running: Running,
+    _running: RunningService,
     _data: TempDir,
     endpoint: Endpoint,
 }
 
 impl ExtraRedis {
     pub fn start(services: &Services) -> Result<Self> {
-        let site = services.site();
+        let site = services.context();
         let endpoint = Endpoint { port: Port::reserve()?, password: site.settings.redis.password.clone() };
-        let parent = site.home.services();
-        let data = TempDir::with_prefix_in("redis-", &parent).on("create a directory in", &parent)?;
-        let log = site.home.log(&format!("redis-{}", endpoint.port.number()));
+        let parent = site.stack_dir.services_dir();
+        let data = TempDir::with_prefix_in("redis-", &parent).path_context("create a directory in", &parent)?;
+        let log = site.stack_dir.log_file(&format!("redis-{}", endpoint.port.number()));
         let running = redis::start_in(site, &endpoint, data.path(), &log)?;
         Ok(Self { _running: running, _data: data, endpoint })
     }

@@ -16,34 +16,34 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::{Error, Port, Result, Service, logs, wait};
 
 /// How long the services of an owner that has just died may take to exit.
-pub(crate) const EXIT_LIMIT: Duration = Duration::from_secs(30);
+pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long an owner that has just been killed may take to release the directory's lock.
-const HANDOVER_LIMIT: Duration = Duration::from_secs(2);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
-pub(crate) struct Home {
+pub(crate) struct StackDir {
     dir: PathBuf,
 }
 
-impl Home {
+impl StackDir {
     /// Locks the directory, which is the caller's for as long as the returned file is open.
     pub(crate) fn claim(dir: &Path) -> Result<(Self, File)> {
         create_private_dir(dir)?;
-        let home = Self { dir: dir.canonicalize().on("find", dir)? };
-        let ownership = File::open(&home.dir).on("open", dir)?;
-        let attempt = wait::for_value(HANDOVER_LIMIT, || match ownership.try_lock() {
+        let home = Self { dir: dir.canonicalize().path_context("find", dir)? };
+        let ownership = File::open(&home.dir).path_context("open", dir)?;
+        let attempt = wait::for_value(HANDOVER_TIMEOUT, || match ownership.try_lock() {
             Err(TryLockError::WouldBlock) => None,
             settled => Some(settled),
         });
-        attempt.ok_or_else(|| Error::InUse { dir: home.dir.clone() })?.on("lock", dir)?;
+        attempt.ok_or_else(|| Error::InUse { dir: home.dir.clone() })?.path_context("lock", dir)?;
         if !wait_for_services_to_exit(&home.dir) {
             return Err(Error::InUse { dir: home.dir });
         }
-        create_private_dir(&home.services())?;
+        create_private_dir(&home.services_dir())?;
         Ok((home, ownership))
     }
 
@@ -51,24 +51,24 @@ impl Home {
         &self.dir
     }
 
-    pub(crate) fn services(&self) -> PathBuf {
+    pub(crate) fn services_dir(&self) -> PathBuf {
         self.dir.join("services")
     }
 
-    pub(crate) fn data(&self, service: Service) -> PathBuf {
-        self.services().join(service.id())
+    pub(crate) fn data_dir(&self, service: Service) -> PathBuf {
+        self.services_dir().join(service.id())
     }
 
-    pub(crate) fn log(&self, name: &str) -> PathBuf {
+    pub(crate) fn log_file(&self, name: &str) -> PathBuf {
         log_path(&self.dir, name)
     }
 
     /// Reserves the ports and generates the passwords, or reuses those of the last start.
     pub(crate) fn settings(&self) -> Result<Settings> {
-        let path = self.services().join("settings.json");
-        let mut saved: Saved = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Saved::default(),
-            json => serde_json::from_slice(&json.on("read", &path)?).on("read", &path)?,
+        let path = self.services_dir().join("settings.json");
+        let mut saved: SavedSettings = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => SavedSettings::default(),
+            json => serde_json::from_slice(&json.path_context("read", &path)?).path_context("read", &path)?,
         };
         let settings = Settings {
             rabbitmq: saved.endpoint(Service::RabbitMq)?,
@@ -78,7 +78,7 @@ impl Home {
             erlang_distribution: saved.port("erlang_distribution")?,
             erlang_cookie: saved.password("erlang_cookie"),
         };
-        write_private(&path, &serde_json::to_string_pretty(&saved).on("write", &path)?)?;
+        write_private(&path, &serde_json::to_string_pretty(&saved).path_context("write", &path)?)?;
         Ok(settings)
     }
 }
@@ -98,18 +98,18 @@ pub(crate) struct Endpoint {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Saved {
+struct SavedSettings {
     ports: BTreeMap<String, u16>,
     passwords: BTreeMap<String, String>,
 }
 
-impl Saved {
+impl SavedSettings {
     fn endpoint(&mut self, service: Service) -> Result<Endpoint> {
         Ok(Endpoint { port: self.port(service.id())?, password: self.password(service.id()) })
     }
 
     fn port(&mut self, name: &str) -> Result<Port> {
-        let port = Port::reserve_again(self.ports.get(name).copied())?;
+        let port = Port::reserve_preferring(self.ports.get(name).copied())?;
         self.ports.insert(name.to_owned(), port.number());
         Ok(port)
     }
@@ -123,7 +123,7 @@ impl Saved {
 /// Waits for every process of every service in `dir` to exit, and returns whether they did in time.
 pub(crate) fn wait_for_services_to_exit(dir: &Path) -> bool {
     let began = Instant::now();
-    let patience = || EXIT_LIMIT.saturating_sub(began.elapsed());
+    let patience = || EXIT_TIMEOUT.saturating_sub(began.elapsed());
     Service::ALL.iter().all(|service| logs::wait_for_writers(&log_path(dir, service.id()), patience()))
 }
 
@@ -132,7 +132,7 @@ fn log_path(dir: &Path, name: &str) -> PathBuf {
 }
 
 pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir).on("create", dir)
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).path_context("create", dir)
 }
 
 /// Atomically replaces `path` with a file of mode 0600.
@@ -144,10 +144,10 @@ pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
         file.persist(path)?;
         io::Result::Ok(())
     };
-    write().on("write", path)
+    write().path_context("write", path)
 }
 
 /// Treats the removal of something that does not exist as a success.
-pub(crate) fn unless_missing(removal: io::Result<()>) -> io::Result<()> {
+pub(crate) fn ignore_not_found(removal: io::Result<()>) -> io::Result<()> {
     removal.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

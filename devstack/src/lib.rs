@@ -29,6 +29,6 @@ pub use port::Port;
 pub use postgres_copy::PostgresCopy;
 pub use service::Service;
 pub use services::{Config, Services, Urls};
-pub use supervised::Supervised;
+pub use supervised::SupervisedProcess;
 pub use toolbus_packages::{Cache, Progress};
-pub use wire::Wire;
+pub use wire::FaultProxy;

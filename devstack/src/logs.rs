@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::{Error, Result, wait};
 
 const TAIL_LINES: usize = 30;
@@ -22,7 +22,7 @@ pub(crate) fn open(log: &Path) -> Result<File> {
         file.lock_shared()?;
         io::Result::Ok(file)
     };
-    open().on("open", log)
+    open().path_context("open", log)
 }
 
 /// Waits up to `limit` for every process that writes to `log` to exit, and returns whether they did.

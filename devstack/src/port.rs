@@ -12,7 +12,7 @@ use std::{fs, io};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::{Result, wait};
 
 const CANDIDATES: RangeInclusive<u16> = 10_000..=u16::MAX;
@@ -33,8 +33,8 @@ impl Port {
             candidates.extend(CANDIDATES);
         }
         fastrand::shuffle(&mut candidates);
-        let port = candidates.into_iter().find_map(|number| Self::take(number).ok());
-        port.ok_or(io::ErrorKind::AddrNotAvailable).to("find a free port")
+        let port = candidates.into_iter().find_map(|number| Self::try_reserve(number).ok());
+        port.ok_or(io::ErrorKind::AddrNotAvailable).context("find a free port")
     }
 
     pub fn number(&self) -> u16 {
@@ -42,15 +42,15 @@ impl Port {
     }
 
     /// Takes the port used last time, or another if something else now listens there.
-    pub(crate) fn reserve_again(remembered: Option<u16>) -> Result<Self> {
+    pub(crate) fn reserve_preferring(remembered: Option<u16>) -> Result<Self> {
         let Some(number) = remembered else { return Self::reserve() };
-        wait::for_value(Duration::from_secs(1), || Self::take(number).ok()).map(Ok).unwrap_or_else(|| {
+        wait::for_value(Duration::from_secs(1), || Self::try_reserve(number).ok()).map(Ok).unwrap_or_else(|| {
             tracing::warn!(port = number, "a remembered port is taken; choosing another");
             Self::reserve()
         })
     }
 
-    fn take(number: u16) -> io::Result<Self> {
+    fn try_reserve(number: u16) -> io::Result<Self> {
         let reservation = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("toolbus-port-{number}"))?)?;
         // The probe is bound but never listens, so a copy held by a child that another thread is spawning cannot block the server.
         let probe = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;

@@ -2,15 +2,15 @@
 
 use tempfile::TempDir;
 
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::home::Endpoint;
-use crate::service::{Running, postgres};
+use crate::service::{RunningService, postgres};
 use crate::{Port, Result, Services};
 
 /// A second server with the first one's data and password. Dropping it kills it and removes its data.
 pub struct PostgresCopy {
     // The fields are dropped in this order, so the server dies before its data is removed.
-    _running: Running,
+    _running: RunningService,
     _data: TempDir,
     endpoint: Endpoint,
 }
@@ -27,10 +27,10 @@ impl PostgresCopy {
     }
 
     fn start(services: &Services, is_standby: bool) -> Result<Self> {
-        let site = services.site();
+        let site = services.context();
         let endpoint = Endpoint { port: Port::reserve()?, password: site.settings.postgres.password.clone() };
-        let parent = site.home.services();
-        let data = TempDir::with_prefix_in("postgres-", &parent).on("create a directory in", &parent)?;
+        let parent = site.stack_dir.services_dir();
+        let data = TempDir::with_prefix_in("postgres-", &parent).path_context("create a directory in", &parent)?;
         let running = postgres::start_copy(site, &endpoint, data.path(), is_standby)?;
         Ok(Self { _running: running, _data: data, endpoint })
     }

@@ -9,13 +9,13 @@ use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use toolbus_packages::{Cache, Lock, Progress};
+use toolbus_packages::{Cache, Lockfile, Progress};
 
-use crate::error::Context;
-use crate::home::Home;
+use crate::error::IoContext;
+use crate::home::StackDir;
 use crate::launcher::Janitor;
-use crate::service::{Running, Site, postgres, rabbitmq, redis};
-use crate::supervisor::Keeper;
+use crate::service::{RunningService, LaunchContext, postgres, rabbitmq, redis};
+use crate::supervisor::ServiceSupervisor;
 use crate::{Error, Result, Service};
 
 const PACKAGES: [&str; 4] = ["rabbitmq-server", "postgresql>=16", "pgvector>=0.8", "redis-server"];
@@ -45,40 +45,40 @@ pub struct Urls {
 
 /// RabbitMQ, PostgreSQL and Redis, running on loopback until this is stopped or dropped, or the process ends.
 pub struct Services {
-    site: Arc<Site>,
+    context: Arc<LaunchContext>,
     urls: Urls,
     /// In the order of [`Service::ALL`].
-    keepers: [Arc<Keeper>; 3],
-    tenure: Mutex<Option<Tenure>>,
+    supervisors: [Arc<ServiceSupervisor>; 3],
+    resources: Mutex<Option<HeldResources>>,
 }
 
 /// What is released when the services stop, in this order.
-struct Tenure {
-    restarters: Vec<JoinHandle<()>>,
+struct HeldResources {
+    restart_threads: Vec<JoinHandle<()>>,
     janitor: Option<Janitor>,
-    _ownership: File,
+    _dir_lock: File,
 }
 
 impl Services {
     /// Installs whatever is missing, and returns once all three answer.
     pub fn start(config: Config) -> Result<Self> {
-        let launcher = path::absolute(&config.launcher).on("find", &config.launcher)?;
-        let (home, ownership) = Home::claim(&config.dir)?;
+        let launcher = path::absolute(&config.launcher).path_context("find", &config.launcher)?;
+        let (home, ownership) = StackDir::claim(&config.dir)?;
         let janitor = config.remove_on_exit.then(|| Janitor::spawn(&launcher, home.dir(), &ownership)).transpose()?;
-        let prefix = install(&config.cache, &home.services().join("packages.json"), config.progress)?;
+        let prefix = install(&config.cache, &home.services_dir().join("packages.json"), config.progress)?;
         let settings = home.settings()?;
         let urls = Urls {
             amqp: rabbitmq::url(&settings.rabbitmq),
             postgres: postgres::url(&settings.postgres),
             redis: redis::url(&settings.redis),
         };
-        let site = Arc::new(Site { home, settings, launcher, prefix, stopping: AtomicBool::new(false) });
-        let keepers = Service::ALL.map(|service| Arc::new(Keeper::new(service, Arc::clone(&site))));
+        let site = Arc::new(LaunchContext { stack_dir: home, settings, launcher, prefix, stopping: AtomicBool::new(false) });
+        let keepers = Service::ALL.map(|service| Arc::new(ServiceSupervisor::new(service, Arc::clone(&site))));
 
         let watched = keepers.iter().filter(|_| config.restart_on_crash).cloned();
-        let restarters = watched.map(|keeper| thread::spawn(move || keeper.restart_after_crashes())).collect();
-        let tenure = Mutex::new(Some(Tenure { restarters, janitor, _ownership: ownership }));
-        let services = Self { site, urls, keepers, tenure };
+        let restarters = watched.map(|keeper| thread::spawn(move || keeper.run_restart_loop())).collect();
+        let tenure = Mutex::new(Some(HeldResources { restart_threads: restarters, janitor, _dir_lock: ownership }));
+        let services = Self { context: site, urls, supervisors: keepers, resources: tenure };
         services.start_all()?;
         Ok(services)
     }
@@ -88,7 +88,7 @@ impl Services {
     }
 
     pub fn port(&self, service: Service) -> u16 {
-        let settings = &self.site.settings;
+        let settings = &self.context.settings;
         match service {
             Service::RabbitMq => settings.rabbitmq.port.number(),
             Service::Postgres => settings.postgres.port.number(),
@@ -98,23 +98,23 @@ impl Services {
 
     /// The directory of the services' programs, among them `psql` and `redis-cli`.
     pub fn bin_dir(&self) -> PathBuf {
-        self.site.prefix.join("bin")
+        self.context.prefix.join("bin")
     }
 
     /// Sends `SIGKILL` to every process of the service, and returns when they are gone.
     /// To kill RabbitMQ soon after declaring a queue, call [`Services::flush_queue_names`] first.
     pub fn kill(&self, service: Service) {
-        self.keepers[service as usize].bring_down(Running::kill);
+        self.supervisors[service as usize].bring_down(RunningService::kill);
     }
 
     /// Starts the service again with the same port and data, unless it is running, and returns once it answers.
     pub fn revive(&self, service: Service) -> Result<()> {
-        self.keepers[service as usize].ensure_up()
+        self.supervisors[service as usize].ensure_up()
     }
 
     /// Runs `rabbitmqctl` against this broker, and returns its output and its warnings together.
     pub fn rabbitmqctl(&self, args: &[&str]) -> Result<String> {
-        rabbitmq::Node::only(&self.site).control(args)
+        rabbitmq::Node::standalone(&self.context).rabbitmqctl(args)
     }
 
     /// Makes the quorum queues declared so far survive a kill. RabbitMQ 4.2 writes a new queue's name to disk about
@@ -125,9 +125,9 @@ impl Services {
 
     /// Shuts the services down for good, and gives up the directory.
     pub fn stop(&self) {
-        let mut tenure = self.tenure.lock();
-        let Some(Tenure { restarters, janitor, _ownership }) = tenure.take() else { return };
-        self.site.stopping.store(true, Ordering::SeqCst);
+        let mut tenure = self.resources.lock();
+        let Some(HeldResources { restart_threads: restarters, janitor, _dir_lock: _ownership }) = tenure.take() else { return };
+        self.context.stopping.store(true, Ordering::SeqCst);
         // Data that is about to be removed is not worth a clean shutdown.
         let worth_keeping = janitor.is_none();
         self.in_parallel(|keeper| {
@@ -139,20 +139,20 @@ impl Services {
         drop(janitor);
     }
 
-    pub(crate) fn site(&self) -> &Arc<Site> {
-        &self.site
+    pub(crate) fn context(&self) -> &Arc<LaunchContext> {
+        &self.context
     }
 
     /// Starts the services in parallel. The first failure cancels the other starts, and is the one reported.
     fn start_all(&self) -> Result<()> {
-        let call_off = |_: &Error| self.site.stopping.store(true, Ordering::SeqCst);
+        let call_off = |_: &Error| self.context.stopping.store(true, Ordering::SeqCst);
         let outcomes = self.in_parallel(|keeper| keeper.ensure_up().inspect_err(call_off));
         let cause = outcomes.into_iter().filter_map(Result::err).find(|error| !matches!(error, Error::Stopped));
         cause.map_or(Ok(()), Err)
     }
 
-    fn in_parallel<T: Send>(&self, act: impl Fn(&Keeper) -> T + Sync) -> [T; 3] {
-        thread::scope(|scope| self.keepers.each_ref().map(|keeper| scope.spawn(|| act(keeper))).map(join))
+    fn in_parallel<T: Send>(&self, act: impl Fn(&ServiceSupervisor) -> T + Sync) -> [T; 3] {
+        thread::scope(|scope| self.supervisors.each_ref().map(|keeper| scope.spawn(|| act(keeper))).map(join))
     }
 }
 
@@ -165,7 +165,7 @@ impl Drop for Services {
 /// Installs the versions that `lock_file` names, choosing them first if there is no such file.
 fn install(cache: &Cache, lock_file: &Path, progress: Progress) -> Result<PathBuf> {
     let install = async {
-        let lock = match Lock::read(lock_file)? {
+        let lock = match Lockfile::read(lock_file)? {
             Some(lock) => lock,
             None => cache.pin(&PACKAGES).await?,
         };
@@ -175,7 +175,7 @@ fn install(cache: &Cache, lock_file: &Path, progress: Progress) -> Result<PathBu
     };
     // Use a separate thread, because the caller's thread may belong to another runtime.
     thread::scope(|scope| {
-        join(scope.spawn(|| tokio::runtime::Runtime::new().to("start an async runtime")?.block_on(install)))
+        join(scope.spawn(|| tokio::runtime::Runtime::new().context("start an async runtime")?.block_on(install)))
     })
 }
 

@@ -13,16 +13,16 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::error::Context;
-use crate::launcher::{GUARD, Kind};
+use crate::error::IoContext;
+use crate::launcher::{GUARD_FLAG, ProgramKind};
 use crate::{Result, logs, wait};
 
 /// Only a process stuck in the kernel survives `SIGKILL` for this long.
-const KILL_LIMIT: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A program that dies, with all its descendants, when this is dropped or its owner ends.
 #[derive(Debug)]
-pub struct Supervised {
+pub struct SupervisedProcess {
     launcher: Mutex<Child>,
     pid: Pid,
     status: Arc<OnceLock<ExitStatus>>,
@@ -30,7 +30,7 @@ pub struct Supervised {
     log: PathBuf,
 }
 
-impl Supervised {
+impl SupervisedProcess {
     /// Starts `program` in a process group of its own, with its output appended to `log`. It inherits this process's
     /// environment without the `TOOLBUS_` variables, and then gets `env`.
     pub fn spawn(
@@ -40,7 +40,7 @@ impl Supervised {
         env: &[(String, String)],
         log: &Path,
     ) -> Result<Self> {
-        Self::launch(launcher, Kind::Plain, program, log, |command| {
+        Self::launch(launcher, ProgramKind::Plain, program, log, |command| {
             for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TOOLBUS_")) {
                 command.env_remove(name);
             }
@@ -51,16 +51,16 @@ impl Supervised {
     /// The program gets the arguments, environment and working directory that `prepare` adds.
     pub(crate) fn launch(
         launcher: &Path,
-        kind: Kind,
+        kind: ProgramKind,
         program: &Path,
         log: &Path,
         prepare: impl FnOnce(&mut Command),
     ) -> Result<Self> {
         let name = program.file_name().unwrap_or(OsStr::new("the program")).to_string_lossy().into_owned();
         let mut command = Command::new(launcher);
-        prepare(command.args([GUARD, kind.as_arg()]).arg(program));
+        prepare(command.args([GUARD_FLAG, kind.as_arg()]).arg(program));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(logs::open(log)?);
-        let mut child = command.spawn().on("start", launcher)?;
+        let mut child = command.spawn().path_context("start", launcher)?;
 
         let lines = BufReader::new(child.stdout.take().expect("stdout is piped")).lines();
         let mut reports = lines.map_while(|line| line.ok()?.parse::<i32>().ok());
@@ -88,7 +88,7 @@ impl Supervised {
         }
         match kill_process(self.pid, signal) {
             Err(Errno::SRCH) => Ok(()),
-            sent => sent.to(&format!("signal {}", self.name)),
+            sent => sent.context(&format!("signal {}", self.name)),
         }
     }
 
@@ -113,18 +113,18 @@ impl Supervised {
         if self.signal(signal).and_then(|()| self.signal(Signal::CONT)).is_ok() {
             self.wait(grace);
         }
-        self.release();
-        self.wait(KILL_LIMIT)
+        self.close_launcher();
+        self.wait(KILL_TIMEOUT)
     }
 
     /// Names the program in errors, for when its executable is only an interpreter.
-    pub(crate) fn known_as(mut self, name: &str) -> Self {
+    pub(crate) fn with_name(mut self, name: &str) -> Self {
         name.clone_into(&mut self.name);
         self
     }
 
     /// Waits for a program that is meant to end, and fails unless it succeeds.
-    pub(crate) fn finish(self, limit: Duration) -> Result<()> {
+    pub(crate) fn wait_for_success(self, limit: Duration) -> Result<()> {
         match self.wait(limit) {
             Some(status) if status.success() => Ok(()),
             Some(status) => Err(self.failure(format!("failed ({status})"))),
@@ -137,20 +137,20 @@ impl Supervised {
     }
 
     /// Closes the pipe and waits for the launcher, which ends once it has reaped the whole tree.
-    fn release(&self) {
+    fn close_launcher(&self) {
         let mut launcher = self.launcher.lock();
         if launcher.stdin.take().is_some() {
             // Resume the launcher in case it was stopped. It has not been reaped yet, so the id is still its own.
             let _ = kill_process(Pid::from_child(&launcher), Signal::CONT);
         }
-        if !wait::until(KILL_LIMIT, || !matches!(launcher.try_wait(), Ok(None))) {
+        if !wait::until(KILL_TIMEOUT, || !matches!(launcher.try_wait(), Ok(None))) {
             tracing::warn!(program = self.name, pid = self.pid(), "a process has survived being killed");
         }
     }
 }
 
-impl Drop for Supervised {
+impl Drop for SupervisedProcess {
     fn drop(&mut self) {
-        self.release();
+        self.close_launcher();
     }
 }

@@ -6,43 +6,43 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::service::{Running, Site};
+use crate::service::{RunningService, LaunchContext};
 use crate::{Error, Result, Service, wait};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const INITIAL_RESTART_PAUSE: Duration = Duration::from_millis(250);
+const MAX_RESTART_PAUSE: Duration = Duration::from_secs(30);
 
 enum State {
-    Up(Running),
+    Up(RunningService),
     /// The service is meant to be up, but its last restart failed.
     Crashed,
     /// The service has not been started yet, or was brought down on purpose.
     Down,
 }
 
-pub(crate) struct Keeper {
+pub(crate) struct ServiceSupervisor {
     service: Service,
-    site: Arc<Site>,
+    context: Arc<LaunchContext>,
     /// The lock is held through a whole start or stop, so that two servers never share the data.
     state: Mutex<State>,
 }
 
-impl Keeper {
-    pub(crate) fn new(service: Service, site: Arc<Site>) -> Self {
-        Self { service, site, state: Mutex::new(State::Down) }
+impl ServiceSupervisor {
+    pub(crate) fn new(service: Service, site: Arc<LaunchContext>) -> Self {
+        Self { service, context: site, state: Mutex::new(State::Down) }
     }
 
     pub(crate) fn ensure_up(&self) -> Result<()> {
         let mut state = self.state.lock();
         match &*state {
-            _ if self.site.is_stopping() => Err(Error::Stopped),
+            _ if self.context.is_stopping() => Err(Error::Stopped),
             State::Up(running) if !running.has_crashed() => Ok(()),
             State::Up(_) | State::Crashed => self.restart(&mut state),
-            State::Down => self.service.start(&self.site).map(|running| *state = State::Up(running)),
+            State::Down => self.service.start(&self.context).map(|running| *state = State::Up(running)),
         }
     }
 
-    pub(crate) fn bring_down(&self, how: impl FnOnce(Running)) {
+    pub(crate) fn bring_down(&self, how: impl FnOnce(RunningService)) {
         let mut state = self.state.lock();
         if let State::Up(running) = mem::replace(&mut *state, State::Down) {
             how(running);
@@ -50,14 +50,14 @@ impl Keeper {
     }
 
     /// Restarts the service after each crash, and returns when the services are stopping.
-    pub(crate) fn restart_after_crashes(&self) {
-        let mut pause = FIRST_PAUSE;
-        while !wait::until(pause, || self.site.is_stopping()) {
+    pub(crate) fn run_restart_loop(&self) {
+        let mut pause = INITIAL_RESTART_PAUSE;
+        while !wait::until(pause, || self.context.is_stopping()) {
             pause = match self.restart_if_crashed() {
-                Ok(()) | Err(Error::Stopped) => FIRST_PAUSE,
+                Ok(()) | Err(Error::Stopped) => INITIAL_RESTART_PAUSE,
                 Err(error) => {
                     tracing::error!(service = %self.service, %error, "could not restart a service");
-                    LONGEST_PAUSE.min(pause * 2)
+                    MAX_RESTART_PAUSE.min(pause * 2)
                 }
             };
         }
@@ -78,7 +78,7 @@ impl Keeper {
     fn restart(&self, state: &mut State) -> Result<()> {
         // Dropping the old state first kills what is left of the old process tree.
         *state = State::Crashed;
-        *state = State::Up(self.service.start(&self.site)?);
+        *state = State::Up(self.service.start(&self.context)?);
         Ok(())
     }
 }

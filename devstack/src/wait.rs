@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(25);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Polls `check` at least once, and until it returns a value or `limit` has passed.
 pub(crate) fn for_value<T>(limit: Duration, mut check: impl FnMut() -> Option<T>) -> Option<T> {
@@ -15,7 +15,7 @@ pub(crate) fn for_value<T>(limit: Duration, mut check: impl FnMut() -> Option<T>
             return value;
         }
         thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause * 2);
+        pause = MAX_POLL_INTERVAL.min(pause * 2);
     }
 }
 

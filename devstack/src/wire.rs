@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
 /// A proxy in front of one service. It runs in the runtime that started it, and closes with all its connections when dropped.
-pub struct Wire {
+pub struct FaultProxy {
     port: u16,
     service_port: u16,
     state: watch::Sender<State>,
@@ -27,15 +27,15 @@ struct State {
     delay: Duration,
 }
 
-impl Wire {
-    pub async fn to(service_port: u16) -> io::Result<Self> {
+impl FaultProxy {
+    pub async fn start(service_port: u16) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let (state, watched) = watch::channel(State { targets: vec![service_port], ..State::default() });
         Ok(Self {
             port: listener.local_addr()?.port(),
             service_port,
             state,
-            task: tokio::spawn(accept(listener, watched)).abort_handle(),
+            task: tokio::spawn(run_accept_loop(listener, watched)).abort_handle(),
         })
     }
 
@@ -55,36 +55,36 @@ impl Wire {
     }
 
     /// Delays all traffic by `delay`, in each direction.
-    pub fn slow(&self, delay: Duration) {
+    pub fn set_delay(&self, delay: Duration) {
         self.state.send_modify(|state| state.delay = delay);
     }
 
-    pub fn mend(&self) {
+    pub fn restore(&self) {
         self.state.send_modify(|state| (state.is_cut, state.is_stalled, state.delay) = (false, false, Duration::ZERO));
     }
 
     /// Sends new connections round-robin to those of `ports` that listen, and leaves existing connections where they are.
-    pub fn repoint(&self, ports: &[u16]) {
+    pub fn set_targets(&self, ports: &[u16]) {
         self.state.send_modify(|state| state.targets = ports.to_vec());
     }
 }
 
-impl Drop for Wire {
+impl Drop for FaultProxy {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
-async fn accept(listener: TcpListener, state: watch::Receiver<State>) {
+async fn run_accept_loop(listener: TcpListener, state: watch::Receiver<State>) {
     let (mut connections, mut turn) = (JoinSet::new(), 0);
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
-        connections.spawn(carry(client, turn, state.clone()));
+        connections.spawn(proxy_connection(client, turn, state.clone()));
         turn += 1;
     }
 }
 
-async fn carry(mut client: TcpStream, turn: usize, mut state: watch::Receiver<State>) -> io::Result<()> {
+async fn proxy_connection(mut client: TcpStream, turn: usize, mut state: watch::Receiver<State>) -> io::Result<()> {
     let State { targets, cuts, is_cut, .. } = state.borrow().clone();
     if is_cut {
         return Ok(());
@@ -94,7 +94,7 @@ async fn carry(mut client: TcpStream, turn: usize, mut state: watch::Receiver<St
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let (up, down) = (pump(from_client, to_server, state.clone()), pump(from_server, to_client, state.clone()));
+    let (up, down) = (forward_bytes(from_client, to_server, state.clone()), forward_bytes(from_server, to_client, state.clone()));
     tokio::select! {
         ended = up => ended,
         ended = down => ended,
@@ -102,7 +102,7 @@ async fn carry(mut client: TcpStream, turn: usize, mut state: watch::Receiver<St
     }
 }
 
-async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, mut state: watch::Receiver<State>) -> io::Result<()> {
+async fn forward_bytes(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, mut state: watch::Receiver<State>) -> io::Result<()> {
     let mut buffer = vec![0; 64 * 1024];
     loop {
         let count = from.read(&mut buffer).await;

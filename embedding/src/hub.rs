@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::Error;
-use crate::local::FILES;
+use crate::local::MODEL_FILES;
 
-const FILE_DEADLINE: Duration = Duration::from_secs(900);
-const FILE_BYTES: usize = 2 << 30;
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(900);
+const MAX_FILE_BYTES: usize = 2 << 30;
 
 /// Whether `model` has the form `OWNER/NAME`.
-pub(crate) fn is_name(model: &str) -> bool {
+pub(crate) fn is_model_name(model: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
@@ -25,22 +25,22 @@ pub(crate) async fn fetch(
     cache: &Path,
 ) -> Result<PathBuf, Error> {
     let folder = cache.join(model);
-    for name in FILES.into_iter().filter(|name| !folder.join(name).is_file()) {
+    for name in MODEL_FILES.into_iter().filter(|name| !folder.join(name).is_file()) {
         let doing = format!("fetch {name} of {model}");
-        let (unfetched, unwritten) = (|error| Error::of_request(&doing, error), |error| Error::of(&doing, error));
-        let request = client()?.get(format!("{hub_url}/{model}/resolve/main/{name}")).timeout(FILE_DEADLINE);
-        let mut response = request.send().await.and_then(reqwest::Response::error_for_status).map_err(unfetched)?;
-        std::fs::create_dir_all(&folder).map_err(unwritten)?;
-        let (mut file, mut bytes) = (tempfile::NamedTempFile::new_in(&folder).map_err(unwritten)?, 0);
-        while let Some(chunk) = response.chunk().await.map_err(unfetched)? {
+        let (request_error, write_error) = (|error| Error::from_request(&doing, error), |error| Error::new(&doing, error));
+        let request = client()?.get(format!("{hub_url}/{model}/resolve/main/{name}")).timeout(DOWNLOAD_TIMEOUT);
+        let mut response = request.send().await.and_then(reqwest::Response::error_for_status).map_err(request_error)?;
+        std::fs::create_dir_all(&folder).map_err(write_error)?;
+        let (mut file, mut bytes) = (tempfile::NamedTempFile::new_in(&folder).map_err(write_error)?, 0);
+        while let Some(chunk) = response.chunk().await.map_err(request_error)? {
             bytes += chunk.len();
-            if bytes > FILE_BYTES {
-                return Err(Error::of(&doing, "it is over 2 GiB"));
+            if bytes > MAX_FILE_BYTES {
+                return Err(Error::new(&doing, "it is over 2 GiB"));
             }
-            file.write_all(&chunk).map_err(unwritten)?;
+            file.write_all(&chunk).map_err(write_error)?;
         }
-        tokio::task::block_in_place(|| file.as_file().sync_all()).map_err(unwritten)?;
-        file.persist(folder.join(name)).map_err(|error| unwritten(error.error))?;
+        tokio::task::block_in_place(|| file.as_file().sync_all()).map_err(write_error)?;
+        file.persist(folder.join(name)).map_err(|error| write_error(error.error))?;
     }
     Ok(folder)
 }
@@ -51,9 +51,9 @@ mod tests {
 
     #[test]
     fn a_name_cannot_lead_out_of_the_cache() {
-        assert!(is_name("sentence-transformers/all-MiniLM-L6-v2"));
+        assert!(is_model_name("sentence-transformers/all-MiniLM-L6-v2"));
         for other in ["../x", "a/..", "/models/a", "./a", "a/b/c", "a", "a/", "a/b?c"] {
-            assert!(!is_name(other), "{other}");
+            assert!(!is_model_name(other), "{other}");
         }
     }
 }

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::local::Local;
+use self::local::LocalModel;
 use self::ollama::Ollama;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// pgvector stores no more dimensions than this.
-const MOST_DIMENSIONS: usize = 16_000;
+const MAX_DIMENSIONS: usize = 16_000;
 
 /// Where the model is. It has no `Debug`, since a URL may hold a password.
 #[derive(Clone)]
-pub enum Source {
+pub enum ModelSource {
     /// `model` is a folder, or else a name on the hub, which is fetched once into `cache`.
     Local {
         model: String,
@@ -30,11 +30,11 @@ pub enum Source {
     },
 }
 
-impl Source {
+impl ModelSource {
     /// Returns the model's name. A folder's path is left out, since every caller can see the name.
     pub fn name(&self) -> &str {
         match self {
-            Self::Local { model, .. } if hub::is_name(model) => model,
+            Self::Local { model, .. } if hub::is_model_name(model) => model,
             Self::Local { model, .. } => Path::new(model).file_name().and_then(|name| name.to_str()).unwrap_or("local"),
             Self::Ollama { model, .. } => model,
         }
@@ -46,22 +46,22 @@ impl Source {
 pub struct Error(String);
 
 impl Error {
-    fn of(doing: &str, cause: impl std::fmt::Display) -> Self {
-        Self(format!("cannot {doing}: {cause}"))
+    fn new(action: &str, cause: impl std::fmt::Display) -> Self {
+        Self(format!("cannot {action}: {cause}"))
     }
 
     /// Describes a failed request without its URL, which may hold a password.
-    fn of_request(doing: &str, error: reqwest::Error) -> Self {
+    fn from_request(action: &str, error: reqwest::Error) -> Self {
         let error = error.without_url();
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        Self::of(doing, causes.last().map(ToString::to_string).unwrap_or_default())
+        Self::new(action, causes.last().map(ToString::to_string).unwrap_or_default())
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
     /// A caller is waiting for the result.
-    Now,
+    Interactive,
     /// The work runs at a lower priority than the rest of the process.
     Background,
 }
@@ -69,22 +69,22 @@ pub enum Urgency {
 pub struct Embedder(Backend);
 
 enum Backend {
-    Local(Arc<Local>),
+    Local(Arc<LocalModel>),
     Ollama(Ollama),
 }
 
 impl Embedder {
     /// Loads or connects to the model. `trusted_roots` holds extra root certificates, in PEM.
-    pub async fn open(source: &Source, trusted_roots: Option<&str>) -> Result<Self, Error> {
+    pub async fn open(source: &ModelSource, trusted_roots: Option<&str>) -> Result<Self, Error> {
         Ok(Self(match source {
-            Source::Ollama { url, model } => Backend::Ollama(Ollama::new(client(url, trusted_roots)?, url, model)),
-            Source::Local { model, hub_url, cache } => {
-                let folder = match hub::is_name(model) && !Path::new(model).is_dir() {
-                    true => hub::fetch(|| client(hub_url, trusted_roots), hub_url, model, cache).await?,
+            ModelSource::Ollama { url, model } => Backend::Ollama(Ollama::new(http_client(url, trusted_roots)?, url, model)),
+            ModelSource::Local { model, hub_url, cache } => {
+                let folder = match hub::is_model_name(model) && !Path::new(model).is_dir() {
+                    true => hub::fetch(|| http_client(hub_url, trusted_roots), hub_url, model, cache).await?,
                     false => model.into(),
                 };
-                let loaded = tokio::task::spawn_blocking(move || Local::load(&folder)).await;
-                Backend::Local(loaded.map_err(|error| Error::of("load the model", error))??.into())
+                let loaded = tokio::task::spawn_blocking(move || LocalModel::load(&folder)).await;
+                Backend::Local(loaded.map_err(|error| Error::new("load the model", error))??.into())
             }
         }))
     }
@@ -96,9 +96,9 @@ impl Embedder {
             Backend::Local(local) => local.embed(texts, urgency).await?,
             Backend::Ollama(ollama) => ollama.embed(texts).await?,
         };
-        if vectors.len() != count || !vectors.iter().all(|each| (1..=MOST_DIMENSIONS).contains(&each.len())) {
+        if vectors.len() != count || !vectors.iter().all(|each| (1..=MAX_DIMENSIONS).contains(&each.len())) {
             return Err(Error(format!(
-                "the model must give one vector of 1 to {MOST_DIMENSIONS} numbers for each text"
+                "the model must give one vector of 1 to {MAX_DIMENSIONS} numbers for each text"
             )));
         }
         Ok(vectors)
@@ -106,19 +106,19 @@ impl Embedder {
 }
 
 /// Scales a vector to length 1. Returns `None` for a zero or non-finite vector, which would make every score NaN.
-pub fn unit(vector: &[f32]) -> Option<Vec<f32>> {
+pub fn normalize(vector: &[f32]) -> Option<Vec<f32>> {
     let length = vector.iter().map(|part| f64::from(*part).powi(2)).sum::<f64>().sqrt();
     length.is_normal().then(|| vector.iter().map(|part| (f64::from(*part) / length) as f32).collect())
 }
 
-fn client(url: &str, trusted_roots: Option<&str>) -> Result<reqwest::Client, Error> {
-    let failed = |error| Error::of_request("make an HTTP client", error);
+fn http_client(url: &str, trusted_roots: Option<&str>) -> Result<reqwest::Client, Error> {
+    let failed = |error| Error::from_request("make an HTTP client", error);
     let roots = trusted_roots.map(|pem| reqwest::Certificate::from_pem_bundle(pem.as_bytes())).transpose();
     let (roots, client) = (roots.map_err(failed)?.unwrap_or_default(), reqwest::Client::builder());
     // Plain HTTP is meant for a nearby server, so it skips the proxy, and must work on a machine with no root certificates.
     let client =
         if url.starts_with("http:") { client.no_proxy().tls_certs_only(roots) } else { client.tls_certs_merge(roots) };
-    client.connect_timeout(CONNECT_DEADLINE).build().map_err(failed)
+    client.connect_timeout(CONNECT_TIMEOUT).build().map_err(failed)
 }
 
 #[cfg(test)]
@@ -127,10 +127,10 @@ mod tests {
 
     #[test]
     fn only_a_finite_vector_with_a_direction_is_kept() {
-        assert_eq!(unit(&[3.0, -4.0]), Some(vec![0.6, -0.8]));
-        assert_eq!(unit(&[f32::MAX, 0.0]), Some(vec![1.0, 0.0]));
+        assert_eq!(normalize(&[3.0, -4.0]), Some(vec![0.6, -0.8]));
+        assert_eq!(normalize(&[f32::MAX, 0.0]), Some(vec![1.0, 0.0]));
         for vector in [&[0.0, 0.0][..], &[], &[1.0, f32::NAN], &[1.0, f32::INFINITY]] {
-            assert_eq!(unit(vector), None, "{vector:?}");
+            assert_eq!(normalize(vector), None, "{vector:?}");
         }
     }
 }

@@ -14,49 +14,49 @@ use tokio::sync::oneshot;
 
 use crate::{Error, Urgency};
 
-pub(crate) const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
+pub(crate) const MODEL_FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 /// A longer text is truncated.
-const MOST_TOKENS: usize = 256;
-const MOST_THREADS: usize = 4;
+const MAX_TOKENS: usize = 256;
+const MAX_THREADS: usize = 4;
 #[cfg(target_os = "linux")]
 const BACKGROUND_NICENESS: i32 = 10;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-pub(crate) struct Local {
+pub(crate) struct LocalModel {
     model: BertModel,
     tokenizer: Tokenizer,
-    now: ThreadPool,
-    background: ThreadPool,
+    interactive_pool: ThreadPool,
+    background_pool: ThreadPool,
 }
 
-impl Local {
+impl LocalModel {
     pub(crate) fn load(folder: &Path) -> Result<Self, Error> {
-        let load = || -> Result<_, Cause> {
+        let load = || -> Result<_, BoxError> {
             let [config, tokenizer, weights] =
-                FILES.map(|name| std::fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}")));
+                MODEL_FILES.map(|name| std::fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}")));
             let config: Config = serde_json::from_slice(&config?)?;
             let mut tokenizer = Tokenizer::from_bytes(tokenizer?)?;
-            let max_length = MOST_TOKENS.min(config.max_position_embeddings);
+            let max_length = MAX_TOKENS.min(config.max_position_embeddings);
             tokenizer
                 .with_padding(None)
                 .with_truncation(Some(TruncationParams { max_length, ..Default::default() }))?;
             let model =
                 BertModel::load(VarBuilder::from_buffered_safetensors(weights?, DTYPE, &Device::Cpu)?, &config)?;
-            let threads = std::thread::available_parallelism()?.get().min(MOST_THREADS);
+            let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
             let pool = || ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "embedding".to_owned());
             Ok(Self {
                 model,
                 tokenizer,
-                now: pool().build()?,
-                background: pool().start_handler(|_| give_way()).build()?,
+                interactive_pool: pool().build()?,
+                background_pool: pool().start_handler(|_| lower_thread_priority()).build()?,
             })
         };
-        load().map_err(|cause| Error::of(&format!("load a BERT model from {}", folder.display()), cause))
+        load().map_err(|cause| Error::new(&format!("load a BERT model from {}", folder.display()), cause))
     }
 
     pub(crate) async fn embed(self: &Arc<Self>, texts: Vec<String>, urgency: Urgency) -> Result<Vec<Vec<f32>>, Error> {
-        let (pool, this) = (if urgency == Urgency::Now { &self.now } else { &self.background }, Arc::clone(self));
+        let (pool, this) = (if urgency == Urgency::Interactive { &self.interactive_pool } else { &self.background_pool }, Arc::clone(self));
         let (done, vectors) = oneshot::channel();
         pool.spawn(move || {
             let all = || texts.par_iter().map(|text| this.embed_one(text)).collect::<Result<Vec<_>, _>>();
@@ -67,18 +67,18 @@ impl Local {
                 let _ = done.send(all);
             }
         });
-        vectors.await.map_err(Cause::from).flatten().map_err(|cause| Error::of("embed", cause))
+        vectors.await.map_err(BoxError::from).flatten().map_err(|cause| Error::new("embed", cause))
     }
 
     /// Texts are not batched: on a CPU the padding costs more than batching saves.
-    fn embed_one(&self, text: &str) -> Result<Vec<f32>, Cause> {
+    fn embed_one(&self, text: &str) -> Result<Vec<f32>, BoxError> {
         let tokens = Tensor::new(self.tokenizer.encode_fast(text, true)?.get_ids(), &Device::Cpu)?.unsqueeze(0)?;
         Ok(self.model.forward(&tokens, &tokens.zeros_like()?, None)?.mean(1)?.squeeze(0)?.to_vec1()?)
     }
 }
 
 /// Only Linux has per-thread priorities, so this does nothing elsewhere.
-fn give_way() {
+fn lower_thread_priority() {
     #[cfg(target_os = "linux")]
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), BACKGROUND_NICENESS);
 }

@@ -8,8 +8,8 @@ use serde_json::json;
 use crate::Error;
 
 /// This is long because Ollama loads a model on its first request.
-const DEADLINE: Duration = Duration::from_secs(120);
-const ANSWER_BYTES: usize = 32 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
 pub(crate) struct Ollama {
     client: reqwest::Client,
@@ -18,7 +18,7 @@ pub(crate) struct Ollama {
 }
 
 #[derive(Deserialize)]
-struct Answer {
+struct EmbedResponse {
     /// Some servers write a number that is not finite as null.
     embeddings: Vec<Vec<Option<f32>>>,
 }
@@ -30,18 +30,18 @@ impl Ollama {
 
     pub(crate) async fn embed(&self, texts: Vec<String>) -> Result<Vec<Vec<f32>>, Error> {
         let doing = format!("get embeddings of {} from Ollama", self.model);
-        let failed = |error| Error::of_request(&doing, error);
-        let request = self.client.post(&self.url).timeout(DEADLINE).json(&json!({"model": self.model, "input": texts}));
+        let failed = |error| Error::from_request(&doing, error);
+        let request = self.client.post(&self.url).timeout(REQUEST_TIMEOUT).json(&json!({"model": self.model, "input": texts}));
         let mut response = request.send().await.and_then(reqwest::Response::error_for_status).map_err(failed)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             body.extend_from_slice(&chunk);
-            if body.len() > ANSWER_BYTES {
-                return Err(Error::of(&doing, "its answer is over 32 MiB"));
+            if body.len() > MAX_RESPONSE_BYTES {
+                return Err(Error::new(&doing, "its answer is over 32 MiB"));
             }
         }
-        let Answer { embeddings } =
-            serde_json::from_slice(&body).map_err(|_| Error::of(&doing, "its answer holds no `embeddings`"))?;
+        let EmbedResponse { embeddings } =
+            serde_json::from_slice(&body).map_err(|_| Error::new(&doing, "its answer holds no `embeddings`"))?;
         Ok(embeddings.iter().map(|vector| vector.iter().map(|part| part.unwrap_or(f32::NAN)).collect()).collect())
     }
 }

@@ -6,7 +6,7 @@
 use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
-use toolbus_core::channel::Line;
+use toolbus_core::channel::ChannelMessage;
 use toolbus_core::expression::{Expression, Template};
 use toolbus_core::redaction::sensitive;
 use toolbus_schemas::json::{Tree, to_bytes};
@@ -45,7 +45,7 @@ fn request(bytes: &[u8]) -> Option<()> {
 
 fn manifest(bytes: &[u8]) -> Option<()> {
     let manifest = toolbus_core::manifest::read(bytes).ok()?;
-    assert_eq!(toolbus_core::manifest::read(&to_bytes(&manifest)).unwrap().content(), manifest.content());
+    assert_eq!(toolbus_core::manifest::read(&to_bytes(&manifest)).unwrap().canonical_content(), manifest.canonical_content());
     let compiled = toolbus_core::manifest::compile(&manifest).ok()?;
     let mut parameters = scope().get("p").clone();
     compiled.parameters.accept(&mut parameters).ok()?;
@@ -84,7 +84,7 @@ fn expression(bytes: &[u8]) -> Option<()> {
 }
 
 fn channel(bytes: &[u8]) -> Option<()> {
-    let Line::Progress(said) = Line::read(bytes).ok()? else { return None };
+    let ChannelMessage::Progress(said) = ChannelMessage::read(bytes).ok()? else { return None };
     assert!((0.0..=100.0).contains(&said.progress));
     None
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use tokio::sync::Notify;
-use toolbus_core::lifecycle::Step;
+use toolbus_core::lifecycle::NextStep;
 use toolbus_schemas::event::{self, EventData, EventError};
 use toolbus_schemas::topology::Topology;
 use toolbus_schemas::{Code, Event, Outcome, Response, Status};
@@ -16,18 +16,18 @@ use uuid::Uuid;
 
 use crate::amqp::{BusError, Message, Publisher, ReplyTo};
 use crate::batch::Batcher;
-use crate::health::Check;
-use crate::postgres::steps::{self, Sent};
+use crate::health::HealthCheck;
+use crate::postgres::steps::{self, SentMessages};
 use crate::postgres::{Execution, Store, replies};
-use crate::redis::SharedState;
-use crate::redis::status::{self, Entry};
+use crate::redis::RedisClient;
+use crate::redis::status::{self, StatusEntry};
 
 /// The pause after each background write, which lets the next batch grow. No caller waits for these writes.
-const REST: Duration = Duration::from_millis(20);
+const BACKGROUND_WRITE_PAUSE: Duration = Duration::from_millis(20);
 /// A final event that a queue refuses is retried for this long, which covers a leader election in the broker. The period is bounded because the other queues receive every retry: a queue that is simply full must not flood them with duplicates.
-const REPEAT_EVENTS_FOR: TimeDelta = TimeDelta::seconds(8);
+const REFUSED_EVENT_RETRY_PERIOD: TimeDelta = TimeDelta::seconds(8);
 /// The `events` health check passes again once no event has been refused for this long.
-const REFUSAL_SHOWN_FOR: Duration = Duration::from_secs(60);
+const REFUSAL_REPORT_PERIOD: Duration = Duration::from_secs(60);
 
 /// Tells callers and event subscribers what has happened to executions.
 #[derive(Clone)]
@@ -36,55 +36,55 @@ pub struct Announcer {
     publisher: Publisher,
     store: Store,
     event_refused: Arc<Notify>,
-    marks: Batcher<Uuid, ()>,
-    statuses: Batcher<Entry, ()>,
+    announced_writer: Batcher<Uuid, ()>,
+    status_writer: Batcher<StatusEntry, ()>,
 }
 
 impl Announcer {
-    pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: SharedState) -> Self {
+    pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: RedisClient) -> Self {
         // Both writes may be lost. A lost `announced` mark only repeats an announcement, and a status that Redis lacks is read from PostgreSQL.
         let marked = store.clone();
         let mark = move |ids: Vec<Uuid>| {
             let store = marked.clone();
             async move {
                 if let Ok(awaited) = steps::mark_announced(&store, &ids).await {
-                    let _ = replies::wake(&store, &awaited).await;
+                    let _ = replies::wake_waiters(&store, &awaited).await;
                 }
-                tokio::time::sleep(REST).await;
+                tokio::time::sleep(BACKGROUND_WRITE_PAUSE).await;
                 Vec::new()
             }
         };
-        let note = move |entries: Vec<Entry>| {
+        let note = move |entries: Vec<StatusEntry>| {
             let state = state.clone();
             async move {
                 let _ = status::put(&state, &entries).await;
-                tokio::time::sleep(REST).await;
+                tokio::time::sleep(BACKGROUND_WRITE_PAUSE).await;
                 Vec::new()
             }
         };
         let (marks, statuses) = (Batcher::new(1, |_| 0, mark), Batcher::new(1, |_| 0, note));
-        Self { topology: topology.clone(), publisher, store, event_refused: Arc::default(), marks, statuses }
+        Self { topology: topology.clone(), publisher, store, event_refused: Arc::default(), announced_writer: marks, status_writer: statuses }
     }
 
     /// Publishes `first`, then each finished execution's response and final event, and marks as announced the executions whose messages the broker confirmed. The others stay due, and the reconciler announces them.
-    pub async fn finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
-        self.finish_announcing(first, finished, &[]).await
+    pub async fn announce_finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
+        self.announce_unsent(first, finished, &[]).await
     }
 
     /// Like [`Self::announce_finished`], but skips the messages that have been sent already. `sent[i]` describes `finished[i]`; an execution without an entry has had nothing sent.
-    pub async fn finish_announcing(
+    pub async fn announce_unsent(
         &self,
         first: &[Message],
         finished: &[(Execution, Outcome)],
-        sent: &[Sent],
+        sent: &[SentMessages],
     ) -> Result<(), BusError> {
-        self.statuses
-            .offer(finished.iter().map(|(execution, outcome)| Entry::of(execution, outcome.status())).collect());
+        self.status_writer
+            .submit_best_effort(finished.iter().map(|(execution, outcome)| StatusEntry::new(execution, outcome.status())).collect());
         let sent_before = |at: usize| sent.get(at).copied().unwrap_or_default();
         let mut messages = first.to_vec();
         for (at, (execution, outcome)) in finished.iter().enumerate() {
             if !sent_before(at).is_response_sent {
-                messages.push(self.response(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
+                messages.push(self.response_message(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
             }
             if !sent_before(at).is_event_sent {
                 messages.push(self.final_event(execution, outcome));
@@ -99,15 +99,15 @@ impl Announcer {
             if !is_event_sent {
                 metrics::counter!("toolbus_events_refused_total").increment(1);
                 self.event_refused.notify_one();
-                is_event_sent = execution.finished_at.is_some_and(|at| Utc::now() - at > REPEAT_EVENTS_FOR);
+                is_event_sent = execution.finished_at.is_some_and(|at| Utc::now() - at > REFUSED_EVENT_RETRY_PERIOD);
             }
             match (is_response_sent, is_event_sent) {
                 (true, true) => announced.push(execution.id),
                 (false, false) => {}
-                _ => partly_announced.push((execution.id, Sent { is_response_sent, is_event_sent })),
+                _ => partly_announced.push((execution.id, SentMessages { is_response_sent, is_event_sent })),
             }
         }
-        self.marks.offer(announced);
+        self.announced_writer.submit_best_effort(announced);
         if !partly_announced.is_empty() {
             // A lost mark only repeats an announcement.
             let _ = steps::mark_partly_announced(&self.store, &partly_announced).await;
@@ -116,7 +116,7 @@ impl Announcer {
     }
 
     /// Fails `check` for as long as some queue keeps refusing final events.
-    pub(crate) async fn watch_refusals(self, check: Check) -> Infallible {
+    pub(crate) async fn run_refusal_monitor(self, check: HealthCheck) -> Infallible {
         loop {
             check.pass();
             self.event_refused.notified().await;
@@ -124,18 +124,18 @@ impl Announcer {
                 "a queue that is bound to `{}` refuses events, as a full one with `reject-publish` does, and misses them",
                 self.topology.events_exchange
             ));
-            while tokio::time::timeout(REFUSAL_SHOWN_FOR, self.event_refused.notified()).await.is_ok() {}
+            while tokio::time::timeout(REFUSAL_REPORT_PERIOD, self.event_refused.notified()).await.is_ok() {}
         }
     }
 
     /// Caches the status of a call whose attempt ended without ending the call. Returns the `retrying` event if another attempt will follow.
-    pub fn unfinished(&self, execution: &Execution, step: &Step) -> Option<Message> {
-        self.note_status(execution, Status::Pending);
+    pub fn note_unfinished_attempt(&self, execution: &Execution, step: &NextStep) -> Option<Message> {
+        self.cache_status(execution, Status::Pending);
         let (after, code) = match step {
-            Step::Retry { after, code } => (*after, *code),
-            Step::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),
-            Step::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
-            Step::Finish(_) | Step::Requeue | Step::Wait { .. } => return None,
+            NextStep::Retry { after, code } => (*after, *code),
+            NextStep::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),
+            NextStep::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
+            NextStep::Finish(_) | NextStep::Requeue | NextStep::Wait { .. } => return None,
         };
         let (error, retry_in_ms) = (Some(EventError { code }), Some(after.as_millis() as u64));
         let data = EventData { error, retry_in_ms, ..execution.event_data(Status::Pending) };
@@ -143,16 +143,16 @@ impl Announcer {
     }
 
     /// Keeps an unfinished execution's status in Redis.
-    pub fn note_status(&self, execution: &Execution, status: Status) {
-        self.statuses.offer(vec![Entry::of(execution, status)]);
+    pub fn cache_status(&self, execution: &Execution, status: Status) {
+        self.status_writer.submit_best_effort(vec![StatusEntry::new(execution, status)]);
     }
 
     /// Writes the `announced` marks that are still queued, so that a clean exit repeats no announcement.
     pub async fn flush(&self) {
-        self.marks.flush().await;
+        self.announced_writer.flush().await;
     }
 
-    pub fn response(&self, reply_to: &ReplyTo, response: &Response) -> Message {
+    pub fn response_message(&self, reply_to: &ReplyTo, response: &Response) -> Message {
         Message::response(&self.topology, reply_to, response)
     }
 
@@ -197,7 +197,7 @@ impl Announcer {
 }
 
 /// Counts an outcome in the metrics. Only the process whose write finished the execution calls this.
-pub fn count(outcome: &Outcome) {
+pub fn record_outcome_metrics(outcome: &Outcome) {
     let cached = if outcome.cached { "true" } else { "false" };
     metrics::counter!("toolbus_calls_total", "status" => outcome.status().as_str(), "cached" => cached).increment(1);
     if let Some(error) = &outcome.error {

@@ -8,9 +8,9 @@ use std::time::Duration;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-const QUEUED_JOBS: usize = 1024;
-const BATCH_ITEMS: usize = 512;
-const BATCH_BYTES: usize = 8 << 20;
+const MAX_QUEUED_JOBS: usize = 1024;
+const MAX_BATCH_ITEMS: usize = 512;
+const MAX_BATCH_BYTES: usize = 8 << 20;
 
 /// A handle for submitting items of type `I` and receiving outputs of type `O`. The writer tasks end when the last clone is dropped.
 pub struct Batcher<I, O> {
@@ -34,11 +34,11 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     where
         F: Future<Output = Vec<O>> + Send + 'static,
     {
-        Self::gathering(at_once, bytes, |_| Duration::ZERO, write)
+        Self::with_linger(at_once, bytes, |_| Duration::ZERO, write)
     }
 
     /// Like [`Self::new`], but a batch may wait for more items. Given the number of items so far, `linger` returns how long after its first item the batch stops waiting.
-    pub fn gathering<F>(
+    pub fn with_linger<F>(
         at_once: usize,
         bytes: fn(&I) -> usize,
         patience: impl Fn(usize) -> Duration + Clone + Send + Sync + 'static,
@@ -47,12 +47,12 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     where
         F: Future<Output = Vec<O>> + Send + 'static,
     {
-        let (jobs, queue) = mpsc::channel(QUEUED_JOBS);
+        let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..at_once {
             let (queue, patience, write) = (Arc::clone(&queue), patience.clone(), write.clone());
             tokio::spawn(async move {
-                while let Some((items, waiting)) = take_ready(&queue, bytes, &patience).await {
+                while let Some((items, waiting)) = next_batch(&queue, bytes, &patience).await {
                     let mut outputs = write(items).await.into_iter();
                     for (count, done) in waiting {
                         // A submitter that has stopped waiting needs no answer.
@@ -75,7 +75,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     }
 
     /// Queues the items without waiting, and drops them if the queue is full.
-    pub fn offer(&self, items: Vec<I>) {
+    pub fn submit_best_effort(&self, items: Vec<I>) {
         if !items.is_empty() {
             let _ = self.jobs.try_send(Job { items, done: oneshot::channel().0 });
         }
@@ -90,13 +90,13 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
 }
 
 /// For each submitter in a batch, its number of items and the channel for their outputs.
-type Waiting<O> = Vec<(usize, oneshot::Sender<Vec<O>>)>;
+type Waiters<O> = Vec<(usize, oneshot::Sender<Vec<O>>)>;
 
-async fn take_ready<I, O>(
+async fn next_batch<I, O>(
     queue: &Mutex<mpsc::Receiver<Job<I, O>>>,
     bytes: fn(&I) -> usize,
     patience: impl Fn(usize) -> Duration,
-) -> Option<(Vec<I>, Waiting<O>)> {
+) -> Option<(Vec<I>, Waiters<O>)> {
     let mut queue = queue.lock().await;
     let (mut items, mut waiting, mut total) = (Vec::new(), Vec::new(), 0);
     let mut next = Some(queue.recv().await?);
@@ -105,7 +105,7 @@ async fn take_ready<I, O>(
         total += job.items.iter().map(bytes).sum::<usize>();
         waiting.push((job.items.len(), job.done));
         items.extend(job.items);
-        if items.len() >= BATCH_ITEMS || total >= BATCH_BYTES {
+        if items.len() >= MAX_BATCH_ITEMS || total >= MAX_BATCH_BYTES {
             break;
         }
         next = queue.try_recv().ok();

@@ -9,17 +9,17 @@ use semver::Version;
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 use toolbus_core::expression;
-use toolbus_core::manifest::Compiled;
+use toolbus_core::manifest::CompiledManifest;
 use toolbus_core::mcp::pin_of;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Manifest};
 use uuid::Uuid;
 
 use crate::postgres::{Store, StoreError, servers, tools};
-use crate::redis::{SharedState, definitions};
+use crate::redis::{RedisClient, definitions};
 
 /// A longer manifest is compiled with `block_in_place`, so that it does not hold up other tasks.
-const QUICK_BYTES: usize = 16 << 10;
+const MAX_INLINE_COMPILE_BYTES: usize = 16 << 10;
 
 /// One version of a tool, without its files.
 #[derive(Debug)]
@@ -27,49 +27,49 @@ pub struct Definition {
     pub id: Uuid,
     pub version: Version,
     pub manifest: Manifest,
-    pub compiled: Compiled,
+    pub compiled: CompiledManifest,
     /// An estimate of the memory that the definition takes.
-    pub weight: usize,
+    pub memory_bytes: usize,
 }
 
 /// Estimates the memory that a definition with this manifest text takes.
-pub fn weight_of(text: &str) -> usize {
-    2 * Size::of(text).weight() + expression::compiled_weight(text)
+pub fn estimate_memory_bytes(text: &str) -> usize {
+    2 * JsonSize::of(text).weight() + expression::compiled_weight(text)
 }
 
 /// A definition, or the reason why this process cannot use it.
-pub type Loaded = Result<Arc<Definition>, CallError>;
+pub type LoadedDefinition = Result<Arc<Definition>, CallError>;
 
 pub struct Catalog {
     memory: Cache<Uuid, Arc<Definition>>,
     /// Locks, chosen by id, that make concurrent lookups of one definition wait for the first to load it.
-    loading: [Mutex<()>; 64],
+    load_locks: [Mutex<()>; 64],
     store: Store,
-    state: SharedState,
+    redis: RedisClient,
 }
 
 impl Catalog {
-    pub(crate) fn new(store: Store, state: SharedState, memory_bytes: usize) -> Self {
+    pub(crate) fn new(store: Store, state: RedisClient, memory_bytes: usize) -> Self {
         let memory = Cache::builder().max_capacity(memory_bytes as u64);
         // Cap the weight. A definition heavier than the whole cache would never be kept, and every call would load a copy of its own.
-        let weigh = move |_: &Uuid, tool: &Arc<Definition>| tool.weight.min(memory_bytes / 2) as u32;
-        Self { memory: memory.weigher(weigh).build(), loading: std::array::from_fn(|_| Mutex::new(())), store, state }
+        let weigh = move |_: &Uuid, tool: &Arc<Definition>| tool.memory_bytes.min(memory_bytes / 2) as u32;
+        Self { memory: memory.weigher(weigh).build(), load_locks: std::array::from_fn(|_| Mutex::new(())), store, redis: state }
     }
 
-    pub async fn get(&self, id: Uuid) -> Result<Loaded, StoreError> {
+    pub async fn get(&self, id: Uuid) -> Result<LoadedDefinition, StoreError> {
         let count = |source: &'static str| metrics::counter!("toolbus_definition_lookups_total", "source" => source);
         let mut found = self.memory.get(&id);
         let mut _turn = None;
         if found.is_none() {
-            _turn = Some(self.loading[id.as_u128() as usize % self.loading.len()].lock().await);
+            _turn = Some(self.load_locks[id.as_u128() as usize % self.load_locks.len()].lock().await);
             found = self.memory.get(&id);
         }
         if let Some(definition) = found {
             count("memory").increment(1);
             return Ok(Ok(definition));
         }
-        if let Ok(Some(text)) = definitions::get(&self.state, &self.store.vault, id).await
-            && let Ok(definition) = self.keep(id, &text)
+        if let Ok(Some(text)) = definitions::get(&self.redis, &self.store.vault, id).await
+            && let Ok(definition) = self.load_into_memory(id, &text)
         {
             count("redis").increment(1);
             return Ok(Ok(definition));
@@ -78,7 +78,7 @@ impl Catalog {
         let Some(text) = tools::definition(&self.store, id).await? else {
             return Ok(Err(CallError::new(Code::TOOL_NOT_FOUND, "the tool is no longer in the registry")));
         };
-        Ok(self.share(id, &text).await)
+        Ok(self.put_in_caches(id, &text).await)
     }
 
     /// Returns the version that takes over the waiting calls of an MCP tool whose server has been registered again.
@@ -95,40 +95,40 @@ impl Catalog {
     }
 
     /// Puts a definition that was read from PostgreSQL into Redis and into memory.
-    pub async fn share(&self, id: Uuid, text: &str) -> Loaded {
+    pub async fn put_in_caches(&self, id: Uuid, text: &str) -> LoadedDefinition {
         // If Redis is unavailable, the next process reads PostgreSQL instead.
-        let _ = definitions::put(&self.state, &self.store.vault, id, text).await;
-        self.keep(id, text)
+        let _ = definitions::put(&self.redis, &self.store.vault, id, text).await;
+        self.load_into_memory(id, text)
     }
 
     /// Loads the most recently registered definitions.
     pub async fn warm(&self) -> Result<(), StoreError> {
         for (id, text) in tools::recent_definitions(&self.store).await? {
-            if let Err(error) = self.share(id, &text).await {
+            if let Err(error) = self.put_in_caches(id, &text).await {
                 tracing::warn!(tool = %id, %error, "a stored tool cannot be used");
             }
         }
         Ok(())
     }
 
-    pub async fn forget(&self, id: Uuid) {
+    pub async fn evict(&self, id: Uuid) {
         self.memory.invalidate(&id);
         // If the delete fails, the copy in Redis expires by itself.
-        let _ = definitions::delete(&self.state, id).await;
+        let _ = definitions::delete(&self.redis, id).await;
     }
 
-    fn keep(&self, id: Uuid, text: &str) -> Loaded {
-        if text.len() > QUICK_BYTES { block_in_place(|| self.compile(id, text)) } else { self.compile(id, text) }
+    fn load_into_memory(&self, id: Uuid, text: &str) -> LoadedDefinition {
+        if text.len() > MAX_INLINE_COMPILE_BYTES { block_in_place(|| self.compile_and_cache(id, text)) } else { self.compile_and_cache(id, text) }
     }
 
-    fn compile(&self, id: Uuid, text: &str) -> Loaded {
+    fn compile_and_cache(&self, id: Uuid, text: &str) -> LoadedDefinition {
         let unreadable = |cause: String| {
             CallError::new(Code::INVALID_MANIFEST, format!("this release cannot read the tool's manifest: {cause}"))
         };
         let manifest: Manifest = serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
         let version = manifest.version.clone().ok_or_else(|| unreadable("it has no version".to_owned()))?;
         let compiled = toolbus_core::manifest::compile(&manifest)?;
-        let definition = Arc::new(Definition { id, version, manifest, compiled, weight: weight_of(text) });
+        let definition = Arc::new(Definition { id, version, manifest, compiled, memory_bytes: estimate_memory_bytes(text) });
         self.memory.insert(id, Arc::clone(&definition));
         Ok(definition)
     }

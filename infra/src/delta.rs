@@ -2,44 +2,44 @@
 
 use std::io::{self, Read, Write};
 
-use toolbus_schemas::bridge::CHECKPOINT_BYTES;
+use toolbus_schemas::bridge::MAX_CHECKPOINT_BYTES;
 
 /// The most deltas that may follow a full state, which bounds the work of a restore.
-const CHAIN: i64 = 31;
-const LEVEL: i32 = 3;
+const MAX_DELTAS: i64 = 31;
+const COMPRESSION_LEVEL: i32 = 3;
 
 /// Compresses the successive checkpoints of one attempt.
-pub struct Chain {
-    next: i64,
+pub struct DeltaChain {
+    last_number: i64,
     /// The number of the chain's first checkpoint, and the uncompressed state of its last.
     last: Option<(i64, Vec<u8>)>,
 }
 
 /// One checkpoint, ready to store. It is a full state if `number` equals `base`, and otherwise a delta against the checkpoint before it.
-pub struct Link {
+pub struct CompressedCheckpoint {
     pub number: i64,
     pub base: i64,
-    pub bytes: i32,
+    pub state_bytes: i32,
     pub content: Vec<u8>,
 }
 
-impl Chain {
+impl DeltaChain {
     pub fn new(attempt: i32) -> Self {
-        Self { next: i64::from(attempt) << 32, last: None }
+        Self { last_number: i64::from(attempt) << 32, last: None }
     }
 
-    pub fn extend(&mut self, state: Vec<u8>) -> io::Result<Link> {
-        self.next += 1;
-        let number = self.next;
+    pub fn push(&mut self, state: Vec<u8>) -> io::Result<CompressedCheckpoint> {
+        self.last_number += 1;
+        let number = self.last_number;
         let (base, before) =
-            self.last.take().filter(|(base, _)| number - base <= CHAIN).unwrap_or((number, Vec::new()));
-        let mut encoder = zstd::Encoder::with_ref_prefix(Vec::new(), LEVEL, &before)?;
+            self.last.take().filter(|(base, _)| number - base <= MAX_DELTAS).unwrap_or((number, Vec::new()));
+        let mut encoder = zstd::Encoder::with_ref_prefix(Vec::new(), COMPRESSION_LEVEL, &before)?;
         encoder.window_log((before.len() + state.len()).next_power_of_two().ilog2().max(10))?;
         encoder.long_distance_matching(!before.is_empty())?;
         encoder.include_checksum(true)?;
         encoder.set_pledged_src_size(Some(state.len() as u64))?;
         encoder.write_all(&state)?;
-        let link = Link { number, base, bytes: state.len() as i32, content: encoder.finish()? };
+        let link = CompressedCheckpoint { number, base, state_bytes: state.len() as i32, content: encoder.finish()? };
         self.last = Some((base, state));
         Ok(link)
     }
@@ -53,7 +53,7 @@ impl Chain {
 /// Decompresses `content` against the previous state, `before`, which is empty for a chain's first checkpoint.
 pub fn apply(before: &[u8], content: &[u8]) -> io::Result<Vec<u8>> {
     let mut state = Vec::new();
-    zstd::Decoder::with_ref_prefix(content, before)?.take(CHECKPOINT_BYTES as u64).read_to_end(&mut state)?;
+    zstd::Decoder::with_ref_prefix(content, before)?.take(MAX_CHECKPOINT_BYTES as u64).read_to_end(&mut state)?;
     Ok(state)
 }
 
@@ -62,10 +62,10 @@ mod tests {
     use super::*;
 
     /// Returns stored bytes over uncompressed bytes, for random text in which records of `record` bytes are rewritten, grown and shrunk at random places.
-    fn stored_share(seed: u64, size: usize, record: usize, steps: usize) -> f64 {
+    fn compression_ratio(seed: u64, size: usize, record: usize, steps: usize) -> f64 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut state: Vec<_> = (0..size).map(|_| random.alphanumeric() as u8).collect();
-        let (mut chain, mut restored, mut stored, mut whole) = (Chain::new(1), Vec::new(), 0, 0);
+        let (mut chain, mut restored, mut stored, mut whole) = (DeltaChain::new(1), Vec::new(), 0, 0);
         for _ in 0..steps {
             for edit in 0..size / 100 / record {
                 let at = random.usize(..state.len() - record);
@@ -73,8 +73,8 @@ mod tests {
                 let new: Vec<_> = (0..length).map(|_| random.alphanumeric() as u8).collect();
                 state.splice(at..at + record, new);
             }
-            let link = chain.extend(state.clone()).unwrap();
-            assert!(link.number - link.base <= CHAIN);
+            let link = chain.push(state.clone()).unwrap();
+            assert!(link.number - link.base <= MAX_DELTAS);
             restored = apply(if link.base == link.number { &[] } else { &restored }, &link.content).unwrap();
             assert!(restored == state, "seed {seed}");
             (stored, whole) = (stored + link.content.len(), whole + state.len());
@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn ten_megabytes_that_change_by_a_hundredth_take_under_a_tenth_and_restore_exactly() {
         for (seed, record) in [(1, 100), (2, 10_000)] {
-            let share = stored_share(seed, 10_000_000, record, 34);
+            let share = compression_ratio(seed, 10_000_000, record, 34);
             println!("records of {record} bytes: {share:.3}");
             assert!(share < 0.1, "{share} with records of {record} bytes");
         }
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn states_of_any_size_restore_exactly() {
         for seed in 0..100 {
-            assert!(stored_share(seed, fastrand::Rng::with_seed(seed).usize(3..3000), 1, 40) > 0.0);
+            assert!(compression_ratio(seed, fastrand::Rng::with_seed(seed).usize(3..3000), 1, 40) > 0.0);
         }
     }
 }

@@ -12,27 +12,27 @@ use toolbus_schemas::api::Readiness;
 const OK: &str = "ok";
 
 #[derive(Clone, Default)]
-pub struct Health(Arc<Mutex<BTreeMap<String, Finding>>>);
+pub struct Health(Arc<Mutex<BTreeMap<String, CheckStatus>>>);
 
 #[derive(PartialEq)]
-struct Finding {
+struct CheckStatus {
     state: String,
     allows_readiness: bool,
 }
 
 impl Health {
     /// Adds a check without which the process is not ready. It fails until it first passes.
-    pub fn check(&self, name: impl Into<String>) -> Check {
+    pub fn required_check(&self, name: impl Into<String>) -> HealthCheck {
         self.add(name.into(), true)
     }
 
     /// Adds a check that blocks readiness only until it has first been tried, and during shutdown.
-    pub fn optional_check(&self, name: impl Into<String>) -> Check {
+    pub fn optional_check(&self, name: impl Into<String>) -> HealthCheck {
         self.add(name.into(), false)
     }
 
-    fn add(&self, name: String, is_required: bool) -> Check {
-        let check = Check { health: self.clone(), name, is_required };
+    fn add(&self, name: String, is_required: bool) -> HealthCheck {
+        let check = HealthCheck { health: self.clone(), name, is_required };
         check.set("starting".to_owned(), false);
         check
     }
@@ -47,13 +47,13 @@ impl Health {
 }
 
 #[derive(Clone)]
-pub struct Check {
+pub struct HealthCheck {
     health: Health,
     name: String,
     is_required: bool,
 }
 
-impl Check {
+impl HealthCheck {
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -76,14 +76,14 @@ impl Check {
     }
 
     /// Makes the process unready because it is shutting down, without logging a warning.
-    pub fn retire(&self) {
+    pub fn mark_shutting_down(&self) {
         self.set("shutting down".to_owned(), false);
     }
 
     /// Records the check's status, and returns whether it changed.
     fn set(&self, state: String, allows_readiness: bool) -> bool {
         metrics::gauge!("toolbus_ready", "check" => self.name.clone()).set(u8::from(state == OK));
-        let finding = Finding { state, allows_readiness };
+        let finding = CheckStatus { state, allows_readiness };
         let mut findings = self.health.0.lock();
         let is_news = findings.get(&self.name) != Some(&finding);
         findings.insert(self.name.clone(), finding);

@@ -25,13 +25,13 @@ use tokio_util::task::TaskTracker;
 /// The time allowed for a request's head, counted from the last response, and for each piece of a body or a response.
 pub const PROGRESS_TIMEOUT: Duration = Duration::from_secs(25);
 /// A request is refused if its head has not ended within this many bytes.
-const BUFFER_BYTES: usize = 32 << 10;
+const MAX_HEAD_BYTES: usize = 32 << 10;
 /// One connection is allowed for each this many bytes of the memory budget.
 const BUDGET_PER_CONNECTION: usize = 48 << 10;
-const MAX_IDLE: usize = 2048;
+const MAX_IDLE_CONNECTIONS: usize = 2048;
 /// A connection is not closed to make room before it has had this long to send its request.
-const GRACE: Duration = Duration::from_millis(250);
-const PAUSE: Duration = Duration::from_millis(10);
+const NEW_CONNECTION_GRACE: Duration = Duration::from_millis(250);
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// Returns how many connections the process can afford. A quarter of the file descriptors is left for the services, for files and for outgoing requests.
 pub fn max_connections(memory_bytes: usize) -> usize {
@@ -48,16 +48,16 @@ pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize
             match listener.accept().await {
                 Ok((socket, _)) => {
                     // A connection that is being closed still counts, but ends within moments.
-                    while tasks.len() >= max_connections || idle.0.lock().len() >= MAX_IDLE {
+                    while tasks.len() >= max_connections || idle.0.lock().len() >= MAX_IDLE_CONNECTIONS {
                         if idle.close_oldest() && tasks.len() < max_connections + max_connections / 16 {
                             break;
                         }
-                        sleep(PAUSE).await;
+                        sleep(ACCEPT_RETRY_PAUSE).await;
                     }
                     let connection = Connection::new(number, idle.clone());
-                    tasks.spawn(converse(socket, routes.clone(), connection, stop.clone()));
+                    tasks.spawn(serve_connection(socket, routes.clone(), connection, stop.clone()));
                 }
-                Err(_) => sleep(PAUSE).await,
+                Err(_) => sleep(ACCEPT_RETRY_PAUSE).await,
             }
         }
     };
@@ -67,7 +67,7 @@ pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize
     tasks.wait().await;
 }
 
-async fn converse(socket: TcpStream, routes: Router, connection: Connection, stop: CancellationToken) {
+async fn serve_connection(socket: TcpStream, routes: Router, connection: Connection, stop: CancellationToken) {
     let _ = socket.set_nodelay(true);
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request| {
@@ -76,8 +76,8 @@ async fn converse(socket: TcpStream, routes: Router, connection: Connection, sto
         routes.call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PROGRESS_TIMEOUT).max_buf_size(BUFFER_BYTES);
-    let mut serving = pin!(builder.serve_connection(TokioIo::new(WatchedSocket { socket, stalled: None }), service));
+    builder.timer(TokioTimer::new()).header_read_timeout(PROGRESS_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+    let mut serving = pin!(builder.serve_connection(TokioIo::new(WriteTimeoutSocket { socket, stall_timer: None }), service));
     let serve = async {
         if stop.run_until_cancelled(serving.as_mut()).await.is_none() {
             serving.as_mut().graceful_shutdown();
@@ -99,7 +99,7 @@ struct IdleConnections(Arc<Mutex<BTreeMap<(Instant, u64), CancellationToken>>>);
 impl IdleConnections {
     fn close_oldest(&self) -> bool {
         let mut idle = self.0.lock();
-        let Some(oldest) = idle.first_entry().filter(|oldest| oldest.key().0.elapsed() >= GRACE) else { return false };
+        let Some(oldest) = idle.first_entry().filter(|oldest| oldest.key().0.elapsed() >= NEW_CONNECTION_GRACE) else { return false };
         oldest.remove().cancel();
         metrics::counter!("toolbus_limits_reached_total", "limit" => "connections").increment(1);
         true
@@ -118,7 +118,7 @@ struct ConnectionState {
 }
 
 /// Keeps a connection from being closed to make room, until this is dropped.
-pub struct InUse(Connection);
+pub struct InUseGuard(Connection);
 
 impl Connection {
     fn new(number: u64, idle: IdleConnections) -> Self {
@@ -128,9 +128,9 @@ impl Connection {
         connection
     }
 
-    pub fn into_use(self) -> InUse {
+    pub fn mark_in_use(self) -> InUseGuard {
         self.set_idle(false);
-        InUse(self)
+        InUseGuard(self)
     }
 
     fn set_idle(&self, is_idle: bool) {
@@ -144,25 +144,25 @@ impl Connection {
     }
 }
 
-impl Drop for InUse {
+impl Drop for InUseGuard {
     fn drop(&mut self) {
         self.0.set_idle(true);
     }
 }
 
 /// A socket whose writes fail once the peer has not read for [`PROGRESS_TIMEOUT`].
-struct WatchedSocket {
+struct WriteTimeoutSocket {
     socket: TcpStream,
-    stalled: Option<Pin<Box<Sleep>>>,
+    stall_timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for WatchedSocket {
+impl AsyncRead for WriteTimeoutSocket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for WatchedSocket {
+impl AsyncWrite for WriteTimeoutSocket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
     }
@@ -174,10 +174,10 @@ impl AsyncWrite for WatchedSocket {
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.socket).poll_write_vectored(context, pieces);
         if written.is_ready() {
-            self.stalled = None;
+            self.stall_timer = None;
             return written;
         }
-        let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(PROGRESS_TIMEOUT)));
+        let stalled = self.stall_timer.get_or_insert_with(|| Box::pin(sleep(PROGRESS_TIMEOUT)));
         stalled.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 

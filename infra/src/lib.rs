@@ -26,15 +26,15 @@ use toolbus_budget::Budget;
 use toolbus_core::delay;
 use toolbus_schemas::topology::Topology;
 
-use self::amqp::{Broker, Marks, Publisher};
+use self::amqp::{Broker, HighWaterMark, Publisher};
 use self::announce::Announcer;
-use self::artifacts::{Artifacts, Keeping};
+use self::artifacts::{Artifacts, ArtifactStoreConfig};
 use self::catalog::Catalog;
 use self::crypto::vault::Vault;
 use self::health::Health;
-use self::postgres::{Migration, Store, Unusable};
+use self::postgres::{Migration, Store, FatalError};
 use self::quota::{QuotaSettings, Quotas};
-use self::redis::SharedState;
+use self::redis::RedisClient;
 
 /// Where the services are. It has no `Debug`, since the URLs hold passwords.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ pub struct Endpoints {
 impl Endpoints {
     /// Returns an error for each URL that is malformed, without connecting to anything.
     pub fn problems(&self) -> Vec<BadSetting> {
-        [Broker::new(self).err(), postgres::connect_options(self).err(), SharedState::new(self).err()]
+        [Broker::new(self).err(), postgres::connect_options(self).err(), RedisClient::new(self).err()]
             .into_iter()
             .flatten()
             .collect()
@@ -66,70 +66,70 @@ pub struct BadSetting {
 }
 
 /// One process's connections to the services. Each connects in the background and reconnects by itself.
-pub struct Backplane {
+pub struct Infra {
     pub budget: Budget,
     pub quotas: Quotas,
     pub health: Health,
     pub vault: Vault,
     pub store: Store,
-    pub state: SharedState,
+    pub redis: RedisClient,
     pub broker: Broker,
     pub publisher: Publisher,
-    pub marks: Marks,
+    pub high_water_mark: HighWaterMark,
     pub catalog: Catalog,
     pub announcer: Announcer,
     pub artifacts: Artifacts,
 }
 
 /// How much memory and how many connections one process may use, and how much a tenant may store.
-pub struct Limits {
+pub struct InfraLimits {
     pub memory_bytes: usize,
     pub database_connections: u32,
     pub quotas: QuotaSettings,
 }
 
 /// The tasks that keep an [`Infra`] connected. They end when this is dropped.
-pub struct Connections(JoinSet<Unusable>);
+pub struct ConnectionTasks(JoinSet<FatalError>);
 
-impl Connections {
+impl ConnectionTasks {
     /// Returns only when a connection has failed in a way that retrying cannot fix.
-    pub async fn failure(&mut self) -> Unusable {
+    pub async fn wait_for_fatal_error(&mut self) -> FatalError {
         match self.0.join_next().await {
             Some(Ok(failure)) => failure,
-            Some(Err(_)) | None => Unusable::Stopped,
+            Some(Err(_)) | None => FatalError::TaskStopped,
         }
     }
 }
 
-impl Backplane {
+impl Infra {
     /// Starts connecting in the background. With `migrations` this process migrates the database; without, it waits until another process has.
     pub fn start(
         endpoints: &Endpoints,
         vault: Vault,
-        keeping: Keeping,
-        limits: Limits,
+        keeping: ArtifactStoreConfig,
+        limits: InfraLimits,
         migrations: Option<Vec<Migration>>,
-    ) -> Result<(Arc<Self>, Connections), BadSetting> {
+    ) -> Result<(Arc<Self>, ConnectionTasks), BadSetting> {
         let health = Health::default();
         let store = Store::new(endpoints, limits.database_connections, vault.clone())?;
-        let state = SharedState::new(endpoints)?;
+        let state = RedisClient::new(endpoints)?;
         let broker = Broker::new(endpoints)?;
         let publisher = Publisher::default();
-        let marks = Marks::new(broker.clone(), publisher.clone());
+        let marks = HighWaterMark::new(broker.clone(), publisher.clone());
         let mut tasks = JoinSet::new();
-        tasks.spawn(store.clone().monitor(health.check("postgres"), migrations, marks.clone()));
+        tasks.spawn(store.clone().run_monitor(health.required_check("postgres"), migrations, marks.clone()));
         let forever = |never| match never {};
-        tasks.spawn(futures::FutureExt::map(store.clone().keep_raising_mark(marks.clone()), forever));
+        tasks.spawn(futures::FutureExt::map(store.clone().run_high_water_mark_loop(marks.clone()), forever));
         // These checks are optional: calls are admitted, run and recorded without Redis and without publishing, and only some calls have to wait.
-        let watching = state.clone().monitor(health.optional_check("redis"), health.optional_check("redis_eviction"));
+        let watching = state.clone().run_monitor(health.optional_check("redis"), health.optional_check("redis_eviction"));
         tasks.spawn(futures::FutureExt::map(watching, forever));
-        let publishing = publisher.clone().maintain(broker.clone(), health.optional_check("publishing"));
+        let publishing = publisher.clone().run_connection_loop(broker.clone(), health.optional_check("publishing"));
         tasks.spawn(futures::FutureExt::map(publishing, forever));
         let budget = Budget::new(limits.memory_bytes);
         let catalog = Catalog::new(store.clone(), state.clone(), budget.catalog_bytes());
         let announcer = Announcer::new(&endpoints.topology, publisher.clone(), store.clone(), state.clone());
         tasks
-            .spawn(futures::FutureExt::map(announcer.clone().watch_refusals(health.optional_check("events")), forever));
+            .spawn(futures::FutureExt::map(announcer.clone().run_refusal_monitor(health.optional_check("events")), forever));
         let quotas = Quotas::new(store.clone(), limits.quotas);
         let artifacts = Artifacts::new(store.clone(), keeping, quotas.clone());
         let backplane = Self {
@@ -138,15 +138,15 @@ impl Backplane {
             health,
             vault,
             store,
-            state,
+            redis: state,
             broker,
             publisher,
-            marks,
+            high_water_mark: marks,
             catalog,
             announcer,
             artifacts,
         };
-        Ok((Arc::new(backplane), Connections(tasks)))
+        Ok((Arc::new(backplane), ConnectionTasks(tasks)))
     }
 
     pub fn topology(&self) -> &Topology {
@@ -156,12 +156,12 @@ impl Backplane {
 
 /// A growing, jittered delay between attempts to reach a service that is unavailable.
 #[derive(Default)]
-pub struct Pacer {
+pub struct ReconnectBackoff {
     failures: u32,
 }
 
-impl Pacer {
-    pub async fn pause(&mut self) {
+impl ReconnectBackoff {
+    pub async fn wait(&mut self) {
         tokio::time::sleep(self.next_delay()).await;
     }
 

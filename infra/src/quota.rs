@@ -13,7 +13,7 @@ use crate::postgres::{Store, StoreError, storage};
 /// A default in megabytes, followed by overrides for single tenants: `10240,acme=50000`.
 #[derive(Clone, Debug, Default)]
 pub struct Quota {
-    usual_mb: u32,
+    default_mb: u32,
     by_tenant: HashMap<String, u32>,
 }
 
@@ -29,7 +29,7 @@ impl FromStr for Quota {
             Some((tenant_id.trim().to_owned(), megabytes.trim().parse().ok()?))
         };
         let by_tenant = parts.filter(|part| !part.is_empty()).map(of_tenant).collect::<Option<_>>().ok_or(EXPECTED)?;
-        Ok(Self { usual_mb, by_tenant })
+        Ok(Self { default_mb: usual_mb, by_tenant })
     }
 }
 
@@ -59,7 +59,7 @@ impl Quotas {
         kind: StorageKind,
         more_bytes: usize,
     ) -> Result<Result<(), CallError>, StoreError> {
-        let StorageUse { used_bytes, quota_bytes, .. } = self.use_of(tenant_id, kind).await?;
+        let StorageUse { used_bytes, quota_bytes, .. } = self.usage(tenant_id, kind).await?;
         if used_bytes + more_bytes as u64 <= quota_bytes {
             return Ok(Ok(()));
         }
@@ -74,34 +74,34 @@ impl Quotas {
             kind.as_str().replace('_', " "),
             quota_bytes / MIB as u64,
         );
-        Ok(Err(CallError::new(Code::OVER_STORAGE_QUOTA, message).with("limit", limit).with("value", quota_bytes)))
+        Ok(Err(CallError::new(Code::OVER_STORAGE_QUOTA, message).with_detail("limit", limit).with_detail("value", quota_bytes)))
     }
 
-    pub async fn of_tenant(&self, tenant_id: &str) -> Result<Vec<StorageUse>, StoreError> {
-        futures::future::try_join_all(StorageKind::ALL.map(|kind| self.use_of(tenant_id, kind))).await
+    pub async fn tenant_usage(&self, tenant_id: &str) -> Result<Vec<StorageUse>, StoreError> {
+        futures::future::try_join_all(StorageKind::ALL.map(|kind| self.usage(tenant_id, kind))).await
     }
 
     /// Returns every tenant's storage use, with those nearest to their quotas first.
-    pub async fn fullest(&self) -> Result<Vec<StorageUse>, StoreError> {
+    pub async fn all_usage_fullest_first(&self) -> Result<Vec<StorageUse>, StoreError> {
         let describe = |(tenant_id, kind, bytes): (String, String, i64)| {
-            Some(self.describe(&tenant_id, kind.parse().ok()?, bytes.max(0).unsigned_abs()))
+            Some(self.with_quota(&tenant_id, kind.parse().ok()?, bytes.max(0).unsigned_abs()))
         };
-        let mut all: Vec<_> = storage::of_all(&self.store).await?.into_iter().filter_map(describe).collect();
+        let mut all: Vec<_> = storage::used_by_all_tenants(&self.store).await?.into_iter().filter_map(describe).collect();
         all.sort_by(|a, b| b.fraction().total_cmp(&a.fraction()));
         Ok(all)
     }
 
-    async fn use_of(&self, tenant_id: &str, kind: StorageKind) -> Result<StorageUse, StoreError> {
-        Ok(self.describe(tenant_id, kind, storage::used(&self.store, tenant_id, kind).await?))
+    async fn usage(&self, tenant_id: &str, kind: StorageKind) -> Result<StorageUse, StoreError> {
+        Ok(self.with_quota(tenant_id, kind, storage::used_bytes(&self.store, tenant_id, kind).await?))
     }
 
-    fn describe(&self, tenant_id: &str, kind: StorageKind, used_bytes: u64) -> StorageUse {
+    fn with_quota(&self, tenant_id: &str, kind: StorageKind, used_bytes: u64) -> StorageUse {
         let quota = match kind {
             StorageKind::Artifacts => &self.settings.artifacts,
             StorageKind::Checkpoints => &self.settings.checkpoints,
             StorageKind::ToolFiles => &self.settings.tool_files,
         };
-        let quota_bytes = u64::from(*quota.by_tenant.get(tenant_id).unwrap_or(&quota.usual_mb)) * MIB as u64;
+        let quota_bytes = u64::from(*quota.by_tenant.get(tenant_id).unwrap_or(&quota.default_mb)) * MIB as u64;
         StorageUse { tenant_id: tenant_id.to_owned(), kind, used_bytes, quota_bytes }
     }
 }
@@ -113,7 +113,7 @@ mod tests {
     #[test]
     fn a_quota_is_a_number_and_then_the_tenants_that_differ() {
         let quota: Quota = " 10, acme = 20,".parse().unwrap();
-        assert_eq!((quota.usual_mb, quota.by_tenant), (10, [("acme".to_owned(), 20)].into()));
+        assert_eq!((quota.default_mb, quota.by_tenant), (10, [("acme".to_owned(), 20)].into()));
         for wrong in ["", "10GB", "acme=20", "10,acme", "10,a b=1", "-1"] {
             assert!(wrong.parse::<Quota>().is_err(), "{wrong}");
         }

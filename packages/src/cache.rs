@@ -18,10 +18,10 @@ use std::time::{Duration, Instant};
 use rattler::package_cache::PackageCache;
 
 use crate::lock::short_digest;
-use crate::{Error, Lock, Progress, Result, install, resolve};
+use crate::{Error, Lockfile, Progress, Result, install, resolve};
 
-pub(crate) const TURN: &str = ".turn";
-const TURN_LIMIT: Duration = Duration::from_secs(30 * 60);
+pub(crate) const DIR_LOCK_FILE: &str = ".turn";
+const LOCK_WAIT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// A directory of installed packages that any number of processes may share.
 #[derive(Clone, Debug)]
@@ -56,17 +56,17 @@ impl Cache {
     }
 
     /// Returns what `specs` resolved to the first time this cache was asked.
-    pub async fn pin(&self, specs: &[&str]) -> Result<Lock> {
+    pub async fn pin(&self, specs: &[&str]) -> Result<Lockfile> {
         let mut request: Vec<_> = specs.iter().map(|&spec| spec.to_owned()).collect();
         request.sort();
         request.push(resolve::platform()?.to_string());
         let path = self.root.join("locks").join(short_digest(request.into_iter())).with_extension("json");
         // An unreadable lockfile is harmless: the request is resolved again.
-        if let Ok(Some(lock)) = Lock::read(&path) {
+        if let Ok(Some(lock)) = Lockfile::read(&path) {
             return Ok(lock);
         }
-        let _turn = take_turn(&self.root.join("locks")).await?;
-        if let Ok(Some(lock)) = Lock::read(&path) {
+        let _turn = lock_dir(&self.root.join("locks")).await?;
+        if let Ok(Some(lock)) = Lockfile::read(&path) {
             return Ok(lock);
         }
         let lock = self.resolve(specs).await?;
@@ -75,17 +75,17 @@ impl Cache {
     }
 
     /// Asks the channel for the newest packages that satisfy `specs`.
-    pub async fn resolve(&self, specs: &[&str]) -> Result<Lock> {
+    pub async fn resolve(&self, specs: &[&str]) -> Result<Lockfile> {
         resolve::resolve(specs, &self.root.join("index"), PackageCache::new(self.root.join("packages"))).await
     }
 
     /// Installs `lock` unless it is installed already, and returns its prefix, which callers must not change.
-    pub async fn install(&self, lock: &Lock, progress: Progress) -> Result<PathBuf> {
+    pub async fn install(&self, lock: &Lockfile, progress: Progress) -> Result<PathBuf> {
         let prefix = self.root.join("prefixes").join(lock.id());
         if install::is_installed(&prefix).await {
             return Ok(prefix);
         }
-        let turn = take_turn(&self.root.join("prefixes")).await?;
+        let turn = lock_dir(&self.root.join("prefixes")).await?;
         let (lock, packages_dir) = (lock.clone(), self.root.join("packages"));
         // Install in a separate task: a caller that gives up must not release the directory's lock while files are still being written.
         let task = tokio::spawn(async move {
@@ -100,14 +100,14 @@ impl Cache {
 }
 
 /// Takes the exclusive lock on `dir`. It is released when the file is closed, however its holder ends.
-pub(crate) async fn take_turn(dir: &Path) -> Result<File> {
-    let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(TURN))).map_err(Error::file(dir))?;
+pub(crate) async fn lock_dir(dir: &Path) -> Result<File> {
+    let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(DIR_LOCK_FILE))).map_err(Error::file(dir))?;
     wait_for_lock(|| file.try_lock()).await.map_err(Error::file(dir))?;
     Ok(file)
 }
 
 pub(crate) async fn wait_for_lock(try_lock: impl Fn() -> Result<(), TryLockError>) -> io::Result<()> {
-    let deadline = Instant::now() + TURN_LIMIT;
+    let deadline = Instant::now() + LOCK_WAIT_TIMEOUT;
     loop {
         match try_lock() {
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
@@ -118,6 +118,6 @@ pub(crate) async fn wait_for_lock(try_lock: impl Fn() -> Result<(), TryLockError
     }
 }
 
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub(crate) async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::Install(error.into()))?
 }

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-const CHAIN_BYTES: usize = 2000;
+const MAX_MESSAGE_BYTES: usize = 2000;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -20,7 +20,7 @@ pub enum Error {
     NoWheels(String),
     /// The request is wrong, and trying again will not help.
     #[error("there is no set of npm packages for this request: {0}")]
-    NoModules(String),
+    NoNpmPackages(String),
     /// The request is wrong, and trying again will not help.
     #[error("the image cannot be used: {0}")]
     BadImage(String),
@@ -46,13 +46,13 @@ pub enum Error {
 
 impl Error {
     /// Returns whether the network or the disk failed, as opposed to the request being wrong.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Index(_) | Self::WheelIndex(_) | Self::Registry(_) | Self::Install(_) | Self::File { .. } => true,
             Self::BadSpec { .. }
             | Self::Unsatisfiable(_)
             | Self::NoWheels(_)
-            | Self::NoModules(_)
+            | Self::NoNpmPackages(_)
             | Self::BadImage(_)
             | Self::Denied { .. }
             | Self::UnsupportedSystem(_) => false,
@@ -65,12 +65,12 @@ impl Error {
     }
 
     /// Returns the message with its causes, cut to 2,000 bytes, with no control character but line breaks.
-    pub fn chain(&self) -> String {
+    pub fn message_with_causes(&self) -> String {
         let causes = std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
         let mut text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
         text.retain(|c| c == '\n' || !c.is_control());
-        if text.len() > CHAIN_BYTES {
-            text.truncate(text.floor_char_boundary(CHAIN_BYTES - 3));
+        if text.len() > MAX_MESSAGE_BYTES {
+            text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES - 3));
             text.push_str("...");
         }
         text

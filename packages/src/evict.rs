@@ -7,18 +7,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::cache::{TURN, blocking};
-use crate::environment::{self, FILES, HELD};
+use crate::cache::{DIR_LOCK_FILE, run_blocking};
+use crate::environment::{self, FILES_DIR, IN_USE_FILE};
 use crate::{Cache, Error, Result, tree};
 
 /// This is far longer than pinning may take.
-const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_SCRATCH_AGE: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Cache {
     /// Removes the tools' environments that nobody has used for `unused_for`, and returns how many. Unpacked packages that no remaining prefix uses are removed too.
     pub async fn evict(&self, unused_for: Duration) -> Result<usize> {
         let root = self.path().to_owned();
-        blocking(move || {
+        run_blocking(move || {
             let mut evicted = 0;
             for dir in children(&root.join("environments")).filter(|dir| dir.is_dir()) {
                 match evict_environment(&dir, unused_for) {
@@ -36,20 +36,20 @@ impl Cache {
 }
 
 fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
-    let held = environment::open_held(dir)?;
+    let held = environment::open_in_use_file(dir)?;
     if !try_lock(&held)? {
         // The environment is in use. Record that now, since a user that is killed cannot record when it stopped.
         held.set_modified(SystemTime::now())?;
         return Ok(false);
     }
-    if !environment::is_current(&held, dir) || !is_older(&dir.join(HELD), unused_for) {
+    if !environment::is_still_linked(&held, dir) || !is_older(&dir.join(IN_USE_FILE), unused_for) {
         held.unlock()?;
         return Ok(false);
     }
-    let was_installed = dir.join(FILES).exists();
+    let was_installed = dir.join(FILES_DIR).exists();
     environment::clear(dir)?;
-    tree::remove(&dir.join(TURN))?;
-    fs::remove_file(dir.join(HELD))?;
+    tree::remove(&dir.join(DIR_LOCK_FILE))?;
+    fs::remove_file(dir.join(IN_USE_FILE))?;
     // Fails if somebody has just begun to install it again.
     let _ = fs::remove_dir(dir);
     Ok(was_installed)
@@ -57,7 +57,7 @@ fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
 
 /// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed here. Only an install in progress needs the package itself, and that holds the lock.
 fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
-    let turn = match File::open(root.join("prefixes").join(TURN)) {
+    let turn = match File::open(root.join("prefixes").join(DIR_LOCK_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         turn => turn?,
     };
@@ -65,7 +65,7 @@ fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
         return Ok(());
     }
     let used: HashSet<OsString> = children(&root.join("environments"))
-        .map(|dir| dir.join(FILES))
+        .map(|dir| dir.join(FILES_DIR))
         .chain(children(&root.join("prefixes")))
         .flat_map(|prefix| children(&prefix.join("conda-meta")))
         .filter_map(|record| Some(record.file_stem()?.to_owned()))
@@ -84,7 +84,7 @@ fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
 }
 
 pub(crate) fn remove_abandoned_scratch(scratch: &Path) {
-    for dir in children(scratch).filter(|dir| is_older(dir, SCRATCH_LIFE)) {
+    for dir in children(scratch).filter(|dir| is_older(dir, MAX_SCRATCH_AGE)) {
         let _ = tree::remove(&dir);
     }
 }

@@ -11,7 +11,7 @@ use rattler::install::{ExternalSymlinkPolicy, IndicatifReporter, Installer};
 use rattler::package_cache::PackageCache;
 use tokio::fs;
 
-use crate::{Error, Lock, Result, channel};
+use crate::{Error, Lockfile, Result, channel};
 
 /// This file holds the prefix's own path, so that a cache that was moved is installed again.
 const MARKER: &str = ".installed";
@@ -31,14 +31,14 @@ pub(crate) async fn is_installed(prefix: &Path) -> bool {
 }
 
 /// The caller must be the only one installing into this cache.
-pub(crate) async fn install(lock: &Lock, prefix: &Path, packages_dir: &Path, progress: Progress) -> Result<()> {
+pub(crate) async fn install(lock: &Lockfile, prefix: &Path, packages_dir: &Path, progress: Progress) -> Result<()> {
     link(lock, prefix, packages_dir, progress, ExternalSymlinkPolicy::Warn).await?;
     fs::write(prefix.join(MARKER), prefix.as_os_str().as_bytes()).await.map_err(Error::file(prefix))
 }
 
 /// Like [`install`], but does not write the marker.
 pub(crate) async fn link(
-    lock: &Lock,
+    lock: &Lockfile,
     prefix: &Path,
     packages_dir: &Path,
     progress: Progress,

@@ -21,6 +21,6 @@ pub use environment::{Environment, EnvironmentKind};
 pub use error::{Error, Result};
 pub use image::{DialRule, PinnedArchive, PinnedImage};
 pub use install::Progress;
-pub use lock::Lock;
-pub use pinned::{Pinned, Wanted};
+pub use lock::Lockfile;
+pub use pinned::{PinnedEnvironment, EnvironmentSpec};
 pub use prefix::PinnedPackages;

@@ -12,11 +12,11 @@ use crate::{Error, Result, channel};
 /// Exact versions, builds and checksums. Installing the same lock always gives the same files.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<RepoDataRecord>", into = "Vec<RepoDataRecord>")]
-pub struct Lock {
+pub struct Lockfile {
     records: Vec<RepoDataRecord>,
 }
 
-impl Lock {
+impl Lockfile {
     /// Reads what [`Lockfile::write`] wrote, or returns `None` if there is no such file.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         match std::fs::read(path) {
@@ -56,7 +56,7 @@ impl Lock {
     }
 }
 
-impl TryFrom<Vec<RepoDataRecord>> for Lock {
+impl TryFrom<Vec<RepoDataRecord>> for Lockfile {
     type Error = Error;
 
     fn try_from(mut records: Vec<RepoDataRecord>) -> Result<Self> {
@@ -70,8 +70,8 @@ impl TryFrom<Vec<RepoDataRecord>> for Lock {
     }
 }
 
-impl From<Lock> for Vec<RepoDataRecord> {
-    fn from(lock: Lock) -> Self {
+impl From<Lockfile> for Vec<RepoDataRecord> {
+    fn from(lock: Lockfile) -> Self {
         lock.records
     }
 }

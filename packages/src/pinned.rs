@@ -6,12 +6,12 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::cache::blocking;
+use crate::cache::run_blocking;
 use crate::{Cache, DialRule, Error, PinnedArchive, PinnedImage, PinnedPackages, Result, evict};
 
 /// What a manifest asks for.
 #[derive(Clone, Copy, Debug)]
-pub enum Wanted<'a> {
+pub enum EnvironmentSpec<'a> {
     /// Entries such as `python=3.12` and `pip:six==1.16.0`.
     Packages(&'a [String]),
     /// `[host[:port]/]name[:tag][@digest]`.
@@ -23,13 +23,13 @@ pub enum Wanted<'a> {
 /// The exact files of an environment. This is stored as JSON and read by later releases: a field may be added with a default, but never renamed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Pinned {
+pub enum PinnedEnvironment {
     Packages(PinnedPackages),
     Image(PinnedImage),
     ImageArchive(PinnedArchive),
 }
 
-impl Pinned {
+impl PinnedEnvironment {
     /// Returns a hexadecimal id that is the same for the same files.
     pub fn id(&self) -> String {
         match self {
@@ -51,20 +51,20 @@ impl Pinned {
 
 impl Cache {
     /// Resolves `spec` to exact files. It runs no code of any package that the spec names.
-    pub async fn pin_environment(&self, wanted: Wanted<'_>, may_dial: &DialRule) -> Result<Pinned> {
+    pub async fn pin_environment(&self, wanted: EnvironmentSpec<'_>, may_dial: &DialRule) -> Result<PinnedEnvironment> {
         match wanted {
-            Wanted::Packages(entries) => PinnedPackages::pin(self, entries).await.map(Pinned::Packages),
-            Wanted::Image(reference) => PinnedImage::pin(reference, may_dial).await.map(Pinned::Image),
-            Wanted::ImageArchive(path) => {
-                let (path, scratch) = (path.to_owned(), self.scratch().await?);
-                blocking(move || PinnedArchive::pin(path, scratch.path())).await.map(Pinned::ImageArchive)
+            EnvironmentSpec::Packages(entries) => PinnedPackages::pin(self, entries).await.map(PinnedEnvironment::Packages),
+            EnvironmentSpec::Image(reference) => PinnedImage::pin(reference, may_dial).await.map(PinnedEnvironment::Image),
+            EnvironmentSpec::ImageArchive(path) => {
+                let (path, scratch) = (path.to_owned(), self.scratch_dir().await?);
+                run_blocking(move || PinnedArchive::pin(path, scratch.path())).await.map(PinnedEnvironment::ImageArchive)
             }
         }
     }
 
-    pub(crate) async fn scratch(&self) -> Result<TempDir> {
+    pub(crate) async fn scratch_dir(&self) -> Result<TempDir> {
         let dir = self.path().join("scratch");
-        blocking(move || {
+        run_blocking(move || {
             evict::remove_abandoned_scratch(&dir);
             fs::create_dir_all(&dir).and_then(|()| tempfile::tempdir_in(&dir)).map_err(Error::file(&dir))
         })

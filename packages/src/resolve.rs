@@ -9,11 +9,11 @@ use rattler_repodata_gateway::{Gateway, RepoData};
 use rattler_solve::{SolverImpl, SolverTask, resolvo};
 use rattler_virtual_packages::{VirtualPackageOverrides, VirtualPackages};
 
-use crate::{Error, Lock, Result, channel};
+use crate::{Error, Lockfile, Result, channel};
 
-const SOLVER_LIMIT: Duration = Duration::from_secs(300);
+const SOLVER_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub(crate) async fn resolve(specs: &[&str], index_dir: &Path, packages: PackageCache) -> Result<Lock> {
+pub(crate) async fn resolve(specs: &[&str], index_dir: &Path, packages: PackageCache) -> Result<Lockfile> {
     let specs = specs.iter().map(|spec| parse(spec)).collect::<Result<Vec<_>>>()?;
     let gateway = Gateway::builder()
         .with_client(channel::client().map_err(|error| Error::Index(error.into()))?)
@@ -42,15 +42,15 @@ pub(crate) fn parse(spec: &str) -> Result<MatchSpec> {
     Ok(parsed)
 }
 
-fn solve(specs: Vec<MatchSpec>, candidates: &[RepoData]) -> Result<Lock> {
+fn solve(specs: Vec<MatchSpec>, candidates: &[RepoData]) -> Result<Lockfile> {
     let system = VirtualPackages::detect(&VirtualPackageOverrides::default(), None)
         .map_err(|error| Error::UnsupportedSystem(error.into()))?;
     let task = SolverTask {
         specs,
         virtual_packages: system.into_generic_virtual_packages().collect(),
-        timeout: Some(SOLVER_LIMIT),
+        timeout: Some(SOLVER_TIMEOUT),
         ..candidates.iter().collect::<SolverTask<_>>()
     };
     let solution = resolvo::Solver.solve(task).map_err(|error| Error::Unsatisfiable(error.to_string()))?;
-    Lock::try_from(solution.records)
+    Lockfile::try_from(solution.records)
 }

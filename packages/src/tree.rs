@@ -19,7 +19,7 @@ const MAX_STEPS: usize = 1024;
 
 /// Returns where `path` leads under `root`, with no link left in it. The path need not exist.
 pub(crate) fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
-    let mut ahead: Vec<OsString> = steps(path).rev().collect();
+    let mut ahead: Vec<OsString> = components(path).rev().collect();
     let (mut here, mut depth, mut links, mut taken) = (root.to_owned(), 0, 0, 0);
     while let Some(step) = ahead.pop() {
         taken += 1;
@@ -35,8 +35,8 @@ pub(crate) fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
             }
         } else {
             here.push(step);
-            if inspect(&here)?.is_some_and(|found| found.is_symlink()) {
-                ahead.extend(steps(&fs::read_link(&here)?).rev());
+            if symlink_metadata(&here)?.is_some_and(|found| found.is_symlink()) {
+                ahead.extend(components(&fs::read_link(&here)?).rev());
                 here.pop();
                 links += 1;
             } else {
@@ -48,19 +48,19 @@ pub(crate) fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Like [`resolve`], but the last name is not followed: what is there may be a link.
-pub(crate) fn locate(root: &Path, path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn resolve_no_follow(root: &Path, path: &Path) -> io::Result<PathBuf> {
     match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) => Ok(resolve(root, parent)?.join(name)),
         _ => Err(io::Error::other("it names no file")),
     }
 }
 
-fn steps(path: &Path) -> impl DoubleEndedIterator<Item = OsString> {
+fn components(path: &Path) -> impl DoubleEndedIterator<Item = OsString> {
     path.components().filter(|step| *step != Component::CurDir).map(|step| step.as_os_str().to_owned())
 }
 
 /// Returns the metadata of `path` itself, without following a link, or `None` if nothing is there.
-pub(crate) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
+pub(crate) fn symlink_metadata(path: &Path) -> io::Result<Option<Metadata>> {
     match fs::symlink_metadata(path) {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
         found => found.map(Some),
@@ -69,7 +69,7 @@ pub(crate) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
 
 /// Removes what is at `path`, if anything, and never what a link points to.
 pub(crate) fn remove(path: &Path) -> io::Result<()> {
-    match inspect(path)? {
+    match symlink_metadata(path)? {
         Some(found) if found.is_dir() => fs::remove_dir_all(path),
         Some(_) => fs::remove_file(path),
         None => Ok(()),
@@ -77,7 +77,7 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
 }
 
 /// Lets every user read everything and only the owner write, and clears set-uid, set-gid and sticky bits.
-pub(crate) fn open_to_all(root: &Path) -> io::Result<()> {
+pub(crate) fn make_world_readable(root: &Path) -> io::Result<()> {
     for entry in WalkDir::new(root) {
         let entry = entry?;
         if entry.file_type().is_symlink() {

@@ -14,7 +14,7 @@ use crate::protocol::{Role, SetupFailure, Spec};
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 
 /// The paths at which a tier provides the folders and the context file that every tool gets.
-pub(crate) struct Layout {
+pub(crate) struct ToolPaths {
     pub(crate) home: PathBuf,
     pub(crate) scratch: PathBuf,
     pub(crate) out: PathBuf,
@@ -22,14 +22,14 @@ pub(crate) struct Layout {
 }
 
 /// Builds the tool's command. Call this from where the tool will start, because it looks the program up from there.
-pub(crate) fn prepare(spec: &Spec, layout: &Layout, start_in: &Path) -> Result<Command, SetupFailure> {
-    let (name, arguments) = spec.command.split_first().ok_or_else(|| refuse("it is empty".into()))?;
+pub(crate) fn prepare(spec: &Spec, layout: &ToolPaths, start_in: &Path) -> Result<Command, SetupFailure> {
+    let (name, arguments) = spec.command.split_first().ok_or_else(|| command_failure("it is empty".into()))?;
     if let Some((bad, _)) = spec.env.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
-        return Err(refuse(format!("`{bad:.200}` is not a name for an environment variable")));
+        return Err(command_failure(format!("`{bad:.200}` is not a name for an environment variable")));
     }
     let environment = environment(spec, layout);
-    let program = find(name, &environment["PATH"], start_in).ok_or_else(|| {
-        refuse(format!(
+    let program = find_program(name, &environment["PATH"], start_in).ok_or_else(|| {
+        command_failure(format!(
             "no program `{name:.200}` is on the sandbox's PATH ({:.1000}); a tool's own file is written `./{name:.200}`",
             environment["PATH"].to_string_lossy()
         ))
@@ -52,26 +52,26 @@ pub(crate) fn with_channel_on_stdin(role: Role, command: &Command, stdin: &Path)
 }
 
 /// Turns an error from starting the program into a failure that says why it never ran.
-pub(crate) fn explain(spec: &Spec, error: io::Error) -> SetupFailure {
+pub(crate) fn explain_spawn_error(spec: &Spec, error: io::Error) -> SetupFailure {
     let name = spec.command.first().map_or("", String::as_str);
     match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::OutOfMemory => SetupFailure::Sandbox {
             cause: format!("starting the tool failed: {error}"),
             remedy: "Give the worker more memory or processes.".into(),
         },
-        ErrorKind::ArgumentListTooLong => refuse(
+        ErrorKind::ArgumentListTooLong => command_failure(
             "its arguments and environment are too long: each may have 128 KiB; pass large values on stdin".into(),
         ),
-        ErrorKind::NotFound => refuse(format!("`{name:.200}`, or the interpreter it names, is not in the sandbox")),
-        _ => refuse(format!("`{name:.200}`: {error}")),
+        ErrorKind::NotFound => command_failure(format!("`{name:.200}`, or the interpreter it names, is not in the sandbox")),
+        _ => command_failure(format!("`{name:.200}`: {error}")),
     }
 }
 
-fn refuse(reason: String) -> SetupFailure {
+fn command_failure(reason: String) -> SetupFailure {
     SetupFailure::Command { reason }
 }
 
-fn environment<'a>(spec: &'a Spec, layout: &Layout) -> BTreeMap<&'a str, OsString> {
+fn environment<'a>(spec: &'a Spec, layout: &ToolPaths) -> BTreeMap<&'a str, OsString> {
     let mut variables: BTreeMap<_, OsString> =
         [("PATH", SYSTEM_PATH.into()), ("HOME", layout.home.clone().into()), ("LANG", "C.UTF-8".into())].into();
     variables.extend(spec.env.iter().map(|(name, value)| (name.as_str(), value.into())));
@@ -88,7 +88,7 @@ fn environment<'a>(spec: &'a Spec, layout: &Layout) -> BTreeMap<&'a str, OsStrin
 }
 
 /// Looks `name` up in `path`. Searching here lets the standard library use `posix_spawn`, which copies no page tables.
-fn find(name: &str, path: &OsString, start_in: &Path) -> Option<PathBuf> {
+fn find_program(name: &str, path: &OsString, start_in: &Path) -> Option<PathBuf> {
     if name.contains('/') {
         return Some(name.into());
     }

@@ -11,12 +11,12 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, chmodat, opena
 use rustix::io::Errno;
 
 use crate::NOBODY;
-use crate::command::Layout;
-use crate::protocol::{MOST_OUT_FILES, OutFile, Spec};
+use crate::command::ToolPaths;
+use crate::protocol::{MAX_OUT_FILES, OutFile, Spec};
 
-const DEEPEST: u32 = 64;
+const MAX_DEPTH: u32 = 64;
 /// Every file counts as at least this size, so that a size limit also bounds the number of files.
-const BYTES_PER_FILE: u64 = 4096;
+const MIN_BYTES_PER_FILE: u64 = 4096;
 
 /// A run's context file and scratch space on the host's disk, for the tiers that have no root file system of their own.
 pub(crate) struct RunFolder {
@@ -24,16 +24,16 @@ pub(crate) struct RunFolder {
 }
 
 impl RunFolder {
-    pub(crate) fn create(work_dir: &Path, spec: &Spec, is_for_nobody: bool) -> io::Result<Self> {
+    pub(crate) fn create(work_dir: &Path, spec: &Spec, is_owned_by_nobody: bool) -> io::Result<Self> {
         let folder = Self { path: tempfile::Builder::new().prefix("run-").rand_bytes(22).tempdir_in(work_dir)?.keep() };
-        let Layout { home, scratch, out, context } = folder.layout();
+        let ToolPaths { home, scratch, out, context } = folder.tool_paths();
         fs::write(&context, &spec.context)?;
         fs::set_permissions(&context, Permissions::from_mode(0o644))?;
         fs::set_permissions(&folder.path, Permissions::from_mode(0o755))?;
         for writable in [folder.writable(), home, scratch, out] {
             fs::create_dir(&writable)?;
             fs::set_permissions(&writable, Permissions::from_mode(0o755))?;
-            if is_for_nobody {
+            if is_owned_by_nobody {
                 chown(&writable, Some(NOBODY), Some(NOBODY))?;
             }
         }
@@ -45,9 +45,9 @@ impl RunFolder {
         self.path.join("rw")
     }
 
-    pub(crate) fn layout(&self) -> Layout {
+    pub(crate) fn tool_paths(&self) -> ToolPaths {
         let [home, scratch, out] = ["home", "tmp", "out"].map(|name| self.writable().join(name));
-        Layout { home, scratch, out, context: self.path.join("context.json") }
+        ToolPaths { home, scratch, out, context: self.path.join("context.json") }
     }
 }
 
@@ -63,19 +63,19 @@ pub(crate) fn open(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::i
 }
 
 /// Returns whether a folder, which may still be changing, holds more than `limit` bytes. A folder that cannot be measured counts as over the limit.
-pub(crate) fn is_over(folder: BorrowedFd, limit: u64) -> bool {
-    fn take(folder: BorrowedFd, room: &mut u64, depth: u32) -> Option<()> {
+pub(crate) fn exceeds_size(folder: BorrowedFd, limit: u64) -> bool {
+    fn subtract_sizes(folder: BorrowedFd, room: &mut u64, depth: u32) -> Option<()> {
         for (name, stat) in entries(folder).ok()? {
-            *room = room.checked_sub((stat.st_blocks as u64 * 512).max(stat.st_size as u64).max(BYTES_PER_FILE))?;
-            match is(&stat, FileType::Directory).then(|| open(folder, &name)) {
+            *room = room.checked_sub((stat.st_blocks as u64 * 512).max(stat.st_size as u64).max(MIN_BYTES_PER_FILE))?;
+            match has_type(&stat, FileType::Directory).then(|| open(folder, &name)) {
                 None | Some(Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
-                Some(inner) => take(inner.ok()?.as_fd(), room, depth.checked_sub(1)?)?,
+                Some(inner) => subtract_sizes(inner.ok()?.as_fd(), room, depth.checked_sub(1)?)?,
             }
         }
         Some(())
     }
     // The home, scratch and output folders themselves do not count against the tool.
-    take(folder, &mut limit.saturating_add(3 * BYTES_PER_FILE), DEEPEST).is_none()
+    subtract_sizes(folder, &mut limit.saturating_add(3 * MIN_BYTES_PER_FILE), MAX_DEPTH).is_none()
 }
 
 /// Reads the regular files beneath a folder that nothing writes to any more, sorted by name. Fails if they exceed `limit` bytes or [`MAX_OUT_FILES`].
@@ -86,10 +86,10 @@ pub(crate) fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFi
             let shown = format!("{prefix}{}", name.to_string_lossy());
             if shown.len() > 255 {
                 return Err(too_much());
-            } else if is(&stat, FileType::Directory) {
+            } else if has_type(&stat, FileType::Directory) {
                 read(open_entry(folder, &name)?.as_fd(), &format!("{shown}/"), files, room)?;
-            } else if is(&stat, FileType::RegularFile) {
-                let left = room.checked_sub(stat.st_size as u64).filter(|_| files.len() < MOST_OUT_FILES);
+            } else if has_type(&stat, FileType::RegularFile) {
+                let left = room.checked_sub(stat.st_size as u64).filter(|_| files.len() < MAX_OUT_FILES);
                 *room = left.ok_or_else(too_much)?;
                 let mut content = Vec::new();
                 File::from(open_entry(folder, &name)?).take(stat.st_size as u64).read_to_end(&mut content)?;
@@ -112,14 +112,14 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
         && !names.is_empty()
     {
         for (name, stat) in names {
-            if !is(&stat, FileType::Directory) {
+            if !has_type(&stat, FileType::Directory) {
                 unlinkat(&top, &name, AtFlags::empty())?;
                 continue;
             }
             let _ = chmodat(&top, &name, Mode::RWXU, AtFlags::empty());
             let folder = open(&top, &name)?;
             for (inner, stat) in entries(folder.as_fd())?.collect::<Vec<_>>() {
-                if is(&stat, FileType::Directory) {
+                if has_type(&stat, FileType::Directory) {
                     lifted += 1;
                     let _ = chmodat(&folder, &inner, Mode::RWXU, AtFlags::empty());
                     renameat(&folder, &inner, &top, format!("lifted-{lifted}"))?;
@@ -143,6 +143,6 @@ fn entries(folder: BorrowedFd) -> io::Result<impl Iterator<Item = (CString, Stat
     Ok(names.filter_map(move |name| statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW).ok().map(|stat| (name, stat))))
 }
 
-fn is(stat: &Stat, kind: FileType) -> bool {
+fn has_type(stat: &Stat, kind: FileType) -> bool {
     FileType::from_raw_mode(stat.st_mode) == kind
 }

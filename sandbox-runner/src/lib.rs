@@ -15,7 +15,7 @@ mod unconfined;
 mod wire;
 
 pub use linux::{receive_descriptors, run_if_asked};
-pub use runner::{Opened, Probe, Runner};
+pub use runner::{RunSockets, Probe, Runner};
 
 /// The user and group id under which tools run when the worker is root.
 const NOBODY: u32 = 65534;

@@ -40,7 +40,7 @@ pub struct Spec {
     /// A mount must lie beneath one of these once links are resolved.
     pub allow_paths: Vec<PathBuf>,
     /// The port forwards, at most [`MAX_PORT_FORWARDS`]. The worker gets their listening sockets from [`crate::receive_descriptors`].
-    pub doors: Vec<Door>,
+    pub doors: Vec<PortForward>,
     /// The contents of the file that `$TOOLBUS_CONTEXT` names.
     #[serde(skip)]
     pub context: Vec<u8>,
@@ -48,12 +48,12 @@ pub struct Spec {
     pub stdin: Vec<u8>,
     pub limits: Limits,
     /// The run is ended at this moment, unless [`Control::ExtendLease`] comes first.
-    pub lease_until: Moment,
+    pub lease_until: BootInstant,
 }
 
-pub const MOST_DOORS: usize = 72;
+pub const MAX_PORT_FORWARDS: usize = 72;
 /// The most files that a tool may leave in `$TOOLBUS_OUT`.
-pub const MOST_OUT_FILES: usize = 100;
+pub const MAX_OUT_FILES: usize = 100;
 
 /// The mechanism that confines a run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,7 +85,7 @@ pub enum Role {
 
 /// A port on the sandbox's own loopback, whose connections the worker accepts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Door {
+pub struct PortForward {
     pub address: SocketAddrV4,
     /// A host name that resolves to `address` inside the sandbox.
     pub name: Option<String>,
@@ -116,20 +116,20 @@ pub struct Limits {
 
 /// A reading of `CLOCK_BOOTTIME`, which means the same in every process and keeps counting while the host sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Moment(Duration);
+pub struct BootInstant(Duration);
 
 /// A message from the worker to a run that has started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Control {
     /// Never shortens the lease, and does not revive a run that is already being ended.
-    ExtendLease(Moment),
+    ExtendLease(BootInstant),
     Kill,
 }
 
 /// How a run went. When the report arrives, every process of the run is gone. For a warm child without mounts, they have at least been killed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    pub end: End,
+    pub end: RunEnd,
     #[serde(skip)]
     pub stdout: Vec<u8>,
     /// The last 8 KiB.
@@ -162,7 +162,7 @@ pub enum Enforcement {
 
 /// Why a run ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum End {
+pub enum RunEnd {
     Exited(i32),
     Signalled(i32),
     TimedOut,
@@ -225,7 +225,7 @@ impl Spec {
                 stdout_bytes: 8 << 20,
                 out_bytes: 8 << 20,
             },
-            lease_until: Moment::now() + wall_time.saturating_mul(10),
+            lease_until: BootInstant::now() + wall_time.saturating_mul(10),
         }
     }
 
@@ -236,7 +236,7 @@ impl Spec {
     }
 
     /// Takes a spec off the front of `received`, once all of it is there.
-    pub(crate) fn take(received: &mut Vec<u8>) -> Option<Result<Self, SetupFailure>> {
+    pub(crate) fn decode_next(received: &mut Vec<u8>) -> Option<Result<Self, SetupFailure>> {
         let ([header, context, stdin], rest) = wire::split(received)?;
         let spec = serde_json::from_slice(header)
             .map(|spec| Self { context: context.to_vec(), stdin: stdin.to_vec(), ..spec })
@@ -252,7 +252,7 @@ impl Control {
     }
 
     /// Takes a control off the front of `received`. A malformed one is read as a kill.
-    pub(crate) fn take(received: &mut Vec<u8>) -> Option<Self> {
+    pub(crate) fn decode_next(received: &mut Vec<u8>) -> Option<Self> {
         let ([header], rest) = wire::split(received)?;
         let control = serde_json::from_slice(header).unwrap_or(Self::Kill);
         received.drain(..received.len() - rest.len());
@@ -282,11 +282,11 @@ impl Report {
     }
 
     /// Adds the files that a successful tool has left in `out`. Call this once the tool's processes are gone.
-    pub(crate) fn collect(mut self, out: BorrowedFd, limit_bytes: u64) -> Self {
-        if self.end == End::Exited(0) {
+    pub(crate) fn with_out_files(mut self, out: BorrowedFd, limit_bytes: u64) -> Self {
+        if self.end == RunEnd::Exited(0) {
             match folder::read_files(out, limit_bytes) {
                 Ok(files) => self.out_files = files,
-                Err(_) => self.end = End::OverLimit(Limit::OutFiles),
+                Err(_) => self.end = RunEnd::OverLimit(Limit::OutFiles),
             }
         }
         self
@@ -294,7 +294,7 @@ impl Report {
 
     pub(crate) fn not_started(failure: SetupFailure, enforcement: Enforcement) -> Self {
         Self {
-            end: End::NotStarted(failure),
+            end: RunEnd::NotStarted(failure),
             stdout: Vec::new(),
             stderr_tail: Vec::new(),
             out_files: Vec::new(),
@@ -305,7 +305,7 @@ impl Report {
     }
 }
 
-impl Moment {
+impl BootInstant {
     pub fn now() -> Self {
         #[cfg(target_os = "linux")]
         let clock = ClockId::Boottime;
@@ -320,7 +320,7 @@ impl Moment {
     }
 }
 
-impl Add<Duration> for Moment {
+impl Add<Duration> for BootInstant {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use crate::linux::Server;
-use crate::protocol::{End, Enforcement, Report, SetupFailure, Spec, Tier};
+use crate::protocol::{RunEnd, Enforcement, Report, SetupFailure, Spec, Tier};
 use crate::unconfined;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,7 +27,7 @@ pub struct Runner {
 }
 
 /// The worker's ends of one new run, in blocking mode.
-pub struct Opened {
+pub struct RunSockets {
     /// See [`crate::protocol`] for what to say on it.
     pub socket: UnixStream,
     /// Its other end is the tool's descriptor 3.
@@ -37,7 +37,7 @@ pub struct Opened {
 /// What this host offers on one tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe {
-    pub limits: Enforcement,
+    pub enforcement: Enforcement,
 }
 
 impl Runner {
@@ -54,16 +54,16 @@ impl Runner {
     /// Opens a run that shares nothing with any other.
     ///
     /// For a server, `handed` is its stdin and stdout. For a warm child, it is the descriptors that arrived on its parent's channel, and then that channel. Other roles have none.
-    pub fn open(&self, tier: &Tier, handed: &[BorrowedFd]) -> io::Result<Opened> {
-        self.open_as(tier, handed, None)
+    pub fn open(&self, tier: &Tier, handed: &[BorrowedFd]) -> io::Result<RunSockets> {
+        self.open_with_key(tier, handed, None)
     }
 
     /// Like [`Self::open`], for programs or for the children of one parent. Runs with an equal `reuse_key` that follow each other closely may share a supervisor and its cgroup, and a network namespace that none of them has used.
-    pub fn open_among(&self, tier: &Tier, handed: &[BorrowedFd], kin: impl Hash) -> io::Result<Opened> {
-        self.open_as(tier, handed, (*tier == Tier::Namespaces).then(|| self.hasher.hash_one(kin)))
+    pub fn open_reusable(&self, tier: &Tier, handed: &[BorrowedFd], kin: impl Hash) -> io::Result<RunSockets> {
+        self.open_with_key(tier, handed, (*tier == Tier::Namespaces).then(|| self.hasher.hash_one(kin)))
     }
 
-    fn open_as(&self, tier: &Tier, handed: &[BorrowedFd], kin: Option<u64>) -> io::Result<Opened> {
+    fn open_with_key(&self, tier: &Tier, handed: &[BorrowedFd], kin: Option<u64>) -> io::Result<RunSockets> {
         let ((socket, their_socket), (channel, their_channel)) = (UnixStream::pair()?, UnixStream::pair()?);
         match tier {
             Tier::None => {
@@ -72,7 +72,7 @@ impl Runner {
             }
             _ => self.server.hand_over(&[&[their_socket.as_fd(), their_channel.as_fd()], handed].concat(), kin)?,
         }
-        Ok(Opened { socket, channel })
+        Ok(RunSockets { socket, channel })
     }
 
     /// Returns a folder for tools' files, which is removed with the runner even if the worker is killed. Other users cannot list it but may enter it, so what is put there needs a name that cannot be guessed.
@@ -87,8 +87,8 @@ impl Runner {
             failure(format!("the runner did not answer: {error}"), "Look for its message on the worker's stderr.")
         })?;
         match report.end {
-            End::Exited(0) => Ok(Probe { limits: report.enforcement }),
-            End::NotStarted(refusal @ SetupFailure::Sandbox { .. }) => Err(refusal),
+            RunEnd::Exited(0) => Ok(Probe { enforcement: report.enforcement }),
+            RunEnd::NotStarted(refusal @ SetupFailure::Sandbox { .. }) => Err(refusal),
             end => Err(failure(
                 format!("`true` ended as {end:?} {:.500}", String::from_utf8_lossy(&report.stderr_tail).trim()),
                 "Tools need the system's programs and libraries under /usr, /bin and /lib.",

@@ -15,20 +15,20 @@ use rustix::fs::CWD;
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 
 use crate::folder::{self, RunFolder};
-use crate::protocol::{Control, End, Enforcement, Limit, Moment, Report, STDERR_TAIL_BYTES, SetupFailure, Spec};
+use crate::protocol::{Control, RunEnd, Enforcement, Limit, BootInstant, Report, STDERR_TAIL_BYTES, SetupFailure, Spec};
 use crate::{NOBODY, command};
 
-const LOOK_EVERY: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream, handed: Vec<OwnedFd>) -> io::Result<()> {
     let work_dir = work_dir.to_owned();
-    socket.set_read_timeout(Some(LOOK_EVERY))?;
+    socket.set_read_timeout(Some(POLL_INTERVAL))?;
     let serve = move || {
-        let mut link = Link { socket, received: Vec::new() };
+        let mut link = WorkerLink { socket, received: Vec::new() };
         let spec = loop {
-            match Spec::take(&mut link.received) {
+            match Spec::decode_next(&mut link.received) {
                 Some(spec) => break spec,
-                None if link.listen() => {}
+                None if link.receive() => {}
                 None => return,
             }
         };
@@ -36,19 +36,19 @@ pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream, ha
         let report = report.unwrap_or_else(|failure| Report::not_started(failure, Enforcement::Nothing));
         let _ = link.socket.write_all(&report.encode()).and_then(|()| link.socket.shutdown(Shutdown::Write));
         // Closing with a control unread would reset the connection under the worker.
-        while link.listen() {}
+        while link.receive() {}
     };
     std::thread::Builder::new().name("unconfined".into()).spawn(serve).map(drop)
 }
 
-struct Link {
+struct WorkerLink {
     socket: UnixStream,
     received: Vec<u8>,
 }
 
-impl Link {
+impl WorkerLink {
     /// Waits briefly for more bytes. Returns false once the worker has closed its end.
-    fn listen(&mut self) -> bool {
+    fn receive(&mut self) -> bool {
         let mut chunk = [0; 64 * 1024];
         match self.socket.read(&mut chunk) {
             Ok(length) => {
@@ -63,7 +63,7 @@ impl Link {
 fn run(
     spec: &Spec,
     work_dir: &Path,
-    link: &mut Link,
+    link: &mut WorkerLink,
     channel: UnixStream,
     handed: Vec<OwnedFd>,
 ) -> Result<Report, SetupFailure> {
@@ -79,14 +79,14 @@ fn run(
         fs::set_permissions(folder.path.join("stdin"), fs::Permissions::from_mode(0o644))?;
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| folder.path.join(name));
         let streams = [File::create_new(stdout)?, File::create_new(stderr)?];
-        let (whole, out) = (folder::open(CWD, folder.writable())?, folder::open(CWD, folder.layout().out)?);
+        let (whole, out) = (folder::open(CWD, folder.writable())?, folder::open(CWD, folder.tool_paths().out)?);
         io::Result::Ok((folder, [streams[0].try_clone()?, streams[1].try_clone()?], streams, whole, out))
     };
     let (folder, [tool_stdout, tool_stderr], [stdout, stderr], whole, out) =
         prepare().map_err(|error| refuse(format!("making the run's folder failed: {error}"), "Check $TMPDIR."))?;
 
     let start_in = spec.files_dir.as_ref().unwrap_or(&folder.path);
-    let tool = command::prepare(spec, &folder.layout(), start_in)?;
+    let tool = command::prepare(spec, &folder.tool_paths(), start_in)?;
     let words = command::with_channel_on_stdin(spec.role, &tool, &folder.path.join("stdin"));
     let mut shell = Command::new(&words[0]);
     shell.args(&words[1..]).env_clear().envs(tool.get_envs().filter_map(|(name, value)| Some((name, value?))));
@@ -95,16 +95,16 @@ fn run(
     if is_root {
         shell.uid(NOBODY).gid(NOBODY);
     }
-    if Moment::now() >= spec.lease_until {
+    if BootInstant::now() >= spec.lease_until {
         return Err(SetupFailure::LeaseLapsed);
     }
-    let mut child = shell.spawn().map_err(|error| command::explain(spec, error))?;
+    let mut child = shell.spawn().map_err(|error| command::explain_spawn_error(spec, error))?;
     // The command would otherwise keep a server's stdout open.
     drop(shell);
 
     let length = |file: &File| file.metadata().map_or(0, |about| about.len());
     let breach = || {
-        let is_full = folder::is_over(whole.as_fd(), spec.limits.scratch_bytes.saturating_sub(length(&stderr)));
+        let is_full = folder::exceeds_size(whole.as_fd(), spec.limits.scratch_bytes.saturating_sub(length(&stderr)));
         let is_full = is_full || length(&stderr) > spec.limits.scratch_bytes;
         (length(&stdout) > spec.limits.stdout_bytes).then_some(Limit::Stdout).or(is_full.then_some(Limit::Scratch))
     };
@@ -118,7 +118,7 @@ fn run(
     };
     let tail = STDERR_TAIL_BYTES as u64;
     let report = Report {
-        end: breach().map_or(end, End::OverLimit),
+        end: breach().map_or(end, RunEnd::OverLimit),
         stdout: read(&stdout, 0, spec.limits.stdout_bytes),
         stderr_tail: read(&stderr, length(&stderr).saturating_sub(tail), tail),
         out_files: Vec::new(),
@@ -126,25 +126,25 @@ fn run(
         memory_peak_bytes: 0,
         enforcement: Enforcement::Nothing,
     };
-    Ok(report.collect(out.as_fd(), spec.limits.out_bytes))
+    Ok(report.with_out_files(out.as_fd(), spec.limits.out_bytes))
 }
 
-fn watch(spec: &Spec, child: &mut Child, link: &mut Link, breach: impl Fn() -> Option<Limit>) -> End {
-    let (deadline, mut lease_until) = (Moment::now() + spec.limits.wall_time, spec.lease_until);
-    while link.listen() {
-        while let Some(control) = Control::take(&mut link.received) {
-            let Control::ExtendLease(until) = control else { return End::Killed };
+fn watch(spec: &Spec, child: &mut Child, link: &mut WorkerLink, breach: impl Fn() -> Option<Limit>) -> RunEnd {
+    let (deadline, mut lease_until) = (BootInstant::now() + spec.limits.wall_time, spec.lease_until);
+    while link.receive() {
+        while let Some(control) = Control::decode_next(&mut link.received) {
+            let Control::ExtendLease(until) = control else { return RunEnd::Killed };
             lease_until = lease_until.max(until);
         }
         if let Ok(Some(status)) = child.try_wait() {
-            return status.code().map_or(End::Signalled(status.signal().unwrap_or_default()), End::Exited);
+            return status.code().map_or(RunEnd::Signalled(status.signal().unwrap_or_default()), RunEnd::Exited);
         }
         if let Some(limit) = breach() {
-            return End::OverLimit(limit);
+            return RunEnd::OverLimit(limit);
         }
-        if Moment::now() >= deadline.min(lease_until) {
-            return if deadline <= lease_until { End::TimedOut } else { End::LeaseLapsed };
+        if BootInstant::now() >= deadline.min(lease_until) {
+            return if deadline <= lease_until { RunEnd::TimedOut } else { RunEnd::LeaseLapsed };
         }
     }
-    End::Killed
+    RunEnd::Killed
 }

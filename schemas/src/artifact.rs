@@ -11,9 +11,9 @@ use crate::{CallError, Code, Json};
 pub const JSON_RESULT_NAME: &str = "result.json";
 pub const TEXT_RESULT_NAME: &str = "result.txt";
 
-const KEY: &str = "$artifact";
+const REFERENCE_KEY: &str = "$artifact";
 const PREVIEW_BYTES: usize = 1024;
-const MOST_INPUTS: usize = 32;
+const MAX_INPUTS: usize = 32;
 
 /// A stored file. As a parameter, this object or just its `$artifact` reaches the tool as the file's path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -54,15 +54,15 @@ pub struct Progress {
 
 /// An artifact that a call's parameters refer to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Input {
+pub struct ArtifactInput {
     pub id: String,
     /// The id, plus the extension from the reference's `name`, since many programs go by a file's extension.
     pub file_name: String,
 }
 
-impl Input {
+impl ArtifactInput {
     /// Returns the path that schemas, locks and the cache see. The worker replaces it with the file's real path.
-    pub fn stand_in(&self) -> String {
+    pub fn placeholder_path(&self) -> String {
         format!("/$artifact/{}", self.file_name)
     }
 }
@@ -74,7 +74,7 @@ pub fn is_id(text: &str) -> bool {
 pub fn not_found(id: &str) -> CallError {
     let problem =
         format!("names no artifact that this caller may use, or one that has expired: {:?}", crate::excerpt(id, 80));
-    CallError::at(Code::ARTIFACT_NOT_FOUND, KEY, problem)
+    CallError::for_field(Code::ARTIFACT_NOT_FOUND, REFERENCE_KEY, problem)
 }
 
 pub fn preview(content: &[u8]) -> Option<String> {
@@ -86,11 +86,11 @@ pub fn preview(content: &[u8]) -> Option<String> {
 }
 
 /// Replaces each artifact reference with its placeholder path, and returns the artifacts.
-pub fn take_inputs(parameters: &mut Tree) -> Result<Vec<Input>, CallError> {
+pub fn extract_inputs(parameters: &mut Tree) -> Result<Vec<ArtifactInput>, CallError> {
     let mut inputs = Vec::new();
     visit(parameters, &mut |value| {
         let Tree::Object(fields) = value else { return Ok(()) };
-        let Some(id) = fields.get(KEY) else { return Ok(()) };
+        let Some(id) = fields.get(REFERENCE_KEY) else { return Ok(()) };
         let id = match id {
             Tree::String(id) if is_id(id) => id.clone(),
             other => return Err(not_found(other.to_json().as_str().trim_matches('"'))),
@@ -99,13 +99,13 @@ pub fn take_inputs(parameters: &mut Tree) -> Result<Vec<Input>, CallError> {
         let extension = name.rsplit_once('.').map(|(_, extension)| extension);
         let extension = extension
             .filter(|text| (1..=16).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric()));
-        let input = Input { file_name: extension.map_or(id.clone(), |extension| format!("{id}.{extension}")), id };
-        *value = Tree::String(input.stand_in());
+        let input = ArtifactInput { file_name: extension.map_or(id.clone(), |extension| format!("{id}.{extension}")), id };
+        *value = Tree::String(input.placeholder_path());
         if !inputs.contains(&input) {
             inputs.push(input);
         }
-        if inputs.len() > MOST_INPUTS {
-            return Err(CallError::at(Code::TOO_LARGE, "parameters", format!("may name {MOST_INPUTS} artifacts")));
+        if inputs.len() > MAX_INPUTS {
+            return Err(CallError::for_field(Code::TOO_LARGE, "parameters", format!("may name {MAX_INPUTS} artifacts")));
         }
         Ok(())
     })?;
@@ -113,10 +113,10 @@ pub fn take_inputs(parameters: &mut Tree) -> Result<Vec<Input>, CallError> {
 }
 
 /// Replaces each placeholder path with what `value` returns for its artifact.
-pub fn put_inputs(parameters: &mut Tree, inputs: &[Input], value: impl Fn(&Input) -> Tree) {
-    let stand_ins: Vec<_> = inputs.iter().map(|input| (Tree::String(input.stand_in()), input)).collect();
+pub fn substitute_inputs(parameters: &mut Tree, inputs: &[ArtifactInput], value: impl Fn(&ArtifactInput) -> Tree) {
+    let placeholders: Vec<_> = inputs.iter().map(|input| (Tree::String(input.placeholder_path()), input)).collect();
     let _ = visit(parameters, &mut |place| {
-        if let Some((_, input)) = stand_ins.iter().find(|(stand_in, _)| stand_in == place) {
+        if let Some((_, input)) = placeholders.iter().find(|(stand_in, _)| stand_in == place) {
             *place = value(input);
         }
         Ok(())
@@ -124,10 +124,10 @@ pub fn put_inputs(parameters: &mut Tree, inputs: &[Input], value: impl Fn(&Input
 }
 
 /// Undoes [`extract_inputs`].
-pub fn restore_references(parameters: &mut Tree, inputs: &[Input]) {
+pub fn restore_references(parameters: &mut Tree, inputs: &[ArtifactInput]) {
     let field = |name: &str, text: &String| (name.to_owned(), Tree::String(text.clone()));
-    put_inputs(parameters, inputs, |input| {
-        Tree::Object([field(KEY, &input.id), field("name", &input.file_name)].into())
+    substitute_inputs(parameters, inputs, |input| {
+        Tree::Object([field(REFERENCE_KEY, &input.id), field("name", &input.file_name)].into())
     });
 }
 
@@ -149,15 +149,15 @@ mod tests {
     #[test]
     fn a_reference_becomes_a_plain_file_name_and_back() {
         let id = "a".repeat(64);
-        let written = json!({"a": [{KEY: id, "name": "x/../y.csv"}], "b": {KEY: id, "name": "y./../z"}, "c": 1});
+        let written = json!({"a": [{REFERENCE_KEY: id, "name": "x/../y.csv"}], "b": {REFERENCE_KEY: id, "name": "y./../z"}, "c": 1});
         let mut tree = Json::from(written).tree().unwrap();
-        let inputs = take_inputs(&mut tree).unwrap();
+        let inputs = extract_inputs(&mut tree).unwrap();
         assert_eq!(inputs.iter().map(|input| &input.file_name).collect::<Vec<_>>(), [&format!("{id}.csv"), &id]);
         let taken = tree.clone();
         restore_references(&mut tree, &inputs);
-        assert_eq!((take_inputs(&mut tree).unwrap(), tree), (inputs, taken));
+        assert_eq!((extract_inputs(&mut tree).unwrap(), tree), (inputs, taken));
         for bad in [json!("../x"), json!(7)] {
-            let refusal = take_inputs(&mut Json::from(json!({"a": {KEY: bad}})).tree().unwrap()).unwrap_err();
+            let refusal = extract_inputs(&mut Json::from(json!({"a": {REFERENCE_KEY: bad}})).tree().unwrap()).unwrap_err();
             assert_eq!(refusal.code, Code::ARTIFACT_NOT_FOUND);
         }
     }

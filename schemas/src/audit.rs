@@ -8,7 +8,7 @@ use crate::Code;
 /// Who did what, when and why. It never holds parameters, results or secrets.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct AuditEntry {
     /// RFC 3339 in UTC with milliseconds, so that times compare as text.
     pub at: String,
     /// Set by the coordinator that sealed the entry. Someone with access only to the database cannot forge it.
@@ -43,13 +43,13 @@ pub struct Entry {
     pub details: Option<String>,
 }
 
-pub fn time(at: chrono::DateTime<chrono::Utc>) -> String {
+pub fn format_time(at: chrono::DateTime<chrono::Utc>) -> String {
     at.to_rfc3339_opts(chrono::SecondsFormat::Millis, true)
 }
 
 /// An entry in its tenant's chain, and one line of an export.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sealed {
+pub struct SealedEntry {
     /// The entry's position in the chain, counted from 1 without gaps.
     pub seq: i64,
     pub hash: String,

@@ -11,12 +11,12 @@ use crate::artifact::Source;
 use crate::limits::MIB;
 use crate::{CallError, Code, Name};
 
-pub const CHECKPOINT_BYTES: usize = 16 * MIB;
+pub const MAX_CHECKPOINT_BYTES: usize = 16 * MIB;
 /// The most documents in one request, or in one answer to a tool.
-pub const MOST_DOCUMENTS: usize = 32;
+pub const MAX_DOCUMENTS: usize = 32;
 /// The limit on the total size of the documents in one answer.
-pub const DOCUMENT_BYTES: usize = 16 * MIB;
-const TEXT_BYTES: usize = 4096;
+pub const MAX_DOCUMENT_BYTES: usize = 16 * MIB;
+const MAX_REF_OR_QUERY_BYTES: usize = 4096;
 
 /// The documents that a tool is given.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -45,10 +45,10 @@ impl DocumentContext {
     }
 
     pub fn check(&self) -> Result<(), CallError> {
-        let fits = |text: &String| (1..=TEXT_BYTES).contains(&text.len());
-        if self.document_refs.len() > MOST_DOCUMENTS || !self.document_refs.iter().chain(&self.query).all(fits) {
-            let problem = format!("takes at most {MOST_DOCUMENTS} refs and a query, each of 1 to {TEXT_BYTES} bytes");
-            return Err(CallError::at(Code::MALFORMED, "document_context", problem));
+        let fits = |text: &String| (1..=MAX_REF_OR_QUERY_BYTES).contains(&text.len());
+        if self.document_refs.len() > MAX_DOCUMENTS || !self.document_refs.iter().chain(&self.query).all(fits) {
+            let problem = format!("takes at most {MAX_DOCUMENTS} refs and a query, each of 1 to {MAX_REF_OR_QUERY_BYTES} bytes");
+            return Err(CallError::for_field(Code::MALFORMED, "document_context", problem));
         }
         Ok(())
     }

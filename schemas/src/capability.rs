@@ -26,28 +26,28 @@ enum Written {
 }
 
 impl ToolRule {
-    pub fn names(&self, tool_id: &str) -> bool {
+    pub fn matches_name(&self, tool_id: &str) -> bool {
         self.pattern.strip_suffix('*').map_or(self.pattern == tool_id, |start| tool_id.starts_with(start))
     }
 
     pub fn allows(&self, tool_id: &str, version: &Version) -> bool {
-        self.names(tool_id) && self.versions.as_ref().is_none_or(|range| range.matches(version))
+        self.matches_name(tool_id) && self.versions.as_ref().is_none_or(|range| range.matches(version))
     }
 
     /// Whether this rule matches every tool name that `inner` matches, ignoring versions.
     pub fn covers(&self, inner: &Self) -> bool {
-        self.names(&inner.pattern)
+        self.matches_name(&inner.pattern)
     }
 }
 
 /// The tool names that several lists of rules all match, in a form that a SQL query can use.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NameSet {
+pub struct ToolNameSet {
     pub names: Vec<String>,
     pub prefixes: Vec<String>,
 }
 
-impl NameSet {
+impl ToolNameSet {
     pub fn common_to<'a>(lists: impl IntoIterator<Item = &'a [ToolRule]>) -> Self {
         let everything = ToolRule { pattern: "*".to_owned(), versions: None };
         let mut common = vec![&everything];
@@ -73,7 +73,7 @@ impl std::str::FromStr for ToolRule {
         if text.len() > 256 || pattern != "*" && !Name::is_valid(pattern.strip_suffix('*').unwrap_or(pattern)) {
             return Err(bad());
         }
-        Ok(Self { pattern: pattern.to_owned(), versions: range.map(version::range).transpose().map_err(|_| bad())? })
+        Ok(Self { pattern: pattern.to_owned(), versions: range.map(version::parse_range).transpose().map_err(|_| bad())? })
     }
 }
 
@@ -103,7 +103,7 @@ impl From<ToolRule> for String {
 
 /// The verified claims of a capability token. The database stores these, and never the token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Token {
+pub struct CapabilityClaims {
     pub id: String,
     /// Changes when the issuer's registration does. Absent for a token that was minted from a key.
     pub issuer: Option<String>,
@@ -117,7 +117,7 @@ pub struct Token {
 
 /// One call's share of the memory and CPU that its agent's running calls may use together.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Share {
+pub struct AgentShare {
     /// A keyed hash of the tenant and the agent.
     pub agent: String,
     pub memory_mb: u32,
@@ -151,12 +151,12 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(crate::testing::seeded_config(1000))]
 
         #[test]
         fn a_covered_rule_names_nothing_more(outer in "[ab]{1,2}\\*?", inner in "[ab]{1,3}\\*?", tool in "[ab]{1,4}") {
             let [outer, inner] = [outer, inner].map(|text| text.parse::<ToolRule>().unwrap());
-            prop_assert!(!outer.covers(&inner) || !inner.names(&tool) || outer.names(&tool));
+            prop_assert!(!outer.covers(&inner) || !inner.matches_name(&tool) || outer.matches_name(&tool));
         }
 
         #[test]
@@ -168,7 +168,7 @@ mod tests {
     }
 
     proptest::proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn a_name_set_holds_what_every_list_names(
@@ -176,9 +176,9 @@ mod tests {
             name in "[ab]{1,4}",
         ) {
             let lists: Vec<Vec<ToolRule>> = lists.iter().map(|list| list.iter().map(|rule| rule.parse().unwrap()).collect()).collect();
-            let set = NameSet::common_to(lists.iter().map(Vec::as_slice));
+            let set = ToolNameSet::common_to(lists.iter().map(Vec::as_slice));
             let is_in = set.names.contains(&name) || set.prefixes.iter().any(|prefix| name.starts_with(prefix));
-            proptest::prop_assert_eq!(is_in, lists.iter().all(|list| list.iter().any(|rule| rule.names(&name))));
+            proptest::prop_assert_eq!(is_in, lists.iter().all(|list| list.iter().any(|rule| rule.matches_name(&name))));
         }
     }
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::{Status, excerpt};
 
-const MESSAGE_BYTES: usize = 16 * 1024;
+const MAX_MESSAGE_BYTES: usize = 16 * 1024;
 
 /// An error code such as `E3001`. It is a number and not an enum, so that a client reads codes newer than itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -155,22 +155,22 @@ pub struct CallError {
 
 impl CallError {
     pub fn new(code: Code, message: impl AsRef<str>) -> Self {
-        let message = excerpt(message.as_ref(), MESSAGE_BYTES).into_owned();
+        let message = excerpt(message.as_ref(), MAX_MESSAGE_BYTES).into_owned();
         Self { code, message, retryable: code.is_retryable(), details: Box::default() }
     }
 
     /// Builds an error that names the field at fault. `problem` completes a sentence that starts with the field's name.
-    pub fn at(code: Code, field: &str, problem: impl fmt::Display) -> Self {
+    pub fn for_field(code: Code, field: &str, problem: impl fmt::Display) -> Self {
         let field = excerpt(field, 256);
-        Self::new(code, format!("`{field}` {problem}")).with("field", field.as_ref())
+        Self::new(code, format!("`{field}` {problem}")).with_detail("field", field.as_ref())
     }
 
     pub fn unavailable(service: &str) -> Self {
         Self::new(Code::UNAVAILABLE, format!("{service} is unavailable; send the same request again shortly"))
-            .with("service", service)
+            .with_detail("service", service)
     }
 
-    pub fn with(mut self, detail: &str, value: impl Into<Value>) -> Self {
+    pub fn with_detail(mut self, detail: &str, value: impl Into<Value>) -> Self {
         self.details.insert(detail.to_owned(), value.into());
         self
     }
@@ -180,8 +180,8 @@ impl CallError {
     }
 
     /// Marks the error of an unrepeatable tool that was started, so that the caller does not simply retry.
-    pub fn after_side_effect(mut self) -> Self {
+    pub fn mark_may_have_acted(mut self) -> Self {
         self.retryable = false;
-        self.with("may_have_acted", true)
+        self.with_detail("may_have_acted", true)
     }
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::excerpt;
-use crate::limits::JSON_DEPTH;
+use crate::limits::MAX_JSON_DEPTH;
 
 /// Any JSON value, kept as the text that it arrived in.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,17 +38,17 @@ impl Json {
 
     /// Parses the text, and refuses duplicate keys, lone surrogates and excessive depth.
     pub fn tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), at: 0, mode: Mode::Strict }.value(0)
+        Reader { text: self.as_str(), position: 0, mode: Mode::Strict }.value(0)
     }
 
     /// Returns the error that [`Self::tree`] would, without allocating a tree.
     pub fn check(&self) -> Result<(), TreeError> {
-        Reader { text: self.as_str(), at: 0, mode: Mode::Discarding }.value(0).map(drop)
+        Reader { text: self.as_str(), position: 0, mode: Mode::Discarding }.value(0).map(drop)
     }
 
     /// Parses text that cannot be sent back for correction. A repeated key keeps its last value, and a lone surrogate is replaced.
     pub fn lenient_tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), at: 0, mode: Mode::Lenient }.value(0)
+        Reader { text: self.as_str(), position: 0, mode: Mode::Lenient }.value(0)
     }
 }
 
@@ -111,7 +111,7 @@ pub enum Tree {
 /// Well-formed JSON that two readers could understand differently, or that is too deep to walk.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum TreeError {
-    #[error("is nested more than {JSON_DEPTH} deep")]
+    #[error("is nested more than {MAX_JSON_DEPTH} deep")]
     TooDeep,
     #[error("has the key {0:?} twice in one object")]
     DuplicateKey(String),
@@ -264,7 +264,7 @@ impl Serialize for Tree {
 /// Walks text that `serde_json` has already found well-formed, so it looks for no syntax errors.
 struct Reader<'a> {
     text: &'a str,
-    at: usize,
+    position: usize,
     mode: Mode,
 }
 
@@ -279,36 +279,36 @@ enum Mode {
 impl Reader<'_> {
     fn value(&mut self, depth: usize) -> Result<Tree, TreeError> {
         match self.next_token() {
-            b'[' | b'{' if depth == JSON_DEPTH => Err(TreeError::TooDeep),
+            b'[' | b'{' if depth == MAX_JSON_DEPTH => Err(TreeError::TooDeep),
             b'[' => {
                 let mut items = Vec::new();
-                self.at += 1;
+                self.position += 1;
                 while self.next_token() != b']' {
-                    items.extend(self.part(depth)?);
+                    items.extend(self.nested_value(depth)?);
                 }
                 items.shrink_to_fit();
-                self.at += 1;
+                self.position += 1;
                 Ok(Tree::Array(items))
             }
             b'{' => {
                 let mut fields = IndexMap::new();
-                self.at += 1;
+                self.position += 1;
                 while self.next_token() != b'}' {
                     let key = self.string()?;
                     if self.mode != Mode::Lenient && fields.contains_key(&key) {
                         return Err(TreeError::DuplicateKey(excerpt(&key, 64).into_owned()));
                     }
-                    fields.insert(key, self.part(depth)?.unwrap_or(Tree::Null));
+                    fields.insert(key, self.nested_value(depth)?.unwrap_or(Tree::Null));
                 }
                 fields.shrink_to_fit();
-                self.at += 1;
+                self.position += 1;
                 Ok(Tree::Object(fields))
             }
             b'"' => self.string().map(Tree::String),
             _ => {
-                let rest = &self.text[self.at..];
+                let rest = &self.text[self.position..];
                 let word = &rest[..rest.find([',', ']', '}', ' ', '\t', '\r', '\n']).unwrap_or(rest.len())];
-                self.at += word.len();
+                self.position += word.len();
                 Ok(match word {
                     "null" => Tree::Null,
                     "true" => Tree::Bool(true),
@@ -319,22 +319,22 @@ impl Reader<'_> {
         }
     }
 
-    fn part(&mut self, depth: usize) -> Result<Option<Tree>, TreeError> {
+    fn nested_value(&mut self, depth: usize) -> Result<Option<Tree>, TreeError> {
         Ok(Some(self.value(depth + 1)?).filter(|_| self.mode != Mode::Discarding))
     }
 
     fn next_token(&mut self) -> u8 {
-        while b",: \t\r\n".contains(&self.text.as_bytes()[self.at]) {
-            self.at += 1;
+        while b",: \t\r\n".contains(&self.text.as_bytes()[self.position]) {
+            self.position += 1;
         }
-        self.text.as_bytes()[self.at]
+        self.text.as_bytes()[self.position]
     }
 
     fn string(&mut self) -> Result<String, TreeError> {
         // Read as bytes, so that a lone surrogate is not an error yet.
-        let mut strings = serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<serde_bytes::ByteBuf>();
+        let mut strings = serde_json::Deserializer::from_str(&self.text[self.position..]).into_iter::<serde_bytes::ByteBuf>();
         let bytes = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
-        self.at += strings.byte_offset();
+        self.position += strings.byte_offset();
         String::from_utf8(bytes.into_vec()).or_else(|error| {
             (self.mode == Mode::Lenient)
                 .then(|| String::from_utf8_lossy(error.as_bytes()).into_owned())
@@ -356,7 +356,7 @@ mod tests {
     use crate::testing::{any_tree, tree};
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn a_tree_survives_being_written_and_read(original in any_tree()) {

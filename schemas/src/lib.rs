@@ -31,13 +31,13 @@ pub use error::{CallError, Code};
 pub use event::Event;
 pub use json::Json;
 pub use manifest::Manifest;
-pub use name::{Name, check_id, excerpt, nearest};
+pub use name::{Name, check_id, excerpt, closest_match};
 pub use request::{AgentContext, Request};
 pub use response::{Outcome, Response, Status};
 
 #[derive(Debug, thiserror::Error)]
 #[error("expected one of: {}", .0.join(", "))]
-pub struct UnknownWord(pub &'static [&'static str]);
+pub struct UnknownVariant(pub &'static [&'static str]);
 
 /// Declares an enum whose variants each have one string form, used alike in JSON, SQL and command-line flags.
 #[macro_export]
@@ -60,20 +60,20 @@ macro_rules! words {
         }
 
         impl TryFrom<String> for $name {
-            type Error = $crate::UnknownWord;
+            type Error = $crate::UnknownVariant;
 
-            fn try_from(word: String) -> Result<Self, $crate::UnknownWord> {
+            fn try_from(word: String) -> Result<Self, $crate::UnknownVariant> {
                 word.parse()
             }
         }
 
         impl std::str::FromStr for $name {
-            type Err = $crate::UnknownWord;
+            type Err = $crate::UnknownVariant;
 
             fn from_str(word: &str) -> Result<Self, Self::Err> {
                 match word {
                     $($word => Ok(Self::$variant),)+
-                    _ => Err($crate::UnknownWord(&[$($word),+])),
+                    _ => Err($crate::UnknownVariant(&[$($word),+])),
                 }
             }
         }

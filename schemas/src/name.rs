@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::ID_BYTES;
+use crate::limits::MAX_ID_BYTES;
 use crate::{CallError, Code};
 
 /// 1 to 64 letters, digits, `_` or `-`: safe in a routing key, a Redis key, a path and every model API.
@@ -65,9 +65,9 @@ impl fmt::Display for Name {
 
 /// Checks an optional id of an agent, a user, a project or a token.
 pub fn check_id(field: &str, id: Option<&str>) -> Result<(), CallError> {
-    if id.is_some_and(|id| !(1..=ID_BYTES).contains(&id.len()) || id.contains(char::is_control)) {
-        let problem = format!("must be 1 to {ID_BYTES} bytes with no control character");
-        return Err(CallError::at(Code::MALFORMED, field, problem));
+    if id.is_some_and(|id| !(1..=MAX_ID_BYTES).contains(&id.len()) || id.contains(char::is_control)) {
+        let problem = format!("must be 1 to {MAX_ID_BYTES} bytes with no control character");
+        return Err(CallError::for_field(Code::MALFORMED, field, problem));
     }
     Ok(())
 }
@@ -78,7 +78,7 @@ pub fn excerpt(text: &str, bytes: usize) -> Cow<'_, str> {
 }
 
 /// Returns the known word that `typed` most likely meant, if any is close.
-pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = excerpt(typed, 128).to_lowercase();
     known
         .into_iter()

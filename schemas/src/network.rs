@@ -176,7 +176,7 @@ fn split_port(text: &str) -> (&str, Option<u16>) {
 }
 
 fn is_public(address: IpAddr) -> bool {
-    let address = carried(address);
+    let address = unwrap_embedded_ipv4(address);
     !NOT_PUBLIC.iter().any(|range| range.contains(&address))
 }
 
@@ -186,14 +186,14 @@ pub fn may_dial(allowed: &[PrivateRule], host: &str, address: SocketAddr) -> boo
     is_public(address.ip())
         || allowed.iter().any(|rule| match rule {
             PrivateRule::Range(range, port) => {
-                range.contains(&carried(address.ip())) && port.is_none_or(|port| port == address.port())
+                range.contains(&unwrap_embedded_ipv4(address.ip())) && port.is_none_or(|port| port == address.port())
             }
             PrivateRule::Name(rule) => named.as_ref().is_some_and(|named| rule.covers(named)),
         })
 }
 
 /// Returns the IPv4 address within an IPv4-mapped or NAT64 address. Any other address is returned unchanged.
-fn carried(address: IpAddr) -> IpAddr {
+fn unwrap_embedded_ipv4(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(six) if six.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
             Ipv4Addr::from_bits(six.to_bits() as u32).into()
@@ -314,7 +314,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
+        #![proptest_config(crate::testing::seeded_config(2000))]
 
         #[test]
         fn a_rule_reads_back_as_itself(text in r"[*\[\]a-cA-C0-9x:./ü-]{0,16}") {

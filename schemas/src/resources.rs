@@ -3,12 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::RUN_SECONDS;
+use crate::limits::MAX_RUN_SECONDS;
 use crate::network::HostRule;
 use crate::{CallError, Code, words};
 
 /// The most mounts, and the most hosts, that one list may hold.
-pub const MOST_PERMISSIONS: usize = 32;
+pub const MAX_PERMISSIONS: usize = 32;
 
 /// The most that one run may use. An absent limit is taken from the other levels, and failing that from the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,7 +33,7 @@ pub struct Limits {
 
 /// Each limit's name, default, minimum and maximum.
 pub const LIMITS: [(&str, f64, f64, f64); 5] = [
-    ("timeout_seconds", 30.0, 0.001, RUN_SECONDS),
+    ("timeout_seconds", 30.0, 0.001, MAX_RUN_SECONDS),
     ("memory_mb", 1024.0, 1.0, 1_048_576.0),
     ("cpu_millicores", 1000.0, 1.0, 1_024_000.0),
     ("processes", 256.0, 1.0, 32_768.0),
@@ -42,7 +42,7 @@ pub const LIMITS: [(&str, f64, f64, f64); 5] = [
 
 impl Limits {
     /// Whether any limit other than the timeout is set.
-    pub fn bounds_a_process(&self) -> bool {
+    pub fn has_process_limits(&self) -> bool {
         Self { timeout_seconds: None, ..*self } != Self::default()
     }
 
@@ -55,7 +55,7 @@ impl Limits {
     pub fn check(&self, code: Code) -> Result<(), CallError> {
         for (value, (name, _, least, most)) in self.values().into_iter().zip(LIMITS) {
             if value.is_some_and(|value| !(least..=most).contains(&value)) {
-                return Err(CallError::at(code, &format!("limits.{name}"), format!("must be from {least} to {most}")));
+                return Err(CallError::for_field(code, &format!("limits.{name}"), format!("must be from {least} to {most}")));
             }
         }
         Ok(())
@@ -74,22 +74,22 @@ pub struct Scope {
 
 impl Scope {
     pub fn check(&self, code: Code) -> Result<(), CallError> {
-        check_lists(self.filesystem.as_deref().unwrap_or_default(), self.network.as_deref().unwrap_or_default(), code)
+        check_permission_lists(self.filesystem.as_deref().unwrap_or_default(), self.network.as_deref().unwrap_or_default(), code)
     }
 }
 
-pub fn check_lists(mounts: &[Mount], hosts: &[HostRule], code: Code) -> Result<(), CallError> {
+pub fn check_permission_lists(mounts: &[Mount], hosts: &[HostRule], code: Code) -> Result<(), CallError> {
     let is_plain = |path: &str| {
         path.starts_with('/') && path.len() <= 1024 && !path.contains('\0') && !path.split('/').any(|part| part == "..")
     };
     if !mounts.iter().all(|mount| is_plain(&mount.path)) {
-        return Err(CallError::at(code, "permissions.filesystem.path", "must be an absolute path without `..`"));
+        return Err(CallError::for_field(code, "permissions.filesystem.path", "must be an absolute path without `..`"));
     }
     if hosts.iter().any(|rule| rule.port == Some(0)) {
-        return Err(CallError::at(code, "permissions.network.port", "must be from 1 to 65535"));
+        return Err(CallError::for_field(code, "permissions.network.port", "must be from 1 to 65535"));
     }
-    if mounts.len().max(hosts.len()) > MOST_PERMISSIONS {
-        return Err(CallError::at(code, "permissions", format!("may list {MOST_PERMISSIONS} paths and as many hosts")));
+    if mounts.len().max(hosts.len()) > MAX_PERMISSIONS {
+        return Err(CallError::for_field(code, "permissions", format!("may list {MAX_PERMISSIONS} paths and as many hosts")));
     }
     Ok(())
 }

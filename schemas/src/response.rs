@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::artifact::{Artifact, JSON_RESULT_NAME, Source, TEXT_RESULT_NAME};
-use crate::limits::RESULT_BYTES;
+use crate::limits::MAX_RESULT_BYTES;
 use crate::workflow::StepReports;
 use crate::{CallError, Json, words};
 
@@ -147,7 +147,7 @@ pub struct ExecutionMetadata {
 
 impl ExecutionMetadata {
     /// Keeps only the fields that describe the result itself, and not the run that produced it.
-    pub fn of_result(&self) -> Self {
+    pub fn result_flags(&self) -> Self {
         let Self { masked, truncated, result_repaired, .. } = *self;
         Self { masked, truncated, result_repaired, next: self.next.clone(), ..Self::default() }
     }
@@ -208,7 +208,7 @@ impl Outcome {
     /// An outcome with artifacts is not cached, since they could expire first. Nor is one that cites documents, since other callers may not be allowed to read them.
     pub fn for_cache(&self) -> Option<Json> {
         let may_keep = self.artifacts.is_empty() && self.sources.iter().all(|source| source.sha256.is_none());
-        Json::of(&(self.result.as_ref().filter(|_| may_keep)?, &self.sources, self.execution_metadata.of_result())).ok()
+        Json::of(&(self.result.as_ref().filter(|_| may_keep)?, &self.sources, self.execution_metadata.result_flags())).ok()
     }
 
     pub fn from_cache(kept: &Json) -> Option<Self> {
@@ -218,11 +218,11 @@ impl Outcome {
 
     /// Takes the result out if it is too large to travel in a response.
     pub fn take_large_result(&mut self) -> Option<Json> {
-        self.result.take_if(|result| result.as_str().len() > RESULT_BYTES)
+        self.result.take_if(|result| result.as_str().len() > MAX_RESULT_BYTES)
     }
 
     /// Replaces the result with a reference to the artifact that holds it.
-    pub fn refer_to_result(&mut self, artifact: Artifact) {
+    pub fn set_result_artifact(&mut self, artifact: Artifact) {
         self.result = Json::of(&artifact).ok();
         self.artifacts.push(artifact);
     }

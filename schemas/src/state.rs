@@ -32,11 +32,11 @@ words! {
         Retry = "retry",
         Lock = "lock",
         Concurrency = "max_concurrency",
-        Rate = "rate_limit",
+        RateLimit = "rate_limit",
         /// An identical cacheable call is running.
-        SameCall = "identical_call",
+        IdenticalCall = "identical_call",
         /// An earlier call has the same idempotency key.
-        Leader = "idempotency_key",
+        IdempotencyKey = "idempotency_key",
         /// A coordinator has yet to admit the fallback tool.
         Fallback = "fallback",
         /// The tool's MCP server has been registered again, and a coordinator has yet to admit the call at the tool's new version.
@@ -50,7 +50,7 @@ words! {
         /// Nobody has approved or rejected it yet.
         Approval = "approval",
         /// The agent's running calls already use all the memory or CPU that its token allows.
-        Share = "agent_limits",
+        AgentLimits = "agent_limits",
         /// An API has asked for a pause.
         Upstream = "upstream",
         /// A webhook has been delivered, and its receiver has yet to call back.

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::json::{Json, Tree};
 
 /// Configures a property test with a fixed seed, so that it cannot be flaky.
-pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
+pub(crate) fn seeded_config(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
 }

@@ -54,7 +54,7 @@ impl Topology {
     }
 
     /// The queue, and the exchange of the same name, for messages that were delivered several times and never acknowledged.
-    pub fn suspects(&self) -> String {
+    pub fn suspects_queue(&self) -> String {
         self.name("suspects")
     }
 

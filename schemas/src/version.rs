@@ -19,19 +19,19 @@ words! {
 }
 
 impl ToolStatus {
-    pub fn check(self, tool_id: &str, version: &Version) -> Result<(), CallError> {
+    pub fn check_callable(self, tool_id: &str, version: &Version) -> Result<(), CallError> {
         let code = match self {
             Self::Active | Self::Deprecated => return Ok(()),
             Self::Held => {
                 let problem = format!(
                     "names {tool_id}, which its MCP server has changed: it is held until an admin accepts the change"
                 );
-                return Err(CallError::at(Code::UPSTREAM_CHANGED, "tool_id", problem));
+                return Err(CallError::for_field(Code::UPSTREAM_CHANGED, "tool_id", problem));
             }
             Self::Disabled => Code::TOOL_DISABLED,
             Self::Removed => Code::TOOL_REMOVED,
         };
-        Err(CallError::at(code, "tool_id", format!("names {tool_id} {version}, which is {self}: use another tool")))
+        Err(CallError::for_field(code, "tool_id", format!("names {tool_id} {version}, which is {self}: use another tool")))
     }
 }
 
@@ -51,7 +51,7 @@ pub fn select<'a, T>(
     known: &'a [T],
     describe: impl Fn(&'a T) -> (&'a Version, ToolStatus),
 ) -> Result<&'a T, CallError> {
-    let range = wanted.filter(|text| *text != "latest").map(range).transpose()?;
+    let range = wanted.filter(|text| *text != "latest").map(parse_range).transpose()?;
     let matching = known.iter().filter(|each| range.as_ref().is_none_or(|range| range.matches(describe(each).0)));
     let best = matching.max_by_key(|each| {
         let (version, status) = describe(each);
@@ -65,12 +65,12 @@ pub fn select<'a, T>(
         versions.sort_by(|a, b| b.0.cmp(a.0));
         let newest: Vec<_> = versions.iter().take(10).map(|each| each.0.to_string()).collect();
         let problem = format!("matches no version of {tool_id}, which has: {}", newest.join(", "));
-        CallError::at(Code::VERSION_NOT_FOUND, "tool_version", problem)
+        CallError::for_field(Code::VERSION_NOT_FOUND, "tool_version", problem)
     })
 }
 
 /// Parses a version range. As in npm, a bare version matches only itself and `1.2` means `1.2.x`. Comparators are separated by commas or spaces.
-pub(crate) fn range(text: &str) -> Result<VersionReq, CallError> {
+pub(crate) fn parse_range(text: &str) -> Result<VersionReq, CallError> {
     let mut comparators: Vec<String> = Vec::new();
     for word in text.split([' ', ',']).filter(|word| !word.is_empty()).map(|word| word.trim_start_matches('v')) {
         match comparators.last_mut() {
@@ -80,7 +80,7 @@ pub(crate) fn range(text: &str) -> Result<VersionReq, CallError> {
         }
     }
     VersionReq::parse(&comparators.join(", ")).map_err(|_| {
-        CallError::at(Code::VERSION_NOT_FOUND, "tool_version", "must be a version such as 1.2.0 or a range such as ^1")
+        CallError::for_field(Code::VERSION_NOT_FOUND, "tool_version", "must be a version such as 1.2.0 or a range such as ^1")
     })
 }
 

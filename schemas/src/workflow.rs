@@ -9,8 +9,8 @@ use uuid::Uuid;
 use crate::{Code, words};
 
 /// How deeply workflows may nest, counting the outermost.
-pub const DEPTH: u8 = 5;
-const ID_START: &str = "toolbus.";
+pub const MAX_DEPTH: u8 = 5;
+const CHILD_ID_PREFIX: &str = "toolbus.";
 
 /// The `run` of a registered workflow.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -59,11 +59,11 @@ pub type StepReports = IndexMap<String, StepReport>;
 
 /// Returns the prefix shared by the ids of all child calls of `parent`.
 pub fn child_prefix(parent: Uuid) -> String {
-    format!("{ID_START}{}.", parent.simple())
+    format!("{CHILD_ID_PREFIX}{}.", parent.simple())
 }
 
 /// Whether an id has the form of a child call's. Callers may not use such ids.
 pub fn is_child_id(invocation_id: &str) -> bool {
-    let parent = invocation_id.strip_prefix(ID_START).and_then(|rest| rest.split_once('.'));
+    let parent = invocation_id.strip_prefix(CHILD_ID_PREFIX).and_then(|rest| rest.split_once('.'));
     parent.is_some_and(|(parent, _)| parent.len() == 32 && parent.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }

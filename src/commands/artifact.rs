@@ -7,10 +7,10 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, say, time};
+use toolbus_cli_support::output::{Printer, note, say, format_time};
 use toolbus_client::Http;
 use toolbus_schemas::artifact::Artifact;
-use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB};
+use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MIB};
 use toolbus_schemas::{CallError, Code};
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
         Action::Put { file } => printer.show(&upload(&http, &file).await?, |stored| {
-            note!("Stored {} bytes until {}. Pass this as a parameter:", stored.bytes, time(stored.expires_at));
+            note!("Stored {} bytes until {}. Pass this as a parameter:", stored.bytes, format_time(stored.expires_at));
             say!("{}", json!({"$artifact": stored.id, "name": stored.name}));
         }),
         Action::Get { id, output: Some(file) } => {
@@ -61,15 +61,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 async fn upload(http: &Http, path: &Path) -> anyhow::Result<Artifact> {
     let mut content = Vec::new();
     let read =
-        std::fs::File::open(path).and_then(|file| file.take(ARTIFACT_BYTES as u64 + 1).read_to_end(&mut content));
-    let too_large = || CallError::new(Code::TOO_LARGE, format!("an artifact may have {} MiB", ARTIFACT_BYTES / MIB));
-    ensure!(read.with_context(|| format!("cannot read {}", path.display()))? <= ARTIFACT_BYTES, too_large());
+        std::fs::File::open(path).and_then(|file| file.take(MAX_ARTIFACT_BYTES as u64 + 1).read_to_end(&mut content));
+    let too_large = || CallError::new(Code::TOO_LARGE, format!("an artifact may have {} MiB", MAX_ARTIFACT_BYTES / MIB));
+    ensure!(read.with_context(|| format!("cannot read {}", path.display()))? <= MAX_ARTIFACT_BYTES, too_large());
     let media_type = mime_guess::from_path(path).first_raw().unwrap_or("application/octet-stream");
     Ok(http.upload(path.file_name().and_then(|name| name.to_str()), media_type, content).await?)
 }
 
 /// Describes an artifact in one line, with the command that downloads it.
-pub fn mention(artifact: &Artifact) -> String {
+pub fn download_hint(artifact: &Artifact) -> String {
     format!(
         "{} ({} bytes): toolbus artifact get {}",
         artifact.name.as_deref().unwrap_or("artifact"),

@@ -7,10 +7,10 @@ use anyhow::Context;
 use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 use serde::Serialize;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, table};
+use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, print_table};
 use toolbus_client::Http;
 use toolbus_schemas::api::Page;
-use toolbus_schemas::audit::Sealed;
+use toolbus_schemas::audit::SealedEntry;
 use toolbus_schemas::excerpt;
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Action>,
     #[command(flatten)]
-    search: Search,
+    search: SearchArgs,
     /// Read the trail that belongs to no tenant, with the operator's key
     #[arg(long = "operator", global = true)]
     as_operator: bool,
@@ -48,7 +48,7 @@ enum Action {
 
 #[derive(clap::Args, Serialize)]
 #[command(next_help_heading = "Search")]
-struct Search {
+struct SearchArgs {
     /// Such as `call`, `call.approve` or `key.create`
     #[arg(long, global = true)]
     action: Option<String>,
@@ -76,10 +76,10 @@ struct Search {
     #[arg(long, global = true)]
     text: Option<String>,
     /// A day of UTC, or a time as 2030-01-31T08:00:00Z
-    #[arg(long, global = true, value_parser = moment)]
+    #[arg(long, global = true, value_parser = parse_day_or_time)]
     since: Option<DateTime<Utc>>,
     /// The end of the period, in the same form as --since. It is not included
-    #[arg(long, global = true, value_parser = moment)]
+    #[arg(long, global = true, value_parser = parse_day_or_time)]
     until: Option<DateTime<Utc>>,
     #[arg(long, global = true, default_value_t = 20)]
     limit: u32,
@@ -90,7 +90,7 @@ struct Search {
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = match args.as_operator {
-        true => args.client.http_with(args.operator.find(&args.client).context("TOOLBUS_ADMIN_KEY must be set")?)?,
+        true => args.client.http_with(args.operator.key(&args.client).context("TOOLBUS_ADMIN_KEY must be set")?)?,
         false => args.client.http()?,
     };
     let has_filter =
@@ -100,8 +100,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         "only a list takes filters: a chain is exported and verified whole"
     );
     match args.command.unwrap_or(Action::List) {
-        Action::List => printer.show(&find(&http, args.search).await?, |page| {
-            table(["SEQ", "TIME", "ACTION", "SUBJECT", "OUTCOME", "WHO", "WHY"], page.items.iter().map(row));
+        Action::List => printer.show(&first_nonempty_page(&http, args.search).await?, |page| {
+            print_table(["SEQ", "TIME", "ACTION", "SUBJECT", "OUTCOME", "WHO", "WHY"], page.items.iter().map(row));
             page.next_cursor.iter().for_each(|cursor| note!("For older entries, add: --cursor {cursor}"));
         }),
         Action::Export { after } => {
@@ -135,7 +135,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 }
 
 /// Follows the cursor past empty pages, which the coordinator returns for stretches of the trail that hold no match.
-async fn find(http: &Http, mut search: Search) -> anyhow::Result<Page<Sealed>> {
+async fn first_nonempty_page(http: &Http, mut search: SearchArgs) -> anyhow::Result<Page<SealedEntry>> {
     loop {
         let page = http.audit(&search).await?;
         if !page.items.is_empty() || page.next_cursor.is_none() {
@@ -145,13 +145,13 @@ async fn find(http: &Http, mut search: Search) -> anyhow::Result<Page<Sealed>> {
     }
 }
 
-fn row(sealed: &Sealed) -> [String; 7] {
+fn row(sealed: &SealedEntry) -> [String; 7] {
     let field =
         |names: &[&str]| or_dash(names.iter().find_map(|name| Some(excerpt(sealed.entry.get(*name)?.as_str()?, 60))));
     let [at, action, subject, outcome] = ["at", "action", "subject", "outcome"].map(|name| field(&[name]));
     [sealed.seq.to_string(), at, action, subject, outcome, field(&["agent_did", "actor"]), field(&["reason", "code"])]
 }
 
-fn moment(text: &str) -> chrono::ParseResult<DateTime<Utc>> {
+fn parse_day_or_time(text: &str) -> chrono::ParseResult<DateTime<Utc>> {
     text.parse::<NaiveDate>().map(|day| day.and_time(NaiveTime::MIN).and_utc()).or_else(|_| text.parse())
 }

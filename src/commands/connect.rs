@@ -6,12 +6,12 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use toolbus_cli_support::options::{ClientArgs, base_url};
+use toolbus_cli_support::options::{ClientArgs, parse_base_url};
 use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::{Manifest, Name, network};
 
-use super::credential::{read_secret, show_consent};
+use super::credential::{read_secret, print_consent_link};
 use crate::embedded::CONNECTORS;
 
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(value_parser = ["confluence", "github", "jira", "slack"])]
     vendor: String,
     /// The API's address: a self-hosted edition's, or for Atlassian the site's [default: that of the registered tools]
-    #[arg(long, value_parser = base_url)]
+    #[arg(long, value_parser = parse_base_url)]
     base_url: Option<String>,
     /// The credential's name, and the tools' prefix [default: the vendor]
     #[arg(long)]
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "base_url", help_heading = "OAuth")]
     cloud_id: Option<Name>,
     /// The origin for consent and tokens, in place of the vendor's usual one
-    #[arg(long, requires = "client_id", value_parser = base_url, help_heading = "OAuth")]
+    #[arg(long, requires = "client_id", value_parser = parse_base_url, help_heading = "OAuth")]
     oauth_url: Option<String>,
     #[command(flatten)]
     client: ClientArgs,
@@ -81,7 +81,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     let base = match args.base_url.clone().or(gateway) {
         Some(given) => Some(given),
-        None => connector.registered_base(&http, name).await?.or(connector.base_url.clone()),
+        None => connector.registered_base_url(&http, name).await?.or(connector.base_url.clone()),
     };
     let base = base.context("give the site as --base-url https://NAME.atlassian.net, or for OAuth its --cloud-id")?;
     let manifests =
@@ -102,7 +102,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     printer.show(&json!({"items": items, "consent": consent}), |_| {
         items.iter().for_each(|tool| say!("{} {}", tool.tool_id, tool.version));
-        consent.iter().for_each(show_consent);
+        consent.iter().for_each(print_consent_link);
         if args.per_user {
             note!("Each user's first call gives a link for consent. `toolbus credential consent {name} --user ID` gives one now.");
         }
@@ -111,7 +111,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 
 impl Connector {
     /// Returns the base URL of the tools that are already registered under `name`. Connecting again must keep it, or the tools and their token would move to the vendor's public host.
-    async fn registered_base(&self, http: &Http, name: &str) -> anyhow::Result<Option<String>> {
+    async fn registered_base_url(&self, http: &Http, name: &str) -> anyhow::Result<Option<String>> {
         for tool in &self.tools {
             let tool_id = format!("{name}__{}", tool["tool_id"].as_str().unwrap_or_default());
             let registered: Value = match http.tool(&tool_id, None).await {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, or_dash, say, time};
+use toolbus_cli_support::output::{Printer, note, or_dash, say, format_time};
 use toolbus_schemas::credential::{Consent, Kind, NewCredential, TokenRequest};
 use toolbus_schemas::request::Secret;
 
@@ -22,26 +22,26 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Store the value on stdin, or replace the one with that name and user
-    Set(Box<Set>),
+    Set(Box<SetArgs>),
     /// List the credentials, without their values
     List,
     /// Remove the tenant's credential, or one user's
-    Remove(Whose),
+    Remove(CredentialSelector),
     /// Print the link at which a person connects an `oauth2` credential
-    Consent(Whose),
+    Consent(CredentialSelector),
     /// Forget an `oauth2` credential's grant
-    Disconnect(Whose),
+    Disconnect(CredentialSelector),
 }
 
 #[derive(clap::Args)]
-struct Whose {
+struct CredentialSelector {
     name: String,
     #[arg(long)]
     user: Option<String>,
 }
 
 #[derive(clap::Args)]
-struct Set {
+struct SetArgs {
     name: String,
     /// Where it may be sent, as HOST, HOST:PORT or *.NAME; repeat it for more
     #[arg(long = "host", value_name = "HOST", required = true)]
@@ -87,8 +87,8 @@ struct Set {
     token_request: TokenRequest,
 }
 
-impl Set {
-    fn read(self) -> anyhow::Result<(String, NewCredential)> {
+impl SetArgs {
+    fn into_credential(self) -> anyhow::Result<(String, NewCredential)> {
         let new = NewCredential {
             kind: self.kind,
             hosts: self.hosts,
@@ -116,7 +116,7 @@ pub fn read_secret(file: &str) -> anyhow::Result<Secret> {
     Ok(read_text(file)?.trim_end_matches(['\r', '\n']).into())
 }
 
-pub fn show_consent(consent: &Consent) {
+pub fn print_consent_link(consent: &Consent) {
     note!(
         "The provider must know {} as the client's redirect address. Open this within an hour:",
         consent.redirect_uri
@@ -128,15 +128,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
         Action::Set(set) => {
-            let (name, new) = set.read()?;
+            let (name, new) = set.into_credential()?;
             printer.show(&http.put_credential(&name, &new).await?, |stored| {
                 say!("stored {name} for {}", stored.hosts.join(", "))
             })
         }
-        Action::Consent(Whose { name, user }) => {
-            printer.show(&http.consent(&name, user.as_deref()).await?, show_consent)
+        Action::Consent(CredentialSelector { name, user }) => {
+            printer.show(&http.consent(&name, user.as_deref()).await?, print_consent_link)
         }
-        Action::Disconnect(Whose { name, user }) => {
+        Action::Disconnect(CredentialSelector { name, user }) => {
             printer.show(&http.disconnect(&name, user.as_deref()).await?, |_| say!("disconnected {name}"))
         }
         Action::List => printer.list(http.credentials().await?, ["NAME", "USER", "KIND", "HOSTS", "UPDATED"], |each| {
@@ -145,9 +145,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 or_dash(each.user_id.as_ref()),
                 each.kind.to_string(),
                 each.hosts.join(","),
-                time(each.updated_at),
+                format_time(each.updated_at),
             ]
         }),
-        Action::Remove(Whose { name, user }) => printer.removed(&http.remove_credential(&name, user.as_deref()).await?),
+        Action::Remove(CredentialSelector { name, user }) => printer.show_removed(&http.remove_credential(&name, user.as_deref()).await?),
     }
 }

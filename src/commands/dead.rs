@@ -5,13 +5,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use toolbus_cli_support::options::MasterArgs;
-use toolbus_cli_support::output::{Printer, note, say, table, time};
+use toolbus_cli_support::options::DirectAccessArgs;
+use toolbus_cli_support::output::{Printer, note, say, print_table, format_time};
 use toolbus_core::redaction::masking;
-use toolbus_infra::amqp::dead_letters::{DeadLetter, DeadReader};
-use toolbus_infra::amqp::{Broker, Link, Publisher};
+use toolbus_infra::amqp::dead_letters::{DeadLetter, DeadLetterReader};
+use toolbus_infra::amqp::{Broker, BrokerConnection, Publisher};
 use toolbus_infra::health::Health;
-use toolbus_infra::postgres::keyring::Keyring;
+use toolbus_infra::postgres::keyring::KeyRotation;
 use toolbus_schemas::excerpt;
 use uuid::Uuid;
 
@@ -20,7 +20,7 @@ pub struct Args {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    master: MasterArgs,
+    master: DirectAccessArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -40,31 +40,31 @@ enum Action {
     /// Publish messages again, with their reply addresses, and remove them
     Replay {
         #[command(flatten)]
-        which: Which,
+        which: MessageSelector,
         /// Publish this file's content in place of the message's own
         #[arg(long, conflicts_with = "all")]
         body: Option<PathBuf>,
     },
     /// Remove messages
-    Drop(Which),
+    Drop(MessageSelector),
 }
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-struct Which {
+struct MessageSelector {
     id: Option<Uuid>,
     #[arg(long)]
     all: bool,
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (endpoints, vault) = args.master.read()?;
-    if let Err(error) = Keyring::open(&endpoints, &vault).await {
+    let (endpoints, vault) = args.master.endpoints_and_vault()?;
+    if let Err(error) = KeyRotation::open(&endpoints, &vault).await {
         note!("warning: what was sealed after a rotation of the master key cannot be opened: {error}");
     }
     let broker = Broker::new(&endpoints)?;
-    let link = Link::open(&broker, "dead queue").await?;
-    let reader = DeadReader::new(&link, broker.topology(), vault).await?;
+    let link = BrokerConnection::open(&broker, "dead queue").await?;
+    let reader = DeadLetterReader::new(&link, broker.topology(), vault).await?;
     let outcome = match args.action {
         Action::List { limit } => list(reader, limit, printer).await,
         Action::Show { id, reveal } => show(reader, id, reveal, printer).await,
@@ -75,11 +75,11 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 .transpose()?;
             let publisher = Publisher::default();
             let _connection =
-                tokio::spawn(publisher.clone().maintain(broker.clone(), Health::default().check("publishing")));
+                tokio::spawn(publisher.clone().run_connection_loop(broker.clone(), Health::default().required_check("publishing")));
             tokio::time::timeout(std::time::Duration::from_secs(15), publisher.until_connected()).await?;
             let replay = async |letter: DeadLetter| {
                 let letter = DeadLetter { body: body.clone().unwrap_or(letter.body), ..letter };
-                let is_taken = publisher.deliver(&[], &[letter.to_replay(broker.topology())]).await?;
+                let is_taken = publisher.publish_mandatory(&[], &[letter.to_replay_message(broker.topology())]).await?;
                 ensure!(is_taken, "the broker did not take {}, which stays in the dead queue", letter.id);
                 Ok(())
             };
@@ -90,7 +90,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     outcome
 }
 
-async fn list(mut reader: DeadReader, limit: usize, printer: Printer) -> anyhow::Result<ExitCode> {
+async fn list(mut reader: DeadLetterReader, limit: usize, printer: Printer) -> anyhow::Result<ExitCode> {
     let (mut letters, mut foreign) = (Vec::new(), 0);
     while letters.len() < limit
         && let Some(entry) = reader.next().await?
@@ -106,21 +106,21 @@ async fn list(mut reader: DeadReader, limit: usize, printer: Printer) -> anyhow:
     printer.show(&json!({"items": letters}), |_| {
         let row = |letter: &DeadLetter| {
             let reason = excerpt(&letter.error.to_string(), 100).into_owned();
-            [letter.id.to_string(), time(letter.died_at), letter.bytes.to_string(), reason]
+            [letter.id.to_string(), format_time(letter.died_at), letter.bytes.to_string(), reason]
         };
-        table(["ID", "TIME", "BYTES", "REASON"], letters.iter().map(row));
+        print_table(["ID", "TIME", "BYTES", "REASON"], letters.iter().map(row));
     })
 }
 
-async fn show(mut reader: DeadReader, id: Uuid, reveal: bool, printer: Printer) -> anyhow::Result<ExitCode> {
+async fn show(mut reader: DeadLetterReader, id: Uuid, reveal: bool, printer: Printer) -> anyhow::Result<ExitCode> {
     while let Some(entry) = reader.next().await? {
         let Some(letter) = entry.letter.filter(|letter| letter.id == id) else { continue };
         let body = String::from_utf8_lossy(&letter.body);
-        let body = if reveal { body.into_owned() } else { masking::keys(&body) };
+        let body = if reveal { body.into_owned() } else { masking::mask_api_keys(&body) };
         let mut shown = json!(letter);
         shown["body"] = json!(body);
         return printer.show(&shown, |_| {
-            note!("{} on {}\n{}", time(letter.died_at), letter.routing_key, letter.error);
+            note!("{} on {}\n{}", format_time(letter.died_at), letter.routing_key, letter.error);
             say!("{body}");
         });
     }
@@ -128,8 +128,8 @@ async fn show(mut reader: DeadReader, id: Uuid, reveal: bool, printer: Printer) 
 }
 
 async fn remove(
-    mut reader: DeadReader,
-    which: &Which,
+    mut reader: DeadLetterReader,
+    which: &MessageSelector,
     before: impl AsyncFn(DeadLetter) -> anyhow::Result<()>,
     verb: &str,
     printer: Printer,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use rustix::process::Signal;
 use toolbus_cli_support::dev_folder::{self, Variables};
-use toolbus_cli_support::fleet::{self, Member};
+use toolbus_cli_support::fleet::{self, ChildNode};
 use toolbus_cli_support::options::{DEFAULT_LISTEN, ServiceArgs};
 use toolbus_cli_support::output::{note, say};
 use toolbus_client::Http;
@@ -45,33 +45,33 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(dev_folder::default_dir))?;
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
     made.with_context(|| format!("cannot make {}", dir.display()))?;
-    let mut kept = dev_folder::read(&dir.join("keys"))?;
-    let (services, mut env) = services(&args.services, &dir, &mut kept).await?;
-    let listen = address(args.listen.as_deref())?;
+    let mut kept = dev_folder::read_variables(&dir.join("keys"))?;
+    let (services, mut env) = use_or_start_services(&args.services, &dir, &mut kept).await?;
+    let listen = listen_address(args.listen.as_deref())?;
     for (name, generate) in
-        [("TOOLBUS_ADMIN_KEY", vault::new_key as fn() -> String), ("TOOLBUS_MASTER_KEY", vault::new_master_key)]
+        [("TOOLBUS_ADMIN_KEY", vault::new_api_key as fn() -> String), ("TOOLBUS_MASTER_KEY", vault::new_master_key)]
     {
         let key = std::env::var(name).unwrap_or_else(|_| kept.entry(name.to_owned()).or_insert_with(generate).clone());
         env.insert(name.to_owned(), key);
     }
-    dev_folder::write(&dir.join("keys"), &kept)?;
+    dev_folder::write_variables(&dir.join("keys"), &kept)?;
 
-    let inherited = inherited(&args.sandbox.for_development().await?, &env);
-    let mut members = vec![Member::start("coordinator", "coordinator".to_owned(), listen, &inherited, &dir)?];
-    members[0].until_ready().await?;
+    let inherited = child_environment(&args.sandbox.for_development().await?, &env);
+    let mut members = vec![ChildNode::start("coordinator", "coordinator".to_owned(), listen, &inherited, &dir)?];
+    members[0].wait_until_ready().await?;
     for number in 1..=args.workers {
-        members.push(Member::start("worker", format!("worker-{number}"), None, &inherited, &dir)?);
+        members.push(ChildNode::start("worker", format!("worker-{number}"), None, &inherited, &dir)?);
     }
     let url = members[0].url.clone();
     let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], kept.get("TOOLBUS_KEY")).await?;
     kept.insert("TOOLBUS_KEY".to_owned(), key.clone());
-    dev_folder::write(&dir.join("keys"), &kept)?;
+    dev_folder::write_variables(&dir.join("keys"), &kept)?;
     register_examples(&Http::new(&url, &key)?).await?;
     if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config()).tiers.choose(None) {
         note!("warning: sandboxed tools will be refused with {error}");
     }
     for worker in &members[1..] {
-        worker.until_ready().await?;
+        worker.wait_until_ready().await?;
     }
     if let Some(services) = services.as_ref().filter(|_| !dir.join("env").exists()) {
         // Without this flush, the broker would lose its newly declared queues if it were killed now.
@@ -79,11 +79,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let link = Http::new(&url, &key)?.sign_in_link(Some(env["TOOLBUS_ADMIN_KEY"].clone())).await?.url;
     env.extend([("TOOLBUS_URL".to_owned(), url.clone()), ("TOOLBUS_KEY".to_owned(), key)]);
-    dev_folder::write(&dir.join("env"), &env)?;
+    dev_folder::write_variables(&dir.join("env"), &env)?;
 
-    let stop = serve::on_signal()?;
-    greet(&url, &link, &dir, args.dir.is_some())?;
-    stop.run_until_cancelled(keep_running(&mut members)).await;
+    let stop = serve::cancel_on_signal()?;
+    print_welcome(&url, &link, &dir, args.dir.is_some())?;
+    stop.run_until_cancelled(run_restart_loop(&mut members)).await;
     note!("stopping");
     tokio::task::spawn_blocking(move || {
         members.iter().for_each(|member| drop(member.process.signal(Signal::TERM)));
@@ -95,13 +95,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Uses the user's services if all three URLs are set, and otherwise starts private ones. Also returns the variables that point to them.
-async fn services(
+async fn use_or_start_services(
     args: &ServiceArgs,
     dir: &Path,
     kept: &mut Variables,
 ) -> anyhow::Result<(Option<Services>, Variables)> {
     let named = [("AMQP_URL", &args.amqp_url), ("POSTGRES_URL", &args.postgres_url), ("REDIS_URL", &args.redis_url)];
-    let mut env = set_only(named);
+    let mut env = defined_variables(named);
     // In a shell that has sourced this folder's `env` file, the URLs point to the private services, which still have to be started.
     let are_own = args.amqp_url.is_some() && args.amqp_url.as_ref() == kept.get("PRIVATE_AMQP_URL");
     let mut private = None;
@@ -113,7 +113,7 @@ async fn services(
         env = fleet::url_variables(private.insert(fleet::start_services(dir, false, true).await?).urls());
         kept.insert("PRIVATE_AMQP_URL".to_owned(), env["AMQP_URL"].clone());
     }
-    env.extend(set_only([
+    env.extend(defined_variables([
         ("TOOLBUS_NAMESPACE", &args.namespace),
         ("TOOLBUS_REQUESTS_EXCHANGE", &args.requests_exchange),
         ("TOOLBUS_RESPONSES_EXCHANGE", &args.responses_exchange),
@@ -122,12 +122,12 @@ async fn services(
     Ok((private, env))
 }
 
-fn set_only<const N: usize>(variables: [(&str, &Option<String>); N]) -> Variables {
+fn defined_variables<const N: usize>(variables: [(&str, &Option<String>); N]) -> Variables {
     variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value.clone()?))).collect()
 }
 
 /// Chooses the coordinator's address. Returns `None`, meaning any free port, if the default address is taken.
-fn address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
+fn listen_address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
     match (std::net::TcpListener::bind(asked.unwrap_or(DEFAULT_LISTEN)), asked) {
         (Ok(listener), _) => Ok(Some(listener.local_addr()?.to_string())),
         (Err(error), Some(asked)) => Err(error).with_context(|| format!("cannot listen on {asked}")),
@@ -136,7 +136,7 @@ fn address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
 }
 
 /// Builds the environment of the coordinator and the workers.
-fn inherited(sandbox: &SandboxArgs, env: &Variables) -> Variables {
+fn child_environment(sandbox: &SandboxArgs, env: &Variables) -> Variables {
     let defaults = [("TOOLBUS_DEFAULT_TENANT", TENANT), ("TOOLBUS_DRAIN_SECONDS", DRAIN_SECONDS)];
     let mut variables: Variables =
         defaults.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
@@ -160,8 +160,8 @@ async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow
 async fn register_examples(http: &Http) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     EXAMPLES.extract(folder.path())?;
-    for source in tool_files::find(folder.path())? {
-        let manifest = tool_files::load(&source)?;
+    for source in tool_files::find_manifests(folder.path())? {
+        let manifest = tool_files::load_manifest(&source)?;
         let version = manifest.version.as_ref().map(ToString::to_string);
         if http.tool(&manifest.tool_id, version.as_deref()).await.is_err() {
             http.register(&manifest).await?;
@@ -170,14 +170,14 @@ async fn register_examples(http: &Http) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn greet(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
-    let shell = |path: &Path| dev_folder::quote(&path.to_string_lossy());
+fn print_welcome(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
+    let shell = |path: &Path| dev_folder::shell_quote(&path.to_string_lossy());
     let executable = std::env::current_exe()?;
     let on_path = std::env::var_os("PATH")
         .is_some_and(|path| std::env::split_paths(&path).any(|dir| Some(&*dir) == executable.parent()));
     let mut setup = String::new();
     if !on_path {
-        setup.push_str(&format!("  alias toolbus={}\n", dev_folder::quote(&shell(&executable))));
+        setup.push_str(&format!("  alias toolbus={}\n", dev_folder::shell_quote(&shell(&executable))));
     }
     if is_chosen_dir {
         setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));
@@ -195,7 +195,7 @@ fn greet(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Resu
     Ok(())
 }
 
-async fn keep_running(members: &mut [Member]) {
+async fn run_restart_loop(members: &mut [ChildNode]) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         for member in &mut *members {

@@ -8,9 +8,9 @@ use serde_json::json;
 use toolbus_cli_support::options::{ClientArgs, ServiceArgs};
 use toolbus_cli_support::output::{Printer, exit_code, say};
 use toolbus_infra::Endpoints;
-use toolbus_infra::amqp::{Broker, Link};
+use toolbus_infra::amqp::{Broker, BrokerConnection};
 use toolbus_infra::postgres::{describe_server, find_stall};
-use toolbus_infra::redis::SharedState;
+use toolbus_infra::redis::RedisClient;
 use toolbus_sandbox_runner::protocol::{Enforcement, SetupFailure};
 use toolbus_schemas::Request;
 use toolbus_schemas::api::Readiness;
@@ -19,9 +19,9 @@ use toolbus_worker::sandbox::Sandbox;
 
 use crate::settings::SandboxArgs;
 
-const OLDEST_POSTGRES: u32 = 16;
-const NEARLY_FULL: f64 = 0.9;
-const CALL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+const MIN_POSTGRES_VERSION: u32 = 16;
+const QUOTA_WARNING_FRACTION: f64 = 0.9;
+const CALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,8 +49,8 @@ fn finding(check: &'static str, found: anyhow::Result<String>, remedy: &str) -> 
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let endpoints = args.services.endpoints(&args.client.trust, &args.client.local())?;
-    let found = tokio::join!(rabbitmq(&endpoints), postgres(&endpoints), redis(&endpoints), coordinator(&args.client));
+    let endpoints = args.services.endpoints(&args.client.trust, &args.client.dev_variables())?;
+    let found = tokio::join!(check_rabbitmq(&endpoints), check_postgres(&endpoints), check_redis(&endpoints), fetch_readiness(&args.client));
     let has_postgres = found.1.is_ok();
     let readiness = found.3.as_ref().ok().cloned();
     let coordinator_remedy = match readiness {
@@ -61,13 +61,13 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         finding("rabbitmq", found.0, "start RabbitMQ and check AMQP_URL, or run `toolbus dev`"),
         finding("postgres", found.1, "start PostgreSQL 16 or later and check POSTGRES_URL, or run `toolbus dev`"),
         finding("redis", found.2, "start Redis and check that REDIS_URL names its primary, or run `toolbus dev`"),
-        finding("coordinator", found.3.and_then(|readiness| ready(&readiness, &args.client)), coordinator_remedy),
+        finding("coordinator", found.3.and_then(|readiness| check_ready(&readiness, &args.client)), coordinator_remedy),
     ];
     let can_call = findings[3].ok && args.client.key().is_ok();
     if has_postgres {
-        findings.extend(commits(&endpoints).await);
+        findings.extend(check_commits(&endpoints).await);
     }
-    if let Some(problem) = eviction(&endpoints).await {
+    if let Some(problem) = redis_eviction_problem(&endpoints).await {
         findings.push(finding(
             "eviction",
             Err(anyhow!(problem)),
@@ -76,14 +76,14 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     findings.extend(readiness.iter().flat_map(degradations));
     if can_call {
-        findings.extend(fleet(&args.client).await);
+        findings.extend(check_workers_and_quotas(&args.client).await);
         findings.push(finding(
             "call",
-            call(&args.client).await,
+            check_echo_call(&args.client).await,
             "check TOOLBUS_KEY, and start `toolbus worker` for the pool `default`",
         ));
     }
-    findings.extend(sandbox(&args.sandbox)?);
+    findings.extend(check_sandbox(&args.sandbox)?);
     let ok = findings.iter().all(|finding| finding.ok);
     printer.show(&json!({"ok": ok, "checks": findings}), |_| {
         for Finding { check, ok, detail, remedy } in &findings {
@@ -94,28 +94,28 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     Ok(exit_code(ok))
 }
 
-async fn rabbitmq(endpoints: &Endpoints) -> anyhow::Result<String> {
-    Link::open(&Broker::new(endpoints)?, "doctor").await?.close().await;
+async fn check_rabbitmq(endpoints: &Endpoints) -> anyhow::Result<String> {
+    BrokerConnection::open(&Broker::new(endpoints)?, "doctor").await?.close().await;
     Ok(format!("the exchanges and queues of `{}` are in place", endpoints.topology.namespace))
 }
 
-async fn postgres(endpoints: &Endpoints) -> anyhow::Result<String> {
+async fn check_postgres(endpoints: &Endpoints) -> anyhow::Result<String> {
     let (version, pgvector) = describe_server(endpoints).await?;
     let major = version.split(|letter: char| !letter.is_ascii_digit()).next().and_then(|major| major.parse().ok());
-    ensure!(major >= Some(OLDEST_POSTGRES), "version {version} is too old");
+    ensure!(major >= Some(MIN_POSTGRES_VERSION), "version {version} is too old");
     Ok(format!(
         "version {version}, {}",
         pgvector.map_or("without pgvector".to_owned(), |version| format!("pgvector {version}"))
     ))
 }
 
-async fn redis(endpoints: &Endpoints) -> anyhow::Result<String> {
-    SharedState::new(endpoints)?.probe().await?;
+async fn check_redis(endpoints: &Endpoints) -> anyhow::Result<String> {
+    RedisClient::new(endpoints)?.probe().await?;
     Ok("takes writes".to_owned())
 }
 
 /// Checks that PostgreSQL's commits are not stalled. Returns `None` if the database has not been set up yet.
-async fn commits(endpoints: &Endpoints) -> Option<Finding> {
+async fn check_commits(endpoints: &Endpoints) -> Option<Finding> {
     let found = find_stall(endpoints).await.ok()?;
     let remedy = match found {
         Some(problem) if problem.contains("standby") => {
@@ -126,20 +126,20 @@ async fn commits(endpoints: &Endpoints) -> Option<Finding> {
     Some(finding("commits", found.map_or(Ok("go through".to_owned()), |problem| Err(anyhow!(problem))), remedy))
 }
 
-async fn eviction(endpoints: &Endpoints) -> Option<String> {
-    SharedState::new(endpoints).ok()?.eviction_problem().await
+async fn redis_eviction_problem(endpoints: &Endpoints) -> Option<String> {
+    RedisClient::new(endpoints).ok()?.eviction_problem().await
 }
 
-async fn coordinator(client: &ClientArgs) -> anyhow::Result<Readiness> {
+async fn fetch_readiness(client: &ClientArgs) -> anyhow::Result<Readiness> {
     client.http_with(String::new())?.readiness().await.map_err(|error| anyhow!("{}: {error}", client.url()))
 }
 
-fn failing(readiness: &Readiness) -> impl Iterator<Item = (&String, &String)> {
+fn failing_checks(readiness: &Readiness) -> impl Iterator<Item = (&String, &String)> {
     readiness.checks.iter().filter(|(_, state)| *state != "ok")
 }
 
-fn ready(readiness: &Readiness, client: &ClientArgs) -> anyhow::Result<String> {
-    let problems: Vec<_> = failing(readiness).map(|(name, state)| format!("{name}: {state}")).collect();
+fn check_ready(readiness: &Readiness, client: &ClientArgs) -> anyhow::Result<String> {
+    let problems: Vec<_> = failing_checks(readiness).map(|(name, state)| format!("{name}: {state}")).collect();
     ensure!(readiness.ready, "not ready: {}", problems.join("; "));
     Ok(format!("ready at {}", client.url()))
 }
@@ -159,17 +159,17 @@ fn degradations(readiness: &Readiness) -> Vec<Finding> {
         };
         Some(finding("degraded", Err(anyhow!("{name}: {state}")), remedy))
     };
-    failing(readiness).filter(|_| readiness.ready).filter_map(describe).collect()
+    failing_checks(readiness).filter(|_| readiness.ready).filter_map(describe).collect()
 }
 
 /// Reports workers that cannot run sandboxed tools, and quotas that are nearly used up. Reports nothing if the key may not read the overview.
-async fn fleet(client: &ClientArgs) -> Vec<Finding> {
+async fn check_workers_and_quotas(client: &ClientArgs) -> Vec<Finding> {
     let Ok(overview) = async { anyhow::Ok(client.http()?.overview(1).await?) }.await else { return Vec::new() };
     let unfit = overview.workers.iter().filter_map(|worker| {
         let problem = anyhow!("{} runs no sandboxed tool: {}", worker.id, worker.problem.as_ref()?);
         Some(finding("worker", Err(problem), "free its $TMPDIR, or run `toolbus doctor` on its machine"))
     });
-    let full = overview.storage.iter().filter(|each| each.fraction() >= NEARLY_FULL).map(|each| {
+    let full = overview.storage.iter().filter(|each| each.fraction() >= QUOTA_WARNING_FRACTION).map(|each| {
         let problem =
             anyhow!("{} has used {:.0}% of its quota of {}", each.tenant_id, each.fraction() * 100.0, each.kind);
         finding("storage", Err(problem), "remove what is not needed, or raise the tenant's TOOLBUS_*_QUOTA_MB")
@@ -177,15 +177,15 @@ async fn fleet(client: &ClientArgs) -> Vec<Finding> {
     unfit.chain(full).collect()
 }
 
-async fn call(client: &ClientArgs) -> anyhow::Result<String> {
+async fn check_echo_call(client: &ClientArgs) -> anyhow::Result<String> {
     let request =
-        Request { expires_in_seconds: Some(CALL_PATIENCE.as_secs_f64() / 2.0), ..Request::new("echo", json!({})) };
-    let response = client.http()?.invoke(request, CALL_PATIENCE).await?;
+        Request { expires_in_seconds: Some(CALL_TIMEOUT.as_secs_f64() / 2.0), ..Request::new("echo", json!({})) };
+    let response = client.http()?.invoke(request, CALL_TIMEOUT).await?;
     response.error.map_or(Ok("a worker answered `echo`".to_owned()), |error| Err(error.into()))
 }
 
 /// Reports the isolation that a worker started on this machine would get.
-fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
+fn check_sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
     let sandbox = Sandbox::start(&std::env::current_exe()?, args.config());
     let tiers = &sandbox.tiers;
     let active = match tiers.choose(None) {
@@ -196,7 +196,7 @@ fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
         }
     };
     let note = |check, detail, remedy| Finding { check, ok: true, detail, remedy };
-    let (limits, remedy) = match active.limits {
+    let (limits, remedy) = match active.enforcement {
         Enforcement::Cgroup => ("limits held by a cgroup", None),
         Enforcement::Polled => (
             "limits polled",
@@ -206,7 +206,7 @@ fn sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
     };
     let first = note("sandbox", format!("tier `{}`, with {limits}", active.isolation), remedy.map(String::from));
     let stronger = [Isolation::Namespaces, Isolation::Gvisor].into_iter().filter(|tier| *tier > active.isolation);
-    let stronger = stronger.map(|tier| match tiers.offer(tier) {
+    let stronger = stronger.map(|tier| match tiers.availability(tier) {
         Ok(_) => note(
             tier.as_str(),
             format!("works; a manifest's `isolation: {tier}` or TOOLBUS_MIN_ISOLATION asks for it"),

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use indexmap::IndexMap;
-use toolbus_cli_support::dev_folder::quote;
-use toolbus_cli_support::options::{ClientArgs, seconds};
-use toolbus_cli_support::output::{Printer, exit_code, note, pretty, say};
+use toolbus_cli_support::dev_folder::shell_quote;
+use toolbus_cli_support::options::{ClientArgs, parse_seconds};
+use toolbus_cli_support::output::{Printer, exit_code, note, pretty_json, say};
 use toolbus_client::Http;
 use toolbus_schemas::api::History;
 use toolbus_schemas::bridge::{DocumentContext, ResumeFrom};
-use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
+use toolbus_schemas::limits::{MIB, MAX_REQUEST_BYTES};
 use toolbus_schemas::resources::Limits;
 use toolbus_schemas::{AgentContext, Json, Name, Request};
 
-const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
+const EXPLAIN_DELAY: Duration = Duration::from_millis(1500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "REF")]
     document: Vec<String>,
     /// How long to wait for the outcome. With 0, print the id and return
-    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds::<0>)]
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_seconds::<0>)]
     wait: Duration,
     #[command(flatten)]
     client: ClientArgs,
@@ -75,7 +75,7 @@ pub struct CallArgs {
 }
 
 impl CallArgs {
-    pub fn request(self) -> anyhow::Result<Request> {
+    pub fn into_request(self) -> anyhow::Result<Request> {
         let (tool_id, version) =
             self.tool.split_once('@').map_or((&*self.tool, None), |(id, version)| (id, Some(version)));
         Ok(Request {
@@ -87,7 +87,7 @@ impl CallArgs {
                 session_id: self.session,
                 ..AgentContext::default()
             },
-            ..Request::new(tool_id, parameters(&self.parameters)?)
+            ..Request::new(tool_id, parse_parameters(&self.parameters)?)
         })
     }
 }
@@ -104,7 +104,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         expires_in_seconds: args.expires_in,
         resume_from: args.resume_from.map(|invocation_id| ResumeFrom { invocation_id, name: args.checkpoint }),
         document_context: Some(documents).filter(|documents| !documents.is_empty()),
-        ..args.call.request()?
+        ..args.call.into_request()?
     };
     let http = args.client.http()?;
     if is_named && http.execution(&id).await.is_ok_and(|found| found.response.status.is_final()) {
@@ -115,15 +115,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     };
     let response = tokio::select! {
         response = call => response?,
-        never = explain_the_wait(&http, &id) => match never {},
+        never = print_wait_reason(&http, &id) => match never {},
     };
     printer.show(&response, |response| match (&response.error, &response.result) {
         (Some(_), _) => {}
         (None, _) if !response.status.is_final() => say!("{}", response.invocation_id.as_deref().unwrap_or_default()),
-        (None, result) => say!("{}", result.as_ref().map_or("null".to_owned(), pretty)),
+        (None, result) => say!("{}", result.as_ref().map_or("null".to_owned(), pretty_json)),
     })?;
     for artifact in response.artifacts.iter().filter(|_| !printer.json) {
-        note!("{}", super::artifact::mention(artifact));
+        note!("{}", super::artifact::download_hint(artifact));
     }
     for notice in response.execution_metadata.notices().iter().filter(|_| !printer.json) {
         note!("{notice}");
@@ -131,15 +131,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     if let Some(error) = &response.error {
         note!("error: {error}");
         if response.recorded && response.attempts > 0 {
-            note!("For its log and what to do: toolbus explain {}", quote(&id));
+            note!("For its log and what to do: toolbus explain {}", shell_quote(&id));
         }
     }
     Ok(exit_code(response.error.is_none()))
 }
 
 /// After a delay, prints once why a call has not started, unless it is simply queued. Never returns.
-async fn explain_the_wait(http: &Http, id: &str) -> Infallible {
-    tokio::time::sleep(EXPLAIN_AFTER).await;
+async fn print_wait_reason(http: &Http, id: &str) -> Infallible {
+    tokio::time::sleep(EXPLAIN_DELAY).await;
     if let Ok(History { waiting_for: Some(reason), pool, .. }) = http.execution(id).await.map(|found| found.history) {
         match reason.as_str() {
             "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
@@ -151,7 +151,7 @@ async fn explain_the_wait(http: &Http, id: &str) -> Infallible {
     std::future::pending().await
 }
 
-fn parameters(words: &[String]) -> anyhow::Result<Json> {
+fn parse_parameters(words: &[String]) -> anyhow::Result<Json> {
     match words {
         [word] if word == "-" => return read_text("-")?.parse().context("stdin is not JSON"),
         [word] if word.trim_start().starts_with(['{', '[']) => {
@@ -183,12 +183,12 @@ pub fn read_text(path: &str) -> anyhow::Result<String> {
         Ok(if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(&file)?) })
     };
     // Allow twice the request limit, since UTF-16 can shrink by half when it is converted to UTF-8.
-    let (mut bytes, most) = (Vec::new(), 2 * REQUEST_BYTES);
+    let (mut bytes, most) = (Vec::new(), 2 * MAX_REQUEST_BYTES);
     open()
         .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {path}"))?;
     if bytes.len() > most {
-        bail!("E3404: {path} is over the {} MiB that a request may hold", REQUEST_BYTES / MIB);
+        bail!("E3404: {path} is over the {} MiB that a request may hold", MAX_REQUEST_BYTES / MIB);
     }
     Ok(toolbus_core::manifest::decode(&bytes).map_err(|error| anyhow!("{path}: {}", error.message))?.into_owned())
 }

@@ -54,6 +54,6 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             [&each.name, &each.issuer, &each.audience, each.jwks_url.as_deref().unwrap_or("a public key")]
                 .map(str::to_owned)
         }),
-        Action::Remove { name } => printer.removed(&http.remove_issuer(&name).await?),
+        Action::Remove { name } => printer.show_removed(&http.remove_issuer(&name).await?),
     }
 }

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use toolbus_cli_support::options::{ClientArgs, OperatorArgs, from_json};
-use toolbus_cli_support::output::{Printer, note, or_dash, say, time};
+use toolbus_cli_support::options::{ClientArgs, OperatorArgs, parse_json};
+use toolbus_cli_support::output::{Printer, note, or_dash, say, format_time};
 use toolbus_schemas::Name;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
 use toolbus_schemas::capability::ToolRule;
@@ -33,7 +33,7 @@ enum Action {
         #[arg(long)]
         act_for_users: bool,
         #[command(flatten)]
-        grant: Box<GrantArgs>,
+        grant: Box<RestrictionArgs>,
     },
     /// List the keys
     List,
@@ -43,7 +43,7 @@ enum Action {
 
 /// What a key or a token is confined to.
 #[derive(clap::Args)]
-pub struct GrantArgs {
+pub struct RestrictionArgs {
     /// Bind it to one agent
     #[arg(long)]
     pub agent: Option<String>,
@@ -60,19 +60,19 @@ pub struct GrantArgs {
     #[arg(long, value_name = "SECONDS")]
     pub expires_in: Option<u32>,
     /// The most that each call may use, as in a manifest: '{"memory_mb": 256}'
-    #[arg(long, value_name = "JSON", value_parser = from_json::<Limits>)]
+    #[arg(long, value_name = "JSON", value_parser = parse_json::<Limits>)]
     pub limits: Option<Limits>,
     /// The mounts and hosts that its tools may have, as in a manifest: '{"network": []}'
-    #[arg(long, value_name = "JSON", value_parser = from_json::<Scope>)]
+    #[arg(long, value_name = "JSON", value_parser = parse_json::<Scope>)]
     pub permissions: Option<Scope>,
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let operator_key = args.operator.find(&args.client).filter(|_| args.tenant.is_some() || args.client.key().is_err());
+    let operator_key = args.operator.key(&args.client).filter(|_| args.tenant.is_some() || args.client.key().is_err());
     let http = operator_key.map_or_else(|| args.client.http(), |key| args.client.http_with(key))?;
     match args.action {
         Action::Create { role, act_for_users, grant } => {
-            let GrantArgs { agent, user, project, tools, expires_in, limits, permissions } = *grant;
+            let RestrictionArgs { agent, user, project, tools, expires_in, limits, permissions } = *grant;
             let new = NewKey {
                 tenant_id: args.tenant,
                 role,
@@ -102,7 +102,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 fn row(key: &KeyInfo) -> [String; 8] {
     let tools = key.tools.as_ref().map_or("*".to_owned(), |tools| tools.join(","));
     let user = or_dash(key.user_id.as_deref().or(key.act_for_users.then_some("any")));
-    let ends = key.revoked_at.map(|_| "revoked".to_owned()).or(key.expires_at.map(time));
+    let ends = key.revoked_at.map(|_| "revoked".to_owned()).or(key.expires_at.map(format_time));
     [
         key.id.clone(),
         key.tenant_id.clone(),

@@ -4,10 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde_json::json;
-use toolbus_cli_support::options::MasterArgs;
+use toolbus_cli_support::options::DirectAccessArgs;
 use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_infra::crypto::vault::Vault;
-use toolbus_infra::postgres::keyring::Keyring;
+use toolbus_infra::postgres::keyring::KeyRotation;
 
 use super::invoke::read_text;
 
@@ -16,7 +16,7 @@ pub struct Args {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    master: MasterArgs,
+    master: DirectAccessArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -31,11 +31,11 @@ enum Action {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (endpoints, vault) = args.master.read()?;
-    let mut keyring = Keyring::open(&endpoints, &vault).await?;
+    let (endpoints, vault) = args.master.endpoints_and_vault()?;
+    let mut keyring = KeyRotation::open(&endpoints, &vault).await?;
     match args.action {
         Action::Add { file } => {
-            keyring.add(&Vault::new(&read_text(&file)?).context("the new key must be 32 bytes in base64")?).await?;
+            keyring.add_master_key(&Vault::new(&read_text(&file)?).context("the new key must be 32 bytes in base64")?).await?;
             printer.show(&json!({"added": true}), |_| {
                 say!("Both keys work now. Restart each process with the new one, then run `toolbus master-key rotate` with it.");
             })

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, exit_code, say, time};
+use toolbus_cli_support::output::{Printer, exit_code, say, format_time};
 use toolbus_schemas::Json;
 use toolbus_schemas::api::{Decision, DryRun};
 
@@ -52,12 +52,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             printer.show(&http.put_policy(&name, read_text(&file)?).await?, |_| say!("stored {name}"))
         }
         Action::List => printer.list(http.policies().await?, ["NAME", "LINES", "UPDATED"], |each| {
-            [each.name.clone(), each.rego.lines().count().to_string(), time(each.updated_at)]
+            [each.name.clone(), each.rego.lines().count().to_string(), format_time(each.updated_at)]
         }),
         Action::Show { name } => {
             printer.show(&http.policy(&name).await?, |policy| policy.rego.lines().for_each(|line| say!("{line}")))
         }
-        Action::Remove { name } => printer.removed(&http.remove_policy(&name).await?),
+        Action::Remove { name } => printer.show_removed(&http.remove_policy(&name).await?),
         Action::Test { call, drafts, caller, expect } => {
             let read = |file: &String| {
                 let name = Path::new(file).file_stem().and_then(|stem| stem.to_str()?.parse().ok());
@@ -66,7 +66,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                     read_text(file)?,
                 ))
             };
-            let (mut request, policies) = (call.request()?, drafts.iter().map(read).collect::<anyhow::Result<_>>()?);
+            let (mut request, policies) = (call.into_request()?, drafts.iter().map(read).collect::<anyhow::Result<_>>()?);
             request.agent_context.capability_token = caller.map(Into::into);
             let judgement = http.dry_run(&DryRun { request: Json::of(&request)?, policies }).await?;
             printer.show(&judgement, |judgement| {

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, or_dash, say, table};
+use toolbus_cli_support::output::{Printer, or_dash, say, print_table};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::api::{Experiment, Member, NewExperiment, ProjectChange, ProjectInfo, ProjectTool, Ranking};
 use toolbus_schemas::capability::ToolRule;
@@ -25,7 +25,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Make a project, which allows no tool yet, or change the settings that are given
-    Set(Settings),
+    Set(SettingsArgs),
     /// List the projects
     List,
     /// Show a project with its tools and members
@@ -41,9 +41,9 @@ enum Action {
     /// Take an entry off the allow-list
     Disallow { project: String, tool: String },
     /// Add an agent or a user. From then on the project is for members only
-    AddMember(Membership),
+    AddMember(MemberArgs),
     /// Remove an agent or a user
-    RemoveMember(Membership),
+    RemoveMember(MemberArgs),
     /// Compare two rankings of recommendations on the project's agents, or show how that is going
     Experiment {
         project: String,
@@ -63,15 +63,15 @@ enum Action {
 }
 
 #[derive(clap::Args)]
-struct Settings {
+struct SettingsArgs {
     project: String,
     #[command(flatten)]
     features: FeatureArgs,
     /// As 100/60, or `none`
-    #[arg(long, value_name = "CALLS/SECONDS", value_parser = |text: &str| or_none(text, rate))]
+    #[arg(long, value_name = "CALLS/SECONDS", value_parser = |text: &str| parse_or_none(text, parse_rate_limit))]
     rate_limit: Option<Limit<RateLimit>>,
     /// Calls in a day of UTC, or `none`
-    #[arg(long, value_name = "CALLS", value_parser = |text: &str| or_none(text, |text| text.parse::<u32>().ok()))]
+    #[arg(long, value_name = "CALLS", value_parser = |text: &str| parse_or_none(text, |text| text.parse::<u32>().ok()))]
     daily_quota: Option<Limit<u32>>,
     /// Whether personal data is masked in its calls' results
     #[arg(long, value_name = "true|false", hide_possible_values = true)]
@@ -84,7 +84,7 @@ struct Settings {
 type Limit<T> = Option<T>;
 
 #[derive(clap::Args)]
-struct Membership {
+struct MemberArgs {
     project: String,
     #[arg(long, required_unless_present = "user", conflicts_with = "user")]
     agent: Option<String>,
@@ -95,28 +95,28 @@ struct Membership {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        Action::Set(given) => printer.show(&set(&http, given).await?, |project| table(HEADER, [row(project)])),
+        Action::Set(given) => printer.show(&set(&http, given).await?, |project| print_table(HEADER, [row(project)])),
         Action::List => printer.list(http.projects().await?, HEADER, row),
         Action::Show { project } => show(&http, &project, printer).await,
-        Action::Remove { project } => printer.removed(&http.remove_project(&project).await?),
+        Action::Remove { project } => printer.show_removed(&http.remove_project(&project).await?),
         Action::Allow { project, tools } => {
             for tool_id in tools {
                 http.add_project_tool(&project, &ProjectTool { tool_id }).await?;
             }
             show(&http, &project, printer).await
         }
-        Action::Disallow { project, tool } => printer.removed(&http.remove_project_tool(&project, &tool).await?),
-        Action::AddMember(Membership { project, agent, user }) => {
+        Action::Disallow { project, tool } => printer.show_removed(&http.remove_project_tool(&project, &tool).await?),
+        Action::AddMember(MemberArgs { project, agent, user }) => {
             http.add_member(&project, &Member { agent_did: agent, user_id: user }).await?;
             show(&http, &project, printer).await
         }
-        Action::RemoveMember(Membership { project, agent, user }) => {
-            printer.removed(&http.remove_member(&project, &Member { agent_did: agent, user_id: user }).await?)
+        Action::RemoveMember(MemberArgs { project, agent, user }) => {
+            printer.show_removed(&http.remove_member(&project, &Member { agent_did: agent, user_id: user }).await?)
         }
-        Action::Experiment { project, end: true, .. } => printer.removed(&http.end_experiment(&project).await?),
+        Action::Experiment { project, end: true, .. } => printer.show_removed(&http.end_experiment(&project).await?),
         Action::Experiment { project, rankings, .. } => match rankings.try_into() {
-            Ok(rankings) => printer.show(&http.start_experiment(&project, &NewExperiment { rankings }).await?, compare),
-            Err(_) => printer.show(&http.experiment(&project).await?, compare),
+            Ok(rankings) => printer.show(&http.start_experiment(&project, &NewExperiment { rankings }).await?, print_experiment),
+            Err(_) => printer.show(&http.experiment(&project).await?, print_experiment),
         },
         Action::Usage { project, since } => {
             let header = ["DAY", "TOOL", "AGENT", "CALLS", "FAILED", "RUN MS"];
@@ -128,17 +128,17 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn compare(experiment: &Experiment) {
+fn print_experiment(experiment: &Experiment) {
     let rows =
         experiment.arms.iter().map(|arm| [arm.ranking.to_string(), arm.offered.to_string(), arm.followed.to_string()]);
-    table(["RANKING", "OFFERED", "FOLLOWED"], rows);
+    print_table(["RANKING", "OFFERED", "FOLLOWED"], rows);
     match experiment.leader {
         Some(leader) => say!("\n`{leader}` is followed more."),
         None => say!("\nSo far the difference could be chance."),
     }
 }
 
-async fn set(http: &Http, given: Settings) -> Result<ProjectInfo, Error> {
+async fn set(http: &Http, given: SettingsArgs) -> Result<ProjectInfo, Error> {
     let change = ProjectChange {
         rate_limit: given.rate_limit,
         daily_quota: given.daily_quota,
@@ -154,7 +154,7 @@ async fn show(http: &Http, id: &str, printer: Printer) -> anyhow::Result<ExitCod
     let (tools, mut shown): (Vec<_>, _) = (tools.iter().map(|tool| tool.tool_id.to_string()).collect(), json!(project));
     (shown["tools"], shown["members"]) = (json!(tools), json!(members));
     printer.show(&shown, |_| {
-        table(HEADER, [row(&project)]);
+        print_table(HEADER, [row(&project)]);
         say!("\ntools: {}", if tools.is_empty() { "none".to_owned() } else { tools.join(", ") });
         project.features.iter().for_each(|(feature, is_on)| say!("{feature}: {}", if *is_on { "on" } else { "off" }));
         members.iter().flat_map(|member| &member.agent_did).for_each(|id| say!("agent: {id}"));
@@ -173,11 +173,11 @@ fn row(project: &ProjectInfo) -> [String; 5] {
     ]
 }
 
-fn or_none<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Result<Limit<T>, &'static str> {
+fn parse_or_none<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Result<Limit<T>, &'static str> {
     if text == "none" { Ok(None) } else { read(text).map(Some).ok_or("expected that form, or `none`") }
 }
 
-fn rate(text: &str) -> Option<RateLimit> {
+fn parse_rate_limit(text: &str) -> Option<RateLimit> {
     let (calls, seconds) = text.split_once('/')?;
     Some(RateLimit {
         calls: calls.parse().ok()?,

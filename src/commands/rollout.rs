@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, say, table};
+use toolbus_cli_support::output::{Printer, say, print_table};
 use toolbus_schemas::api::{Page, RolloutChange, RolloutStatus};
 use toolbus_schemas::version;
 
@@ -47,7 +47,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action.unwrap_or(Action::Status) {
         Action::Status => printer.show(&Page { items: http.rollouts().await?, next_cursor: None }, |page| {
-            page.items.iter().for_each(describe);
+            page.items.iter().for_each(print_rollout);
             page.items.is_empty().then(|| say!("no version is being rolled out"));
         }),
         Action::Start { tool, percent, projects, no_projects } => {
@@ -56,10 +56,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                     (tool_id.to_owned(), version::parse(version).map_err(anyhow::Error::msg)?, None)
                 }
                 None => {
-                    let found = tool_files::find(Path::new(&tool))
+                    let found = tool_files::find_manifests(Path::new(&tool))
                         .context("give NAME@VERSION, a manifest or a tool's folder")?;
                     ensure!(found.len() == 1, "{tool} holds more than one tool");
-                    let manifest = tool_files::load(&found[0])?;
+                    let manifest = tool_files::load_manifest(&found[0])?;
                     let version = manifest.version.clone().context("give the manifest a `version`")?;
                     (manifest.tool_id.to_string(), version, Some(manifest))
                 }
@@ -80,7 +80,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 );
                 http.register(&manifest).await.context(remedy)?;
             }
-            printer.show(&started, describe)
+            printer.show(&started, print_rollout)
         }
         Action::Finish { tool } => printer
             .show(&http.finish_rollout(&tool).await?, |_| say!("every caller now gets the newest version of {tool}")),
@@ -91,7 +91,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn describe(RolloutStatus { tool_id, rollout, versions, .. }: &RolloutStatus) {
+fn print_rollout(RolloutStatus { tool_id, rollout, versions, .. }: &RolloutStatus) {
     let projects = String::from_iter(rollout.projects.iter().map(|project| format!(", and the project {project}")));
     say!("{tool_id} {} goes to {}% of callers{projects}", rollout.version, rollout.percent);
     let rows = versions.iter().map(|each| {
@@ -102,5 +102,5 @@ fn describe(RolloutStatus { tool_id, rollout, versions, .. }: &RolloutStatus) {
             format!("{:.1}%", each.error_rate * 100.0),
         ]
     });
-    table(["VERSION", "CALLS", "FAILURES", "ERROR RATE"], rows);
+    print_table(["VERSION", "CALLS", "FAILURES", "ERROR RATE"], rows);
 }

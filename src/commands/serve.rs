@@ -9,21 +9,21 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use toolbus_cli_support::dev_folder::{self, Variables};
-use toolbus_cli_support::options::{DEFAULT_LISTEN, OperatorArgs, ServiceArgs, TrustArgs, base_url, seconds};
+use toolbus_cli_support::options::{DEFAULT_LISTEN, OperatorArgs, ServiceArgs, TrustArgs, parse_base_url, parse_seconds};
 use toolbus_coordinator::BusAuth;
-use toolbus_infra::artifacts::Keeping;
+use toolbus_infra::artifacts::ArtifactStoreConfig;
 use toolbus_infra::crypto::vault::Vault;
-use toolbus_infra::egress::Outside;
-use toolbus_infra::postgres::Unusable;
+use toolbus_infra::egress::EgressClient;
+use toolbus_infra::postgres::FatalError;
 use toolbus_infra::quota::{Quota, QuotaSettings};
-use toolbus_infra::{Backplane, Connections, Endpoints, Limits, telemetry};
+use toolbus_infra::{Infra, ConnectionTasks, Endpoints, InfraLimits, telemetry};
 use toolbus_schemas::Name;
 use toolbus_worker::sandbox::SandboxConfig;
 
 use crate::embedded;
-use crate::settings::{DiscoveryArgs, ReachArgs, SandboxArgs};
+use crate::settings::{DiscoveryArgs, HostAccessArgs, SandboxArgs};
 
-const SHORTEST_KEY: usize = 24;
+const MIN_KEY_LENGTH: usize = 24;
 /// With the usual backlog of 128, a burst of connections makes some wait a second for their SYN to be retransmitted.
 const LISTEN_BACKLOG: i32 = 4096;
 
@@ -33,10 +33,10 @@ pub struct SharedArgs {
     #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true)]
     master_key: Option<String>,
     /// How long a silent worker keeps a call, a lock or a slot
-    #[arg(long, env = "TOOLBUS_LEASE_SECONDS", default_value = "15", value_parser = seconds::<1>)]
+    #[arg(long, env = "TOOLBUS_LEASE_SECONDS", default_value = "15", value_parser = parse_seconds::<1>)]
     lease_seconds: Duration,
     /// How long running calls may take to finish after SIGTERM
-    #[arg(long, env = "TOOLBUS_DRAIN_SECONDS", default_value = "30", value_parser = seconds::<0>)]
+    #[arg(long, env = "TOOLBUS_DRAIN_SECONDS", default_value = "30", value_parser = parse_seconds::<0>)]
     drain_seconds: Duration,
     /// s3://BUCKET/PREFIX, with the usual AWS_* variables [default: artifacts are kept in PostgreSQL]
     #[arg(long, env = "TOOLBUS_ARTIFACT_URL")]
@@ -71,7 +71,7 @@ pub struct CoordinatorArgs {
     #[arg(long, env = "TOOLBUS_LISTEN", default_value = DEFAULT_LISTEN)]
     listen: String,
     /// Where browsers and webhooks' receivers reach the coordinators [default: from the address]
-    #[arg(long, env = "TOOLBUS_PUBLIC_URL", value_parser = base_url)]
+    #[arg(long, env = "TOOLBUS_PUBLIC_URL", value_parser = parse_base_url)]
     public_url: Option<String>,
     #[command(flatten)]
     operator: OperatorArgs,
@@ -99,7 +99,7 @@ pub struct CoordinatorArgs {
     #[command(flatten)]
     shared: SharedArgs,
     #[command(flatten)]
-    reach: ReachArgs,
+    reach: HostAccessArgs,
     #[command(flatten)]
     discovery: DiscoveryArgs,
 }
@@ -125,7 +125,7 @@ pub struct WorkerArgs {
     #[arg(long, env = "TOOLBUS_MCP_SERVERS", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
     mcp_servers: u16,
     /// How long an MCP server is kept after its last call. A stateful one's session is kept six times as long
-    #[arg(long, env = "TOOLBUS_MCP_IDLE_SECONDS", default_value = "600", value_parser = seconds::<1>)]
+    #[arg(long, env = "TOOLBUS_MCP_IDLE_SECONDS", default_value = "600", value_parser = parse_seconds::<1>)]
     mcp_idle_seconds: Duration,
     /// The memory for parsed parameters and replies, and for tools' definitions. Sandboxes have their own
     #[arg(long, env = "TOOLBUS_WORKER_MEMORY_MB", default_value_t = 1024, value_parser = value_parser!(u32).range(128..))]
@@ -141,14 +141,14 @@ pub struct WorkerArgs {
 
 pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
     let admin_key = args.operator.admin_key.as_deref().unwrap_or_default().trim();
-    let is_short = admin_key.chars().count() < SHORTEST_KEY;
-    let problem = is_short.then(|| format!("TOOLBUS_ADMIN_KEY must be set to {SHORTEST_KEY} characters or more"));
+    let is_short = admin_key.chars().count() < MIN_KEY_LENGTH;
+    let problem = is_short.then(|| format!("TOOLBUS_ADMIN_KEY must be set to {MIN_KEY_LENGTH} characters or more"));
     let (embedding, neo4j) = (args.discovery.embedding(), args.discovery.neo4j());
     let more = [embedding.as_ref().err(), neo4j.as_ref().err()].into_iter().flatten().map(ToString::to_string);
-    let (endpoints, vault, keeping) = args.shared.check("coordinator", problem.into_iter().chain(more).collect())?;
-    let (listener, stop) = (bind(&args.listen).await?, on_signal()?);
+    let (endpoints, vault, keeping) = args.shared.validate_and_start_telemetry("coordinator", problem.into_iter().chain(more).collect())?;
+    let (listener, stop) = (bind(&args.listen).await?, cancel_on_signal()?);
     let limits = args.shared.limits(args.memory_mb, args.connections - toolbus_coordinator::OTHER_CONNECTIONS);
-    let (backplane, connections) = Backplane::start(&endpoints, vault, keeping, limits, Some(embedded::migrations()))?;
+    let (backplane, connections) = Infra::start(&endpoints, vault, keeping, limits, Some(embedded::migrations()))?;
     let config = toolbus_coordinator::Config {
         admin_key: admin_key.into(),
         bus_auth: args.bus_auth,
@@ -159,20 +159,20 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
         retention: days(args.retention_days),
         audit_retention: days(args.audit_days),
         environments: args.reach.environments(),
-        outside: Outside::new(args.reach.allow_private(), endpoints.trusted_roots.clone()),
+        egress: EgressClient::new(args.reach.allow_private(), endpoints.trusted_roots.clone()),
         trusted_roots: endpoints.trusted_roots,
         embedding: embedding?,
         neo4j: neo4j?,
-        public_url: args.public_url.map_or_else(|| listener.local_addr().map(own_url), Ok)?,
+        public_url: args.public_url.map_or_else(|| listener.local_addr().map(default_public_url), Ok)?,
     };
-    finish(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
+    run_until_stopped(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
 }
 
 pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
-    let (endpoints, vault, keeping) = args.shared.check("worker", Vec::new())?;
-    let stop = on_signal()?;
+    let (endpoints, vault, keeping) = args.shared.validate_and_start_telemetry("worker", Vec::new())?;
+    let stop = cancel_on_signal()?;
     let limits = args.shared.limits(args.memory_mb, args.connections - toolbus_worker::OTHER_CONNECTIONS);
-    let (backplane, connections) = Backplane::start(&endpoints, vault, keeping, limits, None)?;
+    let (backplane, connections) = Infra::start(&endpoints, vault, keeping, limits, None)?;
     let listener = match &args.listen {
         Some(listen) => Some(bind(listen).await?),
         None => None,
@@ -183,30 +183,30 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         pools: args.pools,
         concurrency: args.concurrency,
         lease: args.shared.lease_seconds,
-        drain: args.shared.drain_seconds,
+        drain_timeout: args.shared.drain_seconds,
         cache_bytes_per_tenant: u64::from(args.cache_mb) << 20,
         evict_after: days(args.evict_days),
-        mcp_servers: args.mcp_servers,
-        mcp_idle: args.mcp_idle_seconds,
+        max_mcp_processes: args.mcp_servers,
+        mcp_idle_timeout: args.mcp_idle_seconds,
         executable: std::env::current_exe()?,
-        outside: Outside::new(args.sandbox.config().allow_private, endpoints.trusted_roots.clone()),
+        egress: EgressClient::new(args.sandbox.config().allow_private, endpoints.trusted_roots.clone()),
         sandbox: SandboxConfig { trusted_roots: endpoints.trusted_roots, ..args.sandbox.config() },
     };
-    finish(toolbus_worker::run(config, backplane, listener, stop), connections).await
+    run_until_stopped(toolbus_worker::run(config, backplane, listener, stop), connections).await
 }
 
 impl SharedArgs {
-    fn limits(&self, memory_mb: u32, database_connections: u32) -> Limits {
+    fn limits(&self, memory_mb: u32, database_connections: u32) -> InfraLimits {
         let quotas = QuotaSettings {
             artifacts: self.artifact_quota_mb.clone(),
             checkpoints: self.checkpoint_quota_mb.clone(),
             tool_files: self.tool_files_quota_mb.clone(),
         };
-        Limits { memory_bytes: (memory_mb as usize) << 20, database_connections, quotas }
+        InfraLimits { memory_bytes: (memory_mb as usize) << 20, database_connections, quotas }
     }
 
     /// Validates the settings, and reports every problem at once, together with the caller's `problems`. Starts logging and metrics if there are none.
-    fn check(&self, role: &'static str, mut problems: Vec<String>) -> anyhow::Result<(Endpoints, Vault, Keeping)> {
+    fn validate_and_start_telemetry(&self, role: &'static str, mut problems: Vec<String>) -> anyhow::Result<(Endpoints, Vault, ArtifactStoreConfig)> {
         let vault = self.master_key.as_deref().and_then(Vault::new);
         if vault.is_none() {
             let env = dev_folder::default_dir().join("env");
@@ -214,7 +214,7 @@ impl SharedArgs {
             problem += &match env.exists() {
                 true => format!(
                     ". To join `toolbus dev`, first run: set -a; . {}; set +a",
-                    dev_folder::quote(&env.to_string_lossy())
+                    dev_folder::shell_quote(&env.to_string_lossy())
                 ),
                 false => ". For a new database, `openssl rand -base64 32` prints one".to_owned(),
             };
@@ -226,10 +226,10 @@ impl SharedArgs {
             Err(error) => problems.push(format!("{error:#}")),
         }
         let metrics_key = self.metrics_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
-        if metrics_key.is_some_and(|key| key.chars().count() < SHORTEST_KEY) {
-            problems.push(format!("TOOLBUS_METRICS_KEY must have {SHORTEST_KEY} characters or more"));
+        if metrics_key.is_some_and(|key| key.chars().count() < MIN_KEY_LENGTH) {
+            problems.push(format!("TOOLBUS_METRICS_KEY must have {MIN_KEY_LENGTH} characters or more"));
         }
-        let keeping = Keeping::new(self.artifact_url.as_deref(), days(self.artifact_days));
+        let keeping = ArtifactStoreConfig::new(self.artifact_url.as_deref(), days(self.artifact_days));
         problems.extend(keeping.as_ref().err().map(ToString::to_string));
         let (Ok(endpoints), Some(vault), Ok(keeping), true) = (endpoints, vault, keeping, problems.is_empty()) else {
             bail!("the settings cannot be used:\n  {}", problems.join("\n  "));
@@ -239,7 +239,7 @@ impl SharedArgs {
     }
 }
 
-fn own_url(mut address: std::net::SocketAddr) -> String {
+fn default_public_url(mut address: std::net::SocketAddr) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
     }
@@ -257,19 +257,19 @@ async fn bind(address: &str) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-async fn finish(role: impl Future<Output = ()>, mut connections: Connections) -> anyhow::Result<ExitCode> {
-    let ended: Result<(), Unusable> = tokio::select! {
+async fn run_until_stopped(role: impl Future<Output = ()>, mut connections: ConnectionTasks) -> anyhow::Result<ExitCode> {
+    let ended: Result<(), FatalError> = tokio::select! {
         () = role => Ok(()),
-        failure = connections.failure() => Err(failure),
+        failure = connections.wait_for_fatal_error() => Err(failure),
     };
-    telemetry::traces::finish().await;
+    telemetry::traces::shutdown().await;
     ended?;
     tracing::info!("stopped");
     Ok(ExitCode::SUCCESS)
 }
 
 /// Returns a token that the first SIGTERM or SIGINT cancels. A further SIGINT ends the process at once, which loses no calls.
-pub fn on_signal() -> anyhow::Result<CancellationToken> {
+pub fn cancel_on_signal() -> anyhow::Result<CancellationToken> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = CancellationToken::new();
     let stopping = stop.clone();

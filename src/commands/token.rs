@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, say, time};
+use toolbus_cli_support::output::{Printer, note, say, format_time};
 use toolbus_schemas::api::NewToken;
 
-use super::key::GrantArgs;
+use super::key::RestrictionArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +19,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Make a short-lived token for a sub-agent. It can do no more than the key that mints it
-    Mint(Box<GrantArgs>),
+    Mint(Box<RestrictionArgs>),
     /// Revoke a token, by the id that `mint` shows or by an issuer's `jti`
     Revoke { id: String },
 }
@@ -42,7 +42,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                     "Minted token {} for the agent {}, until {}:",
                     minted.id,
                     minted.agent_did,
-                    time(minted.expires_at)
+                    format_time(minted.expires_at)
                 );
                 say!("{}", minted.token);
             })

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use toolbus_cli_support::output::note;
-use toolbus_schemas::limits::{FILES_BYTES, MANIFEST_BYTES, MIB};
-use toolbus_schemas::manifest::{Entry, Files, Program, Run};
+use toolbus_schemas::limits::{MAX_TOOL_FILES_BYTES, MAX_MANIFEST_BYTES, MIB};
+use toolbus_schemas::manifest::{EntryPoint, Files, Program, Run};
 use toolbus_schemas::{CallError, Code, Manifest};
 
-const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+const MANIFEST_EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// Returns the manifests at `path`: the file itself, the folder's `tool.yaml`, or else the manifests of the files and folders directly in it.
-pub fn find(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+pub fn find_manifests(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if !fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
@@ -20,11 +20,11 @@ pub fn find(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
         return Ok(vec![manifest]);
     }
     let mut found = Vec::new();
-    for entry in entries(path)? {
+    for entry in visible_entries(path)? {
         found.extend(if entry.is_dir() {
             manifest_in(&entry)?
         } else {
-            Some(entry).filter(|entry| has_extension(entry))
+            Some(entry).filter(|entry| has_manifest_extension(entry))
         });
     }
     ensure!(!found.is_empty(), "{} holds no manifest: `toolbus tool init` writes a tool.yaml", path.display());
@@ -32,9 +32,9 @@ pub fn find(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
 }
 
 /// Reads a manifest. One that is called `tool.yaml` also gets the other files of its folder, though files that it defines inline take precedence.
-pub fn load(path: &Path) -> anyhow::Result<Manifest> {
+pub fn load_manifest(path: &Path) -> anyhow::Result<Manifest> {
     ensure!(
-        fs::metadata(path)?.len() <= MANIFEST_BYTES as u64,
+        fs::metadata(path)?.len() <= MAX_MANIFEST_BYTES as u64,
         CallError::new(Code::TOO_LARGE, "the manifest is too large")
     );
     let mut manifest = toolbus_core::manifest::read(&fs::read(path)?)?;
@@ -42,14 +42,14 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
         add_folder(std::path::absolute(path)?.parent().context("the manifest has no folder")?, files)?;
         toolbus_core::manifest::check(&manifest)?;
     }
-    if let Run::Sandboxed(Program { entry: Entry::Handler(handler), files, .. }) = &manifest.run {
+    if let Run::Sandboxed(Program { entry: EntryPoint::Handler(handler), files, .. }) = &manifest.run {
         let file = handler.split(':').next().unwrap_or_default().trim_start_matches("./");
         ensure!(
             files.contains_key(file),
             "its handler needs {file}, which must be in `run.files` or beside a tool.yaml"
         );
     }
-    if let Run::Sandboxed(Program { entry: Entry::Command { command, .. }, files, .. }) = &manifest.run {
+    if let Run::Sandboxed(Program { entry: EntryPoint::Command { command, .. }, files, .. }) = &manifest.run {
         let is_left_behind = |word: &&String| {
             let name = word.trim_start_matches("./");
             !name.starts_with('/') && path.parent().unwrap_or(path).join(name).is_file() && !files.contains_key(name)
@@ -66,25 +66,25 @@ pub fn load(path: &Path) -> anyhow::Result<Manifest> {
 
 pub fn add_folder(folder: &Path, files: &mut Files) -> anyhow::Result<()> {
     let folder = folder.canonicalize().with_context(|| format!("cannot read {}", folder.display()))?;
-    gather(&folder, &folder, files, &mut 0)
+    add_files_recursively(&folder, &folder, files, &mut 0)
 }
 
-fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> anyhow::Result<()> {
-    for path in entries(folder)? {
+fn add_files_recursively(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> anyhow::Result<()> {
+    for path in visible_entries(folder)? {
         let name =
             path.strip_prefix(root)?.to_str().with_context(|| format!("{} is not a UTF-8 name", path.display()))?;
         // Without this check, a symbolic link could upload any file of this machine to the registry.
         let stays_inside = path.canonicalize().is_ok_and(|target| target.starts_with(root));
         if path.is_dir() && !path.is_symlink() {
-            gather(root, &path, files, bytes)?;
+            add_files_recursively(root, &path, files, bytes)?;
         } else if !stays_inside || !path.is_file() {
             note!("warning: leaving out {}, which is not a file within the tool's folder", path.display());
         } else if !(files.contains_key(name) || folder == root && is_tool_manifest(&path)) {
             *bytes += path.metadata()?.len();
-            if *bytes > FILES_BYTES as u64 {
+            if *bytes > MAX_TOOL_FILES_BYTES as u64 {
                 bail!(CallError::new(
                     Code::TOO_LARGE,
-                    format!("with {name}, the tool's files are over {} MiB", FILES_BYTES / MIB)
+                    format!("with {name}, the tool's files are over {} MiB", MAX_TOOL_FILES_BYTES / MIB)
                 ));
             }
             files.insert(
@@ -97,12 +97,12 @@ fn gather(root: &Path, folder: &Path, files: &mut Files, bytes: &mut u64) -> any
 }
 
 /// Lists a folder in sorted order, without hidden entries (`.env`, `.git`), editor backups or `__pycache__`.
-pub fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+pub fn visible_entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
         let path = entry?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if !is_left_out(&name) {
+        if !is_ignored(&name) {
             paths.push(path);
         }
     }
@@ -110,12 +110,12 @@ pub fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-pub fn is_left_out(name: &str) -> bool {
+pub fn is_ignored(name: &str) -> bool {
     name.starts_with('.') || name.ends_with('~') || name == "__pycache__"
 }
 
 /// Formats a manifest as YAML, or as JSON if the YAML would not parse back to the same manifest.
-pub fn to_text(manifest: &Manifest) -> String {
+pub fn manifest_to_text(manifest: &Manifest) -> String {
     let value = serde_json::json!(manifest);
     let yaml = serde_saphyr::to_string(&value).ok();
     let is_same = |text: &String| toolbus_core::manifest::read(text.as_bytes()).is_ok_and(|read| read == *manifest);
@@ -123,15 +123,15 @@ pub fn to_text(manifest: &Manifest) -> String {
 }
 
 fn manifest_in(folder: &Path) -> anyhow::Result<Option<PathBuf>> {
-    let mut manifests: Vec<_> = entries(folder)?.into_iter().filter(|path| is_tool_manifest(path)).collect();
+    let mut manifests: Vec<_> = visible_entries(folder)?.into_iter().filter(|path| is_tool_manifest(path)).collect();
     ensure!(manifests.len() < 2, "{} holds more than one of tool.yaml, tool.yml and tool.json", folder.display());
     Ok(manifests.pop())
 }
 
-fn has_extension(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
+fn has_manifest_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| MANIFEST_EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
 }
 
 pub fn is_tool_manifest(path: &Path) -> bool {
-    has_extension(path) && path.file_stem().is_some_and(|stem| stem.eq_ignore_ascii_case("tool"))
+    has_manifest_extension(path) && path.file_stem().is_some_and(|stem| stem.eq_ignore_ascii_case("tool"))
 }

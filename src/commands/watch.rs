@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use serde_json::json;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, table, time};
-use toolbus_client::Heard;
+use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, print_table, format_time};
+use toolbus_client::EventStreamItem;
 use toolbus_schemas::api::{Execution, Overview};
 use toolbus_schemas::limits::MIB;
 
@@ -26,7 +26,7 @@ pub struct StatusArgs {
 /// Runs `toolbus status`. It exits non-zero if one of the coordinator's checks fails, a worker has no sandbox, or calls wait in a pool that has no worker.
 pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCode> {
     let operator_key =
-        || args.operator.find(&args.client).ok_or_else(|| anyhow::anyhow!("--all needs TOOLBUS_ADMIN_KEY"));
+        || args.operator.key(&args.client).ok_or_else(|| anyhow::anyhow!("--all needs TOOLBUS_ADMIN_KEY"));
     let http = if args.all { args.client.http_with(operator_key()?)? } else { args.client.http()? };
     let readiness = http.readiness().await?;
     let failing = readiness.checks.iter().filter(|(_, state)| *state != "ok");
@@ -59,7 +59,7 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
                     [load.workers, load.running, load.waiting, load.awaiting_approval].map(|count| count.to_string());
                 [load.pool.clone(), workers, running, waiting, format!("{:.0} s", load.oldest_seconds), undecided]
             });
-            table(["POOL", "WORKERS", "RUNNING", "WAITING", "OLDEST", "FOR APPROVAL"], rows);
+            print_table(["POOL", "WORKERS", "RUNNING", "WAITING", "OLDEST", "FOR APPROVAL"], rows);
             say!("");
             let rows = workers.iter().map(|each| {
                 [
@@ -69,14 +69,14 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
                     or_dash(each.isolation.as_ref()),
                 ]
             });
-            table(["WORKER", "POOL", "BUSY", "ISOLATION"], rows);
+            print_table(["WORKER", "POOL", "BUSY", "ISOLATION"], rows);
             say!("");
             let rows = storage.iter().map(|each| {
                 let [used, quota] = [each.used_bytes, each.quota_bytes].map(|bytes| bytes as f64 / MIB as f64);
                 let full = format!("{:.0}%", each.fraction() * 100.0);
                 [each.tenant_id.clone(), each.kind.to_string(), format!("{used:.1} MB"), format!("{quota} MB"), full]
             });
-            table(["TENANT", "STORAGE", "USED", "QUOTA", "FULL"], rows);
+            print_table(["TENANT", "STORAGE", "USED", "QUOTA", "FULL"], rows);
             breakers.iter().for_each(|breaker| say!("The breaker {} is {}.", breaker.name, breaker.state));
         },
     )?;
@@ -103,7 +103,7 @@ pub async fn events(args: EventsArgs, printer: Printer) -> anyhow::Result<ExitCo
     let (mut events, mut shown) = (args.client.http()?.events(None).await?, 0);
     note!("following; Ctrl-C stops");
     while args.count.is_none_or(|count| shown < count) {
-        let Heard::Event(event) = events.next().await? else {
+        let EventStreamItem::Event(event) = events.next().await? else {
             note!("warning: some events were missed");
             continue;
         };
@@ -119,9 +119,9 @@ pub async fn events(args: EventsArgs, printer: Printer) -> anyhow::Result<ExitCo
         let line = if printer.json {
             json!(event).to_string()
         } else {
-            format!("{}  {kind:9}  {}  {}  {more}", time(event.time), data.tool_id, data.invocation_id)
+            format!("{}  {kind:9}  {}  {}  {more}", format_time(event.time), data.tool_id, data.invocation_id)
         };
-        if !toolbus_cli_support::output::write(&mut std::io::stdout(), line.trim_end()) {
+        if !toolbus_cli_support::output::write_line(&mut std::io::stdout(), line.trim_end()) {
             break;
         }
         shown += 1;
@@ -143,7 +143,7 @@ pub async fn explain(args: ExplainArgs, printer: Printer) -> anyhow::Result<Exit
         history.explanation.next.iter().for_each(|next| say!("{next}"));
         history.trace_id.iter().for_each(|trace| say!("Its trace is {trace}."));
         say!("");
-        super::executions::describe(found, false);
+        super::executions::print_execution(found, false);
     })
 }
 
@@ -156,7 +156,7 @@ pub struct ConsoleArgs {
 }
 
 pub async fn console(args: ConsoleArgs, printer: Printer) -> anyhow::Result<ExitCode> {
-    let link = match (args.client.http(), args.operator.find(&args.client)) {
+    let link = match (args.client.http(), args.operator.key(&args.client)) {
         (Ok(http), operator_key) => http.sign_in_link(operator_key).await?,
         (Err(_), Some(operator_key)) => args.client.http_with(operator_key)?.sign_in_link(None).await?,
         (Err(error), None) => return Err(error),

@@ -1,13 +1,13 @@
 //! The coordinator's settings for search and the graph.
 
-use toolbus_cli_support::options::base_url;
+use toolbus_cli_support::options::parse_base_url;
 use toolbus_coordinator::EmbeddingSource;
 use toolbus_coordinator::Neo4jAddress;
 use toolbus_infra::BadSetting;
 use toolbus_packages::Cache;
 
 /// The value of `--embedding-model` that turns embeddings off.
-const NONE: &str = "none";
+const NO_MODEL: &str = "none";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Search")]
@@ -16,7 +16,7 @@ pub struct DiscoveryArgs {
     #[arg(long, env = "TOOLBUS_EMBEDDING_MODEL", default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     embedding_model: String,
     /// The hub that a named model is fetched from
-    #[arg(long, env = "HF_ENDPOINT", hide_env_values = true, default_value = "https://huggingface.co", value_parser = base_url)]
+    #[arg(long, env = "HF_ENDPOINT", hide_env_values = true, default_value = "https://huggingface.co", value_parser = parse_base_url)]
     hub_url: String,
     /// Embed with this Ollama, and not in the process
     #[arg(long, env = "OLLAMA_URL", hide_env_values = true)]
@@ -34,12 +34,12 @@ impl DiscoveryArgs {
         if let Some(url) = self.ollama_url.as_deref().filter(|url| !url.is_empty()) {
             let bad = |_| BadSetting { variable: "OLLAMA_URL", problem: "must look like http://HOST:11434".to_owned() };
             return Ok(Some(EmbeddingSource::Ollama {
-                url: base_url(url).map_err(bad)?,
+                url: parse_base_url(url).map_err(bad)?,
                 model: self.ollama_model.clone(),
             }));
         }
         let (model, cache) = (self.embedding_model.clone(), Cache::per_user().path().join("models"));
-        Ok((model != NONE).then(|| EmbeddingSource::Local { model, hub_url: self.hub_url.clone(), cache }))
+        Ok((model != NO_MODEL).then(|| EmbeddingSource::Local { model, hub_url: self.hub_url.clone(), cache }))
     }
 
     pub fn neo4j(&self) -> Result<Option<Neo4jAddress>, BadSetting> {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use clap::value_parser;
 use toolbus_cli_support::dev_folder::Variables;
-use toolbus_cli_support::options::seconds;
+use toolbus_cli_support::options::parse_seconds;
 use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::network::{HostRule, PrivateRule};
@@ -15,22 +15,22 @@ use toolbus_worker::sandbox::SandboxConfig;
 /// A coordinator needs these too, since it reads a tool's image to pin it.
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Sandbox")]
-pub struct ReachArgs {
+pub struct HostAccessArgs {
     /// Host folders beneath which a manifest may ask for mounts or an image's archive
-    #[arg(long, env = "TOOLBUS_ALLOW_PATHS", value_delimiter = ',', value_parser = folder)]
+    #[arg(long, env = "TOOLBUS_ALLOW_PATHS", value_delimiter = ',', value_parser = parse_absolute_path)]
     allow_paths: Vec<String>,
     /// Names, addresses and ranges that are not public and may still be reached, each with an optional port
-    #[arg(long, env = "TOOLBUS_ALLOW_PRIVATE", value_delimiter = ',', value_parser = valid::<PrivateRule>)]
+    #[arg(long, env = "TOOLBUS_ALLOW_PRIVATE", value_delimiter = ',', value_parser = validate_entry::<PrivateRule>)]
     allow_private: Option<Vec<String>>,
 }
 
-impl ReachArgs {
+impl HostAccessArgs {
     pub fn environments(&self) -> Environments {
-        Environments::new(read(&self.allow_paths), self.allow_private())
+        Environments::new(parse_list(&self.allow_paths), self.allow_private())
     }
 
     pub fn allow_private(&self) -> Vec<PrivateRule> {
-        read(self.allow_private.as_deref().unwrap_or_default())
+        parse_list(self.allow_private.as_deref().unwrap_or_default())
     }
 }
 
@@ -44,15 +44,15 @@ pub struct SandboxArgs {
     #[arg(long, env = "TOOLBUS_RUNSC", default_value = "runsc")]
     runsc: String,
     #[command(flatten)]
-    reach: ReachArgs,
+    reach: HostAccessArgs,
     /// The hosts that a manifest may list, as HOST, HOST:PORT or *.NAME [default: any]
-    #[arg(long, env = "TOOLBUS_ALLOW_HOSTS", value_delimiter = ',', value_parser = valid::<HostRule>)]
+    #[arg(long, env = "TOOLBUS_ALLOW_HOSTS", value_delimiter = ',', value_parser = validate_entry::<HostRule>)]
     allow_hosts: Option<Vec<String>>,
     /// Host folders that every tool sees read-only, with their `bin` first on its PATH
-    #[arg(long, env = "TOOLBUS_RUNTIME_DIRS", value_delimiter = ',', value_parser = folder)]
+    #[arg(long, env = "TOOLBUS_RUNTIME_DIRS", value_delimiter = ',', value_parser = parse_absolute_path)]
     runtime_dirs: Vec<String>,
     /// The longest timeout that a call may have
-    #[arg(long, env = "TOOLBUS_MAX_TIMEOUT_SECONDS", value_parser = seconds::<1>)]
+    #[arg(long, env = "TOOLBUS_MAX_TIMEOUT_SECONDS", value_parser = parse_seconds::<1>)]
     max_timeout_seconds: Option<std::time::Duration>,
     /// The most memory that a call may have
     #[arg(long, env = "TOOLBUS_MAX_MEMORY_MB", value_parser = value_parser!(u32).range(1..))]
@@ -85,12 +85,12 @@ impl SandboxArgs {
             runsc: PathBuf::from(&self.runsc),
             bounds: Bounds {
                 limits,
-                permissions: Scope { filesystem: None, network: self.allow_hosts.as_deref().map(read) },
+                permissions: Scope { filesystem: None, network: self.allow_hosts.as_deref().map(parse_list) },
             },
-            allow_paths: read(&self.reach.allow_paths),
+            allow_paths: parse_list(&self.reach.allow_paths),
             allow_private: self.reach.allow_private(),
-            runtime_dirs: read(&self.runtime_dirs),
-            warm_parents: self.warm_parents,
+            runtime_dirs: parse_list(&self.runtime_dirs),
+            max_warm_parents: self.warm_parents,
             trusted_roots: None,
         }
     }
@@ -127,16 +127,16 @@ impl SandboxArgs {
 }
 
 /// Parses the entries of a list setting. An empty variable gives an empty list.
-fn read<T: FromStr>(entries: &[String]) -> Vec<T> {
+fn parse_list<T: FromStr>(entries: &[String]) -> Vec<T> {
     entries.iter().filter(|entry| !entry.is_empty()).flat_map(|entry| entry.parse()).collect()
 }
 
-fn valid<T: FromStr<Err = String>>(text: &str) -> Result<String, String> {
+fn validate_entry<T: FromStr<Err = String>>(text: &str) -> Result<String, String> {
     let text = text.trim();
     if text.is_empty() { Ok(String::new()) } else { text.parse::<T>().map(|_| text.to_owned()) }
 }
 
-fn folder(text: &str) -> Result<String, &'static str> {
+fn parse_absolute_path(text: &str) -> Result<String, &'static str> {
     let text = text.trim();
     if text.is_empty() || text.starts_with('/') { Ok(text.into()) } else { Err("expected an absolute path") }
 }

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use serde_json::json;
 use toolbus_client::{Bus, Request};
 
-use crate::support::{Amqp, OPERATOR_KEY, PATIENCE, Stack, blocking, code, eventually, merge};
+use crate::support::{Amqp, OPERATOR_KEY, TEST_TIMEOUT, Stack, blocking, code_or_status, eventually, merge};
 
 #[tokio::test]
 async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
@@ -17,7 +17,7 @@ async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
     let ask = async |context| {
         stack
             .amqp
-            .ask("tool.execute.request", json!({"invocation_id": "x", "tool_id": "echo", "agent_context": context}))
+            .request("tool.execute.request", json!({"invocation_id": "x", "tool_id": "echo", "agent_context": context}))
             .await
     };
     for context in [
@@ -30,25 +30,25 @@ async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
     ] {
         let response = ask(context).await;
         assert_eq!(
-            (code(&response), response.status.as_str(), response.recorded),
+            (code_or_status(&response), response.status.as_str(), response.recorded),
             ("E3201".into(), "permission_denied", false)
         );
     }
-    assert_eq!(code(&ask(json!({"capability_token": bound})).await), "success");
-    assert_eq!(stack.events.until("tool.execution.completed", "x").await["data"]["agent_did"], "agent:1");
+    assert_eq!(code_or_status(&ask(json!({"capability_token": bound})).await), "success");
+    assert_eq!(stack.events.wait_for_event("tool.execution.completed", "x").await["data"]["agent_did"], "agent:1");
 
     let brief = stack.new_key(json!({"expires_in_seconds": 1})).await;
-    eventually("the key expires", async || code(&ask(json!({"capability_token": brief})).await) == "E3202").await;
+    eventually("the key expires", async || code_or_status(&ask(json!({"capability_token": brief})).await) == "E3202").await;
 }
 
 #[tokio::test]
 async fn a_key_calls_only_its_tools_and_a_role_only_its_routes() {
     let stack = Stack::start().await;
-    stack.quick_tool("crm_read", json!({})).await;
+    stack.add_logging_tool("crm_read", json!({})).await;
     let (narrow, viewer) =
         (stack.new_key(json!({"tools": ["crm_*"]})).await, stack.new_key(json!({"role": "viewer"})).await);
     let call = |tool_id: &str| json!({"tool_id": tool_id});
-    let manifest = stack.manifest("t", "true", json!({}));
+    let manifest = stack.shell_manifest("t", "true", json!({}));
     for (key, method, path, body, status) in [
         (narrow.as_str(), "POST", "/v1/executions", call("crm_read"), 200),
         (&narrow, "POST", "/v1/executions", call("echo"), 403),
@@ -65,35 +65,35 @@ async fn a_key_calls_only_its_tools_and_a_role_only_its_routes() {
         (OPERATOR_KEY, "POST", "/v1/executions", call("echo"), 403),
         ("wrong", "GET", "/v1/tools", json!(null), 401),
     ] {
-        let (given, answer) = stack.route(key, method, path, body).await;
+        let (given, answer) = stack.http_request(key, method, path, body).await;
         assert_eq!(given, status, "{method} {path}: {answer}");
         assert_eq!(answer["error"]["code"].is_string(), status >= 400);
     }
     let listed = stack.http_as(&narrow).tools().await.unwrap();
     assert_eq!(listed.iter().map(|tool| &tool.tool_id).collect::<Vec<_>>(), ["crm_read"]);
-    assert_eq!(stack.route(&narrow, "GET", "/v1/tools/crm_read", "").await.1["run"], json!({"kind": "process"}));
+    assert_eq!(stack.http_request(&narrow, "GET", "/v1/tools/crm_read", "").await.1["run"], json!({"kind": "process"}));
 }
 
 #[tokio::test]
 async fn tenants_and_agents_see_only_their_own() {
     let stack = Stack::start().await;
-    stack.quick_tool("private", json!({})).await;
+    stack.add_logging_tool("private", json!({})).await;
     let other = stack.new_key(json!({"tenant_id": "other", "role": "admin"})).await;
     let [one, two] =
         [stack.new_key(json!({"agent_did": "one"})).await, stack.new_key(json!({"agent_did": "two"})).await];
     let call = async |key: &str, tool_id: &str, more| {
-        stack.route(key, "POST", "/v1/executions", merge(json!({"invocation_id": "x", "tool_id": tool_id}), more)).await
+        stack.http_request(key, "POST", "/v1/executions", merge(json!({"invocation_id": "x", "tool_id": tool_id}), more)).await
     };
     assert_eq!(call(&one, "private", json!({})).await.0, 200);
     for (key, status, listed) in [(&one, 200, 1), (&stack.key, 200, 1), (&two, 404, 0), (&other, 404, 0)] {
-        assert_eq!(stack.route(key, "GET", "/v1/executions/x", "").await.0, status);
-        assert_eq!(stack.route(key, "GET", "/v1/executions/x/status", "").await.0, status);
+        assert_eq!(stack.http_request(key, "GET", "/v1/executions/x", "").await.0, status);
+        assert_eq!(stack.http_request(key, "GET", "/v1/executions/x/status", "").await.0, status);
         assert_eq!(stack.http_as(key).executions(&[]).await.unwrap().items.len(), listed);
     }
     assert_eq!(call(&two, "private", json!({})).await.1["error"]["code"], "E3406");
     assert_eq!(call(&other, "echo", json!({"parameters": {"mine": 1}})).await.1["result"], json!({"mine": 1}));
     assert_eq!(call(&other, "private", json!({"invocation_id": "y"})).await.1["error"]["code"], "E3001");
-    assert_eq!(stack.route(&other, "GET", "/v1/tools/private", "").await.0, 404);
+    assert_eq!(stack.http_request(&other, "GET", "/v1/tools/private", "").await.0, 404);
 
     let lesser = stack.new_key(json!({"agent_did": "one", "tools": ["echo"]})).await;
     let ranged = stack.new_key(json!({"agent_did": "one", "tools": ["private@^9"]})).await;
@@ -136,9 +136,9 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
     let dashboard = bus("dashboard");
     let mut events = Box::pin(dashboard.events(Some("acme")).await.unwrap());
     let other = stack.new_key(json!({"tenant_id": "other"})).await;
-    assert_eq!(code(&stack.call_as(&other, "echo", json!({})).await), "success");
+    assert_eq!(code_or_status(&stack.call_as(&other, "echo", json!({})).await), "success");
     assert!(may_publish("publisher", &stack.topology.requests_exchange, "tool.execute.request").await);
-    assert_eq!(code(&bus("caller").invoke(Request::new("echo", json!({})), PATIENCE).await.unwrap()), "success");
+    assert_eq!(code_or_status(&bus("caller").invoke(Request::new("echo", json!({})), TEST_TIMEOUT).await.unwrap()), "success");
     for _ in 0..4 {
         assert_eq!(events.next().await.unwrap().data.tenant_id, "acme");
     }
@@ -165,8 +165,8 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
 
 #[tokio::test]
 async fn a_process_with_another_master_key_stops() {
-    let stack = Stack::with().workers(0).start().await;
-    let worker = stack.spawn("worker", &[("TOOLBUS_MASTER_KEY", &toolbus_infra::crypto::vault::new_master_key())]);
-    assert!(!worker.exit().await.success());
+    let stack = Stack::builder().workers(0).start().await;
+    let worker = stack.spawn_node("worker", &[("TOOLBUS_MASTER_KEY", &toolbus_infra::crypto::vault::new_master_key())]);
+    assert!(!worker.wait_for_exit().await.success());
     assert!(worker.log().contains("TOOLBUS_MASTER_KEY is not the key"));
 }

@@ -4,15 +4,15 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use toolbus_client::{Error, Request};
-use toolbus_devstack::{Cache, Port, Progress, Supervised};
+use toolbus_devstack::{Cache, Port, Progress, SupervisedProcess};
 
-use crate::support::{BINARY, GATE, LOG, Stack, code, eventually, result};
+use crate::support::{BINARY, WAIT_FOR_GATE, LOG_CALL, Stack, code_or_status, eventually, result};
 
 const SHOUT: &str = r#"file=$(cut -d'"' -f4); tr a-z A-Z < "$file" > "$TOOLBUS_OUT/loud.csv"; ! touch "$file""#;
 
 /// Returns the ids of what went in and what came out.
 async fn a_file_goes_in_and_another_comes_out(stack: &Stack) -> [String; 2] {
-    stack.tool("shout", SHOUT, json!({})).await;
+    stack.add_shell_tool("shout", SHOUT, json!({})).await;
     let content = "a,b\n".repeat(1 << 20);
     std::fs::write(stack.dir.path().join("quiet.csv"), &content).unwrap();
     let reference = stack.command_json(&["artifact", "put", "quiet.csv"]).await;
@@ -33,7 +33,7 @@ async fn expire_all(stack: &Stack) {
         .execute(&mut stack.database().await)
         .await
         .unwrap();
-    let _sweeper = stack.add("coordinator", &[]).await;
+    let _sweeper = stack.add_node("coordinator", &[]).await;
     eventually("the artifacts are deleted", async || rows(stack, "artifacts").await == 0).await;
 }
 
@@ -54,7 +54,7 @@ async fn artifacts_stay_within_their_tenant_and_expire() {
     );
     expire_all(&stack).await;
     assert_eq!(rows(&stack, "artifact_parts").await, 0);
-    assert_eq!(code(&stack.call("shout", json!({"file": {"$artifact": input}})).await), "E3152");
+    assert_eq!(code_or_status(&stack.call("shout", json!({"file": {"$artifact": input}})).await), "E3152");
 }
 
 #[tokio::test]
@@ -65,10 +65,10 @@ async fn a_bucket_holds_them_when_one_is_set() {
     std::fs::create_dir(dir.path().join("bucket")).unwrap();
     let arguments = ["serve", "s3", "--addr", &address, "--auth-key", "test-id,secret", dir.path().to_str().unwrap()]
         .map(String::from);
-    let _server = Supervised::spawn(Path::new(BINARY), &rclone, &arguments, &[], &dir.path().join("log")).unwrap();
+    let _server = SupervisedProcess::spawn(Path::new(BINARY), &rclone, &arguments, &[], &dir.path().join("log")).unwrap();
     eventually("the server listens", async || std::net::TcpStream::connect(&address).is_ok()).await;
     let setup =
-        Stack::with().set("TOOLBUS_ARTIFACT_URL", "s3://bucket/kept").set("AWS_ENDPOINT", format!("http://{address}"));
+        Stack::builder().set("TOOLBUS_ARTIFACT_URL", "s3://bucket/kept").set("AWS_ENDPOINT", format!("http://{address}"));
     let stack = setup
         .set("AWS_ALLOW_HTTP", true)
         .set("AWS_ACCESS_KEY_ID", "test-id")
@@ -87,16 +87,16 @@ async fn a_result_past_the_inline_limit_is_a_reference_and_is_never_cached() {
     let stack = Stack::start().await;
     let script = r#"read -r bytes; printf '["'; head -c "$bytes" /dev/zero | tr '\0' x; printf '"]'"#;
     let more = json!({"side_effects": "pure", "cache": {"ttl_seconds": 600}, "parameters_schema": {"type": "object"}});
-    stack.tool("big", &format!("tr -dc 0-9 | {{ {script}; }}"), more).await;
+    stack.add_shell_tool("big", &format!("tr -dc 0-9 | {{ {script}; }}"), more).await;
     for _ in 0..2 {
         let response = stack.call("big", json!({"bytes": 5 << 20})).await;
         let reference = result(&response);
         assert!(!response.cached && reference["preview"].as_str().unwrap().starts_with("[\"xxx"));
         assert_eq!(stack.http.artifact(reference["$artifact"].as_str().unwrap()).await.unwrap().len(), (5 << 20) + 4);
     }
-    assert_eq!(code(&stack.call("big", json!({"bytes": 51 << 20})).await), "E3404");
-    stack.tool("many", "cd $TOOLBUS_OUT; seq 101 | xargs touch", json!({})).await;
-    assert_eq!(code(&stack.call("many", json!({})).await), "E3404");
+    assert_eq!(code_or_status(&stack.call("big", json!({"bytes": 51 << 20})).await), "E3404");
+    stack.add_shell_tool("many", "cd $TOOLBUS_OUT; seq 101 | xargs touch", json!({})).await;
+    assert_eq!(code_or_status(&stack.call("many", json!({})).await), "E3404");
 }
 
 #[tokio::test]
@@ -105,12 +105,12 @@ async fn progress_sources_context_and_log_reach_the_caller() {
     let script = r#"say() { echo "$1" >&3; read -r answer <&3; echo "$answer" >&2; }
         say '{"progress": 40, "message": "reading"}'; say '{"source": {"title": "Atlas"}}'; say '{"progress": 140}'
         say "$(head -c 50000 /dev/zero | tr '\0' x)"; seq 5000 | sed 's/.*/{"progress": 40, "message": "reading"}/' >&3"#;
-    stack.tool("t", &format!(r#"{LOG} {script}; call=$(cat "$TOOLBUS_CONTEXT"); {GATE}"#), json!({})).await;
-    let id = stack.begin(Request::new("t", json!({}))).await;
-    assert_eq!(stack.events.until("tool.execution.progress", &id).await["data"]["progress"], 40.0);
+    stack.add_shell_tool("t", &format!(r#"{LOG_CALL} {script}; call=$(cat "$TOOLBUS_CONTEXT"); {WAIT_FOR_GATE}"#), json!({})).await;
+    let id = stack.submit(Request::new("t", json!({}))).await;
+    assert_eq!(stack.events.wait_for_event("tool.execution.progress", &id).await["data"]["progress"], 40.0);
     assert_eq!(stack.http.execution(&id).await.unwrap().history.progress.unwrap().message.unwrap(), "reading");
     stack.open_gate();
-    let response = stack.outcome(&id).await;
+    let response = stack.wait_for_outcome(&id).await;
     assert_eq!(
         (&result(&response)["invocation_id"], response.sources[0].title.as_deref()),
         (&json!(id), Some("Atlas"))

@@ -8,29 +8,29 @@ use crate::support::{Stack, eventually};
 #[tokio::test]
 async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
     let stack = Stack::start().await;
-    let _second = stack.add("coordinator", &[]).await;
+    let _second = stack.add_node("coordinator", &[]).await;
     let made = stack
-        .admin("POST", "/v1/keys", json!({"role": "agent", "agent_did": "clerk", "user_id": "ada@example.org"}))
+        .admin_request("POST", "/v1/keys", json!({"role": "agent", "agent_did": "clerk", "user_id": "ada@example.org"}))
         .await;
     let key = made["key"].as_str().unwrap();
     futures::future::join_all(
         (0..100).map(|_| stack.call_as(key, "echo", json!({"parameters": {"a": "a parameter"}}))),
     )
     .await;
-    stack.quick_tool("pay", json!({"requires_approval": true})).await;
+    stack.add_logging_tool("pay", json!({"requires_approval": true})).await;
     stack.http_as(key).submit(&Request::new("pay", json!({})).with_id("x"), Default::default()).await.unwrap();
-    stack.admin("POST", "/v1/executions/x/approve", json!({"reason": "it is owed"})).await;
-    stack.outcome("x").await;
-    stack.route(key, "POST", "/v1/executions", json!({"tool_id": "absent"})).await;
-    stack.route(key, "POST", "/v1/executions", json!({"tool_id": "echo", "invocation_id": "x"})).await;
-    stack.tool("dies", "echo a parameter >&2; kill -9 $$", json!({})).await;
+    stack.admin_request("POST", "/v1/executions/x/approve", json!({"reason": "it is owed"})).await;
+    stack.wait_for_outcome("x").await;
+    stack.http_request(key, "POST", "/v1/executions", json!({"tool_id": "absent"})).await;
+    stack.http_request(key, "POST", "/v1/executions", json!({"tool_id": "echo", "invocation_id": "x"})).await;
+    stack.add_shell_tool("dies", "echo a parameter >&2; kill -9 $$", json!({})).await;
     for _ in 0..2 {
-        assert_eq!(crate::support::code(&stack.call_as(key, "dies", json!({"idempotency_key": "k"})).await), "E3107");
+        assert_eq!(crate::support::code_or_status(&stack.call_as(key, "dies", json!({"idempotency_key": "k"})).await), "E3107");
     }
-    stack.route(key, "PUT", "/v1/projects/p", "{}").await;
+    stack.http_request(key, "PUT", "/v1/projects/p", "{}").await;
     stack.http.revoke_key(made["id"].as_str().unwrap()).await.unwrap();
-    stack.route(key, "GET", "/v1/tools", "").await;
-    stack.route("tbk_unknown", "GET", "/v1/tools", "").await;
+    stack.http_request(key, "GET", "/v1/tools", "").await;
+    stack.http_request("tbk_unknown", "GET", "/v1/tools", "").await;
 
     let find = async |words: &str| {
         let arguments: Vec<_> = ["audit", "--limit", "1000"].into_iter().chain(words.split(' ')).collect();
@@ -68,10 +68,10 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
         stack.call("echo", json!({})).await;
     }
     assert_eq!(stack.http.verify_audit(None).await.unwrap().entries, 6);
-    stack.sql("CREATE TABLE early AS TABLE audit_heads").await;
+    stack.execute_sql("CREATE TABLE early AS TABLE audit_heads").await;
     stack.call("echo", json!({})).await;
     let head = stack.http.verify_audit(None).await.unwrap().head.unwrap();
-    stack.sql("CREATE TABLE entries AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads").await;
+    stack.execute_sql("CREATE TABLE entries AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads").await;
     let go_back = "DELETE FROM audit WHERE seq = 7; DELETE FROM audit_heads; INSERT INTO audit_heads TABLE early";
     for (tampering, given, first_bad) in [
         (r#"UPDATE audit SET entry = entry || '{"outcome": "error"}' WHERE seq = 3"#, None, Some(3)),
@@ -85,11 +85,11 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
         ("DELETE FROM audit; DELETE FROM audit_heads", Some(&head), Some(1)),
         ("SELECT", Some(&head), None),
     ] {
-        stack.sql(tampering).await;
+        stack.execute_sql(tampering).await;
         let found = stack.http.verify_audit(given).await.unwrap();
         assert_eq!((found.ok, found.first_bad_seq), (first_bad.is_none(), first_bad), "{tampering}");
-        stack.sql("DELETE FROM audit; DELETE FROM audit_heads; INSERT INTO audit TABLE entries; INSERT INTO audit_heads TABLE heads").await;
+        stack.execute_sql("DELETE FROM audit; DELETE FROM audit_heads; INSERT INTO audit TABLE entries; INSERT INTO audit_heads TABLE heads").await;
     }
-    stack.sql("DELETE FROM audit WHERE seq = 4").await;
+    stack.execute_sql("DELETE FROM audit WHERE seq = 4").await;
     assert!(!stack.command(&["audit", "verify"]).await.status.success());
 }

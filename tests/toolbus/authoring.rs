@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{BINARY, python};
+use crate::support::{BINARY, python_prefix};
 
 struct Desk(TempDir);
 
@@ -36,7 +36,7 @@ impl Desk {
 
 #[tokio::test]
 async fn init_reads_a_function_and_test_runs_its_examples() {
-    let (desk, runtime) = (Desk::new(), python().await);
+    let (desk, runtime) = (Desk::new(), python_prefix().await);
     let source = r#"from typing import Literal, Optional
 def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[list[str]] = None, *, context):
     """Forecasts the "weather".
@@ -110,7 +110,7 @@ fn an_image_is_the_read_only_root() {
 #[cfg(feature = "system-tests")]
 #[tokio::test]
 async fn a_manifest_can_ask_for_gvisor() {
-    let (desk, runtime) = (Desk::new(), python().await);
+    let (desk, runtime) = (Desk::new(), python_prefix().await);
     desk.write("t/main.py", "import os\ndef run(): return os.uname().release");
     desk.write_manifest(json!({"isolation": "gvisor", "run": {"kind": "python", "handler": "main.py:run"}}));
     let (ok, report) = desk.toolbus(&["tool", "test", "t", "--runtime-dirs", runtime.to_str().unwrap()]);

@@ -8,7 +8,7 @@ use toolbus_client::Request;
 
 use crate::checkpoints::{python_tool, with_python};
 use crate::mcp::official::package;
-use crate::support::{code, eventually, result};
+use crate::support::{code_or_status, eventually, result};
 
 /// With `flaky` its first attempt fails once the gate opens.
 const READER: &str = r#"
@@ -39,7 +39,7 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     let refs = "${lines(result.structuredContent.content)[?starts_with(@, '/')]}";
     let search =
         json!({"tool_id": "files__search_files", "parameters": {"path": dir, "pattern": "${query}"}, "result": refs});
-    stack.admin("PUT", "/v1/tenant", json!({"documents": {"get": get, "search": search}})).await;
+    stack.admin_request("PUT", "/v1/tenant", json!({"documents": {"get": get, "search": search}})).await;
     python_tool(
         &stack,
         "reader",
@@ -52,12 +52,12 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         async |key: &str, context: Value| stack.call_as(key, "reader", json!({"document_context": context})).await;
 
     let request = json!({"tool_id": "reader", "parameters": {"flaky": true, "query": "*.txt"}, "document_context": {"document_refs": [a]}});
-    let id = stack.begin(Request::read(request.to_string().as_bytes()).unwrap()).await;
-    stack.until_effects(1).await;
+    let id = stack.submit(Request::read(request.to_string().as_bytes()).unwrap()).await;
+    stack.wait_for_effects(1).await;
     write("a.md", "second");
     write("b.txt", "changed");
     stack.open_gate();
-    let response = stack.outcome(&id).await;
+    let response = stack.wait_for_outcome(&id).await;
     assert_eq!((result(&response), response.attempts), (json!(["first", "found"]), 2));
     assert_eq!(
         Vec::from_iter(response.sources.iter().map(|source| source.url.clone().unwrap())),
@@ -70,26 +70,26 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         assert_eq!(result(&fresh), json!(["second"]));
     }
     let pinned = json!({"document_refs": [a], "version_pinning": {&a: response.sources[0].sha256}});
-    assert_eq!(code(&read(&stack.key, pinned).await), "E3502");
-    assert_eq!(code(&read(&stack.key, json!({"document_refs": [format!("{dir}/none.md")]})).await), "E3501");
+    assert_eq!(code_or_status(&read(&stack.key, pinned).await), "E3502");
+    assert_eq!(code_or_status(&read(&stack.key, json!({"document_refs": [format!("{dir}/none.md")]})).await), "E3501");
     let narrow = stack.new_key(json!({"role": "agent", "tools": ["reader"]})).await;
-    assert_eq!(code(&read(&narrow, json!({"document_refs": [a]})).await), "E3206");
+    assert_eq!(code_or_status(&read(&narrow, json!({"document_refs": [a]})).await), "E3206");
     let query = json!({"parameters": {"query": "*.txt"}});
     assert_eq!(result(&stack.call_as(&stack.key, "reader", query.clone()).await), json!(["changed"]));
     assert!(stack.call_as(&narrow, "reader", query).await.error.unwrap().message.contains("E3206"));
-    stack.admin("POST", "/v1/tools/files__read_text_file/disable", json!({})).await;
+    stack.admin_request("POST", "/v1/tools/files__read_text_file/disable", json!({})).await;
     let away = read(&stack.key, json!({"document_refs": [a]})).await;
-    assert_eq!((code(&away), away.error.unwrap().retryable), ("E3504".into(), true));
+    assert_eq!((code_or_status(&away), away.error.unwrap().retryable), ("E3504".into(), true));
     stack.put_policy("secret", r#"deny contains "no" if endswith(input.parameters.path, ".md")"#).await;
-    stack.admin("POST", "/v1/tools/files__read_text_file/enable", json!({})).await;
-    assert_eq!(code(&stack.call_as(&stack.key, "reader", json!({"resume_from": id})).await), "E3206");
+    stack.admin_request("POST", "/v1/tools/files__read_text_file/enable", json!({})).await;
+    assert_eq!(code_or_status(&stack.call_as(&stack.key, "reader", json!({"resume_from": id})).await), "E3206");
 }
 
 #[tokio::test]
 async fn a_servers_resources_are_documents() {
     let stack = with_python().await.start().await;
     stack.command_json(&["mcp", "add", "everything", "--", "npx", "-y", &package("everything")]).await;
-    stack.admin("PUT", "/v1/tenant", json!({"documents": {"server": "everything"}})).await;
+    stack.admin_request("PUT", "/v1/tenant", json!({"documents": {"server": "everything"}})).await;
     python_tool(&stack, "reader", READER, json!({})).await;
     let read = async |key: &str, uri| {
         stack.call_as(key, "reader", json!({"document_context": {"document_refs": [uri]}})).await
@@ -97,8 +97,8 @@ async fn a_servers_resources_are_documents() {
     let uri = "demo://resource/dynamic/text/7";
     let key = stack.new_key(json!({"role": "agent", "tools": ["reader", "everything__*"]})).await;
     assert!(result(&read(&key, uri).await)[0].as_str().unwrap().starts_with("Resource 7"));
-    assert_eq!(code(&read(&key, "demo://none").await), "E3501");
-    assert_eq!(code(&read(&stack.new_key(json!({"role": "agent", "tools": ["reader"]})).await, uri).await), "E3206");
+    assert_eq!(code_or_status(&read(&key, "demo://none").await), "E3501");
+    assert_eq!(code_or_status(&read(&stack.new_key(json!({"role": "agent", "tools": ["reader"]})).await, uri).await), "E3206");
 }
 
 #[tokio::test]
@@ -113,19 +113,19 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
     let save = json!({"tool_id": "memory__create_entities", "parameters": {"entities": [entity]}});
     let last = "${result.structuredContent.entities[-1].observations[0]}";
     let restore = json!({"tool_id": "memory__search_nodes", "parameters": {"query": "${key}"}, "result": last});
-    stack.admin("PUT", "/v1/tenant", json!({"state": {"save": save, "restore": restore}})).await;
+    stack.admin_request("PUT", "/v1/tenant", json!({"state": {"save": save, "restore": restore}})).await;
     let source = "def run(steps, context):\n    for step in steps:\n        context.save({'at': step})\n    return context.checkpoint";
     python_tool(&stack, "t", source, json!({"parameters_schema": {"properties": {"steps": {}}}})).await;
     result(&stack.send(Request::new("t", json!({"steps": ["one", "two", "three"]})).with_id("first")).await);
     let mirrored = || fs::read_to_string(format!("{dir}/memory.jsonl")).unwrap_or_default();
     eventually("the last is mirrored", async || mirrored().contains("three")).await;
 
-    stack.sql("DELETE FROM checkpoints; DELETE FROM executions WHERE invocation_id = 'first'").await;
+    stack.execute_sql("DELETE FROM checkpoints; DELETE FROM executions WHERE invocation_id = 'first'").await;
     let resume =
         async |key: &str, id| stack.call_as(key, "t", json!({"parameters": {"steps": []}, "resume_from": id})).await;
     assert_eq!(result(&resume(&stack.key, "first").await), json!({"at": "three"}));
-    assert_eq!(code(&resume(&stack.key, "other").await), "E3603");
-    assert_eq!(code(&resume(&stack.new_key(json!({"role": "agent"})).await, "first").await), "E3603");
-    stack.admin("POST", "/v1/tools/memory__search_nodes/disable", json!({})).await;
-    assert_eq!(code(&resume(&stack.key, "first").await), "E3602");
+    assert_eq!(code_or_status(&resume(&stack.key, "other").await), "E3603");
+    assert_eq!(code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, "first").await), "E3603");
+    stack.admin_request("POST", "/v1/tools/memory__search_nodes/disable", json!({})).await;
+    assert_eq!(code_or_status(&resume(&stack.key, "first").await), "E3602");
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use toolbus_client::Request;
 
 use crate::recovery::LEASE_SECONDS;
-use crate::support::{GATE, Setup, Stack, code, eventually, python, result};
+use crate::support::{WAIT_FOR_GATE, StackBuilder, Stack, code_or_status, eventually, python_prefix, result};
 
 /// Logs each step, and stops at the 80th until the gate opens.
 const COUNTER: &str = r#"
@@ -21,12 +21,12 @@ def run(parameters, context):
     return context.checkpoint
 "#;
 
-pub async fn with_python() -> Setup {
-    Stack::with().set("TOOLBUS_RUNTIME_DIRS", python().await.display())
+pub async fn with_python() -> StackBuilder {
+    Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display())
 }
 
 pub async fn python_tool(stack: &Stack, tool_id: &str, source: &str, more: Value) {
-    let mut manifest = stack.manifest(tool_id, "", more);
+    let mut manifest = stack.shell_manifest(tool_id, "", more);
     let env = manifest["run"]["env"].take();
     manifest["run"] = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}, "env": env});
     stack.register(manifest).await;
@@ -36,16 +36,16 @@ pub async fn python_tool(stack: &Stack, tool_id: &str, source: &str, more: Value
 async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can_resume() {
     let stack = with_python().await.set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS).start().await;
     python_tool(&stack, "count", COUNTER, json!({"idempotent": true})).await;
-    let id = stack.begin(Request::new("count", json!({}))).await;
-    stack.until_effects(80).await;
+    let id = stack.submit(Request::new("count", json!({}))).await;
+    stack.wait_for_effects(80).await;
     stack.workers[0].kill().await;
-    let _heir = stack.add("worker", &[]).await;
-    stack.until_effects(81).await;
+    let _heir = stack.add_node("worker", &[]).await;
+    stack.wait_for_effects(81).await;
     stack.open_gate();
-    assert_eq!((result(&stack.outcome(&id).await), stack.effects().len()), (json!(79), 80 + 21));
+    assert_eq!((result(&stack.wait_for_outcome(&id).await), stack.effects().len()), (json!(79), 80 + 21));
 
     let path = format!("/v1/executions/{id}/checkpoints");
-    let listed = stack.admin("GET", &path, json!({})).await;
+    let listed = stack.admin_request("GET", &path, json!({})).await;
     assert_eq!(
         Vec::from_iter(listed["items"].as_array().unwrap().iter().map(|each| each["name"].as_str())),
         [Some("half"), None]
@@ -56,40 +56,40 @@ async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can
         stack.command_json(&["invoke", "count", "--resume-from", &id, "--checkpoint", "half"]).await["result"],
         50
     );
-    assert_eq!(code(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await), "E3603");
-    assert_eq!(code(&resume(&stack.key, json!("unknown")).await), "E3603");
-    stack.admin("DELETE", &format!("{path}?name=half"), json!({})).await;
-    assert_eq!(code(&resume(&stack.key, half).await), "E3603");
+    assert_eq!(code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await), "E3603");
+    assert_eq!(code_or_status(&resume(&stack.key, json!("unknown")).await), "E3603");
+    stack.admin_request("DELETE", &format!("{path}?name=half"), json!({})).await;
+    assert_eq!(code_or_status(&resume(&stack.key, half).await), "E3603");
     assert_eq!(result(&resume(&stack.key, json!(id)).await), 100);
-    stack.sql("UPDATE checkpoints SET content = 'damaged'").await;
-    assert_eq!(code(&resume(&stack.key, json!(id)).await), "E3602");
+    stack.execute_sql("UPDATE checkpoints SET content = 'damaged'").await;
+    assert_eq!(code_or_status(&resume(&stack.key, json!(id)).await), "E3602");
 }
 
 #[tokio::test]
 async fn a_drain_moves_a_tool_that_has_a_checkpoint() {
     let stack = with_python().await.set("TOOLBUS_DRAIN_SECONDS", 3600).start().await;
     python_tool(&stack, "count", COUNTER, json!({"idempotent": true})).await;
-    let id = stack.begin(Request::new("count", json!({}))).await;
-    stack.until_effects(80).await;
+    let id = stack.submit(Request::new("count", json!({}))).await;
+    stack.wait_for_effects(80).await;
     stack.workers[0].signal(Signal::TERM);
-    assert!(stack.workers[0].exit().await.success());
+    assert!(stack.workers[0].wait_for_exit().await.success());
     stack.open_gate();
-    let _heir = stack.add("worker", &[]).await;
-    assert_eq!(result(&stack.outcome(&id).await), 79);
+    let _heir = stack.add_node("worker", &[]).await;
+    assert_eq!(result(&stack.wait_for_outcome(&id).await), 79);
 }
 
 #[tokio::test]
 async fn a_stale_attempts_checkpoint_is_refused() {
     let stack = with_python().await.set("TOOLBUS_LEASE_SECONDS", 3600).start().await;
     let save = r#"echo '{"checkpoint": 1}' >&3; read -r answer <&3; echo "$answer" >> "$DIR/log";"#;
-    stack.tool("t", &format!("{save} {GATE}; {save}"), json!({"idempotent": true})).await;
-    stack.begin(Request::new("t", json!({}))).await;
-    stack.until_effects(1).await;
+    stack.add_shell_tool("t", &format!("{save} {WAIT_FOR_GATE}; {save}"), json!({"idempotent": true})).await;
+    stack.submit(Request::new("t", json!({}))).await;
+    stack.wait_for_effects(1).await;
     // As the reaper does when it takes a call.
-    stack.sql("UPDATE executions SET revision = revision + 1").await;
+    stack.execute_sql("UPDATE executions SET revision = revision + 1").await;
     stack.open_gate();
     eventually("it is refused", async || stack.effects().last().is_some_and(|answer| answer.contains("E3601"))).await;
-    assert_eq!(stack.count("(SELECT count(*) FROM checkpoints) = 1").await, 1);
+    assert_eq!(stack.count_executions("(SELECT count(*) FROM checkpoints) = 1").await, 1);
 }
 
 #[tokio::test]
@@ -111,7 +111,7 @@ def run(context):
     let response = stack.call("large", json!({})).await;
     assert_eq!(result(&response), true);
     let last = stack
-        .admin("GET", &format!("/v1/executions/{}/checkpoints", response.invocation_id.unwrap()), json!({}))
+        .admin_request("GET", &format!("/v1/executions/{}/checkpoints", response.invocation_id.unwrap()), json!({}))
         .await["items"][0]
         .take();
     assert!(last["bytes"].as_u64() > Some(10_000_000) && last["stored_bytes"].as_u64() < Some(200_000), "{last}");

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{BINARY, Stack, python};
+use crate::support::{BINARY, Stack, python_prefix};
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
@@ -12,7 +12,7 @@ fn text(bytes: &[u8]) -> String {
 
 #[tokio::test]
 async fn a_new_tool_goes_from_init_to_invoke_and_on_to_retirement() {
-    let stack = Stack::with().set("TOOLBUS_RUNTIME_DIRS", python().await.display()).start().await;
+    let stack = Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display()).start().await;
     stack.command_json(&["tool", "init", "greet"]).await;
     assert!(!stack.command(&["tool", "init", "greet"]).await.status.success());
     assert_eq!(text(&stack.command(&["tool", "add", "greet"]).await.stdout), "registered greet 1.0.0\n");
@@ -90,7 +90,7 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
 #[tokio::test]
 async fn a_tools_output_cannot_steer_the_terminal() {
     let stack = Stack::start().await;
-    stack.tool("t", r"printf '\033[2J' >&2; exit 1", json!({})).await;
+    stack.add_shell_tool("t", r"printf '\033[2J' >&2; exit 1", json!({})).await;
     assert!(text(&stack.command(&["invoke", "t"]).await.stderr).contains(r"\u001b[2J"));
 }
 
@@ -128,7 +128,7 @@ async fn bench_drives_recorded_calls_beside_the_relay() {
     let stack = Stack::start().await;
     let report = stack.command_json(&["bench", "--calls", "50", "--in-flight", "10", "--rounds", "1"]).await;
     assert!(["toolbus", "relay"].iter().all(|name| report[name]["calls_per_second"].as_f64() > Some(0.0)), "{report}");
-    assert_eq!(stack.count("status = 'success'").await, 1 + 3 * 50);
+    assert_eq!(stack.count_executions("status = 'success'").await, 1 + 3 * 50);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::support::{Seen, Stack, Upstream, answer, code, github_description, ok, result};
+use crate::support::{RecordedRequest, Stack, MockUpstream, http_response, code_or_status, github_openapi_path, json_ok, result};
 
 /// One entry of a file in `connectors/`.
 #[derive(Deserialize)]
@@ -37,16 +37,16 @@ struct Exchange {
     reply: Option<Value>,
 }
 
-async fn connect(stack: &Stack, api: &Upstream, vendor: &str, flags: &[&str]) -> Value {
+async fn connect(stack: &Stack, api: &MockUpstream, vendor: &str, flags: &[&str]) -> Value {
     std::fs::write(stack.dir.path().join("secret"), "the-token\n").unwrap();
     stack.command_json(&[&["connect", vendor, "--base-url", &api.url, "--file", "secret"], flags].concat()).await
 }
 
 /// Gives every request that was sent.
-async fn play(vendor: &str, cases: &str, flags: &[&str], authorization: &str) -> Vec<Seen> {
+async fn play(vendor: &str, cases: &str, flags: &[&str], authorization: &str) -> Vec<RecordedRequest> {
     let (api, cases): (_, Vec<Case>) =
-        (Upstream::start(|_| ok(json!({}))).await, serde_saphyr::from_str(cases).unwrap());
-    let (stack, mut all) = (api.setup().start().await, Vec::new());
+        (MockUpstream::start(|_| json_ok(json!({}))).await, serde_saphyr::from_str(cases).unwrap());
+    let (stack, mut all) = (api.stack_builder().start().await, Vec::new());
     let tools = connect(&stack, &api, vendor, flags).await;
     let tools = tools["items"].as_array().unwrap().iter().map(|tool| tool["tool_id"].as_str().unwrap().to_owned());
     let succeeding = cases.iter().filter(|case| case.gives.is_some()).map(|case| format!("{vendor}__{}", case.call));
@@ -58,9 +58,9 @@ async fn play(vendor: &str, cases: &str, flags: &[&str], authorization: &str) ->
             let Exchange { status, headers, reply, .. } = script.pop_front().unwrap();
             let values: Vec<_> = headers.values().map(|value| value.replace("HOST", seen.header("host"))).collect();
             let headers: Vec<_> = headers.keys().zip(&values).map(|(name, value)| (&**name, &**value)).collect();
-            answer(status.unwrap_or(200), &headers, reply.map(axum::Json).ok_or(()))
+            http_response(status.unwrap_or(200), &headers, reply.map(axum::Json).ok_or(()))
         });
-        let (response, seen) = (stack.call(&format!("{vendor}__{call}"), with).await, api.take());
+        let (response, seen) = (stack.call(&format!("{vendor}__{call}"), with).await, api.take_requests());
         assert_eq!(seen.len(), exchanges.len(), "{call}: {response:?}");
         for (seen, expected) in seen.iter().zip(exchanges) {
             assert_eq!(format!("{} {}", seen.method, seen.uri.path()), expected.request);
@@ -71,7 +71,7 @@ async fn play(vendor: &str, cases: &str, flags: &[&str], authorization: &str) ->
         }
         match fails {
             Some((expected, said)) => {
-                assert_eq!(code(&response), expected, "{call}");
+                assert_eq!(code_or_status(&response), expected, "{call}");
                 assert!(response.error.as_ref().unwrap().message.contains(&said), "{response:?}");
             }
             None => {
@@ -105,7 +105,7 @@ async fn slack() {
 
 #[tokio::test]
 async fn github_whose_requests_fit_its_own_description() {
-    let description: Value = serde_json::from_slice(&std::fs::read(github_description().await).unwrap()).unwrap();
+    let description: Value = serde_json::from_slice(&std::fs::read(github_openapi_path().await).unwrap()).unwrap();
     let resolve =
         |part: &Value| part["$ref"].as_str().map_or(part, |to| description.pointer(&to[1..]).unwrap()).clone();
     for seen in play("github", include_str!("connectors/github.yaml"), &[], "Bearer the-token").await {
@@ -148,14 +148,14 @@ fn fits(template: &str, path: &str) -> bool {
 
 #[tokio::test]
 async fn each_connector_sets_up_oauth_in_its_vendors_way() {
-    let api = Upstream::start(|seen| match seen.uri.path() {
-        "/login/oauth/access_token" => answer(200, &[], "access_token=granted&token_type=bearer"),
-        "/api/oauth.v2.access" => ok(json!({"ok": true, "access_token": "granted", "authed_user": {"id": "U1"}})),
-        "/oauth/token" if seen.json()["code"] == "c" => ok(json!({"access_token": "granted", "expires_in": 3600})),
-        _ => answer(404, &[], ()),
+    let api = MockUpstream::start(|seen| match seen.uri.path() {
+        "/login/oauth/access_token" => http_response(200, &[], "access_token=granted&token_type=bearer"),
+        "/api/oauth.v2.access" => json_ok(json!({"ok": true, "access_token": "granted", "authed_user": {"id": "U1"}})),
+        "/oauth/token" if seen.json()["code"] == "c" => json_ok(json!({"access_token": "granted", "expires_in": 3600})),
+        _ => http_response(404, &[], ()),
     })
     .await;
-    let stack = api.setup().start().await;
+    let stack = api.stack_builder().start().await;
     for (vendor, asks, tool, parameters) in [
         ("github", "/login/oauth/authorize?", "get_repo", json!({"owner": "o", "repo": "r"})),
         ("slack", "/oauth/v2/authorize?", "list_channels", json!({})),
@@ -166,29 +166,29 @@ async fn each_connector_sets_up_oauth_in_its_vendors_way() {
         let link = report["consent"]["consent_url"].as_str().unwrap();
         assert!(link.starts_with(&format!("{}{asks}", api.url)), "{link}");
         let back = format!("/v1/oauth/callback?code=c&state={}", link.split_once("state=").unwrap().1);
-        assert_eq!(stack.route("", "GET", &back, "").await.0, 200, "{vendor}");
-        api.take_one();
+        assert_eq!(stack.http_request("", "GET", &back, "").await.0, 200, "{vendor}");
+        api.take_only_request();
         stack.call(&format!("{vendor}__{tool}"), parameters).await;
-        assert_eq!(api.take_one().header("authorization"), "Bearer granted");
+        assert_eq!(api.take_only_request().header("authorization"), "Bearer granted");
     }
 }
 
 #[tokio::test]
 async fn each_user_of_slack_gets_their_own_token_and_never_the_bots() {
-    let api = Upstream::start(|seen| match (seen.uri.path(), seen.form()["code"].as_str()) {
+    let api = MockUpstream::start(|seen| match (seen.uri.path(), seen.form()["code"].as_str()) {
         ("/api/oauth.v2.access", Some("bot")) => {
-            ok(json!({"ok": true, "access_token": "the-bot", "authed_user": {"id": "U1"}}))
+            json_ok(json!({"ok": true, "access_token": "the-bot", "authed_user": {"id": "U1"}}))
         }
         ("/api/oauth.v2.access", Some(_)) => {
             let user = json!({"id": "U1", "access_token": "the-user", "refresh_token": "refresh-1"});
-            ok(json!({"ok": true, "access_token": "the-bot", "authed_user": user}))
+            json_ok(json!({"ok": true, "access_token": "the-bot", "authed_user": user}))
         }
-        ("/api/oauth.v2.access", None) => ok(json!({"ok": true, "access_token": "renewed", "token_type": "user"})),
-        _ if seen.header("authorization") == "Bearer renewed" => ok(json!({"ok": true, "channels": []})),
-        _ => ok(json!({"ok": false, "error": "token_expired"})),
+        ("/api/oauth.v2.access", None) => json_ok(json!({"ok": true, "access_token": "renewed", "token_type": "user"})),
+        _ if seen.header("authorization") == "Bearer renewed" => json_ok(json!({"ok": true, "channels": []})),
+        _ => json_ok(json!({"ok": false, "error": "token_expired"})),
     })
     .await;
-    let stack = api.setup().start().await;
+    let stack = api.stack_builder().start().await;
     connect(&stack, &api, "slack", &["--client-id", "app", "--oauth-url", &api.url, "--per-user"]).await;
     let key = stack.new_key(json!({"user_id": "u-1"})).await;
     let refusal = stack.call_as(&key, "slack__list_channels", json!({})).await.error.unwrap();
@@ -198,25 +198,25 @@ async fn each_user_of_slack_gets_their_own_token_and_never_the_bots() {
 
     for (code, status) in [("bot", 502), ("user", 200)] {
         let back = format!("/v1/oauth/callback?code={code}&state={}", asked["state"]);
-        assert_eq!(stack.route("", "GET", &back, "").await.0, status);
+        assert_eq!(stack.http_request("", "GET", &back, "").await.0, status);
     }
-    api.take();
+    api.take_requests();
     assert_eq!(result(&stack.call_as(&key, "slack__list_channels", json!({})).await)["channels"], json!([]));
-    let sent: Vec<_> = api.take().iter().map(|seen| seen.header("authorization").to_owned()).collect();
+    let sent: Vec<_> = api.take_requests().iter().map(|seen| seen.header("authorization").to_owned()).collect();
     assert_eq!(sent, ["Bearer the-user", "", "Bearer renewed"]);
 }
 
 #[tokio::test]
 async fn githubs_issue_501_is_within_reach() {
-    let api = Upstream::start(|seen| {
+    let api = MockUpstream::start(|seen| {
         let page: u64 = seen.query()["after"].as_str().map_or(0, |page| page.parse().unwrap());
         let issue = |number: u64| json!({"number": number, "pull_request": number.is_multiple_of(50).then_some(json!({"url": "u"}))});
         let link = format!(r#"<http://{}/repositories/1/issues?after={}>; rel="next""#, seen.header("host"), page + 1);
         let issues: Vec<_> = (page * 100..page * 100 + 100).map(issue).collect();
-        answer(200, &[("link", if page < 6 { &link } else { "" })], axum::Json(issues))
+        http_response(200, &[("link", if page < 6 { &link } else { "" })], axum::Json(issues))
     })
     .await;
-    let stack = api.setup().start().await;
+    let stack = api.stack_builder().start().await;
     connect(&stack, &api, "github", &[]).await;
     let mut parameters = json!({"owner": "o", "repo": "r", "limit": 500});
     let first = result(&stack.call("github__list_issues", parameters.clone()).await);
@@ -230,15 +230,15 @@ async fn githubs_issue_501_is_within_reach() {
 
 #[tokio::test]
 async fn connecting_again_keeps_the_address() {
-    let api = Upstream::start(|_| ok(json!({}))).await;
-    let stack = api.setup().workers(0).start().await;
+    let api = MockUpstream::start(|_| json_ok(json!({}))).await;
+    let stack = api.stack_builder().workers(0).start().await;
     for (vendor, flags) in [("github", &[][..]), ("jira", &["--email", "someone@example.org"])] {
         connect(&stack, &api, vendor, flags).await;
         let again = stack.command_json(&["connect", vendor, "--tools-only"]).await;
         assert!(again["items"].as_array().unwrap().iter().all(|tool| tool["version"] == "1.0.0"), "{again}");
     }
     stack.command_json(&["connect", "github", "--file", "secret"]).await;
-    let credentials = stack.admin("GET", "/v1/credentials", json!({})).await;
+    let credentials = stack.admin_request("GET", "/v1/credentials", json!({})).await;
     let github = &credentials["items"][0];
     assert_eq!((&github["name"], &github["hosts"]), (&json!("github"), &json!([api.host])));
 }

@@ -3,17 +3,17 @@
 use serde_json::{Value, json};
 use toolbus_infra::crypto::vault::new_master_key;
 
-use crate::support::{Stack, Vendor, clients, code, eventually, merge, result};
+use crate::support::{Stack, TlsEchoServer, client_tools_prefix, code_or_status, eventually, merge, result};
 
 const VALUE: &str = "real-value-1";
 
-async fn start(vendor: &Vendor) -> Stack {
-    vendor.setup().set("TOOLBUS_RUNTIME_DIRS", clients().await.display()).start().await
+async fn start(vendor: &TlsEchoServer) -> Stack {
+    vendor.stack_builder().set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).start().await
 }
 
 async fn put(stack: &Stack, more: Value) {
     stack
-        .admin(
+        .admin_request(
             "PUT",
             "/v1/credentials/api",
             merge(json!({"kind": "bearer", "value": VALUE, "hosts": ["localhost"]}), more),
@@ -22,21 +22,21 @@ async fn put(stack: &Stack, more: Value) {
 }
 
 /// A tool that runs `script` with the placeholder in `$KEY` and the vendor's address in `$AT`.
-async fn register(stack: &Stack, vendor: &Vendor, script: &str, more: Value) {
+async fn register(stack: &Stack, vendor: &TlsEchoServer, script: &str, more: Value) {
     let network = json!([{"host": "localhost", "port": vendor.port}, {"host": "127.0.0.1", "port": vendor.port}]);
     let env = json!({"AT": format!("localhost:{}", vendor.port), "PORT": vendor.port.to_string()});
     let usual = json!({
         "permissions": {"network": network, "credentials": [{"name": "api", "env": "KEY"}]},
         "run": {"kind": "process", "command": ["sh", "-c", script], "output": "text", "env": env},
     });
-    stack.tool("t", "", merge(usual, more)).await;
+    stack.add_shell_tool("t", "", merge(usual, more)).await;
 }
 
 const FETCH: &str = r#"curl -sSf -H "Authorization: Bearer $KEY" "https://$AT/""#;
 
 #[tokio::test]
 async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value() {
-    let vendor = Vendor::start();
+    let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
     put(&stack, json!({})).await;
     let python = "import os, urllib.request as web; headers = {'Authorization': 'Bearer ' + os.environ['KEY']}; \
@@ -66,7 +66,7 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
                 && seen.contains("KEY=toolbus.api.placeholder"),
             "{script}: {seen}"
         );
-        let got = vendor.take();
+        let got = vendor.take_request_heads();
         assert!(
             got.contains(&format!("authorization: bearer {VALUE}\n")) && !got.contains("another.example"),
             "{script}: {got}"
@@ -82,18 +82,18 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
     )
     .await;
     let warm = stack.call("t", json!({})).await;
-    assert_eq!((code(&warm), warm.execution_metadata.start.as_deref()), ("success".into(), Some("warm")));
-    assert!(vendor.take().contains(VALUE));
+    assert_eq!((code_or_status(&warm), warm.execution_metadata.start.as_deref()), ("success".into(), Some("warm")));
+    assert!(vendor.take_request_heads().contains(VALUE));
 }
 
 #[tokio::test]
 async fn a_value_goes_only_to_its_place_at_its_hosts() {
-    let vendor = Vendor::start();
+    let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
     let everywhere =
         r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
     register(&stack, &vendor, everywhere, json!({})).await;
-    assert_eq!(code(&stack.call("t", json!({})).await), "E3305");
+    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3305");
     for (kind, expected) in [
         (json!({"kind": "header", "name": "X-Key"}), "x-key: real-value-1\n"),
         (json!({"kind": "query", "name": "key"}), "placeholder&key=real-value-1 "),
@@ -101,29 +101,29 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
     ] {
         put(&stack, kind).await;
         let seen = result(&stack.call("t", json!({})).await).to_string();
-        let got = vendor.take();
+        let got = vendor.take_request_heads();
         assert!(got.contains(expected) && !got.replace(expected, "").contains(VALUE), "{got}");
         assert!(seen.contains("****") && !seen.to_lowercase().contains(expected.trim()), "{seen}");
     }
     put(&stack, json!({})).await;
     register(&stack, &vendor, &FETCH.replace("$AT", "127.0.0.1:$PORT"), json!({})).await;
     assert!(result(&stack.call("t", json!({})).await).to_string().contains("Bearer toolbus.api.placeholder"));
-    assert!(!vendor.take().contains(VALUE));
+    assert!(!vendor.take_request_heads().contains(VALUE));
     register(&stack, &vendor, &FETCH.replace("$AT/", "$AT/gzip"), json!({})).await;
     assert!(stack.call("t", json!({})).await.error.unwrap().message.contains("502"));
 
-    let untrusted = Vendor::start();
+    let untrusted = TlsEchoServer::start();
     stack.workers[0].kill().await;
-    let _worker = stack.add("worker", &[("TOOLBUS_ALLOW_PRIVATE", &format!("127.0.0.1:{}", untrusted.port))]).await;
+    let _worker = stack.add_node("worker", &[("TOOLBUS_ALLOW_PRIVATE", &format!("127.0.0.1:{}", untrusted.port))]).await;
     register(&stack, &untrusted, FETCH, json!({})).await;
-    assert_eq!((code(&stack.call("t", json!({})).await), untrusted.take()), ("E3108".into(), String::new()));
+    assert_eq!((code_or_status(&stack.call("t", json!({})).await), untrusted.take_request_heads()), ("E3108".into(), String::new()));
     put(&stack, json!({"hosts": ["api.example"]})).await;
-    assert_eq!(code(&stack.call("t", json!({})).await), "E3205");
+    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3205");
 }
 
 #[tokio::test]
 async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says_so() {
-    let vendor = Vendor::start();
+    let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
     put(&stack, json!({"kind": "basic", "username": "svc", "value": "admin"})).await;
     for (option, is_masked) in [(r#"-u "me:$KEY""#, true), ("", false)] {
@@ -138,7 +138,7 @@ async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says
 
 #[tokio::test]
 async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result() {
-    let vendor = Vendor::start();
+    let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
     register(&stack, &vendor, FETCH, json!({"side_effects": "read", "cache": {"scope": "tenant"}})).await;
     put(&stack, json!({})).await;
@@ -148,15 +148,15 @@ async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result()
     for (key, user, sent) in
         [(&acting, "u7", Some("of-the-user\n")), (&stack.key, "u7", Some(VALUE)), (&acting, "u8", None)]
     {
-        let (response, got) = (stack.call_as(key, "t", json!({"user_id": user})).await, vendor.take());
+        let (response, got) = (stack.call_as(key, "t", json!({"user_id": user})).await, vendor.take_request_heads());
         assert!(sent.map_or(response.cached, |sent| got.contains(sent)), "{user}: {got}");
     }
     let listed = stack.command_json(&["credential", "list"]).await.to_string();
     assert!(listed.contains("u7") && !listed.contains(VALUE) && !listed.contains("of-the-user"));
-    stack.sql("UPDATE credentials SET user_id = 'u8' WHERE user_id = 'u7'").await;
+    stack.execute_sql("UPDATE credentials SET user_id = 'u8' WHERE user_id = 'u7'").await;
     stack.command_json(&["credential", "remove", "api"]).await;
     assert_eq!(
-        code(&stack.call_as(&acting, "t", json!({"user_id": "u8"})).await),
+        code_or_status(&stack.call_as(&acting, "t", json!({"user_id": "u8"})).await),
         "E3305",
         "a moved row does not open"
     );
@@ -164,7 +164,7 @@ async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result()
 
 #[tokio::test]
 async fn the_master_key_rotates_while_calls_go_on() {
-    let vendor = Vendor::start();
+    let vendor = TlsEchoServer::start();
     let mut stack = start(&vendor).await;
     put(&stack, json!({})).await;
     register(&stack, &vendor, FETCH, json!({"side_effects": "read"})).await;
@@ -179,17 +179,17 @@ async fn the_master_key_rotates_while_calls_go_on() {
     let (mut calls, mut replacements) = (0, Vec::new());
     let keep_calling = async {
         loop {
-            assert_eq!(code(&stack.call_as(&token, "t", json!({})).await), "success");
+            assert_eq!(code_or_status(&stack.call_as(&token, "t", json!({})).await), "success");
             calls += 1;
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         }
     };
     let rotate = async {
-        replacements.extend([stack.add("coordinator", &[]).await, stack.add("worker", &[]).await]);
+        replacements.extend([stack.add_node("coordinator", &[]).await, stack.add_node("worker", &[]).await]);
         assert!(!stack.command(&["master-key", "rotate"]).await.status.success(), "the old key is still in use");
         for node in [&stack.coordinator, &stack.workers[0]] {
             node.signal(rustix::process::Signal::TERM);
-            node.exit().await;
+            node.wait_for_exit().await;
         }
         eventually("it rotates", async || stack.command(&["master-key", "rotate"]).await.status.success()).await;
     };
@@ -197,10 +197,10 @@ async fn the_master_key_rotates_while_calls_go_on() {
         () = rotate => {}
         () = keep_calling => {}
     }
-    assert!(calls > 0 && vendor.take().matches(VALUE).count() > calls);
+    assert!(calls > 0 && vendor.take_request_heads().matches(VALUE).count() > calls);
     assert_eq!(stack.call_as(&token, "t", json!({"invocation_id": "first"})).await.result, first.result);
     assert!(toolbus_client::Http::new(&replacements[0].url, &stack.key).unwrap().verify_audit(None).await.unwrap().ok);
-    assert!(!stack.spawn("worker", &[("TOOLBUS_MASTER_KEY", &old)]).exit().await.success());
+    assert!(!stack.spawn_node("worker", &[("TOOLBUS_MASTER_KEY", &old)]).wait_for_exit().await.success());
     let generation = "SELECT get_byte(sealed, 2) FROM credentials";
     assert_eq!(sqlx::query_scalar::<_, i32>(generation).fetch_one(&mut stack.database().await).await.unwrap(), 1);
 }

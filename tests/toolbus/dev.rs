@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use toolbus_client::Topology;
 
-use crate::support::{Amqp, BINARY, PATIENCE, Stack, clients, eventually, python};
+use crate::support::{Amqp, BINARY, TEST_TIMEOUT, Stack, client_tools_prefix, eventually, python_prefix};
 
 type Variables = HashMap<String, String>;
 
@@ -66,17 +66,17 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
     let (mut dev, env) = start(&dir, &Variables::new()).await;
     assert_eq!(std::fs::metadata(dir.join("env")).unwrap().permissions().mode() & 0o777, 0o600);
 
-    let events = Amqp::new(&env["AMQP_URL"], &Topology::default()).tap("toolbus.events", "tool.execution.*").await;
+    let events = Amqp::new(&env["AMQP_URL"], &Topology::default()).record_exchange("toolbus.events", "tool.execution.*").await;
     let example = readmes_example();
     std::fs::write(parent.path().join("sheet.csv"), "\u{feff}name;city\r\nZoë;\"Köln\r\nSüd\"\r\n").unwrap();
-    let mut script = Command::new(python().await.join("bin/python3"));
+    let mut script = Command::new(python_prefix().await.join("bin/python3"));
     let printed =
         script.args(["-c", example, "sheet.csv"]).current_dir(parent.path()).envs(&env).output().await.unwrap();
     let response: Value = serde_json::from_slice(&printed.stdout).unwrap_or_else(|_| panic!("{printed:?}"));
     assert_eq!(response["result"]["rows"], json!([{"name": "Zoë", "city": "Köln\r\nSüd"}]));
     assert_eq!(response["execution_metadata"]["isolation"], "namespaces");
     let id = response["invocation_id"].as_str().unwrap();
-    events.expect(id, &["started", "completed"]).await;
+    events.assert_event_kinds(id, &["started", "completed"]).await;
 
     kill_process(Pid::from_raw(dev.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
     assert!(dev.wait().await.unwrap().success());
@@ -94,12 +94,12 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
 
 #[tokio::test]
 async fn with_the_three_urls_it_uses_those_services() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::builder().workers(0).start().await;
     let dir = stack.dir.path().join("dev");
     let (_dev, env) = start(&dir, &stack.env.clone().into_iter().collect()).await;
     assert!(env["POSTGRES_URL"] == stack.env["POSTGRES_URL"] && !dir.join("services").exists());
     assert_eq!(client(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"], json!([{"a": "1"}]));
-    assert_eq!(stack.count("tenant_id = 'dev' AND status = 'success'").await, 1);
+    assert_eq!(stack.count_executions("tenant_id = 'dev' AND status = 'success'").await, 1);
 }
 
 /// In one shell for each page. A `text` block is part of what the commands before it print.
@@ -110,7 +110,7 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
     let _dev = start(&home.path().join(".local/share/toolbus/dev"), &Variables::new()).await;
     std::fs::write(home.path().join("call.py"), readmes_example()).unwrap();
     std::fs::write(home.path().join("sheet.csv"), "a\n1\n").unwrap();
-    let folders = [python().await.join("bin"), clients().await.join("bin"), Path::new(BINARY).with_file_name("")];
+    let folders = [python_prefix().await.join("bin"), client_tools_prefix().await.join("bin"), Path::new(BINARY).with_file_name("")];
     let path = std::env::join_paths(folders.into_iter().chain(["/usr/bin".into(), "/bin".into()])).unwrap();
     for page in [README, include_str!("../../docs/tutorial.md")] {
         let (mut script, mut expected) = (String::new(), Vec::new());
@@ -128,7 +128,7 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
         let mut shell = Command::new("bash");
         shell.args(["-ec", &format!("exec 2>&1\n{script}")]).current_dir(home.path()).kill_on_drop(true);
         let ran = shell.env_clear().env("HOME", home.path()).env("PATH", &path).output();
-        let output = tokio::time::timeout(PATIENCE * 2, ran).await.unwrap().unwrap();
+        let output = tokio::time::timeout(TEST_TIMEOUT * 2, ran).await.unwrap().unwrap();
         let printed = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && expected.len() > 1, "{printed}");
         for (printed, expected) in printed.split(NEXT).zip(expected) {

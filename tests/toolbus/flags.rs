@@ -3,16 +3,16 @@
 use serde_json::{Value, json};
 use toolbus_client::Request;
 
-use crate::support::{PATIENCE, Speaker, Upstream, answer, result};
+use crate::support::{TEST_TIMEOUT, McpClient, MockUpstream, http_response, result};
 
 #[tokio::test]
 async fn masked_and_truncated_reach_every_entrance() {
     let page =
-        |_: &_| answer(200, &[("link", "</people?page=2>; rel=next")], axum::Json(json!(["someone@example.org"])));
-    let api = Upstream::start(page).await;
-    let stack = api.setup().start().await;
+        |_: &_| http_response(200, &[("link", "</people?page=2>; rel=next")], axum::Json(json!(["someone@example.org"])));
+    let api = MockUpstream::start(page).await;
+    let stack = api.stack_builder().start().await;
     let more = json!({"side_effects": "read", "mask_results": true, "cache": {}});
-    stack.api_tool("people", &format!("{}/people", api.url), json!({}), more).await;
+    stack.add_http_tool("people", &format!("{}/people", api.url), json!({}), more).await;
     let assert_flagged = |flags: &Value| {
         assert_eq!((&flags["masked"], &flags["truncated"]), (&json!(true), &json!(true)), "{flags}");
         assert!(flags["next"].as_str().unwrap().contains("page=2"), "{flags}");
@@ -22,7 +22,7 @@ async fn masked_and_truncated_reach_every_entrance() {
     };
 
     let on_the_bus = stack.call("people", json!({})).await;
-    let over_http = stack.http.invoke(Request::new("people", json!({})), PATIENCE).await.unwrap();
+    let over_http = stack.http.invoke(Request::new("people", json!({})), TEST_TIMEOUT).await.unwrap();
     assert_eq!((result(&on_the_bus), on_the_bus.cached, over_http.cached), (json!(["[email]"]), false, true));
     assert_flagged(&json!(on_the_bus.execution_metadata));
     assert_flagged(&json!(over_http.execution_metadata));
@@ -34,8 +34,8 @@ async fn masked_and_truncated_reach_every_entrance() {
 
     let call = json!({"type": "tool_use", "id": "t", "name": "people", "input": {}});
     let reply = json!({"id": "m", "role": "assistant", "stop_reason": "tool_use", "content": [call]});
-    assert_told(&stack.admin("POST", "/v1/tool-calls", reply).await["messages"].to_string());
-    let over_mcp = Speaker::new(&stack.http).call("people", json!({})).await;
+    assert_told(&stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"].to_string());
+    let over_mcp = McpClient::new(&stack.http).call("people", json!({})).await;
     assert_told(&over_mcp["content"].to_string());
     let meta = &over_mcp["_meta"];
     assert_flagged(

@@ -10,13 +10,13 @@ use toolbus_client::{Code, Error, Request, Response};
 use toolbus_schemas::topology::REQUEST_KEY;
 
 use crate::checkpoints::{python_tool, with_python};
-use crate::support::{CAPS, OPERATOR_KEY, PATIENCE, Stack, eventually, result, web};
+use crate::support::{RESOURCE_LIMITED_LAUNCHER, OPERATOR_KEY, TEST_TIMEOUT, Stack, eventually, result, http_client};
 
 const LARGE_BYTES: usize = 7_000_000;
 const MAX_PEAK_MEGABYTES: u64 = 600;
 
 async fn capped() -> Stack {
-    Stack::with().capped().start().await
+    Stack::builder().resource_limited().start().await
 }
 
 /// A workflow, so that nothing but its schema is at stake.
@@ -29,7 +29,7 @@ async fn register_schema(stack: &Stack, schema: Value) {
 
 async fn by_both_entrances(stack: &Stack, tool_id: &str, parameters: Value) -> [Response; 2] {
     let request = Request::new(tool_id, parameters);
-    [stack.http.submit(&request, PATIENCE).await.unwrap(), stack.send(request).await]
+    [stack.http.submit(&request, TEST_TIMEOUT).await.unwrap(), stack.send(request).await]
 }
 
 /// The coordinator has stayed within its budget, serves another tenant, and has no message left to take again.
@@ -38,7 +38,7 @@ async fn assert_unharmed(stack: &Stack) {
     assert_eq!(result(&stack.call_as(&other, "echo", json!({"parameters": {"n": 1}})).await), json!({"n": 1}));
     let peak = stack.coordinator.peak_megabytes();
     assert!(peak < MAX_PEAK_MEGABYTES, "the coordinator's peak was {peak} MB");
-    assert_eq!(stack.amqp.inspect(&stack.topology.suspects()).await.0, 0);
+    assert_eq!(stack.amqp.message_and_consumer_counts(&stack.topology.suspects_queue()).await.0, 0);
 }
 
 async fn connect(stack: &Stack) -> TcpStream {
@@ -80,11 +80,11 @@ async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
     assert_eq!(stack.call("t", json!({"picks": ["choice 7"]})).await.error, None);
 
     let patterns = Vec::from_iter((0..2000).map(|number| json!({"pattern": format!("\\p{{L}}{{100}}{number}")})));
-    let manifest = stack.manifest("patterns", "true", json!({"parameters_schema": {"allOf": patterns}}));
-    let (status, answer) = stack.route(&stack.key, "POST", "/v1/tools", manifest).await;
+    let manifest = stack.shell_manifest("patterns", "true", json!({"parameters_schema": {"allOf": patterns}}));
+    let (status, answer) = stack.http_request(&stack.key, "POST", "/v1/tools", manifest).await;
     assert_eq!((status, &answer["error"]["code"]), (422, &json!(Code::RESOURCE_LIMIT)), "{answer}");
-    let manifest = stack.manifest("parts", "true", json!({"parameters_schema": {"examples": vec![0; 180_000]}}));
-    let (status, answer) = stack.route(&stack.key, "POST", "/v1/tools", manifest).await;
+    let manifest = stack.shell_manifest("parts", "true", json!({"parameters_schema": {"examples": vec![0; 180_000]}}));
+    let (status, answer) = stack.http_request(&stack.key, "POST", "/v1/tools", manifest).await;
     assert!([413, 422].contains(&status) && answer["error"]["details"]["limit"].is_string(), "{answer}");
     assert_unharmed(&stack).await;
 }
@@ -99,7 +99,7 @@ async fn yaml_that_expands_is_refused() {
     for level in 1..9 {
         yaml += &format!("  a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(", "));
     }
-    let (status, answer) = stack.route(&stack.key, "POST", "/v1/tools", yaml).await;
+    let (status, answer) = stack.http_request(&stack.key, "POST", "/v1/tools", yaml).await;
     assert_eq!((status, &answer["error"]["retryable"]), (422, &json!(false)), "{answer}");
     assert_unharmed(&stack).await;
 }
@@ -126,30 +126,30 @@ async fn large_bodies_past_a_tenants_share_are_refused_before_they_are_read() {
         assert!(answer.contains(said), "{answer}");
     }
     // Its small requests and its large messages still go through.
-    assert_eq!(stack.http.submit(&Request::new("echo", json!({})), PATIENCE).await.unwrap().error, None);
+    assert_eq!(stack.http.submit(&Request::new("echo", json!({})), TEST_TIMEOUT).await.unwrap().error, None);
     assert_eq!(stack.call("echo", json!({"text": "x".repeat(100_000)})).await.error, None);
     assert_unharmed(&stack).await;
 }
 
 #[tokio::test]
 async fn a_flood_of_large_requests_over_http_is_recorded_or_refused() {
-    let stack = Stack::with().capped().workers(0).start().await;
+    let stack = Stack::builder().resource_limited().workers(0).start().await;
     let body = axum::body::Bytes::from(
         json!({"tool_id": "echo", "parameters": {"text": "x".repeat(LARGE_BYTES)}}).to_string(),
     );
-    let (client, url) = (web(), format!("{}/v1/executions?wait=0", stack.coordinator.url));
+    let (client, url) = (http_client(), format!("{}/v1/executions?wait=0", stack.coordinator.url));
     let posts = (0..200).map(|_| client.post(&url).bearer_auth(&stack.key).body(body.clone()).send());
     let statuses: Vec<_> = join_all(posts).await.into_iter().map(|answer| answer.unwrap().status().as_u16()).collect();
     assert!(statuses.iter().all(|status| [202, 429, 503].contains(status)), "{statuses:?}");
     let accepted = statuses.iter().filter(|status| **status == 202).count() as i64;
-    assert!(accepted > 0 && stack.count("true").await >= accepted);
+    assert!(accepted > 0 && stack.count_executions("true").await >= accepted);
     assert!(stack.coordinator.peak_megabytes() < MAX_PEAK_MEGABYTES);
 }
 
 #[tokio::test]
 async fn a_backlog_of_large_messages_is_taken_whole() {
     const MESSAGES: i64 = 160;
-    let mut stack = Stack::with().own_services().workers(0).start().await;
+    let mut stack = Stack::builder().own_services().workers(0).start().await;
     stack.coordinator.kill().await;
     // Together they are more than the cap. No tool has this name, which keeps them out of the database.
     let large =
@@ -158,13 +158,13 @@ async fn a_backlog_of_large_messages_is_taken_whole() {
     for _ in 0..MESSAGES {
         stack.amqp.publish(REQUEST_KEY, &large, BasicProperties::default()).await;
     }
-    stack.coordinator = stack.spawn_through(CAPS, "coordinator", &[]);
+    stack.coordinator = stack.spawn_node_with_launcher(RESOURCE_LIMITED_LAUNCHER, "coordinator", &[]);
     for recorded in (20..=MESSAGES).step_by(20) {
-        eventually("more are recorded", async || stack.count("true").await >= recorded).await;
+        eventually("more are recorded", async || stack.count_executions("true").await >= recorded).await;
     }
-    assert_eq!(stack.count("true").await, MESSAGES);
+    assert_eq!(stack.count_executions("true").await, MESSAGES);
     assert!(stack.coordinator.peak_megabytes() < MAX_PEAK_MEGABYTES);
-    assert_eq!(stack.amqp.inspect(&stack.topology.suspects()).await.0, 0);
+    assert_eq!(stack.amqp.message_and_consumer_counts(&stack.topology.suspects_queue()).await.0, 0);
 }
 
 #[tokio::test]
@@ -173,18 +173,18 @@ async fn large_messages_that_wait_hold_up_no_other_tenant_and_arrive_whole() {
     // Nothing of the first tenant's can be recorded while the test holds this lock.
     let mut holder = stack.database().await;
     sqlx::query("SELECT pg_advisory_lock(7)").execute(&mut holder).await.unwrap();
-    stack.sql("
+    stack.execute_sql("
         CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NEW; END';
         CREATE TRIGGER wait BEFORE INSERT ON executions FOR EACH ROW WHEN (NEW.tenant_id = 'acme') EXECUTE FUNCTION wait()").await;
     // More than waits in memory, so some wait on disk.
     let text = |number: usize| format!("{number}{}", "x".repeat(3_000_000));
-    let inbox = stack.amqp.inbox().await;
+    let inbox = stack.amqp.reply_queue().await;
     for number in 0..14 {
         let request = json!({"tool_id": "echo", "capability_token": stack.key, "parameters": {"text": text(number)}});
-        stack.amqp.publish(REQUEST_KEY, request, inbox.address().with_correlation_id(number.to_string().into())).await;
+        stack.amqp.publish(REQUEST_KEY, request, inbox.reply_properties().with_correlation_id(number.to_string().into())).await;
     }
     assert_unharmed(&stack).await;
-    assert_eq!(stack.count("tenant_id = 'acme'").await, 0);
+    assert_eq!(stack.count_executions("tenant_id = 'acme'").await, 0);
 
     drop(holder);
     for (properties, body) in inbox.messages(14).await {
@@ -198,14 +198,14 @@ async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
     let stack = capped().await;
     let zeros = format!(r#"{{"zeros": [{}0]}}"#, "0,".repeat(3_000_000));
     let request = format!(r#"{{"tool_id": "echo", "capability_token": "{}", "parameters": {zeros}}}"#, stack.key);
-    assert_eq!(stack.amqp.ask(REQUEST_KEY, &request).await.error.unwrap().details["limit"], "json_values");
+    assert_eq!(stack.amqp.request(REQUEST_KEY, &request).await.error.unwrap().details["limit"], "json_values");
     let mcp = format!(
         r#"{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {{"name": "echo", "arguments": {zeros}}}}}"#
     );
     for (path, body) in
         [("/v1/executions", &request), ("/mcp", &mcp), ("/v1/tool-calls", &zeros), ("/v1/dry-run", &zeros)]
     {
-        let (status, answer) = stack.route(&stack.key, "POST", path, body).await;
+        let (status, answer) = stack.http_request(&stack.key, "POST", path, body).await;
         assert_eq!((status, &answer["error"]["details"]["limit"]), (413, &json!("json_values")), "{path}");
     }
     assert_unharmed(&stack).await;
@@ -240,7 +240,7 @@ async fn an_expression_that_doubles_is_refused_within_a_small_budget() {
     let doubling = format!("${{parameters{}}}", "|[@,@]".repeat(30));
     let plan = json!({"steps": {"a": {"tool_id": "echo", "parameters": {"all": doubling}}}, "parameters": {"a": 1}});
     let before = stack.coordinator.peak_megabytes();
-    stack.quick_tool("locked", json!({"lock": doubling})).await;
+    stack.add_logging_tool("locked", json!({"lock": doubling})).await;
     for response in [stack.call("workflow", plan).await, stack.call("locked", json!({"a": 1})).await] {
         let error = response.error.unwrap();
         assert!(error.message.contains("the limit for what it reads is 16 MiB") && !error.retryable, "{error}");
@@ -251,17 +251,17 @@ async fn an_expression_that_doubles_is_refused_within_a_small_budget() {
 
 #[tokio::test]
 async fn a_large_context_is_not_copied_for_all_of_a_workflows_calls_at_once() {
-    let stack = Stack::with().capped().workers(0).start().await;
+    let stack = Stack::builder().resource_limited().workers(0).start().await;
     let step = json!({"tool_id": "echo", "for_each": {"items": vec![0; 100], "concurrency": 256}});
     let tool_context = Some(json!({"text": "x".repeat(4_000_000)}).into());
-    stack.begin(Request { tool_context, ..Request::new("workflow", json!({"steps": {"each": step}})) }).await;
-    eventually("every call is made", async || stack.count("tool_id = 'echo'").await == 100).await;
+    stack.submit(Request { tool_context, ..Request::new("workflow", json!({"steps": {"each": step}})) }).await;
+    eventually("every call is made", async || stack.count_executions("tool_id = 'echo'").await == 100).await;
     assert!(stack.coordinator.peak_megabytes() < 400);
 }
 
 #[tokio::test]
 async fn workflows_that_need_more_than_their_tenants_share_take_turns() {
-    let stack = Stack::with().capped().set("TOOLBUS_COORDINATOR_MEMORY_MB", 128).start().await;
+    let stack = Stack::builder().resource_limited().set("TOOLBUS_COORDINATOR_MEMORY_MB", 128).start().await;
     let step = json!({"tool_id": "echo", "parameters": {"count": "${length(parameters.items)}"}});
     let plan = json!({"steps": {"only": step}, "parameters": {"items": vec![0; 60_000]}});
     for response in join_all((0..5).map(|_| stack.call("workflow", plan.clone()))).await {
@@ -274,10 +274,10 @@ async fn the_results_of_one_reply_of_a_model_have_a_limit_together() {
     let stack = capped().await;
     let run =
         json!({"kind": "process", "command": ["sh", "-c", "head -c 3000000 /dev/zero | tr '\\0' x"], "output": "text"});
-    stack.tool("long", "", json!({"run": run})).await;
+    stack.add_shell_tool("long", "", json!({"run": run})).await;
     let calls =
         Vec::from_iter((0..4).map(|n| json!({"type": "tool_use", "id": format!("c{n}"), "name": "long", "input": {}})));
-    let answer = stack.admin("POST", "/v1/tool-calls", json!({"id": "r", "role": "assistant", "content": calls})).await;
+    let answer = stack.admin_request("POST", "/v1/tool-calls", json!({"id": "r", "role": "assistant", "content": calls})).await;
     let results = answer["messages"][0]["content"].as_array().unwrap();
     let withheld = results.iter().filter(|result| result.to_string().contains("the call succeeded, but"));
     assert_eq!((results.len(), withheld.count()), (4, 2));
@@ -295,13 +295,13 @@ async fn stuck_connections_are_closed_and_keep_nobody_out() {
         socket.write_all(sent.as_bytes()).await.unwrap();
         stuck.push(socket);
     }
-    stack.coordinator.until_ready().await;
+    stack.coordinator.wait_until_ready().await;
     assert!(stack.coordinator.metric(r#"toolbus_limits_reached_total{limit="connections"}"#).await > 0.0);
     assert_unharmed(&stack).await;
     const { assert!(toolbus_infra::http_server::PROGRESS_TIMEOUT.as_secs() < 30) };
     // A reset closes one as well.
     let closed = stuck.iter_mut().map(async |socket| socket.read_to_end(&mut Vec::new()).await.is_ok());
-    tokio::time::timeout(PATIENCE, join_all(closed)).await.expect("all are closed");
+    tokio::time::timeout(TEST_TIMEOUT, join_all(closed)).await.expect("all are closed");
 }
 
 #[tokio::test]
@@ -320,7 +320,7 @@ async fn replies_that_nobody_reads_stay_within_their_share_and_are_cut_off() {
 
 #[tokio::test]
 async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
-    let mut setup = with_python().await.capped().set("TOOLBUS_METRICS_KEY", OPERATOR_KEY);
+    let mut setup = with_python().await.resource_limited().set("TOOLBUS_METRICS_KEY", OPERATOR_KEY);
     for quota in ["TOOLBUS_ARTIFACT_QUOTA_MB", "TOOLBUS_CHECKPOINT_QUOTA_MB", "TOOLBUS_TOOL_FILES_QUOTA_MB"] {
         setup = setup.set(quota, "1,large=100");
     }
@@ -340,7 +340,7 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
     let large = stack.http_as(&stack.new_key(json!({"tenant_id": "large"})).await);
     large.upload(None, "a/b", vec![0; 2 << 20]).await.unwrap();
 
-    stack.tool("leaves", r#"head -c 400000 /dev/urandom > "$TOOLBUS_OUT/a""#, json!({})).await;
+    stack.add_shell_tool("leaves", r#"head -c 400000 /dev/urandom > "$TOOLBUS_OUT/a""#, json!({})).await;
     let error = stack.call("leaves", json!({})).await.error.unwrap();
     assert_eq!((error.code, &error.details["may_have_acted"]), (Code::OVER_STORAGE_QUOTA, &json!(true)));
 
@@ -350,23 +350,23 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
     assert!(error.message.contains("TOOLBUS_CHECKPOINT_QUOTA_MB"), "{error}");
 
     let with_file = |tool_id| {
-        let mut manifest = stack.manifest(tool_id, "true", json!({}));
+        let mut manifest = stack.shell_manifest(tool_id, "true", json!({}));
         manifest["run"]["files"] = json!({"data": "x".repeat(600_000)});
         manifest
     };
-    stack.admin("POST", "/v1/tools", with_file("first")).await;
-    let (status, answer) = stack.route(&stack.key, "POST", "/v1/tools", with_file("second")).await;
+    stack.admin_request("POST", "/v1/tools", with_file("first")).await;
+    let (status, answer) = stack.http_request(&stack.key, "POST", "/v1/tools", with_file("second")).await;
     assert_eq!((status, &answer["error"]["details"]["limit"]), (413, &json!("tool_files_quota")));
-    stack.admin("DELETE", "/v1/tools/first", json!({})).await;
-    stack.admin("POST", "/v1/tools", with_file("second")).await;
+    stack.admin_request("DELETE", "/v1/tools/first", json!({})).await;
+    stack.admin_request("POST", "/v1/tools", with_file("second")).await;
 
     let used = json!({"tenant_id": "acme", "kind": "artifacts", "used_bytes": 800_000, "quota_bytes": 1 << 20});
     assert_eq!(stack.command_json(&["status"]).await["storage"][0], used);
     let series = r#"toolbus_tenant_storage_bytes{tenant="acme",kind="artifacts"} 800000"#;
     let is_reported =
-        async || stack.route(OPERATOR_KEY, "GET", "/metrics", "").await.1.as_str().unwrap().contains(series);
+        async || stack.http_request(OPERATOR_KEY, "GET", "/metrics", "").await.1.as_str().unwrap().contains(series);
     eventually("the metric shows it", is_reported).await;
     assert!(!stack.coordinator.get("/metrics").await.contains("acme"));
-    stack.sql("DELETE FROM artifacts").await;
+    stack.execute_sql("DELETE FROM artifacts").await;
     stack.http.upload(None, "a/b", content(20)).await.unwrap();
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use toolbus_client::Request;
 
-use crate::support::{OPERATOR_KEY, Stack, listed};
+use crate::support::{OPERATOR_KEY, Stack, tool_listing};
 
 /// Who may use each route: (o)perator, (a)gent, (t)oken, (v)iewer, a(p)prover, ad(m)in, (-) no key. Then what another tenant's
 /// admin gets for the first tenant's thing, where `own` means that the route acts on the asker's own tenant.
@@ -153,9 +153,9 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
 #[tokio::test]
 async fn each_route_serves_its_roles_and_no_other_tenant() {
     let stack = Stack::start().await;
-    stack.list_tools(&[listed(MARK, json!({}))]);
-    stack.add_server(stack.scripted("thing", json!({}))).await;
-    stack.list_tools(&[]);
+    stack.set_listed_tools(&[tool_listing(MARK, json!({}))]);
+    stack.add_server(stack.scripted_server("thing", json!({}))).await;
+    stack.set_listed_tools(&[]);
     stack.register(json!({"tool_id": "thing", "description": MARK, "requires_approval": true, "run": {"kind": "builtin", "name": "echo"}})).await;
     for path in [
         "issuers/thing",
@@ -167,16 +167,16 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
     ]
     .map(|path| format!("/v1/{path}"))
     {
-        stack.admin("PUT", &path, body("PUT", &path, MARK)).await;
+        stack.admin_request("PUT", &path, body("PUT", &path, MARK)).await;
     }
     stack.register(json!({"tool_id": "search", "description": MARK, "run": {"kind": "builtin", "name": "echo"}})).await;
-    stack.admin("POST", "/v1/projects/thing/members", json!({"agent_did": "thing"})).await;
+    stack.admin_request("POST", "/v1/projects/thing/members", json!({"agent_did": "thing"})).await;
     for tool_id in ["thing", "usage", MARK] {
-        stack.admin("POST", "/v1/projects/thing/tools", json!({"tool_id": tool_id})).await;
+        stack.admin_request("POST", "/v1/projects/thing/tools", json!({"tool_id": tool_id})).await;
     }
     stack.http.submit(&Request::new("thing", json!({"a": MARK})).with_id("thing"), Duration::ZERO).await.unwrap();
     let artifact = json!(stack.http.upload(None, "text/plain", MARK.into()).await.unwrap())["$artifact"].clone();
-    let key = stack.admin("POST", "/v1/keys", body("POST", "/v1/keys", MARK)).await["id"].clone();
+    let key = stack.admin_request("POST", "/v1/keys", body("POST", "/v1/keys", MARK)).await["id"].clone();
     let token_id = json!(stack.http.mint_token(&Default::default()).await.unwrap().id);
     let fill = |path: &str, name: &str| {
         let own = [("/v1/keys", &key), ("/v1/tokens", &token_id), ("/v1/artifacts", &artifact)]
@@ -193,7 +193,7 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
             .into_iter()
             .filter(|[method, path, ..]| *method == "GET" && !MOVING.iter().any(|part| path.contains(part)))
         {
-            let (status, answer) = stack.route(&stack.key, "GET", &fill(path, "thing"), "").await;
+            let (status, answer) = stack.http_request(&stack.key, "GET", &fill(path, "thing"), "").await;
             assert_eq!(status, 200, "{path}: {answer}");
             seen.push(answer);
         }
@@ -205,8 +205,8 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
     ordered.sort_by_key(|[method, .., expected]| *method == "PUT" && *expected == "own");
     for [method, path, _, expected] in ordered {
         let body =
-            if path == "/v1/mcp-servers" { stack.scripted("more", json!({})) } else { body(method, path, "other") };
-        let (status, answer) = stack.route(&other, method, &fill(path, "thing"), body).await;
+            if path == "/v1/mcp-servers" { stack.scripted_server("more", json!({})) } else { body(method, path, "other") };
+        let (status, answer) = stack.http_request(&other, method, &fill(path, "thing"), body).await;
         assert!(
             if expected == "own" { status < 300 } else { status.to_string() == expected },
             "{method} {path}: {status} {answer}"
@@ -222,7 +222,7 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
     }
     for [method, path, allowed, _] in rules() {
         for (letter, key) in &keys {
-            let (status, answer) = stack.route(key, method, &fill(path, "absent"), "{}").await;
+            let (status, answer) = stack.http_request(key, method, &fill(path, "absent"), "{}").await;
             let refusal = Some(status).filter(|status| [401, 403].contains(status) || *status >= 500);
             let expected = (!allowed.contains(*letter)).then_some(if *letter == '-' { 401 } else { 403 });
             assert_eq!(refusal, expected, "{letter}: {method} {path}: {answer}");

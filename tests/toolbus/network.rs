@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::support::{Stack, clients, code, result};
+use crate::support::{Stack, client_tools_prefix, code_or_status, result};
 
 /// Answers each request with its path and its `Host`.
 struct Mock {
@@ -54,8 +54,8 @@ async fn register(stack: &Stack, command: &[&str], network: Value) {
 #[tokio::test]
 async fn curl_python_and_node_reach_a_listed_host_unchanged() {
     let mock = Mock::start();
-    let setup = Stack::with().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", mock.port));
-    let stack = setup.set("TOOLBUS_RUNTIME_DIRS", clients().await.display()).start().await;
+    let setup = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", mock.port));
+    let stack = setup.set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).start().await;
     let url = format!("http://localhost:{}/a?b", mock.port);
     for command in [
         &["curl", "-sSf", "-H", "Host: another.example"][..],
@@ -83,8 +83,8 @@ async fn curl_python_and_node_reach_a_listed_host_unchanged() {
 #[tokio::test]
 async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
     let (allowed, other) = (Mock::start(), Mock::start());
-    let setup = Stack::with().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", allowed.port));
-    let stack = setup.set("TOOLBUS_RUNTIME_DIRS", clients().await.display()).start().await;
+    let setup = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", allowed.port));
+    let stack = setup.set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).start().await;
     for (rule, host, port, reason) in [
         (
             json!({"host": "localhost", "port": other.port}),
@@ -100,7 +100,7 @@ async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
             register(&stack, &["curl", "-sSf", &format!("{scheme}://{host}:{port}/")], json!([rule])).await;
             let response = stack.call("t", json!({})).await;
             assert_eq!(
-                (code(&response), &response.execution_metadata.network_denied),
+                (code_or_status(&response), &response.execution_metadata.network_denied),
                 ("E3204".into(), &vec![format!("{host}:{port}")])
             );
             assert!(response.error.as_ref().unwrap().message.contains(reason), "{response:?}");

@@ -7,12 +7,12 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use toolbus_client::Response;
 
-use crate::support::{Partner, Stack, Upstream, answer, code, eventually, merge, ok, result};
+use crate::support::{ThirdPartyServer, Stack, MockUpstream, http_response, code_or_status, eventually, merge, json_ok, result};
 
 /// With the tool `t`, which asks the provider's `path` who is calling.
-async fn with_provider(path: &str, more: Value) -> (Stack, Partner) {
-    let mut provider = Partner::reserve();
-    let stack = Stack::with().set("TOOLBUS_ALLOW_PRIVATE", &provider.host).workers(2).start().await;
+async fn with_provider(path: &str, more: Value) -> (Stack, ThirdPartyServer) {
+    let mut provider = ThirdPartyServer::reserve();
+    let stack = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", &provider.host).workers(2).start().await;
     provider.start("provider.mjs", &format!("{}/v1/oauth/callback", stack.coordinator.url)).await;
     let mut client = json!({
         "kind": "oauth2", "token_url": format!("{}/token", provider.url), "token_request": "basic",
@@ -21,15 +21,15 @@ async fn with_provider(path: &str, more: Value) -> (Stack, Partner) {
     if more.get("scope").is_some() {
         client["authorize_url"] = format!("{}/auth", provider.url).into();
     }
-    stack.credential(&provider.host, merge(client, more)).await;
+    stack.put_api_credential(&provider.host, merge(client, more)).await;
     let run = json!({"credential": "api"});
-    stack.api_tool("t", &format!("{}{path}", provider.url), run, json!({"side_effects": "read"})).await;
+    stack.add_http_tool("t", &format!("{}{path}", provider.url), run, json!({"side_effects": "read"})).await;
     (stack, provider)
 }
 
 #[track_caller]
 fn consent_url(response: &Response) -> String {
-    assert_eq!(code(response), "E3305", "{response:?}");
+    assert_eq!(code_or_status(response), "E3305", "{response:?}");
     response.error.as_ref().unwrap().details["consent_url"].as_str().unwrap().to_owned()
 }
 
@@ -86,7 +86,7 @@ async fn a_tenant_consents_once_and_its_rotating_grant_is_kept_alive() {
         provider.get("/expire").await;
     }
     assert_eq!(provider.get("/grants").await, json!(["authorization_code", "refresh_token", "refresh_token"]));
-    assert_eq!(stack.route("", "GET", "/v1/oauth/callback?code=a&state=forged", "").await.0, 400);
+    assert_eq!(stack.http_request("", "GET", "/v1/oauth/callback?code=a&state=forged", "").await.0, 400);
     stack.command_json(&["credential", "disconnect", "api"]).await;
     consent_url(&stack.call("t", json!({})).await);
 }
@@ -95,56 +95,56 @@ async fn a_tenant_consents_once_and_its_rotating_grant_is_kept_alive() {
 async fn each_user_consents_for_themselves() {
     let (stack, provider) = with_provider("/me", json!({"scope": "openid", "per_user": true})).await;
     let cached = json!({"side_effects": "read", "cache": {}});
-    stack.api_tool("t", &format!("{}/me", provider.url), json!({"credential": "api"}), cached).await;
+    stack.add_http_tool("t", &format!("{}/me", provider.url), json!({"credential": "api"}), cached).await;
     for user in ["u-1", "u-2"] {
         let key = stack.new_key(json!({"user_id": user})).await;
         consent(&consent_url(&stack.call_as(&key, "t", json!({})).await), user).await;
         assert_eq!(result(&stack.call_as(&key, "t", json!({})).await), json!({"sub": user}));
     }
     let unverified = stack.call_as(&stack.new_key(json!({})).await, "t", json!({"user_id": "u-1"})).await;
-    assert_eq!(code(&unverified), "E3305");
+    assert_eq!(code_or_status(&unverified), "E3305");
 }
 
 /// With the tool `t`, and a grant that starts from the refresh token `refresh-0`.
-async fn with_mock(api: &Upstream) -> Stack {
-    let stack = api.setup().workers(2).start().await;
+async fn with_mock(api: &MockUpstream) -> Stack {
+    let stack = api.stack_builder().workers(2).start().await;
     let client = json!({
         "kind": "oauth2", "token_url": format!("{}/token", api.url),
         "client_id": "id", "client_secret": "the-secret", "refresh_token": "refresh-0",
     });
-    stack.credential(&api.host, client).await;
-    stack.api_tool("t", &api.url, json!({"credential": "api"}), json!({})).await;
+    stack.put_api_credential(&api.host, client).await;
+    stack.add_http_tool("t", &api.url, json!({"credential": "api"}), json!({})).await;
     stack
 }
 
-fn refreshes(api: &Upstream) -> Vec<Value> {
-    api.take().iter().filter(|seen| seen.uri == "/token").map(|seen| seen.form()["refresh_token"].clone()).collect()
+fn refreshes(api: &MockUpstream) -> Vec<Value> {
+    api.take_requests().iter().filter(|seen| seen.uri == "/token").map(|seen| seen.form()["refresh_token"].clone()).collect()
 }
 
 #[tokio::test]
 async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_nothing() {
-    let api = Upstream::start(|_| answer(503, &[], "away")).await;
+    let api = MockUpstream::start(|_| http_response(503, &[], "away")).await;
     let stack = with_mock(&api).await;
-    assert_eq!(code(&stack.call("t", json!({})).await), "E3308");
+    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3308");
     assert_eq!(refreshes(&api), ["refresh-0"]);
 
     let (mut round, mut is_revoked) = (0, false);
     api.answer_with(move |seen| match seen.uri.path() {
         "/token" if !is_revoked && seen.form()["refresh_token"] == format!("refresh-{round}") => {
             round += 1;
-            ok(json!({"access_token": format!("access-{round}"), "refresh_token": format!("refresh-{round}")}))
+            json_ok(json!({"access_token": format!("access-{round}"), "refresh_token": format!("refresh-{round}")}))
         }
         "/token" => {
             is_revoked = true;
-            answer(400, &[], r#"{"error": "invalid_grant"}"#)
+            http_response(400, &[], r#"{"error": "invalid_grant"}"#)
         }
-        _ if is_revoked || seen.header("authorization") != format!("Bearer access-{round}") => answer(401, &[], ()),
-        _ => ok(json!(round)),
+        _ if is_revoked || seen.header("authorization") != format!("Bearer access-{round}") => http_response(401, &[], ()),
+        _ => json_ok(json!(round)),
     });
-    api.hold(true);
+    api.hold_responses(true);
     let release = async {
-        eventually("all run", async || stack.count("state = 'running'").await == 20 && api.count() > 0).await;
-        api.hold(false);
+        eventually("all run", async || stack.count_executions("state = 'running'").await == 20 && api.request_count() > 0).await;
+        api.hold_responses(false);
     };
     let (responses, ()) = tokio::join!(join_all((0..20).map(|_| stack.call("t", json!({})))), release);
     assert!(responses.iter().all(|response| result(response) == 1));
@@ -153,20 +153,20 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
     for worker in &stack.workers {
         worker.kill().await;
     }
-    let _heir = stack.add("worker", &[]).await;
+    let _heir = stack.add_node("worker", &[]).await;
     api.answer_with(
-        |seen| if seen.uri == "/token" { ok(json!({"access_token": "access-2"})) } else { answer(401, &[], ()) },
+        |seen| if seen.uri == "/token" { json_ok(json!({"access_token": "access-2"})) } else { http_response(401, &[], ()) },
     );
-    assert_eq!(code(&stack.call("t", json!({})).await), "E3307");
+    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3307");
     assert_eq!(refreshes(&api), ["refresh-1"], "the rotated token outlives the worker that got it");
 }
 
 #[tokio::test]
 async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
     let mut round = 0;
-    let api = Upstream::start(move |seen| {
+    let api = MockUpstream::start(move |seen| {
         round += usize::from(seen.uri == "/token");
-        ok(if seen.uri == "/token" {
+        json_ok(if seen.uri == "/token" {
             json!({"access_token": format!("access-{round}"), "expires_in": 1})
         } else {
             json!(round)
@@ -180,11 +180,11 @@ async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
     }
     assert_eq!(refreshes(&api), ["refresh-0"; 4]);
     stack.command_json(&["credential", "disconnect", "api"]).await;
-    assert_eq!((code(&stack.call("t", json!({})).await), api.count()), ("E3305".into(), 0));
+    assert_eq!((code_or_status(&stack.call("t", json!({})).await), api.request_count()), ("E3305".into(), 0));
 }
 
 /// A client for which a person consents at the mock.
-fn consenting_client(api: &Upstream) -> Value {
+fn consenting_client(api: &MockUpstream) -> Value {
     json!({
         "kind": "oauth2", "token_url": format!("{}/token", api.url), "authorize_url": format!("{}/authorize", api.url),
         "client_id": "id", "client_secret": "the-secret", "scope": "read",
@@ -200,20 +200,20 @@ async fn come_back(stack: &Stack, link: &str) -> String {
 }
 
 /// The API takes only the token that the token address gave last, which then gives `reply`.
-fn revoke_and_answer(api: &Upstream, status: u16, reply: Value) {
+fn revoke_and_answer(api: &MockUpstream, status: u16, reply: Value) {
     api.answer_with(move |seen| match seen.uri.path() {
-        "/token" => answer(status, &[], axum::Json(reply.clone())),
-        _ if reply["access_token"] == seen.header("authorization").trim_start_matches("Bearer ") => ok(json!("done")),
-        _ => answer(401, &[], ()),
+        "/token" => http_response(status, &[], axum::Json(reply.clone())),
+        _ if reply["access_token"] == seen.header("authorization").trim_start_matches("Bearer ") => json_ok(json!("done")),
+        _ => http_response(401, &[], ()),
     });
 }
 
 #[tokio::test]
 async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
-    let api = Upstream::start(|_| ok(json!({}))).await;
-    let stack = api.setup().start().await;
-    stack.credential(&api.host, consenting_client(&api)).await;
-    stack.api_tool("t", &api.url, json!({"credential": "api"}), json!({"side_effects": "read"})).await;
+    let api = MockUpstream::start(|_| json_ok(json!({}))).await;
+    let stack = api.stack_builder().start().await;
+    stack.put_api_credential(&api.host, consenting_client(&api)).await;
+    stack.add_http_tool("t", &api.url, json!({"credential": "api"}), json!({"side_effects": "read"})).await;
     revoke_and_answer(&api, 200, json!({"access_token": "access-1", "refresh_token": "refresh-1"}));
     let page = come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
     assert_eq!(page, "`api` is connected. You can close this page.\n");
@@ -228,23 +228,23 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
     ] {
         revoke_and_answer(&api, status, json!({"error": error}));
         let response = stack.call("t", json!({})).await;
-        assert_eq!(code(&response), expected, "{error}");
+        assert_eq!(code_or_status(&response), expected, "{error}");
         assert!(response.error.unwrap().message.contains(error));
     }
 
-    stack.credential(&api.host, merge(consenting_client(&api), json!({"client_secret": "a-new-secret"}))).await;
+    stack.put_api_credential(&api.host, merge(consenting_client(&api), json!({"client_secret": "a-new-secret"}))).await;
     revoke_and_answer(&api, 200, json!({"access_token": "access-2"}));
-    api.take();
+    api.take_requests();
     assert_eq!(result(&stack.call("t", json!({})).await), "done");
-    let renewal = api.take().into_iter().find(|seen| seen.uri == "/token").unwrap().form();
+    let renewal = api.take_requests().into_iter().find(|seen| seen.uri == "/token").unwrap().form();
     assert_eq!([&renewal["refresh_token"], &renewal["client_secret"]], ["refresh-1", "a-new-secret"]);
 
     for change in
         [json!({"client_id": "another"}), json!({"scope": "write"}), json!({"hosts": [api.host, "b.example"]})]
     {
-        stack.credential(&api.host, merge(consenting_client(&api), change)).await;
+        stack.put_api_credential(&api.host, merge(consenting_client(&api), change)).await;
         consent_url(&stack.call("t", json!({})).await);
-        stack.credential(&api.host, consenting_client(&api)).await;
+        stack.put_api_credential(&api.host, consenting_client(&api)).await;
         come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
         assert_eq!(result(&stack.call("t", json!({})).await), "done");
     }
@@ -252,10 +252,10 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
 
 #[tokio::test]
 async fn a_person_is_told_that_a_grant_without_a_refresh_token_will_lapse() {
-    let api = Upstream::start(|_| ok(json!({}))).await;
-    let stack = api.setup().start().await;
-    stack.credential(&api.host, consenting_client(&api)).await;
-    stack.api_tool("t", &api.url, json!({"credential": "api"}), json!({"side_effects": "read"})).await;
+    let api = MockUpstream::start(|_| json_ok(json!({}))).await;
+    let stack = api.stack_builder().start().await;
+    stack.put_api_credential(&api.host, consenting_client(&api)).await;
+    stack.add_http_tool("t", &api.url, json!({"credential": "api"}), json!({"side_effects": "read"})).await;
     revoke_and_answer(&api, 200, json!({"access_token": "access-1", "expires_in": 3600}));
     let page = come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
     assert!(page.contains("will lapse in about 59 min, because the provider gave no refresh token"), "{page}");
@@ -269,18 +269,18 @@ async fn a_person_is_told_that_a_grant_without_a_refresh_token_will_lapse() {
 
 #[tokio::test]
 async fn a_refusal_under_200_renews_the_token_as_a_401_does() {
-    let api = Upstream::start(|seen| match (seen.uri.path(), seen.header("authorization")) {
+    let api = MockUpstream::start(|seen| match (seen.uri.path(), seen.header("authorization")) {
         ("/token", _) if seen.form()["refresh_token"] == "refresh-0" => {
-            ok(json!({"access_token": "access-1", "refresh_token": "refresh-1"}))
+            json_ok(json!({"access_token": "access-1", "refresh_token": "refresh-1"}))
         }
-        ("/token", _) => ok(json!({"access_token": "access-2"})),
-        (_, "Bearer access-2") => ok(json!({"ok": true})),
-        _ => ok(json!({"ok": false, "error": "token_expired"})),
+        ("/token", _) => json_ok(json!({"access_token": "access-2"})),
+        (_, "Bearer access-2") => json_ok(json!({"ok": true})),
+        _ => json_ok(json!({"ok": false, "error": "token_expired"})),
     })
     .await;
     let stack = with_mock(&api).await;
     let run = json!({"credential": "api", "credential_refused_when": "body.error == 'token_expired'"});
-    stack.api_tool("t", &api.url, run, json!({"side_effects": "read"})).await;
+    stack.add_http_tool("t", &api.url, run, json!({"side_effects": "read"})).await;
     assert_eq!(result(&stack.call("t", json!({})).await), json!({"ok": true}));
     assert_eq!(refreshes(&api), ["refresh-0", "refresh-1"]);
 }

@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 use toolbus_schemas::Code;
 
-use crate::support::{Stack, Upstream, answer, code, github_description, ok, result};
+use crate::support::{Stack, MockUpstream, http_response, code_or_status, github_openapi_path, json_ok, result};
 
 #[tokio::test]
 async fn the_coordinators_own_description_gives_tools_that_work_against_it() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::builder().workers(0).start().await;
     let host = stack.coordinator.url.strip_prefix("http://").unwrap();
-    let _worker = stack.add("worker", &[("TOOLBUS_ALLOW_PRIVATE", host)]).await;
-    let description = stack.admin("GET", "/openapi.json", json!({})).await;
+    let _worker = stack.add_node("worker", &[("TOOLBUS_ALLOW_PRIVATE", host)]).await;
+    let description = stack.admin_request("GET", "/openapi.json", json!({})).await;
     for route in toolbus_coordinator::routes() {
         let (method, path) = (route.method.as_str().to_lowercase(), route.path);
         assert!(description["paths"][path][&method].is_object(), "{method} {path} is not described");
@@ -18,7 +18,7 @@ async fn the_coordinators_own_description_gives_tools_that_work_against_it() {
     std::fs::write(stack.dir.path().join("own.json"), description.to_string()).unwrap();
     let report = stack.command_json(&["tool", "import", "openapi", "own.json"]).await;
     assert_eq!(report["skipped"], json!([]));
-    stack.admin("PUT", "/v1/credentials/toolbus", json!({"kind": "bearer", "value": stack.key, "hosts": [host]})).await;
+    stack.admin_request("PUT", "/v1/credentials/toolbus", json!({"kind": "bearer", "value": stack.key, "hosts": [host]})).await;
 
     let call = async |operation: &str, parameters| stack.call(&format!("toolbus__{operation}"), parameters).await;
     assert_eq!(result(&call("list_tools", json!({"limit": 2})).await)["items"].as_array().unwrap().len(), 2);
@@ -29,13 +29,13 @@ async fn the_coordinators_own_description_gives_tools_that_work_against_it() {
     result(&call("remove_project", json!({"id": "p"})).await);
     let missing = call("get_project", json!({"id": "p"})).await.error.unwrap();
     assert_eq!(missing.details["http_status"], 404);
-    assert_eq!(code(&call("list_tools", json!({"limit": "many"})).await), "E3401");
+    assert_eq!(code_or_status(&call("list_tools", json!({"limit": "many"})).await), "E3401");
 }
 
 #[tokio::test]
 async fn githubs_whole_description_is_registered() {
-    let api = Upstream::start(|_| ok(json!({"number": 1}))).await;
-    let (stack, path) = (api.setup().start().await, github_description().await);
+    let api = MockUpstream::start(|_| json_ok(json!({"number": 1}))).await;
+    let (stack, path) = (api.stack_builder().start().await, github_openapi_path().await);
     let import = ["tool", "import", "openapi", path.to_str().unwrap(), "--base-url", &api.url, "--prefix", "gh"];
     let report = stack.command_json(&import).await;
     let [registered, skipped] = ["items", "skipped"].map(|list| report[list].as_array().unwrap());
@@ -44,7 +44,7 @@ async fn githubs_whole_description_is_registered() {
 
     let parameters = json!({"owner": "o", "repo": "r", "body": {"title": "t"}});
     assert_eq!(result(&stack.call("gh__issues_create", parameters).await), json!({"number": 1}));
-    let seen = api.take_one();
+    let seen = api.take_only_request();
     assert_eq!(
         (seen.method.as_str(), seen.uri.path(), seen.json()),
         ("POST", "/repos/o/r/issues", json!({"title": "t"}))
@@ -100,8 +100,8 @@ fn write(stack: &Stack, name: &str, text: &str) {
 
 #[tokio::test]
 async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
-    let api = Upstream::start(|_| ok(json!({"ok": true, "orders": [], "next_page_uri": "/orders?page=2"}))).await;
-    let stack = api.setup().start().await;
+    let api = MockUpstream::start(|_| json_ok(json!({"ok": true, "orders": [], "next_page_uri": "/orders?page=2"}))).await;
+    let stack = api.stack_builder().start().await;
     write(&stack, "spec/api.yaml", SHOP);
     write(&stack, "spec/orders/list.yaml", LIST_ORDERS);
     write(&stack, "spec/orders/create.yaml", CREATE_ORDER);
@@ -112,17 +112,17 @@ async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
     assert_eq!(report["skipped"], json!([{"operation": "DELETE /orders", "reason": reason}]));
 
     let listed = stack.call("shop__list", json!({"filter": {"colour": "red & blue"}})).await;
-    assert_eq!(api.take_one().query(), json!({"colour": "red & blue"}));
+    assert_eq!(api.take_only_request().query(), json!({"colour": "red & blue"}));
     let flags = &json!(listed)["execution_metadata"];
     assert_eq!((&flags["truncated"], &flags["next"]), (&json!(true), &json!("/orders?page=2")));
 
     result(&stack.call("shop__create", json!({"body": {"ways": ["card", "cash"]}})).await);
-    assert_eq!(api.take_one().form(), json!({"ways[0]": "card", "ways[1]": "cash"}));
+    assert_eq!(api.take_only_request().form(), json!({"ways[0]": "card", "ways[1]": "cash"}));
     let cleared = stack.call("shop__create", json!({"body": {"ways": []}})).await;
-    assert_eq!((cleared.error.unwrap().code, api.count()), (Code::SCHEMA_VIOLATION, 0));
+    assert_eq!((cleared.error.unwrap().code, api.request_count()), (Code::SCHEMA_VIOLATION, 0));
 
     result(&stack.call("shop__upload", json!({"body": {"offer": "v=0", "tags": ["a"]}})).await);
-    let parts = String::from_utf8(api.take_one().body.to_vec()).unwrap();
+    let parts = String::from_utf8(api.take_only_request().body.to_vec()).unwrap();
     assert!(parts.contains("name=\"offer\"\r\nContent-Type: application/sdp\r\n\r\nv=0\r\n"), "{parts}");
     assert!(parts.contains("name=\"tags[0]\"\r\n\r\na\r\n"), "{parts}");
 
@@ -131,20 +131,20 @@ async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
         (json!([{"op": "remove", "path": "/note"}]), "application/json-patch+json"),
     ] {
         result(&stack.call("shop__change", json!({"body": body})).await);
-        let seen = api.take_one();
+        let seen = api.take_only_request();
         assert_eq!((seen.header("content-type"), seen.json()), (media_type, body));
     }
 
-    api.answer_with(|_| ok(json!({"ok": false, "error": "shop_closed"})));
+    api.answer_with(|_| json_ok(json!({"ok": false, "error": "shop_closed"})));
     let error = stack.call("shop__list", json!({})).await.error.unwrap();
     assert!(error.code == Code::UPSTREAM_ERROR && error.message.contains("shop_closed"), "{error}");
-    api.answer_with(|_| answer(200, &[], axum::response::Html("<html><title>Sign in</title></html>")));
-    assert_eq!(code(&stack.call("shop__list", json!({})).await), "E3308");
+    api.answer_with(|_| http_response(200, &[], axum::response::Html("<html><title>Sign in</title></html>")));
+    assert_eq!(code_or_status(&stack.call("shop__list", json!({})).await), "E3308");
 }
 
 #[tokio::test]
 async fn importing_again_overwrites_an_edit_only_when_told_to() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::builder().workers(0).start().await;
     let describe = |summary: &str| {
         let flows = json!({"clientCredentials": {"tokenUrl": "https://bank.example/token"}});
         let description = json!({
@@ -158,7 +158,7 @@ async fn importing_again_overwrites_an_edit_only_when_told_to() {
         let output = stack.command(&[&["tool", "import", "openapi", "bank.json"], more].concat()).await;
         (output.status.success(), String::from_utf8(output.stderr).unwrap())
     };
-    let registered = async |field: &str| stack.admin("GET", "/v1/tools/bank__pay", json!({})).await[field].clone();
+    let registered = async |field: &str| stack.admin_request("GET", "/v1/tools/bank__pay", json!({})).await[field].clone();
     let file = stack.dir.path().join("bank/bank__pay.yaml");
 
     describe("Pays.");

@@ -4,7 +4,7 @@ use futures::future::join_all;
 use serde_json::json;
 use toolbus_client::{Json, Request};
 
-use crate::support::{Stack, code, result};
+use crate::support::{Stack, code_or_status, result};
 
 fn raw(tool_id: &str, parameters: &str) -> Request {
     Request::new(tool_id, parameters.parse::<Json>().unwrap())
@@ -13,7 +13,7 @@ fn raw(tool_id: &str, parameters: &str) -> Request {
 #[tokio::test]
 async fn numbers_keep_their_digits_through_tool_cache_and_history() {
     let stack = Stack::start().await;
-    stack.quick_tool("copy", json!({"side_effects": "pure", "cache": {}})).await;
+    stack.add_logging_tool("copy", json!({"side_effects": "pure", "cache": {}})).await;
     let with = |last_digit| {
         format!(r#"{{"a":9007199254740995,"b":1844674407370955161{last_digit},"c":0.1000,"d":1e999,"rows":[]}}"#)
     };
@@ -22,7 +22,7 @@ async fn numbers_keep_their_digits_through_tool_cache_and_history() {
             let response = stack.send(raw(tool_id, &with(digit))).await;
             assert_eq!(response.result.as_ref().unwrap().as_str(), with(digit));
             assert_eq!(response.cached, is_cached && tool_id == "copy");
-            assert_eq!(stack.outcome(response.invocation_id.as_ref().unwrap()).await, response);
+            assert_eq!(stack.wait_for_outcome(response.invocation_id.as_ref().unwrap()).await, response);
         }
     }
     assert_eq!(stack.effects(), [with(7), with(8)]);
@@ -33,8 +33,8 @@ async fn numbers_keep_their_digits_through_tool_cache_and_history() {
 #[tokio::test]
 async fn nul_survives_in_keys_values_and_errors_and_harms_no_neighbour() {
     let stack = Stack::start().await;
-    stack.quick_tool("copy", json!({"description": "Holds a \u{0}."})).await;
-    stack.tool("noisy", r"printf 'bad\000byte \351' >&2; exit 1", json!({})).await;
+    stack.add_logging_tool("copy", json!({"description": "Holds a \u{0}."})).await;
+    stack.add_shell_tool("noisy", r"printf 'bad\000byte \351' >&2; exit 1", json!({})).await;
     let payloads = [json!({"a\u{0}": "b\u{0}"}), json!({"text": "\\u0000"}), json!({"plain": 1})];
     for tool_id in ["echo", "copy"] {
         let with_metadata = |payload: &serde_json::Value| Request {
@@ -48,7 +48,7 @@ async fn nul_survives_in_keys_values_and_errors_and_harms_no_neighbour() {
     }
     let failed = stack.send(Request::new("noisy", json!({})).with_id("noisy")).await;
     assert!(failed.error.unwrap().message.ends_with("bad\0byte \u{fffd}"));
-    stack.events.expect("noisy", &["started", "failed"]).await;
+    stack.events.assert_event_kinds("noisy", &["started", "failed"]).await;
 }
 
 #[tokio::test]
@@ -56,8 +56,8 @@ async fn what_a_model_typed_is_repaired_before_the_cache_sees_it() {
     let stack = Stack::start().await;
     let schema = json!({"type": "object", "properties": {
         "n": {"type": "integer"}, "filter": {"type": "object"}, "zip": {"type": "string"}, "limit": {"type": "integer"}}});
-    stack.quick_tool("find", json!({"parameters_schema": schema, "side_effects": "pure", "cache": {}})).await;
-    stack.quick_tool("strict", json!({"parameters_schema": schema, "coerce": false})).await;
+    stack.add_logging_tool("find", json!({"parameters_schema": schema, "side_effects": "pure", "cache": {}})).await;
+    stack.add_logging_tool("strict", json!({"parameters_schema": schema, "coerce": false})).await;
     let typed = json!({"n": "7", "filter": "{\"x\":1}", "zip": "00123", "limit": null});
     let meant = json!({"n": 7, "filter": {"x": 1}, "zip": "00123"});
 
@@ -71,7 +71,7 @@ async fn what_a_model_typed_is_repaired_before_the_cache_sees_it() {
 
     for empty in [json!({}), json!({"parameters": null}), json!({"parameters": {}})] {
         let body = crate::support::merge(json!({"tool_id": "strict", "capability_token": stack.key}), empty);
-        assert_eq!(result(&stack.amqp.ask("tool.execute.request", body).await), json!({}));
+        assert_eq!(result(&stack.amqp.request("tool.execute.request", body).await), json!({}));
     }
 }
 
@@ -82,7 +82,7 @@ async fn validate_chooses_the_sides_that_are_checked() {
     for (validate, without_in, without_out) in
         [("both", "parameters", "result"), ("in", "parameters", ""), ("out", "", "result"), ("none", "", "")]
     {
-        stack.quick_tool(validate, crate::support::merge(schemas.clone(), json!({"validate": validate}))).await;
+        stack.add_logging_tool(validate, crate::support::merge(schemas.clone(), json!({"validate": validate}))).await;
         for (parameters, side) in [(json!({"out": 1}), without_in), (json!({"in": 1}), without_out)] {
             let error = stack.call(validate, parameters).await.error;
             assert_eq!(error.map_or(json!(""), |error| error.details["side"].clone()), side, "{validate}");
@@ -97,9 +97,9 @@ async fn local_and_recursive_references_validate_and_are_served_whole() {
         "$defs": {"tree": {"type": "object", "properties": {"size": {"type": "integer"}, "kids": {"items": {"$ref": "#/$defs/tree"}}}}},
         "properties": {"root": {"$ref": "#/$defs/tree"}, "from": {"type": "string"}, "to": {"$ref": "#/properties/from"}},
     });
-    stack.quick_tool("walk", json!({"parameters_schema": schema})).await;
+    stack.add_logging_tool("walk", json!({"parameters_schema": schema})).await;
     assert_eq!(
-        stack.route(&stack.key, "GET", "/v1/tools/walk", "").await.1["parameters_schema"].to_string(),
+        stack.http_request(&stack.key, "GET", "/v1/tools/walk", "").await.1["parameters_schema"].to_string(),
         schema.to_string()
     );
     let deep = |size| json!({"root": {"kids": [{"kids": [{"size": size}]}]}, "to": "b"});
@@ -113,8 +113,8 @@ async fn local_and_recursive_references_validate_and_are_served_whole() {
 async fn what_is_too_large_is_refused_once_and_others_go_on() {
     let stack = Stack::start().await;
     let retried = json!({"side_effects": "pure", "retry": {}});
-    stack.tool("huge", "head -c 53000000 /dev/zero | tr '\\0' 7", retried.clone()).await;
-    let mut swelling = stack.manifest("swelling", "head -c 9000000 /dev/zero | tr '\\0' '\\1'", retried);
+    stack.add_shell_tool("huge", "head -c 53000000 /dev/zero | tr '\\0' 7", retried.clone()).await;
+    let mut swelling = stack.shell_manifest("swelling", "head -c 9000000 /dev/zero | tr '\\0' '\\1'", retried);
     swelling["run"]["output"] = json!("text");
     stack.register(swelling).await;
     let nested = |depth: usize| format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
@@ -130,7 +130,7 @@ async fn what_is_too_large_is_refused_once_and_others_go_on() {
         (raw("echo", r#"{"a":1,"a":2}"#), "E3405", 0),
     ] {
         let response = stack.send(request).await;
-        assert_eq!((code(&response).as_str(), response.attempts), (expected, attempts));
+        assert_eq!((code_or_status(&response).as_str(), response.attempts), (expected, attempts));
         assert!(!response.error.is_some_and(|error| error.retryable));
     }
 }

@@ -2,21 +2,21 @@
 
 use serde_json::json;
 
-use crate::support::{Stack, code, eventually};
+use crate::support::{Stack, code_or_status, eventually};
 
 #[tokio::test]
 async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_first() {
     let stack = Stack::start().await;
     let schema = json!({"properties": {"amount": {"type": "integer"}}});
     stack
-        .quick_tool(
+        .add_logging_tool(
             "refund",
             json!({"parameters_schema": schema, "tags": ["money"], "side_effects": "read", "cache": {}}),
         )
         .await;
-    stack.tool("broken", "exit 1", json!({"side_effects": "read", "fallback": "refund"})).await;
+    stack.add_shell_tool("broken", "exit 1", json!({"side_effects": "read", "fallback": "refund"})).await;
     let large = json!({"amount": "500"});
-    assert_eq!(code(&stack.call("refund", large.clone()).await), "success");
+    assert_eq!(code_or_status(&stack.call("refund", large.clone()).await), "success");
 
     let rego = "package toolbus\r\n\r\ndeny contains sprintf(\"%d is too much\", [input.parameters.amount]) if {\r\n  \"money\" in input.tool.tags\r\n  input.parameters.amount > 100\r\n}\r\n";
     std::fs::write(stack.dir.path().join("limits.rego"), format!("\u{feff}{rego}")).unwrap();
@@ -25,23 +25,23 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
         .await;
     assert_eq!(tried["reasons"], json!(["500 is too much"]));
     assert_eq!(stack.command_json(&["policy", "test", "refund", "amount=500"]).await["decision"], "allow");
-    assert_eq!(stack.count("true").await, 1, "a dry run records nothing");
+    assert_eq!(stack.count_executions("true").await, 1, "a dry run records nothing");
 
     stack.command_json(&["policy", "set", "limits", "limits.rego"]).await;
     let denied = stack.call("refund", large.clone()).await;
     assert_eq!(
-        (code(&denied), denied.error.unwrap().details["reasons"].clone()),
+        (code_or_status(&denied), denied.error.unwrap().details["reasons"].clone()),
         ("E3209".into(), json!(["500 is too much"]))
     );
     let request = json!({"tool_id": "refund", "parameters": large, "capability_token": stack.key});
-    assert_eq!(stack.route(&stack.key, "POST", "/v1/executions", &request).await.0, 403);
-    assert_eq!(code(&stack.amqp.ask("sandbox.execute.tool", &request).await), "E3209");
+    assert_eq!(stack.http_request(&stack.key, "POST", "/v1/executions", &request).await.0, 403);
+    assert_eq!(code_or_status(&stack.amqp.request("sandbox.execute.tool", &request).await), "E3209");
     assert!(stack.call("broken", large).await.error.unwrap().message.contains("fallback was refused with E3209"));
-    assert_eq!(code(&stack.call("refund", json!({"amount": 5})).await), "success");
+    assert_eq!(code_or_status(&stack.call("refund", json!({"amount": 5})).await), "success");
     assert_eq!(stack.effects().len(), 2);
 
     let (status, wrong) =
-        stack.route(&stack.key, "PUT", "/v1/policies/limits", json!({"rego": rego.replace("> 100", "> >")})).await;
+        stack.http_request(&stack.key, "PUT", "/v1/policies/limits", json!({"rego": rego.replace("> 100", "> >")})).await;
     assert_eq!((status, &wrong["error"]["details"]["line"]), (400, &json!(5)));
 }
 
@@ -58,6 +58,6 @@ async fn a_policy_that_fails_or_never_ends_denies_and_spares_other_tenants() {
         )
         .await;
     assert!(stack.call("echo", json!({})).await.error.unwrap().message.contains("took longer"));
-    eventually("the tenant has used its share", async || code(&stack.call("echo", json!({})).await) == "E3106").await;
-    assert_eq!(code(&stack.call_as(&other, "echo", json!({})).await), "success");
+    eventually("the tenant has used its share", async || code_or_status(&stack.call("echo", json!({})).await) == "E3106").await;
+    assert_eq!(code_or_status(&stack.call_as(&other, "echo", json!({})).await), "success");
 }

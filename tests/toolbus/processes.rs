@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use toolbus_client::Request;
 
-use crate::support::{LOG, Stack, code, eventually, processes_named, python, result};
+use crate::support::{LOG_CALL, Stack, code_or_status, eventually, count_processes_with, python_prefix, result};
 
 #[tokio::test]
 async fn a_tool_sees_nothing_of_the_worker_and_has_no_network() {
-    let stack = Stack::with().set("TOOLBUS_RUNTIME_DIRS", python().await.display()).start().await;
+    let stack = Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display()).start().await;
     let (mock, marker) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), stack.dir.path().join("marker"));
     std::fs::write(&marker, "").unwrap();
     let script = "import json, os, socket, sys
@@ -38,9 +38,9 @@ async fn a_mount_must_lie_beneath_the_allowed_paths_once_links_are_resolved() {
         [(inside, "rw", "success"), (inside, "ro", "E3108"), (stack.dir.path(), "ro", "E3203"), (&link, "ro", "E3203")]
     {
         stack
-            .tool("t", r#"touch "$DIR/made""#, json!({"permissions": {"filesystem": [{"path": path, "mode": mode}]}}))
+            .add_shell_tool("t", r#"touch "$DIR/made""#, json!({"permissions": {"filesystem": [{"path": path, "mode": mode}]}}))
             .await;
-        assert_eq!(code(&stack.call("t", json!({})).await), expected, "{}", path.display());
+        assert_eq!(code_or_status(&stack.call("t", json!({})).await), expected, "{}", path.display());
     }
 }
 
@@ -54,7 +54,7 @@ async fn each_way_of_failing_has_its_code() {
         ("head -c 204800 /dev/zero | tr '\\0' x >&2; echo end >&2; exit 2", json!({}), "E3108", "xxend"),
         ("", json!({"run": {"kind": "process", "command": ["no-such-program"]}}), "E3108", "no-such-program"),
     ] {
-        stack.tool("t", script, more).await;
+        stack.add_shell_tool("t", script, more).await;
         let error = stack.call("t", json!({})).await.error.unwrap();
         assert_eq!((error.code.to_string().as_str(), error.retryable), (expected, false), "{error}");
         assert!(error.message.contains(said) && error.message.len() < 10_000, "{error}");
@@ -63,26 +63,26 @@ async fn each_way_of_failing_has_its_code() {
 
 #[tokio::test]
 async fn without_the_isolation_that_the_operator_demands_nothing_runs() {
-    let stack = Stack::with().set("TOOLBUS_MIN_ISOLATION", "gvisor").set("TOOLBUS_RUNSC", "/absent").start().await;
-    stack.quick_tool("t", json!({})).await;
+    let stack = Stack::builder().set("TOOLBUS_MIN_ISOLATION", "gvisor").set("TOOLBUS_RUNSC", "/absent").start().await;
+    stack.add_logging_tool("t", json!({})).await;
     let error = stack.call("t", json!({})).await.error.unwrap();
     assert_eq!(
         (error.code.to_string(), error.details["remedy"].is_string(), stack.effects().len()),
         ("E3101".into(), true, 0)
     );
-    assert_eq!(code(&stack.call("echo", json!({})).await), "success");
+    assert_eq!(code_or_status(&stack.call("echo", json!({})).await), "success");
 }
 
 #[tokio::test]
 async fn large_input_goes_on_stdin_whether_or_not_the_tool_reads_it() {
     let stack = Stack::start().await;
-    stack.tool("copy", "cat", json!({})).await;
-    stack.tool("deaf", "echo 1", json!({})).await;
+    stack.add_shell_tool("copy", "cat", json!({})).await;
+    stack.add_shell_tool("deaf", "echo 1", json!({})).await;
     let large = json!({"text": "x".repeat(200 * 1024)});
     assert_eq!(result(&stack.call("copy", large.clone()).await), large);
     assert_eq!(result(&stack.call("deaf", large).await), 1);
     let (status, body) =
-        stack.route(&stack.key, "POST", "/v1/tools", stack.manifest("long", &"x".repeat(200 * 1024), json!({}))).await;
+        stack.http_request(&stack.key, "POST", "/v1/tools", stack.shell_manifest("long", &"x".repeat(200 * 1024), json!({}))).await;
     assert_eq!(
         (status, &body["error"]["details"]["field"], &body["error"]["retryable"]),
         (422, &json!("run.command"), &json!(false))
@@ -93,30 +93,30 @@ async fn large_input_goes_on_stdin_whether_or_not_the_tool_reads_it() {
 async fn a_cancel_ends_the_whole_tree_even_where_it_ignores_sigterm() {
     let stack = Stack::start().await;
     let child = format!("86400.{}", fastrand::u32(..));
-    stack.tool("wrapper", &format!("(trap '' TERM; setsid sleep {child} & {LOG} wait) & wait"), json!({})).await;
-    let id = stack.begin(Request::new("wrapper", json!({}))).await;
-    eventually("the child runs", async || processes_named(&format!("sleep\0{child}")) == 1).await;
+    stack.add_shell_tool("wrapper", &format!("(trap '' TERM; setsid sleep {child} & {LOG_CALL} wait) & wait"), json!({})).await;
+    let id = stack.submit(Request::new("wrapper", json!({}))).await;
+    eventually("the child runs", async || count_processes_with(&format!("sleep\0{child}")) == 1).await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(code(&stack.outcome(&id).await), "E3110");
-    assert_eq!(processes_named(&child), 0);
+    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
+    assert_eq!(count_processes_with(&child), 0);
 }
 
 /// The runtime retires a thread after ten idle seconds, and a parent-death signal armed from one would then fire.
 #[tokio::test]
 async fn a_tool_outlives_idle_threads_and_dies_with_its_worker() {
-    let stack = Stack::with().set("TOOLBUS_LEASE_SECONDS", 600).start().await;
-    stack.tool("slow", "sleep 12; echo 1", json!({})).await;
+    let stack = Stack::builder().set("TOOLBUS_LEASE_SECONDS", 600).start().await;
+    stack.add_shell_tool("slow", "sleep 12; echo 1", json!({})).await;
     assert_eq!(result(&stack.call("slow", json!({})).await), 1);
-    stack.gated_tool("gated", json!({})).await;
-    stack.begin(Request::new("gated", json!({}))).await;
-    stack.until_effects(1).await;
+    stack.add_gated_tool("gated", json!({})).await;
+    stack.submit(Request::new("gated", json!({}))).await;
+    stack.wait_for_effects(1).await;
     stack.workers[0].kill().await;
-    stack.until_no_tool_runs().await;
+    stack.wait_until_no_tool_runs().await;
 }
 
 #[tokio::test]
 async fn the_examples_work_and_csv_parser_reads_what_spreadsheets_write() {
-    let stack = Stack::with().set("TOOLBUS_RUNTIME_DIRS", python().await.display()).start().await;
+    let stack = Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display()).start().await;
     stack.command_json(&["tool", "add", concat!(env!("CARGO_MANIFEST_DIR"), "/tools/examples")]).await;
     let cases: Vec<Value> = serde_json::from_str(include_str!("../data/csv_parser.json")).unwrap();
     for case in cases {
@@ -139,5 +139,5 @@ async fn the_examples_work_and_csv_parser_reads_what_spreadsheets_write() {
     assert_eq!(result(&stack.call("text_stats", json!({"text": "a b"})).await)["words"], 2);
     assert!(stack.call("text_stats", json!({"text": "a b"})).await.cached);
     assert_eq!(result(&stack.call("sleep", json!({"seconds": "0.1"})).await)["slept_seconds"], 0.1);
-    assert_eq!(code(&stack.call("fail", json!({})).await), "E3108");
+    assert_eq!(code_or_status(&stack.call("fail", json!({})).await), "E3108");
 }

@@ -6,15 +6,15 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use toolbus_client::{Request, Response};
 
-use crate::support::{Stack, code, eventually, merge, python, result};
+use crate::support::{Stack, code_or_status, eventually, merge, python_prefix, result};
 
 async fn start() -> Stack {
-    Stack::with().set("TOOLBUS_RUNTIME_DIRS", python().await.display()).start().await
+    Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display()).start().await
 }
 
 async fn register(stack: &Stack, source: &str, run: Value, more: Value) {
     let usual = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}, "env": {"DIR": stack.effects.path()}});
-    stack.tool("t", "", merge(json!({"run": merge(usual, run)}), more)).await;
+    stack.add_shell_tool("t", "", merge(json!({"run": merge(usual, run)}), more)).await;
 }
 
 fn started(response: &Response) -> &str {
@@ -73,10 +73,10 @@ def run():
     // A busy machine may let the grace pass before the handler has run.
     eventually("a handler has run", async || {
         let before = stack.effects().len();
-        let id = stack.begin(Request::new("t", json!({}))).await;
-        stack.until_effects(before + 1).await;
+        let id = stack.submit(Request::new("t", json!({}))).await;
+        stack.wait_for_effects(before + 1).await;
         stack.http.cancel(&id).await.unwrap();
-        assert_eq!(code(&stack.outcome(&id).await), "E3110");
+        assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
         stack.effects().len() == before + 2
     })
     .await;
@@ -104,14 +104,14 @@ def run(code): exec(code)";
         ("open('/tool/main.py', 'w')", "E3108", "Read-only"),
     ] {
         let response = stack.call("t", json!({"code": line})).await;
-        assert_eq!((code(&response).as_str(), started(&response)), (expected, "warm"), "{response:?}");
+        assert_eq!((code_or_status(&response).as_str(), started(&response)), (expected, "warm"), "{response:?}");
         assert!(response.error.as_ref().unwrap().message.contains(said), "{response:?}");
     }
     let waits = "print(file=open(os.environ['DIR'] + '/log', 'a')); time.sleep(600)";
-    let id = stack.begin(Request::new("t", json!({"code": waits}))).await;
-    stack.until_effects(1).await;
+    let id = stack.submit(Request::new("t", json!({"code": waits}))).await;
+    stack.wait_for_effects(1).await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(code(&stack.outcome(&id).await), "E3110");
+    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
     let unclosed = "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
     assert_eq!(stack.call("t", json!({"code": unclosed})).await.artifacts[0].bytes, 5);
     assert_eq!(stack.call("t", json!({"other": 1})).await.error.unwrap().details["exit_code"], 64);
@@ -152,7 +152,7 @@ def run(code, context):
         ("os._exit(3)", json!({}), "E3108"),
         ("raise SystemExit(3)", json!({}), "E3108"),
     ] {
-        assert_eq!(code(&call(line, json!({"resource_limits": limits})).await), expected, "{line}");
+        assert_eq!(code_or_status(&call(line, json!({"resource_limits": limits})).await), expected, "{line}");
     }
 }
 
@@ -190,7 +190,7 @@ def run(code):
     for _ in 0..8 {
         assert!(!used.contains(&network("").await));
     }
-    assert_eq!(code(&stack.call("t", json!({"code": "held = b'x' * (400 << 20); time.sleep(60)"})).await), "E3102");
+    assert_eq!(code_or_status(&stack.call("t", json!({"code": "held = b'x' * (400 << 20); time.sleep(60)"})).await), "E3102");
 }
 
 #[tokio::test]
@@ -254,6 +254,6 @@ def run():
 
     let unknown = json!({"kind": "process", "command": ["true"], "packages": ["no-such-package-anywhere"]});
     let (status, body) =
-        stack.route(&stack.key, "POST", "/v1/tools", stack.manifest("u", "", json!({"run": unknown}))).await;
+        stack.http_request(&stack.key, "POST", "/v1/tools", stack.shell_manifest("u", "", json!({"run": unknown}))).await;
     assert_eq!((status, &body["error"]["details"]["field"]), (422, &json!("run.packages")));
 }

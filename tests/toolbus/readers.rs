@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use toolbus_client::{Error, Request};
 use toolbus_schemas::Code;
 
-use crate::support::{Stack, Upstream, answer, code, eventually, result};
+use crate::support::{Stack, MockUpstream, http_response, code_or_status, eventually, result};
 
 fn with_a_sensitive_pin() -> Value {
     json!({"parameters_schema": {"properties": {"pin": {"x-sensitive": true}}}})
@@ -13,7 +13,7 @@ fn with_a_sensitive_pin() -> Value {
 #[tokio::test]
 async fn a_maker_reads_its_call_as_it_was_and_others_are_told_of_each_mask() {
     let stack = Stack::start().await;
-    stack.tool("logs", r#"read -r call; printf %s "$call" >&2; printf %s "$call""#, json!({})).await;
+    stack.add_shell_tool("logs", r#"read -r call; printf %s "$call" >&2; printf %s "$call""#, json!({})).await;
     let agent_key = stack.new_key(json!({})).await;
     let agent = stack.http_as(&agent_key);
     for (parameters, is_masked) in
@@ -34,7 +34,7 @@ async fn a_maker_reads_its_call_as_it_was_and_others_are_told_of_each_mask() {
 #[tokio::test]
 async fn a_tool_and_an_approver_are_given_only_a_verified_user() {
     let stack = Stack::start().await;
-    stack.tool("who", r#"cat "$TOOLBUS_CONTEXT""#, json!({"side_effects": "read", "cache": {}})).await;
+    stack.add_shell_tool("who", r#"cat "$TOOLBUS_CONTEXT""#, json!({"side_effects": "read", "cache": {}})).await;
     let (plain, bound) = (stack.new_key(json!({})).await, stack.new_key(json!({"user_id": "u7"})).await);
     // The verified user's call comes first, so that its cached result would show.
     for (key, user_id) in [(&bound, json!("u7")), (&plain, Value::Null)] {
@@ -42,16 +42,16 @@ async fn a_tool_and_an_approver_are_given_only_a_verified_user() {
         assert_eq!((&context["user_id"], &context["claimed_user_id"]), (&user_id, &json!("u7")));
     }
 
-    stack.quick_tool("asks", json!({"requires_approval": true})).await;
-    stack.route(&plain, "POST", "/v1/executions?wait=0", json!({"tool_id": "asks", "user_id": "u7"})).await;
-    let waiting = stack.admin("GET", "/v1/approvals", json!({})).await["items"][0].take();
+    stack.add_logging_tool("asks", json!({"requires_approval": true})).await;
+    stack.http_request(&plain, "POST", "/v1/executions?wait=0", json!({"tool_id": "asks", "user_id": "u7"})).await;
+    let waiting = stack.admin_request("GET", "/v1/approvals", json!({})).await["items"][0].take();
     assert_eq!((&waiting["user_id"], &waiting["claimed_user_id"]), (&Value::Null, &json!("u7")));
 }
 
 #[tokio::test]
 async fn sensitivity_follows_data_through_steps_items_and_functions() {
     let stack = Stack::start().await;
-    stack.tool("login", r#"echo '{"sessions": ["session-of-a-user"]}'"#, with_a_sensitive_pin()).await;
+    stack.add_shell_tool("login", r#"echo '{"sessions": ["session-of-a-user"]}'"#, with_a_sensitive_pin()).await;
     let steps = json!({
         "login": {"tool_id": "login", "parameters": {"pin": "884122"}},
         "read": {"tool_id": "echo", "parameters": {"auth": "${base64(steps.login.result.sessions[0])}", "page": 1}},
@@ -88,10 +88,10 @@ async fn sensitivity_follows_data_through_steps_items_and_functions() {
 
 #[tokio::test]
 async fn sensitivity_follows_a_file_into_a_step_and_into_an_upload() {
-    let api = Upstream::start(|seen| answer(200, &[("content-type", "text/plain")], seen.body.clone())).await;
-    let stack = api.setup().start().await;
-    stack.tool("login", r#"printf session-of-a-user > "$TOOLBUS_OUT/session.txt""#, with_a_sensitive_pin()).await;
-    stack.api_tool("upload", &api.url, json!({"body": "${parameters.file}", "encoding": "raw"}), json!({})).await;
+    let api = MockUpstream::start(|seen| http_response(200, &[("content-type", "text/plain")], seen.body.clone())).await;
+    let stack = api.stack_builder().start().await;
+    stack.add_shell_tool("login", r#"printf session-of-a-user > "$TOOLBUS_OUT/session.txt""#, with_a_sensitive_pin()).await;
+    stack.add_http_tool("upload", &api.url, json!({"body": "${parameters.file}", "encoding": "raw"}), json!({})).await;
     let steps = json!({
         "login": {"tool_id": "login", "parameters": {"pin": "884122"}},
         "pass": {"tool_id": "echo", "parameters": {"file": "${steps.login.artifacts[0]}"}},
@@ -104,7 +104,7 @@ async fn sensitivity_follows_a_file_into_a_step_and_into_an_upload() {
 
     let viewer = stack.new_key(json!({"role": "viewer"})).await;
     for id in [&response.steps["pass"].invocation_id, &uploaded.invocation_id] {
-        let (_, shown) = stack.route(&viewer, "GET", &format!("/v1/executions/{}", id.as_ref().unwrap()), "").await;
+        let (_, shown) = stack.http_request(&viewer, "GET", &format!("/v1/executions/{}", id.as_ref().unwrap()), "").await;
         assert!(shown["result"] == "[secret]" && !shown.to_string().contains("session-of"), "{shown}");
     }
 }
@@ -113,8 +113,8 @@ async fn sensitivity_follows_a_file_into_a_step_and_into_an_upload() {
 async fn an_artifact_that_holds_a_result_has_the_rights_and_the_lifetime_of_its_call() {
     let stack = Stack::start().await;
     let script = r#"printf '['; cat; printf ', "'; head -c 4200000 /dev/zero | tr '\0' x; printf '"]'"#;
-    stack.tool("large", script, with_a_sensitive_pin()).await;
-    stack.tool("head", r#"head -c 1 "$(cut -d'"' -f4)" | wc -c"#, json!({})).await;
+    stack.add_shell_tool("large", script, with_a_sensitive_pin()).await;
+    stack.add_shell_tool("head", r#"head -c 1 "$(cut -d'"' -f4)" | wc -c"#, json!({})).await;
     let (maker, stranger) = (stack.new_key(json!({})).await, stack.new_key(json!({})).await);
     let viewer = stack.new_key(json!({"role": "viewer"})).await;
     let fetch = async |key: &str, id: &str| match stack.http_as(key).artifact(id).await {
@@ -132,25 +132,25 @@ async fn an_artifact_that_holds_a_result_has_the_rights_and_the_lifetime_of_its_
         let refusals = [fetch(&maker, &id).await, fetch(&viewer, &id).await, fetch(&stranger, &id).await];
         assert_eq!(refusals, [None, for_a_viewer, Some(Code::ARTIFACT_NOT_FOUND)]);
         let passed = json!({"parameters": {"file": {"$artifact": id}}});
-        assert_eq!(code(&stack.call_as(&stranger, "head", passed.clone()).await), "E3152");
+        assert_eq!(code_or_status(&stack.call_as(&stranger, "head", passed.clone()).await), "E3152");
         let read = stack.call_as(&maker, "head", passed).await;
         assert_eq!((result(&read), read.execution_metadata.sensitive), (json!(1), parameters.get("pin").is_some()));
         ids.push(id);
     }
 
     // A coordinator sweeps when it starts. The upload shows that it has.
-    stack.route(&maker, "POST", "/v1/artifacts", "an upload").await;
-    stack.sql("UPDATE artifacts SET expires_at = now() - interval '1 day'").await;
+    stack.http_request(&maker, "POST", "/v1/artifacts", "an upload").await;
+    stack.execute_sql("UPDATE artifacts SET expires_at = now() - interval '1 day'").await;
     let count = async || {
         let query = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM artifacts");
         query.fetch_one(&mut stack.database().await).await.unwrap()
     };
-    let _sweeper = stack.add("coordinator", &[]).await;
+    let _sweeper = stack.add_node("coordinator", &[]).await;
     eventually("the upload is deleted", async || count().await == 3).await;
     assert_eq!(fetch(&maker, &ids[0]).await, None);
-    stack.sql("DELETE FROM executions WHERE tool_id = 'large'").await;
+    stack.execute_sql("DELETE FROM executions WHERE tool_id = 'large'").await;
     assert_eq!(fetch(&maker, &ids[0]).await, Some(Code::ARTIFACT_NOT_FOUND));
-    let _sweeper = stack.add("coordinator", &[]).await;
+    let _sweeper = stack.add_node("coordinator", &[]).await;
     eventually("the results are deleted", async || count().await == 0).await;
 }
 
@@ -159,8 +159,8 @@ async fn metadata_comes_back_and_is_not_stored_in_the_clear() {
     let stack = Stack::start().await;
     let metadata = json!({"note": "marker-of-metadata"});
     let request = Request { metadata: Some(metadata.clone().into()), ..Request::new("echo", json!({})).with_id("x") };
-    for response in [stack.send(request.clone()).await, stack.send(request).await, stack.outcome("x").await] {
+    for response in [stack.send(request.clone()).await, stack.send(request).await, stack.wait_for_outcome("x").await] {
         assert_eq!(json!(response.metadata), metadata);
     }
-    assert_eq!(stack.count("metadata IS NOT NULL AND position('marker' IN metadata) = 0").await, 1);
+    assert_eq!(stack.count_executions("metadata IS NOT NULL AND position('marker' IN metadata) = 0").await, 1);
 }

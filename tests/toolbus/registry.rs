@@ -5,21 +5,21 @@ use serde_json::{Value, json};
 use toolbus_client::schemas::version::ToolStatus;
 use toolbus_client::{Http, Request};
 
-use crate::support::{OPERATOR_KEY, PATIENCE, Stack, code, eventually, result};
+use crate::support::{OPERATOR_KEY, TEST_TIMEOUT, Stack, code_or_status, eventually, result};
 
 async fn post(stack: &Stack, manifest: &Value) -> (u16, Value) {
-    let (status, body) = stack.route(&stack.key, "POST", "/v1/tools", manifest).await;
+    let (status, body) = stack.http_request(&stack.key, "POST", "/v1/tools", manifest).await;
     (status, if status < 300 { body["version"].clone() } else { body["error"]["code"].clone() })
 }
 
 #[tokio::test]
 async fn a_version_never_changes() {
     let stack = Stack::start().await;
-    let manifest = |script, more| stack.manifest("t", script, more);
+    let manifest = |script, more| stack.shell_manifest("t", script, more);
     let schema = |first: &str, second: &str| json!({"parameters_schema": {"properties": {first: {}, second: {}}}});
     assert_eq!(post(&stack, &manifest("echo 1", schema("zebra", "a"))).await, (201, json!("1.0.0")));
     assert_eq!(post(&stack, &manifest("echo 1", schema("a", "zebra"))).await, (200, json!("1.0.0")));
-    let shown = stack.route(&stack.key, "GET", "/v1/tools/t", "").await.1;
+    let shown = stack.http_request(&stack.key, "GET", "/v1/tools/t", "").await.1;
     assert_eq!(shown["parameters_schema"].to_string(), r#"{"properties":{"zebra":{},"a":{}}}"#);
 
     assert_eq!(post(&stack, &manifest("echo 2", json!({}))).await, (201, json!("1.0.1")));
@@ -39,17 +39,17 @@ async fn a_version_never_changes() {
 #[tokio::test]
 async fn every_coordinator_follows_registration_and_retirement() {
     let stack = Stack::start().await;
-    let second = stack.add("coordinator", &[]).await;
+    let second = stack.add_node("coordinator", &[]).await;
     let elsewhere = Http::new(&second.url, &stack.key).unwrap();
     let call = async |version: Option<&str>| {
         let request = Request { tool_version: version.map(Into::into), ..Request::new("t", json!({})) };
-        let response = elsewhere.invoke(request, PATIENCE).await.unwrap();
-        if response.error.is_some() { code(&response) } else { result(&response).to_string() }
+        let response = elsewhere.invoke(request, TEST_TIMEOUT).await.unwrap();
+        if response.error.is_some() { code_or_status(&response) } else { result(&response).to_string() }
     };
     assert_eq!(call(None).await, "E3001");
-    stack.tool("t", "echo 1", json!({"version": "1.0.0"})).await;
+    stack.add_shell_tool("t", "echo 1", json!({"version": "1.0.0"})).await;
     assert_eq!([call(None).await, call(Some("^2")).await], ["1", "E3002"]);
-    stack.tool("t", "echo 2", json!({"version": "2.0.0"})).await;
+    stack.add_shell_tool("t", "echo 2", json!({"version": "2.0.0"})).await;
     assert_eq!([call(Some("^2")).await, call(Some("^1")).await, call(None).await], ["2", "1", "2"]);
 
     for (version, status, expected) in [
@@ -66,24 +66,24 @@ async fn every_coordinator_follows_registration_and_retirement() {
 
 #[tokio::test]
 async fn disabling_a_tool_stops_the_calls_that_wait_for_it() {
-    let stack = Stack::with().workers(0).start().await;
-    stack.quick_tool("t", json!({})).await;
-    let id = stack.begin(Request::new("t", json!({}))).await;
+    let stack = Stack::builder().workers(0).start().await;
+    stack.add_logging_tool("t", json!({})).await;
+    let id = stack.submit(Request::new("t", json!({}))).await;
     stack.http.set_tool_status("t", None, ToolStatus::Disabled).await.unwrap();
-    let _worker = stack.add("worker", &[]).await;
-    assert_eq!((code(&stack.outcome(&id).await), stack.effects().len()), ("E3003".into(), 0));
-    stack.events.expect(&id, &["failed"]).await;
+    let _worker = stack.add_node("worker", &[]).await;
+    assert_eq!((code_or_status(&stack.wait_for_outcome(&id).await), stack.effects().len()), ("E3003".into(), 0));
+    stack.events.assert_event_kinds(&id, &["failed"]).await;
 }
 
 #[tokio::test]
 async fn a_shared_tool_serves_every_tenant_until_one_has_its_own() {
     let stack = Stack::start().await;
-    assert_eq!(stack.route(OPERATOR_KEY, "POST", "/v1/tools", stack.manifest("t", "echo 1", json!({}))).await.0, 201);
+    assert_eq!(stack.http_request(OPERATOR_KEY, "POST", "/v1/tools", stack.shell_manifest("t", "echo 1", json!({}))).await.0, 201);
     let other = stack.http_as(&stack.new_key(json!({"tenant_id": "other"})).await);
     assert_eq!(result(&stack.call("t", json!({})).await), 1);
-    stack.tool("t", "echo 2", json!({})).await;
+    stack.add_shell_tool("t", "echo 2", json!({})).await;
     assert_eq!(result(&stack.call("t", json!({})).await), 2);
-    assert_eq!(result(&other.invoke(Request::new("t", json!({})), PATIENCE).await.unwrap()), 1);
+    assert_eq!(result(&other.invoke(Request::new("t", json!({})), TEST_TIMEOUT).await.unwrap()), 1);
     let listed = stack.http.tools().await.unwrap();
     assert_eq!(
         listed.iter().map(|tool| (tool.tool_id.as_str(), tool.shared)).collect::<Vec<_>>(),
@@ -94,7 +94,7 @@ async fn a_shared_tool_serves_every_tenant_until_one_has_its_own() {
 
 #[tokio::test]
 async fn a_remote_reference_is_refused_and_never_fetched() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::builder().workers(0).start().await;
     let mock = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     mock.set_nonblocking(true).unwrap();
     let (url, file) =
@@ -102,8 +102,8 @@ async fn a_remote_reference_is_refused_and_never_fetched() {
     std::fs::write(&file, "{}").unwrap();
     for schema in [json!({"$ref": url}), json!({"$schema": url}), json!({"$ref": format!("file://{}", file.display())})]
     {
-        let manifest = stack.manifest("t", "true", json!({"parameters_schema": schema}));
-        let (status, body) = stack.route(&stack.key, "POST", "/v1/tools", manifest).await;
+        let manifest = stack.shell_manifest("t", "true", json!({"parameters_schema": schema}));
+        let (status, body) = stack.http_request(&stack.key, "POST", "/v1/tools", manifest).await;
         assert_eq!((status, &body["error"]["details"]["field"]), (422, &json!("parameters_schema")), "{body}");
     }
     assert_eq!(mock.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
@@ -116,7 +116,7 @@ async fn definitions_come_from_memory_then_redis_then_the_record() {
         node.metric(&format!(r#"toolbus_definition_lookups_total{{source="{source}"}}"#)).await
     };
     for tool_id in ["one", "two"] {
-        stack.quick_tool(tool_id, json!({})).await;
+        stack.add_logging_tool(tool_id, json!({})).await;
     }
     stack.call("one", json!({})).await;
     stack.call("one", json!({})).await;
@@ -128,7 +128,7 @@ async fn definitions_come_from_memory_then_redis_then_the_record() {
         [1.0; 3]
     );
 
-    let warmed = stack.add("coordinator", &[]).await;
-    Http::new(&warmed.url, &stack.key).unwrap().invoke(Request::new("one", json!({})), PATIENCE).await.unwrap();
+    let warmed = stack.add_node("coordinator", &[]).await;
+    Http::new(&warmed.url, &stack.key).unwrap().invoke(Request::new("one", json!({})), TEST_TIMEOUT).await.unwrap();
     assert_eq!((lookups(&warmed, "postgres").await, stack.redis_keys("definition:").await.len()), (0.0, 6));
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use toolbus_client::Request;
 
-use crate::support::{Seen, Upstream, answer, ok, result};
+use crate::support::{RecordedRequest, MockUpstream, http_response, json_ok, result};
 
 const ROUNDS: usize = 40;
 const PIECES: [&str; 20] = [
@@ -23,7 +23,7 @@ fn any_value(random: &mut fastrand::Rng) -> (String, String) {
 }
 
 /// The content of a multipart body's only part.
-fn only_part(seen: &Seen) -> String {
+fn only_part(seen: &RecordedRequest) -> String {
     let (_, boundary) = seen.header("content-type").split_once("boundary=").unwrap();
     let (_, content) = std::str::from_utf8(&seen.body).unwrap().split_once("\r\n\r\n").unwrap();
     content.strip_suffix(&format!("\r\n--{boundary}--\r\n")).unwrap().to_owned()
@@ -31,12 +31,12 @@ fn only_part(seen: &Seen) -> String {
 
 #[tokio::test]
 async fn any_number_or_text_reaches_an_api_and_comes_back_unchanged() {
-    let api = Upstream::start(|seen| {
+    let api = MockUpstream::start(|seen| {
         let is_json = seen.header("content-type") == "application/json";
-        if is_json { answer(200, &[("content-type", "application/json")], seen.body.clone()) } else { ok(json!({})) }
+        if is_json { http_response(200, &[("content-type", "application/json")], seen.body.clone()) } else { json_ok(json!({})) }
     })
     .await;
-    let stack = api.setup().start().await;
+    let stack = api.stack_builder().start().await;
     for (encoding, body) in [
         ("json", "${parameters}"),
         ("form", "${parameters}"),
@@ -44,7 +44,7 @@ async fn any_number_or_text_reaches_an_api_and_comes_back_unchanged() {
         ("raw", "${parameters.v}"),
     ] {
         let run = json!({"encoding": encoding, "body": body, "query": "${parameters}"});
-        stack.api_tool(encoding, &api.url, run, json!({})).await;
+        stack.add_http_tool(encoding, &api.url, run, json!({})).await;
     }
 
     let mut random = fastrand::Rng::with_seed(1);
@@ -55,7 +55,7 @@ async fn any_number_or_text_reaches_an_api_and_comes_back_unchanged() {
             let request = Request { parameters: Some(parameters.parse().unwrap()), ..Request::new(tool_id, json!({})) };
             let response = stack.send(request).await;
             assert_eq!(response.error, None, "{parameters}");
-            let seen = api.take_one();
+            let seen = api.take_only_request();
             assert_eq!(seen.query()["v"], text);
             (response, seen)
         };
@@ -69,11 +69,11 @@ async fn any_number_or_text_reaches_an_api_and_comes_back_unchanged() {
 
 #[tokio::test]
 async fn an_integer_that_was_written_with_a_fraction_is_an_integer_in_a_url() {
-    let api = Upstream::start(|_| ok(json!({}))).await;
-    let stack = api.setup().start().await;
+    let api = MockUpstream::start(|_| json_ok(json!({}))).await;
+    let stack = api.stack_builder().start().await;
     let schema = json!({"parameters_schema": {"properties": {"id": {"type": "integer"}}}});
-    stack.api_tool("t", &format!("{}/items/${{parameters.id}}", api.url), json!({}), schema).await;
+    stack.add_http_tool("t", &format!("{}/items/${{parameters.id}}", api.url), json!({}), schema).await;
     let response = stack.call("t", json!({"id": 4.0})).await;
     assert_eq!((result(&response), response.execution_metadata.repaired), (json!({}), vec!["/id".to_owned()]));
-    assert_eq!(api.take_one().uri.path(), "/items/4");
+    assert_eq!(api.take_only_request().uri.path(), "/items/4");
 }

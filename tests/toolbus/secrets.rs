@@ -3,19 +3,19 @@
 use serde_json::json;
 use toolbus_client::Request;
 
-use crate::support::{OPERATOR_KEY, Stack, Vendor, blocking, clients, code, eventually, result};
+use crate::support::{OPERATOR_KEY, Stack, TlsEchoServer, blocking, client_tools_prefix, code_or_status, eventually, result};
 
 const CREDENTIAL: &str = "marker-of-a-credential";
 const PASSWORD: &str = "marker-of-a-parameter";
 
 #[tokio::test]
 async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
-    let vendor = Vendor::start();
+    let vendor = TlsEchoServer::start();
     let stack =
-        vendor.setup().set("TOOLBUS_RUNTIME_DIRS", clients().await.display()).set("TOOLBUS_LOG", "trace").start().await;
-    let work = stack.amqp.tap(&stack.topology.work_exchange(), &stack.topology.work_queue("default", true)).await;
+        vendor.stack_builder().set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).set("TOOLBUS_LOG", "trace").start().await;
+    let work = stack.amqp.record_exchange(&stack.topology.work_exchange(), &stack.topology.work_queue("default", true)).await;
     stack
-        .admin("PUT", "/v1/credentials/api", json!({"kind": "bearer", "token": CREDENTIAL, "hosts": ["localhost"]}))
+        .admin_request("PUT", "/v1/credentials/api", json!({"kind": "bearer", "token": CREDENTIAL, "hosts": ["localhost"]}))
         .await;
     let token = stack.http.mint_token(&Default::default()).await.unwrap().token;
     stack
@@ -37,7 +37,7 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
         let permissions = json!({"network": [{"host": "localhost", "port": vendor.port}], "credentials": [{"name": "api", "env": "KEY", "expose": expose}]});
         let more = json!({"parameters_schema": schema, "lock": "${parameters.password}", "side_effects": "pure", "cache": {},
             "permissions": permissions, "run": {"kind": "process", "command": ["sh", "-c", script], "output": "text"}});
-        stack.tool(tool_id, "", more).await;
+        stack.add_shell_tool(tool_id, "", more).await;
     }
 
     let (viewer, mut shown) = (stack.new_key(json!({"role": "viewer"})).await, String::new());
@@ -45,13 +45,13 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
         for (mode, repeats, expected) in [(0, 1, "success"), (1, 1, "E3108"), (9, 1, "E3209"), (0, 2, "E3401")] {
             let parameters = json!({"password": PASSWORD.repeat(repeats), "mode": mode});
             let response = stack.call_as(secret, tool_id, json!({"parameters": parameters})).await;
-            assert_eq!(code(&response), expected, "{response:?}");
+            assert_eq!(code_or_status(&response), expected, "{response:?}");
             assert_eq!(
                 json!(response).to_string().contains(PASSWORD),
                 expected == "success",
                 "only its caller's result has it"
             );
-            assert_eq!(vendor.take().contains(CREDENTIAL), ["success", "E3108"].contains(&expected));
+            assert_eq!(vendor.take_request_heads().contains(CREDENTIAL), ["success", "E3108"].contains(&expected));
             shown += &json!(response).to_string().replace(PASSWORD, "");
             for artifact in json!(response.artifacts).as_array().unwrap() {
                 let content = stack.http.artifact(artifact["$artifact"].as_str().unwrap()).await.unwrap();
@@ -61,16 +61,16 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
                 &json!(stack.http_as(&viewer).execution(&response.invocation_id.unwrap()).await.unwrap()).to_string();
         }
     }
-    stack.begin(Request::new("lent", json!({"password": PASSWORD, "mode": 8}))).await;
-    shown += &stack.admin("GET", "/v1/approvals", json!({})).await.to_string();
+    stack.submit(Request::new("lent", json!({"password": PASSWORD, "mode": 8}))).await;
+    shown += &stack.admin_request("GET", "/v1/approvals", json!({})).await.to_string();
     stack
         .amqp
-        .ask("tool.execute.request", format!(r#"{{"capability_token": "{token}", "password": "{PASSWORD}""#))
+        .request("tool.execute.request", format!(r#"{{"capability_token": "{token}", "password": "{PASSWORD}""#))
         .await;
     stack
-        .route(&stack.key, "PUT", "/v1/credentials/api", json!({"kind": "bearer", "token": CREDENTIAL, "hosts": []}))
+        .http_request(&stack.key, "PUT", "/v1/credentials/api", json!({"kind": "bearer", "token": CREDENTIAL, "hosts": []}))
         .await;
-    stack.route(&stack.key, "DELETE", &format!("/v1/keys/{}", stack.key), "").await;
+    stack.http_request(&stack.key, "DELETE", &format!("/v1/keys/{}", stack.key), "").await;
     assert!(stack.http.verify_audit(None).await.unwrap().ok);
 
     let mut dump = std::process::Command::new(stack.services.bin_dir().join("pg_dump"));
@@ -90,7 +90,7 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
         let values: Vec<Option<Vec<u8>>> = redis::cmd(read[0]).arg(&read[1..]).query_async(&mut redis).await.unwrap();
         stored.extend(values.into_iter().flatten().flatten().chain(key.into_bytes()));
     }
-    eventually("it is kept", async || stack.amqp.inspect(&stack.topology.dead_queue()).await.0 == 1).await;
+    eventually("it is kept", async || stack.amqp.message_and_consumer_counts(&stack.topology.dead_queue()).await.0 == 1).await;
     let dead = stack
         .amqp
         .channel()
@@ -105,7 +105,7 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
         ("Redis", String::from_utf8_lossy(&stored).into_owned()),
         ("work messages", format!("{:?}", work.messages(4).await)),
         ("the dead queue", String::from_utf8_lossy(&dead.data).into_owned()),
-        ("events", json!(stack.events.all()).to_string()),
+        ("events", json!(stack.events.distinct_events()).to_string()),
         ("logs", stack.coordinator.log() + &stack.workers[0].log()),
         ("metrics", stack.coordinator.get("/metrics").await + &stack.workers[0].get("/metrics").await),
     ];
@@ -124,8 +124,8 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
 async fn personal_data_is_masked_for_readers_and_for_callers_where_that_is_asked() {
     let stack = Stack::start().await;
     let script = r#"read -r call; echo "$call" >&2; echo "$call""#;
-    stack.tool("plain", script, json!({})).await;
-    stack.tool("masked", script, json!({"mask_results": true})).await;
+    stack.add_shell_tool("plain", script, json!({})).await;
+    stack.add_shell_tool("masked", script, json!({"mask_results": true})).await;
     stack.command_json(&["project", "set", "p", "--mask-results", "true"]).await;
     stack.command_json(&["project", "allow", "p", "*"]).await;
     let (given, masked) = (

@@ -7,7 +7,7 @@ use rcgen::KeyPair;
 use serde_json::{Value, json};
 use toolbus_client::Request;
 
-use crate::support::{Stack, Vendor, code, eventually, merge, result};
+use crate::support::{Stack, TlsEchoServer, code_or_status, eventually, merge, result};
 
 struct Signer(Algorithm, KeyPair);
 
@@ -59,7 +59,7 @@ fn claims(more: Value) -> Value {
 async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocation() {
     let stack = Stack::start().await;
     stack.new_key(json!({"tenant_id": "other"})).await;
-    let outcome = async |token: &str| code(&stack.call_as(token, "echo", json!({})).await);
+    let outcome = async |token: &str| code_or_status(&stack.call_as(token, "echo", json!({})).await);
     for algorithm in [Algorithm::RS256, Algorithm::ES256, Algorithm::EdDSA] {
         let signer = Signer::new(algorithm);
         signer.register(&stack).await;
@@ -95,13 +95,13 @@ async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocatio
         }
     }
 
-    let (signer, second) = (Signer::new(Algorithm::EdDSA), stack.add("coordinator", &[]).await);
+    let (signer, second) = (Signer::new(Algorithm::EdDSA), stack.add_node("coordinator", &[]).await);
     signer.register(&stack).await;
     let [one, two] = ["one", "two"].map(|id| signer.sign(None, json!({"jti": id})));
     let works_there = async |token: &str| toolbus_client::Http::new(&second.url, token).unwrap().tools().await.is_ok();
     eventually("the other coordinator takes both", async || works_there(&one).await && works_there(&two).await).await;
     assert_eq!(stack.command_json(&["token", "revoke", "token:one"]).await["checked"], false);
-    assert_eq!(stack.route(&stack.key, "DELETE", "/v1/tokens/minted-7c1e", "").await.0, 404);
+    assert_eq!(stack.http_request(&stack.key, "DELETE", "/v1/tokens/minted-7c1e", "").await.0, 404);
     eventually("it is refused there", async || !works_there(&one).await).await;
     assert!(works_there(&two).await);
     stack.command_json(&["issuer", "remove", "login"]).await;
@@ -110,16 +110,16 @@ async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocatio
 
 #[tokio::test]
 async fn keys_behind_an_address_can_rotate_and_outlast_its_outage() {
-    let vendor = Vendor::start();
-    let stack = vendor.setup().start().await;
+    let vendor = TlsEchoServer::start();
+    let stack = vendor.stack_builder().start().await;
     let [old, new] = [Algorithm::RS256, Algorithm::ES256].map(Signer::new);
     let register = async |url: String| {
         let issuer = json!({"issuer": "https://login.example", "audience": "tools", "jwks_url": url});
-        stack.route(&stack.key, "PUT", "/v1/issuers/login", issuer).await
+        stack.http_request(&stack.key, "PUT", "/v1/issuers/login", issuer).await
     };
     let url = format!("https://localhost:{}/jwks", vendor.port);
     assert_eq!(register(url.clone()).await.1["error"]["details"]["field"], "jwks_url");
-    let unlisted = Vendor::start();
+    let unlisted = TlsEchoServer::start();
     assert!(
         register(format!("http://127.0.0.1:{}/jwks", unlisted.port))
             .await
@@ -127,11 +127,11 @@ async fn keys_behind_an_address_can_rotate_and_outlast_its_outage() {
             .to_string()
             .contains("TOOLBUS_ALLOW_PRIVATE")
     );
-    assert_eq!(unlisted.take(), "");
+    assert_eq!(unlisted.take_request_heads(), "");
     *vendor.jwks.lock() = json!({"keys": [{"kty": "odd"}, old.jwk("old")]}).to_string();
     assert_eq!(register(url).await.0, 200);
     let outcome = async |signer: &Signer, kid| {
-        code(
+        code_or_status(
             &stack
                 .call_as(&signer.sign(Some(kid), json!({"aud": "tools", "tenant_id": "acme"})), "echo", json!({}))
                 .await,
@@ -148,11 +148,11 @@ async fn keys_behind_an_address_can_rotate_and_outlast_its_outage() {
 async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
     let stack = Stack::start().await;
     for version in ["1.0.0", "2.0.0"] {
-        stack.tool("whoami", r#"cat "$TOOLBUS_CONTEXT""#, json!({"version": version})).await;
+        stack.add_shell_tool("whoami", r#"cat "$TOOLBUS_CONTEXT""#, json!({"version": version})).await;
     }
     let fields =
         json!({"role": "agent", "tools": ["whoami", "echo"], "limits": {"memory_mb": 256}, "act_for_users": true});
-    let made = stack.admin("POST", "/v1/keys", fields).await;
+    let made = stack.admin_request("POST", "/v1/keys", fields).await;
     let (key, plain) = (made["key"].as_str().unwrap(), stack.new_key(json!({"agent_did": "bound"})).await);
     for (key, asked, expected) in [
         (key, json!({"tools": ["*"]}), "E3209"),
@@ -161,7 +161,7 @@ async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
         (&plain, json!({"user_id": "u7"}), "E3209"),
         (&plain, json!({"agent_did": "another"}), "E3209"),
     ] {
-        assert_eq!(stack.route(key, "POST", "/v1/tokens", &asked).await.1["error"]["code"], expected, "{asked}");
+        assert_eq!(stack.http_request(key, "POST", "/v1/tokens", &asked).await.1["error"]["code"], expected, "{asked}");
     }
     let mint = [
         "token",
@@ -190,24 +190,24 @@ async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
         ("whoami", json!({"user_id": "u8"}), "E3201"),
         ("whoami", json!({"resource_limits": {"memory_mb": 200}}), "E3102"),
     ] {
-        assert_eq!(code(&stack.call_as(token, tool_id, more).await), expected);
+        assert_eq!(code_or_status(&stack.call_as(token, tool_id, more).await), expected);
     }
     stack.call_as(key, "echo", json!({"invocation_id": "parents", "agent_did": "sub", "user_id": "u7"})).await;
     stack.call_as(key, "whoami", json!({"invocation_id": "siblings", "agent_did": "sub", "user_id": "u8"})).await;
     for (id, status) in [("own", 200), ("parents", 404), ("siblings", 404)] {
-        assert_eq!(stack.route(token, "GET", &format!("/v1/executions/{id}/status"), "").await.0, status);
+        assert_eq!(stack.http_request(token, "GET", &format!("/v1/executions/{id}/status"), "").await.0, status);
     }
     stack.http.revoke_key(made["id"].as_str().unwrap()).await.unwrap();
-    assert_eq!(code(&stack.call_as(token, "whoami", json!({})).await), "E3201");
+    assert_eq!(code_or_status(&stack.call_as(token, "whoami", json!({})).await), "E3201");
 }
 
 #[tokio::test]
 async fn an_agents_running_calls_share_its_memory() {
-    let stack = Stack::with().workers(2).start().await;
-    stack.gated_tool("hold", json!({"limits": {"timeout_seconds": 300, "memory_mb": 100}})).await;
+    let stack = Stack::builder().workers(2).start().await;
+    stack.add_gated_tool("hold", json!({"limits": {"timeout_seconds": 300, "memory_mb": 100}})).await;
     let mint = async |agent| {
         stack
-            .admin(
+            .admin_request(
                 "POST",
                 "/v1/tokens",
                 json!({"agent_did": agent, "limits": {"memory_mb": 250, "cpu_millicores": 8000}}),
@@ -216,12 +216,12 @@ async fn an_agents_running_calls_share_its_memory() {
     };
     for (number, (id, agent)) in [("a", "one"), ("b", "one"), ("another", "two"), ("c", "one")].into_iter().enumerate()
     {
-        stack.until_effects(number).await;
+        stack.wait_for_effects(number).await;
         let http = stack.http_as(mint(agent).await["token"].as_str().unwrap());
         http.submit(&Request::new("hold", json!({})).with_id(id), Default::default()).await.unwrap();
     }
-    stack.until_waiting_for("c", "agent_limits").await;
+    stack.wait_until_waiting_for("c", "agent_limits").await;
     assert_eq!(stack.effects().len(), 3);
     stack.open_gate();
-    assert_eq!(code(&stack.outcome("c").await), "success");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("c").await), "success");
 }

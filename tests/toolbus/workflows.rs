@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use toolbus_client::{Request, Response, Status};
 
-use crate::support::{Stack, code, eventually, result};
+use crate::support::{Stack, code_or_status, eventually, result};
 
 fn steps(response: &Response) -> Value {
     response.steps.iter().map(|(name, step)| (name.clone(), Value::from(step.status.as_str()))).collect()
@@ -40,12 +40,12 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
         steps(&response),
         json!({"join": "success", "list": "success", "each": "success", "none": "success", "never": "skipped"})
     );
-    stack.events.expect("w", &["started", "completed"]).await;
+    stack.events.assert_event_kinds("w", &["started", "completed"]).await;
     let id = step_id(&response, "list");
-    stack.events.expect(&id, &["started", "completed"]).await;
-    assert_eq!(result(&stack.outcome(&format!("{}.1", step_id(&response, "each"))).await), json!({"e": {"n": 1}}));
+    stack.events.assert_event_kinds(&id, &["started", "completed"]).await;
+    assert_eq!(result(&stack.wait_for_outcome(&format!("{}.1", step_id(&response, "each"))).await), json!({"e": {"n": 1}}));
     let claimed = stack.send(Request::new("echo", json!({})).with_id(id + ".x")).await;
-    assert_eq!((code(&claimed), claimed.recorded), ("E3405".into(), false));
+    assert_eq!((code_or_status(&claimed), claimed.recorded), ("E3405".into(), false));
 
     let digits = r#"{"steps": {"a": {"tool_id": "echo", "parameters": {"n": 18446744073709551617.10}}}}"#;
     let response = stack.send(Request::new("workflow", digits.parse::<toolbus_client::Json>().unwrap())).await;
@@ -55,29 +55,29 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
 #[tokio::test]
 async fn an_invalid_workflow_is_refused_before_anything_runs_and_nesting_ends() {
     let stack = Stack::start().await;
-    stack.quick_tool("act", json!({})).await;
+    stack.add_logging_tool("act", json!({})).await;
     for bad in [
         json!({"tool_id": "echo", "depends_on": ["b"]}),
         json!({"tool_id": "echo", "parameters": "${steps.z}"}),
         json!({"tool_id": "echo", "when": "=="}),
     ] {
         let steps = json!({"a": {"tool_id": "act"}, "b": bad});
-        assert_eq!(code(&stack.call("workflow", json!({"steps": steps})).await), "E3701");
-        let (status, body) = stack.route(&stack.key, "POST", "/v1/tools", registered("w", steps)).await;
+        assert_eq!(code_or_status(&stack.call("workflow", json!({"steps": steps})).await), "E3701");
+        let (status, body) = stack.http_request(&stack.key, "POST", "/v1/tools", registered("w", steps)).await;
         assert_eq!((status, &body["error"]["code"]), (422, &json!("E3701")));
     }
     assert!(stack.effects().is_empty());
     stack.register(registered("again", json!({"a": {"tool_id": "again"}}))).await;
     let response = stack.call("again", json!({})).await;
-    assert!(code(&response) == "E3702" && response.error.unwrap().message.contains("nested 5 deep"));
-    assert_eq!(stack.count("tool_id = 'again'").await, 6);
+    assert!(code_or_status(&response) == "E3702" && response.error.unwrap().message.contains("nested 5 deep"));
+    assert_eq!(stack.count_executions("tool_id = 'again'").await, 6);
 }
 
 #[tokio::test]
 async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
     let stack = Stack::start().await;
-    stack.quick_tool("act", json!({})).await;
-    stack.tool("picky", r#"read -r call; case $call in *2*) exit 3;; esac; echo "$call""#, json!({})).await;
+    stack.add_logging_tool("act", json!({})).await;
+    stack.add_shell_tool("picky", r#"read -r call; case $call in *2*) exit 3;; esac; echo "$call""#, json!({})).await;
     let run = async |on_error: Value| {
         let each = json!({"items": [1, 2, 3], "concurrency": 1});
         let steps = json!({
@@ -87,12 +87,12 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
         stack.call("workflow", json!({"steps": steps})).await
     };
     let failed = run(json!("fail")).await;
-    assert_eq!((code(&failed), steps(&failed)), ("E3702".into(), json!({"each": "failed", "after": "not_run"})));
+    assert_eq!((code_or_status(&failed), steps(&failed)), ("E3702".into(), json!({"each": "failed", "after": "not_run"})));
     assert_eq!(json!(failed.error.unwrap().details), json!({"step": "each", "cause": "E3108", "may_have_acted": true}));
-    assert_eq!((stack.count("tool_id = 'picky'").await, stack.effects().len()), (2, 0));
+    assert_eq!((stack.count_executions("tool_id = 'picky'").await, stack.effects().len()), (2, 0));
 
     let undone = run(json!({"tool_id": "act", "parameters": {"undo": "${item}", "why": "${error.code}"}})).await;
-    assert_eq!((code(&undone), undone.steps["each"].compensated), ("E3702".into(), Some(true)));
+    assert_eq!((code_or_status(&undone), undone.steps["each"].compensated), ("E3702".into(), Some(true)));
     assert_eq!(stack.effects(), [r#"{"undo":2,"why":"E3108"}"#]);
 
     let partial = run(json!("continue")).await;
@@ -103,7 +103,7 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
 #[tokio::test]
 async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
     let stack = Stack::start().await;
-    stack.quick_tool("pay", json!({"requires_approval": true})).await;
+    stack.add_logging_tool("pay", json!({"requires_approval": true})).await;
     let calls = json!([{"tool_id": "pay", "parameters": {"card": "no. ${parameters.pin}", "n": true}}]);
     let mut manifest = registered("order", json!({"all": {"tool_id": "batch", "parameters": {"calls": calls}}}));
     manifest["parameters_schema"] = json!({"properties": {"pin": {"x-sensitive": true}}});
@@ -114,15 +114,15 @@ async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
     assert_eq!(denied.error.unwrap().details["cause"], "E3209");
 
     let approver = stack.new_key(json!({"role": "approver"})).await;
-    let id = stack.begin(Request::new("order", json!({"pin": "884122"}))).await;
+    let id = stack.submit(Request::new("order", json!({"pin": "884122"}))).await;
     for expected in [json!({"pin": "[secret]"}), json!({"card": "[secret]", "n": "[secret]"})] {
-        let waiting = async || stack.admin("GET", "/v1/approvals", json!({})).await["items"][0].clone();
+        let waiting = async || stack.admin_request("GET", "/v1/approvals", json!({})).await["items"][0].clone();
         eventually("a call waits", async || waiting().await["parameters"] == expected).await;
         let path = format!("/v1/executions/{}/approve", waiting().await["invocation_id"].as_str().unwrap());
-        assert_eq!(stack.route(&approver, "POST", &path, "").await.0, 200);
+        assert_eq!(stack.http_request(&approver, "POST", &path, "").await.0, 200);
     }
     assert_eq!(
-        result(&stack.outcome(&id).await)["all"]["items"][0]["result"],
+        result(&stack.wait_for_outcome(&id).await)["all"]["items"][0]["result"],
         json!({"card": "no. 884122", "n": true})
     );
 }
@@ -130,44 +130,44 @@ async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
 #[tokio::test]
 async fn another_coordinator_goes_on_and_no_finished_step_runs_again() {
     let mut stack = Stack::start().await;
-    stack.quick_tool("act", json!({})).await;
-    stack.gated_tool("slow", json!({})).await;
+    stack.add_logging_tool("act", json!({})).await;
+    stack.add_gated_tool("slow", json!({})).await;
     let steps = json!({
         "first": {"tool_id": "act", "for_each": [1, 2, 3], "parameters": {"n": "${item}"}},
         "second": {"tool_id": "slow", "parameters": {"n": "${steps.first.result[*].n}"}},
         "third": {"tool_id": "act", "parameters": {"last": "${steps.second.result.n}"}},
     });
-    let id = stack.begin(Request::new("workflow", json!({"steps": steps, "result": "${steps.third.result}"}))).await;
-    stack.until_effects(4).await;
+    let id = stack.submit(Request::new("workflow", json!({"steps": steps, "result": "${steps.third.result}"}))).await;
+    stack.wait_for_effects(4).await;
     assert_eq!(
-        stack.admin("GET", &format!("/v1/executions/{id}"), json!({})).await["status"],
+        stack.admin_request("GET", &format!("/v1/executions/{id}"), json!({})).await["status"],
         Status::Running.as_str()
     );
     stack.coordinator.kill().await;
     stack.open_gate();
-    stack.coordinator = stack.add("coordinator", &[]).await;
+    stack.coordinator = stack.add_node("coordinator", &[]).await;
     stack.http = stack.http_as(&stack.key);
-    assert_eq!(result(&stack.outcome(&id).await), json!({"last": [1, 2, 3]}));
+    assert_eq!(result(&stack.wait_for_outcome(&id).await), json!({"last": [1, 2, 3]}));
     assert_eq!(stack.effects().len(), 5);
 }
 
 #[tokio::test]
 async fn a_cancel_and_the_deadline_reach_nested_steps() {
     let stack = Stack::start().await;
-    stack.gated_tool("slow", json!({})).await;
+    stack.add_gated_tool("slow", json!({})).await;
     stack.register(registered("inner", json!({"a": {"tool_id": "slow"}}))).await;
     let workflow = json!({"steps": {"a": {"tool_id": "inner"}, "b": {"tool_id": "slow", "depends_on": "a"}}});
-    let id = stack.begin(Request::new("workflow", workflow.clone())).await;
-    stack.until_effects(1).await;
-    stack.admin("POST", &format!("/v1/executions/{id}/cancel"), json!({})).await;
-    let cancelled = stack.outcome(&id).await;
-    assert_eq!((code(&cancelled), steps(&cancelled)), ("E3110".into(), json!({"a": "cancelled", "b": "not_run"})));
+    let id = stack.submit(Request::new("workflow", workflow.clone())).await;
+    stack.wait_for_effects(1).await;
+    stack.admin_request("POST", &format!("/v1/executions/{id}/cancel"), json!({})).await;
+    let cancelled = stack.wait_for_outcome(&id).await;
+    assert_eq!((code_or_status(&cancelled), steps(&cancelled)), ("E3110".into(), json!({"a": "cancelled", "b": "not_run"})));
     let late = stack
         .call_as(&stack.key, "workflow", json!({"parameters": workflow, "resource_limits": {"timeout_seconds": 2}}))
         .await;
-    assert_eq!(code(&late), "E3103");
-    assert_eq!(stack.count("status IS NULL").await, 0);
-    stack.until_no_tool_runs().await;
+    assert_eq!(code_or_status(&late), "E3103");
+    assert_eq!(stack.count_executions("status IS NULL").await, 0);
+    stack.wait_until_no_tool_runs().await;
 }
 
 #[tokio::test]

@@ -6,31 +6,31 @@ use std::time::{Duration, Instant};
 
 use moka::sync::Cache;
 use parking_lot::Mutex;
-use toolbus_infra::redis::guards::{BreakerChange, Guards, Verdict};
+use toolbus_infra::redis::guards::{BreakerChange, Guards, BreakerVerdict};
 use toolbus_schemas::manifest::CircuitBreaker;
 use uuid::Uuid;
 
-pub(crate) struct Breakers(Cache<(String, Option<String>), Arc<Mutex<Breaker>>>);
+pub(crate) struct LocalBreakers(Cache<(String, Option<String>), Arc<Mutex<Breaker>>>);
 
-impl Default for Breakers {
+impl Default for LocalBreakers {
     fn default() -> Self {
         Self(Cache::new(10_000))
     }
 }
 
-impl Breakers {
+impl LocalBreakers {
     /// Admits a call, or returns how long the breaker may stay open.
     pub(crate) fn enter(&self, guards: Guards, token: Uuid) -> Result<(), Duration> {
         let Some(policy) = guards.tool.manifest.breaker() else { return Ok(()) };
-        self.of(guards).lock().enter(&policy, token, Instant::now())
+        self.breaker_for(guards).lock().enter(&policy, token, Instant::now())
     }
 
-    pub(crate) fn record(&self, guards: Guards, token: Uuid, verdict: Verdict) -> Option<BreakerChange> {
+    pub(crate) fn record(&self, guards: Guards, token: Uuid, verdict: BreakerVerdict) -> Option<BreakerChange> {
         let policy = guards.tool.manifest.breaker()?;
-        self.of(guards).lock().record(&policy, token, verdict, Instant::now())
+        self.breaker_for(guards).lock().record(&policy, token, verdict, Instant::now())
     }
 
-    fn of(&self, guards: Guards) -> Arc<Mutex<Breaker>> {
+    fn breaker_for(&self, guards: Guards) -> Arc<Mutex<Breaker>> {
         self.0.get_with((guards.tenant_id.to_owned(), guards.breaker_name()), Arc::default)
     }
 }
@@ -38,7 +38,7 @@ impl Breakers {
 #[derive(Default)]
 struct Breaker {
     /// One entry for each recent run, newest first, which is true if the run failed.
-    runs: VecDeque<bool>,
+    recent_failures: VecDeque<bool>,
     open_until: Option<Instant>,
     probe: Option<Uuid>,
 }
@@ -58,14 +58,14 @@ impl Breaker {
         &mut self,
         policy: &CircuitBreaker,
         token: Uuid,
-        verdict: Verdict,
+        verdict: BreakerVerdict,
         now: Instant,
     ) -> Option<BreakerChange> {
         self.probe.take_if(|probe| *probe == token);
         let has_failed = match verdict {
-            Verdict::Healthy => false,
-            Verdict::Faulty => true,
-            Verdict::Neutral | Verdict::Unused => return None,
+            BreakerVerdict::Healthy => false,
+            BreakerVerdict::Faulty => true,
+            BreakerVerdict::Neutral | BreakerVerdict::Unused => return None,
         };
         let opens = match self.open_until {
             Some(until) if now < until || self.probe.is_some() => return None,
@@ -75,9 +75,9 @@ impl Breaker {
             }
             Some(_) => true,
             None => {
-                self.runs.push_front(has_failed);
-                self.runs.truncate(policy.window as usize);
-                let (runs, failures) = (self.runs.len(), self.runs.iter().filter(|failed| **failed).count());
+                self.recent_failures.push_front(has_failed);
+                self.recent_failures.truncate(policy.window as usize);
+                let (runs, failures) = (self.recent_failures.len(), self.recent_failures.iter().filter(|failed| **failed).count());
                 runs >= policy.runs_needed() as usize && failures as f64 * 100.0 >= policy.failure_rate * runs as f64
             }
         };
@@ -97,15 +97,15 @@ mod tests {
         let policy = CircuitBreaker { failure_rate: 50.0, window: 4, min_calls: 4, open_seconds: 10.0 };
         let (mut breaker, start) = (Breaker::default(), Instant::now());
         let [a, b] = [Uuid::new_v4(), Uuid::new_v4()];
-        let verdicts = [Verdict::Faulty, Verdict::Neutral, Verdict::Healthy, Verdict::Healthy, Verdict::Faulty];
+        let verdicts = [BreakerVerdict::Faulty, BreakerVerdict::Neutral, BreakerVerdict::Healthy, BreakerVerdict::Healthy, BreakerVerdict::Faulty];
         let changes = verdicts.map(|verdict| breaker.record(&policy, a, verdict, start));
         assert_eq!(changes, [None, None, None, None, Some(BreakerChange::Opened)]);
         assert_eq!(breaker.enter(&policy, a, start), Err(Duration::from_secs(10)));
 
         let later = start + Duration::from_secs(10);
         assert!(breaker.enter(&policy, a, later).is_ok() && breaker.enter(&policy, b, later).is_err());
-        assert_eq!(breaker.record(&policy, a, Verdict::Neutral, later), None);
+        assert_eq!(breaker.record(&policy, a, BreakerVerdict::Neutral, later), None);
         assert!(breaker.enter(&policy, b, later).is_ok());
-        assert_eq!(breaker.record(&policy, b, Verdict::Healthy, later), Some(BreakerChange::Closed));
+        assert_eq!(breaker.record(&policy, b, BreakerVerdict::Healthy, later), Some(BreakerChange::Closed));
     }
 }

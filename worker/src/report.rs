@@ -4,54 +4,54 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use toolbus_core::lifecycle::{self, Ending, Rules, Step};
+use toolbus_core::lifecycle::{self, AttemptEnd, FailurePolicy, NextStep};
 use toolbus_infra::amqp::Message;
 use toolbus_infra::announce;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::Execution;
-use toolbus_infra::postgres::steps::Change;
-use toolbus_infra::redis::guards::{BreakerChange, Verdict};
-use toolbus_infra::redis::results::{self, Terms};
+use toolbus_infra::postgres::steps::ExecutionChange;
+use toolbus_infra::redis::guards::{BreakerChange, BreakerVerdict};
+use toolbus_infra::redis::results::{self, CacheWriteOptions};
 use toolbus_schemas::{Outcome, Status, event};
 
 use crate::Worker;
 use crate::consume::Slot;
-use crate::guards::Pass;
+use crate::guards::GuardPermit;
 use crate::leases::Lease;
 
 /// How long an event that cannot be rebuilt from the database waits for the broker to come back.
-const EVENT_PATIENCE: Duration = Duration::from_secs(600);
+const EVENT_PUBLISH_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub(crate) struct Ended<'a> {
+pub(crate) struct EndedAttempt<'a> {
     pub execution: Execution,
-    pub pass: Pass<'a>,
-    pub ending: Ending,
-    pub verdict: Verdict,
+    pub permit: GuardPermit<'a>,
+    pub ending: AttemptEnd,
+    pub verdict: BreakerVerdict,
     /// Whether the call got as far as a `started` event, and so counts as an attempt.
     pub was_attempt: bool,
     /// The `started` event, if the run was too short for it to be sent separately.
-    pub started: Option<Message>,
+    pub started_event: Option<Message>,
     pub lease: Option<Lease<'a>>,
 }
 
-pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ended<'_>>, slot: Option<Slot>) {
-    let rules = Rules::from(&tool.manifest);
-    let decide = |ended: &Ended| {
+pub(crate) async fn record_attempts(worker: &Arc<Worker>, tool: &Definition, ended: Vec<EndedAttempt<'_>>, slot: Option<Slot>) {
+    let rules = FailurePolicy::from(&tool.manifest);
+    let decide = |ended: &EndedAttempt| {
         let step = lifecycle::after_attempt(rules, ended.execution.progress(), ended.ending.clone(), fastrand::f64());
-        Change { never_started: !ended.was_attempt, ..Change::of(&ended.execution, step) }
+        ExecutionChange { never_started: !ended.was_attempt, ..ExecutionChange::for_execution(&ended.execution, step) }
     };
     let changes: Vec<_> = ended.iter().map(decide).collect();
-    let told = join_all(ended.iter().map(|ended| ended.pass.release_early(worker, ended.verdict)));
+    let told = join_all(ended.iter().map(|ended| ended.permit.release_early(worker, ended.verdict)));
     let (applied, told) = tokio::join!(worker.changes.submit(changes.clone()), told);
 
-    let announcer = &worker.backplane.announcer;
+    let announcer = &worker.infra.announcer;
     let (mut events, mut finished) = (Vec::new(), Vec::new());
     for (((ended, change), applied), told) in ended.into_iter().zip(changes).zip(applied).zip(told) {
-        let Ended { execution, pass, verdict, started, lease, .. } = ended;
+        let EndedAttempt { execution, permit: pass, verdict, started_event: started, lease, .. } = ended;
         drop(lease);
         events.extend(started);
-        if let (Step::Finish(outcome), Some(_)) = (&change.step, &applied) {
-            cache(worker, &pass, outcome).await;
+        if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
+            cache_result(worker, &pass, outcome).await;
         }
         let breaker_change = match told {
             Some(change) => change,
@@ -70,39 +70,39 @@ pub(crate) async fn all(worker: &Arc<Worker>, tool: &Definition, ended: Vec<Ende
             }
             continue;
         };
-        let execution = applied.onto(execution);
-        if let Step::Finish(outcome) = change.step {
-            announce::count(&outcome);
+        let execution = applied.merge_into(execution);
+        if let NextStep::Finish(outcome) = change.step {
+            announce::record_outcome_metrics(&outcome);
 
             finished.push((execution, outcome));
         } else {
-            events.extend(announcer.unfinished(&execution, &change.step));
+            events.extend(announcer.note_unfinished_attempt(&execution, &change.step));
         }
     }
     drop(slot);
-    if announcer.finished(&events, &finished).await.is_err() {
+    if announcer.announce_finished(&events, &finished).await.is_err() {
         // The reconciler announces the outcomes later, so only the other events are retried here.
-        send_patiently(worker, events);
+        publish_in_background(worker, events);
     }
 }
 
-pub(crate) fn send_patiently(worker: &Worker, events: Vec<Message>) {
-    let (publisher, interrupt) = (worker.backplane.publisher.clone(), worker.interrupt.clone());
+pub(crate) fn publish_in_background(worker: &Worker, events: Vec<Message>) {
+    let (publisher, interrupt) = (worker.infra.publisher.clone(), worker.interrupt.clone());
     worker.tasks.spawn(async move {
-        let sending = tokio::time::timeout(EVENT_PATIENCE, publisher.publish_patiently(&events));
+        let sending = tokio::time::timeout(EVENT_PUBLISH_TIMEOUT, publisher.publish_with_retries(&events));
         if !matches!(interrupt.run_until_cancelled(sending).await, Some(Ok(_))) {
             tracing::warn!(events = events.len(), "gave up on events that the broker did not take");
         }
     });
 }
 
-async fn cache(worker: &Worker, pass: &Pass<'_>, outcome: &Outcome) {
-    let (Some(slot), Some(policy)) = (pass.guards.slot(), pass.guards.tool.manifest.cache) else { return };
-    let Some(generation) = &pass.generation else { return };
+async fn cache_result(worker: &Worker, pass: &GuardPermit<'_>, outcome: &Outcome) {
+    let (Some(slot), Some(policy)) = (pass.guards.result_cache_key(), pass.guards.tool.manifest.cache) else { return };
+    let Some(generation) = &pass.cache_generation else { return };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
-    let terms = Terms { lifetime, tenant_bytes: worker.config.cache_bytes_per_tenant, generation };
+    let terms = CacheWriteOptions { lifetime, max_tenant_bytes: worker.config.cache_bytes_per_tenant, generation };
     // If this fails, the next call simply runs the tool again.
-    let _ = results::put(&worker.backplane.state, &worker.backplane.vault, slot, outcome, terms).await;
+    let _ = results::put(&worker.infra.redis, &worker.infra.vault, slot, outcome, terms).await;
 }
 
 fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) -> Message {
@@ -112,5 +112,5 @@ fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) 
     };
     tracing::warn!(tenant = execution.tenant_id, tool = execution.tool_id, "{kind}");
     metrics::counter!("toolbus_breaker_changes_total", "change" => kind).increment(1);
-    worker.backplane.announcer.attempt_event(kind, execution, execution.event_data(status))
+    worker.infra.announcer.attempt_event(kind, execution, execution.event_data(status))
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use toolbus_core::delay;
-use toolbus_core::lifecycle::Step;
-use toolbus_infra::amqp::work::{Ticket, Work};
+use toolbus_core::lifecycle::NextStep;
+use toolbus_infra::amqp::work::{Ticket, WorkMessage};
 use toolbus_infra::catalog::Definition;
-use toolbus_infra::health::{Check, Health};
-use toolbus_infra::postgres::steps::Change;
+use toolbus_infra::health::{HealthCheck, Health};
+use toolbus_infra::postgres::steps::ExecutionChange;
 use toolbus_infra::postgres::workers;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::state::Wait;
@@ -18,16 +18,16 @@ use crate::sandbox::Sandbox;
 
 /// If no capable worker is alive, a call is deferred this many times before it fails. That takes about as long as a worker's restart.
 const WAITS_BEFORE_FAILING: i32 = 6;
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Fitness {
-    sandbox: Check,
-    scratch: Check,
+pub(crate) struct SandboxHealth {
+    sandbox: HealthCheck,
+    scratch: HealthCheck,
     /// The weakest tier that a tool has asked for and this worker could not provide.
     refused_tier: Mutex<Option<Isolation>>,
 }
 
-impl Fitness {
+impl SandboxHealth {
     pub(crate) fn new(health: &Health) -> Self {
         Self {
             sandbox: health.optional_check("sandbox"),
@@ -37,7 +37,7 @@ impl Fitness {
     }
 
     /// Updates the health checks. Returns the weakest tier that the worker refuses, and the reason if it refuses every tier.
-    pub(crate) fn examine(&self, sandbox: &Sandbox) -> (Option<Isolation>, Option<String>) {
+    pub(crate) fn check(&self, sandbox: &Sandbox) -> (Option<Isolation>, Option<String>) {
         let without_tier = sandbox.tiers.choose(None).err().map(|error| error.message);
         let without_disk = sandbox.scratch_problem();
         self.sandbox.report(without_tier.as_ref());
@@ -50,28 +50,28 @@ impl Fitness {
 }
 
 /// Defers calls that this worker cannot sandbox, so that another worker may take them. Returns whether it did.
-pub(crate) async fn leave_to_others(worker: &Worker, work: &Work, tool: &Definition) -> bool {
+pub(crate) async fn defer_if_unable_to_run(worker: &Worker, work: &WorkMessage, tool: &Definition) -> bool {
     let manifest = &tool.manifest;
     if !manifest.run.is_sandboxed() {
         return false;
     }
     let tier = manifest.isolation.unwrap_or(Isolation::None);
     if worker.sandbox.tiers.choose(manifest.isolation).is_err() {
-        let mut refused = worker.fitness.refused_tier.lock();
+        let mut refused = worker.sandbox_health.refused_tier.lock();
         *refused = Some(refused.map_or(tier, |refused| refused.min(tier)));
     } else if worker.sandbox.scratch_problem().is_none() {
         return false;
     }
     let has_waited = work.tickets.iter().all(|ticket| ticket.waits >= WAITS_BEFORE_FAILING);
-    if has_waited && !workers::has_abler(&worker.backplane.store, worker.id, &manifest.pool, tier).await.unwrap_or(true)
+    if has_waited && !workers::has_other_capable_worker(&worker.infra.store, worker.id, &manifest.pool, tier).await.unwrap_or(true)
     {
         return false;
     }
     let wait = |ticket: &Ticket| {
-        let after = delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(LONGEST_WAIT);
+        let after = delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(MAX_WAIT);
         // Nothing wakes a call by this key. It is set because only waits that have a key are counted.
         let on = Some(Wait::Sandbox.as_str().into());
-        Change::of_ticket(ticket, Step::Wait { reason: Wait::Sandbox, after, on, limit: None })
+        ExecutionChange::for_ticket(ticket, NextStep::Wait { reason: Wait::Sandbox, after, wake_key: on, limit: None })
     };
     worker.changes.submit(work.tickets.iter().map(wait).collect()).await;
     true

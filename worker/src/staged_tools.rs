@@ -16,52 +16,52 @@ use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
 use crate::Worker;
-use crate::sandbox::Stage;
+use crate::sandbox::StagedTool;
 
-const DISK_BYTES: u64 = 1 << 30;
-const IDLE: Duration = Duration::from_hours(1);
+const MAX_DISK_BYTES: u64 = 1 << 30;
+const IDLE_TIMEOUT: Duration = Duration::from_hours(1);
 /// How long calls hold their slots while their tool is being installed. After that they wait in the database.
-const PATIENCE: Duration = Duration::from_millis(500);
-const INSTALL_DEADLINE: Duration = Duration::from_mins(30);
+const SLOT_HOLD_TIMEOUT: Duration = Duration::from_millis(500);
+const INSTALL_TIMEOUT: Duration = Duration::from_mins(30);
 /// How long a failed install is remembered, so that every call that waited for it learns of the failure.
-const FAILURE_KEPT: Duration = Duration::from_secs(10);
-const TIDY_EVERY: Duration = Duration::from_secs(60);
-const TIDYINGS_PER_EVICTION: u64 = 60;
+const FAILURE_RETENTION: Duration = Duration::from_secs(10);
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
+const CLEANUPS_PER_EVICTION: u64 = 60;
 
-type Staged = Result<Arc<Stage>, CallError>;
+type StagingResult = Result<Arc<StagedTool>, CallError>;
 /// When the staging began, and the channel that will carry its result.
-type Pending = (Instant, watch::Receiver<Option<Staged>>);
+type PendingStaging = (Instant, watch::Receiver<Option<StagingResult>>);
 
-pub(crate) struct Stages {
-    ready: Cache<Uuid, Arc<Stage>>,
-    pending: Mutex<HashMap<Uuid, Pending>>,
+pub(crate) struct StagedTools {
+    ready: Cache<Uuid, Arc<StagedTool>>,
+    pending: Mutex<HashMap<Uuid, PendingStaging>>,
     /// Limits concurrent staging, which holds a tool's files in memory. The first is for tools that need no install, and the second for those that do.
-    turns: [Semaphore; 2],
+    staging_slots: [Semaphore; 2],
 }
 
-impl Default for Stages {
+impl Default for StagedTools {
     fn default() -> Self {
-        let ready = Cache::builder().max_capacity(DISK_BYTES).weigher(|_, stage: &Arc<Stage>| stage.bytes);
+        let ready = Cache::builder().max_capacity(MAX_DISK_BYTES).weigher(|_, stage: &Arc<StagedTool>| stage.bytes);
         Self {
-            ready: ready.time_to_idle(IDLE).build(),
+            ready: ready.time_to_idle(IDLE_TIMEOUT).build(),
             pending: Mutex::default(),
-            turns: [Semaphore::new(1), Semaphore::new(4)],
+            staging_slots: [Semaphore::new(1), Semaphore::new(4)],
         }
     }
 }
 
 /// Returns the staged tool, or `None` while its packages or image are being installed.
-pub(crate) async fn get(worker: &Arc<Worker>, tool: &Arc<Definition>, program: &Program) -> Option<Staged> {
-    let stages = &worker.stages;
-    if let Some(stage) = stages.ready.get(&tool.id).filter(|stage| stage.is_whole()) {
+pub(crate) async fn get(worker: &Arc<Worker>, tool: &Arc<Definition>, program: &Program) -> Option<StagingResult> {
+    let stages = &worker.staged_tools;
+    if let Some(stage) = stages.ready.get(&tool.id).filter(|stage| stage.is_intact()) {
         return Some(Ok(stage));
     }
     if let Err(refusal) = worker.sandbox.tiers.choose(tool.manifest.isolation) {
         return Some(Err(refusal));
     }
     let (began, mut told) =
-        stages.pending.lock().entry(tool.id).or_insert_with(|| begin(worker, tool, program)).clone();
-    let patience = if needs_install(program) { PATIENCE } else { INSTALL_DEADLINE };
+        stages.pending.lock().entry(tool.id).or_insert_with(|| spawn_staging(worker, tool, program)).clone();
+    let patience = if needs_install(program) { SLOT_HOLD_TIMEOUT } else { INSTALL_TIMEOUT };
     timeout_at(began + patience, told.wait_for(Option::is_some)).await.ok()?.ok()?.clone()
 }
 
@@ -69,33 +69,33 @@ fn needs_install(program: &Program) -> bool {
     program.image.is_some() || !program.packages.is_empty()
 }
 
-fn begin(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> Pending {
+fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> PendingStaging {
     let (worker, id, program, (tell, told)) = (Arc::clone(worker), tool.id, program.clone(), watch::channel(None));
     tokio::spawn(async move {
         let late = |_| Err(CallError::new(Code::NO_SANDBOX, "the tool's packages or image took too long to install"));
-        let staged = timeout(INSTALL_DEADLINE, fetch(&worker, id, &program)).await.unwrap_or_else(late);
+        let staged = timeout(INSTALL_TIMEOUT, fetch_and_stage(&worker, id, &program)).await.unwrap_or_else(late);
         tell.send_replace(Some(staged.clone()));
         match staged {
-            Ok(stage) => worker.stages.ready.insert(id, stage),
+            Ok(stage) => worker.staged_tools.ready.insert(id, stage),
             Err(error) if needs_install(&program) => {
                 tracing::warn!(%error, "a tool cannot be installed");
-                sleep(FAILURE_KEPT).await;
+                sleep(FAILURE_RETENTION).await;
             }
             Err(_) => {}
         }
-        worker.stages.pending.lock().remove(&id);
+        worker.staged_tools.pending.lock().remove(&id);
     });
     (Instant::now(), told)
 }
 
-async fn fetch(worker: &Worker, id: Uuid, program: &Program) -> Staged {
+async fn fetch_and_stage(worker: &Worker, id: Uuid, program: &Program) -> StagingResult {
     let (store, _turn) =
-        (&worker.backplane.store, worker.stages.turns[usize::from(needs_install(program))].acquire().await);
-    let files = store.persist(|| tools::files(store, id)).await.ok().flatten();
+        (&worker.infra.store, worker.staged_tools.staging_slots[usize::from(needs_install(program))].acquire().await);
+    let files = store.retry_until_available(|| tools::files(store, id)).await.ok().flatten();
     let files = files.ok_or_else(|| CallError::new(Code::TOOL_REMOVED, "the tool has been removed"))?;
     let mut pinned = None;
     if needs_install(program) {
-        let stored = store.persist(|| tools::pinned(store, id)).await.ok().flatten();
+        let stored = store.retry_until_available(|| tools::pinned(store, id)).await.ok().flatten();
         let unreadable =
             || CallError::new(Code::NO_SANDBOX, "this worker cannot read what the tool was pinned to: upgrade it");
         pinned = Some(stored.ok_or_else(unreadable)?);
@@ -103,13 +103,13 @@ async fn fetch(worker: &Worker, id: Uuid, program: &Program) -> Staged {
     worker.sandbox.stage(program, files, pinned.as_ref()).await.map(Arc::new)
 }
 
-pub(crate) async fn keep_tidy(worker: &Worker) -> Infallible {
+pub(crate) async fn run_cleanup_loop(worker: &Worker) -> Infallible {
     let mut round = 0;
     loop {
-        sleep(TIDY_EVERY).await;
-        worker.sandbox.tidy();
-        worker.stages.ready.run_pending_tasks();
-        if round % TIDYINGS_PER_EVICTION == 0 {
+        sleep(CLEANUP_INTERVAL).await;
+        worker.sandbox.evict_idle_parents();
+        worker.staged_tools.ready.run_pending_tasks();
+        if round % CLEANUPS_PER_EVICTION == 0 {
             match worker.sandbox.environments.cache.evict(worker.config.evict_after).await {
                 Ok(0) => {}
                 Ok(evicted) => tracing::info!(evicted, "removed unused packages and images"),

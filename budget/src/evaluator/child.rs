@@ -8,26 +8,26 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
-use toolbus_core::mcp::{Listed, tool_manifest};
+use toolbus_core::mcp::{ListedTool, tool_manifest};
 use toolbus_core::validation::Schema;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
 use super::policy::{self, CompiledPolicy};
-use super::protocol::{ARGUMENT, Job, OUT_OF_TIME, Reply, Request, length_of};
+use super::protocol::{EVALUATOR_ARGUMENT, Job, OUT_OF_TIME_EXIT_CODE, Reply, Request, length_prefix};
 
-const WATCH_EVERY: Duration = Duration::from_millis(10);
+const WATCHDOG_INTERVAL: Duration = Duration::from_millis(10);
 const WATCHDOG_STACK_BYTES: usize = 128 << 10;
 
 /// The CPU time of the process, in microseconds, at which its job is over its limit. It is 0 between jobs.
 static DEADLINE: AtomicU64 = AtomicU64::new(0);
 
 /// Serves jobs and never returns if this process was started as an evaluator. Call it first in `main`.
-pub fn run_if_asked() {
+pub fn run_if_evaluator_process() {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let [role, memory_bytes] = &arguments[..] else { return };
-    if let Some(memory_bytes) = memory_bytes.to_str().and_then(|text| text.parse().ok()).filter(|_| role == ARGUMENT) {
+    if let Some(memory_bytes) = memory_bytes.to_str().and_then(|text| text.parse().ok()).filter(|_| role == EVALUATOR_ARGUMENT) {
         // Serving ends when the parent closes the pipe.
         let Err(_) = serve(memory_bytes);
         std::process::exit(1);
@@ -43,22 +43,22 @@ fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
         let inherited = rustix::process::getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX);
         setrlimit(Resource::Data, limit(memory_bytes.min(inherited)))?;
     }
-    let watchdog = std::thread::Builder::new().stack_size(WATCHDOG_STACK_BYTES).spawn(watch)?;
+    let watchdog = std::thread::Builder::new().stack_size(WATCHDOG_STACK_BYTES).spawn(run_watchdog)?;
     let mut input = io::stdin().lock();
     // Bypass `Stdout`, which is line-buffered.
     let mut output = io::BufWriter::new(std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?));
-    let mut known = Known::default();
+    let mut known = CompiledCache::default();
     loop {
         let Request { job, cpu_limit } = serde_json::from_slice(&read_frame(&mut input)?)?;
-        let given = read_frame(&mut input)?;
+        let job_input = read_frame(&mut input)?;
         let began = cpu_time();
         DEADLINE.store((began + cpu_limit).as_micros() as u64, Ordering::SeqCst);
         watchdog.thread().unpark();
-        let mut made = Vec::new();
-        let answer = known.carry_out(job, given, &mut made);
+        let mut job_output = Vec::new();
+        let answer = known.run_job(job, job_input, &mut job_output);
         DEADLINE.store(0, Ordering::SeqCst);
-        for frame in [to_bytes(&Reply { answer, cpu: cpu_time() - began }), made] {
-            output.write_all(&length_of(&frame))?;
+        for frame in [to_bytes(&Reply { answer, cpu: cpu_time() - began }), job_output] {
+            output.write_all(&length_prefix(&frame))?;
             output.write_all(&frame)?;
         }
         output.flush()?;
@@ -72,13 +72,13 @@ fn read_frame(input: &mut impl Read) -> io::Result<Vec<u8>> {
     input.read_exact(&mut frame).map(|()| frame)
 }
 
-fn watch() {
+fn run_watchdog() {
     loop {
-        std::thread::sleep(WATCH_EVERY);
+        std::thread::sleep(WATCHDOG_INTERVAL);
         let used = cpu_time().as_micros() as u64;
         match DEADLINE.load(Ordering::SeqCst) {
             0 => std::thread::park(),
-            deadline if used > deadline => std::process::exit(OUT_OF_TIME),
+            deadline if used > deadline => std::process::exit(OUT_OF_TIME_EXIT_CODE),
             _ => {}
         }
     }
@@ -90,21 +90,21 @@ fn cpu_time() -> Duration {
 
 /// The schemas and policies compiled so far. The parent tracks them, and replaces this process before there are too many.
 #[derive(Default)]
-struct Known {
+struct CompiledCache {
     schemas: HashMap<Uuid, Schema>,
     policies: HashMap<Uuid, CompiledPolicy>,
 }
 
-impl Known {
-    fn carry_out(&mut self, job: Job, input: Vec<u8>, output: &mut Vec<u8>) -> Result<Json, CallError> {
+impl CompiledCache {
+    fn run_job(&mut self, job: Job, input: Vec<u8>, output: &mut Vec<u8>) -> Result<Json, CallError> {
         let mut answer = serde_json::Value::Null;
         match job {
-            Job::LearnSchema { id } => drop(self.schemas.insert(id, Schema::read(&text(input)?)?)),
+            Job::LearnSchema { id } => drop(self.schemas.insert(id, Schema::read(&parse_text(input)?)?)),
             Job::LearnPolicy { id, name } => {
-                drop(self.policies.insert(id, CompiledPolicy::stored(&name, &text(input)?)))
+                drop(self.policies.insert(id, CompiledPolicy::from_stored(&name, &parse_text(input)?)))
             }
             Job::Accept { schema, treatment } => {
-                let (schema, mut value) = (&self.schemas[&schema], tree(input)?);
+                let (schema, mut value) = (&self.schemas[&schema], parse_tree(input)?);
                 let repaired = treatment.repair(schema, &mut value);
                 if !repaired.is_empty() {
                     *output = to_bytes(&value.to_json());
@@ -114,15 +114,15 @@ impl Known {
             }
             Job::Judge { policies, about } => {
                 let policies: Vec<_> = policies.iter().map(|id| &self.policies[id]).collect();
-                answer = serde_json::json!(policy::judge(&policies, about, &tree(input)?));
+                answer = serde_json::json!(policy::evaluate_policies(&policies, about, &parse_tree(input)?));
             }
-            Job::CheckPolicy { name } => drop(CompiledPolicy::compile(&name, &text(input)?)?),
+            Job::CheckPolicy { name } => drop(CompiledPolicy::compile(&name, &parse_text(input)?)?),
             Job::ReadManifest => *output = to_bytes(&toolbus_core::manifest::read(&input)?),
             Job::ReadServer => {
                 *output = to_bytes(&toolbus_core::mcp::server_manifest(&toolbus_core::mcp::read_server(&input)?)?)
             }
             Job::ReadListedTool { server_ref, server } => {
-                let listed = Listed::read(&json(input)?).map_err(|why| CallError::new(Code::INVALID_MANIFEST, why))?;
+                let listed = ListedTool::read(&parse_json(input)?).map_err(|why| CallError::new(Code::INVALID_MANIFEST, why))?;
                 *output = to_bytes(&tool_manifest((server_ref, &server), &listed)?);
             }
         }
@@ -130,16 +130,16 @@ impl Known {
     }
 }
 
-fn text(input: Vec<u8>) -> Result<String, CallError> {
+fn parse_text(input: Vec<u8>) -> Result<String, CallError> {
     String::from_utf8(input).map_err(unreadable)
 }
 
-fn json(input: Vec<u8>) -> Result<Json, CallError> {
+fn parse_json(input: Vec<u8>) -> Result<Json, CallError> {
     serde_json::from_slice(&input).map_err(unreadable)
 }
 
-fn tree(input: Vec<u8>) -> Result<Tree, CallError> {
-    json(input)?.tree().map_err(unreadable)
+fn parse_tree(input: Vec<u8>) -> Result<Tree, CallError> {
+    parse_json(input)?.tree().map_err(unreadable)
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> CallError {

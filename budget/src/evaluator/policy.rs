@@ -14,13 +14,13 @@ use toolbus_schemas::{CallError, Code};
 
 use super::policy_names;
 
-const POLICY_BYTES: usize = 64 * 1024;
+const MAX_POLICY_BYTES: usize = 64 * 1024;
 /// The CPU time for all of one call's policies together. The engine checks it between built-in functions. A built-in that never returns is stopped by the limit on the whole job.
 const TIME_LIMIT: Duration = Duration::from_millis(100);
-const TRIES: usize = 3;
-const MOST_REASONS: usize = 16;
-const LONGEST_RANGE: usize = 10_000;
-const EXACT_DIGITS: usize = 400;
+const MAX_TRIES: usize = 3;
+const MAX_REASONS: usize = 16;
+const MAX_RANGE_LENGTH: usize = 10_000;
+const MAX_EXACT_DIGITS: usize = 400;
 pub(super) const RULES: [&str; 2] = ["deny", "require_approval"];
 
 /// A compiled policy. Each has its own engine, so that no policy can break or redefine another.
@@ -45,16 +45,16 @@ impl CompiledPolicy {
     }
 
     fn build(name: &str, rego: &str) -> Result<Self, CallError> {
-        let engine = engine(name, rego).map_err(|error| {
-            let (line, problem) = explain(&error);
+        let engine = build_engine(name, rego).map_err(|error| {
+            let (line, problem) = line_and_cause(&error);
             let at = line.map(|line| format!(" in line {line}")).unwrap_or_default();
-            CallError::at(Code::MALFORMED, "rego", format!("is wrong{at}: {problem}")).with("line", line)
+            CallError::for_field(Code::MALFORMED, "rego", format!("is wrong{at}: {problem}")).with_detail("line", line)
         })?;
         Ok(Self { name: name.to_owned(), engine: Ok(engine) })
     }
 
     /// Compiles a stored policy. One that no longer compiles denies every call.
-    pub(super) fn stored(name: &str, rego: &str) -> Self {
+    pub(super) fn from_stored(name: &str, rego: &str) -> Self {
         Self::build(name, rego).unwrap_or_else(|error| Self { name: name.to_owned(), engine: Err(error.message) })
     }
 
@@ -64,9 +64,9 @@ impl CompiledPolicy {
         engine.set_input(input.clone());
         let lists = [&mut verdict.denials, &mut verdict.approval_reasons];
         for ((rule, list), _) in RULES.into_iter().zip(lists).zip(has).filter(|(_, has)| **has) {
-            let found = within_time(&mut engine, rule, began)?;
+            let found = eval_rule_with_time_limit(&mut engine, rule, began)?;
             list.extend(self.reasons(&found).with_context(|| format!("`{rule}` must be a set of reasons"))?);
-            list.truncate(MOST_REASONS);
+            list.truncate(MAX_REASONS);
         }
         Ok(())
     }
@@ -76,21 +76,21 @@ impl CompiledPolicy {
         Some(match found {
             Value::Undefined | Value::Bool(false) => Vec::new(),
             Value::Bool(true) => vec![format!("the policy `{}` says so", self.name)],
-            Value::Set(reasons) => reasons.iter().take(MOST_REASONS).map(say).collect(),
-            Value::Array(reasons) => reasons.iter().take(MOST_REASONS).map(say).collect(),
+            Value::Set(reasons) => reasons.iter().take(MAX_REASONS).map(say).collect(),
+            Value::Array(reasons) => reasons.iter().take(MAX_REASONS).map(say).collect(),
             // A rule written as `deny[reason] if` produces an object.
-            Value::Object(reasons) => reasons.keys().take(MOST_REASONS).map(say).collect(),
+            Value::Object(reasons) => reasons.keys().take(MAX_REASONS).map(say).collect(),
             _ => return None,
         })
     }
 }
 
 /// Evaluates the policies. `context` is their whole `input` except for the parameters.
-pub(super) fn judge(policies: &[&CompiledPolicy], about: serde_json::Value, parameters: &Tree) -> Verdict {
+pub(super) fn evaluate_policies(policies: &[&CompiledPolicy], context: serde_json::Value, parameters: &Tree) -> Verdict {
     let mut verdict = Verdict::default();
     let input = || -> anyhow::Result<_> {
-        let mut input: Value = serde_json::from_value(about)?;
-        input.as_object_mut()?.insert("parameters".into(), value(parameters)?);
+        let mut input: Value = serde_json::from_value(context)?;
+        input.as_object_mut()?.insert("parameters".into(), to_rego_value(parameters)?);
         Ok(input)
     };
     match input() {
@@ -98,7 +98,7 @@ pub(super) fn judge(policies: &[&CompiledPolicy], about: serde_json::Value, para
             let began = cpu_time();
             for policy in policies {
                 if let Err(error) = policy.evaluate(&input, began, &mut verdict) {
-                    let (line, problem) = explain(&error);
+                    let (line, problem) = line_and_cause(&error);
                     let at = line.map(|line| format!(" in line {line}")).unwrap_or_default();
                     verdict.denials.push(format!("the policy `{}` failed{at}: {problem}", policy.name));
                     break;
@@ -111,29 +111,29 @@ pub(super) fn judge(policies: &[&CompiledPolicy], about: serde_json::Value, para
 }
 
 /// Integers stay exact, so that no rounding carries one past a policy's bound.
-fn value(tree: &Tree) -> anyhow::Result<Value> {
+fn to_rego_value(tree: &Tree) -> anyhow::Result<Value> {
     Ok(match tree {
         Tree::Null => Value::Null,
         Tree::Bool(truth) => (*truth).into(),
         Tree::String(text) => text.as_str().into(),
-        Tree::Number(digits) if digits.len() <= EXACT_DIGITS && !digits.contains(['.', 'e', 'E']) => {
+        Tree::Number(digits) if digits.len() <= MAX_EXACT_DIGITS && !digits.contains(['.', 'e', 'E']) => {
             Value::from_numeric_string(digits)?
         }
         Tree::Number(text) => {
             text.parse().ok().filter(|number: &f64| number.is_finite()).context("it is too large")?.into()
         }
-        Tree::Array(items) => items.iter().map(value).collect::<Result<Vec<_>, _>>()?.into(),
+        Tree::Array(items) => items.iter().map(to_rego_value).collect::<Result<Vec<_>, _>>()?.into(),
         Tree::Object(fields) => {
-            let fields = fields.iter().map(|(name, field)| Ok((name.as_str().into(), value(field)?)));
+            let fields = fields.iter().map(|(name, field)| Ok((name.as_str().into(), to_rego_value(field)?)));
             fields.collect::<anyhow::Result<BTreeMap<Value, Value>>>()?.into()
         }
     })
 }
 
-fn engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
+fn build_engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
     ensure!(
-        rego.len() <= POLICY_BYTES && !rego.contains('\0'),
-        "it must be text of at most {POLICY_BYTES} bytes, with no NUL"
+        rego.len() <= MAX_POLICY_BYTES && !rego.contains('\0'),
+        "it must be text of at most {MAX_POLICY_BYTES} bytes, with no NUL"
     );
     let (mut engine, path) = (Engine::new(), format!("{name}.rego"));
     engine.set_strict_builtin_errors(true);
@@ -141,7 +141,7 @@ fn engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
     engine.set_gather_prints(true);
     // Replace the engine's own range functions, which its timer cannot interrupt.
     for (function, arguments) in [("numbers.range", 2), ("numbers.range_step", 3)] {
-        engine.add_extension(function.to_owned(), arguments, Box::new(range))?;
+        engine.add_extension(function.to_owned(), arguments, Box::new(bounded_range))?;
     }
     let package = engine.add_policy(path.clone(), rego.trim_start_matches('\u{feff}').to_owned())?;
     ensure!(package == "data.toolbus", "it must begin with `package toolbus`");
@@ -155,8 +155,8 @@ fn engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
 }
 
 /// Evaluates a rule within the CPU time limit. The engine's timer uses the wall clock, so a try that timed out only because the machine was busy is repeated.
-fn within_time(engine: &mut Engine, rule: &str, began: Duration) -> anyhow::Result<Value> {
-    for _ in 0..TRIES {
+fn eval_rule_with_time_limit(engine: &mut Engine, rule: &str, began: Duration) -> anyhow::Result<Value> {
+    for _ in 0..MAX_TRIES {
         let Some(limit) = TIME_LIMIT.checked_sub(cpu_time() - began) else { break };
         engine.set_execution_timer_config(ExecutionTimerConfig { limit, check_interval: NonZeroU32::MIN });
         let started = std::time::Instant::now();
@@ -168,12 +168,12 @@ fn within_time(engine: &mut Engine, rule: &str, began: Duration) -> anyhow::Resu
     bail!("it took longer than {} ms", TIME_LIMIT.as_millis())
 }
 
-fn range(arguments: Vec<Value>) -> anyhow::Result<Value> {
+fn bounded_range(arguments: Vec<Value>) -> anyhow::Result<Value> {
     let numbers: Vec<_> = arguments.iter().map(Value::as_i64).collect::<Result<_, _>>()?;
     let (first, last, step) = (numbers[0], numbers[1], usize::try_from(*numbers.get(2).unwrap_or(&1))?);
     ensure!(
-        step > 0 && first.abs_diff(last) / (step as u64) < LONGEST_RANGE as u64,
-        "a range may have {LONGEST_RANGE} numbers"
+        step > 0 && first.abs_diff(last) / (step as u64) < MAX_RANGE_LENGTH as u64,
+        "a range may have {MAX_RANGE_LENGTH} numbers"
     );
     let values: Vec<_> = match first <= last {
         true => (first..=last).step_by(step).map(Value::from).collect(),
@@ -183,7 +183,7 @@ fn range(arguments: Vec<Value>) -> anyhow::Result<Value> {
 }
 
 /// Extracts an error's line and cause, leaving out the engine's source excerpt and the offending value.
-fn explain(error: &anyhow::Error) -> (Option<u32>, String) {
+fn line_and_cause(error: &anyhow::Error) -> (Option<u32>, String) {
     let text = format!("{error:#}");
     let line = text.split_once(".rego:").and_then(|(_, place)| place.split(':').next()?.parse().ok());
     let cause = text.rsplit_once("\nerror: ").map_or(&*text, |(_, cause)| cause);
@@ -200,19 +200,19 @@ mod tests {
 
     use super::*;
 
-    fn judged(rules: &str, parameters: &str) -> Verdict {
+    fn verdict_for(rules: &str, parameters: &str) -> Verdict {
         let policy = CompiledPolicy::compile("p", &format!("package toolbus\n{rules}")).unwrap();
-        judge(&[&policy], json!({}), &parameters.parse::<toolbus_schemas::Json>().unwrap().tree().unwrap())
+        evaluate_policies(&[&policy], json!({}), &parameters.parse::<toolbus_schemas::Json>().unwrap().tree().unwrap())
     }
 
     #[test]
     fn each_way_to_write_a_rule_gives_its_reasons() {
         let rules = r#"deny contains "too much" if input.parameters.n > 18446744073709551616
             require_approval[reason] if { some n in numbers.range(2, 1); reason := sprintf("%d", [n]) }"#;
-        let verdict = judged(rules, r#"{"n": 18446744073709551617}"#);
+        let verdict = verdict_for(rules, r#"{"n": 18446744073709551617}"#);
         assert_eq!(json!([verdict.denials, verdict.approval_reasons]), json!([["too much"], ["1", "2"]]));
-        assert!(judged(rules, r#"{"n": 18446744073709551616}"#).denials.is_empty());
-        assert_eq!(judged("deny if true", "{}").denials, ["the policy `p` says so"]);
+        assert!(verdict_for(rules, r#"{"n": 18446744073709551616}"#).denials.is_empty());
+        assert_eq!(verdict_for("deny if true", "{}").denials, ["the policy `p` says so"]);
     }
 
     #[test]
@@ -229,7 +229,7 @@ mod tests {
             ("deny contains 1 if input.parameters.n > 1", r#"{"n": 1e999999999}"#, ""),
             (slow, "{}", "longer than 100 ms"),
         ] {
-            let denials = judged(rules, parameters).denials;
+            let denials = verdict_for(rules, parameters).denials;
             assert!(denials.len() == 1 && denials[0].contains(expected), "{rules}: {denials:?}");
         }
     }

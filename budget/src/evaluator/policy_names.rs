@@ -6,7 +6,7 @@ use toolbus_schemas::{CallError, Code};
 use super::policy::RULES;
 
 /// The parts of `input`, with their fields. The fields of `parameters` depend on the tool, and are not checked.
-const INPUT: [(&str, &[&str]); 3] = [
+const INPUT_FIELDS: [(&str, &[&str]); 3] = [
     ("tool", &["tool_id", "version", "category", "tags", "side_effects", "kind", "pool"]),
     ("agent", &["tenant_id", "agent_did", "user_id", "project_id", "role"]),
     ("parameters", &[]),
@@ -15,21 +15,21 @@ const INPUT: [(&str, &[&str]); 3] = [
 /// Refuses a misspelt rule or input field. The policy must already compile.
 pub(super) fn check(rego: &str) -> Result<(), CallError> {
     let lines: Vec<String> = without_comments_and_strings(rego).lines().map(str::to_owned).collect();
-    let is_named = |rule: &str| lines.iter().flat_map(|line| names(line)).any(|name| name == rule);
+    let is_named = |rule: &str| lines.iter().flat_map(|line| dotted_names(line)).any(|name| name == rule);
     let absent_rules: Vec<_> = RULES.into_iter().filter(|rule| !is_named(rule)).collect();
     for (index, line) in lines.iter().enumerate() {
-        let problem = misspelt_rule(line, &absent_rules).or_else(|| names(line).find_map(unknown_input));
+        let problem = misspelt_rule(line, &absent_rules).or_else(|| dotted_names(line).find_map(unknown_input));
         if let Some(problem) = problem {
             let number = index + 1;
             let problem = format!("is wrong in line {number}: {problem}");
-            return Err(CallError::at(Code::MALFORMED, "rego", problem).with("line", number));
+            return Err(CallError::for_field(Code::MALFORMED, "rego", problem).with_detail("line", number));
         }
     }
     Ok(())
 }
 
 fn misspelt_rule(line: &str, absent_rules: &[&str]) -> Option<String> {
-    let head = names(line).next().filter(|head| line.starts_with(head))?;
+    let head = dotted_names(line).next().filter(|head| line.starts_with(head))?;
     let meant = absent_rules.iter().find(|rule| is_misspelling(head, rule))?;
     Some(format!("the rule `{head}` decides nothing: call it `{meant}`"))
 }
@@ -37,15 +37,15 @@ fn misspelt_rule(line: &str, absent_rules: &[&str]) -> Option<String> {
 fn unknown_input(name: &str) -> Option<String> {
     let mut path = name.strip_prefix("input.")?.split('.');
     let part = path.next()?;
-    let Some((_, fields)) = INPUT.into_iter().find(|(known, _)| *known == part) else {
-        return Some(format!("`input` has no `{part}`, only: {}", INPUT.map(|(known, _)| known).join(", ")));
+    let Some((_, fields)) = INPUT_FIELDS.into_iter().find(|(known, _)| *known == part) else {
+        return Some(format!("`input` has no `{part}`, only: {}", INPUT_FIELDS.map(|(known, _)| known).join(", ")));
     };
     let field = path.next().filter(|field| !fields.is_empty() && !fields.contains(field))?;
     Some(format!("`input.{part}` has no `{field}`, only: {}", fields.join(", ")))
 }
 
 /// Returns the names in a line, each with the fields that follow it, as in `input.tool.tags`.
-fn names(line: &str) -> impl Iterator<Item = &str> {
+fn dotted_names(line: &str) -> impl Iterator<Item = &str> {
     let is_separator = |letter: char| !letter.is_ascii_alphanumeric() && letter != '_' && letter != '.';
     line.split(is_separator).filter(|name| !name.is_empty())
 }

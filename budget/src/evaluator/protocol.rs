@@ -5,13 +5,13 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use toolbus_core::validation::Treatment;
+use toolbus_core::validation::CheckOptions;
 use toolbus_schemas::{CallError, Json, Manifest};
 use uuid::Uuid;
 
-pub(super) const ARGUMENT: &str = "__evaluator";
+pub(super) const EVALUATOR_ARGUMENT: &str = "__evaluator";
 /// The exit code of an evaluator whose job has used up its time.
-pub(super) const OUT_OF_TIME: i32 = 3;
+pub(super) const OUT_OF_TIME_EXIT_CODE: i32 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -33,7 +33,7 @@ pub(super) enum Job {
     /// Repairs and validates the input. Answers with a JSON Pointer to each repair, and outputs the value if it was repaired.
     Accept {
         schema: Uuid,
-        treatment: Treatment,
+        treatment: CheckOptions,
     },
     /// Evaluates the policies on the input parameters, and answers with the verdict.
     Judge {
@@ -58,6 +58,6 @@ pub(super) struct Reply {
     pub cpu: Duration,
 }
 
-pub(super) fn length_of(frame: &[u8]) -> [u8; 4] {
+pub(super) fn length_prefix(frame: &[u8]) -> [u8; 4] {
     (frame.len() as u32).to_be_bytes()
 }

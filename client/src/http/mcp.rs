@@ -9,31 +9,31 @@ use toolbus_schemas::api::Removed;
 use toolbus_schemas::mcp::{Acceptance, NewServer, ServerInfo};
 use toolbus_schemas::model_api::{Format, ToolResults};
 
-use super::{Http, REGISTRATION_DEADLINE, send};
+use super::{Http, REGISTRATION_TIMEOUT, send};
 use crate::{Error, Json};
 
 /// Longer than a coordinator lets a call wait.
-const MCP_DEADLINE: Duration = Duration::from_secs(3700);
+const MCP_TIMEOUT: Duration = Duration::from_secs(3700);
 
 impl Http {
     pub async fn add_mcp_server(&self, server: &NewServer) -> Result<ServerInfo, Error> {
-        send(self.to(Method::POST, &["v1", "mcp-servers"]).timeout(2 * REGISTRATION_DEADLINE).json(server)).await
+        send(self.request(Method::POST, &["v1", "mcp-servers"]).timeout(2 * REGISTRATION_TIMEOUT).json(server)).await
     }
 
     pub async fn mcp_servers(&self) -> Result<Vec<ServerInfo>, Error> {
-        self.every_page(&["mcp-servers"], &()).await
+        self.fetch_all_pages(&["mcp-servers"], &()).await
     }
 
     pub async fn mcp_server(&self, name: &str) -> Result<ServerInfo, Error> {
-        send(self.to(Method::GET, &["v1", "mcp-servers", name])).await
+        send(self.request(Method::GET, &["v1", "mcp-servers", name])).await
     }
 
     pub async fn accept_change(&self, server: &str, acceptance: &Acceptance) -> Result<ServerInfo, Error> {
-        send(self.to(Method::POST, &["v1", "mcp-servers", server, "accept"]).json(acceptance)).await
+        send(self.request(Method::POST, &["v1", "mcp-servers", server, "accept"]).json(acceptance)).await
     }
 
     pub async fn remove_mcp_server(&self, name: &str) -> Result<Removed, Error> {
-        send(self.to(Method::DELETE, &["v1", "mcp-servers", name])).await
+        send(self.request(Method::DELETE, &["v1", "mcp-servers", name])).await
     }
 
     /// Sends one message to `/mcp`. The answer is JSON or a stream of events, whatever its status.
@@ -43,18 +43,18 @@ impl Http {
         headers: &[(String, String)],
         message: String,
     ) -> Result<reqwest::Response, Error> {
-        let post = self.to(Method::POST, &["mcp"]).query(query).timeout(MCP_DEADLINE).body(message);
+        let post = self.request(Method::POST, &["mcp"]).query(query).timeout(MCP_TIMEOUT).body(message);
         let post = post.header(CONTENT_TYPE, "application/json").header(ACCEPT, "application/json, text/event-stream");
         headers.iter().fold(post, |post, (name, value)| post.header(name, value)).send().await.map_err(Error::Http)
     }
 
     /// Returns the tools that this key may call, in the form of a model request's `tools`.
     pub async fn tools_for_model(&self, format: Format) -> Result<Vec<Value>, Error> {
-        self.every_page(&["tools"], &[("format", format)]).await
+        self.fetch_all_pages(&["tools"], &[("format", format)]).await
     }
 
     /// Runs the tool calls in a model's whole `reply`. If the answer has calls and no messages, send the same reply again.
     pub async fn run_tool_calls(&self, reply: &Json) -> Result<ToolResults, Error> {
-        send(self.to(Method::POST, &["v1", "tool-calls"]).json(reply)).await
+        send(self.request(Method::POST, &["v1", "tool-calls"]).json(reply)).await
     }
 }

@@ -19,18 +19,18 @@ use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{Manifest, api};
 use url::Url;
 
-pub use self::operations::{Events, Heard};
-use crate::{Code, Error, Json, RETRY_AFTER, Request, Response, identify};
+pub use self::operations::{Events, EventStreamItem};
+use crate::{Code, Error, Json, RETRY_DELAY, Request, Response, ensure_invocation_id};
 
 /// Short enough for the idle timeout of a load balancer.
-const LONGEST_WAIT: Duration = Duration::from_secs(50);
-const DEADLINE: Duration = Duration::from_secs(120);
+const MAX_WAIT_PER_REQUEST: Duration = Duration::from_secs(50);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 /// Shorter than the time for which a coordinator keeps an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Resolving packages can take minutes.
-const REGISTRATION_DEADLINE: Duration = Duration::from_secs(900);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(900);
 /// How long a coordinator that has not yet taken the call may be unreachable.
-const FIRST_CONTACT: Duration = Duration::from_secs(2);
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Http {
@@ -49,7 +49,7 @@ impl Http {
         let base = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let base = base.ok_or(Error::BadAddress("coordinator's URL, which should look like http://127.0.0.1:7070,"))?;
         let mut client = reqwest::Client::builder()
-            .timeout(DEADLINE)
+            .timeout(REQUEST_TIMEOUT)
             .connect_timeout(Duration::from_secs(10))
             .pool_idle_timeout(IDLE_TIMEOUT);
         if matches!(base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
@@ -64,43 +64,43 @@ impl Http {
     }
 
     /// Waits up to `max_wait` for the final response. It survives a coordinator's restart by sending the same id again, which never runs the tool twice.
-    pub async fn invoke(&self, mut request: Request, patience: Duration) -> Result<Response, Error> {
-        let (invocation_id, began, mut was_reached) = (identify(&mut request), Instant::now(), false);
+    pub async fn invoke(&self, mut request: Request, max_wait: Duration) -> Result<Response, Error> {
+        let (invocation_id, began, mut was_reached) = (ensure_invocation_id(&mut request), Instant::now(), false);
         loop {
-            let cause = match self.submit(&request, patience.saturating_sub(began.elapsed()).min(LONGEST_WAIT)).await {
+            let cause = match self.submit(&request, max_wait.saturating_sub(began.elapsed()).min(MAX_WAIT_PER_REQUEST)).await {
                 Ok(response) => match &response.error {
                     Some(error) if error.code == Code::UNAVAILABLE => error.to_string(),
                     // A tenant that is over its share is refused before the request is read, so the id is still unused.
                     Some(error) if error.code == Code::TOO_MANY_CALLS && !response.recorded => {
-                        tokio::time::sleep(error.retry_after().unwrap_or_default().min(patience)).await;
+                        tokio::time::sleep(error.retry_after().unwrap_or_default().min(max_wait)).await;
                         error.to_string()
                     }
                     _ if response.status.is_final() => return Ok(response),
                     _ => format!("it is {}", response.status),
                 },
                 Err(Error::Http(error)) if error.is_connect() && !was_reached => {
-                    if began.elapsed() >= FIRST_CONTACT.min(patience) {
+                    if began.elapsed() >= FIRST_CONTACT_TIMEOUT.min(max_wait) {
                         return Err(Error::Http(error));
                     }
-                    tokio::time::sleep(RETRY_AFTER).await;
+                    tokio::time::sleep(RETRY_DELAY).await;
                     continue;
                 }
                 Err(Error::Http(error)) if error.is_builder() => return Err(Error::BadAddress("key")),
                 Err(error @ (Error::Http(_) | Error::Unexpected(502..=504))) => error.to_string(),
                 Err(error) => return Err(error),
             };
-            if began.elapsed() >= patience {
+            if began.elapsed() >= max_wait {
                 return Err(Error::NoOutcome { invocation_id, cause });
             }
             was_reached = true;
-            tokio::time::sleep(RETRY_AFTER).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 
     /// Sends the request once. The response is not final if the call outlasts `wait`.
     pub async fn submit(&self, request: &Request, wait: Duration) -> Result<Response, Error> {
-        let post = self.to(Method::POST, &["v1", "executions"]).query(&[("wait", wait.as_secs_f64())]);
-        let (status, body) = fetch(post.timeout(wait + DEADLINE).json(request)).await?;
+        let post = self.request(Method::POST, &["v1", "executions"]).query(&[("wait", wait.as_secs_f64())]);
+        let (status, body) = fetch(post.timeout(wait + REQUEST_TIMEOUT).json(request)).await?;
         serde_json::from_slice(&body).or_else(|_| match serde_json::from_slice::<ErrorBody>(&body) {
             Ok(ErrorBody { error }) => Ok(Response::unrecorded(request.invocation_id.clone(), error)),
             Err(_) => Err(Error::Unexpected(status)),
@@ -108,14 +108,14 @@ impl Http {
     }
 
     pub async fn execution(&self, invocation_id: &str) -> Result<api::Execution, Error> {
-        let body: Json = send(self.to(Method::GET, &["v1", "executions", invocation_id])).await?;
+        let body: Json = send(self.request(Method::GET, &["v1", "executions", invocation_id])).await?;
         let parts = body.parse::<Response>().and_then(|response| Ok((response, body.parse::<History>()?)));
         parts.map(|(response, history)| api::Execution { response, history }).map_err(|_| Error::Unexpected(200))
     }
 
     /// `query` takes `tool_id`, `status`, `agent_did`, `error_code`, `session_id`, `project_id`, `id_prefix`, `limit` and `cursor`.
     pub async fn executions(&self, query: &[(&str, String)]) -> Result<Page<ExecutionSummary>, Error> {
-        send(self.to(Method::GET, &["v1", "executions"]).query(query)).await
+        send(self.request(Method::GET, &["v1", "executions"]).query(query)).await
     }
 
     /// The response is not final if the call has not stopped within two seconds.
@@ -125,30 +125,30 @@ impl Http {
 
     /// `caller` takes `agent_did` and `user_id`, which say whose call is meant if it has yet to arrive.
     pub async fn cancel_as(&self, invocation_id: &str, caller: &[(&str, String)]) -> Result<Response, Error> {
-        send(self.to(Method::POST, &["v1", "executions", invocation_id, "cancel"]).query(caller)).await
+        send(self.request(Method::POST, &["v1", "executions", invocation_id, "cancel"]).query(caller)).await
     }
 
     pub async fn register(&self, manifest: &Manifest) -> Result<Registered, Error> {
-        send(self.to(Method::POST, &["v1", "tools"]).timeout(REGISTRATION_DEADLINE).json(manifest)).await
+        send(self.request(Method::POST, &["v1", "tools"]).timeout(REGISTRATION_TIMEOUT).json(manifest)).await
     }
 
     /// Uploads an artifact. The returned reference can be a parameter of any sandboxed tool.
     pub async fn upload(&self, name: Option<&str>, media_type: &str, content: Vec<u8>) -> Result<Artifact, Error> {
-        let post = self.to(Method::POST, &["v1", "artifacts"]).query(&[("name", name)]);
+        let post = self.request(Method::POST, &["v1", "artifacts"]).query(&[("name", name)]);
         send(post.header(reqwest::header::CONTENT_TYPE, media_type).body(content)).await
     }
 
     pub async fn artifact(&self, id: &str) -> Result<Vec<u8>, Error> {
-        accepted(self.to(Method::GET, &["v1", "artifacts", id])).await.map(|(_, body)| body)
+        fetch_successful(self.request(Method::GET, &["v1", "artifacts", id])).await.map(|(_, body)| body)
     }
 
     pub async fn tools(&self) -> Result<Vec<ToolSummary>, Error> {
-        self.every_page(&["tools"], &()).await
+        self.fetch_all_pages(&["tools"], &()).await
     }
 
     /// Returns the manifest's fields, with `status`, `shared` and `versions`.
     pub async fn tool(&self, tool_id: &str, version: Option<&str>) -> Result<Json, Error> {
-        send(self.to(Method::GET, &["v1", "tools", tool_id]).query(&[("version", version)])).await
+        send(self.request(Method::GET, &["v1", "tools", tool_id]).query(&[("version", version)])).await
     }
 
     /// Sets the status of one version, or of all versions if `version` is `None`.
@@ -159,54 +159,54 @@ impl Http {
         status: ToolStatus,
     ) -> Result<StatusChanged, Error> {
         let request = match status {
-            ToolStatus::Active => self.to(Method::POST, &["v1", "tools", tool_id, "enable"]),
+            ToolStatus::Active => self.request(Method::POST, &["v1", "tools", tool_id, "enable"]),
             ToolStatus::Held => {
                 return Err(Error::Refused(crate::CallError::new(
                     Code::MALFORMED,
                     "only a change of its server holds a tool",
                 )));
             }
-            ToolStatus::Deprecated => self.to(Method::POST, &["v1", "tools", tool_id, "deprecate"]),
-            ToolStatus::Disabled => self.to(Method::POST, &["v1", "tools", tool_id, "disable"]),
-            ToolStatus::Removed => self.to(Method::DELETE, &["v1", "tools", tool_id]),
+            ToolStatus::Deprecated => self.request(Method::POST, &["v1", "tools", tool_id, "deprecate"]),
+            ToolStatus::Disabled => self.request(Method::POST, &["v1", "tools", tool_id, "disable"]),
+            ToolStatus::Removed => self.request(Method::DELETE, &["v1", "tools", tool_id]),
         };
         send(request.query(&[("version", version)])).await
     }
 
     pub async fn clear_cache(&self, tool_id: &str) -> Result<CacheCleared, Error> {
-        send(self.to(Method::DELETE, &["v1", "tools", tool_id, "cache"])).await
+        send(self.request(Method::DELETE, &["v1", "tools", tool_id, "cache"])).await
     }
 
     pub async fn cache_stats(&self) -> Result<CacheStats, Error> {
-        send(self.to(Method::GET, &["v1", "cache"])).await
+        send(self.request(Method::GET, &["v1", "cache"])).await
     }
 
     pub async fn create_key(&self, key: &NewKey) -> Result<KeyInfo, Error> {
-        send(self.to(Method::POST, &["v1", "keys"]).json(key)).await
+        send(self.request(Method::POST, &["v1", "keys"]).json(key)).await
     }
 
     pub async fn keys(&self) -> Result<Vec<KeyInfo>, Error> {
-        self.every_page(&["keys"], &()).await
+        self.fetch_all_pages(&["keys"], &()).await
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<KeyInfo, Error> {
-        send(self.to(Method::DELETE, &["v1", "keys", id])).await
+        send(self.request(Method::DELETE, &["v1", "keys", id])).await
     }
 
     pub async fn readiness(&self) -> Result<Readiness, Error> {
-        let (status, body) = fetch(self.to(Method::GET, &["readyz"]).timeout(Duration::from_secs(5))).await?;
+        let (status, body) = fetch(self.request(Method::GET, &["readyz"]).timeout(Duration::from_secs(5))).await?;
         serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
     }
 
-    async fn every_page<T: DeserializeOwned>(
+    async fn fetch_all_pages<T: DeserializeOwned>(
         &self,
-        things: &[&str],
+        segments: &[&str],
         query: &impl serde::Serialize,
     ) -> Result<Vec<T>, Error> {
         let (mut items, mut cursor) = (Vec::new(), None);
         loop {
             let page: Page<T> =
-                send(self.to(Method::GET, &[&["v1"], things].concat()).query(query).query(&[("cursor", &cursor)]))
+                send(self.request(Method::GET, &[&["v1"], segments].concat()).query(query).query(&[("cursor", &cursor)]))
                     .await?;
             items.extend(page.items);
             if page.next_cursor.is_none() || page.next_cursor == cursor {
@@ -217,7 +217,7 @@ impl Http {
     }
 
     /// Starts an authenticated request. Each segment is escaped, so an id stays one segment whatever it holds.
-    fn to(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+    fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
@@ -232,18 +232,18 @@ async fn fetch(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
 }
 
 async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
-    let (status, body) = accepted(request).await?;
+    let (status, body) = fetch_successful(request).await?;
     serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
 }
 
-async fn accepted(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
+async fn fetch_successful(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
     let (status, body) = fetch(request).await?;
     if (200..300).contains(&status) {
         return Ok((status, body));
     }
-    Err(refusal(status, &body))
+    Err(error_from_response(status, &body))
 }
 
-fn refusal(status: u16, body: &[u8]) -> Error {
+fn error_from_response(status: u16, body: &[u8]) -> Error {
     serde_json::from_slice(body).map_or(Error::Unexpected(status), |ErrorBody { error }| error.into())
 }

@@ -4,31 +4,31 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use semver::Version;
-use toolbus_infra::artifacts::Reader;
+use toolbus_infra::artifacts::ArtifactReader;
 use toolbus_infra::postgres::Execution;
 use toolbus_schemas::api::Role;
-use toolbus_schemas::capability::{Token, ToolRule};
+use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{AgentContext, CallError, Code};
 use uuid::Uuid;
 
-use super::invalid;
-use super::sql::keys::Key;
+use super::invalid_context;
+use super::sql::keys::ApiKey;
 
 /// The roles that may call tools.
-pub(crate) const CALLERS: &[Role] = &[Role::Agent, Role::Admin];
+pub(crate) const CALLER_ROLES: &[Role] = &[Role::Agent, Role::Admin];
 
 /// An authenticated credential: a key, an issuer's token, or a minted token together with the key that it was minted from. Where there are both, whatever either forbids is forbidden.
 #[derive(Debug)]
 pub(crate) struct Bearer {
     pub tenant_id: String,
-    pub key: Option<Key>,
-    pub token: Option<Token>,
+    pub key: Option<ApiKey>,
+    pub token: Option<CapabilityClaims>,
 }
 
 /// A filter for the executions that a bearer may read. An execution must match every field that is set.
 #[derive(Default)]
-pub(crate) struct Sight<'a> {
+pub(crate) struct ExecutionVisibility<'a> {
     pub key_id: Option<Uuid>,
     pub agent_did: Option<&'a str>,
     /// An empty string matches the calls that have no user.
@@ -41,7 +41,7 @@ impl Bearer {
     }
 
     /// Whether the bearer may read all of its tenant's executions. Only the `agent` role may not.
-    pub(crate) fn is_staff(&self) -> bool {
+    pub(crate) fn can_read_whole_tenant(&self) -> bool {
         self.role() != Role::Agent
     }
 
@@ -53,7 +53,7 @@ impl Bearer {
         crate::audit::actor(self.key_id(), self.token.as_ref().map(|token| token.id.as_str()))
     }
 
-    pub(super) fn word(&self) -> &'static str {
+    pub(super) fn credential_kind(&self) -> &'static str {
         if self.token.is_some() { "token" } else { "key" }
     }
 
@@ -77,7 +77,7 @@ impl Bearer {
         if roles.contains(&self.role()) {
             return Ok(());
         }
-        let message = format!("a {} with the role `{}` may not {action}", self.word(), self.role());
+        let message = format!("a {} with the role `{}` may not {action}", self.credential_kind(), self.role());
         Err(CallError::new(Code::NOT_ALLOWED, message))
     }
 
@@ -86,44 +86,44 @@ impl Bearer {
     }
 
     pub(crate) fn lists_tool(&self, tool_id: &str) -> bool {
-        self.tool_lists().all(|rules| rules.iter().any(|rule| rule.names(tool_id)))
+        self.tool_lists().all(|rules| rules.iter().any(|rule| rule.matches_name(tool_id)))
     }
 
     /// An agent sees the executions of the agent that it is bound to, or else those made with its key.
-    pub(crate) fn sight(&self) -> Sight<'_> {
-        if self.is_staff() {
-            return Sight::default();
+    pub(crate) fn visibility(&self) -> ExecutionVisibility<'_> {
+        if self.can_read_whole_tenant() {
+            return ExecutionVisibility::default();
         }
         let unbound = self.key.as_ref().filter(|key| key.agent_did.is_none() && key.role == Role::Agent);
-        Sight {
+        ExecutionVisibility {
             key_id: unbound.map(|key| key.id),
             agent_did: self.agent_did().map(String::as_str),
             user_id: self.user_id().map(String::as_str).or(self.token.as_ref().map(|_| "")),
         }
     }
 
-    pub(crate) fn sees(&self, execution: &Execution) -> bool {
-        let sight = self.sight();
-        sight.takes_in(execution.key_id, execution.agent_did.as_deref())
+    pub(crate) fn can_see(&self, execution: &Execution) -> bool {
+        let sight = self.visibility();
+        sight.includes(execution.key_id, execution.agent_did.as_deref())
             && sight.user_id.is_none_or(|own| own == execution.user_id.as_deref().unwrap_or_default())
-            && self.sees_calls_of(&execution.tool_id)
+            && self.can_see_calls_of(&execution.tool_id)
     }
 
     /// Whether the bearer reads a visible call unmasked. Only the call's maker does; other keys of the tenant read it masked.
-    pub(crate) fn made(&self, execution: &Execution) -> bool {
-        !self.is_staff() || self.key_id() == execution.key_id
+    pub(crate) fn can_read_unmasked(&self, execution: &Execution) -> bool {
+        !self.can_read_whole_tenant() || self.key_id() == execution.key_id
     }
 
     /// A token sees only the calls of tools that it lists, so that a sub-agent cannot read what its agent got from other tools.
-    pub(crate) fn sees_calls_of(&self, tool_id: &str) -> bool {
+    pub(crate) fn can_see_calls_of(&self, tool_id: &str) -> bool {
         self.token.is_none() || self.lists_tool(tool_id)
     }
 
     /// Combines the bearer with the identity that a request claims. Fails if the two contradict each other.
-    pub(crate) fn caller(self: &Arc<Self>, context: &AgentContext) -> Result<Caller, CallError> {
+    pub(crate) fn to_caller(self: &Arc<Self>, context: &AgentContext) -> Result<Caller, CallError> {
         let bind = |field, named: &Option<String>, bound: Option<&String>| match (named, bound) {
             (Some(named), Some(bound)) if named != bound => {
-                Err(invalid(field, format!("contradicts the {}: leave it out", self.word())))
+                Err(invalid_context(field, format!("contradicts the {}: leave it out", self.credential_kind())))
             }
             _ => Ok(named.as_ref().or(bound).cloned()),
         };
@@ -138,9 +138,9 @@ impl Bearer {
     }
 }
 
-impl Sight<'_> {
+impl ExecutionVisibility<'_> {
     /// Whether the key and the agent match. The user is not checked.
-    pub(crate) fn takes_in(&self, made_with: Option<Uuid>, agent_did: Option<&str>) -> bool {
+    pub(crate) fn includes(&self, made_with: Option<Uuid>, agent_did: Option<&str>) -> bool {
         self.key_id.is_none_or(|own| made_with == Some(own)) && self.agent_did.is_none_or(|own| agent_did == Some(own))
     }
 }
@@ -158,11 +158,11 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    pub(crate) fn key(&self) -> Option<&Key> {
+    pub(crate) fn key(&self) -> Option<&ApiKey> {
         self.bearer.as_ref()?.key.as_ref()
     }
 
-    pub(crate) fn token(&self) -> Option<&Token> {
+    pub(crate) fn token(&self) -> Option<&CapabilityClaims> {
         self.bearer.as_ref()?.token.as_ref()
     }
 
@@ -179,7 +179,7 @@ impl Caller {
     }
 
     /// Whether an admin or an issuer assigned the caller to its project. The project of a minted token does not count, because whoever mints a token may name any.
-    pub(crate) fn was_placed_in_project(&self) -> bool {
+    pub(crate) fn is_assigned_to_project(&self) -> bool {
         match self.key() {
             Some(key) => key.project_id.is_some(),
             None => self.token().is_some_and(|token| token.project_id.is_some()),
@@ -188,9 +188,9 @@ impl Caller {
 
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
         let Some(bearer) = &self.bearer else { return Ok(()) };
-        bearer.require_role(CALLERS, "call tools")?;
-        match bearer.tool_lists().find(|rules| !rules.iter().any(|rule| rule.names(tool_id))) {
-            Some(rules) => Err(not_among(&format!("this {}'s", bearer.word()), rules)),
+        bearer.require_role(CALLER_ROLES, "call tools")?;
+        match bearer.tool_lists().find(|rules| !rules.iter().any(|rule| rule.matches_name(tool_id))) {
+            Some(rules) => Err(tool_not_listed(&format!("this {}'s", bearer.credential_kind()), rules)),
             None => Ok(()),
         }
     }
@@ -200,8 +200,8 @@ impl Caller {
         lists.all(|rules| rules.iter().any(|rule| rule.allows(tool_id, version)))
     }
 
-    pub(crate) fn as_reader(&self) -> Reader<'_> {
-        Reader {
+    pub(crate) fn as_reader(&self) -> ArtifactReader<'_> {
+        ArtifactReader {
             tenant_id: &self.tenant_id,
             key_id: self.key().map(|key| key.id),
             has_token: self.token().is_some(),
@@ -215,13 +215,13 @@ impl Caller {
         [&self.agent_did, &self.user_id].map(|part| part.as_deref().unwrap_or_default().as_bytes())
     }
 
-    pub(crate) fn made(&self, execution: &Execution) -> bool {
+    pub(crate) fn is_maker_of(&self, execution: &Execution) -> bool {
         (&self.agent_did, &self.user_id) == (&execution.agent_did, &execution.user_id)
     }
 }
 
-pub(super) fn not_among(whose: &str, rules: &[ToolRule]) -> CallError {
+pub(super) fn tool_not_listed(whose: &str, rules: &[ToolRule]) -> CallError {
     let allowed: Vec<_> = rules.iter().take(100).map(ToString::to_string).collect();
     let allowed = if allowed.is_empty() { "none".to_owned() } else { allowed.join(", ") };
-    CallError::at(Code::NOT_ALLOWED, "tool_id", format!("is not among {whose} tools, which are: {allowed}"))
+    CallError::for_field(Code::NOT_ALLOWED, "tool_id", format!("is not among {whose} tools, which are: {allowed}"))
 }

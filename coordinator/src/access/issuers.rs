@@ -8,7 +8,7 @@ use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, DecodingKeyKind};
 use moka::sync::Cache;
 use serde_json::Value;
 use toolbus_infra::crypto::vault::sha256;
-use toolbus_infra::egress::Outside;
+use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{IssuerInfo, NewIssuer};
 use toolbus_schemas::json::to_bytes;
@@ -16,27 +16,27 @@ use toolbus_schemas::{CallError, Code, check_id};
 
 use super::sql::issuers::{self, Issuer};
 use super::unavailable;
-use crate::epoch_cache::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, EpochCache};
 
 pub(super) const AUDIENCE_PREFIX: &str = "toolbus:";
-const MOST_ISSUERS: i64 = 8;
-const MOST_KEYS: usize = 32;
-const COPY_LIFETIME: Duration = Duration::from_millis(1500);
-const FETCH_EVERY_SECONDS: f64 = 300.0;
-const TRUSTED_SECONDS: f64 = 86_400.0;
-const BETWEEN_TRIES: Duration = Duration::from_secs(10);
+const MAX_ISSUERS: i64 = 8;
+const MAX_KEYS: usize = 32;
+const CACHE_TTL: Duration = Duration::from_millis(1500);
+const FETCH_INTERVAL_SECONDS: f64 = 300.0;
+const MAX_JWKS_AGE_SECONDS: f64 = 86_400.0;
+const FETCH_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a request waits for the fetch of an unknown key. It is short because other requests may be queued behind this one.
-const FETCH_PATIENCE: Duration = Duration::from_secs(1);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Issuers {
     store: Store,
-    outside: Outside,
-    copies: Fresh<String, Vec<Arc<Trusted>>>,
+    egress: EgressClient,
+    cache: EpochCache<String, Vec<Arc<TrustedIssuer>>>,
     /// The tenants that have already waited for a fetch. Each may wait once per [`FETCH_RETRY_INTERVAL`].
     waited_for: Cache<String, ()>,
 }
 
-pub(super) struct Trusted {
+pub(super) struct TrustedIssuer {
     row: Issuer,
     /// A hash of the registration. Registering the issuer differently changes it, which invalidates the tokens accepted under the old one.
     pub registration: String,
@@ -45,12 +45,12 @@ pub(super) struct Trusted {
 }
 
 impl Issuers {
-    pub(super) fn new(store: Store, outside: Outside, epoch: Epoch) -> Self {
+    pub(super) fn new(store: Store, outside: EgressClient, epoch: Epoch) -> Self {
         Self {
             store,
-            outside,
-            copies: Fresh::new(epoch, COPY_LIFETIME),
-            waited_for: Cache::builder().time_to_live(BETWEEN_TRIES).build(),
+            egress: outside,
+            cache: EpochCache::new(epoch, CACHE_TTL),
+            waited_for: Cache::builder().time_to_live(FETCH_RETRY_INTERVAL).build(),
         }
     }
 
@@ -60,7 +60,7 @@ impl Issuers {
         name: String,
         definition: NewIssuer,
     ) -> Result<IssuerInfo, CallError> {
-        let bad = |field, problem: &str| CallError::at(Code::MALFORMED, field, problem);
+        let bad = |field, problem: &str| CallError::for_field(Code::MALFORMED, field, problem);
         check_id("issuer", Some(&definition.issuer)).and(check_id("audience", definition.audience.as_deref()))?;
         check_id("jwks_url", definition.jwks_url.as_deref())?;
         let jwks = match (&definition.public_key, &definition.jwks_url) {
@@ -71,7 +71,7 @@ impl Issuers {
                     "must be a public key as PEM: RSA of 2048 bits or more, P-256 or Ed25519",
                 ));
             }
-            (None, Some(url)) => Some(fetch(&self.outside, url).await.map_err(|problem| bad("jwks_url", &problem))?),
+            (None, Some(url)) => Some(fetch(&self.egress, url).await.map_err(|problem| bad("jwks_url", &problem))?),
             _ => return Err(bad("public_key", "or `jwks_url` is required, and not both")),
         };
         let row = Issuer {
@@ -82,14 +82,14 @@ impl Issuers {
             seconds_since_fetch: 0.0,
             seconds_since_try: 0.0,
         };
-        if !issuers::put(&self.store, &row, MOST_ISSUERS).await.map_err(unavailable)? {
-            return Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MOST_ISSUERS} issuers")));
+        if !issuers::put(&self.store, &row, MAX_ISSUERS).await.map_err(unavailable)? {
+            return Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MAX_ISSUERS} issuers")));
         }
         Ok(info(row))
     }
 
-    pub(super) async fn has(&self, tenant_id: &str, registration: &str) -> Result<bool, StoreError> {
-        Ok(self.of(tenant_id).await?.iter().any(|issuer| issuer.registration == registration))
+    pub(super) async fn is_registered(&self, tenant_id: &str, registration: &str) -> Result<bool, StoreError> {
+        Ok(self.for_tenant(tenant_id).await?.iter().any(|issuer| issuer.registration == registration))
     }
 
     /// Returns the registrations of `iss`, after starting a refresh of any keys that are stale or lack `kid`.
@@ -98,49 +98,49 @@ impl Issuers {
         tenant_id: &str,
         iss: &str,
         kid: Option<&str>,
-    ) -> Result<Vec<Arc<Trusted>>, StoreError> {
-        let is_named = |issuer: &Trusted| issuer.row.definition.issuer == iss;
-        for issuer in self.of(tenant_id).await? {
-            let (row, lacks_key) = (&issuer.row, !issuer.keys.iter().any(|(own, _)| fits(own.as_deref(), kid)));
+    ) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
+        let is_named = |issuer: &TrustedIssuer| issuer.row.definition.issuer == iss;
+        for issuer in self.for_tenant(tenant_id).await? {
+            let (row, lacks_key) = (&issuer.row, !issuer.keys.iter().any(|(own, _)| key_id_matches(own.as_deref(), kid)));
             let is_due =
-                is_named(&issuer) && row.jwks.is_some() && (lacks_key || row.seconds_since_fetch > FETCH_EVERY_SECONDS);
+                is_named(&issuer) && row.jwks.is_some() && (lacks_key || row.seconds_since_fetch > FETCH_INTERVAL_SECONDS);
             if is_due
-                && row.seconds_since_try > BETWEEN_TRIES.as_secs_f64()
-                && issuers::take_turn(&self.store, row, BETWEEN_TRIES).await?
+                && row.seconds_since_try > FETCH_RETRY_INTERVAL.as_secs_f64()
+                && issuers::claim_jwks_fetch(&self.store, row, FETCH_RETRY_INTERVAL).await?
             {
-                let refreshing = tokio::spawn(refresh(self.store.clone(), self.outside.clone(), row.clone()));
+                let refreshing = tokio::spawn(refresh(self.store.clone(), self.egress.clone(), row.clone()));
                 if lacks_key && self.waited_for.entry_by_ref(tenant_id).or_default().is_fresh() {
-                    let _ = tokio::time::timeout(FETCH_PATIENCE, refreshing).await;
-                    self.copies.expire_all();
+                    let _ = tokio::time::timeout(FETCH_TIMEOUT, refreshing).await;
+                    self.cache.expire_all();
                 }
             }
         }
-        let mut found = self.of(tenant_id).await?;
+        let mut found = self.for_tenant(tenant_id).await?;
         found.retain(|issuer| is_named(issuer));
         Ok(found)
     }
 
-    async fn of(&self, tenant_id: &str) -> Result<Vec<Arc<Trusted>>, StoreError> {
+    async fn for_tenant(&self, tenant_id: &str) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
         let read = async {
-            Ok(issuers::all(&self.store, tenant_id).await?.into_iter().map(|row| Trusted::new(row).into()).collect())
+            Ok(issuers::list(&self.store, tenant_id).await?.into_iter().map(|row| TrustedIssuer::new(row).into()).collect())
         };
-        self.copies.get_or(&tenant_id.to_owned(), read).await
+        self.cache.get_or_load(&tenant_id.to_owned(), read).await
     }
 }
 
-impl Trusted {
+impl TrustedIssuer {
     fn new(row: Issuer) -> Self {
         let mut keys: Vec<_> =
             row.definition.public_key.iter().filter_map(|pem| Some((None, from_pem(pem)?))).collect();
         keys.extend(
-            row.jwks.iter().filter(|_| row.seconds_since_fetch < TRUSTED_SECONDS).flat_map(|jwks| from_jwks(jwks)),
+            row.jwks.iter().filter(|_| row.seconds_since_fetch < MAX_JWKS_AGE_SECONDS).flat_map(|jwks| from_jwks(jwks)),
         );
         let registration = hex::encode(&sha256(&to_bytes(&(&row.name, &row.definition)))[..16]);
         Self { registration, audience: info(row.clone()).audience, keys, row }
     }
 
     pub(super) fn keys_for(&self, algorithm: Algorithm, kid: Option<&str>) -> impl Iterator<Item = &DecodingKey> {
-        let fitting = self.keys.iter().filter(move |(own, _)| fits(own.as_deref(), kid)).map(|(_, key)| key);
+        let fitting = self.keys.iter().filter(move |(own, _)| key_id_matches(own.as_deref(), kid)).map(|(_, key)| key);
         fitting.filter(move |key| key.family().algorithms().contains(&algorithm))
     }
 }
@@ -156,21 +156,21 @@ pub(crate) fn info(Issuer { tenant_id, name, definition, .. }: Issuer) -> Issuer
     }
 }
 
-fn fits(own: Option<&str>, asked: Option<&str>) -> bool {
+fn key_id_matches(own: Option<&str>, asked: Option<&str>) -> bool {
     own.zip(asked).is_none_or(|(own, asked)| own == asked)
 }
 
-async fn refresh(store: Store, outside: Outside, issuer: Issuer) {
+async fn refresh(store: Store, outside: EgressClient, issuer: Issuer) {
     match fetch(&outside, issuer.definition.jwks_url.as_deref().unwrap_or_default()).await {
-        Ok(jwks) => drop(issuers::keep_keys(&store, &issuer, &jwks).await),
+        Ok(jwks) => drop(issuers::put_jwks(&store, &issuer, &jwks).await),
         Err(problem) => {
             tracing::warn!(tenant = issuer.tenant_id, issuer = issuer.name, "the issuer's address {problem}")
         }
     }
 }
 
-async fn fetch(outside: &Outside, url: &str) -> Result<String, String> {
-    let jwks = outside.fetch(url).await?;
+async fn fetch(outside: &EgressClient, url: &str) -> Result<String, String> {
+    let jwks = outside.fetch_document(url).await?;
     if from_jwks(&jwks).is_empty() { Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into()) } else { Ok(jwks) }
 }
 
@@ -200,5 +200,5 @@ fn from_jwks(jwks: &str) -> Vec<(Option<String>, DecodingKey)> {
         set["keys"].as_array().into_iter().flatten().filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
     let signing = listed.filter(|jwk| jwk.common.public_key_use != Some(PublicKeyUse::Encryption));
     let read = signing.filter_map(|jwk| Some((jwk.common.key_id.clone(), DecodingKey::from_jwk(&jwk).ok()?)));
-    read.filter(|(_, key)| is_usable(key)).take(MOST_KEYS).collect()
+    read.filter(|(_, key)| is_usable(key)).take(MAX_KEYS).collect()
 }

@@ -12,26 +12,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
-use toolbus_infra::Backplane;
+use toolbus_infra::Infra;
 use toolbus_infra::crypto::vault::{Hash, sha256};
 use toolbus_infra::postgres::{Execution, StoreError};
-use toolbus_schemas::audit::Entry;
-use toolbus_schemas::capability::Token;
+use toolbus_schemas::audit::AuditEntry;
+use toolbus_schemas::capability::CapabilityClaims;
 use toolbus_schemas::{AgentContext, CallError, Code, Name};
 use uuid::Uuid;
 
 use self::issuers::Issuers;
-use self::tokens::Verified;
+use self::tokens::VerifiedToken;
 use crate::Config;
 use crate::audit::{self, Auditor};
-use crate::epoch_cache::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, EpochCache};
 use sql::issuers::is_revoked;
 use sql::keys;
 
-pub(crate) use caller::{Bearer, CALLERS, Caller};
+pub(crate) use caller::{Bearer, CALLER_ROLES, Caller};
 
 /// How long a revoked key or token can keep working if the database's change notification is missed.
-const BEARER_LIFETIME: Duration = Duration::from_millis(1500);
+const BEARER_CACHE_TTL: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BusAuth {
@@ -62,32 +62,32 @@ pub(crate) enum Principal {
 
 /// The result of looking up a key or a token.
 #[derive(Clone)]
-enum Known {
+enum BearerLookup {
     Genuine(Arc<Bearer>),
     Revoked(Arc<Bearer>),
     Invalid(CallError),
 }
 
-pub(crate) struct Access {
-    backplane: Arc<Backplane>,
+pub(crate) struct Authenticator {
+    infra: Arc<Infra>,
     auditor: Arc<Auditor>,
     pub issuers: Issuers,
     operator_hash: Hash,
     bus_auth: BusAuth,
     default_tenant: Name,
-    bearers: Fresh<Hash, Known>,
+    bearers: EpochCache<Hash, BearerLookup>,
 }
 
-impl Access {
-    pub(crate) fn new(config: &Config, backplane: Arc<Backplane>, auditor: Arc<Auditor>, epoch: &Epoch) -> Self {
+impl Authenticator {
+    pub(crate) fn new(config: &Config, backplane: Arc<Infra>, auditor: Arc<Auditor>, epoch: &Epoch) -> Self {
         Self {
-            issuers: Issuers::new(backplane.store.clone(), config.outside.clone(), epoch.clone()),
-            backplane,
+            issuers: Issuers::new(backplane.store.clone(), config.egress.clone(), epoch.clone()),
+            infra: backplane,
             auditor,
             operator_hash: sha256(config.admin_key.reveal().as_bytes()),
             bus_auth: config.bus_auth,
             default_tenant: config.default_tenant.clone(),
-            bearers: Fresh::new(epoch.clone(), BEARER_LIFETIME),
+            bearers: EpochCache::new(epoch.clone(), BEARER_CACHE_TTL),
         }
     }
 
@@ -97,52 +97,52 @@ impl Access {
         if hash == self.operator_hash {
             return Ok(Principal::Operator);
         }
-        let known = self.know(secret, &hash).await.map_err(unavailable)?;
-        known.valid().map(Principal::Member).map_err(|error| self.refused(known.bearer(), error))
+        let known = self.look_up_cached(secret, &hash).await.map_err(unavailable)?;
+        known.require_valid().map(Principal::Member).map_err(|error| self.audit_refusal(known.bearer(), error))
     }
 
-    async fn know(&self, secret: &str, hash: &Hash) -> Result<Known, StoreError> {
-        self.bearers.get_or(hash, async { Box::pin(self.look_up(secret, hash)).await }).await
+    async fn look_up_cached(&self, secret: &str, hash: &Hash) -> Result<BearerLookup, StoreError> {
+        self.bearers.get_or_load(hash, async { Box::pin(self.look_up(secret, hash)).await }).await
     }
 
-    async fn look_up(&self, secret: &str, hash: &Hash) -> Result<Known, StoreError> {
+    async fn look_up(&self, secret: &str, hash: &Hash) -> Result<BearerLookup, StoreError> {
         if !secret.contains('.') {
-            let key = keys::by_hash(&self.backplane.store, hash).await?;
+            let key = keys::by_hash(&self.infra.store, hash).await?;
             return self
-                .standing(key.map(|key| Bearer { tenant_id: key.tenant_id.clone(), key: Some(key), token: None }))
+                .check_revocation(key.map(|key| Bearer { tenant_id: key.tenant_id.clone(), key: Some(key), token: None }))
                 .await;
         }
-        match tokens::verify(&self.backplane.vault, &self.issuers, secret).await? {
-            Ok(Verified { tenant_id, key_id, token }) => self.assemble(tenant_id, key_id, Some(token)).await,
-            Err(error) => Ok(Known::Invalid(error)),
+        match tokens::verify(&self.infra.vault, &self.issuers, secret).await? {
+            Ok(VerifiedToken { tenant_id, key_id, token }) => self.load_bearer(tenant_id, key_id, Some(token)).await,
+            Err(error) => Ok(BearerLookup::Invalid(error)),
         }
     }
 
-    async fn assemble(
+    async fn load_bearer(
         &self,
         tenant_id: String,
         key_id: Option<Uuid>,
-        token: Option<Token>,
-    ) -> Result<Known, StoreError> {
+        token: Option<CapabilityClaims>,
+    ) -> Result<BearerLookup, StoreError> {
         let key = match key_id {
-            Some(id) => keys::by_id(&self.backplane.store, id).await?.filter(|key| key.tenant_id == tenant_id),
+            Some(id) => keys::by_id(&self.infra.store, id).await?.filter(|key| key.tenant_id == tenant_id),
             None => None,
         };
-        self.standing((key.is_some() == key_id.is_some()).then_some(Bearer { tenant_id, key, token })).await
+        self.check_revocation((key.is_some() == key_id.is_some()).then_some(Bearer { tenant_id, key, token })).await
     }
 
-    async fn standing(&self, bearer: Option<Bearer>) -> Result<Known, StoreError> {
+    async fn check_revocation(&self, bearer: Option<Bearer>) -> Result<BearerLookup, StoreError> {
         let Some(bearer) = bearer else {
-            return Ok(Known::Invalid(CallError::new(Code::INVALID_TOKEN, "the key is not known")));
+            return Ok(BearerLookup::Invalid(CallError::new(Code::INVALID_TOKEN, "the key is not known")));
         };
         let mut is_over = bearer.key.as_ref().is_some_and(|key| key.revoked_at.is_some());
         if let Some(token) = &bearer.token {
-            is_over |= is_revoked(&self.backplane.store, &bearer.tenant_id, &token.id).await?;
+            is_over |= is_revoked(&self.infra.store, &bearer.tenant_id, &token.id).await?;
             if let Some(registration) = &token.issuer {
-                is_over |= !self.issuers.has(&bearer.tenant_id, registration).await?;
+                is_over |= !self.issuers.is_registered(&bearer.tenant_id, registration).await?;
             }
         }
-        Ok(if is_over { Known::Revoked(bearer.into()) } else { Known::Genuine(bearer.into()) })
+        Ok(if is_over { BearerLookup::Revoked(bearer.into()) } else { BearerLookup::Genuine(bearer.into()) })
     }
 
     /// Determines the caller of a request. `bearer` is the already authenticated `Authorization` header, if the request came over HTTP.
@@ -162,62 +162,62 @@ impl Access {
                 }
             };
             if let Some(problem) = problem {
-                return Err(self.refused(bearer.as_deref(), invalid("capability_token", problem)));
+                return Err(self.audit_refusal(bearer.as_deref(), invalid_context("capability_token", problem)));
             }
         }
         match &bearer {
-            Some(bearer) => bearer.caller(context),
-            None => self.vouched_for(context),
+            Some(bearer) => bearer.to_caller(context),
+            None => self.broker_trusted_caller(context),
         }
-        .map_err(|error| self.refused(bearer.as_deref(), error))
+        .map_err(|error| self.audit_refusal(bearer.as_deref(), error))
     }
 
     /// The tenant whose share a bus message counts against. It is empty if admission is going to refuse the message.
     pub(crate) async fn tenant_of(&self, context: &AgentContext) -> String {
         let Some(secret) = &context.capability_token else {
-            return self.vouched_for(context).map(|caller| caller.tenant_id).unwrap_or_default();
+            return self.broker_trusted_caller(context).map(|caller| caller.tenant_id).unwrap_or_default();
         };
-        let known = self.know(secret.reveal(), &sha256(secret.reveal().as_bytes())).await;
-        known.ok().and_then(|known| known.valid().ok()).map(|bearer| bearer.tenant_id.clone()).unwrap_or_default()
+        let known = self.look_up_cached(secret.reveal(), &sha256(secret.reveal().as_bytes())).await;
+        known.ok().and_then(|known| known.require_valid().ok()).map(|bearer| bearer.tenant_id.clone()).unwrap_or_default()
     }
 
-    fn vouched_for(&self, context: &AgentContext) -> Result<Caller, CallError> {
+    fn broker_trusted_caller(&self, context: &AgentContext) -> Result<Caller, CallError> {
         let AgentContext { tenant_id, agent_did, user_id, project_id, .. } = context.clone();
         if self.bus_auth == BusAuth::Token {
-            return Err(invalid("capability_token", "is required: put the caller's key or token there"));
+            return Err(invalid_context("capability_token", "is required: put the caller's key or token there"));
         }
         let tenant_id = tenant_id.unwrap_or_else(|| self.default_tenant.to_string());
         if !Name::is_valid(&tenant_id) {
-            return Err(invalid("tenant_id", "must be 1 to 64 letters, digits, `_` or `-`"));
+            return Err(invalid_context("tenant_id", "must be 1 to 64 letters, digits, `_` or `-`"));
         }
         Ok(Caller { tenant_id, bearer: None, agent_did, user_id, project_id })
     }
 
     /// Rebuilds the caller of a recorded call, with the rights that its key and token have now.
-    pub(crate) async fn caller_of(&self, execution: &Execution, token: Option<Token>) -> Result<Caller, CallError> {
+    pub(crate) async fn caller_of(&self, execution: &Execution, token: Option<CapabilityClaims>) -> Result<Caller, CallError> {
         let Execution { tenant_id, key_id, agent_did, user_id, project_id, .. } = execution.clone();
         let mut bearer = None;
         if key_id.is_some() || token.is_some() {
-            bearer = Some(self.assemble(tenant_id.clone(), key_id, token).await.map_err(unavailable)?.valid()?);
+            bearer = Some(self.load_bearer(tenant_id.clone(), key_id, token).await.map_err(unavailable)?.require_valid()?);
         }
         Ok(Caller { tenant_id, bearer, agent_did, user_id, project_id })
     }
 
-    fn refused(&self, bearer: Option<&Bearer>, error: CallError) -> CallError {
-        let entry = Entry { actor: bearer.map(Bearer::actor), ..audit::entry("authenticate") };
-        self.auditor.refusal(bearer.map_or(audit::OPERATOR_CHAIN, |bearer| &bearer.tenant_id), entry, &error);
+    fn audit_refusal(&self, bearer: Option<&Bearer>, error: CallError) -> CallError {
+        let entry = AuditEntry { actor: bearer.map(Bearer::actor), ..audit::entry("authenticate") };
+        self.auditor.record_refusal(bearer.map_or(audit::OPERATOR_CHAIN, |bearer| &bearer.tenant_id), entry, &error);
         error
     }
 }
 
-impl Known {
+impl BearerLookup {
     fn bearer(&self) -> Option<&Bearer> {
         if let Self::Genuine(bearer) | Self::Revoked(bearer) = self { Some(bearer) } else { None }
     }
 
-    fn valid(&self) -> Result<Arc<Bearer>, CallError> {
+    fn require_valid(&self) -> Result<Arc<Bearer>, CallError> {
         let refuse =
-            |code, bearer: &Bearer, what| Err(CallError::new(code, format!("the {} has {what}", bearer.word())));
+            |code, bearer: &Bearer, what| Err(CallError::new(code, format!("the {} has {what}", bearer.credential_kind())));
         match self {
             Self::Invalid(error) => Err(error.clone()),
             Self::Revoked(bearer) => refuse(Code::INVALID_TOKEN, bearer, "been revoked"),
@@ -231,12 +231,12 @@ impl Known {
 
 /// Converts a database failure to the retryable error that callers see, and logs it unless it is a plain outage.
 pub(crate) fn unavailable(error: StoreError) -> CallError {
-    if !matches!(error, StoreError::Away) {
+    if !matches!(error, StoreError::Unavailable) {
         tracing::warn!(%error, "a statement failed");
     }
     CallError::unavailable("PostgreSQL")
 }
 
-fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
-    CallError::at(Code::INVALID_TOKEN, &format!("agent_context.{field}"), problem)
+fn invalid_context(field: &str, problem: impl std::fmt::Display) -> CallError {
+    CallError::for_field(Code::INVALID_TOKEN, &format!("agent_context.{field}"), problem)
 }

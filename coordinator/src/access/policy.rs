@@ -11,16 +11,16 @@ use super::Caller;
 
 pub(crate) use toolbus_budget::evaluator::Policy;
 
-pub(crate) const MOST_POLICIES: i64 = 32;
+pub(crate) const MAX_POLICIES: i64 = 32;
 
-pub(crate) fn of(name: String, rego: String) -> Arc<Policy> {
+pub(crate) fn from_rego(name: String, rego: String) -> Arc<Policy> {
     let hash = sha256(&to_bytes(&(&name, &rego)));
     let id = Uuid::from_slice(&hash[..size_of::<Uuid>()]).expect("a hash is longer than an id");
     Arc::new(Policy { id, name, rego })
 }
 
 /// Builds the input that a policy sees. A field without a value is left out, so that `not input.agent.user_id` works.
-pub(crate) fn about(caller: &Caller, tool: &Definition) -> serde_json::Value {
+pub(crate) fn input_for(caller: &Caller, tool: &Definition) -> serde_json::Value {
     let manifest = &tool.manifest;
     let tool = serde_json::json!({
         "tool_id": manifest.tool_id, "version": tool.version, "category": manifest.category, "tags": manifest.tags,

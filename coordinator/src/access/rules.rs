@@ -7,29 +7,29 @@ use std::time::Duration;
 use semver::Version;
 use toolbus_core::credential;
 use toolbus_infra::oauth;
-use toolbus_infra::postgres::credentials::{self, Place, Stored};
-use toolbus_infra::postgres::grants::{self, Grant, GrantId};
+use toolbus_infra::postgres::credentials::{self, CredentialKey, StoredCredential};
+use toolbus_infra::postgres::grants::{self, OauthGrant, GrantId};
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Feature, ProjectSettings, Rollout, TenantSettings};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::{CallError, Code};
 
-use super::caller::not_among;
+use super::caller::tool_not_listed;
 use super::policy::{self, Policy};
 use super::sql::tenants;
 use super::{Caller, unavailable};
-use crate::epoch_cache::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, EpochCache};
 use crate::projects::sql::ProjectId;
 use crate::{projects, registry};
 
-const COPY_LIFETIME: Duration = Duration::from_secs(2);
+const CACHE_TTL: Duration = Duration::from_secs(2);
 
-pub(crate) struct Rules {
+pub(crate) struct TenantRules {
     store: Store,
-    tenants: Fresh<String, Arc<Tenant>>,
-    projects: Fresh<ProjectId, Option<Arc<Project>>>,
-    credentials: Fresh<Place, Option<Stored>>,
-    grants: Fresh<GrantId, Grant>,
+    tenants: EpochCache<String, Arc<Tenant>>,
+    projects: EpochCache<ProjectId, Option<Arc<Project>>>,
+    credentials: EpochCache<CredentialKey, Option<StoredCredential>>,
+    grants: EpochCache<GrantId, OauthGrant>,
 }
 
 pub(crate) struct Tenant {
@@ -48,19 +48,19 @@ pub(crate) struct Project {
     users: HashSet<String>,
 }
 
-impl Rules {
+impl TenantRules {
     pub(crate) fn new(store: Store, epoch: &Epoch) -> Self {
         Self {
             store,
-            tenants: Fresh::new(epoch.clone(), COPY_LIFETIME),
-            projects: Fresh::new(epoch.clone(), COPY_LIFETIME),
-            credentials: Fresh::new(epoch.clone(), COPY_LIFETIME),
-            grants: Fresh::new(epoch.clone(), COPY_LIFETIME),
+            tenants: EpochCache::new(epoch.clone(), CACHE_TTL),
+            projects: EpochCache::new(epoch.clone(), CACHE_TTL),
+            credentials: EpochCache::new(epoch.clone(), CACHE_TTL),
+            grants: EpochCache::new(epoch.clone(), CACHE_TTL),
         }
     }
 
     pub(crate) async fn tenant(&self, tenant_id: &String) -> Result<Arc<Tenant>, CallError> {
-        self.tenants.get_or(tenant_id, async { Box::pin(self.read_tenant(tenant_id)).await }).await.map_err(unavailable)
+        self.tenants.get_or_load(tenant_id, async { Box::pin(self.read_tenant(tenant_id)).await }).await.map_err(unavailable)
     }
 
     async fn read_tenant(&self, tenant_id: &str) -> Result<Arc<Tenant>, StoreError> {
@@ -68,27 +68,27 @@ impl Rules {
             tenants::settings(&self.store, tenant_id),
             tenants::policies(&self.store, tenant_id),
             registry::sql::list(&self.store, tenant_id),
-            projects::sql::any(&self.store, tenant_id)
+            projects::sql::tenant_has_any(&self.store, tenant_id)
         )?;
         let rollouts = rollouts.into_iter().map(|each| (each.tool_id, each.definition)).collect();
         Ok(Tenant {
             settings,
             rollouts,
             has_projects,
-            policies: stored.into_iter().map(|stored| policy::of(stored.name, stored.rego)).collect(),
+            policies: stored.into_iter().map(|stored| policy::from_rego(stored.name, stored.rego)).collect(),
         }
         .into())
     }
 
     /// Returns the caller's project, if the caller may act in it. An unknown project id is refused, because a mistyped one would escape the project's rules. Only in a tenant that does not use projects is the id a mere label.
     pub(crate) async fn project_of(&self, caller: &Caller, tenant: &Tenant) -> Result<Option<Arc<Project>>, CallError> {
-        let refuse = |problem| Err(CallError::at(Code::NOT_ALLOWED, "agent_context.project_id", problem));
+        let refuse = |problem| Err(CallError::for_field(Code::NOT_ALLOWED, "agent_context.project_id", problem));
         let Some(id) = caller.project_id.clone() else {
             return if tenant.settings.require_project { refuse("is required by this tenant") } else { Ok(None) };
         };
         let id = ProjectId { tenant_id: caller.tenant_id.clone(), id };
         let found =
-            self.projects.get_or(&id, async { Box::pin(self.read_project(&id)).await }).await.map_err(unavailable)?;
+            self.projects.get_or_load(&id, async { Box::pin(self.read_project(&id)).await }).await.map_err(unavailable)?;
         let is_bound = caller.bearer.as_ref().is_some_and(|bearer| bearer.project_id().is_some());
         match found {
             None if is_bound || tenant.has_projects || tenant.settings.require_project => {
@@ -108,20 +108,20 @@ impl Rules {
     }
 
     /// Finds the verified user's own credential of this name, or else the tenant's.
-    pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(Place, Stored), CallError> {
+    pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(CredentialKey, StoredCredential), CallError> {
         for user_id in caller.verified_user().into_iter().chain([""]) {
             let place =
-                Place { tenant_id: caller.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };
-            let found = self.credentials.get_or(&place, credentials::get(&self.store, &place)).await;
+                CredentialKey { tenant_id: caller.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };
+            let found = self.credentials.get_or_load(&place, credentials::get(&self.store, &place)).await;
             if let Some(stored) = found.map_err(unavailable)? {
                 return Ok((place, stored));
             }
         }
-        Err(credential::missing(name))
+        Err(credential::missing_error(name))
     }
 
     /// Returns the id of the client's OAuth grant, which differs for each consent and so for each account. Missing consent is always confirmed in PostgreSQL, never from the cache.
-    pub(crate) async fn grant(&self, client: &oauth::Client) -> Result<uuid::Uuid, CallError> {
+    pub(crate) async fn oauth_grant_id(&self, client: &oauth::GrantClient) -> Result<uuid::Uuid, CallError> {
         let grant = match self.grants.get(&client.grant).filter(|grant| !client.lacks_consent(grant)) {
             Some(copy) => copy,
             None => self
@@ -130,12 +130,12 @@ impl Rules {
                 .await
                 .map_err(unavailable)?,
         };
-        if client.lacks_consent(&grant) { Err(client.needs_consent(&grant)) } else { Ok(grant.id) }
+        if client.lacks_consent(&grant) { Err(client.consent_required_error(&grant)) } else { Ok(grant.id) }
     }
 }
 
 impl Tenant {
-    pub(crate) fn has(&self, project: Option<&Project>, feature: Feature) -> bool {
+    pub(crate) fn has_feature(&self, project: Option<&Project>, feature: Feature) -> bool {
         let own = project.and_then(|project| project.settings.features.get(&feature));
         *own.or(self.settings.features.get(&feature)).unwrap_or(&true)
     }
@@ -144,16 +144,16 @@ impl Tenant {
 impl Project {
     fn admits(&self, caller: &Caller) -> bool {
         self.settings.members_only != Some(true)
-            || caller.was_placed_in_project()
+            || caller.is_assigned_to_project()
             || caller.agent_did.as_ref().is_some_and(|agent| self.agents.contains(agent))
             || caller.verified_user().is_some_and(|user| self.users.contains(user))
     }
 
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
-        if self.tools.iter().any(|rule| rule.names(tool_id)) {
+        if self.tools.iter().any(|rule| rule.matches_name(tool_id)) {
             Ok(())
         } else {
-            Err(not_among("the project's", &self.tools))
+            Err(tool_not_listed("the project's", &self.tools))
         }
     }
 

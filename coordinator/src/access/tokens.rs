@@ -8,11 +8,11 @@ use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toolbus_core::resource_limits::check_within;
-use toolbus_infra::crypto::vault::{TOKEN_SECONDS, Vault, sha256};
+use toolbus_infra::crypto::vault::{MAX_TOKEN_LIFETIME_SECONDS, Vault, sha256};
 use toolbus_infra::postgres::StoreError;
-use toolbus_schemas::api::{Minted, NewToken};
-use toolbus_schemas::capability::{Token, ToolRule};
-use toolbus_schemas::limits::TOKEN_BYTES;
+use toolbus_schemas::api::{MintedToken, NewToken};
+use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
+use toolbus_schemas::limits::MAX_TOKEN_BYTES;
 use toolbus_schemas::request::is_misspelling;
 use toolbus_schemas::resources::{Bounds, Limits, Scope};
 use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
@@ -22,16 +22,16 @@ use super::Bearer;
 use super::issuers::{AUDIENCE_PREFIX, Issuers};
 
 const OWN_ISSUER: &str = "toolbus";
-const DEFAULT_SECONDS: u32 = 900;
+const DEFAULT_LIFETIME_SECONDS: u32 = 900;
 const MINTED_PREFIX: &str = "minted-";
 /// The optional claims that confine a token, which a misspelling would leave wider than its issuer meant.
 const CONFINING_CLAIMS: [&str; 3] = ["project_id", "limits", "permissions"];
 
-pub(super) struct Verified {
+pub(super) struct VerifiedToken {
     pub tenant_id: String,
     /// The key that the token was minted from. `None` for an issuer's token.
     pub key_id: Option<Uuid>,
-    pub token: Token,
+    pub token: CapabilityClaims,
 }
 
 /// The claims of a token. Unknown claims are ignored, unless one looks like a misspelling of one of [`CONFINING_CLAIMS`].
@@ -61,8 +61,8 @@ pub(super) async fn verify(
     vault: &Vault,
     issuers: &Issuers,
     text: &str,
-) -> Result<Result<Verified, CallError>, StoreError> {
-    let (header, tenant_id, claims) = match read(text) {
+) -> Result<Result<VerifiedToken, CallError>, StoreError> {
+    let (header, tenant_id, claims) = match decode_unverified(text) {
         Ok(read) => read,
         Err(error) => return Ok(Err(error)),
     };
@@ -70,39 +70,39 @@ pub(super) async fn verify(
         Algorithm::HS256 => {
             let secret = header.kid.and_then(|kid| vault.verifying_key(kid.parse().ok()?));
             let key = secret.and_then(|secret| DecodingKey::from_secret(&secret).ok());
-            check(text, header.alg, key.iter(), &format!("{AUDIENCE_PREFIX}{tenant_id}")).map(|()| None)
+            check_signature(text, header.alg, key.iter(), &format!("{AUDIENCE_PREFIX}{tenant_id}")).map(|()| None)
         }
         Algorithm::RS256 | Algorithm::ES256 | Algorithm::EdDSA => {
-            let mut verdict = Err(unsigned());
+            let mut verdict = Err(untrusted_signature());
             for issuer in issuers.find(&tenant_id, &claims.iss, header.kid.as_deref()).await? {
                 let keys = issuer.keys_for(header.alg, header.kid.as_deref());
                 verdict = verdict.or_else(|_| {
-                    check(text, header.alg, keys, &issuer.audience).map(|()| Some(issuer.registration.clone()))
+                    check_signature(text, header.alg, keys, &issuer.audience).map(|()| Some(issuer.registration.clone()))
                 });
             }
             verdict
         }
-        _ => Err(refuse("must be signed with RS256, ES256 or EdDSA")),
+        _ => Err(invalid_token("must be signed with RS256, ES256 or EdDSA")),
     };
-    Ok(signed_by.and_then(|issuer| claims.accept(text, tenant_id, issuer)))
+    Ok(signed_by.and_then(|issuer| claims.into_verified(text, tenant_id, issuer)))
 }
 
 /// Returns the header, the tenant id and the claims. None of them can be trusted until the signature has been checked.
-fn read(text: &str) -> Result<(Header, String, Claims), CallError> {
-    if text.len() > TOKEN_BYTES {
-        return Err(refuse(format!("is over {TOKEN_BYTES} bytes")));
+fn decode_unverified(text: &str) -> Result<(Header, String, Claims), CallError> {
+    if text.len() > MAX_TOKEN_BYTES {
+        return Err(invalid_token(format!("is over {MAX_TOKEN_BYTES} bytes")));
     }
     let read =
-        jsonwebtoken::dangerous::insecure_decode::<Value>(text).map_err(|_| refuse("is not a key or a signed JWT"))?;
+        jsonwebtoken::dangerous::insecure_decode::<Value>(text).map_err(|_| invalid_token("is not a key or a signed JWT"))?;
     check_spelling(&read.claims)?;
     let claims: Claims = serde_path_to_error::deserialize(read.claims)
-        .map_err(|error| refuse(format!("has a wrong claim: {}", excerpt(&error.to_string(), 200))))?;
+        .map_err(|error| invalid_token(format!("has a wrong claim: {}", excerpt(&error.to_string(), 200))))?;
     let audiences = claims.aud.as_array().map_or(std::slice::from_ref(&claims.aud), Vec::as_slice);
     let addressed = audiences.iter().find_map(|audience| audience.as_str()?.strip_prefix(AUDIENCE_PREFIX));
     let tenant_id = claims.tenant_id.as_deref().or(addressed).filter(|id| Name::is_valid(id));
-    let tenant_id = tenant_id.ok_or_else(|| refuse("needs the claim `tenant_id`, or the audience `toolbus:TENANT`"))?;
+    let tenant_id = tenant_id.ok_or_else(|| invalid_token("needs the claim `tenant_id`, or the audience `toolbus:TENANT`"))?;
     if read.header.crit.is_some() {
-        return Err(refuse("has a `crit` header, which is not understood"));
+        return Err(invalid_token("has a `crit` header, which is not understood"));
     }
     Ok((read.header, tenant_id.to_owned(), claims))
 }
@@ -111,13 +111,13 @@ fn check_spelling(claims: &Value) -> Result<(), CallError> {
     let Some(claims) = claims.as_object() else { return Ok(()) };
     for meant in CONFINING_CLAIMS.into_iter().filter(|name| !claims.contains_key(*name)) {
         if let Some(typed) = claims.keys().find(|typed| is_misspelling(typed, meant)) {
-            return Err(refuse(format!("has the claim {typed:?}, which would be ignored: call it `{meant}`")));
+            return Err(invalid_token(format!("has the claim {typed:?}, which would be ignored: call it `{meant}`")));
         }
     }
     Ok(())
 }
 
-fn check<'a>(
+fn check_signature<'a>(
     text: &str,
     algorithm: Algorithm,
     keys: impl Iterator<Item = &'a DecodingKey>,
@@ -131,53 +131,53 @@ fn check<'a>(
         match jsonwebtoken::decode::<serde::de::IgnoredAny>(text, key, &validation).map_err(|error| error.into_kind()) {
             Ok(_) => return Ok(()),
             Err(ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_)) => {
-                return Err(refuse(format!("is not meant for the audience `{audience}`")));
+                return Err(invalid_token(format!("is not meant for the audience `{audience}`")));
             }
-            Err(ErrorKind::ImmatureSignature) => return Err(refuse("is not valid yet")),
+            Err(ErrorKind::ImmatureSignature) => return Err(invalid_token("is not valid yet")),
             Err(_) => {}
         }
     }
-    Err(unsigned())
+    Err(untrusted_signature())
 }
 
 impl Claims {
-    fn accept(self, text: &str, tenant_id: String, issuer: Option<String>) -> Result<Verified, CallError> {
+    fn into_verified(self, text: &str, tenant_id: String, issuer: Option<String>) -> Result<VerifiedToken, CallError> {
         let Self { sub, exp, jti, user_id, project_id, tools, limits, permissions, key_id, .. } = self;
         let (bounds, ids) =
             (Bounds { limits, permissions }, [("jti", &jti), ("user_id", &user_id), ("project_id", &project_id)]);
         check_id("sub", Some(&sub))
             .and(ids.into_iter().try_for_each(|(claim, id)| check_id(claim, id.as_deref())))
             .and(check_bounds(&bounds))
-            .map_err(|error| refuse(format!("has a wrong claim: {}", error.message)))?;
+            .map_err(|error| invalid_token(format!("has a wrong claim: {}", error.message)))?;
         let expires_at = exp.as_f64().and_then(|seconds| DateTime::from_timestamp(seconds as i64, 0));
-        let expires_at = expires_at.ok_or_else(|| refuse("has an `exp` that is no time"))?;
+        let expires_at = expires_at.ok_or_else(|| invalid_token("has an `exp` that is no time"))?;
         let key_id = match issuer {
             Some(_) => None,
-            None => Some(key_id.and_then(|id| id.as_str()?.parse().ok()).ok_or_else(unsigned)?),
+            None => Some(key_id.and_then(|id| id.as_str()?.parse().ok()).ok_or_else(untrusted_signature)?),
         };
         // The id leaves out the signature, because a signature can be rewritten into another valid one.
         let signed = text.rsplit_once('.').map_or(text, |(signed, _)| signed);
         let id = jti.unwrap_or_else(|| hex::encode(&sha256(signed.as_bytes())[..16]));
-        let token = Token { id, issuer, expires_at, agent_did: sub, user_id, project_id, tools, bounds };
-        Ok(Verified { tenant_id, key_id, token })
+        let token = CapabilityClaims { id, issuer, expires_at, agent_did: sub, user_id, project_id, tools, bounds };
+        Ok(VerifiedToken { tenant_id, key_id, token })
     }
 }
 
 /// Mints a token that allows no more than its key. The token is also checked against the key at every use.
-pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result<Minted, CallError> {
-    let forbid = |field, problem: &str| CallError::at(Code::NOT_ALLOWED, field, problem);
+pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result<MintedToken, CallError> {
+    let forbid = |field, problem: &str| CallError::for_field(Code::NOT_ALLOWED, field, problem);
     let (Some(key), None) = (&bearer.key, &bearer.token) else {
         return Err(CallError::new(Code::NOT_ALLOWED, "only a key can mint a token"));
     };
     let NewToken { agent_did, user_id, project_id, tools, expires_in_seconds, limits, permissions } = new;
-    let (bounds, seconds) = (Bounds { limits, permissions }, expires_in_seconds.unwrap_or(DEFAULT_SECONDS));
+    let (bounds, seconds) = (Bounds { limits, permissions }, expires_in_seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS));
     let ids = [("agent_did", &agent_did), ("user_id", &user_id), ("project_id", &project_id)];
     ids.into_iter().try_for_each(|(field, id)| check_id(field, id.as_deref()))?;
     check_bounds(&bounds).and_then(|()| check_within(&bounds, &key.bounds))?;
-    if !(1..=TOKEN_SECONDS).contains(&seconds) {
-        return Err(CallError::at(Code::MALFORMED, "expires_in_seconds", format!("must be from 1 to {TOKEN_SECONDS}")));
+    if !(1..=MAX_TOKEN_LIFETIME_SECONDS).contains(&seconds) {
+        return Err(CallError::for_field(Code::MALFORMED, "expires_in_seconds", format!("must be from 1 to {MAX_TOKEN_LIFETIME_SECONDS}")));
     }
-    let caller = bearer.caller(&AgentContext { agent_did, user_id, project_id, ..AgentContext::default() });
+    let caller = bearer.to_caller(&AgentContext { agent_did, user_id, project_id, ..AgentContext::default() });
     let caller = caller.map_err(|error| CallError { code: Code::NOT_ALLOWED, ..error })?;
     if caller.user_id.as_deref() != caller.verified_user() {
         return Err(forbid("user_id", "needs a key with `act_for_users`"));
@@ -207,10 +207,10 @@ pub(crate) fn mint(vault: &Vault, bearer: &Arc<Bearer>, new: NewToken) -> Result
     let (generation, secret) = vault.signing_key();
     let header = Header { kid: Some(generation.to_string()), ..Header::new(Algorithm::HS256) };
     let token = EncodingKey::from_secret(&secret).and_then(|key| jsonwebtoken::encode(&header, &claims, &key)).ok();
-    let token = token.filter(|token| token.len() <= TOKEN_BYTES).ok_or_else(|| {
-        CallError::new(Code::TOO_LARGE, format!("the token would be over {TOKEN_BYTES} bytes: list fewer tools"))
+    let token = token.filter(|token| token.len() <= MAX_TOKEN_BYTES).ok_or_else(|| {
+        CallError::new(Code::TOO_LARGE, format!("the token would be over {MAX_TOKEN_BYTES} bytes: list fewer tools"))
     })?;
-    Ok(Minted { id, token, agent_did, expires_at: DateTime::from_timestamp(exp, 0).unwrap_or_default() })
+    Ok(MintedToken { id, token, agent_did, expires_at: DateTime::from_timestamp(exp, 0).unwrap_or_default() })
 }
 
 /// Minted tokens are not stored, so the id carries a keyed checksum that reveals a mistyped one.
@@ -231,10 +231,10 @@ fn check_bounds(bounds: &Bounds) -> Result<(), CallError> {
 }
 
 /// The error is the same for an unknown tenant, issuer or key, so that it tells a stranger nothing.
-fn unsigned() -> CallError {
-    refuse("is not signed by an issuer that its tenant has registered")
+fn untrusted_signature() -> CallError {
+    invalid_token("is not signed by an issuer that its tenant has registered")
 }
 
-fn refuse(problem: impl std::fmt::Display) -> CallError {
+fn invalid_token(problem: impl std::fmt::Display) -> CallError {
     CallError::new(Code::INVALID_TOKEN, format!("the token {problem}"))
 }

@@ -2,40 +2,40 @@
 
 use std::sync::Arc;
 
-use toolbus_core::http_tool::Plan;
+use toolbus_core::http_tool::ApiPlan;
 use toolbus_core::redaction::{masking, sensitive};
-use toolbus_core::resource_limits::{Grant, nest};
+use toolbus_core::resource_limits::{ResolvedLimits, resolve_limits};
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
-use toolbus_infra::postgres::steps::Terms;
+use toolbus_infra::postgres::steps::AdmissionTerms;
 use toolbus_infra::postgres::tools::ToolVersion;
-use toolbus_infra::postgres::{self, Execution, StoredCall, Ties};
-use toolbus_infra::telemetry::traces::Parent;
+use toolbus_infra::postgres::{self, Execution, StoredCall, CallRelations};
+use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::api::Feature;
 use toolbus_schemas::bridge::ResumeFrom;
-use toolbus_schemas::capability::Share;
+use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::manifest::CacheScope;
 use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt};
 use uuid::Uuid;
 
 use super::relations;
-use super::versions::Chooser;
+use super::versions::VersionChooser;
 use crate::Coordinator;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
 use crate::access::{Caller, unavailable};
 use crate::projects::sql::ProjectId;
 
-const REASON_BYTES: usize = 512;
+const MAX_REASON_BYTES: usize = 512;
 
 /// A call to be checked: one tool and the parameters for it.
-pub(crate) struct Proposal<'a> {
+pub(crate) struct ProposedCall<'a> {
     pub tool_id: &'a str,
     pub tool_version: Option<&'a str>,
     pub parameters: Tree,
@@ -44,18 +44,18 @@ pub(crate) struct Proposal<'a> {
     pub bounds: Bounds,
     pub needs_sandbox: bool,
     /// Whether the call lists an MCP server's tools for an admin. No project, policy or tool list applies to such a call.
-    pub is_listing: bool,
+    pub is_server_listing: bool,
     /// JSON pointers to the parameters that an earlier tool of the same call marked as sensitive.
     pub sensitive: &'a [String],
     /// Policies to evaluate in place of the tenant's own, for a dry run.
     pub policies: Option<&'a [Arc<Policy>]>,
-    pub ties: Ties,
+    pub ties: CallRelations,
     pub resume_from: Option<&'a ResumeFrom>,
-    pub trace: Option<Parent>,
+    pub trace: Option<TraceParent>,
 }
 
-impl<'a> Proposal<'a> {
-    pub(crate) fn of(request: &'a Request, parameters: Tree) -> Self {
+impl<'a> ProposedCall<'a> {
+    pub(crate) fn from_request(request: &'a Request, parameters: Tree) -> Self {
         Self {
             tool_id: &request.tool_id,
             tool_version: request.tool_version.as_deref(),
@@ -64,10 +64,10 @@ impl<'a> Proposal<'a> {
             intent: request.intent.as_deref(),
             bounds: request.bounds(),
             needs_sandbox: false,
-            is_listing: false,
+            is_server_listing: false,
             sensitive: &[],
             policies: None,
-            ties: Ties { priority: request.priority, documents: request.document_context.clone(), ..Ties::default() },
+            ties: CallRelations { priority: request.priority, documents: request.document_context.clone(), ..CallRelations::default() },
             resume_from: request.resume_from.as_ref(),
             trace: None,
         }
@@ -75,22 +75,22 @@ impl<'a> Proposal<'a> {
 }
 
 /// A call that has passed every check. If it has `approval_reasons`, it must still be approved before it runs.
-pub(crate) struct Cleared {
+pub(crate) struct CheckedCall {
     pub tool: Arc<Definition>,
     pub is_deprecated: bool,
     pub call: StoredCall,
-    pub metered: Option<ProjectId>,
+    pub metered_project: Option<ProjectId>,
     /// Whether the call has an intent that the search may learn from.
-    pub teaches: bool,
+    pub has_learnable_intent: bool,
     lock_key: Option<Hash>,
     cache_key: Option<Hash>,
-    share: Option<Share>,
+    share: Option<AgentShare>,
 }
 
-impl Cleared {
-    pub(crate) fn terms(&self, vault: &Vault, execution: Uuid) -> Terms {
-        Terms {
-            call: self.call.pack(vault, execution),
+impl CheckedCall {
+    pub(crate) fn terms(&self, vault: &Vault, execution: Uuid) -> AdmissionTerms {
+        AdmissionTerms {
+            call: self.call.seal(vault, execution),
             lock_key: self.lock_key.clone(),
             cache_key: self.cache_key.clone(),
             share: self.share.clone(),
@@ -118,13 +118,13 @@ impl From<CallError> for Refusal {
 pub(crate) async fn check(
     coordinator: &Coordinator,
     caller: &Caller,
-    mut proposal: Proposal<'_>,
-) -> Result<Cleared, Refusal> {
-    if proposal.is_listing {
+    mut proposal: ProposedCall<'_>,
+) -> Result<CheckedCall, Refusal> {
+    if proposal.is_server_listing {
         let version = coordinator.registry.find(&caller.tenant_id, proposal.tool_id, proposal.tool_version).await?;
         let tool = coordinator.registry.definition(&version).await?;
         return Ok(
-            Box::pin(Checking { coordinator, caller, project: None, tool: &tool }.run(&version, &[], proposal)).await?
+            Box::pin(CallChecker { coordinator, caller, project: None, tool: &tool }.run(&version, &[], proposal)).await?
         );
     }
     // This check comes first, so that a caller learns nothing about a tool that it may not call.
@@ -133,24 +133,24 @@ pub(crate) async fn check(
     let project = coordinator.rules.project_of(caller, &tenant).await?;
     let project = project.as_deref();
     project.map(|project| project.may_call(proposal.tool_id)).transpose()?;
-    let version = Chooser { caller, tenant: &tenant, project }
+    let version = VersionChooser { caller, tenant: &tenant, project }
         .resolve(coordinator, proposal.tool_id, proposal.tool_version)
         .await?;
     let (tool, _room) = coordinator.registry.definition_within_share(&caller.tenant_id, &version).await?;
     if tool.manifest.run.server().is_some() && !proposal.ties.reads_resource {
         return Err(
-            CallError::at(Code::TOOL_NOT_FOUND, "tool_id", "names an MCP server: add a tool's name to it").into()
+            CallError::for_field(Code::TOOL_NOT_FOUND, "tool_id", "names an MCP server: add a tool's name to it").into()
         );
     }
     let policies = proposal.policies.unwrap_or(&tenant.policies);
-    let checking = Checking { coordinator, caller, project, tool: &tool };
+    let checking = CallChecker { coordinator, caller, project, tool: &tool };
     let checked = async {
-        relations::settle(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
+        relations::resolve(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
         checking.run(&version, policies, proposal).await
     };
     let mut cleared = checked.await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })?;
-    cleared.teaches &= tenant.has(project, Feature::Learning);
-    cleared.cache_key.take_if(|_| !tenant.has(project, Feature::ResultCache));
+    cleared.has_learnable_intent &= tenant.has_feature(project, Feature::Learning);
+    cleared.cache_key.take_if(|_| !tenant.has_feature(project, Feature::ResultCache));
     Ok(cleared)
 }
 
@@ -160,12 +160,12 @@ pub(crate) async fn check_again(
     execution: &Execution,
     tool_id: &str,
     tool_version: Option<&str>,
-) -> Result<Cleared, CallError> {
-    let call = postgres::executions::call(&coordinator.backplane.store, execution.id).await.map_err(unavailable)?;
+) -> Result<CheckedCall, CallError> {
+    let call = postgres::executions::stored_call(&coordinator.infra.store, execution.id).await.map_err(unavailable)?;
     let call = call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
-    let size = Size::of(call.parameters.as_str());
+    let size = JsonSize::of(call.parameters.as_str());
     let check = Box::pin(check_stored(coordinator, execution, call, tool_id, tool_version));
-    coordinator.backplane.budget.parse(&execution.tenant_id, size, check).await
+    coordinator.infra.budget.parse(&execution.tenant_id, size, check).await
 }
 
 async fn check_stored(
@@ -174,10 +174,10 @@ async fn check_stored(
     call: StoredCall,
     tool_id: &str,
     tool_version: Option<&str>,
-) -> Result<Cleared, CallError> {
-    let mut parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+) -> Result<CheckedCall, CallError> {
+    let mut parameters = call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
     artifact::restore_references(&mut parameters, &call.inputs);
-    let proposal = Proposal {
+    let proposal = ProposedCall {
         tool_id,
         tool_version,
         parameters,
@@ -185,7 +185,7 @@ async fn check_stored(
         intent: call.intent.as_deref(),
         bounds: call.request_bounds,
         needs_sandbox: execution.reply_to().sandbox,
-        is_listing: false,
+        is_server_listing: false,
         sensitive: &call.sensitive,
         policies: None,
         ties: call.ties,
@@ -202,41 +202,41 @@ async fn check_stored(
     Ok(cleared)
 }
 
-struct Checking<'a> {
+struct CallChecker<'a> {
     coordinator: &'a Coordinator,
     caller: &'a Caller,
     project: Option<&'a Project>,
     tool: &'a Arc<Definition>,
 }
 
-impl Checking<'_> {
+impl CallChecker<'_> {
     async fn run(
         &self,
         version: &ToolVersion,
         policies: &[Arc<Policy>],
-        proposal: Proposal<'_>,
-    ) -> Result<Cleared, CallError> {
+        proposal: ProposedCall<'_>,
+    ) -> Result<CheckedCall, CallError> {
         let (Self { coordinator, caller, project, tool }, manifest) = (self, &self.tool.manifest);
-        let (vault, tenant_id) = (&coordinator.backplane.vault, &caller.tenant_id);
-        let Proposal { tool_id, mut parameters, tool_context, intent, bounds, needs_sandbox, sensitive, .. } = proposal;
-        version.status.check(tool_id, &version.version)?;
+        let (vault, tenant_id) = (&coordinator.infra.vault, &caller.tenant_id);
+        let ProposedCall { tool_id, mut parameters, tool_context, intent, bounds, needs_sandbox, sensitive, .. } = proposal;
+        version.status.check_callable(tool_id, &version.version)?;
         if needs_sandbox && !manifest.run.is_sandboxed() {
             let problem =
                 format!("names a `{}` tool, which runs in no sandbox: use tool.execute.request", manifest.run.kind());
-            return Err(CallError::at(Code::NO_SANDBOX, "tool_id", problem));
+            return Err(CallError::for_field(Code::NO_SANDBOX, "tool_id", problem));
         }
         let is_merely_claimed = caller.user_id.is_some() && caller.verified_user().is_none();
         // The request would go out without the user, and so perhaps for everybody.
-        if is_merely_claimed && tool.compiled.plan.as_ref().is_some_and(Plan::names_only_a_verified_user) {
+        if is_merely_claimed && tool.compiled.api_plan.as_ref().is_some_and(ApiPlan::names_only_a_verified_user) {
             let problem = "is not verified, and this tool acts for its user: use a key that is bound to the user, \
                 or that has `act_for_users`";
-            return Err(CallError::at(Code::NOT_ALLOWED, "agent_context.user_id", problem));
+            return Err(CallError::for_field(Code::NOT_ALLOWED, "agent_context.user_id", problem));
         }
-        let inputs = manifest.run.program().map(|_| artifact::take_inputs(&mut parameters)).transpose()?;
-        let budget = &coordinator.backplane.budget;
-        let accepted = budget.evaluator.accept(tenant_id, &tool.compiled.parameters, &mut parameters).await;
+        let inputs = manifest.run.program().map(|_| artifact::extract_inputs(&mut parameters)).transpose()?;
+        let budget = &coordinator.infra.budget;
+        let accepted = budget.evaluator.repair_and_validate(tenant_id, &tool.compiled.parameters, &mut parameters).await;
         let mut sensitive = sensitive.to_vec();
-        let inline = relations::inline_calls(&manifest.run).iter().filter(|at| parameters.at_mut(at).is_some());
+        let inline = relations::inline_call_pointers(&manifest.run).iter().filter(|at| parameters.at_mut(at).is_some());
         sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
         if tool.compiled.is_sensitive {
             let find = || sensitive::pointers(&manifest.parameters_schema, &parameters);
@@ -250,7 +250,7 @@ impl Checking<'_> {
         let repaired = match accepted {
             Ok(repaired) => repaired,
             Err(mut error) => {
-                masking::error(&mut error, &sensitive::mask(parameters, &sensitive));
+                masking::mask_error(&mut error, &sensitive::mask(parameters, &sensitive));
                 return Err(error);
             }
         };
@@ -282,72 +282,72 @@ impl Checking<'_> {
         };
         // The worker adds the operator's bounds, which may differ from pool to pool.
         let grant =
-            nest(&Bounds::default(), [&call.agent_bounds, &call.token_bounds()], manifest, &call.request_bounds)?;
+            resolve_limits(&Bounds::default(), [&call.agent_bounds, &call.token_bounds()], manifest, &call.request_bounds)?;
         let mut lock_name = None;
         if manifest.lock.is_some() {
             lock_name = budget.compute(tenant_id, || tool.compiled.lock_name(&mut parameters)).await?;
         }
-        call.approval_reasons = self.judge(policies, &call).await?;
+        call.approval_reasons = self.evaluate_policies(policies, &call).await?;
         let mut credentials = Vec::new();
         if manifest.run.endpoint().is_some() || !manifest.permissions.credentials.is_empty() {
-            credentials = Box::pin(self.prepare_for_outside(&mut call)).await?;
+            credentials = Box::pin(self.resolve_credentials(&mut call)).await?;
         }
         // An API tool keeps its references, and reads their content as it writes its request.
         let sends_files = manifest.run.api().is_some_and(|api| api.encoding.takes_files());
-        let uploads = sends_files.then(|| artifact::take_inputs(&mut parameters.clone())).transpose()?;
+        let uploads = sends_files.then(|| artifact::extract_inputs(&mut parameters.clone())).transpose()?;
         let files = uploads.as_ref().unwrap_or(&call.inputs);
-        call.ties.inherits_secrets |= coordinator.backplane.artifacts.reserve(caller.as_reader(), files).await?;
-        Ok(Cleared {
+        call.ties.inherits_secrets |= coordinator.infra.artifacts.reserve_inputs(caller.as_reader(), files).await?;
+        Ok(CheckedCall {
             tool: Arc::clone(tool),
             is_deprecated: version.status == ToolStatus::Deprecated,
-            metered: project.filter(|project| project.is_metered()).map(|project| project.id.clone()),
+            metered_project: project.filter(|project| project.is_metered()).map(|project| project.id.clone()),
             lock_key: lock_name.map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
             cache_key: self.cache_key(&call, &parameters, &credentials),
-            share: self.share(&grant),
-            teaches: intent.is_some_and(|intent| !intent.trim().is_empty()),
+            share: self.resource_share(&grant),
+            has_learnable_intent: intent.is_some_and(|intent| !intent.trim().is_empty()),
             call,
         })
     }
 
     /// Finds the call's credentials, and returns their ids and the ids of their OAuth grants.
-    async fn prepare_for_outside(&self, call: &mut StoredCall) -> Result<Vec<Uuid>, CallError> {
+    async fn resolve_credentials(&self, call: &mut StoredCall) -> Result<Vec<Uuid>, CallError> {
         let (Self { coordinator, caller, tool, .. }, config, mut ids) = (self, &self.coordinator.config, Vec::new());
         for asked in tool.manifest.credentials() {
             let (place, stored) = coordinator.rules.credential(caller, asked.name()).await?;
-            stored.credential.check(&asked, &tool.manifest)?;
-            let reach = (&coordinator.backplane.store, &config.outside);
+            stored.credential.check_use(&asked, &tool.manifest)?;
+            let reach = (&coordinator.infra.store, &config.egress);
             if let Some(client) =
-                oauth::Client::new(reach, (&place, &stored), caller.verified_user(), &config.public_url)?
+                oauth::GrantClient::new(reach, (&place, &stored), caller.verified_user(), &config.public_url)?
             {
-                ids.push(coordinator.rules.grant(&client).await?);
+                ids.push(coordinator.rules.oauth_grant_id(&client).await?);
             }
             ids.push(stored.id);
             call.credential_owners.push(place.user_id);
         }
         call.public_url = Some(config.public_url.clone());
-        let is_paced = tool.manifest.run.api().is_some() || tool.manifest.run.speaks_mcp();
+        let is_paced = tool.manifest.run.api().is_some() || tool.manifest.run.is_mcp();
         call.pause_key = is_paced.then(|| {
             let host = tool.manifest.hosts().into_iter().next();
-            coordinator.backplane.vault.hash("pause", &[caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))])
+            coordinator.infra.vault.hash("pause", &[caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))])
         });
         Ok(ids)
     }
 
     /// Returns the reasons why the call needs approval, or fails if a policy denies it. A reason may quote a parameter, so each is masked.
-    async fn judge(&self, policies: &[Arc<Policy>], call: &StoredCall) -> Result<Vec<String>, CallError> {
+    async fn evaluate_policies(&self, policies: &[Arc<Policy>], call: &StoredCall) -> Result<Vec<String>, CallError> {
         let mut reasons =
             Vec::from_iter(self.tool.manifest.requires_approval.then(|| "the tool requires approval".to_owned()));
         if policies.is_empty() {
             return Ok(reasons);
         }
-        let about = policy::about(self.caller, self.tool);
-        let evaluator = &self.coordinator.backplane.budget.evaluator;
-        let verdict = Box::pin(evaluator.judge(&self.caller.tenant_id, policies, about, &call.parameters)).await?;
-        let shown = |reason: &String| excerpt(&call.mask()(reason), REASON_BYTES).into_owned();
+        let about = policy::input_for(self.caller, self.tool);
+        let evaluator = &self.coordinator.infra.budget.evaluator;
+        let verdict = Box::pin(evaluator.evaluate_policies(&self.caller.tenant_id, policies, about, &call.parameters)).await?;
+        let shown = |reason: &String| excerpt(&call.mask()(reason), MAX_REASON_BYTES).into_owned();
         if !verdict.denials.is_empty() {
             let denials: Vec<_> = verdict.denials.iter().map(shown).collect();
             let message = format!("a policy denies the call: {}", denials.join("; "));
-            return Err(CallError::new(Code::NOT_ALLOWED, message).with("reasons", denials));
+            return Err(CallError::new(Code::NOT_ALLOWED, message).with_detail("reasons", denials));
         }
         reasons.extend(verdict.approval_reasons.iter().map(shown));
         Ok(reasons)
@@ -369,19 +369,19 @@ impl Checking<'_> {
         let scope = to_bytes(&(scope, call.has_verified_user && !user.is_empty()));
         let (tenant, project, id) = (self.caller.tenant_id.as_bytes(), project.as_bytes(), self.tool.id.as_bytes());
         let parts = [tenant, agent, user, project, id, &parameters.canonical(), &context.unwrap_or_default(), &scope];
-        Some(self.coordinator.backplane.vault.hash("cache", &parts))
+        Some(self.coordinator.infra.vault.hash("cache", &parts))
     }
 
-    fn share(&self, grant: &Grant) -> Option<Share> {
+    fn resource_share(&self, grant: &ResolvedLimits) -> Option<AgentShare> {
         let token = self.caller.token().filter(|_| self.tool.manifest.run.is_sandboxed())?;
         let (most_memory_mb, most_cpu_millicores) = (token.bounds.limits.memory_mb, token.bounds.limits.cpu_millicores);
         most_memory_mb.or(most_cpu_millicores)?;
         let agent = self
             .coordinator
-            .backplane
+            .infra
             .vault
             .hash("agent", &[self.caller.tenant_id.as_bytes(), token.agent_did.as_bytes()]);
-        let Grant { memory_mb, cpu_millicores, .. } = *grant;
-        Some(Share { agent: hex::encode(agent), memory_mb, cpu_millicores, most_memory_mb, most_cpu_millicores })
+        let ResolvedLimits { memory_mb, cpu_millicores, .. } = *grant;
+        Some(AgentShare { agent: hex::encode(agent), memory_mb, cpu_millicores, most_memory_mb, most_cpu_millicores })
     }
 }

@@ -13,14 +13,14 @@ use toolbus_core::redaction::masking;
 use toolbus_infra::amqp::ReplyTo;
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::insert::NewExecution;
-use toolbus_infra::postgres::steps::Terms;
-use toolbus_infra::postgres::{Execution, Ties};
-use toolbus_infra::redis::results::{self, Slot};
-use toolbus_infra::telemetry::traces::Parent;
+use toolbus_infra::postgres::steps::AdmissionTerms;
+use toolbus_infra::postgres::{Execution, CallRelations};
+use toolbus_infra::redis::results::{self, ResultCacheKey};
+use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::json::{Tree, TreeError, to_bytes};
-use toolbus_schemas::limits::{MIB, REQUEST_BYTES};
+use toolbus_schemas::limits::{MIB, MAX_REQUEST_BYTES};
 use toolbus_schemas::response::ExecutionMetadata;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::state::State;
 use toolbus_schemas::{CallError, Code, Json, Manifest, Outcome, Request};
 use uuid::Uuid;
@@ -30,7 +30,7 @@ use crate::Coordinator;
 use crate::access::{Bearer, Caller};
 use crate::projects::sql::ProjectId;
 
-pub(crate) use checks::{Cleared, Proposal, check, check_again};
+pub(crate) use checks::{CheckedCall, ProposedCall, check, check_again};
 
 /// A request as it was received over the bus or HTTP, or made by a coordinator.
 pub(crate) struct Submission {
@@ -42,18 +42,18 @@ pub(crate) struct Submission {
     pub delivery_hash: Option<Hash>,
     pub is_redelivered: bool,
     /// Set for a poison message. The call is recorded with this error as its outcome, and never runs.
-    pub doom: Option<CallError>,
+    pub poison_error: Option<CallError>,
     /// Whether this call lists the tools of an MCP server that an admin is registering.
-    pub is_listing: bool,
-    pub lineage: Option<Lineage>,
+    pub is_server_listing: bool,
+    pub child_origin: Option<ChildOrigin>,
     /// The parent span of the call's attempts.
-    pub trace: Option<Parent>,
+    pub trace: Option<TraceParent>,
     /// The memory that was reserved when the request was received.
-    pub room: Option<Arc<Reservation>>,
+    pub reservation: Option<Arc<Reservation>>,
 }
 
 impl Submission {
-    pub(crate) fn of(request: Request, bytes: usize) -> Self {
+    pub(crate) fn new(request: Request, bytes: usize) -> Self {
         Self {
             request,
             bytes,
@@ -61,21 +61,21 @@ impl Submission {
             reply_to: ReplyTo::default(),
             delivery_hash: None,
             is_redelivered: false,
-            doom: None,
-            is_listing: false,
-            lineage: None,
+            poison_error: None,
+            is_server_listing: false,
+            child_origin: None,
             trace: None,
-            room: None,
+            reservation: None,
         }
     }
 }
 
 /// What a call inherits when a coordinator makes it on another call's behalf.
-pub(crate) struct Lineage {
+pub(crate) struct ChildOrigin {
     pub caller: Caller,
     /// `None` for a call that may outlive its parent.
     pub parent_id: Option<Uuid>,
-    pub ties: Ties,
+    pub ties: CallRelations,
     /// JSON pointers to the parameters that hold the parent's secrets.
     pub sensitive: Vec<String>,
     /// Whether the call undoes an earlier step of the parent.
@@ -86,42 +86,42 @@ pub(crate) struct Lineage {
 pub(crate) struct Admitted {
     pub row: NewExecution,
     /// The project whose rate limit and quota it counts against.
-    pub metered: Option<ProjectId>,
+    pub metered_project: Option<ProjectId>,
     /// The metadata to report if the call is answered from the result cache.
-    about: ExecutionMetadata,
+    cached_metadata: ExecutionMetadata,
     /// Held until the row is written, even if the sender has gone by then.
-    pub room: Option<Arc<Reservation>>,
+    pub reservation: Option<Arc<Reservation>>,
 }
 
 /// Checks a request and builds its row. Most refusals are a row with an outcome. An `Err` is a refusal that is not recorded and so does not use up the id: no identity, unreadable JSON, or an unavailable service.
 pub(crate) async fn admit(coordinator: &Coordinator, submission: &Submission) -> Result<Admitted, CallError> {
     let request = &submission.request;
-    let caller = match &submission.lineage {
+    let caller = match &submission.child_origin {
         Some(lineage) => lineage.caller.clone(),
         None => coordinator.access.identify(&request.agent_context, submission.bearer.as_ref()).await?,
     };
-    if submission.lineage.is_none()
+    if submission.child_origin.is_none()
         && request.invocation_id.as_deref().is_some_and(toolbus_schemas::workflow::is_child_id)
     {
-        return Err(CallError::at(
+        return Err(CallError::for_field(
             Code::MALFORMED,
             "invocation_id",
             "has the form that is kept for the steps of workflows",
         ));
     }
-    let size = measure(request, submission.bytes);
+    let size = measure_json(request, submission.bytes);
     let parsed = size.clone().unwrap_or_default();
     let admit = admit_from(coordinator, submission, &caller, size);
-    coordinator.backplane.budget.parse(&caller.tenant_id, parsed, admit).await
+    coordinator.infra.budget.parse(&caller.tenant_id, parsed, admit).await
 }
 
 async fn admit_from(
     coordinator: &Coordinator,
     submission: &Submission,
     caller: &Caller,
-    size: Result<Size, CallError>,
+    size: Result<JsonSize, CallError>,
 ) -> Result<Admitted, CallError> {
-    let (request, vault) = (&submission.request, &coordinator.backplane.vault);
+    let (request, vault) = (&submission.request, &coordinator.infra.vault);
     let parameters = match size.and_then(|_| read_parameters(request)) {
         Err(error) if error.code == Code::MALFORMED => return Err(error),
         read => read,
@@ -129,13 +129,13 @@ async fn admit_from(
     let canonical = parameters.as_ref().map(Tree::canonical).unwrap_or_default();
     let mut row = new_row(coordinator, submission, caller, &canonical, parameters.is_ok());
     drop(canonical);
-    let checked = match (parameters, submission.doom.clone()) {
+    let checked = match (parameters, submission.poison_error.clone()) {
         (Err(error), _) | (_, Some(error)) => Err(error.into()),
         (Ok(parameters), None) => {
-            let (needs_sandbox, is_listing) = (submission.reply_to.sandbox, submission.is_listing);
+            let (needs_sandbox, is_listing) = (submission.reply_to.sandbox, submission.is_server_listing);
             let mut proposal =
-                Proposal { needs_sandbox, is_listing, trace: submission.trace, ..Proposal::of(request, parameters) };
-            if let Some(lineage) = &submission.lineage {
+                ProposedCall { needs_sandbox, is_server_listing: is_listing, trace: submission.trace, ..ProposedCall::from_request(request, parameters) };
+            if let Some(lineage) = &submission.child_origin {
                 (proposal.ties, proposal.sensitive) = (lineage.ties.clone(), &lineage.sensitive);
             }
             check(coordinator, caller, proposal).await
@@ -153,14 +153,14 @@ async fn admit_from(
         Err(Refusal { error, .. }) if error.code == Code::UNAVAILABLE => return Err(error),
         Err(Refusal { error, .. }) => {
             let mut refused =
-                Admitted { row, metered: None, about: ExecutionMetadata::default(), room: submission.room.clone() };
+                Admitted { row, metered_project: None, cached_metadata: ExecutionMetadata::default(), reservation: submission.reservation.clone() };
             refused.refuse(error);
             return Ok(refused);
         }
     };
-    let Terms { call, lock_key, cache_key, share, wait } = cleared.terms(vault, row.execution.id);
+    let AdmissionTerms { call, lock_key, cache_key, share, wait } = cleared.terms(vault, row.execution.id);
     (row.call, row.execution.lock_key, row.execution.share) = (Some(call), lock_key, share);
-    (row.is_cleared, row.teaches) = (true, cleared.teaches && submission.lineage.is_none());
+    (row.passed_checks, row.has_learnable_intent) = (true, cleared.has_learnable_intent && submission.child_origin.is_none());
     if let Some(wait) = wait {
         (row.execution.state, row.execution.wait) = (State::Delayed, Some(wait.to_string()));
     } else {
@@ -170,9 +170,9 @@ async fn admit_from(
         .idempotency_key
         .as_ref()
         .map(|key| vault.hash("idempotency", &[caller.tenant_id.as_bytes(), key.as_bytes()]));
-    let Cleared { call, is_deprecated, metered, .. } = cleared;
-    let about = call.describe(ExecutionMetadata { deprecated: is_deprecated, ..Default::default() });
-    Ok(Admitted { row, metered, about, room: submission.room.clone() })
+    let CheckedCall { call, is_deprecated, metered_project: metered, .. } = cleared;
+    let about = call.annotate(ExecutionMetadata { deprecated: is_deprecated, ..Default::default() });
+    Ok(Admitted { row, metered_project: metered, cached_metadata: about, reservation: submission.reservation.clone() })
 }
 
 /// Whether running a possible duplicate is safer than merging it with the earlier call. A fallback or a workflow's step may be any tool, so those never are.
@@ -186,21 +186,21 @@ pub(crate) async fn answer_from_cache(coordinator: &Coordinator, batch: &mut [Ad
     if cacheable.is_empty() {
         return;
     }
-    let slots: Vec<_> = cacheable.iter().filter_map(|each| slot(&each.row.execution)).collect();
+    let slots: Vec<_> = cacheable.iter().filter_map(|each| cache_slot(&each.row.execution)).collect();
     let found =
-        results::get(&coordinator.backplane.state, &coordinator.backplane.vault, &slots).await.unwrap_or_default();
+        results::get(&coordinator.infra.redis, &coordinator.infra.vault, &slots).await.unwrap_or_default();
     for (admitted, result) in cacheable.into_iter().zip(found) {
         metrics::counter!("toolbus_result_cache_lookups_total", "result" => if result.is_some() { "hit" } else { "miss" }).increment(1);
         if let Some(result) = result {
-            let ExecutionMetadata { repaired, deprecated, sensitive, .. } = std::mem::take(&mut admitted.about);
+            let ExecutionMetadata { repaired, deprecated, sensitive, .. } = std::mem::take(&mut admitted.cached_metadata);
             let execution_metadata = ExecutionMetadata { repaired, deprecated, sensitive, ..result.execution_metadata };
             admitted.finish(Outcome { execution_metadata, ..result });
         }
     }
 }
 
-fn slot(execution: &Execution) -> Option<Slot<'_>> {
-    Some(Slot {
+fn cache_slot(execution: &Execution) -> Option<ResultCacheKey<'_>> {
+    Some(ResultCacheKey {
         tenant_id: &execution.tenant_id,
         tool_id: &execution.tool_id,
         cache_key: execution.cache_key.as_ref()?,
@@ -210,11 +210,11 @@ fn slot(execution: &Execution) -> Option<Slot<'_>> {
 impl Admitted {
     /// Ends the call with `error`. A refused call keeps no parameters and binds no idempotency key.
     pub(crate) fn refuse(&mut self, error: CallError) {
-        (self.row.call, self.row.idempotency_hash, self.metered) = (None, None, None);
+        (self.row.call, self.row.idempotency_hash, self.metered_project) = (None, None, None);
         (self.row.execution.cache_key, self.row.execution.wait) = (None, None);
         // A policy's reason may have quoted a sensitive parameter.
         let execution_metadata =
-            ExecutionMetadata { masked: error.message.contains(masking::SECRET), ..ExecutionMetadata::default() };
+            ExecutionMetadata { masked: error.message.contains(masking::SECRET_PLACEHOLDER), ..ExecutionMetadata::default() };
         self.finish(Outcome { execution_metadata, ..error.into() });
     }
 
@@ -224,17 +224,17 @@ impl Admitted {
 }
 
 /// Measures the JSON in a request of `bytes` bytes. Fails if either size is over its limit.
-fn measure(request: &Request, bytes: usize) -> Result<Size, CallError> {
-    if bytes > REQUEST_BYTES {
+fn measure_json(request: &Request, bytes: usize) -> Result<JsonSize, CallError> {
+    if bytes > MAX_REQUEST_BYTES {
         return Err(request_too_large());
     }
     let parts = [&request.parameters, &request.tool_context, &request.metadata].into_iter().flatten();
-    parts.map(|json| Size::of(json.as_str())).sum::<Size>().check("the request")
+    parts.map(|json| JsonSize::of(json.as_str())).sum::<JsonSize>().check_value_count("the request")
 }
 
 pub(crate) fn read_parameters(request: &Request) -> Result<Tree, CallError> {
     let refusal = |field, error| {
-        CallError::at(if error == TreeError::TooDeep { Code::TOO_LARGE } else { Code::MALFORMED }, field, error)
+        CallError::for_field(if error == TreeError::TooDeep { Code::TOO_LARGE } else { Code::MALFORMED }, field, error)
     };
     for (field, json) in [("tool_context", &request.tool_context), ("metadata", &request.metadata)] {
         json.as_ref().map(Json::check).transpose().map_err(|error| refusal(field, error))?;
@@ -246,9 +246,9 @@ pub(crate) fn read_parameters(request: &Request) -> Result<Tree, CallError> {
 pub(crate) fn request_too_large() -> CallError {
     CallError::new(
         Code::TOO_LARGE,
-        format!("the request is over {} MiB: send less in `parameters`", REQUEST_BYTES / MIB),
+        format!("the request is over {} MiB: send less in `parameters`", MAX_REQUEST_BYTES / MIB),
     )
-    .with("limit", "request_bytes")
+    .with_detail("limit", "request_bytes")
 }
 
 fn new_row(
@@ -268,7 +268,7 @@ fn new_row(
         project_id: caller.project_id.clone(),
         reply: to_bytes(&submission.reply_to),
         metadata: request.metadata.as_ref().filter(|_| is_within_limits).map(|json| json.as_str().into()),
-        parent_id: submission.lineage.as_ref().and_then(|lineage| lineage.parent_id),
+        parent_id: submission.child_origin.as_ref().and_then(|lineage| lineage.parent_id),
         ..Execution::new(id, caller.tenant_id.clone(), invocation_id, request.tool_id.clone())
     };
     let mut identifying = vec![request.tool_id.as_bytes(), agent, user, canonical];
@@ -277,13 +277,13 @@ fn new_row(
     let starts_from = (&request.document_context, &request.resume_from);
     let starts_from = (starts_from != (&None, &None)).then(|| to_bytes(&starts_from));
     identifying.extend(starts_from.as_deref());
-    let usual = NewExecution::of(execution, coordinator.backplane.vault.hash("fingerprint", &identifying));
+    let usual = NewExecution::new(execution, coordinator.infra.vault.hash("fingerprint", &identifying));
     let context = request.tool_context.as_ref().filter(|_| is_within_limits);
     let context = context.and_then(|json| json.tree().ok()).map(|tree| tree.canonical());
     NewExecution {
-        context_hash: context.map(|text| coordinator.backplane.vault.hash("context", &[&text])).unwrap_or_default(),
+        context_hash: context.map(|text| coordinator.infra.vault.hash("context", &[&text])).unwrap_or_default(),
         asked_version: request.tool_version.clone(),
-        is_compensation: submission.lineage.as_ref().is_some_and(|lineage| lineage.is_compensation),
+        is_compensation: submission.child_origin.as_ref().is_some_and(|lineage| lineage.is_compensation),
         token_id: caller.token().map(|token| token.id.clone()),
         priority: request.priority.unwrap_or(usual.priority),
         expires_in_seconds: request.expires_in_seconds,

@@ -1,54 +1,54 @@
 //! Checks what links a call to others: its workflow steps, its documents, and the checkpoint that it resumes from.
 
-use toolbus_core::workflow::Plan;
+use toolbus_core::workflow::WorkflowPlan;
 use toolbus_infra::catalog::Definition;
-use toolbus_infra::postgres::{self, Resume, Ties, checkpoints};
+use toolbus_infra::postgres::{self, ResumePoint, CallRelations, checkpoints};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::ResumeFrom;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::{Builtin, Run};
 use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::workflow::DEPTH;
+use toolbus_schemas::workflow::MAX_DEPTH;
 use toolbus_schemas::{CallError, Code};
 
-use super::Proposal;
+use super::ProposedCall;
 use crate::Coordinator;
 use crate::access::{Caller, unavailable};
 use crate::executors::workflow;
 
 /// Validates the call's `document_context` and `resume_from`, and fills in its links.
-pub(super) async fn settle(
+pub(super) async fn resolve(
     coordinator: &Coordinator,
     caller: &Caller,
     settings: &TenantSettings,
     tool: &Definition,
-    proposal: &mut Proposal<'_>,
+    proposal: &mut ProposedCall<'_>,
 ) -> Result<(), CallError> {
     let is_program = matches!(tool.manifest.run, Run::Sandboxed(_));
     for (field, is_given) in
         [("document_context", proposal.ties.documents.is_some()), ("resume_from", proposal.resume_from.is_some())]
     {
         if is_given && !is_program {
-            return Err(CallError::at(Code::MALFORMED, field, "is only for `process` and `python` tools"));
+            return Err(CallError::for_field(Code::MALFORMED, field, "is only for `process` and `python` tools"));
         }
     }
     proposal.ties.is_mirrored = is_program && settings.state.is_some();
     if let Some(from) = proposal.resume_from {
-        Box::pin(resume(coordinator, caller, from, proposal.tool_id, &mut proposal.ties)).await?;
+        Box::pin(resolve_resume(coordinator, caller, from, proposal.tool_id, &mut proposal.ties)).await?;
     }
     Ok(())
 }
 
-async fn resume(
+async fn resolve_resume(
     coordinator: &Coordinator,
     caller: &Caller,
     from: &ResumeFrom,
     tool_id: &str,
-    ties: &mut Ties,
+    ties: &mut CallRelations,
 ) -> Result<(), CallError> {
-    let store = &coordinator.backplane.store;
+    let store = &coordinator.infra.store;
     let none = || {
-        CallError::at(
+        CallError::for_field(
             Code::CHECKPOINT_NOT_FOUND,
             "resume_from",
             "names no checkpoint that this tool saved in a call of yours",
@@ -56,15 +56,15 @@ async fn resume(
     };
     let (name, mut number) = (from.name.as_deref(), None);
     let mut resume =
-        Resume { invocation_id: from.invocation_id.clone(), execution_id: None, name: name.map(str::to_owned) };
+        ResumePoint { invocation_id: from.invocation_id.clone(), execution_id: None, name: name.map(str::to_owned) };
     if let Some(found) =
         postgres::executions::by_invocation(store, &caller.tenant_id, &from.invocation_id).await.map_err(unavailable)?
     {
         let earlier = found.execution;
-        let call = postgres::executions::call(store, earlier.id).await.map_err(unavailable)?.ok_or_else(none)?;
+        let call = postgres::executions::stored_call(store, earlier.id).await.map_err(unavailable)?.ok_or_else(none)?;
         // A caller that only claims a user must not resume the verified user's call.
-        let is_own = caller.made(&earlier)
-            && caller.bearer.as_ref().is_none_or(|bearer| bearer.sees(&earlier))
+        let is_own = caller.is_maker_of(&earlier)
+            && caller.bearer.as_ref().is_none_or(|bearer| bearer.can_see(&earlier))
             && (caller.verified_user().is_some() || !call.has_verified_user);
         resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(none)?);
         number = checkpoints::find(store, earlier.id, tool_id, name).await.map_err(unavailable)?;
@@ -79,7 +79,7 @@ async fn resume(
 }
 
 /// JSON pointers to the calls that are embedded in a built-in tool's parameters. Any of those calls' parameters may be sensitive.
-pub(super) fn inline_calls(run: &Run) -> &'static [&'static str] {
+pub(super) fn inline_call_pointers(run: &Run) -> &'static [&'static str] {
     match run {
         Run::Builtin(Builtin::Workflow) => &["/steps", "/parameters"],
         Run::Builtin(Builtin::Batch) => &["/calls"],
@@ -91,24 +91,24 @@ pub(super) fn check_composite(
     tool: &Definition,
     parameters: &Tree,
     bounds: &Bounds,
-    ties: &Ties,
+    ties: &CallRelations,
 ) -> Result<(), CallError> {
     let run = &tool.manifest.run;
-    if ties.depth >= DEPTH {
-        return Err(CallError::new(Code::INVALID_WORKFLOW, format!("workflows may be nested {DEPTH} deep")));
+    if ties.depth >= MAX_DEPTH {
+        return Err(CallError::new(Code::INVALID_WORKFLOW, format!("workflows may be nested {MAX_DEPTH} deep")));
     }
-    if bounds.limits.bounds_a_process() || bounds.permissions != Default::default() {
+    if bounds.limits.has_process_limits() || bounds.permissions != Default::default() {
         let message = "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
         return Err(CallError::new(Code::INVALID_WORKFLOW, message));
     }
-    workflow::inline_plan(run, parameters)?.iter().chain(&tool.compiled.workflow).try_for_each(Plan::check_paths)
+    workflow::inline_plan(run, parameters)?.iter().chain(&tool.compiled.workflow).try_for_each(WorkflowPlan::check_paths)
 }
 
 /// Returns JSON pointers to the workflow's parameters that a step would pass to a sensitive field of its tool.
 pub(super) async fn sensitive_inputs(
     coordinator: &Coordinator,
     tenant_id: &str,
-    plan: &Plan,
+    plan: &WorkflowPlan,
     parameters: &Tree,
 ) -> Result<Vec<String>, CallError> {
     let mut pointers = Vec::new();
@@ -122,7 +122,7 @@ pub(super) async fn sensitive_inputs(
         let tool = coordinator.registry.definition(&version).await?;
         if tool.compiled.is_sensitive {
             let find = || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);
-            pointers.extend(coordinator.backplane.budget.compute(tenant_id, find).await);
+            pointers.extend(coordinator.infra.budget.compute(tenant_id, find).await);
         }
     }
     Ok(pointers)

@@ -10,13 +10,13 @@ use crate::access::rules::{Project, Tenant};
 use crate::registry::{choose, rollouts};
 
 #[derive(Clone, Copy)]
-pub(super) struct Chooser<'a> {
+pub(super) struct VersionChooser<'a> {
     pub caller: &'a Caller,
     pub tenant: &'a Tenant,
     pub project: Option<&'a Project>,
 }
 
-impl Chooser<'_> {
+impl VersionChooser<'_> {
     pub(super) async fn resolve(
         self,
         coordinator: &Coordinator,
@@ -47,7 +47,7 @@ impl Chooser<'_> {
     ) -> Result<ToolVersion, CallError> {
         if let Some(rollout) = self.tenant.rollouts.get(tool_id) {
             // Callers inside and outside the rollout each choose among their own versions, since a prerelease would otherwise lose to any earlier version.
-            let is_reached = rollouts::reaches(rollout, tool_id, self.caller);
+            let is_reached = rollouts::includes_caller(rollout, tool_id, self.caller);
             let is_its_own = |each: &&ToolVersion| (each.version >= rollout.version) == is_reached && self.allows(each);
             let own: Vec<_> = versions.iter().filter(is_its_own).cloned().collect();
             let serves = |tool: &ToolVersion| match tool.status {
@@ -65,7 +65,7 @@ impl Chooser<'_> {
         let allowed: Vec<_> = versions.iter().filter(|each| self.allows(each)).cloned().collect();
         choose(tool_id, wanted, &allowed).map_err(|_| {
             let problem = format!("means {} of {tool_id}, which is outside the caller's ranges", best.version);
-            CallError::at(Code::NOT_ALLOWED, "tool_version", problem)
+            CallError::for_field(Code::NOT_ALLOWED, "tool_version", problem)
         })
     }
 

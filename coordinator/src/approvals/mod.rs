@@ -5,10 +5,10 @@ pub(crate) mod sql;
 
 use std::time::Duration;
 
-use toolbus_core::lifecycle::Step;
-use toolbus_infra::postgres::steps::{self, Change, Terms};
+use toolbus_core::lifecycle::NextStep;
+use toolbus_infra::postgres::steps::{self, ExecutionChange, AdmissionTerms};
 use toolbus_infra::postgres::{self, Execution};
-use toolbus_schemas::audit::Entry;
+use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::{CallError, Code};
 
@@ -16,31 +16,31 @@ use crate::access::{Bearer, unavailable};
 use crate::{Coordinator, admission, audit, reconciler};
 
 /// A decision is retried because the reconciler may raise the waiting call's revision at the same time.
-const TRIES: usize = 5;
+const MAX_DECISION_TRIES: usize = 5;
 
 /// Audits and announces that the calls wait for approval, then gives each its deadline. If any of this fails the call stays due, and the reconciler tries again.
-pub(crate) async fn ask(coordinator: &Coordinator, undecided: &[Execution]) {
-    if !undecided.is_empty() && coordinator.backplane.publisher.is_ready() {
-        let _ = Box::pin(try_to_ask(coordinator, undecided)).await;
+pub(crate) async fn request_approvals(coordinator: &Coordinator, undecided: &[Execution]) {
+    if !undecided.is_empty() && coordinator.infra.publisher.is_ready() {
+        let _ = Box::pin(try_request_approvals(coordinator, undecided)).await;
     }
 }
 
-async fn try_to_ask(coordinator: &Coordinator, undecided: &[Execution]) -> Result<(), CallError> {
-    let (backplane, mut entries, mut changes) = (&coordinator.backplane, Vec::new(), Vec::new());
+async fn try_request_approvals(coordinator: &Coordinator, undecided: &[Execution]) -> Result<(), CallError> {
+    let (backplane, mut entries, mut changes) = (&coordinator.infra, Vec::new(), Vec::new());
     for execution in undecided {
-        let call = postgres::executions::call(&backplane.store, execution.id).await.map_err(unavailable)?;
+        let call = postgres::executions::stored_call(&backplane.store, execution.id).await.map_err(unavailable)?;
         let token_id = call.as_ref().and_then(|call| Some(call.token.as_ref()?.id.as_str()));
-        let entry = Entry {
+        let entry = AuditEntry {
             outcome: "pending_approval".to_owned(),
             reason: call.as_ref().map(|call| call.approval_reasons.join("; ")),
-            ..audit::about(execution, token_id)
+            ..audit::call_entry(execution, token_id)
         };
         entries.push((execution.tenant_id.clone(), entry));
         let seconds = coordinator.rules.tenant(&execution.tenant_id).await?.settings.approval_seconds;
         let after = Duration::from_secs(seconds.into());
-        changes.push(Change::of(execution, Step::Wait { reason: Wait::Approval, after, on: None, limit: Some(after) }));
+        changes.push(ExecutionChange::for_execution(execution, NextStep::Wait { reason: Wait::Approval, after, wake_key: None, limit: Some(after) }));
     }
-    coordinator.auditor.note(entries).await.map_err(unavailable)?;
+    coordinator.auditor.record(entries).await.map_err(unavailable)?;
     let events: Vec<_> = undecided.iter().map(|execution| backplane.announcer.approval_event(execution)).collect();
     let taken = backplane.publisher.publish(&events).await.unwrap_or_default();
     let changes: Vec<_> =
@@ -49,7 +49,7 @@ async fn try_to_ask(coordinator: &Coordinator, undecided: &[Execution]) -> Resul
     Ok(())
 }
 
-pub(crate) enum Ruling<'a> {
+pub(crate) enum ApprovalDecision<'a> {
     Approve,
     Reject(Option<&'a str>),
 }
@@ -59,31 +59,31 @@ pub(crate) async fn decide(
     coordinator: &Coordinator,
     approver: &Bearer,
     invocation_id: &str,
-    ruling: Ruling<'_>,
+    ruling: ApprovalDecision<'_>,
 ) -> Result<Execution, CallError> {
-    let backplane = &coordinator.backplane;
-    for _ in 0..TRIES {
+    let backplane = &coordinator.infra;
+    for _ in 0..MAX_DECISION_TRIES {
         let found = postgres::executions::by_invocation(&backplane.store, &approver.tenant_id, invocation_id)
             .await
             .map_err(unavailable)?;
         let execution =
-            found.ok_or_else(|| CallError::at(Code::NOT_FOUND, "invocation_id", "names no execution"))?.execution;
+            found.ok_or_else(|| CallError::for_field(Code::NOT_FOUND, "invocation_id", "names no execution"))?.execution;
         if execution.waiting_for() != Some(Wait::Approval) {
             break;
         }
         let refusal = match ruling {
-            Ruling::Reject(reason) => {
+            ApprovalDecision::Reject(reason) => {
                 let because = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                 CallError::new(
                     Code::NOT_APPROVED,
                     format!("an approver rejected the call, and it did not run{because}"),
                 )
             }
-            Ruling::Approve if is_own(approver, &execution) => {
+            ApprovalDecision::Approve if is_own_call(approver, &execution) => {
                 let message = "nobody may approve their own call: it takes another key, of another agent and user";
                 return Err(CallError::new(Code::NOT_ALLOWED, message));
             }
-            Ruling::Approve => match approve(coordinator, &execution).await {
+            ApprovalDecision::Approve => match approve(coordinator, &execution).await {
                 Ok(true) => return Ok(execution),
                 Ok(false) => continue,
                 Err(error) if error.retryable => return Err(error),
@@ -94,7 +94,7 @@ pub(crate) async fn decide(
             return Ok(execution);
         }
     }
-    Err(CallError::at(Code::ALREADY_FINISHED, "invocation_id", "names a call that does not wait for approval"))
+    Err(CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", "names a call that does not wait for approval"))
 }
 
 /// Returns false if the row has changed meanwhile, and must be read again.
@@ -111,14 +111,14 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
         ));
     }
     let terms =
-        Terms { wait: cleared.wait_once_approved(), ..cleared.terms(&coordinator.backplane.vault, execution.id) };
-    let is_in_line = sql::approve(&coordinator.backplane.store, execution, &terms).await.map_err(unavailable)?;
-    coordinator.dispatcher.rhythm.nudge();
-    coordinator.upkeep.nudge();
+        AdmissionTerms { wait: cleared.wait_once_approved(), ..cleared.terms(&coordinator.infra.vault, execution.id) };
+    let is_in_line = sql::approve(&coordinator.infra.store, execution, &terms).await.map_err(unavailable)?;
+    coordinator.dispatcher.poll_interval.wake();
+    coordinator.reconciler_poll.wake();
     Ok(is_in_line)
 }
 
-fn is_own(approver: &Bearer, execution: &Execution) -> bool {
+fn is_own_call(approver: &Bearer, execution: &Execution) -> bool {
     let is_same = |own: Option<&String>, theirs: &Option<String>| own.is_some() && own == theirs.as_ref();
     approver.key_id() == execution.key_id
         || is_same(approver.agent_did(), &execution.agent_did)

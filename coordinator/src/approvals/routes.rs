@@ -10,17 +10,17 @@ use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code, Response};
 use uuid::Uuid;
 
-use super::sql::{self, Undecided};
+use super::sql::{self, PendingApproval};
 use crate::access::Bearer;
-use crate::approvals::{self, Ruling};
+use crate::approvals::{self, ApprovalDecision};
 use crate::executions::routes::history;
-use crate::ingress::http::authorize::{Change, Changed};
-use crate::ingress::http::extract::{Given, Id, Member, Query};
-use crate::ingress::http::{Answer, App, page, page_size};
+use crate::ingress::http::authorize::{AuditDetails, Audited};
+use crate::ingress::http::extract::{JsonBody, PathId, TenantMember, Query};
+use crate::ingress::http::{ApiResult, App, page, page_size};
 
 /// A page ends once its size exceeds this.
-const PAGE_BYTES: usize = 4 << 20;
-const REASON_BYTES: usize = 1024;
+const MAX_PAGE_BYTES: usize = 4 << 20;
+const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Deserialize)]
 pub(crate) struct ListQuery {
@@ -31,20 +31,20 @@ pub(crate) struct ListQuery {
 
 pub(crate) async fn list(
     State(app): State<App>,
-    Member(approver): Member,
+    TenantMember(approver): TenantMember,
     Query(query): Query<ListQuery>,
-) -> Answer<Json<Page<Approval>>> {
-    let (store, size) = (&app.coordinator.backplane.store, page_size(query.limit));
+) -> ApiResult<Json<Page<Approval>>> {
+    let (store, size) = (&app.coordinator.infra.store, page_size(query.limit));
     let rows = sql::list(store, &approver.tenant_id, query.cursor, size + 1).await?;
     let Page { items: rows, mut next_cursor } = page(rows, size, |row| row.execution.id.to_string());
     let (mut items, mut bytes) = (Vec::new(), 0);
-    for Undecided { execution, expires_at } in rows {
-        let Some(call) = postgres::executions::call(store, execution.id).await? else { continue };
+    for PendingApproval { execution, expires_at } in rows {
+        let Some(call) = postgres::executions::stored_call(store, execution.id).await? else { continue };
         let (parameters, mask) =
-            app.parsing(&approver.tenant_id, &call, || (call.shown_parameters(), call.mask())).await;
+            app.with_parse_budget(&approver.tenant_id, &call, || (call.masked_parameters(), call.mask())).await;
         let mut tool_context = call.tool_context;
         if let Some(context) = &mut tool_context {
-            masking::json(context, &mask);
+            masking::mask_json(context, &mask);
         }
         let approval = Approval {
             invocation_id: execution.invocation_id,
@@ -63,7 +63,7 @@ pub(crate) async fn list(
         };
         bytes += to_bytes(&approval).len();
         items.push(approval);
-        if bytes > PAGE_BYTES {
+        if bytes > MAX_PAGE_BYTES {
             next_cursor = Some(execution.id.to_string());
             break;
         }
@@ -73,34 +73,34 @@ pub(crate) async fn list(
 
 pub(crate) async fn approve(
     State(app): State<App>,
-    Member(approver): Member,
-    Id(id): Id,
-    Given(given): Given<api::Ruling>,
-) -> Answer<Changed<Response>> {
-    decide(&app, &approver, id, Ruling::Approve, &given).await
+    TenantMember(approver): TenantMember,
+    PathId(id): PathId,
+    JsonBody(given): JsonBody<api::Ruling>,
+) -> ApiResult<Audited<Response>> {
+    decide(&app, &approver, id, ApprovalDecision::Approve, &given).await
 }
 
 pub(crate) async fn reject(
     State(app): State<App>,
-    Member(approver): Member,
-    Id(id): Id,
-    Given(given): Given<api::Ruling>,
-) -> Answer<Changed<Response>> {
-    decide(&app, &approver, id, Ruling::Reject(given.reason.as_deref()), &given).await
+    TenantMember(approver): TenantMember,
+    PathId(id): PathId,
+    JsonBody(given): JsonBody<api::Ruling>,
+) -> ApiResult<Audited<Response>> {
+    decide(&app, &approver, id, ApprovalDecision::Reject(given.reason.as_deref()), &given).await
 }
 
 async fn decide(
     app: &App,
     approver: &Bearer,
     id: String,
-    ruling: Ruling<'_>,
+    ruling: ApprovalDecision<'_>,
     given: &api::Ruling,
-) -> Answer<Changed<Response>> {
-    if given.reason.as_ref().is_some_and(|reason| reason.len() > REASON_BYTES) {
-        return Err(CallError::at(Code::MALFORMED, "reason", format!("may have {REASON_BYTES} bytes")).into());
+) -> ApiResult<Audited<Response>> {
+    if given.reason.as_ref().is_some_and(|reason| reason.len() > MAX_REASON_BYTES) {
+        return Err(CallError::for_field(Code::MALFORMED, "reason", format!("may have {MAX_REASON_BYTES} bytes")).into());
     }
     let execution = approvals::decide(&app.coordinator, approver, &id, ruling).await?;
     let response = history::response_for(app, approver, &history::find(app, approver, &id).await?).await?;
     let (subject, reason) = (Some(execution.tool_id), given.reason.clone());
-    Ok((Extension(Change { subject, invocation_id: Some(id), reason, ..Change::default() }), Json(response)))
+    Ok((Extension(AuditDetails { subject, invocation_id: Some(id), reason, ..AuditDetails::default() }), Json(response)))
 }

@@ -10,34 +10,34 @@ use chrono::DateTime;
 use serde_json::Value;
 use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::postgres::StoreError;
-use toolbus_schemas::audit::{Entry, Verification, time};
+use toolbus_schemas::audit::{AuditEntry, Verification, format_time};
 use toolbus_schemas::json::to_bytes;
 
 use super::Auditor;
-use super::sql::{self, Floor, Head, Pending, ROWS_AT_ONCE, Row, Tally};
+use super::sql::{self, ChainFloor, ChainHead, PendingAuditEntry, BATCH_SIZE, AuditRow, ProjectUsageDelta};
 
-const SEAL_EVERY: Duration = Duration::from_millis(500);
-const PASSES_BEFORE_A_READ: usize = 5;
+const SEAL_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_SEAL_PASSES_BEFORE_READ: usize = 5;
 
 impl Auditor {
-    pub(crate) async fn keep_sealing(&self) -> Infallible {
+    pub(crate) async fn run_sealer(&self) -> Infallible {
         loop {
             self.store.until_up().await;
             // A pass fails where another coordinator was quicker.
-            if !self.seal().await.is_ok_and(|sealed| sealed == ROWS_AT_ONCE) {
-                tokio::time::sleep(SEAL_EVERY).await;
+            if !self.seal().await.is_ok_and(|sealed| sealed == BATCH_SIZE) {
+                tokio::time::sleep(SEAL_INTERVAL).await;
             }
         }
     }
 
     /// Seals a bounded number of pending entries, and returns the head of the tenant's chain.
-    pub(crate) async fn head(&self, tenant_id: &str) -> Result<Head, StoreError> {
-        for _ in 0..PASSES_BEFORE_A_READ {
-            if self.seal().await.is_ok_and(|sealed| sealed < ROWS_AT_ONCE) {
+    pub(crate) async fn head(&self, tenant_id: &str) -> Result<ChainHead, StoreError> {
+        for _ in 0..MAX_SEAL_PASSES_BEFORE_READ {
+            if self.seal().await.is_ok_and(|sealed| sealed < BATCH_SIZE) {
                 break;
             }
         }
-        sql::heads(&self.store, &[tenant_id]).await?.pop().ok_or(StoreError::Away)
+        sql::heads(&self.store, &[tenant_id]).await?.pop().ok_or(StoreError::Unavailable)
     }
 
     async fn seal(&self) -> Result<usize, StoreError> {
@@ -51,23 +51,23 @@ impl Auditor {
         let tenants = Vec::from_iter(pending.iter().map(|each| each.tenant_id.as_str()).collect::<BTreeSet<_>>());
         let heads = sql::heads(&self.store, &tenants).await?;
         let mut heads: HashMap<_, _> = heads.into_iter().map(|head| (head.tenant_id.clone(), head)).collect();
-        let (ids, usage, mut rows) = (Vec::from_iter(pending.iter().map(|each| each.id)), tally(&pending), Vec::new());
-        let now = time(chrono::Utc::now());
+        let (ids, usage, mut rows) = (Vec::from_iter(pending.iter().map(|each| each.id)), tally_usage(&pending), Vec::new());
+        let now = format_time(chrono::Utc::now());
         for mut noted in pending {
-            let head = heads.get_mut(&noted.tenant_id).ok_or(StoreError::Away)?;
-            let entry = noted.entry.take().unwrap_or_else(|| self.masked(self.of_call(noted)));
-            rows.push(append(&self.vault, head, serde_json::json!(Entry { sealed_at: Some(now.clone()), ..entry })));
+            let head = heads.get_mut(&noted.tenant_id).ok_or(StoreError::Unavailable)?;
+            let entry = noted.entry.take().unwrap_or_else(|| self.masked(self.entry_for_call(noted)));
+            rows.push(append(&self.vault, head, serde_json::json!(AuditEntry { sealed_at: Some(now.clone()), ..entry })));
         }
         sql::seal(&self.store, &ids, &rows, &Vec::from_iter(heads.into_values()), &usage).await?;
         Ok(ids.len())
     }
 
     /// Starts a walk at the chain's floor, and also returns the floor's sequence number. A floor without a valid MAC is ignored.
-    async fn walk(&self, tenant_id: &str, earlier: Option<(i64, Hash)>) -> Result<(Walk, i64), StoreError> {
-        let (Floor { seq, link, mark }, mut walk) =
-            (sql::floor(&self.store, tenant_id).await?, Walk::new(tenant_id, earlier));
-        let floor = Head { tenant_id: tenant_id.to_owned(), seq, link };
-        if mark == self.mark(&floor) {
+    async fn start_walk(&self, tenant_id: &str, earlier: Option<(i64, Hash)>) -> Result<(ChainWalk, i64), StoreError> {
+        let (ChainFloor { seq, link, mark }, mut walk) =
+            (sql::floor(&self.store, tenant_id).await?, ChainWalk::new(tenant_id, earlier));
+        let floor = ChainHead { tenant_id: tenant_id.to_owned(), seq, link };
+        if mark == self.floor_mac(&floor) {
             walk.head = floor;
         }
         let seq = walk.head.seq;
@@ -76,21 +76,21 @@ impl Auditor {
 
     /// The sequence number of the last entry that retention has removed.
     pub(crate) async fn floor(&self, tenant_id: &str) -> Result<i64, StoreError> {
-        Ok(self.walk(tenant_id, None).await?.1)
+        Ok(self.start_walk(tenant_id, None).await?.1)
     }
 
-    fn mark(&self, floor: &Head) -> Hash {
+    fn floor_mac(&self, floor: &ChainHead) -> Hash {
         self.vault.hash("audit floor", &[floor.tenant_id.as_bytes(), &floor.seq.to_be_bytes(), &floor.link])
     }
 
     /// Removes the entries that were sealed before `cutoff`. It stops at one that does not verify, and so keeps the evidence.
-    pub(crate) async fn retire(&self, cutoff: DateTime<chrono::Utc>) -> Result<(), StoreError> {
-        let cutoff = time(cutoff);
-        for tenant_id in sql::older_than(&self.store, &cutoff).await? {
-            let (mut walk, mut floor) = self.walk(&tenant_id, None).await?;
+    pub(crate) async fn delete_expired(&self, cutoff: DateTime<chrono::Utc>) -> Result<(), StoreError> {
+        let cutoff = format_time(cutoff);
+        for tenant_id in sql::tenants_with_entries_before(&self.store, &cutoff).await? {
+            let (mut walk, mut floor) = self.start_walk(&tenant_id, None).await?;
             loop {
                 let rows = sql::range(&self.store, &tenant_id, floor, i64::MAX).await?.into_iter();
-                let is_old = |row: &Row| row.entry["sealed_at"].as_str().is_some_and(|at| *at < *cutoff);
+                let is_old = |row: &AuditRow| row.entry["sealed_at"].as_str().is_some_and(|at| *at < *cutoff);
                 if let Err(problem) = rows.take_while(is_old).try_for_each(|row| walk.step(&self.vault, row)) {
                     tracing::warn!(
                         tenant = tenant_id,
@@ -102,17 +102,17 @@ impl Auditor {
                 if walk.head.seq == floor {
                     break;
                 }
-                let raised = Floor { seq: walk.head.seq, link: walk.head.link.clone(), mark: self.mark(&walk.head) };
+                let raised = ChainFloor { seq: walk.head.seq, link: walk.head.link.clone(), mark: self.floor_mac(&walk.head) };
                 sql::raise_floor(&self.store, &tenant_id, std::mem::replace(&mut floor, raised.seq), &raised).await?;
             }
         }
         Ok(())
     }
 
-    fn of_call(&self, mut call: Pending) -> Entry {
-        Entry {
+    fn entry_for_call(&self, mut call: PendingAuditEntry) -> AuditEntry {
+        AuditEntry {
             reason: call.take_refusal(&self.store).as_ref().and_then(super::reason),
-            at: time(call.at),
+            at: format_time(call.at),
             action: "call".to_owned(),
             outcome: call.status.unwrap_or_else(|| "unknown".to_owned()),
             actor: Some(super::actor(call.key_id, call.token_id.as_deref())),
@@ -123,7 +123,7 @@ impl Auditor {
             tool_version: call.tool_version,
             invocation_id: call.invocation_id,
             code: call.error_code.and_then(|code| code.try_into().ok()),
-            ..Entry::default()
+            ..AuditEntry::default()
         }
     }
 
@@ -133,13 +133,13 @@ impl Auditor {
         tenant_id: &str,
         earlier: Option<(i64, Hash)>,
     ) -> Result<Verification, StoreError> {
-        let (mut walk, mut retired) = self.walk(tenant_id, earlier.clone()).await?;
+        let (mut walk, mut retired) = self.start_walk(tenant_id, earlier.clone()).await?;
         let end = self.head(tenant_id).await?;
         let problem = loop {
             let rows = sql::range(&self.store, tenant_id, walk.head.seq, end.seq).await?;
             // Retention may have deleted the oldest entries during this walk.
             if rows.first().map_or(end.seq, |row| row.seq - 1) > walk.head.seq
-                && let (again, floor) = self.walk(tenant_id, earlier.clone()).await?
+                && let (again, floor) = self.start_walk(tenant_id, earlier.clone()).await?
                 && floor > walk.head.seq
             {
                 (walk, retired) = (again, floor);
@@ -152,7 +152,7 @@ impl Auditor {
                 break Some(problem);
             }
         };
-        let Walk { head: Head { seq, .. }, last_hash, longest_wait_seconds, .. } = walk;
+        let ChainWalk { head: ChainHead { seq, .. }, last_hash, longest_wait_seconds, .. } = walk;
         Ok(Verification {
             ok: problem.is_none(),
             entries: seq - retired,
@@ -165,35 +165,35 @@ impl Auditor {
     }
 }
 
-fn append(vault: &Vault, head: &mut Head, mut entry: Value) -> Row {
+fn append(vault: &Vault, head: &mut ChainHead, mut entry: Value) -> AuditRow {
     // PostgreSQL reorders the fields of JSON, so they are sorted before hashing.
     entry.sort_all_objects();
     head.seq += 1;
     let hash =
         vault.hash("audit", &[head.tenant_id.as_bytes(), &head.seq.to_be_bytes(), &head.link, &to_bytes(&entry)]);
     head.link = vault.hash("audit link", &[&hash]);
-    Row { tenant_id: head.tenant_id.clone(), seq: head.seq, hash, entry }
+    AuditRow { tenant_id: head.tenant_id.clone(), seq: head.seq, hash, entry }
 }
 
 /// A verification in progress. `head` is the last entry that verified, so any problem concerns the entry after it.
-struct Walk {
-    head: Head,
+struct ChainWalk {
+    head: ChainHead,
     last_hash: Hash,
     longest_wait_seconds: i64,
     earlier: Option<(i64, Hash)>,
 }
 
-impl Walk {
+impl ChainWalk {
     fn new(tenant_id: &str, earlier: Option<(i64, Hash)>) -> Self {
         Self {
-            head: Head { tenant_id: tenant_id.to_owned(), seq: 0, link: Hash::new() },
+            head: ChainHead { tenant_id: tenant_id.to_owned(), seq: 0, link: Hash::new() },
             last_hash: Hash::new(),
             longest_wait_seconds: 0,
             earlier,
         }
     }
 
-    fn step(&mut self, vault: &Vault, row: Row) -> Result<(), &'static str> {
+    fn step(&mut self, vault: &Vault, row: AuditRow) -> Result<(), &'static str> {
         let mut head = self.head.clone();
         let expected = append(vault, &mut head, row.entry);
         if row.seq != expected.seq {
@@ -213,24 +213,24 @@ impl Walk {
         Ok(())
     }
 
-    fn finish(&self, end: &Head) -> Result<(), &'static str> {
+    fn finish(&self, end: &ChainHead) -> Result<(), &'static str> {
         let is_cut = self.head != *end || self.earlier.as_ref().is_some_and(|(seq, _)| *seq > self.head.seq);
         if is_cut { Err("is missing: the end of the trail has been cut") } else { Ok(()) }
     }
 }
 
-fn tally(pending: &[Pending]) -> Vec<Tally> {
+fn tally_usage(pending: &[PendingAuditEntry]) -> Vec<ProjectUsageDelta> {
     let mut tallies = HashMap::new();
     for call in pending.iter().filter(|call| call.was_admitted) {
         let (Some(project_id), Some(tool_id)) = (&call.project_id, &call.tool_id) else { continue };
         let (day, agent_did) = (call.at.date_naive(), call.agent_did.as_deref().unwrap_or_default());
-        let tally = tallies.entry((&call.tenant_id, project_id, day, tool_id, agent_did)).or_insert_with(|| Tally {
+        let tally = tallies.entry((&call.tenant_id, project_id, day, tool_id, agent_did)).or_insert_with(|| ProjectUsageDelta {
             tenant_id: call.tenant_id.clone(),
             project_id: project_id.clone(),
             day,
             tool_id: tool_id.clone(),
             agent_did: agent_did.to_owned(),
-            ..Tally::default()
+            ..ProjectUsageDelta::default()
         });
         tally.calls += 1;
         tally.failed += i64::from(call.error_code.is_some());
@@ -254,7 +254,7 @@ mod tests {
         #[test]
         fn the_first_entry_that_was_tampered_with_is_named(place in 0..8_usize, how in 0..5) {
             let [vault, other] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
-            let (mut walk, mut end) = (Walk::new("t", None), Walk::new("t", None).head);
+            let (mut walk, mut end) = (ChainWalk::new("t", None), ChainWalk::new("t", None).head);
             let mut rows = Vec::new();
             for number in 0..8 {
                 let signer = if how == 0 && number >= place { &other } else { &vault };

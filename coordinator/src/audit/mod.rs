@@ -13,22 +13,22 @@ use toolbus_core::redaction::masking;
 use toolbus_infra::batch::Batcher;
 use toolbus_infra::crypto::vault::Vault;
 use toolbus_infra::postgres::{Execution, Store, StoreError};
-use toolbus_schemas::audit::{Entry, time};
+use toolbus_schemas::audit::{AuditEntry, format_time};
 use toolbus_schemas::{CallError, excerpt};
 use uuid::Uuid;
 
 /// The chain for entries that concern no tenant.
 pub(crate) const OPERATOR_CHAIN: &str = "";
 /// The limit for one chain on one coordinator. Strangers can cause refusals, and must not be able to fill the disk quickly.
-const REFUSALS_PER_SECOND: u32 = 50;
+const MAX_REFUSALS_PER_SECOND: u32 = 50;
 /// A change whose result has not been recorded within this time is sealed as `unknown`.
-const CHANGE_PATIENCE: Duration = Duration::from_secs(60);
-const TEXT_BYTES: usize = 4096;
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_TEXT_BYTES: usize = 4096;
 
 pub(crate) struct Auditor {
     store: Store,
     vault: Vault,
-    refusals: Batcher<(String, Entry), ()>,
+    refusals: Batcher<(String, AuditEntry), ()>,
     recent_refusals: Cache<String, Arc<AtomicU32>>,
     sealing: tokio::sync::Mutex<()>,
 }
@@ -42,7 +42,7 @@ impl Auditor {
             move |entries: Vec<_>| {
                 let store = writer.clone();
                 async move {
-                    let _ = store.persist(|| sql::note(&store, &entries)).await;
+                    let _ = store.retry_until_available(|| sql::enqueue(&store, &entries)).await;
                     Vec::new()
                 }
             },
@@ -51,28 +51,28 @@ impl Auditor {
         Self { store, vault, refusals, recent_refusals, sealing: Default::default() }
     }
 
-    pub(crate) async fn note(&self, entries: Vec<(String, Entry)>) -> Result<(), StoreError> {
+    pub(crate) async fn record(&self, entries: Vec<(String, AuditEntry)>) -> Result<(), StoreError> {
         let masked: Vec<_> = entries.into_iter().map(|(tenant_id, entry)| (tenant_id, self.masked(entry))).collect();
-        sql::note(&self.store, &masked).await
+        sql::enqueue(&self.store, &masked).await
     }
 
     /// Records a refusal that has no execution row. The write happens in the background.
-    pub(crate) fn refusal(&self, tenant_id: &str, entry: Entry, error: &CallError) {
+    pub(crate) fn record_refusal(&self, tenant_id: &str, entry: AuditEntry, error: &CallError) {
         let recent = self.recent_refusals.get_with_by_ref(tenant_id, Arc::default);
-        if recent.fetch_add(1, Ordering::Relaxed) >= REFUSALS_PER_SECOND {
+        if recent.fetch_add(1, Ordering::Relaxed) >= MAX_REFUSALS_PER_SECOND {
             return metrics::counter!("toolbus_audit_refusals_skipped_total").increment(1);
         }
-        self.refusals.offer(vec![(tenant_id.to_owned(), self.masked(refused(entry, error)))]);
+        self.refusals.submit_best_effort(vec![(tenant_id.to_owned(), self.masked(refused(entry, error)))]);
     }
 
     /// Records a change before it is made, so that none can go unrecorded. Pass the returned id to [`Self::finish_change`].
-    pub(crate) async fn foretell(&self, tenant_id: &str, entry: Entry) -> Result<i64, StoreError> {
-        let entry = self.masked(Entry { outcome: "unknown".to_owned(), ..entry });
-        sql::foretell(&self.store, tenant_id, &entry, CHANGE_PATIENCE).await
+    pub(crate) async fn begin_change(&self, tenant_id: &str, entry: AuditEntry) -> Result<i64, StoreError> {
+        let entry = self.masked(AuditEntry { outcome: "unknown".to_owned(), ..entry });
+        sql::enqueue_provisional(&self.store, tenant_id, &entry, CHANGE_TIMEOUT).await
     }
 
-    pub(crate) async fn conclude(&self, foretold: i64, tenant_id: &str, entry: Entry) {
-        if let Err(error) = sql::conclude(&self.store, foretold, tenant_id, &self.masked(entry)).await {
+    pub(crate) async fn finish_change(&self, foretold: i64, tenant_id: &str, entry: AuditEntry) {
+        if let Err(error) = sql::replace_provisional(&self.store, foretold, tenant_id, &self.masked(entry)).await {
             tracing::warn!(%error, "a change stays in the audit trail as `unknown`");
         }
     }
@@ -83,30 +83,30 @@ impl Auditor {
 
     /// Masks an id that is personal data, and appends a keyed hash so that it can still be told apart and searched for.
     pub(crate) fn pseudonym(&self, id: String) -> String {
-        match masking::clean(&id) {
+        match masking::sanitize(&id) {
             masked if masked == id => id,
             masked => format!("{masked} {}", hex::encode(&self.vault.hash("pseudonym", &[id.as_bytes()])[..8])),
         }
     }
 
-    fn masked(&self, mut entry: Entry) -> Entry {
-        let Entry { actor, agent_did, user_id, project_id, subject, invocation_id, reason, details, .. } = &mut entry;
+    fn masked(&self, mut entry: AuditEntry) -> AuditEntry {
+        let AuditEntry { actor, agent_did, user_id, project_id, subject, invocation_id, reason, details, .. } = &mut entry;
         for id in [actor, agent_did, user_id, project_id, subject, invocation_id] {
             *id = id.take().map(|id| shortened(self.pseudonym(id)));
         }
         for text in [reason, details].into_iter().flatten() {
-            *text = shortened(masking::clean(text).into_owned());
+            *text = shortened(masking::sanitize(text).into_owned());
         }
         entry
     }
 }
 
 fn shortened(text: String) -> String {
-    if text.len() <= TEXT_BYTES { text } else { excerpt(&text, TEXT_BYTES).into_owned() }
+    if text.len() <= MAX_TEXT_BYTES { text } else { excerpt(&text, MAX_TEXT_BYTES).into_owned() }
 }
 
-pub(crate) fn entry(action: &str) -> Entry {
-    Entry { at: time(chrono::Utc::now()), action: action.to_owned(), outcome: "done".to_owned(), ..Entry::default() }
+pub(crate) fn entry(action: &str) -> AuditEntry {
+    AuditEntry { at: format_time(chrono::Utc::now()), action: action.to_owned(), outcome: "done".to_owned(), ..AuditEntry::default() }
 }
 
 pub(crate) fn actor(key_id: Option<Uuid>, token_id: Option<&str>) -> String {
@@ -117,15 +117,15 @@ pub(crate) fn actor(key_id: Option<Uuid>, token_id: Option<&str>) -> String {
     }
 }
 
-pub(crate) fn about(execution: &Execution, token_id: Option<&str>) -> Entry {
+pub(crate) fn call_entry(execution: &Execution, token_id: Option<&str>) -> AuditEntry {
     let Execution { key_id, agent_did, user_id, project_id, tool_id, tool_version, invocation_id, .. } =
         execution.clone();
     let (actor, subject, invocation_id) = (Some(actor(key_id, token_id)), Some(tool_id), Some(invocation_id));
-    Entry { actor, agent_did, user_id, project_id, subject, tool_version, invocation_id, ..entry("call") }
+    AuditEntry { actor, agent_did, user_id, project_id, subject, tool_version, invocation_id, ..entry("call") }
 }
 
-pub(crate) fn refused(entry: Entry, error: &CallError) -> Entry {
-    Entry { outcome: "refused".to_owned(), code: Some(error.code), reason: reason(error), ..entry }
+pub(crate) fn refused(entry: AuditEntry, error: &CallError) -> AuditEntry {
+    AuditEntry { outcome: "refused".to_owned(), code: Some(error.code), reason: reason(error), ..entry }
 }
 
 /// The error's message, unless it is of a kind that may quote the request.

@@ -10,18 +10,18 @@ use serde::Deserialize;
 use serde_json::Value;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::Page;
-use toolbus_schemas::audit::{Sealed, Verification, time};
+use toolbus_schemas::audit::{SealedEntry, Verification, format_time};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code};
 
-use super::sql::{self, Row, Search};
+use super::sql::{self, AuditRow, AuditFilter};
 use crate::access::Principal;
-use crate::ingress::http::authorize::chain;
+use crate::ingress::http::authorize::audit_chain;
 use crate::ingress::http::extract::Query;
-use crate::ingress::http::{Answer, App, page, page_size, turn};
+use crate::ingress::http::{ApiResult, App, page, page_size, acquire_permit};
 
 /// One page scans at most this many entries, so it may be short or empty and still have a cursor.
-const ENTRIES_SEARCHED: i64 = 20_000;
+const MAX_ENTRIES_SCANNED: i64 = 20_000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -47,8 +47,8 @@ pub(crate) async fn search(
     State(app): State<App>,
     reader: Principal,
     Query(query): Query<SearchQuery>,
-) -> Answer<Json<Page<Sealed>>> {
-    let (auditor, size, _turn) = (&app.coordinator.auditor, page_size(query.limit), turn(&app.listings).await?);
+) -> ApiResult<Json<Page<SealedEntry>>> {
+    let (auditor, size, _turn) = (&app.coordinator.auditor, page_size(query.limit), acquire_permit(&app.listings).await?);
     let fields = [
         ("action", query.action),
         ("outcome", query.outcome),
@@ -61,11 +61,11 @@ pub(crate) async fn search(
         ("invocation_id", query.invocation_id),
     ];
     let fields = fields.into_iter().filter_map(|(name, value)| Some((name, auditor.pseudonym(value?)))).collect();
-    let search = Search { fields, text: query.text, since: query.since.map(time), until: query.until.map(time) };
-    let end = (auditor.head(chain(&reader)).await?.seq + 1).min(query.cursor.unwrap_or(i64::MAX)).max(1);
-    let first = auditor.floor(chain(&reader)).await? + 1;
-    let start = (end - ENTRIES_SEARCHED).max(first);
-    let rows = sql::search(&app.coordinator.backplane.store, chain(&reader), start..end, &search, size + 1).await?;
+    let search = AuditFilter { fields, text: query.text, since: query.since.map(format_time), until: query.until.map(format_time) };
+    let end = (auditor.head(audit_chain(&reader)).await?.seq + 1).min(query.cursor.unwrap_or(i64::MAX)).max(1);
+    let first = auditor.floor(audit_chain(&reader)).await? + 1;
+    let start = (end - MAX_ENTRIES_SCANNED).max(first);
+    let rows = sql::search(&app.coordinator.infra.store, audit_chain(&reader), start..end, &search, size + 1).await?;
     let Page { items, next_cursor } = page(rows.into_iter().map(sealed).collect(), size, |last| last.seq.to_string());
     Ok(Json(Page { items, next_cursor: next_cursor.or((start > first).then(|| start.to_string())) }))
 }
@@ -82,10 +82,10 @@ pub(crate) async fn export(
     State(app): State<App>,
     reader: Principal,
     Query(ExportQuery { after }): Query<ExportQuery>,
-) -> Answer<Response> {
-    let head = app.coordinator.auditor.head(chain(&reader)).await?;
+) -> ApiResult<Response> {
+    let head = app.coordinator.auditor.head(audit_chain(&reader)).await?;
     let parts = futures::stream::try_unfold((app, head, after), |(app, head, after)| async move {
-        let rows = sql::range(&app.coordinator.backplane.store, &head.tenant_id, after, head.seq).await?;
+        let rows = sql::range(&app.coordinator.infra.store, &head.tenant_id, after, head.seq).await?;
         let Some(last) = rows.last().map(|row| row.seq) else { return Ok::<_, StoreError>(None) };
         let lines: Vec<u8> =
             rows.into_iter().flat_map(|row| to_bytes(&sealed(row)).into_iter().chain([b'\n'])).collect();
@@ -104,21 +104,21 @@ pub(crate) async fn verify(
     State(app): State<App>,
     reader: Principal,
     Query(query): Query<VerifyQuery>,
-) -> Answer<Json<Verification>> {
+) -> ApiResult<Json<Verification>> {
     let read = |head: String| {
         let parts = head
             .split_once(':')
             .and_then(|(seq, hash)| Some((seq.parse().ok().filter(|seq| *seq > 0)?, hex::decode(hash).ok()?)));
         parts.ok_or_else(|| {
-            CallError::at(Code::MALFORMED, "head", "must be SEQ:HASH, as an earlier verification gave it")
+            CallError::for_field(Code::MALFORMED, "head", "must be SEQ:HASH, as an earlier verification gave it")
         })
     };
-    let (earlier, _turn) = (query.head.map(read).transpose()?, turn(&app.verifications).await?);
-    Ok(Json(app.coordinator.auditor.verify(chain(&reader), earlier).await?))
+    let (earlier, _turn) = (query.head.map(read).transpose()?, acquire_permit(&app.verifications).await?);
+    Ok(Json(app.coordinator.auditor.verify(audit_chain(&reader), earlier).await?))
 }
 
-fn sealed(Row { seq, hash, entry, .. }: Row) -> Sealed {
-    Sealed {
+fn sealed(AuditRow { seq, hash, entry, .. }: AuditRow) -> SealedEntry {
+    SealedEntry {
         seq,
         hash: hex::encode(hash),
         entry: if let Value::Object(fields) = entry { fields } else { Default::default() },

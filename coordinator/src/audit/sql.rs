@@ -7,48 +7,48 @@ use serde::Serialize;
 use serde_json::Value;
 use sqlx::types::Json;
 use toolbus_infra::crypto::vault::Hash;
-use toolbus_infra::postgres::execution::{open_outcome, read_outcome};
+use toolbus_infra::postgres::execution::{open_outcome, parse_outcome};
 use toolbus_infra::postgres::{Store, StoreError, column};
-use toolbus_schemas::audit::Entry;
+use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::{CallError, Outcome};
 use uuid::Uuid;
 
-pub(crate) const ROWS_AT_ONCE: usize = 1000;
+pub(crate) const BATCH_SIZE: usize = 1000;
 
 /// Queues entries for the next sealing, which adds them to their tenants' chains.
-pub(crate) async fn note(store: &Store, entries: &[(String, Entry)]) -> Result<(), StoreError> {
+pub(crate) async fn enqueue(store: &Store, entries: &[(String, AuditEntry)]) -> Result<(), StoreError> {
     let entries: Vec<_> = entries.iter().collect();
     let query =
         sqlx::query_as("INSERT INTO audit_pending (tenant_id, entry) SELECT * FROM unnest($1::text[], $2::jsonb[])");
-    store.run(query.bind(column(&entries, |each| each.0.as_str())).bind(column(&entries, |each| Json(&each.1)))).await
+    store.execute(query.bind(column(&entries, |each| each.0.as_str())).bind(column(&entries, |each| Json(&each.1)))).await
 }
 
 /// Queues an entry for a change that is about to be made, and returns its id. The entry is sealed as it stands unless [`replace_provisional`] replaces it within `grace`.
-pub(crate) async fn foretell(
+pub(crate) async fn enqueue_provisional(
     store: &Store,
     tenant_id: &str,
-    entry: &Entry,
+    entry: &AuditEntry,
     patience: Duration,
 ) -> Result<i64, StoreError> {
     const FORETELL: &str = "INSERT INTO audit_pending (tenant_id, entry, ready_at) VALUES ($1, $2, now() + $3 * interval '1 s') RETURNING id";
     let query = sqlx::query_as(FORETELL).bind(tenant_id).bind(Json(entry)).bind(patience.as_secs_f64());
-    Ok(store.first::<(i64,)>(query).await?.ok_or(sqlx::Error::RowNotFound)?.0)
+    Ok(store.fetch_optional::<(i64,)>(query).await?.ok_or(sqlx::Error::RowNotFound)?.0)
 }
 
 /// Replaces a provisional entry with the final one.
-pub(crate) async fn conclude(store: &Store, foretold: i64, tenant_id: &str, entry: &Entry) -> Result<(), StoreError> {
+pub(crate) async fn replace_provisional(store: &Store, foretold: i64, tenant_id: &str, entry: &AuditEntry) -> Result<(), StoreError> {
     const CONCLUDE: &str = "WITH replaced AS (DELETE FROM audit_pending WHERE id = $1)
         INSERT INTO audit_pending (tenant_id, entry) VALUES ($2, $3)";
-    store.run(sqlx::query_as(CONCLUDE).bind(foretold).bind(tenant_id).bind(Json(entry))).await
+    store.execute(sqlx::query_as(CONCLUDE).bind(foretold).bind(tenant_id).bind(Json(entry))).await
 }
 
 /// A row that waits to be sealed: either a complete `entry`, or the facts of a finished call.
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Pending {
+pub(crate) struct PendingAuditEntry {
     pub id: i64,
     pub tenant_id: String,
     #[sqlx(json(nullable))]
-    pub entry: Option<Entry>,
+    pub entry: Option<AuditEntry>,
     pub at: DateTime<Utc>,
     execution_id: Option<Uuid>,
     pub invocation_id: Option<String>,
@@ -67,14 +67,14 @@ pub(crate) struct Pending {
     outcome: Option<Vec<u8>>,
 }
 
-impl Pending {
+impl PendingAuditEntry {
     pub fn take_refusal(&mut self, store: &Store) -> Option<CallError> {
-        let Outcome { error, .. } = read_outcome(&open_outcome(&store.vault, self.execution_id?, self.outcome.take()?));
+        let Outcome { error, .. } = parse_outcome(&open_outcome(&store.vault, self.execution_id?, self.outcome.take()?));
         error
     }
 }
 
-pub(crate) async fn pending(store: &Store) -> Result<Vec<Pending>, StoreError> {
+pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, StoreError> {
     const PENDING: &str = "
         SELECT p.id, coalesce(p.tenant_id, e.tenant_id, '') AS tenant_id, p.entry, p.ready_at AS at, p.execution_id,
             e.invocation_id, e.key_id, e.token_id, e.agent_did, e.user_id, e.project_id, e.tool_id, e.tool_version,
@@ -84,58 +84,58 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<Pending>, StoreError> {
                 THEN e.outcome END AS outcome
         FROM (SELECT * FROM audit_pending WHERE ready_at <= now() ORDER BY id LIMIT $1) p
         LEFT JOIN executions e ON e.id = p.execution_id ORDER BY p.id";
-    store.all(sqlx::query_as(PENDING).bind(ROWS_AT_ONCE as i64)).await
+    store.fetch_all(sqlx::query_as(PENDING).bind(BATCH_SIZE as i64)).await
 }
 
 /// The end of a tenant's chain. A new chain ends at 0, with an empty link.
 #[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
-pub(crate) struct Head {
+pub(crate) struct ChainHead {
     pub tenant_id: String,
     pub seq: i64,
     pub link: Hash,
 }
 
 /// Returns the tenants' heads. If somebody has moved a head back, `seq` still follows the last entry, so that sealing goes on and verification fails.
-pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<Head>, StoreError> {
+pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<ChainHead>, StoreError> {
     const HEADS: &str = "
         SELECT t AS tenant_id, coalesce(h.link, '') AS link,
             greatest(0, h.seq, (SELECT seq FROM audit WHERE tenant_id = t ORDER BY seq DESC LIMIT 1)) AS seq
         FROM unnest($1::text[]) t LEFT JOIN audit_heads h ON h.tenant_id = t";
-    store.all(sqlx::query_as(HEADS).bind(tenants)).await
+    store.fetch_all(sqlx::query_as(HEADS).bind(tenants)).await
 }
 
 /// The start of a tenant's chain: it begins after `seq`, with `link`. `mark` proves that a coordinator set it.
 #[derive(Clone, Debug, Default, sqlx::FromRow)]
-pub(crate) struct Floor {
+pub(crate) struct ChainFloor {
     pub seq: i64,
     pub link: Hash,
     pub mark: Hash,
 }
 
-pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<Floor, StoreError> {
+pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<ChainFloor, StoreError> {
     const FLOOR: &str =
         "SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark FROM audit_heads WHERE tenant_id = $1";
-    Ok(store.first(sqlx::query_as(FLOOR).bind(tenant_id)).await?.unwrap_or_default())
+    Ok(store.fetch_optional(sqlx::query_as(FLOOR).bind(tenant_id)).await?.unwrap_or_default())
 }
 
 /// Returns the tenants whose chain's first entry was sealed before `cutoff`.
-pub(crate) async fn older_than(store: &Store, cutoff: &str) -> Result<Vec<String>, StoreError> {
+pub(crate) async fn tenants_with_entries_before(store: &Store, cutoff: &str) -> Result<Vec<String>, StoreError> {
     const OLDER: &str = r#"SELECT tenant_id FROM audit_heads h WHERE (SELECT entry ->> 'sealed_at' FROM audit a
         WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1) COLLATE "C" < $1"#;
-    Ok(store.aside(sqlx::query_as(OLDER).bind(cutoff)).await?.into_iter().map(|(id,)| id).collect())
+    Ok(store.fetch_all_reporting(sqlx::query_as(OLDER).bind(cutoff)).await?.into_iter().map(|(id,)| id).collect())
 }
 
 /// Moves the floor from `from` to `to` and deletes the entries between, unless another coordinator has moved it.
-pub(crate) async fn raise_floor(store: &Store, tenant_id: &str, from: i64, to: &Floor) -> Result<(), StoreError> {
+pub(crate) async fn raise_floor(store: &Store, tenant_id: &str, from: i64, to: &ChainFloor) -> Result<(), StoreError> {
     const RAISE: &str = "
         WITH raised AS (UPDATE audit_heads SET floor_seq = $3, floor_link = $4, floor_mark = $5
             WHERE tenant_id = $1 AND floor_seq = $2 RETURNING 1)
         DELETE FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 AND EXISTS (SELECT FROM raised)";
-    store.run(sqlx::query_as(RAISE).bind(tenant_id).bind(from).bind(to.seq).bind(&to.link).bind(&to.mark)).await
+    store.execute(sqlx::query_as(RAISE).bind(tenant_id).bind(from).bind(to.seq).bind(&to.link).bind(&to.mark)).await
 }
 
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Row {
+pub(crate) struct AuditRow {
     pub tenant_id: String,
     pub seq: i64,
     pub hash: Hash,
@@ -143,7 +143,7 @@ pub(crate) struct Row {
 }
 
 #[derive(Debug, Default, Serialize)]
-pub(crate) struct Tally {
+pub(crate) struct ProjectUsageDelta {
     pub tenant_id: String,
     pub project_id: String,
     pub day: NaiveDate,
@@ -158,9 +158,9 @@ pub(crate) struct Tally {
 pub(crate) async fn seal(
     store: &Store,
     pending: &[i64],
-    rows: &[Row],
-    heads: &[Head],
-    usage: &[Tally],
+    rows: &[AuditRow],
+    heads: &[ChainHead],
+    usage: &[ProjectUsageDelta],
 ) -> Result<(), StoreError> {
     const SEAL: &str = "
         WITH taken AS (DELETE FROM audit_pending WHERE id = ANY($1) RETURNING id, execution_id),
@@ -185,18 +185,18 @@ pub(crate) async fn seal(
         .bind(column(&heads, |head| head.seq))
         .bind(column(&heads, |head| head.link.as_slice()))
         .bind(Json(usage));
-    store.run(query).await
+    store.execute(query).await
 }
 
 /// Returns a batch of the entries after `after`, up to and including `last`, oldest first.
-pub(crate) async fn range(store: &Store, tenant_id: &str, after: i64, last: i64) -> Result<Vec<Row>, StoreError> {
+pub(crate) async fn range(store: &Store, tenant_id: &str, after: i64, last: i64) -> Result<Vec<AuditRow>, StoreError> {
     let query =
         sqlx::query_as("SELECT * FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq LIMIT $4");
-    store.all(query.bind(tenant_id).bind(after).bind(last).bind(ROWS_AT_ONCE as i64)).await
+    store.fetch_all(query.bind(tenant_id).bind(after).bind(last).bind(BATCH_SIZE as i64)).await
 }
 
 #[derive(Debug)]
-pub(crate) struct Search {
+pub(crate) struct AuditFilter {
     /// A JSON object of the fields that an entry must have, with equal values.
     pub fields: Value,
     pub text: Option<String>,
@@ -209,9 +209,9 @@ pub(crate) async fn search(
     store: &Store,
     tenant_id: &str,
     seqs: std::ops::Range<i64>,
-    search: &Search,
+    search: &AuditFilter,
     limit: u32,
-) -> Result<Vec<Row>, StoreError> {
+) -> Result<Vec<AuditRow>, StoreError> {
     const SEARCH: &str = r#"
         SELECT * FROM audit WHERE tenant_id = $1 AND seq >= $2 AND seq < $3 AND entry @> $4
             AND ($5::text IS NULL OR strpos(lower(entry::text), lower($5)) > 0)
@@ -219,5 +219,5 @@ pub(crate) async fn search(
             AND ($7::text IS NULL OR (entry ->> 'at') COLLATE "C" < $7)
         ORDER BY seq DESC LIMIT $8"#;
     let query = sqlx::query_as(SEARCH).bind(tenant_id).bind(seqs.start).bind(seqs.end).bind(&search.fields);
-    store.all(query.bind(&search.text).bind(&search.since).bind(&search.until).bind(i64::from(limit))).await
+    store.fetch_all(query.bind(&search.text).bind(&search.since).bind(&search.until).bind(i64::from(limit))).await
 }

@@ -3,22 +3,22 @@
 use indexmap::IndexSet;
 use toolbus_core::bridge::{get_mapping, render_parameters};
 use toolbus_infra::crypto::vault::{Hash, sha256};
-use toolbus_schemas::bridge::{DOCUMENT_BYTES, Document, DocumentContext, MOST_DOCUMENTS, Mapping, Pinning};
+use toolbus_schemas::bridge::{MAX_DOCUMENT_BYTES, Document, DocumentContext, MAX_DOCUMENTS, Mapping, Pinning};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::{CallError, Code, Json, Request, Status, excerpt};
 
-use super::{Errand, sql};
+use super::{BridgeTask, sql};
 use crate::access::unavailable;
-use crate::admission::{self, Proposal};
+use crate::admission::{self, ProposedCall};
 
-impl Errand<'_> {
-    pub(super) async fn documents(&mut self, wanted: &DocumentContext) -> Result<Json, CallError> {
+impl BridgeTask<'_> {
+    pub(super) async fn read_documents(&mut self, wanted: &DocumentContext) -> Result<Json, CallError> {
         let missing =
             |what| CallError::new(Code::DOCUMENT_NOT_FOUND, format!("the tenant's settings have no `{what}`"));
         let bridge = self.settings.documents.as_ref().ok_or_else(|| missing("documents"))?;
         if let Some(earlier) = self.call.ties.resume.as_ref().and_then(|resume| resume.execution_id) {
-            sql::inherit(&self.coordinator.backplane.store, self.execution.id, earlier).await.map_err(unavailable)?;
+            sql::inherit(&self.coordinator.infra.store, self.execution.id, earlier).await.map_err(unavailable)?;
         }
         let mut refs: IndexSet<_> = wanted.document_refs.iter().cloned().collect();
         if let Some(query) = &wanted.query {
@@ -26,9 +26,9 @@ impl Errand<'_> {
             let found: Vec<String> =
                 serde_json::from_str(&self.read(search, "query", query, 0).await?).unwrap_or_default();
             refs.extend(found);
-            if refs.len() > MOST_DOCUMENTS {
-                let problem = format!("finds over {MOST_DOCUMENTS} documents: make it narrower");
-                return Err(CallError::at(Code::TOO_LARGE, "document_context.query", problem));
+            if refs.len() > MAX_DOCUMENTS {
+                let problem = format!("finds over {MAX_DOCUMENTS} documents: make it narrower");
+                return Err(CallError::for_field(Code::TOO_LARGE, "document_context.query", problem));
             }
         }
         self.children.ties.reads_resource = bridge.server.is_some();
@@ -41,11 +41,11 @@ impl Errand<'_> {
             {
                 let message =
                     format!("the document `{}` no longer has the pinned text", excerpt(&document.reference, 256));
-                return Err(CallError::new(Code::DOCUMENT_CHANGED, message).with("sha256", document.sha256));
+                return Err(CallError::new(Code::DOCUMENT_CHANGED, message).with_detail("sha256", document.sha256));
             }
             bytes += document.text.len();
-            if bytes > DOCUMENT_BYTES {
-                let message = format!("the documents are over {} MiB together: ask for fewer", DOCUMENT_BYTES / MIB);
+            if bytes > MAX_DOCUMENT_BYTES {
+                let message = format!("the documents are over {} MiB together: ask for fewer", MAX_DOCUMENT_BYTES / MIB);
                 return Err(CallError::new(Code::TOO_LARGE, message));
             }
             documents.push(document);
@@ -59,18 +59,18 @@ impl Errand<'_> {
 
     /// Returns the text of a `ref`, or the refs that a `query` finds as JSON.
     async fn read(&mut self, mapping: &Mapping, kind: &str, name: &str, number: usize) -> Result<String, CallError> {
-        let (store, id) = (&self.coordinator.backplane.store, self.execution.id);
+        let (store, id) = (&self.coordinator.infra.store, self.execution.id);
         let (scope, key) = (Tree::object([(kind, name.into())]), self.pin_key(kind, name));
         let is_pinned = self.pinning() != Some(&Pinning::Kept(false));
         if is_pinned && let Some(text) = sql::get(store, id, &key).await.map_err(unavailable)? {
-            self.may_still_read(mapping, &scope).await.map_err(|error| explain(name, error))?;
+            self.may_still_read(mapping, &scope).await.map_err(|error| document_error(name, error))?;
             return Ok(text);
         }
         let found =
-            self.call_one(mapping, format!("{kind}.{number}"), &scope).await?.map_err(|error| explain(name, error))?;
+            self.call_mapped_tool(mapping, format!("{kind}.{number}"), &scope).await?.map_err(|error| document_error(name, error))?;
         let text = match found {
             Tree::Null if kind == "ref" => {
-                return Err(explain(name, CallError::new(Code::TOOL_FAILED, "it has no text")));
+                return Err(document_error(name, CallError::new(Code::TOOL_FAILED, "it has no text")));
             }
             _ if kind == "ref" => found.text(),
             Tree::Array(ref refs) if refs.iter().all(|each| each.as_str().is_some()) => found.text(),
@@ -84,7 +84,7 @@ impl Errand<'_> {
 
     fn pin_key(&self, kind: &str, name: &str) -> Hash {
         self.coordinator
-            .backplane
+            .infra
             .vault
             .hash("pin", &[self.execution.tenant_id.as_bytes(), kind.as_bytes(), name.as_bytes()])
     }
@@ -93,7 +93,7 @@ impl Errand<'_> {
     async fn may_still_read(&mut self, mapping: &Mapping, scope: &Tree) -> Result<(), CallError> {
         let (request, ties) =
             (Request::new(mapping.tool_id.to_string(), Json::empty_object()), self.children.ties.clone());
-        let proposal = Proposal { ties, ..Proposal::of(&request, render_parameters(mapping, scope)?) };
+        let proposal = ProposedCall { ties, ..ProposedCall::from_request(&request, render_parameters(mapping, scope)?) };
         let caller = self.children.caller().await?;
         match Box::pin(admission::check(self.coordinator, &caller, proposal)).await.map_err(|refusal| refusal.error) {
             Err(error) if error.code == Code::UNAVAILABLE || error.code.status() == Status::PermissionDenied => {
@@ -104,7 +104,7 @@ impl Errand<'_> {
     }
 }
 
-fn explain(name: &str, error: CallError) -> CallError {
+fn document_error(name: &str, error: CallError) -> CallError {
     let (code, what) = match error.code {
         Code::UNAVAILABLE => return error,
         code if code.status() == Status::PermissionDenied => (Code::DOCUMENT_DENIED, "may not be read by this caller"),
@@ -112,5 +112,5 @@ fn explain(name: &str, error: CallError) -> CallError {
         _ => (Code::DOCUMENTS_UNAVAILABLE, "cannot be read now"),
     };
     CallError::new(code, format!("the document `{}` {what} ({error})", excerpt(name, 256)))
-        .with("cause", error.code.to_string())
+        .with_detail("cause", error.code.to_string())
 }

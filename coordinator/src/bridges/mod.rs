@@ -12,42 +12,42 @@ use futures::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use toolbus_core::bridge::{render_parameters, render_result};
-use toolbus_core::workflow::Launch;
-use toolbus_infra::postgres::asks::{self, Ask, Question};
+use toolbus_core::workflow::StepCall;
+use toolbus_infra::postgres::asks::{self, WorkerRequest, WorkerRequestKind};
 use toolbus_infra::postgres::{self, Execution, StoredCall};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::Mapping;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Json};
 
 use crate::access::unavailable;
-use crate::executors::workflow::Children;
-use crate::poll_interval::Rhythm;
+use crate::executors::workflow::ChildCalls;
+use crate::poll_interval::PollInterval;
 use crate::{Coordinator, memory};
 
-const ASKS_AT_ONCE: usize = 64;
-const MIRRORS_AT_ONCE: usize = 16;
-const SLOWEST: Duration = Duration::from_millis(250);
-const MIRROR_TRIES: i32 = 5;
+const REQUEST_CONCURRENCY: usize = 64;
+const MIRROR_CONCURRENCY: usize = 16;
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_MIRROR_TRIES: i32 = 5;
 /// A running call waits for these calls, so they go ahead of the tenant's others.
 const PRIORITY: u8 = 10;
 
-struct Errand<'a> {
+struct BridgeTask<'a> {
     coordinator: &'a Coordinator,
     execution: &'a Execution,
     call: &'a StoredCall,
     settings: &'a TenantSettings,
-    children: Children<'a>,
+    children: ChildCalls<'a>,
 }
 
-pub(crate) async fn keep_answering(coordinator: &Arc<Coordinator>) -> Infallible {
+pub(crate) async fn run_bridge_loop(coordinator: &Arc<Coordinator>) -> Infallible {
     let (store, rhythm, mut awaited, mut mirrors) =
-        (&coordinator.backplane.store, Rhythm::default(), JoinSet::new(), JoinSet::new());
+        (&coordinator.infra.store, PollInterval::default(), JoinSet::new(), JoinSet::new());
     loop {
         store.until_up().await;
         while awaited.try_join_next().or(mirrors.try_join_next()).is_some() {}
-        for ask in asks::take_due(store, ASKS_AT_ONCE - awaited.len(), MIRRORS_AT_ONCE - mirrors.len())
+        for ask in asks::take_due(store, REQUEST_CONCURRENCY - awaited.len(), MIRROR_CONCURRENCY - mirrors.len())
             .await
             .unwrap_or_default()
         {
@@ -59,66 +59,66 @@ pub(crate) async fn keep_answering(coordinator: &Arc<Coordinator>) -> Infallible
                 }
             });
         }
-        rhythm.rest(!awaited.is_empty(), SLOWEST).await;
-        coordinator.outstanding.rest_in_a_lull().await;
+        rhythm.wait(!awaited.is_empty(), MAX_POLL_INTERVAL).await;
+        coordinator.outstanding.sleep_while_idle().await;
     }
 }
 
 /// Serves one request. After a failure the request stays stored, and becomes due again.
-async fn answer(coordinator: &Coordinator, ask: &Ask) -> Result<(), CallError> {
-    let store = &coordinator.backplane.store;
+async fn answer(coordinator: &Coordinator, ask: &WorkerRequest) -> Result<(), CallError> {
+    let store = &coordinator.infra.store;
     let found = postgres::executions::by_id(store, ask.execution_id).await.map_err(unavailable)?;
-    let call = postgres::executions::call(store, ask.execution_id).await.map_err(unavailable)?;
+    let call = postgres::executions::stored_call(store, ask.execution_id).await.map_err(unavailable)?;
     let (Some(found), Some(call), Some(question)) = (found, call, &ask.question) else {
-        return asks::close(store, ask).await.map_err(unavailable);
+        return asks::remove_unless_repeated(store, ask).await.map_err(unavailable);
     };
     let (execution, tenant) = (&found.execution, coordinator.rules.tenant(&found.execution.tenant_id).await?);
-    let mut children = Children::new(coordinator, execution, &call, &format!("{}.{}.", ask.id.simple(), ask.tries));
+    let mut children = ChildCalls::new(coordinator, execution, &call, &format!("{}.{}.", ask.id.simple(), ask.tries));
     children.ties.priority = Some(PRIORITY);
-    let mut errand = Errand { coordinator, execution, call: &call, settings: &tenant.settings, children };
+    let mut errand = BridgeTask { coordinator, execution, call: &call, settings: &tenant.settings, children };
     let (run, code) = match question {
-        Question::Documents(wanted) => (errand.documents(wanted).boxed(), Code::DOCUMENTS_UNAVAILABLE),
-        Question::Restore => (errand.restore().boxed(), Code::RESTORE_FAILED),
-        Question::Mirror => (errand.mirror().boxed(), Code::CHECKPOINT_NOT_SAVED),
+        WorkerRequestKind::Documents(wanted) => (errand.read_documents(wanted).boxed(), Code::DOCUMENTS_UNAVAILABLE),
+        WorkerRequestKind::Restore => (errand.restore_checkpoint().boxed(), Code::RESTORE_FAILED),
+        WorkerRequestKind::Mirror => (errand.mirror_checkpoint().boxed(), Code::CHECKPOINT_NOT_SAVED),
     };
-    let late = || CallError::new(code, format!("the bridge did not answer within {} s", asks::PATIENCE.as_secs()));
-    let answer: Result<Json, _> = timeout(asks::PATIENCE, run).await.unwrap_or_else(|_| Err(late()));
+    let late = || CallError::new(code, format!("the bridge did not answer within {} s", asks::ANSWER_TIMEOUT.as_secs()));
+    let answer: Result<Json, _> = timeout(asks::ANSWER_TIMEOUT, run).await.unwrap_or_else(|_| Err(late()));
     if !errand.children.is_empty() {
         errand.children.cancel_all().await?;
     }
     match (question, answer) {
         (_, Err(error)) if error.code == Code::UNAVAILABLE => Err(error),
-        (Question::Mirror, Err(error)) if ask.tries < MIRROR_TRIES => Err(error),
-        (Question::Mirror, mirrored) => {
+        (WorkerRequestKind::Mirror, Err(error)) if ask.tries < MAX_MIRROR_TRIES => Err(error),
+        (WorkerRequestKind::Mirror, mirrored) => {
             let result = if mirrored.is_ok() { "saved" } else { "failed" };
             metrics::counter!("toolbus_checkpoints_mirrored_total", "result" => result).increment(1);
-            asks::close(store, ask).await.map_err(unavailable)
+            asks::remove_unless_repeated(store, ask).await.map_err(unavailable)
         }
         (_, answer) => asks::answer(store, ask.id, &answer).await.map_err(unavailable),
     }
 }
 
-fn launch(mapping: &Mapping, key: String, scope: &Tree) -> Result<Launch, CallError> {
+fn launch(mapping: &Mapping, key: String, scope: &Tree) -> Result<StepCall, CallError> {
     let parameters = render_parameters(mapping, scope)?.to_json();
     let tool_id = mapping.tool_id.to_string();
-    Ok(Launch { key, tool_id, tool_version: None, parameters, sensitive: Vec::new(), is_compensation: false })
+    Ok(StepCall { key, tool_id, tool_version: None, parameters, sensitive: Vec::new(), is_compensation: false })
 }
 
-impl Errand<'_> {
+impl BridgeTask<'_> {
     /// Calls a mapped tool and reads its result. The inner error is that call's own; the outer one is an outage.
-    async fn call_one(
+    async fn call_mapped_tool(
         &mut self,
         mapping: &Mapping,
         key: String,
         scope: &Tree,
     ) -> Result<Result<Tree, CallError>, CallError> {
-        let budget = &self.coordinator.backplane.budget;
+        let budget = &self.coordinator.infra.budget;
         let launch = match budget.compute(self.children.tenant_id(), || launch(mapping, key.clone(), scope)).await {
             Ok(launch) => launch,
             Err(error) => return Ok(Err(error)),
         };
         let response =
-            self.children.all(vec![launch]).await?.remove(&key).ok_or_else(|| CallError::unavailable("PostgreSQL"))?;
+            self.children.launch_and_wait(vec![launch]).await?.remove(&key).ok_or_else(|| CallError::unavailable("PostgreSQL"))?;
         if let Some(error) = response.error {
             return Ok(Err(error));
         }
@@ -136,7 +136,7 @@ impl Errand<'_> {
         };
         let read = async {
             let result = result?;
-            let size = Size::of(result.as_ref().map_or("", Json::as_str)).check("the mapped tool's result")?;
+            let size = JsonSize::of(result.as_ref().map_or("", Json::as_str)).check_value_count("the mapped tool's result")?;
             budget.parse(tenant_id, size, budget.compute(tenant_id, || render_result(mapping, result.as_ref()))).await
         };
         Ok(read.await)

@@ -7,7 +7,7 @@ use chrono::Utc;
 use toolbus_core::redaction::masking::{self, Secrets};
 use toolbus_infra::crypto::webhook;
 use toolbus_infra::postgres;
-use toolbus_infra::postgres::credentials::{self, Place};
+use toolbus_infra::postgres::credentials::{self, CredentialKey};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
@@ -15,12 +15,12 @@ use crate::access::unavailable;
 use crate::{Coordinator, audit};
 
 /// `signed` holds the values of the webhook's three headers. If the body is refused, the call goes on waiting for another.
-pub(crate) async fn take(coordinator: &Coordinator, id: &str, signed: [&str; 3], body: &[u8]) -> Result<(), CallError> {
-    let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
-    let unknown = || CallError::at(Code::NOT_FOUND, "id", "names no call that awaits a callback");
-    let id = webhook::execution_of(&backplane.vault, id).ok_or_else(unknown)?;
+pub(crate) async fn accept(coordinator: &Coordinator, id: &str, signed: [&str; 3], body: &[u8]) -> Result<(), CallError> {
+    let (backplane, store) = (&coordinator.infra, &coordinator.infra.store);
+    let unknown = || CallError::for_field(Code::NOT_FOUND, "id", "names no call that awaits a callback");
+    let id = webhook::verify_callback_id(&backplane.vault, id).ok_or_else(unknown)?;
     let execution = postgres::executions::by_id(store, id).await.map_err(unavailable)?.ok_or_else(unknown)?.execution;
-    let call = postgres::executions::call(store, id).await.map_err(unavailable)?.ok_or_else(unknown)?;
+    let call = postgres::executions::stored_call(store, id).await.map_err(unavailable)?.ok_or_else(unknown)?;
     let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await.map_err(unavailable)??;
     let name = tool
         .manifest
@@ -29,7 +29,7 @@ pub(crate) async fn take(coordinator: &Coordinator, id: &str, signed: [&str; 3],
         .filter(|api| api.await_callback)
         .and_then(|api| api.credential.as_ref())
         .ok_or_else(unknown)?;
-    let place = Place {
+    let place = CredentialKey {
         tenant_id: execution.tenant_id.clone(),
         name: name.to_string(),
         user_id: call.credential_owners.concat(),
@@ -43,12 +43,12 @@ pub(crate) async fn take(coordinator: &Coordinator, id: &str, signed: [&str; 3],
             Code::INVALID_TOKEN,
             "the callback is not signed with the webhook's secret within the last five minutes",
         );
-        let entry = toolbus_schemas::audit::Entry {
+        let entry = toolbus_schemas::audit::AuditEntry {
             action: "call.callback".to_owned(),
             actor: None,
-            ..audit::about(&execution, None)
+            ..audit::call_entry(&execution, None)
         };
-        coordinator.auditor.refusal(&execution.tenant_id, entry, &error);
+        coordinator.auditor.record_refusal(&execution.tenant_id, entry, &error);
         return Err(error);
     };
 
@@ -61,16 +61,16 @@ pub(crate) async fn take(coordinator: &Coordinator, id: &str, signed: [&str; 3],
         backplane.budget.evaluator.check_result(&execution.tenant_id, check, &result).await?;
     }
     let duration_ms = (Utc::now() - execution.created_at).num_milliseconds().unsigned_abs();
-    let execution_metadata = call.describe(ExecutionMetadata { duration_ms, ..Default::default() });
+    let execution_metadata = call.annotate(ExecutionMetadata { duration_ms, ..Default::default() });
     let (mut outcome, secrets) =
-        (Outcome { execution_metadata, ..Outcome::success(result) }, Secrets::from_iter(credential.spellings()));
-    masking::outcome(&mut outcome, &|text| secrets.hide(text));
+        (Outcome { execution_metadata, ..Outcome::success(result) }, Secrets::from_iter(credential.masked_spellings()));
+    masking::mask_outcome(&mut outcome, &|text| secrets.hide(text));
     if call.masks_results {
-        masking::outcome(&mut outcome, &masking::clean);
+        masking::mask_outcome(&mut outcome, &masking::sanitize);
     }
     if !sql::put(store, id, &outcome).await.map_err(unavailable)? {
         return Err(CallError::new(Code::ALREADY_FINISHED, "the call has had its callback, or has ended without it"));
     }
-    coordinator.upkeep.nudge();
+    coordinator.reconciler_poll.wake();
     Ok(())
 }

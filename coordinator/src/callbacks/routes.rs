@@ -7,34 +7,34 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_infra::crypto::webhook;
-use toolbus_infra::oauth::{self, GrantLife};
-use toolbus_schemas::audit::Entry;
-use toolbus_schemas::limits::RESULT_BYTES;
+use toolbus_infra::oauth::{self, GrantLifetime};
+use toolbus_schemas::audit::AuditEntry;
+use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code, excerpt};
 
-use crate::ingress::http::body::{Kind, Unread};
-use crate::ingress::http::extract::{Id, Query};
-use crate::ingress::http::{Answer, App, Failure};
+use crate::ingress::http::body::{BodyKind, UnreadBody};
+use crate::ingress::http::extract::{PathId, Query};
+use crate::ingress::http::{ApiResult, App, ApiError};
 use crate::{audit, callbacks};
 
 pub(crate) async fn webhook(
     State(app): State<App>,
-    Id(id): Id,
+    PathId(id): PathId,
     headers: HeaderMap,
-    body: Unread,
-) -> Answer<Json<Value>> {
+    body: UnreadBody,
+) -> ApiResult<Json<Value>> {
     // The id is checked before the body is read, so that a stranger's body never takes memory.
-    webhook::execution_of(&app.coordinator.backplane.vault, &id)
+    webhook::verify_callback_id(&app.coordinator.infra.vault, &id)
         .ok_or_else(|| crate::ingress::http::no_such("call that awaits a callback"))?;
     let signed =
         webhook::HEADERS.map(|name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default());
-    let body = body.read(Kind::Json(RESULT_BYTES)).await?;
-    toolbus_budget::off_thread(callbacks::take(&app.coordinator, &id, signed, &body.bytes)).await?;
+    let body = body.read(BodyKind::Json(MAX_RESULT_BYTES)).await?;
+    toolbus_budget::run_blocking(callbacks::accept(&app.coordinator, &id, signed, &body.bytes)).await?;
     Ok(Json(json!({"accepted": true})))
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Consented {
+pub(crate) struct ConsentQuery {
     #[serde(default)]
     state: String,
     code: Option<String>,
@@ -42,14 +42,14 @@ pub(crate) struct Consented {
 }
 
 /// Completes an OAuth consent. A person reads the response, so it is plain text.
-pub(crate) async fn consent(State(app): State<App>, Query(query): Query<Consented>) -> Response {
+pub(crate) async fn consent(State(app): State<App>, Query(query): Query<ConsentQuery>) -> Response {
     // A code works only once, so it is redeemed in a task that a disconnect cannot cancel.
     let redeemed = tokio::spawn(redeem(app, query))
         .await
         .unwrap_or_else(|_| Err(CallError::unavailable("the coordinator").into()));
     let (status, text) = match redeemed {
-        Ok((name, life)) => (StatusCode::OK, connected(&name, &life)),
-        Err(Failure(error)) => (
+        Ok((name, life)) => (StatusCode::OK, connected_message(&name, &life)),
+        Err(ApiError(error)) => (
             StatusCode::from_u16(error.code.http_status()).unwrap_or_default(),
             format!("Nothing was connected. {error}\n"),
         ),
@@ -58,17 +58,17 @@ pub(crate) async fn consent(State(app): State<App>, Query(query): Query<Consente
         .into_response()
 }
 
-fn connected(name: &str, life: &GrantLife) -> String {
+fn connected_message(name: &str, life: &GrantLifetime) -> String {
     match life {
-        GrantLife::Renewable => format!("`{name}` is connected. You can close this page.\n"),
-        GrantLife::Limited(left) => format!(
+        GrantLifetime::Renewable => format!("`{name}` is connected. You can close this page.\n"),
+        GrantLifetime::Limited(left) => format!(
             "`{name}` is connected, but it will lapse in about {} min, because the provider gave no refresh token. \
             You will then be asked to consent again. For a connection that lasts, an admin must ask the provider for \
             offline access: most take the scope `offline_access`, and Google takes `access_type=offline&prompt=consent` \
             in the `authorize_url`.\n",
             left.as_secs().div_ceil(60).max(1)
         ),
-        GrantLife::UntilRevoked => format!(
+        GrantLifetime::UntilRevoked => format!(
             "`{name}` is connected. The provider gave no refresh token and named no expiry, so the connection will \
             lapse only if the provider ends its token. You can close this page.\n"
         ),
@@ -76,9 +76,9 @@ fn connected(name: &str, life: &GrantLife) -> String {
 }
 
 /// Exchanges the code for a grant, and returns the credential's name and the grant's lifetime.
-async fn redeem(app: App, Consented { state, code, error }: Consented) -> Answer<(String, GrantLife)> {
-    let (coordinator, store) = (&app.coordinator, &app.coordinator.backplane.store);
-    let state = oauth::State::open(store, &state)?;
+async fn redeem(app: App, ConsentQuery { state, code, error }: ConsentQuery) -> ApiResult<(String, GrantLifetime)> {
+    let (coordinator, store) = (&app.coordinator, &app.coordinator.infra.store);
+    let state = oauth::ConsentState::open(store, &state)?;
     let refusal = || {
         CallError::new(
             Code::CREDENTIAL_DENIED,
@@ -87,11 +87,11 @@ async fn redeem(app: App, Consented { state, code, error }: Consented) -> Answer
     };
     let (code, tenant_id) = (code.ok_or_else(refusal)?, &state.place.tenant_id);
     let user_id = [&state.grant.user_id, &state.place.user_id].into_iter().find(|id| !id.is_empty()).cloned();
-    let entry = Entry { subject: Some(state.place.name.clone()), user_id, ..audit::entry("credential.consent") };
-    let foretold = coordinator.auditor.foretell(tenant_id, entry.clone()).await?;
-    let redeemed = state.redeem(store, &coordinator.config.outside, &code).await;
+    let entry = AuditEntry { subject: Some(state.place.name.clone()), user_id, ..audit::entry("credential.consent") };
+    let foretold = coordinator.auditor.begin_change(tenant_id, entry.clone()).await?;
+    let redeemed = state.redeem(store, &coordinator.config.egress, &code).await;
     let entry = if let Err(error) = &redeemed { audit::refused(entry, error) } else { entry };
-    coordinator.auditor.conclude(foretold, tenant_id, entry).await;
+    coordinator.auditor.finish_change(foretold, tenant_id, entry).await;
     coordinator.epoch.advance();
     Ok(redeemed.map(|life| (state.place.name, life))?)
 }

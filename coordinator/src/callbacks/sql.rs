@@ -1,6 +1,6 @@
 //! The outcome that a webhook's receiver has sent back. It may arrive while the worker still holds the call.
 
-use toolbus_infra::postgres::execution::{open_outcome, read_outcome, seal_outcome};
+use toolbus_infra::postgres::execution::{open_outcome, parse_outcome, seal_outcome};
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::Outcome;
 use uuid::Uuid;
@@ -14,7 +14,7 @@ pub(crate) async fn put(store: &Store, execution: Uuid, outcome: &Outcome) -> Re
             due_at = now()
         WHERE id = $1 AND callback IS NULL AND status IS NULL RETURNING 1";
     Ok(store
-        .first::<()>(sqlx::query_as(PUT).bind(execution).bind(seal_outcome(&store.vault, execution, outcome)))
+        .fetch_optional::<()>(sqlx::query_as(PUT).bind(execution).bind(seal_outcome(&store.vault, execution, outcome)))
         .await?
         .is_some())
 }
@@ -22,5 +22,5 @@ pub(crate) async fn put(store: &Store, execution: Uuid, outcome: &Outcome) -> Re
 pub(crate) async fn get(store: &Store, execution: Uuid) -> Result<Option<Outcome>, StoreError> {
     let query =
         sqlx::query_as("SELECT callback FROM executions WHERE id = $1 AND callback IS NOT NULL").bind(execution);
-    Ok(store.first(query).await?.map(|(sealed,)| read_outcome(&open_outcome(&store.vault, execution, sealed))))
+    Ok(store.fetch_optional(query).await?.map(|(sealed,)| parse_outcome(&open_outcome(&store.vault, execution, sealed))))
 }

@@ -3,22 +3,22 @@
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::Manifest;
 use toolbus_schemas::api::{Advice, AdviceKind};
-use toolbus_schemas::limits::RUN_SECONDS;
+use toolbus_schemas::limits::MAX_RUN_SECONDS;
 use toolbus_schemas::manifest::{Run, SideEffects};
 
-use super::sql::advice::{self, Sample, UNUSED_DAYS};
+use super::sql::advice::{self, VersionSample, UNUSED_DAYS};
 use crate::Coordinator;
 use crate::access::sql::tenants;
 
-const FEWEST_RUNS: i64 = 10;
-const FEWEST_TIMEOUTS: i64 = 3;
+const MIN_RUNS: i64 = 10;
+const MIN_TIMEOUTS: i64 = 3;
 /// The first two ratios are fractions of the runs, and the last is a fraction of the timeout.
-const MANY_REPEATS: f64 = 0.3;
-const MANY_TIMEOUTS: f64 = 0.05;
-const NEAR_TIMEOUT: f64 = 0.8;
+const HIGH_REPEAT_RATIO: f64 = 0.3;
+const HIGH_TIMEOUT_RATIO: f64 = 0.05;
+const NEAR_TIMEOUT_RATIO: f64 = 0.8;
 
-pub(super) async fn renew(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let (store, mut after) = (&coordinator.backplane.store, String::new());
+pub(super) async fn refresh(coordinator: &Coordinator) -> Result<(), StoreError> {
+    let (store, mut after) = (&coordinator.infra.store, String::new());
     while let ids @ [_, ..] = &tenants::ids(store, &after).await?[..] {
         for tenant_id in ids {
             advice::put(store, tenant_id, &for_tenant(coordinator, tenant_id).await?).await?;
@@ -29,7 +29,7 @@ pub(super) async fn renew(coordinator: &Coordinator) -> Result<(), StoreError> {
 }
 
 async fn for_tenant(coordinator: &Coordinator, tenant_id: &str) -> Result<Vec<Advice>, StoreError> {
-    let (backplane, mut all) = (&coordinator.backplane, Vec::new());
+    let (backplane, mut all) = (&coordinator.infra, Vec::new());
     for sample in advice::samples(&backplane.store, tenant_id).await? {
         let Ok(tool) = backplane.catalog.get(sample.tool_ref).await? else { continue };
         // Only the current version gets advice, since it may already have fixed the problem.
@@ -38,27 +38,27 @@ async fn for_tenant(coordinator: &Coordinator, tenant_id: &str) -> Result<Vec<Ad
         }
     }
     let message = format!("It has had no call for {UNUSED_DAYS} days. Remove it, or describe it so that it is found.");
-    let unused = advice::unused(&backplane.store, tenant_id).await?.into_iter();
+    let unused = advice::unused_tools(&backplane.store, tenant_id).await?.into_iter();
     all.extend(unused.map(|tool_id| Advice { tool_id, kind: AdviceKind::Unused, message: message.clone() }));
     Ok(all)
 }
 
-fn from_runs(manifest: &Manifest, sample: &Sample) -> Vec<Advice> {
-    let (&Sample { runs, repeats, timeouts, .. }, mut all) = (sample, Vec::new());
+fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
+    let (&VersionSample { runs, repeats, timeouts, .. }, mut all) = (sample, Vec::new());
     let mut advise = |kind, message| all.push(Advice { tool_id: manifest.tool_id.to_string(), kind, message });
     let is_many = |count: i64, share: f64| count as f64 >= runs as f64 * share;
     let could_cache = manifest.side_effects == SideEffects::Pure && manifest.cache.is_none();
     let is_worth_it = !matches!(manifest.run, Run::Builtin(_) | Run::Workflow(_));
-    if could_cache && is_worth_it && runs >= FEWEST_RUNS && is_many(repeats, MANY_REPEATS) {
+    if could_cache && is_worth_it && runs >= MIN_RUNS && is_many(repeats, HIGH_REPEAT_RATIO) {
         advise(
             AdviceKind::Cache,
             format!("It is pure, and {repeats} of its last {runs} runs repeated an earlier call. Give it a `cache`."),
         );
     }
-    let timeout = manifest.limits.timeout_seconds.unwrap_or(RUN_SECONDS);
-    let slow = sample.p95_seconds.filter(|seconds| runs >= FEWEST_RUNS && *seconds >= timeout * NEAR_TIMEOUT);
+    let timeout = manifest.limits.timeout_seconds.unwrap_or(MAX_RUN_SECONDS);
+    let slow = sample.p95_seconds.filter(|seconds| runs >= MIN_RUNS && *seconds >= timeout * NEAR_TIMEOUT_RATIO);
     let remedy = format!("Raise `limits.timeout_seconds` from {timeout}.");
-    if timeouts >= FEWEST_TIMEOUTS && is_many(timeouts, MANY_TIMEOUTS) {
+    if timeouts >= MIN_TIMEOUTS && is_many(timeouts, HIGH_TIMEOUT_RATIO) {
         advise(AdviceKind::Timeout, format!("{timeouts} of its last {runs} runs timed out. {remedy}"));
     } else if let Some(seconds) = slow {
         advise(AdviceKind::Timeout, format!("One run in twenty takes {seconds:.1} s or more. {remedy}"));
@@ -72,12 +72,12 @@ mod tests {
 
     #[test]
     fn advice_needs_enough_evidence() {
-        let sample = |runs, repeats, timeouts, p95| Sample {
+        let sample = |runs, repeats, timeouts, p95| VersionSample {
             runs,
             repeats,
             timeouts,
             p95_seconds: Some(p95),
-            ..Sample::default()
+            ..VersionSample::default()
         };
         for (more, sample, expected) in [
             ("side_effects: pure", sample(10, 3, 0, 1.0), &[AdviceKind::Cache][..]),

@@ -2,46 +2,46 @@
 
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::Search;
-use toolbus_schemas::capability::NameSet;
+use toolbus_schemas::capability::ToolNameSet;
 
 use super::sql::graph::maintenance;
 use super::sql::intents;
-use super::sql::search::matches::Asked;
+use super::sql::search::matches::MatchQuery;
 use super::sql::search::{entries, vectors};
 use super::{rounded, search};
 use crate::Coordinator;
 
-const MOST_SIMILAR: usize = 5;
-const LEAST_SIMILARITY: f64 = 0.5;
+const MAX_SIMILAR_TOOLS: usize = 5;
+const MIN_SIMILARITY: f64 = 0.5;
 
 /// Links each tool to its most similar ones. It uses the stored vectors, so it needs no embedding model.
-pub(super) async fn relate(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let store = &coordinator.backplane.store;
+pub(super) async fn link_similar_tools(coordinator: &Coordinator) -> Result<(), StoreError> {
+    let store = &coordinator.infra.store;
     let Some(model) = super::sql::search::models::current(store).await? else { return Ok(()) };
-    let (everything, no_words, mut after) = (NameSet::common_to([]), Search::default(), Default::default());
+    let (everything, no_words, mut after) = (ToolNameSet::common_to([]), Search::default(), Default::default());
     loop {
-        let mut tools = vectors::unrelated(store, model.id, &after).await?;
+        let mut tools = vectors::without_similar_tools(store, model.id, &after).await?;
         for owned in tools.chunk_by(|a, b| a.0 == b.0) {
-            let survey = search::survey(coordinator, &owned[0].0, model.id).await?;
+            let survey = search::refresh_and_survey(coordinator, &owned[0].0, model.id).await?;
             for (owner, tool_id) in owned {
                 let Some((_, Some(vector))) = entries::get(store, owner, tool_id, model.id).await? else { continue };
-                let asked = Asked {
+                let asked = MatchQuery {
                     tenant_id: owner,
-                    among: &everything,
+                    allowed_tools: &everything,
                     search: &no_words,
                     name: "",
-                    meaning: Some((model.id, &vector)),
-                    taught: &[],
+                    embedding: Some((model.id, &vector)),
+                    nearest_by_intent: &[],
                     is_approximate: false,
-                    candidates: 40,
+                    candidates_per_method: 40,
                 };
                 let found = search::candidates(coordinator, asked, &survey).await?.into_iter();
                 let mut similar: Vec<_> =
                     found.filter_map(|each| Some((each.tool_id, rounded(each.described?)))).collect();
-                similar.retain(|(other, similarity)| other != tool_id && *similarity >= LEAST_SIMILARITY);
+                similar.retain(|(other, similarity)| other != tool_id && *similarity >= MIN_SIMILARITY);
                 similar.sort_by(|a, b| b.1.total_cmp(&a.1));
-                similar.truncate(MOST_SIMILAR);
-                maintenance::relate(store, owner, tool_id, &similar).await?;
+                similar.truncate(MAX_SIMILAR_TOOLS);
+                maintenance::replace_similar_tools(store, owner, tool_id, &similar).await?;
             }
         }
         let Some(last) = tools.pop() else { return Ok(()) };
@@ -50,7 +50,7 @@ pub(super) async fn relate(coordinator: &Coordinator) -> Result<(), StoreError> 
 }
 
 pub(super) async fn decay(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let store = &coordinator.backplane.store;
+    let store = &coordinator.infra.store;
     while maintenance::decay(store).await? > 0 {}
     while maintenance::prune(store).await? > 0 {}
     while intents::expire(store).await? > 0 {}

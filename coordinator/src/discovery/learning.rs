@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use moka::sync::Cache;
 use toolbus_infra::postgres::{Store, StoreError};
-use toolbus_schemas::capability::NameSet;
+use toolbus_schemas::capability::ToolNameSet;
 
-use super::sql::search::learned::{self, Learned, Stamp};
-use super::sql::search::matches::{Learning, Match};
+use super::sql::search::learned::{self, LearnedVector, LearnedVectorsVersion};
+use super::sql::search::matches::{IntentSimilarity, Match};
 
 /// The cache's size for all tenants together. If a tenant's vectors do not fit, they are read again for each search.
 const MAX_BYTES: u64 = 128 << 20;
@@ -18,7 +18,7 @@ pub(crate) struct LearnedCache(Cache<(String, i32), Arc<LearnedVectors>>);
 
 /// Each tool's vector, with its revision.
 #[derive(Clone, Default)]
-pub(super) struct LearnedVectors(HashMap<String, (i64, Arc<Learned>)>);
+pub(super) struct LearnedVectors(HashMap<String, (i64, Arc<LearnedVector>)>);
 
 impl LearnedCache {
     pub(crate) fn new() -> Self {
@@ -38,7 +38,7 @@ impl LearnedCache {
         model: i32,
     ) -> Result<Arc<LearnedVectors>, StoreError> {
         let key = (tenant_id.to_owned(), model);
-        let stamp = learned::stamp(store, tenant_id, model).await?;
+        let stamp = learned::current_version(store, tenant_id, model).await?;
         let known = self.0.get(&key).unwrap_or_default();
         if known.stamp() == stamp {
             return Ok(known);
@@ -56,7 +56,7 @@ impl LearnedCache {
 
 impl LearnedVectors {
     /// Returns the tools in `among` that have learned intents, nearest to `query` first.
-    pub(super) fn nearest(&self, query: &[f32], among: &NameSet) -> Vec<&str> {
+    pub(super) fn nearest(&self, query: &[f32], among: &ToolNameSet) -> Vec<&str> {
         let is_among = |tool_id: &String| {
             among.names.contains(tool_id) || among.prefixes.iter().any(|prefix| tool_id.starts_with(prefix))
         };
@@ -67,9 +67,9 @@ impl LearnedVectors {
     }
 
     /// Measures how well a matched tool's learned intents fit `query`.
-    pub(super) fn bearing(&self, query: &[f32], tool: &Match) -> Option<Learning> {
+    pub(super) fn learning_for(&self, query: &[f32], tool: &Match) -> Option<IntentSimilarity> {
         let (_, learned) = self.0.get(&tool.tool_id)?;
-        Some(Learning {
+        Some(IntentSimilarity {
             similarity: cosine(query, learned),
             agreement: tool.embedding.as_deref().map_or(0.0, |own| cosine(own, learned)),
             weight: dot(&learned.0, &learned.0).sqrt(),
@@ -78,14 +78,14 @@ impl LearnedVectors {
 
     async fn updated(mut self, store: &Store, tenant_id: &str, model: i32) -> Result<Self, StoreError> {
         let newest = self.0.values().map(|(revision, _)| *revision).max().unwrap_or(0);
-        for (tool_id, revision, learned) in learned::since(store, tenant_id, model, newest).await? {
+        for (tool_id, revision, learned) in learned::changed_since(store, tenant_id, model, newest).await? {
             self.0.insert(tool_id, (revision, Arc::new(learned)));
         }
         Ok(self)
     }
 
-    fn stamp(&self) -> Stamp {
-        Stamp { tools: self.0.len() as i64, revisions: self.0.values().map(|(revision, _)| revision).sum() }
+    fn stamp(&self) -> LearnedVectorsVersion {
+        LearnedVectorsVersion { tools: self.0.len() as i64, revisions: self.0.values().map(|(revision, _)| revision).sum() }
     }
 
     fn bytes(&self) -> u32 {
@@ -95,7 +95,7 @@ impl LearnedVectors {
 }
 
 /// The cosine similarity of two vectors, of which `unit` must have length 1.
-fn cosine(unit: &[f32], learned: &Learned) -> f64 {
+fn cosine(unit: &[f32], learned: &LearnedVector) -> f64 {
     dot(unit, &learned.0) / dot(&learned.0, &learned.0).sqrt().max(f64::MIN_POSITIVE)
 }
 

@@ -26,38 +26,38 @@ use toolbus_schemas::{CallError, Code};
 
 use crate::{Coordinator, jobs};
 
-pub(crate) use embedding_index::Meaning;
+pub(crate) use embedding_index::EmbeddingIndex;
 pub(crate) use learning::LearnedCache;
-pub(crate) use search_limiter::Turns;
+pub(crate) use search_limiter::SearchLimiter;
 
 pub(crate) const SEARCH_TOOLS: &str = include_str!("search_tools.yaml");
-const USUAL_LIMIT: u32 = 5;
-const MOST_LIMIT: u32 = 100;
+const DEFAULT_LIMIT: u32 = 5;
+const MAX_LIMIT: u32 = 100;
 
-pub(crate) async fn keep_up(coordinator: &Coordinator) -> Infallible {
+pub(crate) async fn run_background_loops(coordinator: &Coordinator) -> Infallible {
     let loops = [
-        index::keep_indexing(coordinator).boxed(),
-        embedding_index::keep_embedding(coordinator).boxed(),
-        usage_counter::keep_counting(coordinator).boxed(),
-        neo4j_mirror::keep_mirroring(coordinator).boxed(),
-        jobs::keep_running(coordinator, Job::Relate, Duration::from_mins(5), || graph_maintenance::relate(coordinator))
+        index::run_indexer(coordinator).boxed(),
+        embedding_index::run_embedder(coordinator).boxed(),
+        usage_counter::run_usage_counter(coordinator).boxed(),
+        neo4j_mirror::run_neo4j_mirror(coordinator).boxed(),
+        jobs::run_periodically(coordinator, Job::Relate, Duration::from_mins(5), || graph_maintenance::link_similar_tools(coordinator))
             .boxed(),
-        jobs::keep_running(coordinator, Job::Decay, Duration::from_hours(1), || graph_maintenance::decay(coordinator))
+        jobs::run_periodically(coordinator, Job::Decay, Duration::from_hours(1), || graph_maintenance::decay(coordinator))
             .boxed(),
-        jobs::keep_running(coordinator, Job::Advise, Duration::from_mins(15), || advice::renew(coordinator)).boxed(),
+        jobs::run_periodically(coordinator, Job::Advise, Duration::from_mins(15), || advice::refresh(coordinator)).boxed(),
     ];
     futures::future::select_all(loops).await.0
 }
 
 fn limit(asked: Option<u32>) -> Result<u32, CallError> {
-    match asked.unwrap_or(USUAL_LIMIT) {
-        0 => Err(CallError::at(Code::MALFORMED, "limit", format!("must be from 1 to {MOST_LIMIT}"))),
-        asked => Ok(asked.min(MOST_LIMIT)),
+    match asked.unwrap_or(DEFAULT_LIMIT) {
+        0 => Err(CallError::for_field(Code::MALFORMED, "limit", format!("must be from 1 to {MAX_LIMIT}"))),
+        asked => Ok(asked.min(MAX_LIMIT)),
     }
 }
 
-fn failed(error: StoreError) -> CallError {
-    if matches!(error, StoreError::Away) {
+fn search_error(error: StoreError) -> CallError {
+    if matches!(error, StoreError::Unavailable) {
         return CallError::unavailable("PostgreSQL");
     }
     tracing::warn!(%error, "a search failed");

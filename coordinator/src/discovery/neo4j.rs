@@ -7,10 +7,10 @@ use neo4rs::{BoltType, ConfigBuilder, Graph, Query, query};
 use toolbus_infra::BadSetting;
 use toolbus_schemas::api::Relation;
 
-use crate::discovery::sql::graph::mirror::Changed;
-use crate::discovery::sql::graph::read::EVERYONE;
+use crate::discovery::sql::graph::mirror::ChangedEdge;
+use crate::discovery::sql::graph::read::WHOLE_TENANT;
 
-const DEADLINE: Duration = Duration::from_secs(30);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const SCHEMES: [&str; 4] = ["bolt", "bolt+s", "neo4j", "neo4j+s"];
 
 #[derive(Debug, thiserror::Error)]
@@ -23,9 +23,9 @@ pub(crate) enum Neo4jError {
 
 /// The parsed `NEO4J_URL`. It has no `Debug`, since it holds a password.
 #[derive(Clone)]
-pub struct Address(neo4rs::Config);
+pub struct Neo4jConfig(neo4rs::Config);
 
-impl Address {
+impl Neo4jConfig {
     pub fn new(url: &str) -> Result<Self, BadSetting> {
         let read = || {
             let url = url::Url::parse(url).ok().filter(|url| SCHEMES.contains(&url.scheme()))?;
@@ -49,12 +49,12 @@ pub(crate) struct Neo4j(Graph);
 
 impl Neo4j {
     /// Creates the client, which connects when it is first used.
-    pub fn new(address: &Address) -> Result<Self, Neo4jError> {
+    pub fn new(address: &Neo4jConfig) -> Result<Self, Neo4jError> {
         Ok(Self(Graph::connect(address.0.clone())?))
     }
 
     /// Returns whether Neo4j holds the mirror with this number: it was started, and has not been emptied since.
-    pub async fn holds(&self, mirror: i64) -> Result<bool, Neo4jError> {
+    pub async fn has_mirror(&self, mirror: i64) -> Result<bool, Neo4jError> {
         let ask = async {
             let mut rows = self.0.execute(query("MATCH (m:ToolbusMirror) RETURN m.number AS number")).await?;
             let mut holds = false;
@@ -63,11 +63,11 @@ impl Neo4j {
             }
             Ok(holds)
         };
-        tokio::time::timeout(DEADLINE, ask).await.map_err(|_| Neo4jError::TimedOut)?
+        tokio::time::timeout(QUERY_TIMEOUT, ask).await.map_err(|_| Neo4jError::TimedOut)?
     }
 
     /// Records the mirror's number in Neo4j, and creates the indexes.
-    pub async fn begin(&self, mirror: i64) -> Result<(), Neo4jError> {
+    pub async fn start_mirror(&self, mirror: i64) -> Result<(), Neo4jError> {
         self.run(query("MERGE (m:ToolbusMirror) SET m.number = $number").param("number", mirror)).await?;
         for (label, key) in [("Tool", "tool_id"), ("Agent", "agent_did")] {
             let index = format!("CREATE INDEX toolbus_{key} IF NOT EXISTS FOR (n:{label}) ON (n.tenant_id, n.{key})");
@@ -79,9 +79,9 @@ impl Neo4j {
         Ok(())
     }
 
-    pub async fn write(&self, changes: &[Changed]) -> Result<(), Neo4jError> {
+    pub async fn write(&self, changes: &[ChangedEdge]) -> Result<(), Neo4jError> {
         let mut groups: HashMap<String, Vec<HashMap<&str, BoltType>>> = HashMap::new();
-        for Changed { tenant_id, edge, .. } in changes {
+        for ChangedEdge { tenant_id, edge, .. } in changes {
             let row = [
                 ("tenant_id", tenant_id.as_str().into()),
                 ("source", edge.source.as_str().into()),
@@ -92,7 +92,7 @@ impl Neo4j {
                 ("weight", edge.weight.into()),
             ];
             groups
-                .entry(statement(edge.kind, edge.source == EVERYONE, edge.weight > 0.0))
+                .entry(edge_statement(edge.kind, edge.source == WHOLE_TENANT, edge.weight > 0.0))
                 .or_default()
                 .push(row.into());
         }
@@ -103,13 +103,13 @@ impl Neo4j {
     }
 
     async fn run(&self, query: Query) -> Result<(), Neo4jError> {
-        tokio::time::timeout(DEADLINE, self.0.run(query)).await.map_err(|_| Neo4jError::TimedOut)??;
+        tokio::time::timeout(QUERY_TIMEOUT, self.0.run(query)).await.map_err(|_| Neo4jError::TimedOut)??;
         Ok(())
     }
 }
 
 /// Builds the Cypher that writes or deletes a group of edges. The whole tenant's use of a tool (`is_total`) is kept on the tool's node and not on an edge.
-fn statement(kind: Relation, is_total: bool, exists: bool) -> String {
+fn edge_statement(kind: Relation, is_total: bool, exists: bool) -> String {
     const TARGET: &str = "(b:Tool {tenant_id: r.tenant_id, tool_id: r.target})";
     const SET: &str =
         "SET e.calls = r.calls, e.failures = r.failures, e.duration_ms = r.duration_ms, e.weight = r.weight";

@@ -6,14 +6,14 @@ use std::time::Duration;
 use tokio::time::sleep;
 use toolbus_schemas::api::Job;
 
-use super::neo4j::{Address, Neo4j};
+use super::neo4j::{Neo4jConfig, Neo4j};
 use super::sql::graph::mirror;
 use crate::{Coordinator, jobs};
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-const EDGES_AT_ONCE: usize = 500;
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+const EDGE_BATCH_SIZE: usize = 500;
 
-pub(super) async fn keep_mirroring(coordinator: &Coordinator) -> Infallible {
+pub(super) async fn run_neo4j_mirror(coordinator: &Coordinator) -> Infallible {
     let Some(address) = &coordinator.config.neo4j else { return std::future::pending().await };
     let mut was_working = true;
     loop {
@@ -22,31 +22,31 @@ pub(super) async fn keep_mirroring(coordinator: &Coordinator) -> Infallible {
         if std::mem::take(&mut was_working) {
             tracing::warn!(%error, "Neo4j is behind, and will catch up");
         }
-        sleep(LOOK_EVERY).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn mirror(coordinator: &Coordinator, address: &Address, is_working: &mut bool) -> anyhow::Result<Infallible> {
-    let (store, neo4j) = (&coordinator.backplane.store, Neo4j::new(address)?);
+async fn mirror(coordinator: &Coordinator, address: &Neo4jConfig, is_working: &mut bool) -> anyhow::Result<Infallible> {
+    let (store, neo4j) = (&coordinator.infra.store, Neo4j::new(address)?);
     loop {
         store.until_up().await;
         let mut sent = 0;
-        if jobs::hold(coordinator, Job::Mirror).await {
+        if jobs::acquire_lease(coordinator, Job::Mirror).await {
             let mut number = mirror::current(store).await?;
-            if !neo4j.holds(number).await? {
+            if !neo4j.has_mirror(number).await? {
                 tracing::info!("Neo4j does not hold the graph; sending all of it");
-                number = mirror::start_over(store).await?;
-                neo4j.begin(number).await?;
+                number = mirror::start_new(store).await?;
+                neo4j.start_mirror(number).await?;
             }
-            let changed = mirror::due(store, number, EDGES_AT_ONCE).await?;
+            let changed = mirror::unsent_edges(store, number, EDGE_BATCH_SIZE).await?;
             neo4j.write(&changed).await?;
-            mirror::mark(store, number, &changed).await?;
+            mirror::mark_sent(store, number, &changed).await?;
             sent = changed.len();
         }
         *is_working = true;
         metrics::gauge!("toolbus_neo4j_failing").set(0);
-        if sent < EDGES_AT_ONCE {
-            sleep(LOOK_EVERY).await;
+        if sent < EDGE_BATCH_SIZE {
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -4,21 +4,21 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use toolbus_schemas::api::{Edge, Feature, Hit, Occasion, Ranking, Recommendation, Recommendations, Relation};
-use toolbus_schemas::capability::NameSet;
+use toolbus_schemas::capability::ToolNameSet;
 use toolbus_schemas::{CallError, Code, excerpt};
 
 use super::sql::experiments;
-use super::sql::graph::read::{self, EVERYONE, Record};
-use super::{failed, rounded, search};
-use crate::admission::callable_tools::Offer;
+use super::sql::graph::read::{self, WHOLE_TENANT, RecentToolStats};
+use super::{search_error, rounded, search};
+use crate::admission::callable_tools::CallableTools;
 
 /// How many candidates each source gives beyond the number asked for.
-const SPARE: u32 = 20;
+const EXTRA_CANDIDATES: u32 = 20;
 /// The relevance of a relation that a manifest declares or a workflow implies. A tool that always follows another has relevance 1.
-const RELATED: f64 = 0.5;
+const RELATED_WEIGHT: f64 = 0.5;
 /// The weight of an agent's own habits when the request gives more specific context.
-const HABIT: f64 = 0.1;
-const HABITS_FOLLOWED: usize = 3;
+const HABIT_WEIGHT: f64 = 0.1;
+const MAX_HABITS_FOLLOWED: usize = 3;
 /// A tool that takes this long gets half of the score for speed.
 const SLOW_MS: f64 = 1000.0;
 
@@ -29,40 +29,40 @@ struct Candidate {
     reason: (f64, String),
 }
 
-struct Gathering<'a> {
-    offer: &'a Offer<'a>,
-    among: NameSet,
-    wanted: u32,
+struct CandidateCollector<'a> {
+    tools: &'a CallableTools<'a>,
+    among: ToolNameSet,
+    per_source_limit: u32,
     candidates: HashMap<String, Candidate>,
     replacements: Vec<Edge>,
 }
 
-pub(crate) async fn recommend(offer: &Offer<'_>, occasion: Occasion) -> Result<Recommendations, CallError> {
-    let (store, limit, began) = (&offer.coordinator.backplane.store, super::limit(occasion.limit)?, Instant::now());
-    if !offer.has(Feature::Recommendations) {
+pub(crate) async fn recommend(offer: &CallableTools<'_>, occasion: Occasion) -> Result<Recommendations, CallError> {
+    let (store, limit, began) = (&offer.coordinator.infra.store, super::limit(occasion.limit)?, Instant::now());
+    if !offer.has_feature(Feature::Recommendations) {
         return Err(CallError::new(Code::NOT_ALLOWED, "`recommendations` is switched off"));
     }
-    let (mut trial, _turn) = (None, offer.coordinator.turns.take(offer.tenant_id()).await?);
+    let (mut trial, _turn) = (None, offer.coordinator.search_limiter.acquire(offer.tenant_id()).await?);
     if let (Some(project), Some(agent_did), None) = (offer.project_id(), &offer.caller.agent_did, occasion.ranking) {
-        let arms = experiments::get(store, project).await.map_err(failed)?;
+        let arms = experiments::get(store, project).await.map_err(search_error)?;
         trial = arms.map(|arms| (project, super::experiments::arm_of(&arms, agent_did).clone(), agent_did));
     }
     let ranking = occasion.ranking.or(trial.as_ref().map(|(_, arm, _)| arm.ranking)).unwrap_or_default();
 
-    let mut gathering = Gathering {
-        offer,
+    let mut gathering = CandidateCollector {
+        tools: offer,
         among: offer.names(),
-        wanted: limit + SPARE,
+        per_source_limit: limit + EXTRA_CANDIDATES,
         candidates: HashMap::new(),
         replacements: Vec::new(),
     };
-    gathering.gather(&occasion).await?;
+    gathering.collect(&occasion).await?;
     let ids: Vec<_> = gathering.candidates.keys().map(String::as_str).collect();
-    let records = read::records(store, offer.tenant_id(), &ids).await.map_err(failed)?;
+    let records = read::recent_stats(store, offer.tenant_id(), &ids).await.map_err(search_error)?;
     let weigh = |(tool_id, candidate): (String, Candidate)| {
         let record = records.iter().find(|record| record.tool_id == tool_id).cloned().unwrap_or_default();
         Recommendation {
-            score: rounded(candidate.relevance * merit(ranking, &record)),
+            score: rounded(candidate.relevance * performance_score(ranking, &record)),
             reason: candidate.reason.1,
             description: String::new(),
             success_rate: (record.calls > 0.0).then(|| rounded(1.0 - record.failures / record.calls)),
@@ -77,20 +77,20 @@ pub(crate) async fn recommend(offer: &Offer<'_>, occasion: Occasion) -> Result<R
         weighed.iter_mut().filter(|old| old.tool_id == *target).for_each(|old| old.score = old.score.min(ceiling));
     }
     weighed.sort_by(|a, b| b.score.total_cmp(&a.score).then(a.tool_id.cmp(&b.tool_id)));
-    let allowed = offer.first(weighed, |each| &each.tool_id, |_| true, limit).await?.into_iter();
+    let allowed = offer.first_callable(weighed, |each| &each.tool_id, |_| true, limit).await?.into_iter();
     let items: Vec<_> =
         allowed.map(|(each, tool)| Recommendation { description: tool.manifest.description.clone(), ..each }).collect();
 
     if let Some((project, arm, agent_did)) = trial.filter(|_| !items.is_empty()) {
         let tools: Vec<_> = items.iter().map(|each| each.tool_id.as_str()).collect();
-        experiments::offer(store, project, &arm, agent_did, &tools).await.map_err(failed)?;
+        experiments::record_offer(store, project, &arm, agent_did, &tools).await.map_err(search_error)?;
     }
     metrics::histogram!("toolbus_graph_query_seconds", "query" => "recommend").record(began.elapsed());
     Ok(Recommendations { items, next_cursor: None, ranking })
 }
 
 /// Scores a tool's success rate and speed from 0 to 1. The success rate is smoothed with two imaginary calls that succeed 90% of the time.
-fn merit(ranking: Ranking, record: &Record) -> f64 {
+fn performance_score(ranking: Ranking, record: &RecentToolStats) -> f64 {
     let success = (record.calls - record.failures + 1.8) / (record.calls + 2.0);
     let speed = record.mean_ms.map_or(0.5, |ms| SLOW_MS / (SLOW_MS + ms));
     match ranking {
@@ -101,69 +101,69 @@ fn merit(ranking: Ranking, record: &Record) -> f64 {
     }
 }
 
-impl Gathering<'_> {
-    async fn gather(&mut self, Occasion { after, similar_to, context, .. }: &Occasion) -> Result<(), CallError> {
+impl CandidateCollector<'_> {
+    async fn collect(&mut self, Occasion { after, similar_to, context, .. }: &Occasion) -> Result<(), CallError> {
         for (field, tool_id) in [("after", after), ("similar_to", similar_to)] {
             if let Some(tool_id) = tool_id
-                && !self.offer.knows(tool_id).await?
+                && !self.tools.is_listed_and_registered(tool_id).await?
             {
                 let problem = format!("names no tool that this key may call: {:?}", excerpt(tool_id, 80));
-                return Err(CallError::at(Code::TOOL_NOT_FOUND, field, problem));
+                return Err(CallError::for_field(Code::TOOL_NOT_FOUND, field, problem));
             }
         }
         if let Some(tool_id) = after {
-            self.followers(tool_id, 1.0).await?;
-            for edge in self.reaching(&[Relation::DependsOn, Relation::Requires], &[tool_id]).await? {
+            self.add_followers(tool_id, 1.0).await?;
+            for edge in self.incoming_edges(&[Relation::DependsOn, Relation::Requires], &[tool_id]).await? {
                 let verb = if edge.kind == Relation::Requires { "requires" } else { "in workflows, it depends on" };
-                self.add(edge.source, RELATED * edge.weight.min(1.0), format!("{verb} {tool_id}"));
+                self.add(edge.source, RELATED_WEIGHT * edge.weight.min(1.0), format!("{verb} {tool_id}"));
             }
         }
         if let Some(tool_id) = similar_to {
-            self.add_hits(search::like(self.offer, tool_id, self.wanted).await?, &format!("is similar to {tool_id}"));
+            self.add_hits(search::similar_to(self.tools, tool_id, self.per_source_limit).await?, &format!("is similar to {tool_id}"));
         }
         if let Some(query) = context.clone() {
-            self.add_hits(search::fitting(self.offer, query, self.wanted).await?, "fits the context");
+            self.add_hits(search::matching_text(self.tools, query, self.per_source_limit).await?, "fits the context");
         }
-        self.habits(after.is_some() || similar_to.is_some() || context.is_some()).await?;
-        self.replace(similar_to.as_deref()).await?;
+        self.add_habits(after.is_some() || similar_to.is_some() || context.is_some()).await?;
+        self.add_replacements(similar_to.as_deref()).await?;
         self.candidates.retain(|tool_id, _| ![after, similar_to].iter().any(|own| own.as_ref() == Some(tool_id)));
         Ok(())
     }
 
-    async fn followers(&mut self, tool_id: &str, worth: f64) -> Result<(), CallError> {
-        for (edge, share) in self.leaving(Relation::FollowedBy, tool_id).await? {
+    async fn add_followers(&mut self, tool_id: &str, worth: f64) -> Result<(), CallError> {
+        for (edge, share) in self.outgoing_edges(Relation::FollowedBy, tool_id).await? {
             self.add(edge.target, worth * share, format!("followed {tool_id} {} in a session", times(edge.calls)));
         }
         Ok(())
     }
 
     /// Adds the tools that the agent usually calls. If the request gives an occasion, habits only reorder the existing candidates.
-    async fn habits(&mut self, has_occasion: bool) -> Result<(), CallError> {
-        let agent_did = self.offer.caller.agent_did.as_deref().filter(|agent_did| *agent_did != EVERYONE);
+    async fn add_habits(&mut self, has_occasion: bool) -> Result<(), CallError> {
+        let agent_did = self.tools.caller.agent_did.as_deref().filter(|agent_did| *agent_did != WHOLE_TENANT);
         let used =
-            if let Some(agent_did) = agent_did { self.leaving(Relation::Uses, agent_did).await? } else { Vec::new() };
+            if let Some(agent_did) = agent_did { self.outgoing_edges(Relation::Uses, agent_did).await? } else { Vec::new() };
         for (place, (edge, share)) in used.into_iter().enumerate() {
             if has_occasion {
-                self.candidates.entry(edge.target).and_modify(|candidate| candidate.relevance *= 1.0 + HABIT * share);
+                self.candidates.entry(edge.target).and_modify(|candidate| candidate.relevance *= 1.0 + HABIT_WEIGHT * share);
                 continue;
             }
-            if place < HABITS_FOLLOWED {
-                self.followers(&edge.target, RELATED * share).await?;
+            if place < MAX_HABITS_FOLLOWED {
+                self.add_followers(&edge.target, RELATED_WEIGHT * share).await?;
             }
             self.add(edge.target, share, format!("this agent has called it {}", times(edge.calls)));
         }
-        if !has_occasion && self.candidates.len() < self.wanted as usize {
-            for (edge, share) in self.leaving(Relation::Uses, EVERYONE).await? {
-                self.add(edge.target, HABIT * share, format!("the tenant has called it {}", times(edge.calls)));
+        if !has_occasion && self.candidates.len() < self.per_source_limit as usize {
+            for (edge, share) in self.outgoing_edges(Relation::Uses, WHOLE_TENANT).await? {
+                self.add(edge.target, HABIT_WEIGHT * share, format!("the tenant has called it {}", times(edge.calls)));
             }
         }
         Ok(())
     }
 
     /// Adds each tool that replaces a candidate, with that candidate's relevance.
-    async fn replace(&mut self, similar_to: Option<&str>) -> Result<(), CallError> {
+    async fn add_replacements(&mut self, similar_to: Option<&str>) -> Result<(), CallError> {
         let known: Vec<_> = self.candidates.keys().map(String::as_str).chain(similar_to).collect();
-        for edge in self.reaching(&[Relation::Replaces], &known).await? {
+        for edge in self.incoming_edges(&[Relation::Replaces], &known).await? {
             let old = self.candidates.get(&edge.target).map_or(0.0, |old| old.relevance);
             let relevance = if similar_to == Some(&edge.target) { 1.0 } else { old };
             self.add(edge.source.clone(), relevance, format!("replaces {}", edge.target));
@@ -187,16 +187,16 @@ impl Gathering<'_> {
     }
 
     /// Returns the edges from `source`, each with its fraction of their total weight.
-    async fn leaving(&self, kind: Relation, source: &str) -> Result<Vec<(Edge, f64)>, CallError> {
-        let (store, scope) = (&self.offer.coordinator.backplane.store, (self.offer.tenant_id(), &self.among));
-        let edges = read::leaving(store, scope, kind, source, self.wanted).await.map_err(failed)?;
+    async fn outgoing_edges(&self, kind: Relation, source: &str) -> Result<Vec<(Edge, f64)>, CallError> {
+        let (store, scope) = (&self.tools.coordinator.infra.store, (self.tools.tenant_id(), &self.among));
+        let edges = read::outgoing_edges(store, scope, kind, source, self.per_source_limit).await.map_err(search_error)?;
         let total: f64 = edges.iter().map(|edge| edge.weight).sum();
         Ok(edges.into_iter().map(|edge| (edge.weight / total, edge)).map(|(share, edge)| (edge, share)).collect())
     }
 
-    async fn reaching(&self, kinds: &[Relation], targets: &[&str]) -> Result<Vec<Edge>, CallError> {
-        let (store, scope) = (&self.offer.coordinator.backplane.store, (self.offer.tenant_id(), &self.among));
-        read::reaching(store, scope, kinds, targets, self.wanted).await.map_err(failed)
+    async fn incoming_edges(&self, kinds: &[Relation], targets: &[&str]) -> Result<Vec<Edge>, CallError> {
+        let (store, scope) = (&self.tools.coordinator.infra.store, (self.tools.tenant_id(), &self.among));
+        read::incoming_edges(store, scope, kinds, targets, self.per_source_limit).await.map_err(search_error)
     }
 }
 

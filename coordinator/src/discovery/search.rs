@@ -7,78 +7,78 @@ use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Feature, Hit, Hits, Search, SearchMode, SearchStatus};
 use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
 
-use super::embedding_index::Ready;
+use super::embedding_index::ReadyModel;
 use super::index::{self, label, name_key, storable};
 use super::learning::LearnedVectors;
 use super::sql::graph::count;
-use super::sql::search::entries::{self, Survey};
-use super::sql::search::matches::{self, Asked, Match};
-use super::{failed, rank, rounded};
+use super::sql::search::entries::{self, IndexStatus};
+use super::sql::search::matches::{self, MatchQuery, Match};
+use super::{search_error, rank, rounded};
 use crate::Coordinator;
 use crate::access::Caller;
-use crate::admission::callable_tools::Offer;
+use crate::admission::callable_tools::CallableTools;
 
-const QUERY_BYTES: usize = 2048;
+const MAX_QUERY_BYTES: usize = 2048;
 /// With fewer tools than this, comparing every vector is as quick as the index, and misses none.
-const MANY_TOOLS: i64 = 2000;
-const FEWEST_CANDIDATES: u32 = 60;
+const MIN_TOOLS_FOR_VECTOR_INDEX: i64 = 2000;
+const MIN_CANDIDATES: u32 = 60;
 /// If the vector index returns fewer of the caller's tools than this, other tenants' tools have crowded them out.
-const FEWEST_NEAR: usize = 20;
-const MOST_CANDIDATES: u32 = 20_000;
+const MIN_NEAR_MATCHES: usize = 20;
+const MAX_CANDIDATES: u32 = 20_000;
 /// More tools are passed in than are needed, since the search's filters rule some out.
-const TAUGHT_PER_CANDIDATE: usize = 16;
-const REFRESHES_FIRST: usize = 5;
+const LEARNED_TOOLS_PER_CANDIDATE: usize = 16;
+const MAX_REFRESHES_BEFORE_SEARCH: usize = 5;
 
 /// Runs the built-in `search_tools` tool.
-pub(crate) async fn as_a_tool(
+pub(crate) async fn run_search_tool(
     coordinator: &Coordinator,
     caller: &Caller,
     parameters: &Json,
 ) -> Result<Json, CallError> {
     let asked = parameters
         .parse()
-        .map_err(|error| CallError::at(Code::SCHEMA_VIOLATION, "parameters", excerpt(&error.to_string(), 400)))?;
-    let Hits { items, mode, notice, .. } = search(&Offer::to(coordinator, caller).await?, asked).await?;
+        .map_err(|error| CallError::for_field(Code::SCHEMA_VIOLATION, "parameters", excerpt(&error.to_string(), 400)))?;
+    let Hits { items, mode, notice, .. } = search(&CallableTools::for_caller(coordinator, caller).await?, asked).await?;
     Ok(serde_json::json!({"items": items, "mode": mode, "notice": notice}).into())
 }
 
-pub(crate) async fn search(offer: &Offer<'_>, asked: Search) -> Result<Hits, CallError> {
-    let (began, _turn) = (Instant::now(), offer.coordinator.turns.take(offer.tenant_id()).await?);
+pub(crate) async fn search(offer: &CallableTools<'_>, asked: Search) -> Result<Hits, CallError> {
+    let (began, _turn) = (Instant::now(), offer.coordinator.search_limiter.acquire(offer.tenant_id()).await?);
     let hits = find(offer, asked, None).await?;
     metrics::histogram!("toolbus_search_seconds", "mode" => hits.mode.as_str()).record(began.elapsed());
     Ok(hits)
 }
 
 /// Returns the tools that match a text. The caller must already hold a search permit.
-pub(super) async fn fitting(offer: &Offer<'_>, query: String, limit: u32) -> Result<Vec<Hit>, CallError> {
+pub(super) async fn matching_text(offer: &CallableTools<'_>, query: String, limit: u32) -> Result<Vec<Hit>, CallError> {
     Ok(find(offer, Search { query, limit: Some(limit), ..Search::default() }, None).await?.items)
 }
 
 /// Returns the tools most similar to `tool_id`, including that tool itself.
-pub(super) async fn like(offer: &Offer<'_>, tool_id: &str, limit: u32) -> Result<Vec<Hit>, CallError> {
-    let (coordinator, store) = (offer.coordinator, &offer.coordinator.backplane.store);
-    let model = coordinator.meaning.ready().map_or(0, |ready| ready.model);
-    survey(coordinator, offer.tenant_id(), model).await.map_err(failed)?;
-    let Some((query, vector)) = entries::get(store, offer.tenant_id(), tool_id, model).await.map_err(failed)? else {
+pub(super) async fn similar_to(offer: &CallableTools<'_>, tool_id: &str, limit: u32) -> Result<Vec<Hit>, CallError> {
+    let (coordinator, store) = (offer.coordinator, &offer.coordinator.infra.store);
+    let model = coordinator.embeddings.ready().map_or(0, |ready| ready.model);
+    refresh_and_survey(coordinator, offer.tenant_id(), model).await.map_err(search_error)?;
+    let Some((query, vector)) = entries::get(store, offer.tenant_id(), tool_id, model).await.map_err(search_error)? else {
         return Ok(Vec::new());
     };
     Ok(find(offer, Search { query, limit: Some(limit), ..Search::default() }, vector).await?.items)
 }
 
 /// Runs a search. `known` is the query's vector, if it is already stored.
-async fn find(offer: &Offer<'_>, mut search: Search, known: Option<Vec<f32>>) -> Result<Hits, CallError> {
+async fn find(offer: &CallableTools<'_>, mut search: Search, known: Option<Vec<f32>>) -> Result<Hits, CallError> {
     let (coordinator, tenant_id, limit) = (offer.coordinator, offer.tenant_id(), super::limit(search.limit)?);
-    search.query = storable(&excerpt(&search.query, QUERY_BYTES)).trim().to_owned();
+    search.query = storable(&excerpt(&search.query, MAX_QUERY_BYTES)).trim().to_owned();
     if search.query.is_empty() {
-        return Err(CallError::at(Code::MALFORMED, "query", "must say what the tool should do, or name it"));
+        return Err(CallError::for_field(Code::MALFORMED, "query", "must say what the tool should do, or name it"));
     }
     search.category.iter_mut().chain(&mut search.tags).for_each(|word| *word = label(word));
-    let (ready, survey) = readiness(offer).await.map_err(failed)?;
+    let (ready, survey) = readiness(offer).await.map_err(search_error)?;
     let began = Instant::now();
     let meaning = match (ready, known) {
         (Ok(ready), Some(known)) => Ok((ready.model, known)),
         (Ok(ready), None) => {
-            coordinator.meaning.of_query(&ready, &search.query).await.map(|vector| (ready.model, vector))
+            coordinator.embeddings.embed_query(&ready, &search.query).await.map(|vector| (ready.model, vector))
         }
         (Err(why), _) => Err(why),
     };
@@ -86,37 +86,37 @@ async fn find(offer: &Offer<'_>, mut search: Search, known: Option<Vec<f32>>) ->
     let (among, name) = (offer.names(), name_key(&search.query));
     let (model, vector) = meaning.as_ref().map_or((0, &[][..]), |(model, vector)| (*model, &vector[..]));
     let mut learned = Arc::<LearnedVectors>::default();
-    if meaning.is_ok() && offer.has(Feature::Learning) {
-        learned = coordinator.learned.get(&coordinator.backplane.store, tenant_id, model).await.map_err(failed)?;
+    if meaning.is_ok() && offer.has_feature(Feature::Learning) {
+        learned = coordinator.learned.get(&coordinator.infra.store, tenant_id, model).await.map_err(search_error)?;
     }
     let taught = learned.nearest(vector, &among);
-    let mut asked = Asked {
+    let mut asked = MatchQuery {
         tenant_id,
-        among: &among,
+        allowed_tools: &among,
         search: &search,
         name: &name,
-        meaning: meaning.is_ok().then_some((model, vector)),
-        taught: &[],
+        embedding: meaning.is_ok().then_some((model, vector)),
+        nearest_by_intent: &[],
         is_approximate: false,
-        candidates: FEWEST_CANDIDATES.max(2 * limit + 2),
+        candidates_per_method: MIN_CANDIDATES.max(2 * limit + 2),
     };
     // The caller's version ranges can rule out tools that the index returned, so this may have to fetch more.
     let items = loop {
-        asked.taught = &taught[..taught.len().min(TAUGHT_PER_CANDIDATE * asked.candidates as usize)];
-        let mut found = candidates(coordinator, asked, &survey).await.map_err(failed)?;
+        asked.nearest_by_intent = &taught[..taught.len().min(LEARNED_TOOLS_PER_CANDIDATE * asked.candidates_per_method as usize)];
+        let mut found = candidates(coordinator, asked, &survey).await.map_err(search_error)?;
         for tool in &mut found {
-            tool.learning = learned.bearing(vector, tool);
+            tool.learning = learned.learning_for(vector, tool);
         }
         let tools = offer
-            .first(rank::rank(&found, &search.query), |(tool_id, _)| tool_id, |tool| passes(&search, tool), limit)
+            .first_callable(rank::rank(&found, &search.query), |(tool_id, _)| tool_id, |tool| passes_filters(&search, tool), limit)
             .await?;
         if tools.len() == limit as usize
-            || found.len() < asked.candidates as usize / 2
-            || asked.candidates > MOST_CANDIDATES
+            || found.len() < asked.candidates_per_method as usize / 2
+            || asked.candidates_per_method > MAX_CANDIDATES
         {
             break tools;
         }
-        asked.candidates *= 4;
+        asked.candidates_per_method *= 4;
     };
     let items = items.into_iter().map(|((tool_id, score), tool)| Hit {
         tool_id,
@@ -129,12 +129,12 @@ async fn find(offer: &Offer<'_>, mut search: Search, known: Option<Vec<f32>>) ->
         side_effects: tool.manifest.side_effects,
         parameters_schema: tool.manifest.parameters_schema.clone(),
     });
-    let (mode, notice) = describe(meaning.err(), &survey);
+    let (mode, notice) = mode_and_notice(meaning.err(), &survey);
     Ok(Hits { items: items.collect(), next_cursor: None, mode, notice, embedding_ms })
 }
 
 /// Applies the filters again: the index filtered by each tool's default version, and this caller may get another.
-fn passes(search: &Search, tool: &Manifest) -> bool {
+fn passes_filters(search: &Search, tool: &Manifest) -> bool {
     search.category.as_ref().is_none_or(|asked| tool.category.as_deref().map(label).as_ref() == Some(asked))
         && search.tags.iter().all(|asked| tool.tags.iter().any(|tag| label(tag) == *asked))
         && (search.side_effects.is_empty() || search.side_effects.contains(&tool.side_effects))
@@ -142,13 +142,13 @@ fn passes(search: &Search, tool: &Manifest) -> bool {
 
 pub(super) async fn candidates(
     coordinator: &Coordinator,
-    asked: Asked<'_>,
-    survey: &Survey,
+    asked: MatchQuery<'_>,
+    survey: &IndexStatus,
 ) -> Result<Vec<Match>, StoreError> {
-    let store = &coordinator.backplane.store;
-    if asked.meaning.is_some() && survey.tools >= MANY_TOOLS {
-        let found = matches::find(store, Asked { is_approximate: true, ..asked }).await?;
-        if found.iter().filter(|each| each.is_near).count() >= FEWEST_NEAR.max(asked.candidates as usize / 2) {
+    let store = &coordinator.infra.store;
+    if asked.embedding.is_some() && survey.tools >= MIN_TOOLS_FOR_VECTOR_INDEX {
+        let found = matches::find(store, MatchQuery { is_approximate: true, ..asked }).await?;
+        if found.iter().filter(|each| each.is_near).count() >= MIN_NEAR_MATCHES.max(asked.candidates_per_method as usize / 2) {
             return Ok(found);
         }
     }
@@ -156,10 +156,10 @@ pub(super) async fn candidates(
 }
 
 /// Describes the state of the tenant's index. It first indexes new registrations, so that a tool can be found as soon as it can be called.
-pub(super) async fn survey(coordinator: &Coordinator, tenant_id: &str, model: i32) -> Result<Survey, StoreError> {
-    let mut refreshes = 0..REFRESHES_FIRST;
+pub(super) async fn refresh_and_survey(coordinator: &Coordinator, tenant_id: &str, model: i32) -> Result<IndexStatus, StoreError> {
+    let mut refreshes = 0..MAX_REFRESHES_BEFORE_SEARCH;
     loop {
-        let survey = entries::survey(&coordinator.backplane.store, tenant_id, model, MANY_TOOLS).await?;
+        let survey = entries::index_status(&coordinator.infra.store, tenant_id, model, MIN_TOOLS_FOR_VECTOR_INDEX).await?;
         if !survey.has_stale || refreshes.next().is_none() {
             return Ok(survey);
         }
@@ -167,18 +167,18 @@ pub(super) async fn survey(coordinator: &Coordinator, tenant_id: &str, model: i3
     }
 }
 
-async fn readiness(offer: &Offer<'_>) -> Result<(Result<Ready, &'static str>, Survey), StoreError> {
-    let ready = if offer.has(Feature::SemanticSearch) {
-        offer.coordinator.meaning.ready()
+async fn readiness(offer: &CallableTools<'_>) -> Result<(Result<ReadyModel, &'static str>, IndexStatus), StoreError> {
+    let ready = if offer.has_feature(Feature::SemanticSearch) {
+        offer.coordinator.embeddings.ready()
     } else {
         Err("`semantic_search` is switched off")
     };
-    let survey = survey(offer.coordinator, offer.tenant_id(), ready.as_ref().map_or(0, |ready| ready.model)).await?;
-    let is_indexed = !survey.is_changing && (survey.without_vector < survey.tools || survey.tools == MANY_TOOLS);
+    let survey = refresh_and_survey(offer.coordinator, offer.tenant_id(), ready.as_ref().map_or(0, |ready| ready.model)).await?;
+    let is_indexed = !survey.is_changing && (survey.without_vector < survey.tools || survey.tools == MIN_TOOLS_FOR_VECTOR_INDEX);
     Ok((ready.and_then(|ready| is_indexed.then_some(ready).ok_or("the tools are being indexed")), survey))
 }
 
-fn describe(why_not: Option<&str>, survey: &Survey) -> (SearchMode, Option<String>) {
+fn mode_and_notice(why_not: Option<&str>, survey: &IndexStatus) -> (SearchMode, Option<String>) {
     match why_not {
         Some(why) => (SearchMode::Text, Some(format!("matched by words alone: {why}"))),
         None => (
@@ -189,13 +189,13 @@ fn describe(why_not: Option<&str>, survey: &Survey) -> (SearchMode, Option<Strin
     }
 }
 
-pub(crate) async fn status(offer: &Offer<'_>) -> Result<SearchStatus, StoreError> {
-    let (coordinator, store) = (offer.coordinator, &offer.coordinator.backplane.store);
+pub(crate) async fn status(offer: &CallableTools<'_>) -> Result<SearchStatus, StoreError> {
+    let (coordinator, store) = (offer.coordinator, &offer.coordinator.infra.store);
     // The lag is read first, so that a call which is processed meanwhile shows up in the counts below.
     let lag_seconds = count::lag_seconds(store).await?;
-    let ((ready, survey), model) = (readiness(offer).await?, coordinator.meaning.ready().ok().map(|ready| ready.model));
-    let (tools, intents, pending) = entries::progress(store, offer.tenant_id(), model.unwrap_or(i32::MAX)).await?;
-    let (mode, notice) = describe(ready.err(), &survey);
+    let ((ready, survey), model) = (readiness(offer).await?, coordinator.embeddings.ready().ok().map(|ready| ready.model));
+    let (tools, intents, pending) = entries::embedding_progress(store, offer.tenant_id(), model.unwrap_or(i32::MAX)).await?;
+    let (mode, notice) = mode_and_notice(ready.err(), &survey);
     let model = model.and(coordinator.config.embedding.as_ref()).map(|source| source.name().to_owned());
     Ok(SearchStatus { mode, notice, model, tools, intents, pending, lag_seconds })
 }

@@ -14,63 +14,63 @@ use futures::{StreamExt, stream};
 use moka::sync::Cache;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::sleep;
-use toolbus_infra::amqp::Link;
-use toolbus_infra::amqp::stream::{Start, StreamReader};
+use toolbus_infra::amqp::BrokerConnection;
+use toolbus_infra::amqp::stream::{StreamStart, StreamReader};
 use toolbus_infra::postgres;
 use toolbus_schemas::{CallError, Code, Event};
 
 use crate::access::Bearer;
-use crate::ingress::http::extract::{Member, Presented};
-use crate::ingress::http::{Answer, App, TENANTS_REMEMBERED, turn};
+use crate::ingress::http::extract::{TenantMember, BearerSecret};
+use crate::ingress::http::{ApiResult, App, MAX_TRACKED_TENANTS, acquire_permit};
 
-const READERS: usize = 1024;
-const READERS_OF_A_TENANT: usize = 64;
-const FRAMES_AHEAD: usize = 32;
-const CHECK_KEY_EVERY: Duration = Duration::from_secs(5);
+const MAX_READERS: usize = 1024;
+const MAX_READERS_PER_TENANT: usize = 64;
+const FRAME_BUFFER: usize = 32;
+const KEY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// After this long the client must reconnect, which also records that the stream is still in use.
-const LONGEST_READ: Duration = Duration::from_hours(1);
+const MAX_STREAM_DURATION: Duration = Duration::from_hours(1);
 
-pub(crate) struct Readers {
-    link: Mutex<Option<Link>>,
-    places: Arc<Semaphore>,
+pub(crate) struct EventReaders {
+    link: Mutex<Option<BrokerConnection>>,
+    slots: Arc<Semaphore>,
     /// Limits the database lookups for readers that may see only their own calls.
     lookups: Semaphore,
-    of_tenants: Cache<String, Arc<Semaphore>>,
+    tenant_slots: Cache<String, Arc<Semaphore>>,
 }
 
-impl Default for Readers {
+impl Default for EventReaders {
     fn default() -> Self {
         Self {
             link: Mutex::default(),
-            places: Semaphore::new(READERS).into(),
+            slots: Semaphore::new(MAX_READERS).into(),
             lookups: Semaphore::new(1),
-            of_tenants: Cache::new(TENANTS_REMEMBERED),
+            tenant_slots: Cache::new(MAX_TRACKED_TENANTS),
         }
     }
 }
 
-struct Reading {
+struct Subscription {
     app: App,
     bearer: Arc<Bearer>,
     reader: StreamReader,
     epoch: i64,
     /// The offset that must come next, or events are missing.
-    expected: Option<i64>,
-    _places: [OwnedSemaphorePermit; 2],
+    expected_offset: Option<i64>,
+    _slots: [OwnedSemaphorePermit; 2],
 }
 
 pub(crate) async fn follow(
     State(app): State<App>,
-    Member(bearer): Member,
-    Presented(secret): Presented,
+    TenantMember(bearer): TenantMember,
+    BearerSecret(secret): BearerSecret,
     headers: HeaderMap,
-) -> Answer<impl IntoResponse> {
-    let (backplane, readers, tenant_id) = (&app.coordinator.backplane, &app.readers, &bearer.tenant_id);
-    let own = readers.of_tenants.get_with_by_ref(tenant_id, || Semaphore::new(READERS_OF_A_TENANT).into());
-    let (Ok(own), Ok(any)) = (own.try_acquire_owned(), Arc::clone(&readers.places).try_acquire_owned()) else {
+) -> ApiResult<impl IntoResponse> {
+    let (backplane, readers, tenant_id) = (&app.coordinator.infra, &app.event_readers, &bearer.tenant_id);
+    let own = readers.tenant_slots.get_with_by_ref(tenant_id, || Semaphore::new(MAX_READERS_PER_TENANT).into());
+    let (Ok(own), Ok(any)) = (own.try_acquire_owned(), Arc::clone(&readers.slots).try_acquire_owned()) else {
         return Err(CallError::new(
             Code::TOO_MANY_CALLS,
-            format!("a tenant may have {READERS_OF_A_TENANT} streams of events open, and a coordinator {READERS}: close one, or read from the bus"),
+            format!("a tenant may have {MAX_READERS_PER_TENANT} streams of events open, and a coordinator {MAX_READERS}: close one, or read from the bus"),
         )
         .into());
     };
@@ -81,33 +81,33 @@ pub(crate) async fn follow(
         });
         place
             .filter(|(_, next)| *next > 0)
-            .ok_or_else(|| CallError::at(Code::MALFORMED, "Last-Event-ID", "must be an `id:` of this stream"))
+            .ok_or_else(|| CallError::for_field(Code::MALFORMED, "Last-Event-ID", "must be an `id:` of this stream"))
     });
     let (last, epoch) = (last.transpose()?, sql::touch(&backplane.store, tenant_id).await?);
     let (start, expected) = match last {
-        None => (Start::Now, None),
-        Some((of, next)) if of == epoch => (Start::At(next), Some(next)),
-        Some(_) => (Start::First, Some(i64::MIN)),
+        None => (StreamStart::Now, None),
+        Some((of, next)) if of == epoch => (StreamStart::At(next), Some(next)),
+        Some(_) => (StreamStart::First, Some(i64::MIN)),
     };
     let link = {
         let mut link = readers.link.lock().await;
-        match link.clone().filter(Link::is_open) {
+        match link.clone().filter(BrokerConnection::is_open) {
             Some(open) => open,
-            None => link.insert(Link::open(&backplane.broker, "events").await?).clone(),
+            None => link.insert(BrokerConnection::open(&backplane.broker, "events").await?).clone(),
         }
     };
     let reader = StreamReader::open(&link, backplane.topology(), (tenant_id, epoch), start).await?;
     metrics::gauge!("toolbus_event_readers").increment(1);
     let reading =
-        Reading { app: app.clone(), bearer: Arc::clone(&bearer), reader, epoch, expected, _places: [own, any] };
+        Subscription { app: app.clone(), bearer: Arc::clone(&bearer), reader, epoch, expected_offset: expected, _slots: [own, any] };
     // The stream runs in its own task, so that a client which stops reading still releases its slots.
-    let (frames, mut to_send) = mpsc::channel(FRAMES_AHEAD);
+    let (frames, mut to_send) = mpsc::channel(FRAME_BUFFER);
     tokio::spawn(async move {
         tokio::select! {
             _ = reading.send(&frames) => {}
             () = frames.closed() => {}
             () = app.stop.cancelled() => {}
-            _ = tokio::time::timeout(LONGEST_READ, until_refused(&app, &secret)) => {}
+            _ = tokio::time::timeout(MAX_STREAM_DURATION, until_refused(&app, &secret)) => {}
         }
     });
     let frames = stream::iter([Frame::default().comment("following")])
@@ -117,11 +117,11 @@ pub(crate) async fn follow(
 
 async fn until_refused(app: &App, secret: &str) {
     while !app.coordinator.access.authenticate(secret).await.is_err_and(|error| error.code != Code::UNAVAILABLE) {
-        sleep(CHECK_KEY_EVERY).await;
+        sleep(KEY_CHECK_INTERVAL).await;
     }
 }
 
-impl Reading {
+impl Subscription {
     async fn send(mut self, frames: &mpsc::Sender<Frame>) -> Option<Infallible> {
         loop {
             for frame in self.next().await? {
@@ -135,7 +135,7 @@ impl Reading {
         let (offset, body) = self.reader.next().await.ok()?;
         // Each segment of a stream begins with a record of the broker's own, which takes an offset.
         let has_gap =
-            self.expected.replace(offset + 1).is_some_and(|expected| ![offset, offset - 1].contains(&expected));
+            self.expected_offset.replace(offset + 1).is_some_and(|expected| ![offset, offset - 1].contains(&expected));
         let mut frames = Vec::from_iter(
             has_gap.then(|| Frame::default().event("gap").data(r#"{"message": "some events are no longer kept"}"#)),
         );
@@ -149,25 +149,25 @@ impl Reading {
 
     async fn may_see(&self, Event { data, .. }: &Event) -> Option<bool> {
         let (bearer, is_own_tenant) = (&self.bearer, data.tenant_id == self.bearer.tenant_id);
-        if bearer.is_staff()
+        if bearer.can_read_whole_tenant()
             || !is_own_tenant
             || bearer.agent_did().is_some_and(|own| data.agent_did.as_ref() != Some(own))
         {
-            return Some(is_own_tenant && bearer.is_staff());
+            return Some(is_own_tenant && bearer.can_read_whole_tenant());
         }
-        let _turn = turn(&self.app.readers.lookups).await.ok()?;
+        let _turn = acquire_permit(&self.app.event_readers.lookups).await.ok()?;
         let found = postgres::executions::by_invocation(
-            &self.app.coordinator.backplane.store,
+            &self.app.coordinator.infra.store,
             &data.tenant_id,
             &data.invocation_id,
         )
         .await
         .ok()?;
-        Some(found.is_some_and(|found| bearer.sees(&found.execution)))
+        Some(found.is_some_and(|found| bearer.can_see(&found.execution)))
     }
 }
 
-impl Drop for Reading {
+impl Drop for Subscription {
     fn drop(&mut self) {
         metrics::gauge!("toolbus_event_readers").decrement(1);
     }

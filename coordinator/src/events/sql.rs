@@ -7,13 +7,13 @@ pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreEr
     const TOUCH: &str = "
         INSERT INTO event_streams (tenant_id, epoch) VALUES ($1, 1000 * date_part('epoch', now()))
         ON CONFLICT (tenant_id) DO UPDATE SET read_at = now() RETURNING epoch";
-    store.count_aside(sqlx::query_as(TOUCH).bind(tenant_id)).await
+    store.fetch_number_reporting(sqlx::query_as(TOUCH).bind(tenant_id)).await
 }
 
 /// Returns the tenant and epoch of a batch of streams that nobody has read for a day.
 pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError> {
     store
-        .aside(sqlx::query_as(
+        .fetch_all_reporting(sqlx::query_as(
             "SELECT tenant_id, epoch FROM event_streams WHERE read_at < now() - interval '1 d' LIMIT 100",
         ))
         .await
@@ -21,7 +21,7 @@ pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError
 
 pub(crate) async fn forget(store: &Store, tenant_id: &str, epoch: i64) -> Result<(), StoreError> {
     store
-        .run_aside(
+        .execute_reporting(
             sqlx::query_as("DELETE FROM event_streams WHERE tenant_id = $1 AND epoch = $2").bind(tenant_id).bind(epoch),
         )
         .await

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 /// Each field that is set must match.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Filter {
+pub(crate) struct ExecutionFilter {
     pub agent_did: Option<String>,
     /// An empty string matches the calls without a user.
     pub user_id: Option<String>,
@@ -24,7 +24,7 @@ pub(crate) struct Filter {
 }
 
 #[derive(sqlx::FromRow)]
-struct Listed {
+struct SummaryRow {
     id: Uuid,
     invocation_id: String,
     tool_id: String,
@@ -55,7 +55,7 @@ const MATCHES: &str =
 pub(crate) async fn list(
     store: &Store,
     tenant_id: &str,
-    filter: &Filter,
+    filter: &ExecutionFilter,
     before: Option<Uuid>,
     limit: u32,
 ) -> Result<Vec<(Uuid, ExecutionSummary)>, StoreError> {
@@ -69,7 +69,7 @@ pub(crate) async fn list(
             "WHERE (tenant_id, invocation_id) >= ($1, $12) AND (tenant_id, invocation_id) < ($1, $12 || chr(1114111))
             ORDER BY tenant_id, invocation_id LIMIT 10000";
         newest(STATUS, rows)
-    } else if *filter == Filter::default() {
+    } else if *filter == ExecutionFilter::default() {
         newest(STATUS, "")
     } else {
         let (announced, others) =
@@ -89,8 +89,8 @@ pub(crate) async fn list(
         .bind(&filter.session_id)
         .bind(&filter.project_id)
         .bind(&filter.id_prefix);
-    let summarise = |row: Listed| {
-        let Listed {
+    let summarise = |row: SummaryRow| {
+        let SummaryRow {
             id,
             invocation_id,
             tool_id,
@@ -118,5 +118,5 @@ pub(crate) async fn list(
             },
         )
     };
-    Ok(store.all(query).await?.into_iter().map(summarise).collect())
+    Ok(store.fetch_all(query).await?.into_iter().map(summarise).collect())
 }

@@ -7,16 +7,16 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use toolbus_budget::Reservation;
-use toolbus_infra::Backplane;
-use toolbus_infra::amqp::{BusError, Link, ReplyTo};
-use toolbus_infra::health::Check;
+use toolbus_infra::Infra;
+use toolbus_infra::amqp::{BusError, BrokerConnection, ReplyTo};
+use toolbus_infra::health::HealthCheck;
 use toolbus_infra::postgres::executions;
 use toolbus_schemas::Response;
 use uuid::Uuid;
 
 use crate::memory;
 
-const POLL_EVERY: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct Waiters {
@@ -35,7 +35,7 @@ struct Entry {
 
 impl Entry {
     /// Hands the response to its waiter. If the tenant has no memory for it, it is dropped and later read from PostgreSQL.
-    fn deliver(self, backplane: &Backplane, body: &[u8]) -> Option<()> {
+    fn deliver(self, backplane: &Infra, body: &[u8]) -> Option<()> {
         let read = || serde_json::from_slice(body).ok();
         let delivered = if body.len() <= memory::SMALL_BYTES {
             (read()?, None)
@@ -57,7 +57,7 @@ pub(crate) struct Waiter<'a> {
 
 impl Waiters {
     /// Registers a waiter. Do this before recording the call, so that no response can arrive first.
-    pub(crate) fn register(&self, backplane: &Backplane, tenant_id: &str) -> Waiter<'_> {
+    pub(crate) fn register(&self, backplane: &Infra, tenant_id: &str) -> Waiter<'_> {
         let (id, (sender, response)) = (Uuid::new_v4(), oneshot::channel());
         self.waiting.lock().insert(id, Entry { tenant_id: tenant_id.to_owned(), response: sender });
         let queue = backplane.topology().coordinator_queue(&self.queue_id.lock().to_string());
@@ -65,15 +65,15 @@ impl Waiters {
         Waiter { waiters: self, id, response, reply_to }
     }
 
-    pub(crate) async fn listen(&self, backplane: &Backplane, check: Check) -> std::convert::Infallible {
-        let consume = |link: Link| self.consume(backplane, link, &check);
-        backplane.keep_consuming(&check, &CancellationToken::new(), consume).await;
+    pub(crate) async fn listen(&self, backplane: &Infra, check: HealthCheck) -> std::convert::Infallible {
+        let consume = |link: BrokerConnection| self.consume(backplane, link, &check);
+        backplane.run_consumer_loop(&check, &CancellationToken::new(), consume).await;
         std::future::pending().await
     }
 
-    async fn consume(&self, backplane: &Backplane, link: Link, check: &Check) -> Result<(), BusError> {
+    async fn consume(&self, backplane: &Infra, link: BrokerConnection, check: &HealthCheck) -> Result<(), BusError> {
         let queue_id = Uuid::new_v4();
-        let mut inbox = link.consume_private(&backplane.topology().coordinator_queue(&queue_id.to_string())).await?;
+        let mut inbox = link.consume_exclusive(&backplane.topology().coordinator_queue(&queue_id.to_string())).await?;
         *self.queue_id.lock() = queue_id;
         check.pass();
         loop {
@@ -94,10 +94,10 @@ impl Waiter<'_> {
     }
 
     /// Returns only with a final response. The caller bounds the wait.
-    pub(crate) async fn outcome(&mut self, backplane: &Backplane, tenant_id: &str, execution: Uuid) -> Response {
+    pub(crate) async fn outcome(&mut self, backplane: &Infra, tenant_id: &str, execution: Uuid) -> Response {
         let poll = async {
             loop {
-                tokio::time::sleep(POLL_EVERY).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
                 let Ok(Some(bytes)) = executions::outcome_bytes(&backplane.store, execution).await else { continue };
                 let account = memory::replies_account(tenant_id);
                 let _room = backplane.budget.requests.reserve(&account, memory::for_reply(bytes)).await;

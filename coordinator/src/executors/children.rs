@@ -8,10 +8,10 @@ use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
-use toolbus_core::workflow::Launch;
-use toolbus_infra::artifacts::{ArtifactError, Reader};
-use toolbus_infra::postgres::{self, Execution, StoredCall, Ties, children};
-use toolbus_infra::telemetry::traces::Parent;
+use toolbus_core::workflow::StepCall;
+use toolbus_infra::artifacts::{ArtifactError, ArtifactReader};
+use toolbus_infra::postgres::{self, Execution, StoredCall, CallRelations, children};
+use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::artifact::{self, Artifact, TEXT_RESULT_NAME};
 use toolbus_schemas::json::{Tree, escape_pointer};
 use toolbus_schemas::workflow::child_prefix;
@@ -20,15 +20,15 @@ use uuid::Uuid;
 
 use crate::Coordinator;
 use crate::access::{Caller, unavailable};
-use crate::admission::{self, Lineage, Submission};
+use crate::admission::{self, ChildOrigin, Submission};
 use crate::intake::{self, Recorded};
 
 /// PostgreSQL is polled in case a response is lost, and more often for calls whose responses go to another coordinator.
-const POLL_EVERY: Duration = Duration::from_secs(2);
-const FIRST_POLL: Duration = Duration::from_millis(50);
-const CONTEXT_BYTES_AT_ONCE: usize = 2 << 20;
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(2);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_CONTEXT_BYTES_PER_BATCH: usize = 2 << 20;
 
-type Delivery<'a> = Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
+type PendingResponse<'a> = Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
 
 /// Which parameters of the child calls are treated as sensitive.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,25 +38,25 @@ pub(crate) enum Secrecy {
     All,
 }
 
-pub(crate) struct Children<'a> {
+pub(crate) struct ChildCalls<'a> {
     coordinator: &'a Coordinator,
     parent: &'a Execution,
     call: &'a StoredCall,
     pub prefix: String,
     pub secrecy: Secrecy,
-    pub ties: Ties,
-    pub may_outlive: bool,
-    pub trace: Option<Parent>,
+    pub ties: CallRelations,
+    pub may_outlive_parent: bool,
+    pub trace: Option<TraceParent>,
     /// The children that an earlier run of the parent made, by key.
     earlier: HashMap<String, Uuid>,
-    open: HashMap<String, (Uuid, Option<AbortHandle>)>,
+    unfinished: HashMap<String, (Uuid, Option<AbortHandle>)>,
     ended: Vec<(String, Response)>,
-    deliveries: FuturesUnordered<Delivery<'a>>,
+    deliveries: FuturesUnordered<PendingResponse<'a>>,
     next_poll: Instant,
-    pause: Duration,
+    poll_interval: Duration,
 }
 
-impl<'a> Children<'a> {
+impl<'a> ChildCalls<'a> {
     /// `scope` is put before each key in the children's invocation ids.
     pub(crate) fn new(coordinator: &'a Coordinator, parent: &'a Execution, call: &'a StoredCall, scope: &str) -> Self {
         Self {
@@ -65,20 +65,20 @@ impl<'a> Children<'a> {
             call,
             prefix: child_prefix(parent.id) + scope,
             secrecy: if call.is_sensitive() { Secrecy::All } else { Secrecy::Marked },
-            ties: Ties { depth: call.ties.depth.saturating_add(1), priority: call.ties.priority, ..Ties::default() },
-            may_outlive: false,
+            ties: CallRelations { depth: call.ties.depth.saturating_add(1), priority: call.ties.priority, ..CallRelations::default() },
+            may_outlive_parent: false,
             trace: call.trace,
             earlier: HashMap::new(),
-            open: HashMap::new(),
+            unfinished: HashMap::new(),
             ended: Vec::new(),
             deliveries: FuturesUnordered::new(),
-            next_poll: Instant::now() + POLL_EVERY,
-            pause: POLL_EVERY,
+            next_poll: Instant::now() + MAX_POLL_INTERVAL,
+            poll_interval: MAX_POLL_INTERVAL,
         }
     }
 
     pub(crate) async fn find_earlier(&mut self) -> Result<(), CallError> {
-        let store = &self.coordinator.backplane.store;
+        let store = &self.coordinator.infra.store;
         let made = children::list(store, &self.parent.tenant_id, &self.prefix).await.map_err(unavailable)?;
         let keyed = made.into_iter().filter_map(|(name, id)| Some((name.strip_prefix(&self.prefix)?.to_owned(), id)));
         self.earlier = keyed.collect();
@@ -90,15 +90,15 @@ impl<'a> Children<'a> {
     }
 
     fn adopt(&mut self, key: String) {
-        (self.next_poll, self.pause) = (Instant::now(), FIRST_POLL);
-        self.open.extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
+        (self.next_poll, self.poll_interval) = (Instant::now(), MIN_POLL_INTERVAL);
+        self.unfinished.extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
     }
 
     /// Also waits for the earlier children that have not been launched again. Returns false if there is nothing to wait for.
-    pub(crate) fn adopt_the_rest(&mut self) -> bool {
+    pub(crate) fn adopt_remaining(&mut self) -> bool {
         let keys: Vec<_> = self.earlier.keys().cloned().collect();
         keys.into_iter().for_each(|key| self.adopt(key));
-        !self.open.is_empty()
+        !self.unfinished.is_empty()
     }
 
     pub(crate) fn tenant_id(&self) -> &'a str {
@@ -106,7 +106,7 @@ impl<'a> Children<'a> {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.open.is_empty() && self.ended.is_empty()
+        self.unfinished.is_empty() && self.ended.is_empty()
     }
 
     pub(crate) async fn caller(&self) -> Result<Caller, CallError> {
@@ -114,7 +114,7 @@ impl<'a> Children<'a> {
     }
 
     /// Starts the calls. Fails only if a service is unavailable; a refusal becomes that call's response.
-    pub(crate) async fn launch(&mut self, launches: Vec<Launch>) -> Result<(), CallError> {
+    pub(crate) async fn launch(&mut self, launches: Vec<StepCall>) -> Result<(), CallError> {
         let (earlier, new): (Vec<_>, Vec<_>) = launches.into_iter().partition(|each| self.was_made_earlier(&each.key));
         earlier.into_iter().for_each(|launch| self.adopt(launch.key));
         if new.is_empty() {
@@ -123,7 +123,7 @@ impl<'a> Children<'a> {
         let caller = self.caller().await;
         let mut new = new.into_iter().peekable();
         while new.peek().is_some() {
-            self.make(new.by_ref().take(self.calls_at_once()).collect(), &caller).await?;
+            self.submit_batch(new.by_ref().take(self.batch_size()).collect(), &caller).await?;
         }
         Ok(())
     }
@@ -133,16 +133,16 @@ impl<'a> Children<'a> {
         self.call.tool_context.as_ref().map_or(0, |context| context.as_str().len())
     }
 
-    pub(crate) fn calls_at_once(&self) -> usize {
-        (CONTEXT_BYTES_AT_ONCE / self.context_bytes().max(1)).max(1)
+    pub(crate) fn batch_size(&self) -> usize {
+        (MAX_CONTEXT_BYTES_PER_BATCH / self.context_bytes().max(1)).max(1)
     }
 
-    async fn make(&mut self, launches: Vec<Launch>, caller: &Result<Caller, CallError>) -> Result<(), CallError> {
+    async fn submit_batch(&mut self, launches: Vec<StepCall>, caller: &Result<Caller, CallError>) -> Result<(), CallError> {
         let coordinator = self.coordinator;
         let (mut batch, mut waiters) = (Vec::new(), Vec::new());
         for launch in launches {
             let (key, waiter) =
-                (launch.key.clone(), coordinator.waiters.register(&coordinator.backplane, &self.parent.tenant_id));
+                (launch.key.clone(), coordinator.waiters.register(&coordinator.infra, &self.parent.tenant_id));
             let admitted = match caller.clone() {
                 Ok(caller) => {
                     let submission =
@@ -165,7 +165,7 @@ impl<'a> Children<'a> {
                 Recorded::Announced(response) | Recorded::Answer(response) => self.ended.push((key, *response)),
                 Recorded::Pending(id) => {
                     let (delivered, handle) = abortable(waiter.delivered());
-                    self.open.insert(key.clone(), (id, Some(handle)));
+                    self.unfinished.insert(key.clone(), (id, Some(handle)));
                     self.deliveries.push(Box::pin(async move { Some((key, delivered.await.ok()??)) }));
                 }
             }
@@ -173,7 +173,7 @@ impl<'a> Children<'a> {
         Ok(())
     }
 
-    fn submission(&self, launch: Launch, caller: Caller) -> Submission {
+    fn submission(&self, launch: StepCall, caller: Caller) -> Submission {
         let mut sensitive = launch.sensitive;
         if self.secrecy == Secrecy::All {
             let parameters = launch.parameters.tree().unwrap_or(Tree::Null);
@@ -189,66 +189,66 @@ impl<'a> Children<'a> {
             tool_context: self.call.tool_context.clone(),
             ..Request::new(launch.tool_id, launch.parameters)
         };
-        let parent_id = (!self.may_outlive).then_some(self.parent.id);
+        let parent_id = (!self.may_outlive_parent).then_some(self.parent.id);
         Submission {
             trace: self.trace,
-            lineage: Some(Lineage {
+            child_origin: Some(ChildOrigin {
                 caller,
                 parent_id,
-                ties: Ties { inherits_secrets: !sensitive.is_empty(), ..self.ties.clone() },
+                ties: CallRelations { inherits_secrets: !sensitive.is_empty(), ..self.ties.clone() },
                 sensitive,
                 is_compensation: launch.is_compensation,
             }),
-            ..Submission::of(request, bytes)
+            ..Submission::new(request, bytes)
         }
     }
 
     /// Waits for calls to end and returns them. The list may be empty after a poll. This future is cancel safe.
-    pub(crate) async fn next(&mut self) -> Result<Vec<(String, Response)>, CallError> {
+    pub(crate) async fn next_ended(&mut self) -> Result<Vec<(String, Response)>, CallError> {
         if self.ended.is_empty() {
             match timeout_at(self.next_poll, self.deliveries.next()).await {
                 Ok(Some(first)) => {
-                    self.take(first);
+                    self.mark_ended(first);
                     while let Some(Some(more)) = self.deliveries.next().now_or_never() {
-                        self.take(more);
+                        self.mark_ended(more);
                     }
                 }
                 Ok(None) | Err(_) => tokio::time::sleep_until(self.next_poll).await,
             }
         }
-        if self.next_poll <= Instant::now() && !self.open.is_empty() {
+        if self.next_poll <= Instant::now() && !self.unfinished.is_empty() {
             self.poll().await?;
         }
-        Ok(self.found())
+        Ok(self.take_ended())
     }
 
     /// Checks PostgreSQL for calls that have ended.
     pub(crate) async fn poll(&mut self) -> Result<(), CallError> {
-        let ids: Vec<_> = self.open.values().map(|(id, _)| *id).collect();
+        let ids: Vec<_> = self.unfinished.values().map(|(id, _)| *id).collect();
         let found =
-            postgres::executions::finished(&self.coordinator.backplane.store, &ids).await.map_err(unavailable)?;
-        let is_elsewhere = self.open.values().any(|(_, delivery)| delivery.is_none());
-        self.pause = if is_elsewhere && !found.is_empty() {
+            postgres::executions::finished(&self.coordinator.infra.store, &ids).await.map_err(unavailable)?;
+        let is_elsewhere = self.unfinished.values().any(|(_, delivery)| delivery.is_none());
+        self.poll_interval = if is_elsewhere && !found.is_empty() {
             Duration::ZERO
         } else {
-            (self.pause * 2).clamp(FIRST_POLL, POLL_EVERY)
+            (self.poll_interval * 2).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)
         };
-        self.next_poll = Instant::now() + self.pause;
+        self.next_poll = Instant::now() + self.poll_interval;
         for found in found {
             let key = found.execution.invocation_id.strip_prefix(&self.prefix).map(str::to_owned);
-            self.take(key.map(|key| (key, found.response())));
+            self.mark_ended(key.map(|key| (key, found.response())));
         }
         Ok(())
     }
 
     /// Returns the calls that are known to have ended, without waiting.
-    pub(crate) fn found(&mut self) -> Vec<(String, Response)> {
+    pub(crate) fn take_ended(&mut self) -> Vec<(String, Response)> {
         std::mem::take(&mut self.ended)
     }
 
-    fn take(&mut self, ended: Option<(String, Response)>) {
+    fn mark_ended(&mut self, ended: Option<(String, Response)>) {
         if let Some((key, response)) = ended
-            && let Some((_, delivery)) = self.open.remove(&key)
+            && let Some((_, delivery)) = self.unfinished.remove(&key)
         {
             delivery.inspect(AbortHandle::abort);
             self.ended.push((key, response));
@@ -256,19 +256,19 @@ impl<'a> Children<'a> {
     }
 
     /// Starts the calls, waits for every child, and returns the responses by key.
-    pub(crate) async fn all(&mut self, launches: Vec<Launch>) -> Result<HashMap<String, Response>, CallError> {
+    pub(crate) async fn launch_and_wait(&mut self, launches: Vec<StepCall>) -> Result<HashMap<String, Response>, CallError> {
         self.launch(launches).await?;
         let mut responses = HashMap::new();
         while !self.is_empty() {
-            responses.extend(self.next().await?);
+            responses.extend(self.next_ended().await?);
         }
         Ok(responses)
     }
 
     /// Reads a result that was too large for its response. The outer error means that PostgreSQL is unavailable.
     pub(crate) async fn read_result(&self, artifact: &Artifact) -> Result<Result<Json, CallError>, CallError> {
-        let reader = Reader::maker_of(self.parent, self.call);
-        let content = match self.coordinator.backplane.artifacts.content(reader, &artifact.id).await {
+        let reader = ArtifactReader::caller_of(self.parent, self.call);
+        let content = match self.coordinator.infra.artifacts.read_whole(reader, &artifact.id).await {
             Err(error @ ArtifactError::Store(_)) => return Err(error.into()),
             Err(error) => return Ok(Err(error.into())),
             Ok(found) => found.and_then(|(_, content)| String::from_utf8(content).ok()),
@@ -279,14 +279,14 @@ impl<'a> Children<'a> {
     }
 
     pub(crate) async fn cancel_all(&self) -> Result<(), CallError> {
-        self.cancel(&Vec::from_iter(self.open.keys().map(String::as_str)), false).await
+        self.cancel(&Vec::from_iter(self.unfinished.keys().map(String::as_str)), false).await
     }
 
     /// Cancels the children with these keys. With `spare_started`, those that have started keep running.
     pub(crate) async fn cancel(&self, keys: &[&str], spare_started: bool) -> Result<(), CallError> {
-        let ids: Vec<_> = keys.iter().filter_map(|key| Some(self.open.get(*key)?.0)).collect();
-        children::cancel(&self.coordinator.backplane.store, &ids, spare_started).await.map_err(unavailable)?;
-        self.coordinator.upkeep.nudge();
+        let ids: Vec<_> = keys.iter().filter_map(|key| Some(self.unfinished.get(*key)?.0)).collect();
+        children::cancel(&self.coordinator.infra.store, &ids, spare_started).await.map_err(unavailable)?;
+        self.coordinator.reconciler_poll.wake();
         Ok(())
     }
 }

@@ -10,21 +10,21 @@ use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::Value;
 use toolbus_core::model_api;
-use toolbus_core::model_api::{Reply, ToolCall};
+use toolbus_core::model_api::{ModelReply, ToolCall};
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::api::Page;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::model_api::{Format, ToolResults};
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Name, Request, Response};
 
-use super::http::body::{CALL, Unread};
-use super::http::extract::{Context, Entrance, Member, Query, parse};
-use super::http::{Answer, App, LARGEST_PAGE, call, page_size};
-use super::search_and_call::{self, Listing, Target};
+use super::http::body::{CALL_BODY, UnreadBody};
+use super::http::extract::{CallerContext, RequestOrigin, TenantMember, Query, parse};
+use super::http::{ApiResult, App, MAX_PAGE_SIZE, call, page_size};
+use super::search_and_call::{self, ListingMode, CallTarget};
 use crate::Coordinator;
 use crate::access::Caller;
-use crate::admission::callable_tools::Offer;
+use crate::admission::callable_tools::CallableTools;
 use crate::memory::SMALL_BYTES;
 
 const DEFAULT_WAIT_SECONDS: f64 = 50.0;
@@ -33,17 +33,17 @@ const MAX_RESULT_BYTES: usize = 8 << 20;
 
 /// Lists the caller's tools in a model API's format. If there are too many for one request, it lists only `search_tools` and `call_tool`, unless the caller asks for pages.
 pub(crate) async fn list(
-    offer: &Offer<'_>,
+    offer: &CallableTools<'_>,
     format: Format,
-    listing: Option<Listing>,
+    listing: Option<ListingMode>,
     cursor: &str,
     limit: Option<u32>,
 ) -> Result<Page<Value>, CallError> {
-    let max_tools = model_api::max_tools(format).unwrap_or(LARGEST_PAGE);
+    let max_tools = model_api::max_tools(format).unwrap_or(MAX_PAGE_SIZE);
     let wants_pages =
-        listing == Some(Listing::All) || !cursor.is_empty() || limit.is_some_and(|limit| limit <= max_tools);
-    if listing != Some(Listing::Search) {
-        let size = if wants_pages { page_size(limit.or(Some(LARGEST_PAGE))) } else { max_tools };
+        listing == Some(ListingMode::All) || !cursor.is_empty() || limit.is_some_and(|limit| limit <= max_tools);
+    if listing != Some(ListingMode::Search) {
+        let size = if wants_pages { page_size(limit.or(Some(MAX_PAGE_SIZE))) } else { max_tools };
         let Page { items, next_cursor } = offer.page(cursor, size).await?;
         // A cursor may lead only to tools that this caller cannot call.
         let fits = match &next_cursor {
@@ -59,11 +59,11 @@ pub(crate) async fn list(
     for mut tool in search_and_call::list()? {
         let mut name = tool["name"].as_str().unwrap_or_default().to_owned();
         // The tenant's own tool of this name would take the calls, so another name is chosen.
-        while offered(offer, &name).await?.is_some_and(|own| own.manifest.run.kind() != "builtin") {
+        while callable_tool(offer, &name).await?.is_some_and(|own| own.manifest.run.kind() != "builtin") {
             name.push('_');
         }
         let schema = tool["inputSchema"].take();
-        items.push(model_api::define(format, &name, tool["description"].as_str().unwrap_or_default(), schema));
+        items.push(model_api::build_definition(format, &name, tool["description"].as_str().unwrap_or_default(), schema));
     }
     Ok(Page { items, next_cursor: None })
 }
@@ -76,25 +76,25 @@ pub(crate) struct ReplyQuery {
 
 pub(crate) async fn run(
     State(app): State<App>,
-    Member(bearer): Member,
-    entrance: Entrance,
-    Context(context): Context,
+    TenantMember(bearer): TenantMember,
+    entrance: RequestOrigin,
+    CallerContext(context): CallerContext,
     Query(query): Query<ReplyQuery>,
-    body: Unread,
-) -> Answer<(StatusCode, Json<ToolResults>)> {
+    body: UnreadBody,
+) -> ApiResult<(StatusCode, Json<ToolResults>)> {
     let coordinator = &app.coordinator;
-    let wait = call::patience(query.wait, DEFAULT_WAIT_SECONDS)?;
+    let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
     let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
-    let body = body.read_to_keep_parsed(CALL).await?;
-    let Reply { format, identity, calls } = Reply::read(&parse(&body.bytes)?)?;
+    let body = body.read_and_reserve_for_parsing(CALL_BODY).await?;
+    let ModelReply { format, identity, calls } = ModelReply::read(&parse(&body.bytes)?)?;
     // Some APIs put the arguments in a string, so measuring the body did not count their values.
     let arguments = calls.iter().filter_map(|call| call.arguments.as_ref().ok());
-    arguments.map(|json| Size::of(json.as_str())).sum::<Size>().check("the reply")?;
+    arguments.map(|json| JsonSize::of(json.as_str())).sum::<JsonSize>().check_value_count("the reply")?;
     let identity = query.reply_id.filter(|id| !id.is_empty()).or(identity);
     if identity.is_none() && !calls.is_empty() {
         let problem =
             "is required where the body has no `id`, since call ids alone do not tell a resend from a new reply";
-        return Err(CallError::at(Code::MALFORMED, "reply_id", problem).into());
+        return Err(CallError::for_field(Code::MALFORMED, "reply_id", problem).into());
     }
     // The token is left out of the call's id, because it may be renewed between a send and its resend.
     let maker = (
@@ -106,19 +106,19 @@ pub(crate) async fn run(
     let result_bytes = AtomicUsize::new(0);
     let respond = async |place: usize| -> Response {
         let call = &calls[place];
-        let Target { tool_id, parameters, intent } = match interpret(coordinator, &caller, format, call).await {
-            Ok(Wanted::Call(target)) => target,
-            Ok(Wanted::Search(query)) => return search_and_call::search(coordinator, &caller, Some(&query)).await,
+        let CallTarget { tool_id, parameters, intent } = match interpret(coordinator, &caller, format, call).await {
+            Ok(ModelAction::Call(target)) => target,
+            Ok(ModelAction::Search(query)) => return search_and_call::search(coordinator, &caller, Some(&query)).await,
             Err(error) => return Response::unrecorded(None, error),
         };
         // The id hashes the arguments as the model wrote them, since a new version of the tool may read their keys differently.
         let written = call.arguments.as_ref().ok().and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
         let written = written.unwrap_or_default();
         let which = to_bytes(&(&maker, &identity, place, &call.id, &call.name));
-        let hash = coordinator.backplane.vault.hash("tool call", &[&which, &written]);
+        let hash = coordinator.infra.vault.hash("tool call", &[&which, &written]);
         let request = Request { tool_id, parameters, intent, agent_context: context.clone(), ..Request::default() };
         let request = request.with_id(format!("call-{}", hex::encode(hash)));
-        let response = app.begin(&bearer, request, 0, entrance).await.wait(wait).await;
+        let response = app.submit_request(&bearer, request, 0, entrance).await.wait(wait).await;
         let bytes = response.result.as_ref().map_or(0, |result| result.as_str().len());
         let is_too_much = result_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_RESULT_BYTES;
         if is_too_much && bytes > SMALL_BYTES { without_result(response) } else { response }
@@ -150,13 +150,13 @@ fn without_result(response: Response) -> Response {
         "the call succeeded, but the results of this reply's calls are over {} MiB together: read its result by its id",
         MAX_RESULT_BYTES >> 20
     );
-    let error = CallError::new(Code::TOO_LARGE, message).with("limit", "reply_results").after_side_effect();
+    let error = CallError::new(Code::TOO_LARGE, message).with_detail("limit", "reply_results").mark_may_have_acted();
     Response { status: error.code.status(), result: None, error: Some(error), ..response }
 }
 
 /// What a model's call asks for.
-enum Wanted {
-    Call(Target),
+enum ModelAction {
+    Call(CallTarget),
     /// A search with these parameters, by a caller whose tools do not include `search_tools`.
     Search(toolbus_schemas::Json),
 }
@@ -166,28 +166,28 @@ async fn interpret(
     caller: &Caller,
     format: Format,
     call: &ToolCall,
-) -> Result<Wanted, CallError> {
+) -> Result<ModelAction, CallError> {
     let arguments = call.arguments.clone()?;
     let tool_id = model_api::tool_id(format, &call.name);
     check_name(tool_id)?;
-    let tool = match Offer::to(coordinator, caller).await {
-        Ok(offer) => offered(&offer, tool_id).await?,
+    let tool = match CallableTools::for_caller(coordinator, caller).await {
+        Ok(offer) => callable_tool(&offer, tool_id).await?,
         Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
         // Admission refuses the call for the same reason, and records that.
         Err(_) => None,
     };
     let parameters = match (tool, tool_id.trim_end_matches('_')) {
-        (Some(tool), _) => model_api::parameters(format, &tool.manifest, &arguments)?,
-        (None, search_and_call::SEARCH) => return Ok(Wanted::Search(arguments)),
+        (Some(tool), _) => model_api::restore_parameters(format, &tool.manifest, &arguments)?,
+        (None, search_and_call::SEARCH) => return Ok(ModelAction::Search(arguments)),
         (None, search_and_call::CALL) => {
             // A search shows a tool's own keys, so there are no aliases to turn back.
-            let target = Target::within(Some(&arguments))?;
+            let target = CallTarget::from_call_tool_arguments(Some(&arguments))?;
             check_name(&target.tool_id)?;
-            return Ok(Wanted::Call(target));
+            return Ok(ModelAction::Call(target));
         }
         (None, _) => arguments,
     };
-    Ok(Wanted::Call(Target { tool_id: tool_id.to_owned(), parameters: Some(parameters), intent: None }))
+    Ok(ModelAction::Call(CallTarget { tool_id: tool_id.to_owned(), parameters: Some(parameters), intent: None }))
 }
 
 fn check_name(tool_id: &str) -> Result<(), CallError> {
@@ -199,7 +199,7 @@ fn check_name(tool_id: &str) -> Result<(), CallError> {
 }
 
 /// The version of the tool that this caller's list shows and its call gets.
-async fn offered(offer: &Offer<'_>, tool_id: &str) -> Result<Option<Arc<Definition>>, CallError> {
-    let found = offer.first(vec![tool_id.to_owned()], |tool_id| tool_id, |_| true, 1).await?;
+async fn callable_tool(offer: &CallableTools<'_>, tool_id: &str) -> Result<Option<Arc<Definition>>, CallError> {
+    let found = offer.first_callable(vec![tool_id.to_owned()], |tool_id| tool_id, |_| true, 1).await?;
     Ok(found.into_iter().next().map(|(_, tool)| tool))
 }

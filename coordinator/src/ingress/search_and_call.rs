@@ -4,7 +4,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::INTENT_BYTES;
+use toolbus_schemas::limits::MAX_INTENT_BYTES;
 use toolbus_schemas::{CallError, Code, Json, Outcome, Response, excerpt};
 
 use crate::Coordinator;
@@ -16,7 +16,7 @@ pub(crate) const CALL: &str = "call_tool";
 
 #[derive(Clone, Copy, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Listing {
+pub(crate) enum ListingMode {
     #[default]
     All,
     Search,
@@ -53,16 +53,16 @@ pub(crate) fn list() -> Result<Vec<Value>, CallError> {
 }
 
 /// The tool that a model wants to call, with its parameters.
-pub(crate) struct Target {
+pub(crate) struct CallTarget {
     pub tool_id: String,
     pub parameters: Option<Json>,
     pub intent: Option<String>,
 }
 
-impl Target {
+impl CallTarget {
     /// Reads the target from the arguments of `call_tool`.
-    pub(crate) fn within(arguments: Option<&Json>) -> Result<Self, CallError> {
-        let wrong = |field, problem: &str| CallError::at(Code::SCHEMA_VIOLATION, field, problem);
+    pub(crate) fn from_call_tool_arguments(arguments: Option<&Json>) -> Result<Self, CallError> {
+        let wrong = |field, problem: &str| CallError::for_field(Code::SCHEMA_VIOLATION, field, problem);
         let arguments = read(arguments)?;
         if let Some((other, _)) =
             arguments.fields().find(|(name, _)| !["tool_id", "parameters", "intent"].contains(&name.as_str()))
@@ -76,7 +76,7 @@ impl Target {
         Ok(Self {
             tool_id: tool_id.to_owned(),
             parameters: Some(arguments.get("parameters")).filter(|tree| **tree != Tree::Null).map(Tree::to_json),
-            intent: arguments.get("intent").as_str().map(|intent| excerpt(intent, INTENT_BYTES).into_owned()),
+            intent: arguments.get("intent").as_str().map(|intent| excerpt(intent, MAX_INTENT_BYTES).into_owned()),
         })
     }
 }
@@ -88,12 +88,12 @@ pub(crate) async fn search(coordinator: &Coordinator, caller: &Caller, parameter
         toolbus_core::manifest::compile(&toolbus_core::manifest::read(SEARCH_TOOLS.as_bytes())?)?
             .parameters
             .accept(&mut tree)?;
-        search::as_a_tool(coordinator, caller, &tree.to_json()).await
+        search::run_search_tool(coordinator, caller, &tree.to_json()).await
     };
     Response::new(Some(found.await.map_or_else(Outcome::from, Outcome::success)))
 }
 
 fn read(arguments: Option<&Json>) -> Result<Tree, CallError> {
     let tree = arguments.map_or(Ok(Tree::object([])), Json::tree);
-    tree.map_err(|error| CallError::at(Code::MALFORMED, "arguments", error))
+    tree.map_err(|error| CallError::for_field(Code::MALFORMED, "arguments", error))
 }

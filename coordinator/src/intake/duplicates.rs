@@ -1,10 +1,10 @@
 //! Resolves a request that matches an existing execution: by its id, by its idempotency key, or as a redelivery of a request without an id. The existing execution is never changed or run again.
 
-use toolbus_infra::Pacer;
+use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::ReplyTo;
-use toolbus_infra::postgres::executions::{self, Found};
+use toolbus_infra::postgres::executions::{self, ExecutionRecord};
 use toolbus_infra::postgres::insert::{self, Inserted, NewExecution};
-use toolbus_infra::postgres::lanes::Released;
+use toolbus_infra::postgres::lanes::ReleasedCall;
 use toolbus_infra::postgres::{StoreError, replies};
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code, Response, Status};
@@ -13,71 +13,71 @@ use uuid::Uuid;
 use crate::{Coordinator, audit};
 
 /// The reconciler sends any larger outcome, so that a batch of small requests cannot hold gigabytes of answers.
-const BYTES_ANSWERED_AT_ONCE: usize = 64 * 1024;
+const MAX_INLINE_ANSWER_BYTES: usize = 64 * 1024;
 
-pub(super) enum Settled {
+pub(super) enum Resolution {
     New(Box<NewExecution>, Inserted),
     /// The sender will be answered with this execution's outcome.
     Joined {
         id: Uuid,
-        resend: Option<Released>,
+        resend: Option<ReleasedCall>,
     },
     Answer(Box<Response>),
 }
 
-pub(super) async fn settle(coordinator: &Coordinator, inserted: Option<Inserted>, mut row: NewExecution) -> Settled {
+pub(super) async fn resolve(coordinator: &Coordinator, inserted: Option<Inserted>, mut row: NewExecution) -> Resolution {
     if let Some(inserted) = inserted {
-        return Settled::New(row.into(), inserted);
+        return Resolution::New(row.into(), inserted);
     }
-    let mut pacer = Pacer::default();
+    let mut pacer = ReconnectBackoff::default();
     loop {
-        match try_settle(coordinator, &mut row).await {
+        match try_resolve(coordinator, &mut row).await {
             Ok(Some(settled)) => return settled,
-            Err(error) if error.is_about_the_data() => {
+            Err(error) if error.is_data_error() => {
                 tracing::error!(execution = %row.execution.id, %error, "the record refused a request");
                 return refuse(coordinator, &row, CallError::new(Code::MALFORMED, "the request cannot be recorded"));
             }
-            Err(_) => coordinator.backplane.store.until_up().await,
+            Err(_) => coordinator.infra.store.until_up().await,
             // Another request inserted a conflicting row in between.
             Ok(None) => {}
         }
-        pacer.pause().await;
+        pacer.wait().await;
     }
 }
 
-async fn try_settle(coordinator: &Coordinator, row: &mut NewExecution) -> Result<Option<Settled>, StoreError> {
-    let store = &coordinator.backplane.store;
+async fn try_resolve(coordinator: &Coordinator, row: &mut NewExecution) -> Result<Option<Resolution>, StoreError> {
+    let store = &coordinator.infra.store;
     let mut existing = executions::by_invocation(store, &row.execution.tenant_id, &row.execution.invocation_id).await?;
     if existing.is_none() && row.delivery_hash.is_some() {
-        existing = insert::twin(store, row).await?;
+        existing = insert::find_redelivery_original(store, row).await?;
     }
     if let Some(existing) = existing {
-        coordinator.upkeep.nudge();
+        coordinator.reconciler_poll.wake();
         return join(coordinator, row, existing).await.map(Some);
     }
     if let Some(hash) = &row.idempotency_hash
         && let Some(leader) = insert::idempotency_holder(store, hash).await?
     {
         if !is_same_call(row, &leader) {
-            return Ok(Some(refuse(coordinator, row, reused("idempotency_key"))));
+            return Ok(Some(refuse(coordinator, row, id_reused("idempotency_key"))));
         }
-        follow(row, &leader);
+        make_follower(row, &leader);
     }
-    let Some(inserted) = insert::all(store, &[row], coordinator.dispatcher.timeout).await?.pop() else {
+    let Some(inserted) = insert::insert_all(store, &[row], coordinator.dispatcher.claim_timeout).await?.pop() else {
         return Ok(None);
     };
     if let Some(leader) = row.leader {
         // If this fails, the follower polls its leader a little later.
-        let _ = replies::wait_for(store, leader, None).await;
+        let _ = replies::add_waiter(store, leader, None).await;
     }
-    Ok(Some(Settled::New(row.clone().into(), inserted)))
+    Ok(Some(Resolution::New(row.clone().into(), inserted)))
 }
 
-async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) -> Result<Settled, StoreError> {
+async fn join(coordinator: &Coordinator, row: &NewExecution, existing: ExecutionRecord) -> Result<Resolution, StoreError> {
     if !is_same_call(row, &existing) {
-        return Ok(refuse(coordinator, row, reused("invocation_id")));
+        return Ok(refuse(coordinator, row, id_reused("invocation_id")));
     }
-    if let Some(error) = why_not_told(row, &existing) {
+    if let Some(error) = reason_to_withhold_outcome(row, &existing) {
         return Ok(refuse(coordinator, row, error));
     }
     let execution = &existing.execution;
@@ -85,20 +85,20 @@ async fn join(coordinator: &Coordinator, row: &NewExecution, existing: Found) ->
     // A request without an id was matched to this call, though it may be another that only looks the same.
     let is_merged = execution.invocation_id != row.execution.invocation_id;
     let reply_to = ReplyTo { is_merged, ..row.execution.reply_to() };
-    if is_finished && existing.bytes() <= BYTES_ANSWERED_AT_ONCE {
-        return Ok(Settled::Answer(existing.response_to(&reply_to).into()));
+    if is_finished && existing.response_bytes() <= MAX_INLINE_ANSWER_BYTES {
+        return Ok(Resolution::Answer(existing.response_to(&reply_to).into()));
     }
     let is_same_delivery =
         execution.id == row.execution.id || (row.is_redelivered && execution.reply == row.execution.reply);
     if is_finished || is_merged || !is_same_delivery {
-        replies::wait_for(&coordinator.backplane.store, execution.id, Some(&reply_to)).await?;
+        replies::add_waiter(&coordinator.infra.store, execution.id, Some(&reply_to)).await?;
     }
     // Whoever recorded it may have died before dispatching it.
     let may_be_stranded = is_same_delivery && execution.state == State::Queued && execution.revision == 0;
-    Ok(Settled::Joined { id: execution.id, resend: super::work_for(row, execution).filter(|_| may_be_stranded) })
+    Ok(Resolution::Joined { id: execution.id, resend: super::work_for(row, execution).filter(|_| may_be_stranded) })
 }
 
-fn is_same_call(row: &NewExecution, earlier: &Found) -> bool {
+fn is_same_call(row: &NewExecution, earlier: &ExecutionRecord) -> bool {
     // The same range may have come to mean a newer version, and another range may mean the same one.
     let has_same_version =
         earlier.asked_version == row.asked_version || earlier.execution.tool_version == row.execution.tool_version;
@@ -108,8 +108,8 @@ fn is_same_call(row: &NewExecution, earlier: &Found) -> bool {
 }
 
 /// Whoever may not make a call may not read its outcome either. Any failed check can hide a denial that comes after it, so after one, only the very key and token that made the call get the outcome.
-fn why_not_told(row: &NewExecution, existing: &Found) -> Option<CallError> {
-    let error = row.outcome.as_ref().filter(|_| !row.is_cleared)?.error.as_ref()?;
+fn reason_to_withhold_outcome(row: &NewExecution, existing: &ExecutionRecord) -> Option<CallError> {
+    let error = row.outcome.as_ref().filter(|_| !row.passed_checks)?.error.as_ref()?;
     let is_denial = error.code.status() == Status::PermissionDenied || error.code == Code::CREDENTIAL_MISSING;
     let is_maker = (row.execution.key_id, &row.token_id) == (existing.execution.key_id, &existing.token_id);
     let has_nothing_to_tell = existing.execution.attempts == 0
@@ -119,14 +119,14 @@ fn why_not_told(row: &NewExecution, existing: &Found) -> Option<CallError> {
 }
 
 /// Turns `row` into an execution that runs nothing and gets the outcome of `leader`.
-fn follow(row: &mut NewExecution, leader: &Found) {
+fn make_follower(row: &mut NewExecution, leader: &ExecutionRecord) {
     (row.idempotency_hash, row.call, row.expires_in_seconds) = (None, None, None);
     (row.execution.lock_key, row.execution.cache_key) = (None, None);
     row.execution.tool_id.clone_from(&leader.execution.tool_id);
     row.execution.tool_version.clone_from(&leader.execution.tool_version);
-    row.outcome = (leader.bytes() <= BYTES_ANSWERED_AT_ONCE).then(|| leader.outcome()).flatten();
+    row.outcome = (leader.response_bytes() <= MAX_INLINE_ANSWER_BYTES).then(|| leader.outcome()).flatten();
     // This is set even if the row ends at once, so that the leader's error is never mistaken for a refusal of its own.
-    row.execution.wait = Some(Wait::Leader.to_string());
+    row.execution.wait = Some(Wait::IdempotencyKey.to_string());
     if row.outcome.is_some() {
         row.execution.state = State::Finished;
     } else {
@@ -134,20 +134,20 @@ fn follow(row: &mut NewExecution, leader: &Found) {
     }
 }
 
-fn reused(field: &str) -> CallError {
+fn id_reused(field: &str) -> CallError {
     let problem = "belongs to a call with another tool, version, parameters, `tool_context`, project or caller";
-    CallError::at(Code::ID_REUSED, field, format!("{problem}: use a new one"))
+    CallError::for_field(Code::ID_REUSED, field, format!("{problem}: use a new one"))
 }
 
-fn refuse(coordinator: &Coordinator, row: &NewExecution, error: CallError) -> Settled {
-    coordinator.auditor.refusal(
+fn refuse(coordinator: &Coordinator, row: &NewExecution, error: CallError) -> Resolution {
+    coordinator.auditor.record_refusal(
         &row.execution.tenant_id,
-        audit::about(&row.execution, row.token_id.as_deref()),
+        audit::call_entry(&row.execution, row.token_id.as_deref()),
         &error,
     );
     let own = row.execution.response(None);
     let refusal = super::unrecorded(own.invocation_id, error);
-    Settled::Answer(
+    Resolution::Answer(
         Response { tenant_id: own.tenant_id, tool_id: own.tool_id, metadata: own.metadata, ..refusal }.into(),
     )
 }

@@ -10,19 +10,19 @@ use toolbus_infra::amqp::work::Ticket;
 use toolbus_infra::announce;
 use toolbus_infra::postgres::Execution;
 use toolbus_infra::postgres::insert::{self, Inserted, NewExecution};
-use toolbus_infra::postgres::lanes::{LaneId, Released};
-use toolbus_infra::telemetry::traces::{self, KeyValue, Parent, Span};
+use toolbus_infra::postgres::lanes::{LaneId, ReleasedCall};
+use toolbus_infra::telemetry::traces::{self, KeyValue, TraceParent, Span};
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Response};
 use uuid::Uuid;
 
-use self::duplicates::Settled;
+use self::duplicates::Resolution;
 use crate::admission::{self, Admitted, project_quota};
 use crate::{Coordinator, approvals};
 
 pub(crate) use self::recorder::Recorder;
 
-const CONFLICTS_AT_ONCE: usize = 4;
+const CONFLICT_CONCURRENCY: usize = 4;
 
 pub(crate) enum Recorded {
     /// The outcome of this execution will go to the sender's reply address.
@@ -38,34 +38,34 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
     if batch.is_empty() {
         return Vec::new();
     }
-    let store = &coordinator.backplane.store;
-    let _rooms: Vec<_> = batch.iter_mut().map(|admitted| admitted.room.take()).collect();
+    let store = &coordinator.infra.store;
+    let _rooms: Vec<_> = batch.iter_mut().map(|admitted| admitted.reservation.take()).collect();
     project_quota::enforce(store, &mut batch).await;
-    let metered: Vec<_> = batch.iter_mut().map(|admitted| admitted.metered.take()).collect();
+    let metered: Vec<_> = batch.iter_mut().map(|admitted| admitted.metered_project.take()).collect();
     admission::answer_from_cache(coordinator, &mut batch).await;
     coordinator.outstanding.enforce(store, &mut batch).await;
-    let rows = place(coordinator, batch);
+    let rows = choose_initial_states(coordinator, batch);
     let mut inserted = insert_all(coordinator, &rows).await;
     let settling: Vec<_> =
-        rows.into_iter().map(|row| duplicates::settle(coordinator, inserted.remove(&row.execution.id), row)).collect();
-    let settled: Vec<_> = futures::stream::iter(settling).buffered(CONFLICTS_AT_ONCE).collect().await;
+        rows.into_iter().map(|row| duplicates::resolve(coordinator, inserted.remove(&row.execution.id), row)).collect();
+    let settled: Vec<_> = futures::stream::iter(settling).buffered(CONFLICT_CONCURRENCY).collect().await;
 
     let (mut queued, mut finished, mut recorded) = (Vec::new(), Vec::new(), Vec::new());
     let (mut undecided, mut copies) = (Vec::new(), Vec::new());
     for (settled, metered) in settled.into_iter().zip(metered) {
-        copies.extend(metered.filter(|_| !matches!(&settled, Settled::New(row, _) if row.call.is_some())));
+        copies.extend(metered.filter(|_| !matches!(&settled, Resolution::New(row, _) if row.call.is_some())));
         recorded.push(match settled {
-            Settled::Answer(response) => Recorded::Answer(response),
-            Settled::Joined { id, resend } => {
+            Resolution::Answer(response) => Recorded::Answer(response),
+            Resolution::Joined { id, resend } => {
                 queued.extend(resend);
                 Recorded::Pending(id)
             }
-            Settled::New(row, Inserted { id, state, created_at }) => {
+            Resolution::New(row, Inserted { id, state, created_at }) => {
                 queued.extend((state == State::Queued).then(|| work_for(&row, &row.execution)).flatten());
                 if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Steps) {
-                    coordinator.composer.offer(Execution { created_at, ..row.execution.clone() });
+                    coordinator.workflows.try_enqueue(Execution { created_at, ..row.execution.clone() });
                 } else if state == State::Delayed || state != row.execution.state {
-                    coordinator.upkeep.nudge();
+                    coordinator.reconciler_poll.wake();
                 }
                 if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Approval) {
                     undecided.push(Execution { created_at, ..row.execution.clone() });
@@ -75,7 +75,7 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
                     Some(outcome) => {
                         let execution = Execution { created_at, finished_at: Some(created_at), ..row.execution };
                         let response = execution.response(Some(outcome.clone()));
-                        announce::count(&outcome);
+                        announce::record_outcome_metrics(&outcome);
                         finished.push((execution, outcome));
                         Recorded::Announced(response.into())
                     }
@@ -83,16 +83,16 @@ pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) 
             }
         });
     }
-    coordinator.dispatcher.rhythm.nudge();
+    coordinator.dispatcher.poll_interval.wake();
     // Whatever the broker does not take stays due in PostgreSQL.
-    let _ = tokio::join!(coordinator.dispatcher.send(queued), coordinator.backplane.announcer.finished(&[], &finished));
-    approvals::ask(coordinator, &undecided).await;
-    project_quota::give_back(store, copies).await;
+    let _ = tokio::join!(coordinator.dispatcher.send(queued), coordinator.infra.announcer.announce_finished(&[], &finished));
+    approvals::request_approvals(coordinator, &undecided).await;
+    project_quota::refund(store, copies).await;
     recorded
 }
 
 /// Decides which calls are queued at once, and which are held.
-fn place(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
+fn choose_initial_states(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
     let mut hashes = HashSet::new();
     let place = |Admitted { mut row, .. }| {
         if row.execution.state == State::Held && coordinator.dispatcher.has_room(&lane(&row)) {
@@ -107,8 +107,8 @@ fn place(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
 
 /// Inserts the rows and returns those that went in. Conflicting rows are left out. So is the whole batch if one row is bad, and each is then tried alone.
 async fn insert_all(coordinator: &Coordinator, rows: &[NewExecution]) -> HashMap<Uuid, Inserted> {
-    let (store, rows) = (&coordinator.backplane.store, rows.iter().collect::<Vec<_>>());
-    let inserted = store.persist(|| insert::all(store, &rows, coordinator.dispatcher.timeout)).await;
+    let (store, rows) = (&coordinator.infra.store, rows.iter().collect::<Vec<_>>());
+    let inserted = store.retry_until_available(|| insert::insert_all(store, &rows, coordinator.dispatcher.claim_timeout)).await;
     inserted.unwrap_or_default().into_iter().map(|row| (row.id, row)).collect()
 }
 
@@ -117,35 +117,35 @@ fn lane(row: &NewExecution) -> LaneId {
 }
 
 /// Builds the work item for `execution`, which `row` created or duplicates.
-fn work_for(row: &NewExecution, execution: &Execution) -> Option<Released> {
+fn work_for(row: &NewExecution, execution: &Execution) -> Option<ReleasedCall> {
     let Execution { id, revision, .. } = *execution;
     let (lock_key, cache_key) = (execution.lock_key.clone(), execution.cache_key.clone());
-    Some(Released {
+    Some(ReleasedCall {
         lane: lane(row),
         tool_ref: execution.tool_ref.filter(|_| execution.tool_ref == row.execution.tool_ref)?,
         ticket: Ticket { id, revision, lock_key, cache_key, share: execution.share.clone(), waits: 0, had_turn: false },
-        bytes: bytes(row) as i32,
+        bytes: row_bytes(row) as i32,
     })
 }
 
-fn bytes(row: &NewExecution) -> usize {
+fn row_bytes(row: &NewExecution) -> usize {
     [&row.call, &row.execution.metadata].into_iter().flatten().map(Vec::len).sum()
 }
 
 /// Records the result of admission in the request's span and in the log.
-pub(crate) fn note(span: &mut Span, admitted: &Result<Admitted, CallError>) {
+pub(crate) fn trace_admission(span: &mut Span, admitted: &Result<Admitted, CallError>) {
     let row = match admitted {
         Ok(Admitted { row, .. }) => row,
-        Err(error) => return span.fail(error.code),
+        Err(error) => return span.set_error(error.code),
     };
     let (execution, code) =
         (&row.execution, row.outcome.as_ref().and_then(|outcome| Some(outcome.error.as_ref()?.code)));
-    span.set(|| KeyValue::new("gen_ai.tool.call.id", traces::masked(&execution.invocation_id)));
-    code.into_iter().for_each(|code| span.fail(code));
+    span.set_attribute(|| KeyValue::new("gen_ai.tool.call.id", traces::masked(&execution.invocation_id)));
+    code.into_iter().for_each(|code| span.set_error(code));
     let (invocation_id, tenant) = (&execution.invocation_id, &execution.tenant_id);
     tracing::debug!(
         invocation_id,
-        trace_id = span.context.map(Parent::trace_id),
+        trace_id = span.context.map(TraceParent::trace_id),
         tenant,
         code = code.map(String::from),
         "a call came"

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use toolbus_budget::off_thread;
+use toolbus_budget::run_blocking;
 use toolbus_infra::batch::Batcher;
 
-use super::{Recorded, bytes, record};
+use super::{Recorded, row_bytes, record};
 use crate::Coordinator;
 use crate::admission::Admitted;
 use crate::memory::SMALL_BYTES;
@@ -23,16 +23,16 @@ impl Recorder {
             let coordinator = Arc::clone(&coordinator);
             async move { record(&coordinator, batch).await }
         };
-        let size = |admitted: &Admitted| bytes(&admitted.row);
+        let size = |admitted: &Admitted| row_bytes(&admitted.row);
         Self {
             small: Batcher::new(2, size, write.clone()),
-            large: Batcher::new(1, size, move |batch| off_thread(write(batch))),
+            large: Batcher::new(1, size, move |batch| run_blocking(write(batch))),
         }
     }
 
     /// Gives one answer for each call, in order.
     pub(crate) async fn record(&self, calls: Vec<Admitted>) -> Vec<Recorded> {
-        let has_large = calls.iter().any(|admitted| bytes(&admitted.row) > SMALL_BYTES);
+        let has_large = calls.iter().any(|admitted| row_bytes(&admitted.row) > SMALL_BYTES);
         if has_large { &self.large } else { &self.small }.submit(calls).await
     }
 }

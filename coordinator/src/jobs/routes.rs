@@ -5,17 +5,17 @@ use axum::extract::State;
 use toolbus_schemas::api::{JobInfo, Page};
 
 use super::sql;
-use crate::ingress::http::authorize::{Changed, changed};
-use crate::ingress::http::extract::Id;
-use crate::ingress::http::{Answer, App, no_such, whole};
+use crate::ingress::http::authorize::{Audited, with_audit};
+use crate::ingress::http::extract::PathId;
+use crate::ingress::http::{ApiResult, App, no_such, single_page};
 
-pub(crate) async fn list(State(app): State<App>) -> Answer<Json<Page<JobInfo>>> {
-    Ok(whole(sql::list(&app.coordinator.backplane.store).await?))
+pub(crate) async fn list(State(app): State<App>) -> ApiResult<Json<Page<JobInfo>>> {
+    Ok(single_page(sql::list(&app.coordinator.infra.store).await?))
 }
 
-pub(crate) async fn run(State(app): State<App>, Id(name): Id) -> Answer<Changed<JobInfo>> {
-    let store = &app.coordinator.backplane.store;
+pub(crate) async fn run(State(app): State<App>, PathId(name): PathId) -> ApiResult<Audited<JobInfo>> {
+    let store = &app.coordinator.infra.store;
     sql::make_due(store, name.parse().map_err(|_| no_such("job"))?).await?;
     let job = sql::list(store).await?.into_iter().find(|job| job.name == name);
-    Ok(changed(name, job.ok_or_else(|| no_such("job"))?))
+    Ok(with_audit(name, job.ok_or_else(|| no_such("job"))?))
 }

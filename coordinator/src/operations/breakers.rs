@@ -6,19 +6,19 @@ use toolbus_infra::redis::breakers;
 use toolbus_schemas::CallError;
 use toolbus_schemas::api::{BreakerInfo, Page, Removed};
 
-use crate::ingress::http::authorize::Changed;
-use crate::ingress::http::extract::{Id, Member};
-use crate::ingress::http::{Answer, App, removed, whole};
+use crate::ingress::http::authorize::Audited;
+use crate::ingress::http::extract::{PathId, TenantMember};
+use crate::ingress::http::{ApiResult, App, removed, single_page};
 
-pub(crate) async fn list(State(app): State<App>, Member(reader): Member) -> Answer<Json<Page<BreakerInfo>>> {
-    Ok(whole(
-        breakers::list(&app.coordinator.backplane.state, &reader.tenant_id)
+pub(crate) async fn list(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<Page<BreakerInfo>>> {
+    Ok(single_page(
+        breakers::list(&app.coordinator.infra.redis, &reader.tenant_id)
             .await
             .map_err(|_| CallError::unavailable("Redis"))?,
     ))
 }
 
-pub(crate) async fn close(State(app): State<App>, Member(admin): Member, Id(name): Id) -> Answer<Changed<Removed>> {
-    let closed = breakers::close(&app.coordinator.backplane.state, &admin.tenant_id, &name).await;
+pub(crate) async fn close(State(app): State<App>, TenantMember(admin): TenantMember, PathId(name): PathId) -> ApiResult<Audited<Removed>> {
+    let closed = breakers::close(&app.coordinator.infra.redis, &admin.tenant_id, &name).await;
     removed(closed.map_err(|_| CallError::unavailable("Redis"))?, "breaker", name)
 }

@@ -12,12 +12,12 @@ use toolbus_schemas::{CallError, Code};
 
 use crate::access::Principal;
 use crate::ingress::http::extract::Query;
-use crate::ingress::http::{Answer, App};
-use sql::Band;
+use crate::ingress::http::{ApiResult, App};
+use sql::LatencyBucket;
 
-const FULLEST_SHOWN: usize = 20;
-const POINTS: u32 = 90;
-const SHORTEST_STEP_SECONDS: u32 = 10;
+const MAX_STORAGE_ROWS: usize = 20;
+const MAX_POINTS: u32 = 90;
+const MIN_STEP_SECONDS: u32 = 10;
 
 pub(crate) async fn identity(asker: Principal) -> Json<Identity> {
     let role = if let Principal::Member(bearer) = &asker { Some(bearer.role()) } else { None };
@@ -34,17 +34,17 @@ pub(crate) async fn overview(
     State(app): State<App>,
     reader: Principal,
     Query(query): Query<SpanQuery>,
-) -> Answer<Json<Overview>> {
-    let (store, tenant_id) = (&app.coordinator.backplane.store, reader.tenant_id());
+) -> ApiResult<Json<Overview>> {
+    let (store, tenant_id) = (&app.coordinator.infra.store, reader.tenant_id());
     let seconds = match query.minutes.unwrap_or(15) {
         minutes @ 1..=1440 => minutes * 60,
-        _ => return Err(CallError::at(Code::MALFORMED, "minutes", "must be from 1 to 1440").into()),
+        _ => return Err(CallError::for_field(Code::MALFORMED, "minutes", "must be from 1 to 1440").into()),
     };
-    let step_seconds = seconds.div_ceil(POINTS).next_multiple_of(SHORTEST_STEP_SECONDS);
+    let step_seconds = seconds.div_ceil(MAX_POINTS).next_multiple_of(MIN_STEP_SECONDS);
     let (step, count, now) =
         (i64::from(step_seconds), i64::from(seconds.div_ceil(step_seconds)), Utc::now().timestamp());
     let since = DateTime::from_timestamp(now - now % step - (count - 1) * step, 0).unwrap_or_default();
-    let mut bands = sql::bands(store, tenant_id, since, step_seconds).await?;
+    let mut bands = sql::latency_buckets(store, tenant_id, since, step_seconds).await?;
     bands.sort_by(|a, b| a.most_ms.total_cmp(&b.most_ms));
     let backlogs = sql::backlogs(store, tenant_id, since).await?;
     let point = |first: i64, steps: i64| {
@@ -58,12 +58,12 @@ pub(crate) async fn overview(
     pools
         .iter_mut()
         .for_each(|load| load.workers = workers.iter().filter(|worker| worker.pool == load.pool).count() as i64);
-    let quotas = &app.coordinator.backplane.quotas;
+    let quotas = &app.coordinator.infra.quotas;
     let mut storage = match tenant_id {
-        Some(tenant_id) => quotas.of_tenant(tenant_id).await?,
-        None => quotas.fullest().await?,
+        Some(tenant_id) => quotas.tenant_usage(tenant_id).await?,
+        None => quotas.all_usage_fullest_first().await?,
     };
-    storage.truncate(FULLEST_SHOWN);
+    storage.truncate(MAX_STORAGE_ROWS);
     Ok(Json(Overview {
         storage,
         step_seconds,
@@ -75,12 +75,12 @@ pub(crate) async fn overview(
 }
 
 /// Sums `bands`, which must be sorted by latency.
-fn sum(bands: &[&Band]) -> Point {
-    let total = |field: fn(&Band) -> i64| bands.iter().map(|band| field(band)).sum::<i64>();
+fn sum(bands: &[&LatencyBucket]) -> Point {
+    let total = |field: fn(&LatencyBucket) -> i64| bands.iter().map(|band| field(band)).sum::<i64>();
     let calls = total(|band| band.calls);
     let percentile = |percent: i64| {
         let mut so_far = 0;
-        let reaches = |band: &&&Band| {
+        let reaches = |band: &&&LatencyBucket| {
             so_far += band.calls;
             so_far * 100 >= calls * percent
         };

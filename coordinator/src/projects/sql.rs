@@ -12,14 +12,14 @@ pub(crate) struct ProjectId {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum List {
+pub(crate) enum ProjectList {
     Tools,
     Agents,
     Users,
 }
 
-impl List {
-    fn word(self) -> &'static str {
+impl ProjectList {
+    fn as_str(self) -> &'static str {
         match self {
             Self::Tools => "tool",
             Self::Agents => "agent",
@@ -57,19 +57,19 @@ pub(crate) async fn get(store: &Store, project: &ProjectId) -> Result<Option<Pro
             ARRAY(SELECT entry FROM entries WHERE list = 'agent' ORDER BY entry) AS agents,
             ARRAY(SELECT entry FROM entries WHERE list = 'user' ORDER BY entry) AS users
         FROM projects WHERE tenant_id = $1 AND id = $2";
-    store.first(sqlx::query_as(GET).bind(&project.tenant_id).bind(&project.id)).await
+    store.fetch_optional(sqlx::query_as(GET).bind(&project.tenant_id).bind(&project.id)).await
 }
 
 pub(crate) async fn list(store: &Store, after: &ProjectId, limit: u32) -> Result<Vec<ProjectInfo>, StoreError> {
     let query =
         sqlx::query_as("SELECT id, settings FROM projects WHERE tenant_id = $1 AND id > $2 ORDER BY id LIMIT $3");
-    let rows = store.all(query.bind(&after.tenant_id).bind(&after.id).bind(i64::from(limit))).await?;
+    let rows = store.fetch_all(query.bind(&after.tenant_id).bind(&after.id).bind(i64::from(limit))).await?;
     Ok(rows.into_iter().map(|(id, Json(settings))| info(id, settings)).collect())
 }
 
-pub(crate) async fn any(store: &Store, tenant_id: &str) -> Result<bool, StoreError> {
+pub(crate) async fn tenant_has_any(store: &Store, tenant_id: &str) -> Result<bool, StoreError> {
     let query = sqlx::query_as("SELECT FROM projects WHERE tenant_id = $1 LIMIT 1").bind(tenant_id);
-    Ok(store.first::<()>(query).await?.is_some())
+    Ok(store.fetch_optional::<()>(query).await?.is_some())
 }
 
 /// Changes a project, and creates it if it is new. A changed rate limit starts a new window.
@@ -81,39 +81,39 @@ pub(crate) async fn put(store: &Store, project: &ProjectId, change: &ProjectChan
             window_end = CASE WHEN p.settings -> 'rate_limit' = (p.settings || $3) -> 'rate_limit' THEN p.window_end END
         RETURNING settings";
     let query = sqlx::query_as(PUT).bind(&project.tenant_id).bind(&project.id).bind(Json(change));
-    let (Json(settings),) = store.first(query).await?.ok_or(sqlx::Error::RowNotFound)?;
+    let (Json(settings),) = store.fetch_optional(query).await?.ok_or(sqlx::Error::RowNotFound)?;
     Ok(info(project.id.clone(), settings))
 }
 
 pub(crate) async fn remove(store: &Store, project: &ProjectId) -> Result<bool, StoreError> {
     let query = sqlx::query_as("DELETE FROM projects WHERE tenant_id = $1 AND id = $2 RETURNING 1");
-    Ok(store.first::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_some())
+    Ok(store.fetch_optional::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_some())
 }
 
 /// Adds a tool, an agent or a user to a project. Adding an agent or a user makes the project members-only.
-pub(crate) async fn add_entry(store: &Store, project: &ProjectId, list: List, entry: &str) -> Result<(), StoreError> {
+pub(crate) async fn add_entry(store: &Store, project: &ProjectId, list: ProjectList, entry: &str) -> Result<(), StoreError> {
     const ADD: &str = r#"
         WITH closed AS (UPDATE projects SET settings = settings || '{"members_only": true}'
             WHERE tenant_id = $1 AND id = $2 AND $3 <> 'tool')
         INSERT INTO project_entries SELECT tenant_id, id, $3, $4 FROM projects WHERE tenant_id = $1 AND id = $2
         ON CONFLICT DO NOTHING"#;
-    store.run(sqlx::query_as(ADD).bind(&project.tenant_id).bind(&project.id).bind(list.word()).bind(entry)).await
+    store.execute(sqlx::query_as(ADD).bind(&project.tenant_id).bind(&project.id).bind(list.as_str()).bind(entry)).await
 }
 
 pub(crate) async fn remove_entry(
     store: &Store,
     project: &ProjectId,
-    list: List,
+    list: ProjectList,
     entry: &str,
 ) -> Result<bool, StoreError> {
     const REMOVE: &str =
         "DELETE FROM project_entries WHERE tenant_id = $1 AND project_id = $2 AND list = $3 AND entry = $4 RETURNING 1";
-    let query = sqlx::query_as(REMOVE).bind(&project.tenant_id).bind(&project.id).bind(list.word()).bind(entry);
-    Ok(store.first::<()>(query).await?.is_some())
+    let query = sqlx::query_as(REMOVE).bind(&project.tenant_id).bind(&project.id).bind(list.as_str()).bind(entry);
+    Ok(store.fetch_optional::<()>(query).await?.is_some())
 }
 
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Counted {
+pub(crate) struct QuotaCharge {
     pub granted: i64,
     /// Whether the daily quota refuses the remaining calls. If not, the rate limit does.
     pub is_quota_spent: bool,
@@ -121,7 +121,7 @@ pub(crate) struct Counted {
 }
 
 /// Counts as many of `calls` as the rate limit and the daily quota have room for. The commit does not wait for the disk, since recording those calls does.
-pub(crate) async fn count(store: &Store, project: &ProjectId, calls: usize) -> Result<Option<Counted>, StoreError> {
+pub(crate) async fn charge_calls(store: &Store, project: &ProjectId, calls: usize) -> Result<Option<QuotaCharge>, StoreError> {
     const COUNT: &str = "
         WITH old AS (SELECT (now() AT TIME ZONE 'UTC')::date AS today,
                 (settings #>> '{rate_limit,calls}')::bigint AS rate, (settings ->> 'daily_quota')::bigint AS quota,
@@ -138,14 +138,14 @@ pub(crate) async fn count(store: &Store, project: &ProjectId, calls: usize) -> R
         RETURNING granted, coalesce(p.day_calls >= quota, false) AS is_quota_spent,
             coalesce(extract(epoch FROM CASE WHEN p.day_calls >= quota THEN (today + 1)::timestamp AT TIME ZONE 'UTC'
                 ELSE n.window_end END - now()), 0)::float8 AS retry_after_seconds";
-    store.first(sqlx::query_as(COUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
+    store.fetch_optional(sqlx::query_as(COUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
 }
 
 /// Takes back the charge for requests that turned out not to be new calls.
-pub(crate) async fn uncount(store: &Store, project: &ProjectId, calls: usize) -> Result<(), StoreError> {
+pub(crate) async fn refund_calls(store: &Store, project: &ProjectId, calls: usize) -> Result<(), StoreError> {
     const UNCOUNT: &str = "UPDATE projects SET window_calls = greatest(0, window_calls - $3),
         day_calls = greatest(0, day_calls - $3) WHERE tenant_id = $1 AND id = $2";
-    store.run(sqlx::query_as(UNCOUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
+    store.execute(sqlx::query_as(UNCOUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
 }
 
 /// Lists a project's usage by day, tool and agent, starting after `after`.
@@ -159,7 +159,7 @@ pub(crate) async fn usage(
         WHERE tenant_id = $1 AND project_id = $2 AND (day, tool_id, agent_did) > ($3, $4, $5)
         ORDER BY day, tool_id, agent_did LIMIT $6";
     let query = sqlx::query_as(USAGE).bind(&project.tenant_id).bind(&project.id);
-    let rows = store.all(query.bind(after.0).bind(after.1).bind(after.2).bind(i64::from(limit))).await?;
+    let rows = store.fetch_all(query.bind(after.0).bind(after.1).bind(after.2).bind(i64::from(limit))).await?;
     let usage = |(day, tool_id, agent_did, calls, failed, duration_ms)| Usage {
         day,
         tool_id,

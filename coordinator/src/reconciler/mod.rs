@@ -11,58 +11,58 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use toolbus_budget::Pool;
-use toolbus_core::lifecycle::{self, Due, Rules, Step};
+use toolbus_budget::FairPool;
+use toolbus_core::lifecycle::{self, DueState, FailurePolicy, NextStep};
 use toolbus_infra::announce;
-use toolbus_infra::postgres::steps::{self, Change};
+use toolbus_infra::postgres::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{self, Execution, StoreError, replies};
-use toolbus_infra::redis::guards::{Guards, Verdict};
+use toolbus_infra::redis::guards::{Guards, BreakerVerdict};
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
 use crate::{Coordinator, approvals, callbacks};
-use sql::Taken;
+use sql::DueExecution;
 
 pub(crate) use new_version::move_to_successor;
-pub(crate) use retention::{keep_retiring, keep_sweeping};
-pub(crate) use storage::keep_measuring;
+pub(crate) use retention::{run_retention_job, run_sweeper};
+pub(crate) use storage::run_storage_meter;
 
-const SLOWEST: Duration = Duration::from_millis(250);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A call that shares another's outcome is woken when that one finishes, and also polls at this interval.
-const LEADER_POLL: Duration = Duration::from_secs(5);
+const LEADER_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// The most bytes of outcomes in one statement or one publish.
-const BYTES_AT_ONCE: usize = 16 << 20;
+const MAX_BATCH_BYTES: usize = 16 << 20;
 /// The number of tasks that admit calls again. One tenant gets at most half.
-const READMISSIONS: usize = 32;
+const READMISSION_CONCURRENCY: usize = 32;
 
-pub(crate) async fn keep_up(coordinator: &Arc<Coordinator>) -> Infallible {
-    let readmissions = Pool::new(READMISSIONS);
+pub(crate) async fn run_reconciler(coordinator: &Arc<Coordinator>) -> Infallible {
+    let readmissions = FairPool::new(READMISSION_CONCURRENCY);
     loop {
-        coordinator.backplane.store.until_up().await;
-        let passes = tokio::join!(advance(coordinator, &readmissions), answer_duplicates(coordinator));
+        coordinator.infra.store.until_up().await;
+        let passes = tokio::join!(reconcile_due(coordinator, &readmissions), answer_duplicates(coordinator));
         // A row that a failed pass has taken is due again shortly.
         let (rows, replies) = (passes.0.unwrap_or(0), passes.1.unwrap_or(0));
-        if rows < sql::ROWS_AT_ONCE && replies < replies::ROWS_AT_ONCE {
-            coordinator.upkeep.rest(rows + replies > 0, SLOWEST).await;
-            coordinator.outstanding.rest_in_a_lull().await;
+        if rows < sql::BATCH_SIZE && replies < replies::BATCH_SIZE {
+            coordinator.reconciler_poll.wait(rows + replies > 0, MAX_POLL_INTERVAL).await;
+            coordinator.outstanding.sleep_while_idle().await;
         }
     }
 }
 
 /// Makes one pass over the due rows, and returns how many it took.
-async fn advance(coordinator: &Arc<Coordinator>, readmissions: &Pool) -> Result<usize, StoreError> {
-    let (backplane, lease) = (&coordinator.backplane, coordinator.config.lease);
+async fn reconcile_due(coordinator: &Arc<Coordinator>, readmissions: &FairPool) -> Result<usize, StoreError> {
+    let (backplane, lease) = (&coordinator.infra, coordinator.config.lease);
     let (may_reap, may_announce) = (backplane.store.has_been_up_for(lease), backplane.publisher.is_ready());
     let taken = sql::take(&backplane.store, may_reap, may_announce, lease).await?;
     let count = taken.len();
     // Admission may have to wait for its tenant's share, which must hold up no other row.
-    let needs_admission = |row: &Taken| {
+    let needs_admission = |row: &DueExecution| {
         let execution = &row.found.execution;
         execution.state == State::Delayed && matches!(execution.waiting_for(), Some(Wait::Fallback | Wait::NewVersion))
     };
     let (to_admit, others): (Vec<_>, Vec<_>) = taken.into_iter().partition(needs_admission);
-    let mut by_tenant: HashMap<String, Vec<Taken>> = HashMap::new();
+    let mut by_tenant: HashMap<String, Vec<DueExecution>> = HashMap::new();
     for row in to_admit {
         by_tenant.entry(row.found.execution.tenant_id.clone()).or_default().push(row);
     }
@@ -73,16 +73,16 @@ async fn advance(coordinator: &Arc<Coordinator>, readmissions: &Pool) -> Result<
             tokio::spawn(async move {
                 let _turn = turn;
                 let _ = act_on(&coordinator, rows).await;
-                coordinator.upkeep.nudge();
+                coordinator.reconciler_poll.wake();
             });
         }
     }
     act_on(coordinator, others).await.map(|()| count)
 }
 
-async fn act_on(coordinator: &Coordinator, taken: Vec<Taken>) -> Result<(), StoreError> {
-    let backplane = &coordinator.backplane;
-    let (count, mut room) = (taken.len(), BYTES_AT_ONCE);
+async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(), StoreError> {
+    let backplane = &coordinator.infra;
+    let (count, mut room) = (taken.len(), MAX_BATCH_BYTES);
     let (mut finished, mut changed, mut changes, mut undecided) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     let mut sent = Vec::new();
     for row in taken {
@@ -91,48 +91,48 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<Taken>) -> Result<(), Stor
             finished.push((row.found.execution, outcome));
             sent.push(row.sent);
         } else if let Some(step) = decide(coordinator, &row, &mut room).await? {
-            if matches!(step, Step::Wait { reason: Wait::Approval, .. }) {
+            if matches!(step, NextStep::Wait { reason: Wait::Approval, .. }) {
                 undecided.push(row.found.execution);
                 continue;
             }
-            changes.push(Change::of(&row.found.execution, step));
+            changes.push(ExecutionChange::for_execution(&row.found.execution, step));
             changed.push((row.found.execution, row.claim));
         }
     }
     let applied = steps::apply(&backplane.store, &changes).await;
     let mut events = Vec::new();
     for (((execution, claim), change), applied) in changed.into_iter().zip(changes).zip(applied) {
-        let Some(execution) = applied.map(|applied| applied.onto(execution)) else { continue };
+        let Some(execution) = applied.map(|applied| applied.merge_into(execution)) else { continue };
         if let Some(claim) = claim {
             free_guards(coordinator, &execution, claim).await;
-            events.extend(backplane.announcer.unfinished(&execution, &change.step));
+            events.extend(backplane.announcer.note_unfinished_attempt(&execution, &change.step));
         }
-        if let Step::Finish(outcome) = change.step {
-            announce::count(&outcome);
+        if let NextStep::Finish(outcome) = change.step {
+            announce::record_outcome_metrics(&outcome);
             finished.push((execution, outcome));
         }
     }
     if count > 0 {
-        coordinator.dispatcher.rhythm.nudge();
+        coordinator.dispatcher.poll_interval.wake();
     }
     // What the broker does not take stays due.
-    let _ = backplane.announcer.finish_announcing(&events, &finished, &sent).await;
-    approvals::ask(coordinator, &undecided).await;
+    let _ = backplane.announcer.announce_unsent(&events, &finished, &sent).await;
+    approvals::request_approvals(coordinator, &undecided).await;
     Ok(())
 }
 
 /// Decides the next step for a due row. Returns `None` if the row has already been dealt with.
-async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Option<Step>, StoreError> {
+async fn decide(coordinator: &Coordinator, row: &DueExecution, room: &mut usize) -> Result<Option<NextStep>, StoreError> {
     let execution = &row.found.execution;
     let wait = execution.waiting_for();
     // A call that shares another's outcome never runs, and one whose callback is in has its outcome.
-    if row.is_restored && wait != Some(Wait::Leader) {
-        let backplane = &coordinator.backplane;
+    if row.is_restored && wait != Some(Wait::IdempotencyKey) {
+        let backplane = &coordinator.infra;
         let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await?;
         // A workflow is never rerun after a restore, even if it is repeatable: the steps that it made after the backup have no rows.
         if !tool.is_ok_and(|tool| tool.manifest.is_repeatable() && !tool.manifest.run.is_composite()) {
             let called_back = callbacks::sql::get(&backplane.store, execution.id).await?;
-            return Ok(Some(Step::Finish(called_back.unwrap_or_else(|| lifecycle::restored().into()))));
+            return Ok(Some(NextStep::Finish(called_back.unwrap_or_else(|| lifecycle::restored_from_backup_error().into()))));
         }
     }
     // Only its lease holder can end a workflow that has started, since its steps must end first.
@@ -140,48 +140,48 @@ async fn decide(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Res
         && (execution.started_at.is_some()
             || !(execution.cancel_requested || row.is_expired && execution.attempts == 0))
     {
-        coordinator.composer.offer(execution.clone());
+        coordinator.workflows.try_enqueue(execution.clone());
         return Ok(None);
     }
     match wait.filter(|_| !execution.cancel_requested) {
-        Some(Wait::Leader) => return follow_leader(coordinator, row, room).await.map(Some),
+        Some(Wait::IdempotencyKey) => return follow_leader(coordinator, row, room).await.map(Some),
         Some(Wait::Callback)
-            if let Some(outcome) = callbacks::sql::get(&coordinator.backplane.store, execution.id).await? =>
+            if let Some(outcome) = callbacks::sql::get(&coordinator.infra.store, execution.id).await? =>
         {
-            return Ok(Some(Step::Finish(outcome)));
+            return Ok(Some(NextStep::Finish(outcome)));
         }
         Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.found).await,
         Some(Wait::NewVersion) => return Box::pin(new_version::decide(coordinator, execution)).await,
         _ => {}
     }
     // A tool whose manifest cannot be read is taken to be unrepeatable.
-    let mut rules = Rules::default();
+    let mut rules = FailurePolicy::default();
     if let (Some(_), Some(tool_ref)) = (row.claim, execution.tool_ref) {
-        rules = coordinator.backplane.catalog.get(tool_ref).await?.map_or(rules, |tool| Rules::from(&tool.manifest));
+        rules = coordinator.infra.catalog.get(tool_ref).await?.map_or(rules, |tool| FailurePolicy::from(&tool.manifest));
     }
     let due =
-        Due { state: execution.state, wait, is_expired: row.is_expired, is_out_of_patience: row.is_out_of_patience };
+        DueState { state: execution.state, wait, is_expired: row.is_expired, has_wait_timed_out: row.is_out_of_patience };
     Ok(Some(lifecycle::when_due(due, rules, execution.progress())))
 }
 
 /// Copies the leader's outcome, if the pass has `room` for more bytes.
-async fn follow_leader(coordinator: &Coordinator, row: &Taken, room: &mut usize) -> Result<Step, StoreError> {
-    let look_again = |after| Step::Wait { reason: Wait::Leader, after, on: row.waits_on.clone(), limit: None };
+async fn follow_leader(coordinator: &Coordinator, row: &DueExecution, room: &mut usize) -> Result<NextStep, StoreError> {
+    let look_again = |after| NextStep::Wait { reason: Wait::IdempotencyKey, after, wake_key: row.waits_on.clone(), limit: None };
     if *room == 0 {
         return Ok(look_again(Duration::ZERO));
     }
     let leader = row.waits_on.as_deref().and_then(|id| Uuid::from_slice(id).ok()).unwrap_or_default();
-    let Some(leader) = postgres::executions::by_id(&coordinator.backplane.store, leader).await? else {
+    let Some(leader) = postgres::executions::by_id(&coordinator.infra.store, leader).await? else {
         let message = "the call with this idempotency key is no longer kept";
-        return Ok(Step::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).into()));
+        return Ok(NextStep::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).into()));
     };
-    *room = room.saturating_sub(leader.bytes());
-    Ok(leader.outcome().map_or_else(|| look_again(LEADER_POLL), Step::Finish))
+    *room = room.saturating_sub(leader.response_bytes());
+    Ok(leader.outcome().map_or_else(|| look_again(LEADER_POLL_INTERVAL), NextStep::Finish))
 }
 
 /// Releases the locks and slots that a lost worker held, so that the next call need not wait for them to expire.
 async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uuid) {
-    let backplane = &coordinator.backplane;
+    let backplane = &coordinator.infra;
     tracing::warn!(
         invocation_id = execution.invocation_id,
         tenant = execution.tenant_id,
@@ -193,26 +193,26 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
     let (lock_key, cache_key) = (execution.lock_key.as_deref(), execution.cache_key.as_deref());
     let guards =
         Guards { tenant_id: &execution.tenant_id, tool: &tool, lock_key, cache_key, share: execution.share.as_ref() };
-    if guards.exist() && guards.release(&backplane.state, claim, Verdict::Neutral).await.is_ok() {
+    if guards.has_any() && guards.release(&backplane.redis, claim, BreakerVerdict::Neutral).await.is_ok() {
         guards.wake_waiters(&backplane.store).await;
     }
 }
 
 /// Sends finished calls' outcomes to the senders of duplicate requests. Returns how many replies it took.
 async fn answer_duplicates(coordinator: &Coordinator) -> Result<usize, StoreError> {
-    let (backplane, store) = (&coordinator.backplane, &coordinator.backplane.store);
+    let (backplane, store) = (&coordinator.infra, &coordinator.infra.store);
     let due = replies::take_due(store).await?;
     let mut left = due.iter().peekable();
     while left.peek().is_some() {
         let (mut gone, mut answered, mut messages, mut bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
-        while let Some(reply) = left.next_if(|_| bytes < BYTES_AT_ONCE) {
+        while let Some(reply) = left.next_if(|_| bytes < MAX_BATCH_BYTES) {
             match postgres::executions::by_id(store, reply.execution_id).await? {
                 None => gone.push(reply.id),
                 Some(found) if found.execution.finished_at.is_some() => {
-                    bytes += found.bytes();
+                    bytes += found.response_bytes();
                     answered.push(reply.id);
                     let sender = reply.reply_to();
-                    messages.push(backplane.announcer.response(&sender, &found.response_to(&sender)));
+                    messages.push(backplane.announcer.response_message(&sender, &found.response_to(&sender)));
                 }
                 Some(_) => {}
             }

@@ -3,22 +3,22 @@
 use std::time::Duration;
 
 use toolbus_infra::postgres::execution::columns;
-use toolbus_infra::postgres::executions::Found;
-use toolbus_infra::postgres::steps::Sent;
+use toolbus_infra::postgres::executions::ExecutionRecord;
+use toolbus_infra::postgres::steps::SentMessages;
 use toolbus_infra::postgres::{Store, StoreError};
 use uuid::{Builder, Uuid};
 
-pub(crate) const ROWS_AT_ONCE: usize = 256;
+pub(crate) const BATCH_SIZE: usize = 256;
 
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Taken {
+pub(crate) struct DueExecution {
     #[sqlx(flatten)]
-    pub found: Found,
+    pub found: ExecutionRecord,
     pub claim: Option<Uuid>,
     pub waits_on: Option<Vec<u8>>,
     pub is_restored: bool,
     #[sqlx(flatten)]
-    pub sent: Sent,
+    pub sent: SentMessages,
     pub is_expired: bool,
     pub is_out_of_patience: bool,
 }
@@ -33,7 +33,7 @@ pub(crate) async fn take(
     may_reap: bool,
     may_announce: bool,
     lease: Duration,
-) -> Result<Vec<Taken>, StoreError> {
+) -> Result<Vec<DueExecution>, StoreError> {
     const TAKE: &str = concat!(
         "WITH due AS (SELECT id, due_at, coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
             FROM executions
@@ -50,13 +50,13 @@ pub(crate) async fn take(
             coalesce(e.expires_at <= now(), false) AS is_expired,
             coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
     );
-    let query = sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
-    let taken: Vec<Taken> = store.all(query.bind(may_announce)).await?;
-    Ok(taken.into_iter().map(|row| Taken { found: row.found.opened(store), ..row }).collect())
+    let query = sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(BATCH_SIZE as i64);
+    let taken: Vec<DueExecution> = store.fetch_all(query.bind(may_announce)).await?;
+    Ok(taken.into_iter().map(|row| DueExecution { found: row.found.decrypted(store), ..row }).collect())
 }
 
 /// Deletes one batch of executions that finished more than `retention` ago, along with old cancels, old MCP sessions and the rows of dead workers. No execution is deleted while audit sealing is behind. Returns how many executions it deleted.
-pub(crate) async fn sweep(store: &Store, retention: Duration) -> Result<i64, StoreError> {
+pub(crate) async fn delete_past_retention(store: &Store, retention: Duration) -> Result<i64, StoreError> {
     const SWEEP: &str = "
         WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
         cancels AS (DELETE FROM cancellations WHERE created_at < now() - interval '24 h'),
@@ -74,6 +74,6 @@ pub(crate) async fn sweep(store: &Store, retention: Duration) -> Result<i64, Sto
     // An id begins with its creation time, so the primary key also finds the old rows.
     let cutoff_ms = chrono::Utc::now().timestamp_millis().unsigned_abs().saturating_sub(retention.as_millis() as u64);
     let youngest: Uuid = Builder::from_unix_timestamp_millis(cutoff_ms, &[0; 10]).into_uuid();
-    let gone = store.first(sqlx::query_as(SWEEP).bind(youngest).bind(retention.as_secs_f64())).await?;
+    let gone = store.fetch_optional(sqlx::query_as(SWEEP).bind(youngest).bind(retention.as_secs_f64())).await?;
     Ok(gone.map_or(0, |(count,)| count))
 }

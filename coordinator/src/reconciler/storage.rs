@@ -9,21 +9,21 @@ use toolbus_schemas::api::{StorageKind, StorageUse};
 
 use crate::Coordinator;
 
-const MEASURE_EVERY: Duration = Duration::from_secs(15);
+const MEASURE_INTERVAL: Duration = Duration::from_secs(15);
 /// How many tenants get metrics of their own in one process. The fullest are chosen first, and keep their place.
-const TENANTS_NAMED: usize = 100;
+const MAX_LABELLED_TENANTS: usize = 100;
 
-pub(crate) async fn keep_measuring(coordinator: &Coordinator) -> Infallible {
-    let backplane = &coordinator.backplane;
+pub(crate) async fn run_storage_meter(coordinator: &Coordinator) -> Infallible {
+    let backplane = &coordinator.infra;
     let mut named = HashSet::new();
     loop {
         backplane.store.until_up().await;
         // The next pass tries both again.
-        let _ = storage::merge(&backplane.store).await;
-        if let Ok(uses) = backplane.quotas.fullest().await {
+        let _ = storage::compact(&backplane.store).await;
+        if let Ok(uses) = backplane.quotas.all_usage_fullest_first().await {
             report(&uses, &mut named);
         }
-        tokio::time::sleep(MEASURE_EVERY).await;
+        tokio::time::sleep(MEASURE_INTERVAL).await;
     }
 }
 
@@ -36,7 +36,7 @@ fn report(uses: &[StorageUse], named: &mut HashSet<String>) {
         metrics::gauge!("toolbus_storage_quota_used_ratio", "kind" => kind.as_str()).set(fullest);
     }
     for each in uses {
-        if named.len() < TENANTS_NAMED {
+        if named.len() < MAX_LABELLED_TENANTS {
             named.insert(each.tenant_id.clone());
         }
         if named.contains(&each.tenant_id) {

@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
-use toolbus_core::mcp::{Listed, Listing, pin_of};
+use toolbus_core::mcp::{ListedTool, ToolListing, pin_of};
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::sha256;
-use toolbus_infra::postgres::servers::{self, Part};
+use toolbus_infra::postgres::servers::{self, ServerToolVersion};
 use toolbus_infra::postgres::tools;
 use toolbus_schemas::manifest::McpTool;
 use toolbus_schemas::mcp::{Acceptance, Change, ServerInfo, ServerTool, Skipped, server_id};
@@ -18,29 +18,29 @@ use crate::Coordinator;
 use crate::access::unavailable;
 
 /// A snapshot of one tenant's MCP server and its tools.
-pub(crate) struct Registered<'a> {
+pub(crate) struct RegisteredServer<'a> {
     coordinator: &'a Coordinator,
     owner: &'a str,
     /// The server's newest version.
     server: Arc<Definition>,
-    tools: Vec<Tool>,
-    parts: Vec<Part>,
+    tools: Vec<RegisteredTool>,
+    parts: Vec<ServerToolVersion>,
 }
 
 /// The newest version of one of the server's tools.
-struct Tool {
+struct RegisteredTool {
     definition: Arc<Definition>,
     status: ToolStatus,
     /// The server's entry for the tool when it was last put on hold. It is also `None` if the server no longer listed it.
     upstream: Option<Json>,
 }
 
-impl<'a> Registered<'a> {
+impl<'a> RegisteredServer<'a> {
     pub(crate) async fn read(coordinator: &'a Coordinator, owner: &'a str, name: &str) -> Result<Self, CallError> {
-        let parts = servers::parts(&coordinator.backplane.store, owner, name).await.map_err(unavailable)?;
+        let parts = servers::tool_versions(&coordinator.infra.store, owner, name).await.map_err(unavailable)?;
         let (mut server, mut tools) = (None, Vec::new());
         for versions in parts.chunk_by(|a, b| a.version.tool_id == b.version.tool_id) {
-            let Some(Part { version, upstream }) = versions.iter().max_by_key(|part| &part.version.version) else {
+            let Some(ServerToolVersion { version, upstream }) = versions.iter().max_by_key(|part| &part.version.version) else {
                 continue;
             };
             let definition = coordinator.registry.definition(version).await?;
@@ -48,11 +48,11 @@ impl<'a> Registered<'a> {
                 server = Some(definition);
             } else {
                 let upstream = upstream.as_deref().filter(|text| *text != "null").and_then(|text| text.parse().ok());
-                tools.push(Tool { definition, status: version.status, upstream });
+                tools.push(RegisteredTool { definition, status: version.status, upstream });
             }
         }
         let server =
-            server.ok_or_else(|| CallError::at(Code::NOT_FOUND, "name", format!("names no MCP server: {name}")))?;
+            server.ok_or_else(|| CallError::for_field(Code::NOT_FOUND, "name", format!("names no MCP server: {name}")))?;
         Ok(Self { coordinator, owner, server, tools, parts })
     }
 
@@ -69,7 +69,7 @@ impl<'a> Registered<'a> {
         }
     }
 
-    fn describe(&self, tool: &Tool) -> Option<ServerTool> {
+    fn describe(&self, tool: &RegisteredTool) -> Option<ServerTool> {
         let (Definition { manifest, version, .. }, mcp) = (&*tool.definition, tool.mcp()?);
         Some(ServerTool {
             tool_id: manifest.tool_id.to_string(),
@@ -83,10 +83,10 @@ impl<'a> Registered<'a> {
         })
     }
 
-    fn change(&self, tool: &Tool) -> Change {
+    fn change(&self, tool: &RegisteredTool) -> Change {
         let entry = tool.upstream.as_ref().map_or("null", Json::as_str);
         let digest = hex::encode(&sha256(&[tool.definition.id.as_bytes(), entry.as_bytes()].concat())[..16]);
-        let now = match tool.upstream.as_ref().map(Listed::read) {
+        let now = match tool.upstream.as_ref().map(ListedTool::read) {
             Some(Ok(listed)) => listed.pin(self.trusts_annotations()),
             Some(Err(problem)) => format!("an entry that cannot be read: {problem}").into(),
             None => Value::Null,
@@ -105,10 +105,10 @@ impl<'a> Registered<'a> {
     }
 
     /// Checks that the tools named in the server's settings exist. A mistyped name would drop a tool, or leave one without its approval.
-    pub(crate) fn check_names(&self, server: &Definition, listing: &Listing) -> Result<(), CallError> {
+    pub(crate) fn check_names(&self, server: &Definition, listing: &ToolListing) -> Result<(), CallError> {
         let Some(server) = server.manifest.run.server().filter(|_| listing.is_complete) else { return Ok(()) };
         let registered = self.tools.iter().filter_map(|tool| Some(tool.mcp()?.tool.clone()));
-        let known: BTreeSet<_> = listing.tools.iter().filter_map(Listed::name_of).chain(registered).collect();
+        let known: BTreeSet<_> = listing.tools.iter().filter_map(ListedTool::name_of).chain(registered).collect();
         // A tool may stay switched off after the server has dropped it.
         let set = server.tools.iter().filter(|(_, fields)| fields.get("enabled") != Some(&Value::Bool(false)));
         let Some(unknown) =
@@ -118,7 +118,7 @@ impl<'a> Registered<'a> {
         };
         let problem =
             format!("names {unknown}, which the server does not list. It has: {}", Vec::from_iter(known).join(", "));
-        Err(CallError::at(
+        Err(CallError::for_field(
             Code::INVALID_MANIFEST,
             if server.only.contains(unknown) { "only" } else { "tools" },
             problem,
@@ -126,15 +126,15 @@ impl<'a> Registered<'a> {
     }
 
     /// Registers the tools that are new or unchanged, and puts those that have changed or gone on hold. Returns the tools that it skipped.
-    pub(crate) async fn reconcile(&self, server: &Definition, listing: &Listing) -> Result<Vec<Skipped>, CallError> {
-        let is_wanted = |name: &String| server.manifest.run.server().is_none_or(|server| server.wants(name));
+    pub(crate) async fn reconcile(&self, server: &Definition, listing: &ToolListing) -> Result<Vec<Skipped>, CallError> {
+        let is_wanted = |name: &String| server.manifest.run.server().is_none_or(|server| server.includes_tool(name));
         let (mut skipped, mut seen, mut taken) = (Vec::new(), HashSet::new(), HashSet::new());
         let mut skip = |tool: &str, reason| skipped.push(Skipped { tool: excerpt(tool, 128).into_owned(), reason });
         for entry in &listing.tools {
-            let name = Listed::name_of(entry).unwrap_or_default();
+            let name = ListedTool::name_of(entry).unwrap_or_default();
             seen.insert(name.clone());
             if is_wanted(&name) {
-                match self.take(server, (&name, entry), &mut taken).await {
+                match self.reconcile_tool(server, (&name, entry), &mut taken).await {
                     Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
                     Err(error) => skip(&name, error.message),
                     Ok(()) => {}
@@ -151,15 +151,15 @@ impl<'a> Registered<'a> {
         Ok(skipped)
     }
 
-    async fn take(
+    async fn reconcile_tool(
         &self,
         server: &Definition,
         (name, entry): (&str, &Json),
         taken: &mut HashSet<String>,
     ) -> Result<(), CallError> {
-        let (listed, trusts) = (read(entry), self.trusts_annotations());
+        let (listed, trusts) = (read_listed(entry), self.trusts_annotations());
         let known = self.tools.iter().find(|tool| tool.mcp().is_some_and(|mcp| mcp.tool == name));
-        let is_as_pinned = |tool: &Tool| {
+        let is_as_pinned = |tool: &RegisteredTool| {
             listed.as_ref().is_ok_and(|listed| listed.pin(trusts) == pin_of(&tool.definition.manifest, trusts))
         };
         if let Some(changed) = known.filter(|tool| !is_as_pinned(tool)) {
@@ -170,17 +170,17 @@ impl<'a> Registered<'a> {
         if !taken.insert(manifest.tool_id.to_string()) {
             return Err(id_taken(&manifest));
         }
-        self.put(manifest, known).await
+        self.register_version(manifest, known).await
     }
 
     async fn manifest_of(&self, server: &Definition, entry: &Json) -> Result<Manifest, CallError> {
-        read(entry)?;
-        let evaluator = &self.coordinator.backplane.budget.evaluator;
+        read_listed(entry)?;
+        let evaluator = &self.coordinator.infra.budget.evaluator;
         evaluator.read_listed_tool(self.owner, (server.id, &server.manifest), entry).await
     }
 
     /// Registers a new version, which keeps the status that an admin gave the last. The earlier versions are disabled, or they would be a way around its approval and its permissions.
-    async fn put(&self, manifest: Manifest, last: Option<&Tool>) -> Result<(), CallError> {
+    async fn register_version(&self, manifest: Manifest, last: Option<&RegisteredTool>) -> Result<(), CallError> {
         let (registry, tool_id) = (&self.coordinator.registry, manifest.tool_id.to_string());
         if last.is_none_or(|last| last.id() != tool_id) {
             let others = registry.versions(self.owner, &tool_id).await?;
@@ -203,7 +203,7 @@ impl<'a> Registered<'a> {
             .filter(|each| matches!(each.status, ToolStatus::Active | ToolStatus::Deprecated))
             .map(|each| each.id)
             .collect();
-        tools::set_status(&self.coordinator.backplane.store, &callable, ToolStatus::Disabled)
+        tools::set_status(&self.coordinator.infra.store, &callable, ToolStatus::Disabled)
             .await
             .map_err(unavailable)?;
         match last.filter(|last| last.id() != tool_id) {
@@ -212,25 +212,25 @@ impl<'a> Registered<'a> {
         }
     }
 
-    async fn hold(&self, tool: &Tool, entry: Option<&Json>) -> Result<(), CallError> {
-        servers::hold(&self.coordinator.backplane.store, tool.definition.id, entry).await.map_err(unavailable)
+    async fn hold(&self, tool: &RegisteredTool, entry: Option<&Json>) -> Result<(), CallError> {
+        servers::mark_held(&self.coordinator.infra.store, tool.definition.id, entry).await.map_err(unavailable)
     }
 
     /// Makes the shown change a new version, or removes a tool that is no longer listed. Gives what was accepted.
     pub(crate) async fn accept(&self, Acceptance { tool_id, digest }: &Acceptance) -> Result<Change, CallError> {
         let held = self.tools.iter().find(|tool| tool.id() == tool_id && tool.status == ToolStatus::Held);
         let held =
-            held.ok_or_else(|| CallError::at(Code::NOT_FOUND, "tool_id", "names no held tool of this server"))?;
+            held.ok_or_else(|| CallError::for_field(Code::NOT_FOUND, "tool_id", "names no held tool of this server"))?;
         let change = self.change(held);
         if change.digest != *digest {
-            return Err(CallError::at(
+            return Err(CallError::for_field(
                 Code::UPSTREAM_CHANGED,
                 "digest",
                 "is not that of the tool's latest change: look at it again",
             ));
         }
         match &held.upstream {
-            Some(entry) => self.put(self.manifest_of(&self.server, entry).await?, Some(held)).await?,
+            Some(entry) => self.register_version(self.manifest_of(&self.server, entry).await?, Some(held)).await?,
             None => self.remove_where(|id| id == tool_id).await?,
         }
         Ok(change)
@@ -239,11 +239,11 @@ impl<'a> Registered<'a> {
     pub(crate) async fn remove_where(&self, is_meant: impl Fn(&str) -> bool) -> Result<(), CallError> {
         let ids: Vec<_> =
             self.parts.iter().filter(|part| is_meant(&part.version.tool_id)).map(|part| part.version.id).collect();
-        tools::set_status(&self.coordinator.backplane.store, &ids, ToolStatus::Removed).await.map_err(unavailable)
+        tools::set_status(&self.coordinator.infra.store, &ids, ToolStatus::Removed).await.map_err(unavailable)
     }
 }
 
-impl Tool {
+impl RegisteredTool {
     fn id(&self) -> &str {
         &self.definition.manifest.tool_id
     }
@@ -268,8 +268,8 @@ fn settings(manifest: &Manifest) -> Value {
     [("name", manifest.server_name().into())].into_iter().chain(run).chain(own).collect()
 }
 
-fn read(entry: &Json) -> Result<Listed, CallError> {
-    Listed::read(entry)
+fn read_listed(entry: &Json) -> Result<ListedTool, CallError> {
+    ListedTool::read(entry)
         .map_err(|problem| CallError::new(Code::INVALID_MANIFEST, format!("its entry cannot be read: {problem}")))
 }
 

@@ -10,20 +10,20 @@ use std::time::Duration;
 
 use semver::Version;
 use toolbus_budget::Reservation;
-use toolbus_infra::Backplane;
+use toolbus_infra::Infra;
 use toolbus_infra::catalog::{self, Definition};
 use toolbus_infra::crypto::vault::sha256;
-use toolbus_infra::postgres::tools::{self, NewVersion, SHARED, ToolVersion};
+use toolbus_infra::postgres::tools::{self, NewVersion, SHARED_OWNER, ToolVersion};
 use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::limits::DEFINITION_BYTES;
+use toolbus_schemas::limits::MAX_DEFINITION_BYTES;
 use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, nearest};
+use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, closest_match};
 use uuid::Uuid;
 
 use crate::access::unavailable;
-use crate::epoch_cache::{Epoch, Fresh};
+use crate::epoch_cache::{Epoch, EpochCache};
 use crate::memory;
 
 const ECHO: &str = "
@@ -39,36 +39,36 @@ const BUILTINS: [&str; 4] = [
     include_str!("../executors/workflow/workflow.yaml"),
     include_str!("../executors/workflow/batch.yaml"),
 ];
-const LISTING_LIFETIME: Duration = Duration::from_secs(5);
-const DEFINITION_WEIGHT: usize = 48 << 20;
+const LISTING_CACHE_TTL: Duration = Duration::from_secs(5);
+const MAX_DEFINITION_WEIGHT: usize = 48 << 20;
 /// A call that holds a heavier definition counts it against its tenant, since the catalog may have let go of it.
-const LIGHT_WEIGHT: usize = 1 << 20;
-const NAMES_COMPARED: u32 = 1000;
+const MAX_UNCHARGED_WEIGHT: usize = 1 << 20;
+const MAX_NAMES_COMPARED: u32 = 1000;
 /// Each failed try means that another registration of the same tool has succeeded.
-const REGISTRATION_TRIES: u32 = 50;
+const MAX_REGISTRATION_TRIES: u32 = 50;
 
 pub(crate) struct Registry {
-    backplane: Arc<Backplane>,
+    infra: Arc<Infra>,
     environments: Environments,
-    listings: Fresh<(String, String), Arc<Vec<ToolVersion>>>,
-    names: Fresh<String, Arc<Vec<String>>>,
+    listings: EpochCache<(String, String), Arc<Vec<ToolVersion>>>,
+    names: EpochCache<String, Arc<Vec<String>>>,
 }
 
 impl Registry {
-    pub(crate) fn new(backplane: Arc<Backplane>, epoch: Epoch, environments: Environments) -> Self {
+    pub(crate) fn new(backplane: Arc<Infra>, epoch: Epoch, environments: Environments) -> Self {
         Self {
-            backplane,
+            infra: backplane,
             environments,
-            listings: Fresh::new(epoch.clone(), LISTING_LIFETIME),
-            names: Fresh::new(epoch, LISTING_LIFETIME),
+            listings: EpochCache::new(epoch.clone(), LISTING_CACHE_TTL),
+            names: EpochCache::new(epoch, LISTING_CACHE_TTL),
         }
     }
 
     /// Registers the tools that every tenant has, and warms the caches.
     pub(crate) async fn prepare(&self) -> Result<(), CallError> {
-        self.backplane.catalog.warm().await.map_err(unavailable)?;
+        self.infra.catalog.warm().await.map_err(unavailable)?;
         for builtin in BUILTINS {
-            match self.register(SHARED, toolbus_core::manifest::read(builtin.as_bytes())?).await {
+            match self.register(SHARED_OWNER, toolbus_core::manifest::read(builtin.as_bytes())?).await {
                 // Any other refusal means that the operator has removed or replaced it.
                 Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
                 _ => {}
@@ -108,7 +108,7 @@ impl Registry {
     }
 
     pub(crate) async fn definition(&self, version: &ToolVersion) -> Result<Arc<Definition>, CallError> {
-        self.backplane.catalog.get(version.id).await.map_err(unavailable)?
+        self.infra.catalog.get(version.id).await.map_err(unavailable)?
     }
 
     /// Loads a definition for a call that is being admitted. A heavy one comes with a reservation of the tenant's memory.
@@ -118,11 +118,11 @@ impl Registry {
         version: &ToolVersion,
     ) -> Result<(Arc<Definition>, Option<Reservation>), CallError> {
         let weight = match self.definition(version).await? {
-            tool if tool.weight <= LIGHT_WEIGHT => return Ok((tool, None)),
-            tool => tool.weight,
+            tool if tool.memory_bytes <= MAX_UNCHARGED_WEIGHT => return Ok((tool, None)),
+            tool => tool.memory_bytes,
         };
         let account = memory::definitions_account(tenant_id);
-        let room = memory::reserve(&self.backplane.budget.requests, &account, weight, usize::MAX).await?;
+        let room = memory::reserve(&self.infra.budget.requests, &account, weight, usize::MAX).await?;
         Ok((self.definition(version).await?, Some(room)))
     }
 
@@ -131,7 +131,7 @@ impl Registry {
         if !Name::is_valid(tool_id) {
             return Ok(Vec::new());
         }
-        Ok(visible(tools::versions(&self.backplane.store, tenant_id, tool_id).await.map_err(unavailable)?))
+        Ok(visible(tools::versions(&self.infra.store, tenant_id, tool_id).await.map_err(unavailable)?))
     }
 
     /// For each of the next `limit` tools, the version that a call without `tool_version` gets.
@@ -147,7 +147,7 @@ impl Registry {
         after: &str,
         limit: u32,
     ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
-        Ok(by_tool(&tools::page(&self.backplane.store, tenant_id, after, limit).await.map_err(unavailable)?))
+        Ok(by_tool(&tools::page(&self.infra.store, tenant_id, after, limit).await.map_err(unavailable)?))
     }
 
     /// Returns the versions that the tenant sees of each of `tool_ids` that exists.
@@ -156,7 +156,7 @@ impl Registry {
         tenant_id: &str,
         tool_ids: &[&str],
     ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
-        Ok(by_tool(&tools::versions_of(&self.backplane.store, tenant_id, tool_ids).await.map_err(unavailable)?))
+        Ok(by_tool(&tools::versions_of_many(&self.infra.store, tenant_id, tool_ids).await.map_err(unavailable)?))
     }
 
     /// The tool that a mistyped name most likely meant, among those that `is_allowed`.
@@ -169,13 +169,13 @@ impl Registry {
         let names = match self.names.get(&tenant_id.to_owned()) {
             Some(names) => names,
             None => {
-                let page = self.page(tenant_id, "", NAMES_COMPARED);
+                let page = self.page(tenant_id, "", MAX_NAMES_COMPARED);
                 let read =
                     async { page.await.map(|page| Arc::new(page.into_iter().map(|tool| tool.tool_id).collect())) };
                 self.names.load(tenant_id.to_owned(), read).await.ok()?
             }
         };
-        nearest(typed, names.iter().map(String::as_str).filter(|name| is_allowed(name))).map(str::to_owned)
+        closest_match(typed, names.iter().map(String::as_str).filter(|name| is_allowed(name))).map(str::to_owned)
     }
 
     pub(crate) async fn register(&self, owner: &str, mut manifest: Manifest) -> Result<Registered, CallError> {
@@ -189,7 +189,7 @@ impl Registry {
         let files_hash = sha256(&files);
         files.truncate(files.len() - image_id.len());
         let (asked, tool_id) = (manifest.version.clone(), manifest.tool_id.to_string());
-        for _ in 0..REGISTRATION_TRIES {
+        for _ in 0..MAX_REGISTRATION_TRIES {
             let own = self.own_versions(owner, &tool_id).await?;
             let rival = match &asked {
                 Some(asked) => own.iter().find(|each| each.version.cmp_precedence(asked).is_eq()),
@@ -197,7 +197,7 @@ impl Registry {
             };
             if let Some(rival) = rival {
                 let is_same = rival.files_hash == files_hash
-                    && self.definition(rival).await?.manifest.content() == manifest.content();
+                    && self.definition(rival).await?.manifest.canonical_content() == manifest.canonical_content();
                 if is_same && rival.status != ToolStatus::Removed {
                     return Ok(Registered {
                         tool_id,
@@ -211,7 +211,7 @@ impl Registry {
                         "{} of {tool_id} is taken, and a version never changes: raise it or leave it out",
                         rival.version
                     );
-                    return Err(CallError::at(Code::VERSION_EXISTS, "version", problem));
+                    return Err(CallError::for_field(Code::VERSION_EXISTS, "version", problem));
                 }
             }
             let version = asked
@@ -219,16 +219,16 @@ impl Registry {
                 .unwrap_or_else(|| rival.map_or(Version::new(1, 0, 0), |rival| next_patch(&rival.version)));
             manifest.version = Some(version.clone());
             let (id, definition) = (Uuid::now_v7(), serde_json::json!(manifest).to_string());
-            if definition.len() > DEFINITION_BYTES {
+            if definition.len() > MAX_DEFINITION_BYTES {
                 return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
             }
-            if catalog::weight_of(&definition) > DEFINITION_WEIGHT {
+            if catalog::estimate_memory_bytes(&definition) > MAX_DEFINITION_WEIGHT {
                 let message =
                     "the manifest has too many parts: it may have about 150,000 values, or 15,000 expressions";
-                return Err(CallError::new(Code::TOO_LARGE, message).with("limit", "definition_memory"));
+                return Err(CallError::new(Code::TOO_LARGE, message).with_detail("limit", "definition_memory"));
             }
-            if owner != SHARED {
-                self.backplane
+            if owner != SHARED_OWNER {
+                self.infra
                     .quotas
                     .check(owner, StorageKind::ToolFiles, files.len())
                     .await
@@ -250,9 +250,9 @@ impl Registry {
                 pinned: pinned.as_deref(),
                 server: manifest.server_name(),
             };
-            if tools::insert(&self.backplane.store, &new).await.map_err(unavailable)? {
+            if tools::insert(&self.infra.store, &new).await.map_err(unavailable)? {
                 self.listings.expire_all();
-                self.backplane.catalog.share(id, &definition).await?;
+                self.infra.catalog.put_in_caches(id, &definition).await?;
                 tracing::info!(owner, tool = tool_id, %version, "registered");
                 return Ok(Registered { tool_id, version, status: ToolStatus::Active, created: true });
             }
@@ -277,23 +277,23 @@ impl Registry {
         }
         let newest = choose(tool_id, only.map(Version::to_string).as_deref(), &own)?;
         if newest.status == ToolStatus::Removed && status != ToolStatus::Removed {
-            newest.status.check(tool_id, &newest.version)?;
+            newest.status.check_callable(tool_id, &newest.version)?;
         }
         own.retain(|each| each.status != ToolStatus::Removed && only.is_none_or(|only| each.version == *only));
         own.sort_by(|a, b| b.version.cmp(&a.version));
         let ids: Vec<_> = own.iter().map(|each| each.id).collect();
-        tools::set_status(&self.backplane.store, &ids, status).await.map_err(unavailable)?;
+        tools::set_status(&self.infra.store, &ids, status).await.map_err(unavailable)?;
         self.listings.expire_all();
         for id in ids {
-            self.backplane.catalog.forget(id).await;
+            self.infra.catalog.evict(id).await;
         }
         tracing::info!(owner, tool = tool_id, %status, versions = own.len(), "status changed");
         Ok(own.into_iter().map(|each| VersionInfo { version: each.version, status }).collect())
     }
 
     async fn own_versions(&self, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
-        let mut versions = tools::versions(&self.backplane.store, owner, tool_id).await.map_err(unavailable)?;
-        versions.retain(|each| each.is_shared == (owner == SHARED));
+        let mut versions = tools::versions(&self.infra.store, owner, tool_id).await.map_err(unavailable)?;
+        versions.retain(|each| each.is_shared == (owner == SHARED_OWNER));
         Ok(versions)
     }
 }
@@ -309,7 +309,7 @@ fn visible(versions: Vec<ToolVersion>) -> Vec<ToolVersion> {
 
 pub(crate) fn choose(tool_id: &str, wanted: Option<&str>, versions: &[ToolVersion]) -> Result<ToolVersion, CallError> {
     if versions.is_empty() {
-        return Err(CallError::at(
+        return Err(CallError::for_field(
             Code::TOOL_NOT_FOUND,
             "tool_id",
             format!("names no tool: {:?}", excerpt(tool_id, 80)),

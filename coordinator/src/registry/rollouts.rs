@@ -7,20 +7,20 @@ use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code};
 
-use super::sql::{self, Stored};
+use super::sql::{self, StoredRollout};
 use crate::access::{Caller, unavailable};
 use crate::{Coordinator, registry};
 
 /// Whether the rollout includes this caller, who is identified by agent, or else user, or else key. An included caller stays included as the percentage rises.
-pub(crate) fn reaches(rollout: &Rollout, tool_id: &str, caller: &Caller) -> bool {
+pub(crate) fn includes_caller(rollout: &Rollout, tool_id: &str, caller: &Caller) -> bool {
     let who = caller.agent_did.clone().or(caller.user_id.clone()).or(caller.key().map(|key| key.id.to_string()));
     let hash = sha256(&to_bytes(&(tool_id, &rollout.version, who)));
     u16::from_be_bytes([hash[0], hash[1]]) % 100 < rollout.percent.into()
         || caller.project_id.as_ref().is_some_and(|project| rollout.projects.contains(project))
 }
 
-pub(crate) async fn status(store: &Store, tenant_id: &str, stored: Stored) -> Result<RolloutStatus, StoreError> {
-    let Stored { tool_id, definition: rollout, started_at } = stored;
+pub(crate) async fn status(store: &Store, tenant_id: &str, stored: StoredRollout) -> Result<RolloutStatus, StoreError> {
+    let StoredRollout { tool_id, definition: rollout, started_at } = stored;
     let record = |(version, calls, failures): (String, i64, i64)| {
         Some(VersionRecord {
             version: version.parse().ok()?,
@@ -30,7 +30,7 @@ pub(crate) async fn status(store: &Store, tenant_id: &str, stored: Stored) -> Re
         })
     };
     let mut versions: Vec<_> =
-        sql::records(store, tenant_id, &tool_id, started_at).await?.into_iter().filter_map(record).collect();
+        sql::version_stats(store, tenant_id, &tool_id, started_at).await?.into_iter().filter_map(record).collect();
     versions.sort_by(|a, b| b.version.cmp(&a.version));
     Ok(RolloutStatus { tool_id, rollout, started_at, versions })
 }
@@ -42,7 +42,7 @@ pub(crate) async fn roll_back(
     tenant_id: &str,
     tool_id: &str,
 ) -> Result<RolledBack, CallError> {
-    let store = &coordinator.backplane.store;
+    let store = &coordinator.infra.store;
     let versions = coordinator.registry.versions(tenant_id, tool_id).await?;
     let current = registry::choose(tool_id, None, &versions)?;
     if current.is_shared {
@@ -57,7 +57,7 @@ pub(crate) async fn roll_back(
         .partition(|each| each.version < first_bad);
     let Ok(good) = registry::choose(tool_id, None, &earlier) else {
         let problem = format!("has no active version before {first_bad}: enable one first");
-        return Err(CallError::at(Code::VERSION_NOT_FOUND, "tool_id", problem));
+        return Err(CallError::for_field(Code::VERSION_NOT_FOUND, "tool_id", problem));
     };
     tools::set_status(store, &Vec::from_iter(bad.iter().map(|each| each.id)), ToolStatus::Deprecated)
         .await

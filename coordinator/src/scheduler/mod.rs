@@ -9,121 +9,121 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use toolbus_core::lifecycle::Step;
-use toolbus_infra::Backplane;
-use toolbus_infra::amqp::work::Work;
+use toolbus_core::lifecycle::NextStep;
+use toolbus_infra::Infra;
+use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::StoreError;
-use toolbus_infra::postgres::lanes::{self, LaneId, Released, Surveyed};
-use toolbus_infra::postgres::steps::{self, Change};
+use toolbus_infra::postgres::lanes::{self, LaneId, ReleasedCall, LaneLoad};
+use toolbus_infra::postgres::steps::{self, ExecutionChange};
 use toolbus_schemas::manifest::Run;
 use uuid::Uuid;
 
-use self::outstanding::Outstanding;
+use self::outstanding::OutstandingCalls;
 use self::windows::Windows;
-use crate::poll_interval::Rhythm;
+use crate::poll_interval::PollInterval;
 
-const CALLS_PER_MESSAGE: usize = 128;
+const MAX_CALLS_PER_MESSAGE: usize = 128;
 /// Bounds the total size of the calls that one message refers to, because its worker reads them all at once.
-const BYTES_PER_MESSAGE: i64 = 4 << 20;
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
-const SLOWEST_WITH_BACKLOG: Duration = Duration::from_millis(40);
-const SLOWEST: Duration = Duration::from_millis(250);
+const MAX_BYTES_PER_MESSAGE: i64 = 4 << 20;
+const MIN_CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_POLL_INTERVAL_WITH_BACKLOG: Duration = Duration::from_millis(40);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A survey's cost grows with the number of lanes, so the loop sleeps longer. With many lanes, plenty of work is queued anyway.
-const LANES_PER_MILLISECOND_OF_REST: usize = 20;
+const LANES_PER_MILLISECOND_OF_SLEEP: usize = 20;
 
 pub(crate) struct Dispatcher {
-    backplane: Arc<Backplane>,
+    infra: Arc<Infra>,
     windows: Mutex<Windows>,
-    pub rhythm: Rhythm,
+    pub poll_interval: PollInterval,
     /// A queued call that no worker has claimed after this long is dispatched again.
-    pub timeout: Duration,
+    pub claim_timeout: Duration,
 }
 
 impl Dispatcher {
-    pub(crate) fn new(backplane: Arc<Backplane>, lease: Duration) -> Self {
-        Self { backplane, windows: Mutex::default(), rhythm: Rhythm::default(), timeout: lease.max(SHORTEST_TIMEOUT) }
+    pub(crate) fn new(backplane: Arc<Infra>, lease: Duration) -> Self {
+        Self { infra: backplane, windows: Mutex::default(), poll_interval: PollInterval::default(), claim_timeout: lease.max(MIN_CLAIM_TIMEOUT) }
     }
 
     /// Whether a new call is recorded as queued, to be sent at once, and not as held.
     pub(crate) fn has_room(&self, lane: &LaneId) -> bool {
-        self.backplane.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
+        self.infra.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
     }
 
-    pub(crate) fn note_slots(&self, pool: &str, slots: i64) {
+    pub(crate) fn set_pool_slots(&self, pool: &str, slots: i64) {
         self.windows.lock().set_slots(pool, slots);
     }
 
     /// Publishes work for queued calls, and returns once the broker has confirmed it or they are held again.
-    pub(crate) async fn send(&self, calls: Vec<Released>) -> bool {
+    pub(crate) async fn send(&self, calls: Vec<ReleasedCall>) -> bool {
         if calls.is_empty() {
             return true;
         }
         let works = self.pack(&calls).await;
-        let to_message = |(lane, work): &(&LaneId, Work)| {
-            work.to_message(self.backplane.topology(), &lane.pool, self.windows.lock().is_express(lane), self.timeout)
+        let to_message = |(lane, work): &(&LaneId, WorkMessage)| {
+            work.to_message(self.infra.topology(), &lane.pool, self.windows.lock().is_express(lane), self.claim_timeout)
         };
         let messages: Vec<_> = works.iter().map(to_message).collect();
         let pools: Vec<_> = works.iter().map(|(lane, _)| lane.pool.as_str()).collect();
-        let problem = match self.backplane.publisher.deliver(&pools, &messages).await {
+        let problem = match self.infra.publisher.publish_mandatory(&pools, &messages).await {
             Ok(true) => return true,
             Ok(false) => "the broker returned or refused a work message".to_owned(),
             Err(error) => error.to_string(),
         };
         tracing::warn!(problem, calls = calls.len(), "holding calls that could not be dispatched");
         metrics::counter!("toolbus_dispatch_failures_total").increment(1);
-        let changes: Vec<_> = calls.iter().map(|call| Change::of_ticket(&call.ticket, Step::Requeue)).collect();
-        steps::apply(&self.backplane.store, &changes).await;
+        let changes: Vec<_> = calls.iter().map(|call| ExecutionChange::for_ticket(&call.ticket, NextStep::Requeue)).collect();
+        steps::apply(&self.infra.store, &changes).await;
         false
     }
 
     /// Builds one message for each call, except that calls of a built-in tool share one.
-    async fn pack<'a>(&self, calls: &'a [Released]) -> Vec<(&'a LaneId, Work)> {
-        let mut works: Vec<(&LaneId, Work)> = Vec::new();
+    async fn pack<'a>(&self, calls: &'a [ReleasedCall]) -> Vec<(&'a LaneId, WorkMessage)> {
+        let mut works: Vec<(&LaneId, WorkMessage)> = Vec::new();
         let mut open: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
         for call in calls {
             let (key, ticket, bytes) = ((&call.lane, call.tool_ref), call.ticket.clone(), i64::from(call.bytes));
             if let Some((index, total)) = open.get_mut(&key)
-                && works[*index].1.tickets.len() < CALLS_PER_MESSAGE
-                && *total + bytes <= BYTES_PER_MESSAGE
+                && works[*index].1.tickets.len() < MAX_CALLS_PER_MESSAGE
+                && *total + bytes <= MAX_BYTES_PER_MESSAGE
             {
                 *total += bytes;
                 works[*index].1.tickets.push(ticket);
                 continue;
             }
-            if matches!(self.backplane.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if is_instant(&tool)) {
+            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if is_instant(&tool)) {
                 open.insert(key, (works.len(), bytes));
             }
             works.push((
                 &call.lane,
-                Work { tenant_id: call.lane.tenant_id.clone(), tool_ref: call.tool_ref, tickets: vec![ticket] },
+                WorkMessage { tenant_id: call.lane.tenant_id.clone(), tool_ref: call.tool_ref, tickets: vec![ticket] },
             ));
         }
         works
     }
 
-    pub(crate) async fn keep_releasing(&self, outstanding: &Outstanding) -> Infallible {
+    pub(crate) async fn run_release_loop(&self, outstanding: &OutstandingCalls) -> Infallible {
         let mut last = Vec::new();
         loop {
-            self.backplane.store.until_up().await;
-            match self.release().await {
+            self.infra.store.until_up().await;
+            match self.release_held().await {
                 Ok(Some(survey)) => {
                     let has_backlog = survey.iter().any(|lane| lane.has_held && lane.slots > 0);
-                    self.rhythm.rest(survey != last, if has_backlog { SLOWEST_WITH_BACKLOG } else { SLOWEST }).await;
-                    let more = Duration::from_millis((survey.len() / LANES_PER_MILLISECOND_OF_REST) as u64);
-                    tokio::time::sleep(more.min(SLOWEST)).await;
-                    outstanding.rest_in_a_lull().await;
+                    self.poll_interval.wait(survey != last, if has_backlog { MAX_POLL_INTERVAL_WITH_BACKLOG } else { MAX_POLL_INTERVAL }).await;
+                    let more = Duration::from_millis((survey.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64);
+                    tokio::time::sleep(more.min(MAX_POLL_INTERVAL)).await;
+                    outstanding.sleep_while_idle().await;
                     last = survey;
                 }
-                Ok(None) | Err(_) => tokio::time::sleep(SLOWEST).await,
+                Ok(None) | Err(_) => tokio::time::sleep(MAX_POLL_INTERVAL).await,
             }
         }
     }
 
     /// Releases held calls into the lanes that have room, and returns the survey. Returns `None` if the broker takes no work.
-    async fn release(&self) -> Result<Option<Vec<Surveyed>>, StoreError> {
-        let store = &self.backplane.store;
-        if !self.backplane.publisher.is_ready() {
+    async fn release_held(&self) -> Result<Option<Vec<LaneLoad>>, StoreError> {
+        let store = &self.infra.store;
+        if !self.infra.publisher.is_ready() {
             return Ok(None);
         }
         let survey = lanes::survey(store).await?;
@@ -131,10 +131,10 @@ impl Dispatcher {
         if open.is_empty() {
             return Ok(Some(survey));
         }
-        let released = lanes::release(store, &open, self.timeout).await?;
+        let released = lanes::release(store, &open, self.claim_timeout).await?;
         let now = Instant::now();
-        released.iter().for_each(|call| self.windows.lock().released(&call.lane, now));
-        self.rhythm.nudge();
+        released.iter().for_each(|call| self.windows.lock().count_released(&call.lane, now));
+        self.poll_interval.wake();
         Ok(self.send(released).await.then_some(survey))
     }
 }

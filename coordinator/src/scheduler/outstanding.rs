@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use toolbus_infra::postgres::lanes::{self, Unfinished};
+use toolbus_infra::postgres::lanes::{self, LaneBacklog};
 use toolbus_infra::postgres::{Store, StoreError, workers};
 use toolbus_schemas::api::PoolLoad;
 use toolbus_schemas::{CallError, Code};
@@ -15,19 +15,19 @@ use crate::admission::Admitted;
 use crate::overview;
 use crate::scheduler::Dispatcher;
 
-const COUNT_EVERY: Duration = Duration::from_secs(1);
+const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 /// A count that takes longer than this is not repeated for every batch.
-const CHEAP: Duration = Duration::from_millis(25);
+const SLOW_COUNT_THRESHOLD: Duration = Duration::from_millis(25);
 /// After a slow count, counting pauses for this many times as long as it took.
-const REST_FACTOR: u32 = 10;
+const SLOW_COUNT_BACKOFF_FACTOR: u32 = 10;
 /// The coordinator is idle this long after the last call arrived, if no call is unfinished.
-const LULL_AFTER: Duration = Duration::from_secs(10);
-const LULL_REST: Duration = Duration::from_secs(1);
+const IDLE_AFTER: Duration = Duration::from_secs(10);
+const IDLE_SLEEP: Duration = Duration::from_secs(1);
 
-pub(crate) struct Outstanding {
+pub(crate) struct OutstandingCalls {
     limit: u32,
     counts: Mutex<Counts>,
-    is_lull: watch::Sender<bool>,
+    is_idle: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -36,23 +36,23 @@ struct Counts {
     by_tenant: HashMap<String, u32>,
     /// Every pool that has had a gauge, so that an emptied one is set to zero.
     pools: HashSet<String>,
-    rest_until: Option<Instant>,
+    skip_count_until: Option<Instant>,
     last_call: Option<Instant>,
-    census: Vec<Unfinished>,
+    census: Vec<LaneBacklog>,
 }
 
-impl Outstanding {
+impl OutstandingCalls {
     pub(crate) fn new(limit: u32) -> Self {
-        Self { limit, counts: Mutex::default(), is_lull: watch::Sender::new(false) }
+        Self { limit, counts: Mutex::default(), is_idle: watch::Sender::new(false) }
     }
 
     /// Lets a loop that only serves calls sleep longer while there are none. It returns as soon as one arrives.
-    pub(crate) async fn rest_in_a_lull(&self) {
-        let _ = tokio::time::timeout(LULL_REST, self.is_lull.subscribe().wait_for(|is_lull| !is_lull)).await;
+    pub(crate) async fn sleep_while_idle(&self) {
+        let _ = tokio::time::timeout(IDLE_SLEEP, self.is_idle.subscribe().wait_for(|is_lull| !is_lull)).await;
     }
 
-    fn set_lull(&self, is_lull: bool) {
-        self.is_lull.send_if_modified(|was| std::mem::replace(was, is_lull) != is_lull);
+    fn set_idle(&self, is_lull: bool) {
+        self.is_idle.send_if_modified(|was| std::mem::replace(was, is_lull) != is_lull);
     }
 
     /// Refuses the calls that would take their tenant past its limit.
@@ -68,23 +68,23 @@ impl Outstanding {
         }
         let mut counts = self.counts.lock();
         counts.last_call = Some(Instant::now());
-        self.set_lull(false);
+        self.set_idle(false);
         for admitted in &mut unfinished {
             let count = counts.by_tenant.entry(admitted.row.execution.tenant_id.clone()).or_default();
             if *count < self.limit {
                 *count += 1;
             } else {
                 let message = format!("the tenant has {} unfinished calls, its limit: call again later", self.limit);
-                admitted.refuse(CallError::new(Code::TOO_MANY_CALLS, message).with("limit", self.limit));
+                admitted.refuse(CallError::new(Code::TOO_MANY_CALLS, message).with_detail("limit", self.limit));
             }
         }
     }
 
-    pub(crate) async fn keep_counting(&self, store: &Store, dispatcher: &Dispatcher) -> Infallible {
+    pub(crate) async fn run_count_loop(&self, store: &Store, dispatcher: &Dispatcher) -> Infallible {
         loop {
             store.until_up().await;
             if let Ok(served) = workers::capacity(store).await {
-                served.iter().for_each(|each| dispatcher.note_slots(&each.pool, each.slots));
+                served.iter().for_each(|each| dispatcher.set_pool_slots(&each.pool, each.slots));
                 let pools = &mut self.counts.lock().pools;
                 pools.extend(served.iter().map(|each| each.pool.clone()));
                 for pool in pools.iter() {
@@ -97,22 +97,22 @@ impl Outstanding {
             // The last figures stand until the next count.
             if self.count(store).await.is_ok() {
                 let census = self.counts.lock().census.clone();
-                let _ = overview::sql::note_backlog(store, &census).await;
+                let _ = overview::sql::record_backlog(store, &census).await;
             }
-            tokio::time::sleep(COUNT_EVERY).await;
+            tokio::time::sleep(COUNT_INTERVAL).await;
         }
     }
 
     async fn count(&self, store: &Store) -> Result<(), StoreError> {
         let began = Instant::now();
-        if self.counts.lock().rest_until.is_some_and(|until| began < until) {
+        if self.counts.lock().skip_count_until.is_some_and(|until| began < until) {
             return Ok(());
         }
-        let census = lanes::census(store).await?;
+        let census = lanes::count_unfinished(store).await?;
         let took = began.elapsed();
         let mut counts = self.counts.lock();
-        counts.rest_until = (took > CHEAP).then(|| began + took * REST_FACTOR);
-        self.set_lull(census.is_empty() && counts.last_call.is_none_or(|at| at.elapsed() > LULL_AFTER));
+        counts.skip_count_until = (took > SLOW_COUNT_THRESHOLD).then(|| began + took * SLOW_COUNT_BACKOFF_FACTOR);
+        self.set_idle(census.is_empty() && counts.last_call.is_none_or(|at| at.elapsed() > IDLE_AFTER));
         counts.by_tenant.clear();
         for lane in &census {
             *counts.by_tenant.entry(lane.lane.tenant_id.clone()).or_default() +=
@@ -141,7 +141,7 @@ impl Outstanding {
 
 fn by_pool<'a>(
     pools: impl IntoIterator<Item = String>,
-    census: impl IntoIterator<Item = &'a Unfinished>,
+    census: impl IntoIterator<Item = &'a LaneBacklog>,
 ) -> Vec<PoolLoad> {
     let mut loads: BTreeMap<_, _> = pools.into_iter().map(|pool| (pool, PoolLoad::default())).collect();
     for lane in census {

@@ -3,20 +3,20 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use toolbus_infra::postgres::lanes::{LaneId, Surveyed};
+use toolbus_infra::postgres::lanes::{LaneId, LaneLoad};
 
 /// A lane may queue this much of its own recent throughput, so that short calls never wait for the next release.
 const BUFFER_SECONDS: f64 = 0.2;
-const LARGEST_BUFFER: f64 = 4096.0;
+const MAX_BUFFER: f64 = 4096.0;
 
 #[derive(Default)]
 pub(super) struct Windows {
-    lanes: HashMap<LaneId, Lane>,
-    pools: HashMap<String, Pool>,
+    lanes: HashMap<LaneId, LaneState>,
+    pools: HashMap<String, PoolState>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Pool {
+struct PoolState {
     slots: u32,
     /// The slots that each lane with more demand may have. `None` means all of them.
     share: Option<u32>,
@@ -24,7 +24,7 @@ struct Pool {
     is_surveyed: bool,
 }
 
-struct Lane {
+struct LaneState {
     /// The calls that were queued or running at the last survey, plus those queued since.
     active: u32,
     has_held: bool,
@@ -33,19 +33,19 @@ struct Lane {
     rate_at: Instant,
 }
 
-impl Pool {
+impl PoolState {
     fn share(self) -> u32 {
         self.share.unwrap_or(self.slots).min(self.slots)
     }
 
-    fn window(self, lane: &Lane, now: Instant) -> u32 {
+    fn window(self, lane: &LaneState, now: Instant) -> u32 {
         let share = self.share();
-        let buffer = (lane.rate(now) * BUFFER_SECONDS).min(LARGEST_BUFFER) as u32;
+        let buffer = (lane.rate(now) * BUFFER_SECONDS).min(MAX_BUFFER) as u32;
         if share == 0 { 0 } else { share + buffer.max(share.div_ceil(4)) }
     }
 }
 
-impl Lane {
+impl LaneState {
     fn new(now: Instant) -> Self {
         Self { active: 0, has_held: false, rate: 0.0, rate_at: now }
     }
@@ -54,7 +54,7 @@ impl Lane {
         self.rate * (-now.saturating_duration_since(self.rate_at).as_secs_f64()).exp()
     }
 
-    fn queue(&mut self, now: Instant) {
+    fn count_queued(&mut self, now: Instant) {
         (self.active, self.rate, self.rate_at) = (self.active + 1, self.rate(now) + 1.0, now);
     }
 }
@@ -66,13 +66,13 @@ impl Windows {
         let lane = self.lane(id, now);
         lane.has_held |= lane.active >= pool.window(lane, now);
         if !lane.has_held {
-            lane.queue(now);
+            lane.count_queued(now);
         }
         !lane.has_held
     }
 
-    pub(super) fn released(&mut self, id: &LaneId, now: Instant) {
-        self.lane(id, now).queue(now);
+    pub(super) fn count_released(&mut self, id: &LaneId, now: Instant) {
+        self.lane(id, now).count_queued(now);
     }
 
     /// Whether the lane is within its share, so that its calls go ahead of those of lanes that are over theirs.
@@ -89,7 +89,7 @@ impl Windows {
     }
 
     /// Applies a survey, which must be sorted by pool. Returns the window of each lane that has held calls and room for some.
-    pub(super) fn update(&mut self, survey: &[Surveyed], now: Instant) -> Vec<(LaneId, u32)> {
+    pub(super) fn update(&mut self, survey: &[LaneLoad], now: Instant) -> Vec<(LaneId, u32)> {
         self.lanes.retain(|_, lane| {
             (lane.active, lane.has_held) = (0, false);
             lane.rate(now) > 1.0
@@ -99,7 +99,7 @@ impl Windows {
         for lanes in survey.chunk_by(|a, b| a.lane.pool == b.lane.pool) {
             let slots = lanes[0].slots as u32;
             let demands = lanes.iter().map(|each| if each.has_held { u32::MAX } else { each.active as u32 });
-            let pool = Pool { slots, share: fair_share(slots, demands.collect()), is_surveyed: true };
+            let pool = PoolState { slots, share: fair_share(slots, demands.collect()), is_surveyed: true };
             self.pools.insert(lanes[0].lane.pool.clone(), pool);
             for surveyed in lanes {
                 let lane = self.lane(&surveyed.lane, now);
@@ -111,12 +111,12 @@ impl Windows {
         open
     }
 
-    fn pool(&self, id: &LaneId) -> Pool {
+    fn pool(&self, id: &LaneId) -> PoolState {
         self.pools.get(&id.pool).copied().unwrap_or_default()
     }
 
-    fn lane(&mut self, id: &LaneId, now: Instant) -> &mut Lane {
-        self.lanes.entry(id.clone()).or_insert_with(|| Lane::new(now))
+    fn lane(&mut self, id: &LaneId, now: Instant) -> &mut LaneState {
+        self.lanes.entry(id.clone()).or_insert_with(|| LaneState::new(now))
     }
 }
 
@@ -142,8 +142,8 @@ mod tests {
         LaneId { pool: "default".to_owned(), tenant_id: tenant.to_owned() }
     }
 
-    fn surveyed(tenant: &str, active: i64, has_held: bool) -> Surveyed {
-        Surveyed { lane: lane(tenant), active, has_held, slots: 16 }
+    fn surveyed(tenant: &str, active: i64, has_held: bool) -> LaneLoad {
+        LaneLoad { lane: lane(tenant), active, has_held, slots: 16 }
     }
 
     #[test]
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn a_first_worker_lets_no_call_pass_those_that_waited_for_it() {
         let (mut windows, now) = (Windows::default(), Instant::now());
-        windows.update(&[Surveyed { slots: 0, ..surveyed("first", 0, true) }], now);
+        windows.update(&[LaneLoad { slots: 0, ..surveyed("first", 0, true) }], now);
         windows.set_slots("default", 16);
         assert!(!windows.admit(&lane("not_surveyed"), now));
     }

@@ -2,7 +2,7 @@
 
 use toolbus_schemas::json::Tree;
 
-use super::{MARKS_LINK, MENTION_LINK, NODE_LINK, kind_of, label_of, typed, with_attrs};
+use super::{MARKS_LINK, MENTION_LINK, NODE_LINK, kind_of, label_of, bare_node, with_attrs};
 
 /// The marks that Markdown opens and closes around text, outermost first.
 const SPANS: [(&str, &str); 4] = [("link", "["), ("strong", "**"), ("em", "*"), ("strike", "~~")];
@@ -24,7 +24,7 @@ enum Syntax {
 }
 
 /// Returns ways to render `nodes`, from the most readable to the most reliable. The caller takes the first that parses back to the same nodes.
-pub(super) fn spellings(nodes: &[Tree], is_one_line: bool) -> impl Iterator<Item = String> {
+pub(super) fn candidate_renderings(nodes: &[Tree], is_one_line: bool) -> impl Iterator<Item = String> {
     let styles = [
         Style { escapes: false, syntax: Syntax::Everywhere },
         Style { escapes: true, syntax: Syntax::Everywhere },
@@ -47,18 +47,18 @@ fn write(nodes: &[Tree], is_one_line: bool, style: Style) -> String {
         let starts_line = markdown.is_empty() || markdown.ends_with('\n');
         let piece = match text {
             Some(text) if !has_syntax => titled_link(text, MARKS_LINK, node.get("marks")),
-            Some(text) if marks.contains(&typed("code")) => code_span(text),
+            Some(text) if marks.contains(&bare_node("code")) => code_span(text),
             // At the start of a line a tag could open a block of HTML, which would run on into the next paragraph.
             Some(text) if style.escapes || starts_line && text.trim_start().starts_with('<') => {
                 escaped(text, starts_line, next.is_none_or(|next| kind_of(next) == "hardBreak"))
             }
             Some(text) => text.to_owned(),
             None if style.syntax == Syntax::Nowhere => titled_link(label_of(node), NODE_LINK, node),
-            None if *node == typed("hardBreak") => {
+            None if *node == bare_node("hardBreak") => {
                 let is_between_lines = !is_one_line && !starts_line && next.is_some();
                 if is_between_lines { "\n" } else { "<br>" }.to_owned()
             }
-            None => atom(node),
+            None => render_non_text_node(node),
         };
         markdown.push_str(&piece);
     }
@@ -70,8 +70,8 @@ fn has_syntax_for(text: &str, marks: &[Tree], syntax: Syntax) -> bool {
     let is_link = |mark: &Tree| {
         kind_of(mark) == "link" && mark.get("attrs").fields().all(|(name, _)| name == "href" || name == "title")
     };
-    let is_emphasis = |mark: &Tree| ["strong", "em", "strike"].map(typed).contains(mark);
-    let are_known = marks.iter().all(|mark| is_link(mark) || is_emphasis(mark) || *mark == typed("code"));
+    let is_emphasis = |mark: &Tree| ["strong", "em", "strike"].map(bare_node).contains(mark);
+    let are_known = marks.iter().all(|mark| is_link(mark) || is_emphasis(mark) || *mark == bare_node("code"));
     let is_a_word = text.starts_with(char::is_alphanumeric) && text.ends_with(char::is_alphanumeric);
     match syntax {
         Syntax::Everywhere => are_known,
@@ -101,7 +101,7 @@ fn change_spans<'a>(markdown: &mut String, open: &mut Vec<&'a Tree>, marks: &'a 
 }
 
 /// Renders an inline node that is not text, such as a mention or a card.
-fn atom(node: &Tree) -> String {
+fn render_non_text_node(node: &Tree) -> String {
     let attrs = node.get("attrs");
     let (id, name, url) = (attrs.get("id"), attrs.get("text"), attrs.get("url"));
     if *node == with_attrs("inlineCard", [("url", url.clone())]) {

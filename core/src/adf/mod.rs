@@ -15,12 +15,12 @@ use toolbus_schemas::limits::MIB;
 const MAX_BYTES: usize = 2 * MIB;
 
 /// Begins a comment that holds a node's JSON.
-const OPEN: &str = "<!-- adf ";
+const COMMENT_START: &str = "<!-- adf ";
 /// Ends such a comment when the node's content follows it, up to [`CLOSING_COMMENT`].
-const CONTENT_FOLLOWS: &str = " -->";
+const OPENING_COMMENT_END: &str = " -->";
 /// Ends such a comment when it holds the whole node.
-const WHOLE: &str = " /-->";
-const CLOSE: &str = "<!-- /adf -->";
+const SELF_CLOSING_COMMENT_END: &str = " /-->";
+const CLOSING_COMMENT: &str = "<!-- /adf -->";
 /// The address of a link whose title is an inline node.
 const NODE_LINK: &str = "adf:node";
 /// The address of a link whose title is the marks of its text.
@@ -29,9 +29,9 @@ const MARKS_LINK: &str = "adf:marks";
 const MENTION_LINK: &str = "mention:";
 
 /// The blocks whose content is text, and not other blocks.
-const TEXT_HOLDERS: [&str; 5] = ["paragraph", "heading", "taskItem", "decisionItem", "caption"];
+const TEXT_BLOCK_KINDS: [&str; 5] = ["paragraph", "heading", "taskItem", "decisionItem", "caption"];
 /// The nodes whose `localId` is optional. Jira's editor makes those ids for its own use.
-const WITH_OPTIONAL_ID: [&str; 14] = [
+const KINDS_WITH_OPTIONAL_ID: [&str; 14] = [
     "paragraph",
     "heading",
     "blockquote",
@@ -53,7 +53,7 @@ pub fn to_markdown(document: &Tree) -> Result<String, String> {
         return Err("it is not an Atlassian document, whose `type` is `doc`".to_owned());
     }
     check_size(document.to_json().as_str())?;
-    Ok(blocks::write(content_of(&tidy(document))))
+    Ok(blocks::write(content_of(&normalize(document))))
 }
 
 pub fn from_markdown(markdown: &str) -> Result<Tree, String> {
@@ -75,7 +75,7 @@ fn content_of(node: &Tree) -> &[Tree] {
 }
 
 /// Builds a node or a mark that has nothing but its type.
-fn typed(kind: &str) -> Tree {
+fn bare_node(kind: &str) -> Tree {
     Tree::object([("type", kind.into())])
 }
 
@@ -84,7 +84,7 @@ fn with_attrs<'a>(kind: &str, attrs: impl IntoIterator<Item = (&'a str, Tree)>) 
 }
 
 /// The node without its `content`.
-fn shell_of(node: &Tree) -> Tree {
+fn without_content(node: &Tree) -> Tree {
     let fields = node.fields().filter(|(name, _)| *name != "content");
     Tree::Object(fields.map(|(name, field)| (name.clone(), field.clone())).collect())
 }
@@ -97,7 +97,7 @@ fn label_of(node: &Tree) -> &str {
 }
 
 /// Gives equivalent nodes one canonical form: default attributes are removed, marks are sorted, and adjacent text is merged.
-fn tidy(node: &Tree) -> Tree {
+fn normalize(node: &Tree) -> Tree {
     let Tree::Object(fields) = node else { return node.clone() };
     let kind = kind_of(node);
     let mut tidied = Tree::object([]);
@@ -105,18 +105,18 @@ fn tidy(node: &Tree) -> Tree {
         let (field, is_needless) = match (name.as_str(), field) {
             ("attrs", Tree::Object(attrs)) => {
                 let mut attrs = attrs.clone();
-                attrs.retain(|name, value| !says_nothing(kind, name, value));
+                attrs.retain(|name, value| !is_redundant_attribute(kind, name, value));
                 let is_empty = attrs.is_empty();
                 (Tree::Object(attrs), is_empty)
             }
             ("marks", Tree::Array(marks)) => {
-                let mut sorted: Vec<_> = marks.iter().map(tidy).collect();
+                let mut sorted: Vec<_> = marks.iter().map(normalize).collect();
                 sorted.sort_by(|left, right| kind_of(left).cmp(kind_of(right)));
                 (Tree::Array(sorted), marks.is_empty())
             }
             ("content", Tree::Array(children)) => {
-                let children = tidy_all(children);
-                let is_needless = children.is_empty() && (TEXT_HOLDERS.contains(&kind) || kind == "codeBlock");
+                let children = normalize_all(children);
+                let is_needless = children.is_empty() && (TEXT_BLOCK_KINDS.contains(&kind) || kind == "codeBlock");
                 (Tree::Array(children), is_needless)
             }
             _ => (field.clone(), false),
@@ -128,9 +128,9 @@ fn tidy(node: &Tree) -> Tree {
     tidied
 }
 
-fn tidy_all(nodes: &[Tree]) -> Vec<Tree> {
+fn normalize_all(nodes: &[Tree]) -> Vec<Tree> {
     let mut tidied: Vec<Tree> = Vec::new();
-    for node in nodes.iter().map(tidy) {
+    for node in nodes.iter().map(normalize) {
         let text = node.get("text").as_str().filter(|_| kind_of(&node) == "text");
         let before = tidied.last_mut().filter(|last| kind_of(last) == "text" && last.get("marks") == node.get("marks"));
         match (text, before.and_then(|last| last.at_mut("/text"))) {
@@ -142,10 +142,10 @@ fn tidy_all(nodes: &[Tree]) -> Vec<Tree> {
     tidied
 }
 
-fn says_nothing(kind: &str, attribute: &str, value: &Tree) -> bool {
+fn is_redundant_attribute(kind: &str, attribute: &str, value: &Tree) -> bool {
     match (kind, attribute, value) {
-        (_, _, Tree::Null) => WITH_OPTIONAL_ID.contains(&kind) || kind == "link",
-        (_, "localId", _) => WITH_OPTIONAL_ID.contains(&kind),
+        (_, _, Tree::Null) => KINDS_WITH_OPTIONAL_ID.contains(&kind) || kind == "link",
+        (_, "localId", _) => KINDS_WITH_OPTIONAL_ID.contains(&kind),
         ("orderedList", "order", Tree::Number(number))
         | ("tableCell" | "tableHeader", "colspan" | "rowspan", Tree::Number(number)) => number == "1",
         ("table", "isNumberColumnEnabled", Tree::Bool(is_enabled)) => !is_enabled,

@@ -9,8 +9,8 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
 
 use super::{
-    CLOSE, CONTENT_FOLLOWS, MARKS_LINK, MENTION_LINK, NODE_LINK, OPEN, TEXT_HOLDERS, WHOLE, kind_of, label_of,
-    tidy_all, typed, with_attrs,
+    CLOSING_COMMENT, OPENING_COMMENT_END, MARKS_LINK, MENTION_LINK, NODE_LINK, COMMENT_START, TEXT_BLOCK_KINDS, SELF_CLOSING_COMMENT_END, kind_of, label_of,
+    normalize_all, bare_node, with_attrs,
 };
 
 /// Each level of blocks takes two levels of JSON, which may be nested 100 deep.
@@ -65,21 +65,21 @@ pub(super) fn blocks(source: &str) -> Result<Vec<Tree>, String> {
     };
     while let Some((event, range)) = builder.events.next() {
         let start = range.start;
-        builder.take(event, range).map_err(|problem| at_line(source, start, &problem))?;
+        builder.handle_event(event, range).map_err(|problem| error_at_line(source, start, &problem))?;
     }
     if !builder.open.is_empty() {
-        return Err(unclosed());
+        return Err(unclosed_comment_error());
     }
     let mut definitions = builder.events.reference_definitions().iter();
     if let Some((_, unused)) = definitions.find(|(_, definition)| !builder.used_addresses.contains(&definition.dest)) {
         let problem = "`[name]: address` defines a link that nothing uses, and would vanish: begin it with `\\[`";
-        return Err(at_line(source, unused.span.start, problem));
+        return Err(error_at_line(source, unused.span.start, problem));
     }
-    Ok(tidy_all(&builder.blocks))
+    Ok(normalize_all(&builder.blocks))
 }
 
 impl<'a> Builder<'a> {
-    fn take(&mut self, event: Event<'a>, range: Range<usize>) -> Result<(), String> {
+    fn handle_event(&mut self, event: Event<'a>, range: Range<usize>) -> Result<(), String> {
         match event {
             Event::Start(tag) => self.start(tag, range),
             Event::End(TagEnd::Emphasis | TagEnd::Strong | TagEnd::Strikethrough) => {
@@ -97,10 +97,10 @@ impl<'a> Builder<'a> {
             Event::Text(text) => self.add_text(&text, false),
             Event::Code(code) => self.add_text(&code, true),
             // A line break in the source is a line break in Jira too, as in the comments of most issue trackers.
-            Event::SoftBreak | Event::HardBreak => self.add_inline(typed("hardBreak")),
+            Event::SoftBreak | Event::HardBreak => self.add_inline(bare_node("hardBreak")),
             Event::InlineHtml(html) => self.inline_html(&html),
             Event::Rule => {
-                self.add_block(typed("rule"));
+                self.add_block(bare_node("rule"));
                 Ok(())
             }
             _ => self.add_source(range),
@@ -110,9 +110,9 @@ impl<'a> Builder<'a> {
     fn start(&mut self, tag: Tag<'a>, range: Range<usize>) -> Result<(), String> {
         let number = |number: u64| Tree::Number(number.to_string());
         let node = match tag {
-            Tag::Emphasis => return self.open_span(vec![typed("em")]),
-            Tag::Strong => return self.open_span(vec![typed("strong")]),
-            Tag::Strikethrough => return self.open_span(vec![typed("strike")]),
+            Tag::Emphasis => return self.open_span(vec![bare_node("em")]),
+            Tag::Strong => return self.open_span(vec![bare_node("strong")]),
+            Tag::Strikethrough => return self.open_span(vec![bare_node("strike")]),
             Tag::Link { link_type, dest_url, title, .. } => return self.link(link_type, dest_url, &title, range),
             // Jira shows only pictures that were uploaded to it.
             Tag::Image { .. } => {
@@ -132,24 +132,24 @@ impl<'a> Builder<'a> {
                 return Ok(());
             }
             Tag::Heading { level, .. } => with_attrs("heading", [("level", number(level as u64))]),
-            Tag::BlockQuote(_) => typed("blockquote"),
+            Tag::BlockQuote(_) => bare_node("blockquote"),
             Tag::List(Some(first)) => with_attrs("orderedList", [("order", number(first))]),
-            Tag::List(None) => typed("bulletList"),
-            Tag::Item => typed("listItem"),
-            Tag::Table(_) => typed("table"),
+            Tag::List(None) => bare_node("bulletList"),
+            Tag::Item => bare_node("listItem"),
+            Tag::Table(_) => bare_node("table"),
             Tag::TableHead | Tag::TableRow => {
                 self.is_in_table_head = tag == Tag::TableHead;
-                typed("tableRow")
+                bare_node("tableRow")
             }
-            Tag::TableCell => typed(if self.is_in_table_head { "tableHeader" } else { "tableCell" }),
-            _ => typed("paragraph"),
+            Tag::TableCell => bare_node(if self.is_in_table_head { "tableHeader" } else { "tableCell" }),
+            _ => bare_node("paragraph"),
         };
         self.open_block(node, Origin::Markdown)
     }
 
     fn end(&mut self, end: TagEnd, range: Range<usize>) -> Result<(), String> {
         self.close_implied();
-        let mut block = self.open.pop().filter(|block| block.origin == Origin::Markdown).ok_or_else(unclosed)?;
+        let mut block = self.open.pop().filter(|block| block.origin == Origin::Markdown).ok_or_else(unclosed_comment_error)?;
         if end == TagEnd::TableCell {
             self.last_cell_end = range.end;
         }
@@ -158,7 +158,7 @@ impl<'a> Builder<'a> {
             return Err("a row of a table has more cells than its head: write a `|` within a cell as `\\|`".to_owned());
         }
         if block.children.is_empty() && matches!(end, TagEnd::Item | TagEnd::TableCell | TagEnd::BlockQuote(_)) {
-            block.children.push(typed("paragraph"));
+            block.children.push(bare_node("paragraph"));
         }
         block.node.set("content", Tree::Array(block.children));
         self.add_block(block.node);
@@ -185,7 +185,7 @@ impl<'a> Builder<'a> {
                 if label != label_of(&node) {
                     return Err("the text of an `adf:node` link differs from its JSON: change both".to_owned());
                 }
-                self.spend(title.len())?;
+                self.charge_mark_bytes(title.len())?;
                 self.add_inline(node)
             }
             MARKS_LINK => self.open_span(read_json(title)?.items().to_vec()),
@@ -199,41 +199,41 @@ impl<'a> Builder<'a> {
 
     fn html_block(&mut self, html: &str) -> Result<(), String> {
         self.close_implied();
-        if html == CLOSE {
+        if html == CLOSING_COMMENT {
             return self.close_comment();
         }
-        let Some(comment) = html.strip_prefix(OPEN) else {
+        let Some(comment) = html.strip_prefix(COMMENT_START) else {
             self.add_lines(html)?;
             self.close_implied();
             return Ok(());
         };
-        match comment.strip_suffix(WHOLE) {
+        match comment.strip_suffix(SELF_CLOSING_COMMENT_END) {
             Some(json) => read_json(json).map(|node| self.add_block(node)),
             None => {
-                self.open_block(read_json(comment.strip_suffix(CONTENT_FOLLOWS).unwrap_or(comment))?, Origin::Comment)
+                self.open_block(read_json(comment.strip_suffix(OPENING_COMMENT_END).unwrap_or(comment))?, Origin::Comment)
             }
         }
     }
 
     fn inline_html(&mut self, html: &str) -> Result<(), String> {
         if ["<br>", "<br/>", "<br />"].contains(&html) {
-            return self.add_inline(typed("hardBreak"));
+            return self.add_inline(bare_node("hardBreak"));
         }
-        let Some(comment) = html.strip_prefix(OPEN) else { return self.add_lines(html) };
+        let Some(comment) = html.strip_prefix(COMMENT_START) else { return self.add_lines(html) };
         // Before a cell's text, a comment describes the cell.
         let cell = self.open.last_mut().filter(|block| ["tableCell", "tableHeader"].contains(&kind_of(&block.node)));
         let cell = cell.ok_or("a comment that begins `<!-- adf` must have a line of its own")?;
-        cell.node = read_json(comment.strip_suffix(WHOLE).unwrap_or(comment))?;
+        cell.node = read_json(comment.strip_suffix(SELF_CLOSING_COMMENT_END).unwrap_or(comment))?;
         Ok(())
     }
 
     fn close_comment(&mut self) -> Result<(), String> {
         let block = self.open.pop().filter(|block| block.origin == Origin::Comment);
-        let OpenBlock { mut node, children, .. } = block.ok_or_else(|| format!("a `{CLOSE}` closes nothing"))?;
+        let OpenBlock { mut node, children, .. } = block.ok_or_else(|| format!("a `{CLOSING_COMMENT}` closes nothing"))?;
         let kind = kind_of(&node);
         let content = match &children[..] {
             // The comment only adds to the block that it encloses.
-            [only] if kind_of(only) == kind || kind_of(only) == "paragraph" && TEXT_HOLDERS.contains(&kind) => {
+            [only] if kind_of(only) == kind || kind_of(only) == "paragraph" && TEXT_BLOCK_KINDS.contains(&kind) => {
                 let attrs = node.get("attrs").fields().chain(only.get("attrs").fields());
                 let attrs = attrs.map(|(name, value)| (name.clone(), value.clone())).collect();
                 node.set("attrs", Tree::Object(attrs));
@@ -267,13 +267,13 @@ impl<'a> Builder<'a> {
 
     fn open_span(&mut self, marks: Vec<Tree>) -> Result<(), String> {
         self.spans.push(marks);
-        if self.spans.len() > MAX_DEPTH { Err(too_deep()) } else { Ok(()) }
+        if self.spans.len() > MAX_DEPTH { Err(too_deep_error()) } else { Ok(()) }
     }
 
     fn open_block(&mut self, node: Tree, origin: Origin) -> Result<(), String> {
         self.close_implied();
         self.open.push(OpenBlock { node, children: Vec::new(), origin });
-        if self.open.len() > MAX_DEPTH { Err(too_deep()) } else { Ok(()) }
+        if self.open.len() > MAX_DEPTH { Err(too_deep_error()) } else { Ok(()) }
     }
 
     fn close_implied(&mut self) {
@@ -291,16 +291,16 @@ impl<'a> Builder<'a> {
     fn add_inline(&mut self, node: Tree) -> Result<(), String> {
         self.unlabelled_link = None;
         let holds_text =
-            |block: &OpenBlock| block.origin != Origin::Comment && TEXT_HOLDERS.contains(&kind_of(&block.node));
+            |block: &OpenBlock| block.origin != Origin::Comment && TEXT_BLOCK_KINDS.contains(&kind_of(&block.node));
         if !self.open.last().is_some_and(holds_text) {
-            self.open_block(typed("paragraph"), Origin::Implied)?;
+            self.open_block(bare_node("paragraph"), Origin::Implied)?;
         }
         self.open.last_mut().expect("a block that holds text is open").children.push(node);
         Ok(())
     }
 
     fn add_text(&mut self, text: &str, is_code: bool) -> Result<(), String> {
-        let mut marks = Vec::from_iter(is_code.then(|| typed("code")));
+        let mut marks = Vec::from_iter(is_code.then(|| bare_node("code")));
         for mark in self.spans.iter().flatten() {
             // ADF refuses code that is bold, italic or struck through, and a mark that is there twice.
             let is_emphasis = ["strong", "em", "strike"].contains(&kind_of(mark));
@@ -308,7 +308,7 @@ impl<'a> Builder<'a> {
                 marks.push(mark.clone());
             }
         }
-        self.spend(marks.iter().map(|mark| mark.canonical().len()).sum())?;
+        self.charge_mark_bytes(marks.iter().map(|mark| mark.canonical().len()).sum())?;
         let mut node = text_node(text);
         node.set("marks", Tree::Array(marks));
         self.add_inline(node)
@@ -322,14 +322,14 @@ impl<'a> Builder<'a> {
     fn add_lines(&mut self, text: &str) -> Result<(), String> {
         for (index, line) in text.lines().enumerate() {
             if index > 0 {
-                self.add_inline(typed("hardBreak"))?;
+                self.add_inline(bare_node("hardBreak"))?;
             }
             self.add_text(line, false)?;
         }
         Ok(())
     }
 
-    fn spend(&mut self, bytes: usize) -> Result<(), String> {
+    fn charge_mark_bytes(&mut self, bytes: usize) -> Result<(), String> {
         self.mark_bytes += bytes;
         if self.mark_bytes > MAX_MARK_BYTES { Err("there are too many links and marks".to_owned()) } else { Ok(()) }
     }
@@ -345,14 +345,14 @@ fn read_json(text: &str) -> Result<Tree, String> {
 }
 
 /// The message gives the line number and never quotes the text, which could hold a secret.
-fn at_line(source: &str, offset: usize, problem: &str) -> String {
+fn error_at_line(source: &str, offset: usize, problem: &str) -> String {
     format!("in line {} of the Markdown, {problem}", source[..offset].matches('\n').count() + 1)
 }
 
-fn unclosed() -> String {
-    format!("a comment that begins `{}` has no `{CLOSE}` after its content", OPEN.trim())
+fn unclosed_comment_error() -> String {
+    format!("a comment that begins `{}` has no `{CLOSING_COMMENT}` after its content", COMMENT_START.trim())
 }
 
-fn too_deep() -> String {
+fn too_deep_error() -> String {
     format!("it is nested more than {MAX_DEPTH} deep")
 }

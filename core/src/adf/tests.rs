@@ -23,7 +23,7 @@ fn paragraph(words: &str) -> Value {
     node("paragraph", &[text(words)])
 }
 
-fn holding(kind: &str, words: &str) -> Value {
+fn node_with_paragraph(kind: &str, words: &str) -> Value {
     node(kind, &[paragraph(words)])
 }
 
@@ -34,14 +34,14 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
     let card = json!({"type": "inlineCard", "attrs": {"url": "https://a.example/OPS-1"}});
     let mention = json!({"type": "mention", "attrs": {"id": "70121:ab", "text": "@Ana", "accessLevel": ""}});
     let status = json!({"type": "status", "attrs": {"text": "DONE", "color": "green"}});
-    let nested = node("listItem", &[paragraph("20"), node("orderedList", &[holding("listItem", "a")])]);
+    let nested = node("listItem", &[paragraph("20"), node("orderedList", &[node_with_paragraph("listItem", "a")])]);
     let table = json!({"type": "table", "attrs": {"layout": "default", "localId": "1"}, "content": [
-        node("tableRow", &[holding("tableHeader", "a"), holding("tableHeader", "b")]),
-        node("tableRow", &[holding("tableCell", "1|2"), node("tableCell", &[node("paragraph", &[])])]),
+        node("tableRow", &[node_with_paragraph("tableHeader", "a"), node_with_paragraph("tableHeader", "b")]),
+        node("tableRow", &[node_with_paragraph("tableCell", "1|2"), node("tableCell", &[node("paragraph", &[])])]),
     ]});
     for (block, markdown) in [
-        (node("bulletList", &[holding("listItem", "10"), nested]), "- 10\n- 20\n  1. a"),
-        (json!({"type": "orderedList", "attrs": {"order": 3}, "content": [holding("listItem", "c")]}), "3. c"),
+        (node("bulletList", &[node_with_paragraph("listItem", "10"), nested]), "- 10\n- 20\n  1. a"),
+        (json!({"type": "orderedList", "attrs": {"order": 3}, "content": [node_with_paragraph("listItem", "c")]}), "3. c"),
         (node("paragraph", &[text("one"), json!({"type": "hardBreak"}), card]), "one\n<https://a.example/OPS-1>"),
         (
             node("paragraph", &[mention, text(" "), marked("see", &[link])]),
@@ -56,7 +56,7 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
             json!({"type": "codeBlock", "attrs": {"language": "sh"}, "content": [text("a\n\n  b")]}),
             "```sh\na\n\n  b\n```",
         ),
-        (holding("blockquote", "said"), "> said"),
+        (node_with_paragraph("blockquote", "said"), "> said"),
         (table, "| a | b |\n| --- | --- |\n| 1\\|2 |  |"),
         (
             node("paragraph", &[status]),
@@ -66,7 +66,7 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
             node("paragraph", &[marked("a", &[json!({"type": "underline"})])]),
             r#"[a](adf:marks '[{"type":"underline"}]')"#,
         ),
-        (holding("panel", "Mind"), "<!-- adf {\"type\":\"panel\"} -->\n\nMind\n\n<!-- /adf -->"),
+        (node_with_paragraph("panel", "Mind"), "<!-- adf {\"type\":\"panel\"} -->\n\nMind\n\n<!-- /adf -->"),
         (
             json!({"type": "blockCard", "attrs": {"url": "u"}}),
             r#"<!-- adf {"type":"blockCard","attrs":{"url":"u"}} /-->"#,
@@ -74,7 +74,7 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
     ] {
         let document = document(&[block]);
         assert_eq!(to_markdown(&document).unwrap(), markdown);
-        assert_eq!(from_markdown(markdown).unwrap(), tidy(&document), "{markdown}");
+        assert_eq!(from_markdown(markdown).unwrap(), normalize(&document), "{markdown}");
     }
 }
 
@@ -126,11 +126,11 @@ fn any_inline() -> impl Strategy<Value = Value> {
     ]
 }
 
-fn any_text_holder(shell: Value) -> impl Strategy<Value = Value> {
-    prop::collection::vec(any_inline(), 0..5).prop_map(move |content| filled(&shell, content))
+fn any_text_block(shell: Value) -> impl Strategy<Value = Value> {
+    prop::collection::vec(any_inline(), 0..5).prop_map(move |content| with_content(&shell, content))
 }
 
-fn filled(shell: &Value, content: Vec<Value>) -> Value {
+fn with_content(shell: &Value, content: Vec<Value>) -> Value {
     let mut node = shell.clone();
     node["content"] = content.into();
     node
@@ -138,10 +138,10 @@ fn filled(shell: &Value, content: Vec<Value>) -> Value {
 
 fn any_block() -> impl Strategy<Value = Value> {
     let leaf = prop_oneof![
-        5 => any_text_holder(json!({"type": "paragraph"})),
-        1 => any_text_holder(json!({"type": "paragraph", "marks": [{"type": "alignment", "attrs": {"align": "end"}}]})),
-        1 => any_text_holder(json!({"type": "heading", "attrs": {"level": 3}})),
-        1 => any_text_holder(json!({"type": "taskItem", "attrs": {"localId": "1", "state": "TODO"}})),
+        5 => any_text_block(json!({"type": "paragraph"})),
+        1 => any_text_block(json!({"type": "paragraph", "marks": [{"type": "alignment", "attrs": {"align": "end"}}]})),
+        1 => any_text_block(json!({"type": "heading", "attrs": {"level": 3}})),
+        1 => any_text_block(json!({"type": "taskItem", "attrs": {"localId": "1", "state": "TODO"}})),
         1 => any_words().prop_map(|code| node("codeBlock", &[text(&code)])),
         1 => Just(json!({"type": "rule"})),
         1 => any_words().prop_map(|id| json!({"type": "media", "attrs": {"id": id, "width": 1.5}})),
@@ -149,7 +149,7 @@ fn any_block() -> impl Strategy<Value = Value> {
     leaf.prop_recursive(3, 12, 3, |inner| {
         let holder = |shells: Vec<Value>| {
             let content = prop::collection::vec(inner.clone(), 1..3);
-            (prop::sample::select(shells), content).prop_map(|(shell, content)| filled(&shell, content))
+            (prop::sample::select(shells), content).prop_map(|(shell, content)| with_content(&shell, content))
         };
         let items = prop::collection::vec(holder(vec![json!({"type": "listItem"})]), 1..3);
         let lists = vec![json!({"type": "bulletList"}), json!({"type": "orderedList", "attrs": {"order": 9}})];
@@ -158,27 +158,27 @@ fn any_block() -> impl Strategy<Value = Value> {
         let row = prop::collection::vec(cell, 1..3).prop_map(|cells| node("tableRow", &cells));
         prop_oneof![
             holder(vec![json!({"type": "blockquote"}), json!({"type": "expand", "attrs": {"title": "a --> b"}})]),
-            (prop::sample::select(lists), items).prop_map(|(shell, items)| filled(&shell, items)),
+            (prop::sample::select(lists), items).prop_map(|(shell, items)| with_content(&shell, items)),
             prop::collection::vec(row, 1..3).prop_map(|rows| node("table", &rows)),
         ]
     })
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(200))]
+    #![proptest_config(crate::testing::seeded_config(200))]
 
     #[test]
     fn a_document_survives_being_read_and_written_back(blocks in prop::collection::vec(any_block(), 0..4)) {
         let document = document(&blocks);
         let markdown = to_markdown(&document).unwrap();
-        prop_assert_eq!(from_markdown(&markdown).unwrap(), tidy(&document), "{}", markdown);
+        prop_assert_eq!(from_markdown(&markdown).unwrap(), normalize(&document), "{}", markdown);
     }
 
     /// Writing every paragraph as JSON, which is the writer's last resort, would pass the round-trip test above.
     #[test]
     fn any_paragraph_with_text_is_written_as_text(content in prop::collection::vec(any_inline(), 1..5)) {
         let markdown = to_markdown(&document(&[node("paragraph", &content)])).unwrap();
-        prop_assert!(!markdown.starts_with(OPEN), "{}", markdown);
+        prop_assert!(!markdown.starts_with(COMMENT_START), "{}", markdown);
     }
 
     #[test]

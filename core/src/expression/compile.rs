@@ -10,19 +10,19 @@ use super::functions;
 
 pub(super) const MAX_EXPRESSION_BYTES: usize = 4096;
 /// The parser goes one level deeper at each of these.
-const OPENERS: [char; 7] = ['(', '[', '{', '!', '&', '*', '`'];
-pub(super) const MAX_OPENERS: usize = 100;
+const NESTING_CHARACTERS: [char; 7] = ['(', '[', '{', '!', '&', '*', '`'];
+pub(super) const MAX_NESTING_CHARACTERS: usize = 100;
 const MAX_DEPTH: usize = 64;
 
 /// The value of each literal, by its offset in the source.
 pub(super) type Literals = HashMap<usize, Tree>;
 
 pub(super) fn check_length(source: &str) -> Result<(), String> {
-    if source.len() <= MAX_EXPRESSION_BYTES && source.matches(OPENERS).count() <= MAX_OPENERS {
+    if source.len() <= MAX_EXPRESSION_BYTES && source.matches(NESTING_CHARACTERS).count() <= MAX_NESTING_CHARACTERS {
         return Ok(());
     }
     Err(format!(
-        "has an expression that is too long: one may have {MAX_EXPRESSION_BYTES} bytes and {MAX_OPENERS} brackets"
+        "has an expression that is too long: one may have {MAX_EXPRESSION_BYTES} bytes and {MAX_NESTING_CHARACTERS} brackets"
     ))
 }
 

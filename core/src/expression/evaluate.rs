@@ -7,86 +7,86 @@ use std::borrow::Cow;
 use jmespath::ast::{Ast, Comparator};
 use toolbus_schemas::json::Tree;
 
-use super::budget::{Budget, STEP};
+use super::budget::{Budget, STEP_COST};
 use super::compile::Literals;
-use super::{Expect, Expected, Fault, Path, compare, functions};
+use super::{ExpectationFn, PathExpectation, EvaluationError, Path, compare, functions};
 
 /// `None` means that there is no value, which differs from a null in the data.
-type Found<'a> = Option<Cow<'a, Tree>>;
+type Evaluated<'a> = Option<Cow<'a, Tree>>;
 
 #[derive(Clone, Copy)]
-enum Gap<'e> {
+enum DeferredError<'e> {
     /// This node found nothing. It is recorded only if the caller has given an [`ExpectationFn`].
     Missing(&'e Ast),
-    Unconverted(&'static str),
+    Conversion(&'static str),
 }
 
 pub(super) struct Evaluation<'e, 's> {
     scope: &'e Tree,
     literals: &'e Literals,
-    expect: Option<Expect<'e>>,
+    expect: Option<ExpectationFn<'e>>,
     /// Set while a path is being followed, so that the expectation applies to the whole path and not to each prefix.
     is_on_path: bool,
-    gaps: Vec<Gap<'e>>,
+    deferred_errors: Vec<DeferredError<'e>>,
     budget: &'e mut Budget<'s>,
 }
 
 impl<'e, 's> Evaluation<'e, 's> {
-    pub(super) fn new(budget: &'e mut Budget<'s>, literals: &'e Literals, expect: Option<Expect<'e>>) -> Self {
-        Self { scope: budget.scope, literals, expect, is_on_path: false, gaps: Vec::new(), budget }
+    pub(super) fn new(budget: &'e mut Budget<'s>, literals: &'e Literals, expect: Option<ExpectationFn<'e>>) -> Self {
+        Self { scope: budget.scope, literals, expect, is_on_path: false, deferred_errors: Vec::new(), budget }
     }
 
     pub(super) fn value(mut self, root: &'e Ast) -> Result<Option<Tree>, String> {
-        let found = self.find(root, Some(self.scope)).and_then(|found| self.owned(found));
-        self.conclude(found)
+        let found = self.evaluate(root, Some(self.scope)).and_then(|found| self.copy_if_borrowed(found));
+        self.finish(found)
     }
 
     pub(super) fn holds(mut self, root: &'e Ast) -> Result<bool, String> {
-        let holds = self.test(root, Some(self.scope));
-        self.conclude(holds)
+        let holds = self.evaluate_condition(root, Some(self.scope));
+        self.finish(holds)
     }
 
     /// A deferred error is reported in preference to an immediate one, which it has most likely caused.
-    fn conclude<T>(self, answer: Result<T, Fault>) -> Result<T, String> {
-        let problem = match self.gaps.first() {
+    fn finish<T>(self, answer: Result<T, EvaluationError>) -> Result<T, String> {
+        let problem = match self.deferred_errors.first() {
             None => return answer.map_err(|fault| fault.to_string()),
-            Some(Gap::Unconverted(problem)) => (*problem).to_owned(),
-            Some(Gap::Missing(Ast::Field { name, .. })) => format!("there is no `{name}`"),
-            Some(Gap::Missing(Ast::Index { idx, .. })) => format!("there is no item {idx}"),
-            Some(Gap::Missing(Ast::ObjectValues { .. })) => "it finds no object".to_owned(),
-            Some(Gap::Missing(Ast::MultiList { .. } | Ast::MultiHash { .. } | Ast::Identity { .. })) => {
+            Some(DeferredError::Conversion(problem)) => (*problem).to_owned(),
+            Some(DeferredError::Missing(Ast::Field { name, .. })) => format!("there is no `{name}`"),
+            Some(DeferredError::Missing(Ast::Index { idx, .. })) => format!("there is no item {idx}"),
+            Some(DeferredError::Missing(Ast::ObjectValues { .. })) => "it finds no object".to_owned(),
+            Some(DeferredError::Missing(Ast::MultiList { .. } | Ast::MultiHash { .. } | Ast::Identity { .. })) => {
                 "it finds nothing".to_owned()
             }
-            Some(Gap::Missing(_)) => "it finds no list".to_owned(),
+            Some(DeferredError::Missing(_)) => "it finds no list".to_owned(),
         };
         Err(format!("{problem}; correct that, or give a default with `not_null`"))
     }
 
-    fn find<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Found<'a>, Fault> {
-        let held = self.budget.held();
-        self.budget.spend(STEP)?;
-        let found = self.find_as_expected(node, current)?;
-        self.budget.keep_only(held, if let Some(Cow::Owned(built)) = &found { Some(built) } else { None })?;
+    fn evaluate<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Evaluated<'a>, EvaluationError> {
+        let held = self.budget.live_bytes();
+        self.budget.spend(STEP_COST)?;
+        let found = self.evaluate_with_expectation(node, current)?;
+        self.budget.release_except(held, if let Some(Cow::Owned(built)) = &found { Some(built) } else { None })?;
         Ok(found)
     }
 
-    fn find_as_expected<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Found<'a>, Fault> {
+    fn evaluate_with_expectation<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Evaluated<'a>, EvaluationError> {
         let is_at_scope = !self.is_on_path && current.is_some_and(|current| std::ptr::eq(current, self.scope));
         let Some(expected) = self.expect.filter(|_| is_at_scope).and_then(|expect| Some(expect(&Path::of(node)?)))
         else {
             return self.apply(node, current);
         };
-        let mark = self.gaps.len();
+        let mark = self.deferred_errors.len();
         self.is_on_path = true;
         let found = self.apply(node, current);
         self.is_on_path = false;
-        if expected != Expected::Present {
-            self.excuse_missing(mark);
+        if expected != PathExpectation::Present {
+            self.discard_missing_errors(mark);
         }
-        Ok(found?.filter(|value| expected != Expected::Unset || **value != Tree::Null))
+        Ok(found?.filter(|value| expected != PathExpectation::Unset || **value != Tree::Null))
     }
 
-    fn apply<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Found<'a>, Fault> {
+    fn apply<'a>(&mut self, node: &'e Ast, current: Option<&'a Tree>) -> Result<Evaluated<'a>, EvaluationError> {
         let part = match (node, current) {
             (Ast::Identity { .. }, _) => current,
             (Ast::Field { name, .. }, Some(Tree::Object(fields))) => fields.get(name),
@@ -95,97 +95,97 @@ impl<'e, 's> Evaluation<'e, 's> {
                 let index = if *idx < 0 { items.len().checked_sub(distance) } else { Some(distance) };
                 index.and_then(|index| items.get(index))
             }
-            (Ast::Subexpr { lhs, rhs, .. }, _) => return self.follow(lhs, rhs, current),
-            (Ast::Or { lhs, rhs, .. }, _) => return self.first_of(&[&**lhs, &**rhs], current, is_truthy),
+            (Ast::Subexpr { lhs, rhs, .. }, _) => return self.evaluate_subexpression(lhs, rhs, current),
+            (Ast::Or { lhs, rhs, .. }, _) => return self.first_acceptable(&[&**lhs, &**rhs], current, is_truthy),
             (Ast::And { lhs, rhs, .. }, _) => {
-                let left = self.find(lhs, current)?;
-                return if left.as_deref().is_some_and(is_truthy) { self.find(rhs, current) } else { Ok(left) };
+                let left = self.evaluate(lhs, current)?;
+                return if left.as_deref().is_some_and(is_truthy) { self.evaluate(rhs, current) } else { Ok(left) };
             }
             (Ast::Function { name, args, .. }, _) if name == "not_null" => {
-                return self.first_of(&Vec::from_iter(args), current, |value| *value != Tree::Null);
+                return self.first_acceptable(&Vec::from_iter(args), current, |value| *value != Tree::Null);
             }
             _ => return Ok(self.build(node, current)?.map(Cow::Owned)),
         };
-        Ok(part.map(Cow::Borrowed).or_else(|| self.missing(node)))
+        Ok(part.map(Cow::Borrowed).or_else(|| self.defer_missing(node)))
     }
 
-    fn build(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<Option<Tree>, Fault> {
+    fn build(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<Option<Tree>, EvaluationError> {
         Ok(Some(match (node, current) {
             // An expression that ends in the literal null asks for its field to be left out.
             (Ast::Literal { offset, .. }, _) => match &self.literals[offset] {
                 Tree::Null => return Ok(None),
                 literal => self.budget.copy(literal)?,
             },
-            (Ast::Not { node, .. }, _) => Tree::Bool(!self.test(node, current)?),
+            (Ast::Not { node, .. }, _) => Tree::Bool(!self.evaluate_condition(node, current)?),
             (Ast::Comparison { comparator, lhs, rhs, .. }, _) => return self.compare(comparator, lhs, rhs, current),
             (Ast::Function { name, args, .. }, _) => return self.call(name, args, current),
             (Ast::Slice { start, stop, step, .. }, Some(Tree::Array(items))) => {
-                let picked = slice(items.len(), *start, *stop, *step).map(|index| self.budget.copy(&items[index]));
+                let picked = slice_indexes(items.len(), *start, *stop, *step).map(|index| self.budget.copy(&items[index]));
                 Tree::Array(picked.collect::<Result<_, _>>()?)
             }
-            (Ast::Projection { lhs, rhs, .. }, _) => match self.find(lhs, current)?.as_deref() {
+            (Ast::Projection { lhs, rhs, .. }, _) => match self.evaluate(lhs, current)?.as_deref() {
                 Some(Tree::Array(items)) => self.project(items, rhs)?,
-                Some(_) => return Ok(self.missing(node)),
+                Some(_) => return Ok(self.defer_missing(node)),
                 None => return Ok(None),
             },
-            (Ast::Flatten { node: list, .. }, _) => match self.find_owned(list, current)? {
+            (Ast::Flatten { node: list, .. }, _) => match self.evaluate_owned(list, current)? {
                 Some(Tree::Array(items)) => {
                     let spread = |item| if let Tree::Array(inner) = item { inner } else { vec![item] };
                     Tree::Array(items.into_iter().flat_map(spread).collect())
                 }
-                Some(_) => return Ok(self.missing(node)),
+                Some(_) => return Ok(self.defer_missing(node)),
                 None => return Ok(None),
             },
-            (Ast::ObjectValues { node: object, .. }, _) => match self.find_owned(object, current)? {
+            (Ast::ObjectValues { node: object, .. }, _) => match self.evaluate_owned(object, current)? {
                 Some(Tree::Object(fields)) => Tree::Array(fields.into_values().collect()),
-                Some(_) => return Ok(self.missing(node)),
+                Some(_) => return Ok(self.defer_missing(node)),
                 None => return Ok(None),
             },
             (Ast::MultiList { .. } | Ast::MultiHash { .. }, Some(Tree::Null)) => Tree::Null,
             (Ast::MultiList { elements, .. }, Some(_)) => {
-                Tree::Array(elements.iter().map(|each| self.find_or_null(each, current)).collect::<Result<_, _>>()?)
+                Tree::Array(elements.iter().map(|each| self.evaluate_or_null(each, current)).collect::<Result<_, _>>()?)
             }
             (Ast::MultiHash { elements, .. }, Some(_)) => {
                 let mut fields = indexmap::IndexMap::new();
                 for pair in elements {
                     self.budget.spend(pair.key.len())?;
-                    fields.insert(pair.key.clone(), self.find_or_null(&pair.value, current)?);
+                    fields.insert(pair.key.clone(), self.evaluate_or_null(&pair.value, current)?);
                 }
                 Tree::Object(fields)
             }
-            _ => return Ok(self.missing(node)),
+            _ => return Ok(self.defer_missing(node)),
         }))
     }
 
     /// Applies `rhs` to what `lhs` finds.
-    fn follow<'a>(&mut self, lhs: &'e Ast, rhs: &'e Ast, current: Option<&'a Tree>) -> Result<Found<'a>, Fault> {
-        let mark = self.gaps.len();
-        match self.find(lhs, current)? {
-            Some(Cow::Borrowed(inner)) => self.find(rhs, Some(inner)),
-            Some(Cow::Owned(inner)) => Ok(self.find_owned(rhs, Some(&inner))?.map(Cow::Owned)),
+    fn evaluate_subexpression<'a>(&mut self, lhs: &'e Ast, rhs: &'e Ast, current: Option<&'a Tree>) -> Result<Evaluated<'a>, EvaluationError> {
+        let mark = self.deferred_errors.len();
+        match self.evaluate(lhs, current)? {
+            Some(Cow::Borrowed(inner)) => self.evaluate(rhs, Some(inner)),
+            Some(Cow::Owned(inner)) => Ok(self.evaluate_owned(rhs, Some(&inner))?.map(Cow::Owned)),
             None => {
                 // The left side's errors are the cause of any on the right, and a default on the right cancels them.
-                let middle = self.gaps.len();
-                let found = self.find(rhs, None)?;
-                let has_default = found.is_some() && self.gaps.len() == middle;
-                self.gaps.truncate(if has_default { mark } else { middle });
+                let middle = self.deferred_errors.len();
+                let found = self.evaluate(rhs, None)?;
+                let has_default = found.is_some() && self.deferred_errors.len() == middle;
+                self.deferred_errors.truncate(if has_default { mark } else { middle });
                 Ok(found)
             }
         }
     }
 
     /// Returns the first of `choices` whose value is acceptable, or else the last. Each is the default for those before it.
-    fn first_of<'a>(
+    fn first_acceptable<'a>(
         &mut self,
         choices: &[&'e Ast],
         current: Option<&'a Tree>,
         will_do: fn(&Tree) -> bool,
-    ) -> Result<Found<'a>, Fault> {
-        let mark = self.gaps.len();
+    ) -> Result<Evaluated<'a>, EvaluationError> {
+        let mark = self.deferred_errors.len();
         let mut found = None;
         for choice in choices {
-            self.gaps.truncate(mark);
-            found = self.find(choice, current)?;
+            self.deferred_errors.truncate(mark);
+            found = self.evaluate(choice, current)?;
             if found.as_deref().is_some_and(will_do) {
                 break;
             }
@@ -194,26 +194,26 @@ impl<'e, 's> Evaluation<'e, 's> {
     }
 
     /// Whether a condition holds. A bare path that finds nothing is false, and is not an error.
-    fn test(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<bool, Fault> {
-        let mark = self.gaps.len();
+    fn evaluate_condition(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<bool, EvaluationError> {
+        let mark = self.deferred_errors.len();
         match node {
-            Ast::And { lhs, rhs, .. } => Ok(self.test(lhs, current)? && self.test(rhs, current)?),
+            Ast::And { lhs, rhs, .. } => Ok(self.evaluate_condition(lhs, current)? && self.evaluate_condition(rhs, current)?),
             Ast::Or { lhs, rhs, .. } => {
-                if self.test(lhs, current)? {
+                if self.evaluate_condition(lhs, current)? {
                     return Ok(true);
                 }
-                let middle = self.gaps.len();
-                let holds = self.test(rhs, current)?;
+                let middle = self.deferred_errors.len();
+                let holds = self.evaluate_condition(rhs, current)?;
                 if holds {
-                    self.gaps.drain(mark..middle);
+                    self.deferred_errors.drain(mark..middle);
                 }
                 Ok(holds)
             }
             _ => {
-                let found = self.find(node, current)?;
+                let found = self.evaluate(node, current)?;
                 let is_bare_path = matches!(node, Ast::Subexpr { .. }) || Path::of(node).is_some();
                 if found.is_none() && is_bare_path {
-                    self.excuse_missing(mark);
+                    self.discard_missing_errors(mark);
                 }
                 Ok(found.as_deref().is_some_and(is_truthy))
             }
@@ -226,15 +226,15 @@ impl<'e, 's> Evaluation<'e, 's> {
         lhs: &'e Ast,
         rhs: &'e Ast,
         current: Option<&Tree>,
-    ) -> Result<Option<Tree>, Fault> {
-        let mark = self.gaps.len();
-        let left = self.find(lhs, current)?;
-        let right = self.find(rhs, current)?;
+    ) -> Result<Option<Tree>, EvaluationError> {
+        let mark = self.deferred_errors.len();
+        let left = self.evaluate(lhs, current)?;
+        let right = self.evaluate(rhs, current)?;
         let [left, right] = [&left, &right].map(|side| side.as_deref().unwrap_or(&Tree::Null));
         self.budget.spend(left.weight() + right.weight())?;
         // A comparison with the literal null asks whether the other side is there.
         if [lhs, rhs].iter().any(|side| matches!(side, Ast::Literal { value, .. } if value.is_null())) {
-            self.gaps.truncate(mark);
+            self.deferred_errors.truncate(mark);
         }
         let holds = match comparator {
             Comparator::Equal => compare::equal(left, right),
@@ -245,65 +245,65 @@ impl<'e, 's> Evaluation<'e, 's> {
             Comparator::GreaterThan => compare::order(left, right).map(|order| order.is_gt()),
             Comparator::GreaterThanEqual => compare::order(left, right).map(|order| order.is_ge()),
         };
-        self.converted(holds.map(Tree::Bool))
+        self.defer_conversion_error(holds.map(Tree::Bool))
     }
 
-    fn call(&mut self, name: &str, arguments: &'e [Ast], current: Option<&Tree>) -> Result<Option<Tree>, Fault> {
+    fn call(&mut self, name: &str, arguments: &'e [Ast], current: Option<&Tree>) -> Result<Option<Tree>, EvaluationError> {
         if let Some((list, key)) = functions::keyed_call(name, arguments) {
-            let list = self.find(list, current)?;
+            let list = self.evaluate(list, current)?;
             let Some(list @ Tree::Array(items)) = list.as_deref() else {
                 return Err(functions::wrong_arguments(name, &[list.as_deref().unwrap_or(&Tree::Null)]));
             };
-            let keys = self.each(items, |evaluation, item| evaluation.find_or_null(key, Some(item)))?;
+            let keys = self.map_items(items, |evaluation, item| evaluation.evaluate_or_null(key, Some(item)))?;
             if name == "map" {
                 return Ok(Some(Tree::Array(keys)));
             }
             self.budget.spend(list.weight())?;
-            return functions::by_keys(name, items, &keys).map(Some);
+            return functions::sort_or_pick_by_keys(name, items, &keys).map(Some);
         }
-        let mark = self.gaps.len();
-        let found = arguments.iter().map(|argument| self.find(argument, current)).collect::<Result<Vec<_>, _>>()?;
+        let mark = self.deferred_errors.len();
+        let found = arguments.iter().map(|argument| self.evaluate(argument, current)).collect::<Result<Vec<_>, _>>()?;
         match (name, &found[..]) {
             ("to_string" | "to_number" | "to_array", [None]) => return Ok(None),
-            ("type", [None]) => self.gaps.truncate(mark),
+            ("type", [None]) => self.deferred_errors.truncate(mark),
             _ => {}
         }
         let values: Vec<_> = found.iter().map(|value| value.as_deref().unwrap_or(&Tree::Null)).collect();
         let answer = functions::call(self.budget, name, &values);
-        self.converted(answer)
+        self.defer_conversion_error(answer)
     }
 
     /// As in standard JMESPath, a projection leaves out the items that give null or nothing.
-    fn project(&mut self, items: &[Tree], body: &'e Ast) -> Result<Tree, Fault> {
+    fn project(&mut self, items: &[Tree], body: &'e Ast) -> Result<Tree, EvaluationError> {
         let (passed, body) = match body {
             Ast::Condition { predicate, then, .. } => {
-                (self.each(items, |evaluation, item| evaluation.test(predicate, Some(item)))?, &**then)
+                (self.map_items(items, |evaluation, item| evaluation.evaluate_condition(predicate, Some(item)))?, &**then)
             }
             _ => (vec![true; items.len()], body),
         };
         let items = items.iter().zip(passed).filter_map(|(item, has_passed)| has_passed.then_some(item));
-        let mut values = self.each(items, |evaluation, item| evaluation.find_or_null(body, Some(item)))?;
+        let mut values = self.map_items(items, |evaluation, item| evaluation.evaluate_or_null(body, Some(item)))?;
         values.retain(|value| *value != Tree::Null);
         Ok(Tree::Array(values))
     }
 
     /// Applies `visit` to each item. A missing field is an error only if every item lacks it. A failed conversion always is.
-    fn each<'a, T>(
+    fn map_items<'a, T>(
         &mut self,
         items: impl IntoIterator<Item = &'a Tree>,
-        mut visit: impl FnMut(&mut Self, &Tree) -> Result<T, Fault>,
-    ) -> Result<Vec<T>, Fault> {
-        let mark = self.gaps.len();
+        mut visit: impl FnMut(&mut Self, &Tree) -> Result<T, EvaluationError>,
+    ) -> Result<Vec<T>, EvaluationError> {
+        let mark = self.deferred_errors.len();
         let mut values = Vec::new();
         let mut missing_in_all: Option<Vec<&'e Ast>> = None;
         let mut unconverted = None;
         for item in items {
             values.push(visit(self, item)?);
             let mut missing = Vec::new();
-            for gap in self.gaps.drain(mark..) {
+            for gap in self.deferred_errors.drain(mark..) {
                 match gap {
-                    Gap::Missing(node) => missing.push(node),
-                    Gap::Unconverted(_) => unconverted = Some(gap),
+                    DeferredError::Missing(node) => missing.push(node),
+                    DeferredError::Conversion(_) => unconverted = Some(gap),
                 }
             }
             // A null stands for an item that failed, and says nothing about the fields of the others.
@@ -312,41 +312,41 @@ impl<'e, 's> Evaluation<'e, 's> {
                 common.retain(|node| missing.iter().any(|other| std::ptr::eq(*node, *other)));
             }
         }
-        self.gaps.extend(missing_in_all.into_iter().flatten().map(Gap::Missing).chain(unconverted));
+        self.deferred_errors.extend(missing_in_all.into_iter().flatten().map(DeferredError::Missing).chain(unconverted));
         Ok(values)
     }
 
-    fn find_owned(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<Option<Tree>, Fault> {
-        let found = self.find(node, current)?;
-        self.owned(found)
+    fn evaluate_owned(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<Option<Tree>, EvaluationError> {
+        let found = self.evaluate(node, current)?;
+        self.copy_if_borrowed(found)
     }
 
-    fn find_or_null(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<Tree, Fault> {
-        Ok(self.find_owned(node, current)?.unwrap_or(Tree::Null))
+    fn evaluate_or_null(&mut self, node: &'e Ast, current: Option<&Tree>) -> Result<Tree, EvaluationError> {
+        Ok(self.evaluate_owned(node, current)?.unwrap_or(Tree::Null))
     }
 
-    fn owned(&mut self, found: Found) -> Result<Option<Tree>, Fault> {
+    fn copy_if_borrowed(&mut self, found: Evaluated) -> Result<Option<Tree>, EvaluationError> {
         match found {
             Some(Cow::Borrowed(part)) => self.budget.copy(part).map(Some),
             other => Ok(other.map(Cow::into_owned)),
         }
     }
 
-    fn missing<T>(&mut self, node: &'e Ast) -> Option<T> {
+    fn defer_missing<T>(&mut self, node: &'e Ast) -> Option<T> {
         if self.expect.is_some() {
-            self.gaps.push(Gap::Missing(node));
+            self.deferred_errors.push(DeferredError::Missing(node));
         }
         None
     }
 
-    fn excuse_missing(&mut self, since: usize) {
-        let recent = self.gaps.split_off(since);
-        self.gaps.extend(recent.into_iter().filter(|gap| matches!(gap, Gap::Unconverted(_))));
+    fn discard_missing_errors(&mut self, since: usize) {
+        let recent = self.deferred_errors.split_off(since);
+        self.deferred_errors.extend(recent.into_iter().filter(|gap| matches!(gap, DeferredError::Conversion(_))));
     }
 
-    fn converted(&mut self, answer: Result<Tree, Fault>) -> Result<Option<Tree>, Fault> {
-        if let Err(Fault::Unconverted(problem)) = answer {
-            self.gaps.push(Gap::Unconverted(problem));
+    fn defer_conversion_error(&mut self, answer: Result<Tree, EvaluationError>) -> Result<Option<Tree>, EvaluationError> {
+        if let Err(EvaluationError::Conversion(problem)) = answer {
+            self.deferred_errors.push(DeferredError::Conversion(problem));
             return Ok(None);
         }
         answer.map(Some)
@@ -364,7 +364,7 @@ fn is_truthy(value: &Tree) -> bool {
 }
 
 /// Returns the indexes that a slice selects, with the same rules as in Python.
-fn slice(length: usize, start: Option<i32>, stop: Option<i32>, step: i32) -> impl Iterator<Item = usize> {
+fn slice_indexes(length: usize, start: Option<i32>, stop: Option<i32>, step: i32) -> impl Iterator<Item = usize> {
     let (length, step) = (length as i64, i64::from(step));
     let (least, most) = if step > 0 { (0, length) } else { (-1, length - 1) };
     let place = |given: i32| (i64::from(given) + if given < 0 { length } else { 0 }).clamp(least, most);

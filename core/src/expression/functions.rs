@@ -6,12 +6,12 @@ use bigdecimal::{BigDecimal, RoundingMode};
 use jmespath::ast::Ast;
 use toolbus_schemas::json::Tree;
 
-use super::Fault;
+use super::EvaluationError;
 use super::budget::Budget;
-use super::compare::{equal, sort_keys, spelled_number};
+use super::compare::{equal, sort_keys, parse_number};
 use crate::{adf, number};
 
-const OF_ONE_ARGUMENT: &[&str] = &[
+const UNARY_FUNCTIONS: &[&str] = &[
     "abs",
     "adf_to_markdown",
     "avg",
@@ -34,8 +34,8 @@ const OF_ONE_ARGUMENT: &[&str] = &[
     "type",
     "values",
 ];
-const OF_TWO_ARGUMENTS: &[&str] = &["contains", "descendants", "ends_with", "join", "split", "starts_with"];
-const OF_MANY_ARGUMENTS: &[&str] = &["merge", "not_null"];
+const BINARY_FUNCTIONS: &[&str] = &["contains", "descendants", "ends_with", "join", "split", "starts_with"];
+const VARIADIC_FUNCTIONS: &[&str] = &["merge", "not_null"];
 /// An inexact average has this many more digits than its sum.
 const AVERAGE_DIGITS: u64 = 16;
 /// The most indentation that enclosing lists and quotes can add to one line of Markdown.
@@ -46,9 +46,9 @@ const ADF_NODE_BYTES: usize = 512;
 pub(super) fn check(name: &str, arguments: usize) -> Result<(), String> {
     let is_known = match arguments {
         0 => false,
-        1 => OF_ONE_ARGUMENT.contains(&name) || OF_MANY_ARGUMENTS.contains(&name),
-        2 => OF_TWO_ARGUMENTS.contains(&name) || OF_MANY_ARGUMENTS.contains(&name),
-        _ => OF_MANY_ARGUMENTS.contains(&name),
+        1 => UNARY_FUNCTIONS.contains(&name) || VARIADIC_FUNCTIONS.contains(&name),
+        2 => BINARY_FUNCTIONS.contains(&name) || VARIADIC_FUNCTIONS.contains(&name),
+        _ => VARIADIC_FUNCTIONS.contains(&name),
     };
     match name {
         _ if is_known => Ok(()),
@@ -68,7 +68,7 @@ pub(super) fn keyed_call<'a>(name: &str, arguments: &'a [Ast]) -> Option<(&'a As
 }
 
 /// Sorts `items`, or picks the first with the least or the greatest key. `keys` has one for each item.
-pub(super) fn by_keys(name: &str, items: &[Tree], keys: &[Tree]) -> Result<Tree, Fault> {
+pub(super) fn sort_or_pick_by_keys(name: &str, items: &[Tree], keys: &[Tree]) -> Result<Tree, EvaluationError> {
     let mut keyed: Vec<_> = sort_keys(keys)?.into_iter().zip(items).collect();
     let picked = match name {
         "min" | "min_by" => keyed.iter().min_by(|a, b| a.0.cmp(&b.0)),
@@ -81,7 +81,7 @@ pub(super) fn by_keys(name: &str, items: &[Tree], keys: &[Tree]) -> Result<Tree,
     Ok(picked.map_or(Tree::Null, |(_, item)| (*item).clone()))
 }
 
-pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Result<Tree, Fault> {
+pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Result<Tree, EvaluationError> {
     budget.spend(arguments.iter().map(|argument| argument.weight()).sum())?;
     Ok(match (name, arguments) {
         ("type", [value]) => type_name(value).into(),
@@ -90,31 +90,31 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
         ("to_array", [value]) => Tree::Array(vec![(*value).clone()]),
         ("to_number", [value @ (Tree::Number(_) | Tree::Null)]) => (*value).clone(),
         ("to_number", [value]) => {
-            let spelled = value.as_str().and_then(spelled_number);
-            spelled.ok_or(Fault::Unconverted("`to_number` was given a value that spells no number"))?
+            let spelled = value.as_str().and_then(parse_number);
+            spelled.ok_or(EvaluationError::Conversion("`to_number` was given a value that spells no number"))?
         }
 
         ("abs", [Tree::Number(digits)]) => Tree::Number(digits.trim_start_matches('-').to_owned()),
-        ("ceil", [Tree::Number(digits)]) => written(&number::exact(digits)?.with_scale_round(0, RoundingMode::Ceiling)),
-        ("floor", [Tree::Number(digits)]) => written(&number::exact(digits)?.with_scale_round(0, RoundingMode::Floor)),
-        ("sum", [Tree::Array(items)]) => written(&sum(name, items)?),
+        ("ceil", [Tree::Number(digits)]) => number_to_tree(&number::exact(digits)?.with_scale_round(0, RoundingMode::Ceiling)),
+        ("floor", [Tree::Number(digits)]) => number_to_tree(&number::exact(digits)?.with_scale_round(0, RoundingMode::Floor)),
+        ("sum", [Tree::Array(items)]) => number_to_tree(&sum(name, items)?),
         ("avg", [Tree::Array(items)]) if items.is_empty() => Tree::Null,
-        ("avg", [Tree::Array(items)]) => written(&average(sum(name, items)?, items.len())),
+        ("avg", [Tree::Array(items)]) => number_to_tree(&average(sum(name, items)?, items.len())),
 
         ("length", [Tree::String(text)]) => Tree::Number(text.chars().count().to_string()),
         ("length", [Tree::Array(items)]) => Tree::Number(items.len().to_string()),
         ("length", [Tree::Object(fields)]) => Tree::Number(fields.len().to_string()),
         ("reverse", [Tree::String(text)]) => Tree::String(text.chars().rev().collect()),
         ("reverse", [Tree::Array(items)]) => Tree::Array(items.iter().rev().cloned().collect()),
-        ("sort" | "min" | "max", [Tree::Array(items)]) => by_keys(name, items, items)?,
+        ("sort" | "min" | "max", [Tree::Array(items)]) => sort_or_pick_by_keys(name, items, items)?,
         ("contains", [Tree::Array(items), sought]) => Tree::Bool(contains(items, sought)?),
 
         ("contains", [Tree::String(text), Tree::String(part)]) => Tree::Bool(text.contains(part)),
         ("starts_with", [Tree::String(text), Tree::String(part)]) => Tree::Bool(text.starts_with(part)),
         ("ends_with", [Tree::String(text), Tree::String(part)]) => Tree::Bool(text.ends_with(part)),
-        ("lines", [Tree::String(text)]) => texts(budget, text.lines())?,
+        ("lines", [Tree::String(text)]) => string_array(budget, text.lines())?,
         ("split", [Tree::String(text), Tree::String(separator)]) if !separator.is_empty() => {
-            texts(budget, text.split(separator.as_str()))?
+            string_array(budget, text.split(separator.as_str()))?
         }
         ("join", [Tree::String(separator), Tree::Array(items)]) => {
             budget.spend(separator.len().saturating_mul(items.len()))?;
@@ -125,20 +125,20 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
         ("from_base64", [Tree::String(text)]) => {
             let bytes = BASE64_STANDARD.decode(text.split_ascii_whitespace().collect::<String>()).ok();
             let decoded = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-            Tree::String(decoded.ok_or(Fault::Unconverted("`from_base64` was not given UTF-8 text in base64"))?)
+            Tree::String(decoded.ok_or(EvaluationError::Conversion("`from_base64` was not given UTF-8 text in base64"))?)
         }
 
         ("adf_to_markdown", [document]) => {
-            budget.spend(line_breaks(document) * MAX_INDENT_BYTES)?;
-            Tree::String(adf::to_markdown(document).map_err(Fault::Invalid)?)
+            budget.spend(count_line_breaks(document) * MAX_INDENT_BYTES)?;
+            Tree::String(adf::to_markdown(document).map_err(EvaluationError::Invalid)?)
         }
         ("markdown_to_adf", [Tree::String(text)]) => {
             let marks = text.bytes().filter(|byte| b"\n\r*_~`[<|>#&\\".contains(byte)).count();
             budget.spend(marks * ADF_NODE_BYTES)?;
-            adf::from_markdown(text).map_err(Fault::Invalid)?
+            adf::from_markdown(text).map_err(EvaluationError::Invalid)?
         }
 
-        ("keys", [Tree::Object(fields)]) => texts(budget, fields.keys().map(String::as_str))?,
+        ("keys", [Tree::Object(fields)]) => string_array(budget, fields.keys().map(String::as_str))?,
         ("values", [Tree::Object(fields)]) => Tree::Array(fields.values().cloned().collect()),
         ("merge", _) if arguments.iter().all(|value| matches!(value, Tree::Object(_))) => {
             let fields = arguments.iter().flat_map(|value| value.fields());
@@ -146,22 +146,22 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
         }
         ("descendants", [value, Tree::String(key)]) => {
             let mut found = Vec::new();
-            gather(value, key, &mut found);
+            collect_descendants(value, key, &mut found);
             Tree::Array(found)
         }
         _ => return Err(wrong_arguments(name, arguments)),
     })
 }
 
-pub(super) fn wrong_arguments(name: &str, arguments: &[&Tree]) -> Fault {
+pub(super) fn wrong_arguments(name: &str, arguments: &[&Tree]) -> EvaluationError {
     let types: Vec<_> = arguments.iter().map(|argument| type_name(argument)).collect();
-    Fault::Invalid(format!("`{name}` was given a value of the wrong type ({})", types.join(", ")))
+    EvaluationError::Invalid(format!("`{name}` was given a value of the wrong type ({})", types.join(", ")))
 }
 
-fn wrong_item(name: &str, item: &Tree) -> Fault {
+fn wrong_item(name: &str, item: &Tree) -> EvaluationError {
     let conversion = if name == "join" { "to_string" } else { "to_number" };
     let kind = type_name(item);
-    Fault::Invalid(format!("`{name}` was given an item of the type {kind}: convert the items with `{conversion}`"))
+    EvaluationError::Invalid(format!("`{name}` was given an item of the type {kind}: convert the items with `{conversion}`"))
 }
 
 fn type_name(value: &Tree) -> &'static str {
@@ -175,12 +175,12 @@ fn type_name(value: &Tree) -> &'static str {
     }
 }
 
-fn written(number: &BigDecimal) -> Tree {
+fn number_to_tree(number: &BigDecimal) -> Tree {
     // Zero with an exponent would otherwise be written as several zeros, which is not JSON.
     Tree::Number(number.with_scale(number.fractional_digit_count().max(0)).to_plain_string())
 }
 
-fn sum(name: &str, items: &[Tree]) -> Result<BigDecimal, Fault> {
+fn sum(name: &str, items: &[Tree]) -> Result<BigDecimal, EvaluationError> {
     items.iter().try_fold(BigDecimal::default(), |total, item| match item {
         Tree::Number(digits) => Ok(total + number::exact(digits)?),
         other => Err(wrong_item(name, other)),
@@ -194,7 +194,7 @@ fn average(total: BigDecimal, count: usize) -> BigDecimal {
     (lengthened / BigDecimal::from(count as u64)).with_prec(precision).normalized()
 }
 
-fn contains(items: &[Tree], sought: &Tree) -> Result<bool, Fault> {
+fn contains(items: &[Tree], sought: &Tree) -> Result<bool, EvaluationError> {
     let mut answer = Ok(false);
     for item in items {
         match equal(item, sought) {
@@ -206,19 +206,19 @@ fn contains(items: &[Tree], sought: &Tree) -> Result<bool, Fault> {
     answer
 }
 
-fn texts<'a>(budget: &mut Budget, parts: impl Iterator<Item = &'a str>) -> Result<Tree, Fault> {
+fn string_array<'a>(budget: &mut Budget, parts: impl Iterator<Item = &'a str>) -> Result<Tree, EvaluationError> {
     parts.map(|part| budget.copy(&part.into())).collect::<Result<_, _>>().map(Tree::Array)
 }
 
-fn line_breaks(value: &Tree) -> usize {
+fn count_line_breaks(value: &Tree) -> usize {
     let parts = value.items().iter().chain(value.fields().map(|(_, field)| field));
-    value.as_str().map_or(0, |text| text.matches('\n').count()) + parts.map(line_breaks).sum::<usize>()
+    value.as_str().map_or(0, |text| text.matches('\n').count()) + parts.map(count_line_breaks).sum::<usize>()
 }
 
 /// Collects each value under `key`, at any depth and in document order.
-fn gather(value: &Tree, key: &str, found: &mut Vec<Tree>) {
-    value.items().iter().for_each(|item| gather(item, key, found));
+fn collect_descendants(value: &Tree, key: &str, found: &mut Vec<Tree>) {
+    value.items().iter().for_each(|item| collect_descendants(item, key, found));
     for (name, field) in value.fields() {
-        if name == key { found.push(field.clone()) } else { gather(field, key, found) }
+        if name == key { found.push(field.clone()) } else { collect_descendants(field, key, found) }
     }
 }

@@ -22,7 +22,7 @@ pub use path::Path;
 
 /// Why a template has no value for one call.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Unfilled {
+pub enum TemplateError {
     #[error("`{0}` is required")]
     Missing(String),
     #[error("`{0}` cannot be worked out: {1}")]
@@ -31,15 +31,15 @@ pub enum Unfilled {
 
 /// Why a part of an expression has no value. No message quotes a value, which could be a secret.
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+enum EvaluationError {
     #[error("{0}")]
     Invalid(String),
     /// A value could not be converted to the type that its use needs. A default may replace it.
     #[error("{0}")]
-    Unconverted(&'static str),
+    Conversion(&'static str),
 }
 
-impl From<number::TooLong> for Fault {
+impl From<number::TooLong> for EvaluationError {
     fn from(error: number::TooLong) -> Self {
         Self::Invalid(error.to_string())
     }
@@ -47,7 +47,7 @@ impl From<number::TooLong> for Fault {
 
 /// What a path into the scope must find.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Expected {
+pub enum PathExpectation {
     /// Finding nothing is an error, unless the expression gives a default.
     Present,
     Optional,
@@ -56,7 +56,7 @@ pub enum Expected {
 }
 
 /// Says what each path must find. Where none is given, every path is optional.
-pub type Expect<'a> = &'a dyn Fn(&Path) -> Expected;
+pub type ExpectationFn<'a> = &'a dyn Fn(&Path) -> PathExpectation;
 
 #[derive(Debug)]
 pub struct Expression {
@@ -70,29 +70,29 @@ impl Expression {
     pub fn compile(source: &str, names: &[&str]) -> Result<Self, String> {
         let source = source.trim();
         let source = source.strip_prefix("${").and_then(|rest| rest.strip_suffix('}')).unwrap_or(source);
-        Self::checked(source, compile::parse(source)?, names)
+        Self::from_ast(source, compile::parse(source)?, names)
     }
 
-    fn checked(source: &str, root: Ast, names: &[&str]) -> Result<Self, String> {
+    fn from_ast(source: &str, root: Ast, names: &[&str]) -> Result<Self, String> {
         let literals = compile::check(source, &root, names)?;
         Ok(Self { source: excerpt(source.trim(), 200).into_owned(), root, literals })
     }
 
     /// Evaluates the expression. Returns null if it finds nothing.
-    pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
-        Ok(self.find(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
+    pub fn value(&self, scope: &Tree) -> Result<Tree, TemplateError> {
+        Ok(self.evaluate(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
     }
 
-    pub fn holds(&self, scope: &Tree) -> Result<bool, Unfilled> {
+    pub fn holds(&self, scope: &Tree) -> Result<bool, TemplateError> {
         Evaluation::new(&mut Budget::new(scope), &self.literals, None)
             .holds(&self.root)
-            .map_err(|problem| self.failed(problem))
+            .map_err(|problem| self.error(problem))
     }
 
-    pub fn holds_expecting(&self, scope: &Tree, expect: Expect) -> Result<bool, Unfilled> {
+    pub fn holds_expecting(&self, scope: &Tree, expect: ExpectationFn) -> Result<bool, TemplateError> {
         Evaluation::new(&mut Budget::new(scope), &self.literals, Some(expect))
             .holds(&self.root)
-            .map_err(|problem| self.failed(problem))
+            .map_err(|problem| self.error(problem))
     }
 
     pub(crate) fn syntax(&self) -> &Ast {
@@ -104,12 +104,12 @@ impl Expression {
         Path::all_in(&self.root)
     }
 
-    fn find(&self, budget: &mut Budget, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
-        Evaluation::new(budget, &self.literals, expect).value(&self.root).map_err(|problem| self.failed(problem))
+    fn evaluate(&self, budget: &mut Budget, expect: Option<ExpectationFn>) -> Result<Option<Tree>, TemplateError> {
+        Evaluation::new(budget, &self.literals, expect).value(&self.root).map_err(|problem| self.error(problem))
     }
 
-    fn failed(&self, problem: impl ToString) -> Unfilled {
-        Unfilled::Failed(self.source.clone(), problem.to_string())
+    fn error(&self, problem: impl ToString) -> TemplateError {
+        TemplateError::Failed(self.source.clone(), problem.to_string())
     }
 }
 
@@ -131,7 +131,7 @@ impl Template {
         let mut rest = source;
         while let Some((text, after)) = rest.split_once("${") {
             // An expression may hold braces of its own, so it ends at the first one that completes it.
-            let mut ends = after.match_indices('}').map(|(end, _)| end).take(compile::MAX_OPENERS);
+            let mut ends = after.match_indices('}').map(|(end, _)| end).take(compile::MAX_NESTING_CHARACTERS);
             let found = ends.find_map(|end| Some((compile::parse(&after[..end]).ok()?, end)));
             let (root, end) = found.ok_or_else(|| {
                 let too_long = after.split_once('}').and_then(|(source, _)| compile::check_length(source).err());
@@ -140,7 +140,7 @@ impl Template {
                 too_long.unwrap_or_else(|| unended.to_owned())
             })?;
             parts.push(Part::Text(text.to_owned()));
-            parts.push(Part::Expression(Expression::checked(&after[..end], root, names)?));
+            parts.push(Part::Expression(Expression::from_ast(&after[..end], root, names)?));
             rest = &after[end + 1..];
         }
         parts.push(Part::Text(rest.to_owned()));
@@ -148,7 +148,7 @@ impl Template {
         Ok(Self { parts })
     }
 
-    pub fn text(&self, scope: &Tree) -> Result<String, Unfilled> {
+    pub fn text(&self, scope: &Tree) -> Result<String, TemplateError> {
         self.text_with(scope, |value, _| Ok(value.text()))
     }
 
@@ -157,7 +157,7 @@ impl Template {
         &self,
         scope: &Tree,
         write: impl Fn(&Tree, &str) -> Result<String, &'static str>,
-    ) -> Result<String, Unfilled> {
+    ) -> Result<String, TemplateError> {
         self.fill_text(&mut Budget::new(scope), None, write)
     }
 
@@ -171,22 +171,22 @@ impl Template {
     fn fill_text(
         &self,
         budget: &mut Budget,
-        expect: Option<Expect>,
+        expect: Option<ExpectationFn>,
         write: impl Fn(&Tree, &str) -> Result<String, &'static str>,
-    ) -> Result<String, Unfilled> {
+    ) -> Result<String, TemplateError> {
         let mut text = String::new();
         for part in &self.parts {
             match part {
                 Part::Text(literal) => text.push_str(literal),
                 Part::Expression(expression) => {
-                    let held = budget.held();
-                    let value = expression.find(budget, expect)?.filter(|value| *value != Tree::Null);
-                    let value = value.ok_or_else(|| Unfilled::Missing(expression.source.clone()))?;
-                    let piece = write(&value, &text).map_err(|problem| expression.failed(problem))?;
+                    let held = budget.live_bytes();
+                    let value = expression.evaluate(budget, expect)?.filter(|value| *value != Tree::Null);
+                    let value = value.ok_or_else(|| TemplateError::Missing(expression.source.clone()))?;
+                    let piece = write(&value, &text).map_err(|problem| expression.error(problem))?;
                     budget
-                        .keep_only(held, None)
+                        .release_except(held, None)
                         .and_then(|()| budget.spend(piece.len()))
-                        .map_err(|fault| expression.failed(fault))?;
+                        .map_err(|fault| expression.error(fault))?;
                     text.push_str(&piece);
                 }
             }
@@ -195,26 +195,26 @@ impl Template {
     }
 
     /// A template that is one expression keeps the value's type.
-    fn fill(&self, budget: &mut Budget, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
+    fn fill(&self, budget: &mut Budget, expect: Option<ExpectationFn>) -> Result<Option<Tree>, TemplateError> {
         match &self.parts[..] {
-            [Part::Expression(expression)] => expression.find(budget, expect),
+            [Part::Expression(expression)] => expression.evaluate(budget, expect),
             _ => self.fill_text(budget, expect, |value, _| Ok(value.text())).map(|text| Some(Tree::String(text))),
         }
     }
 
     /// Returns the path if the template is just one plain path, and so copies that part of the scope unchanged.
-    pub(crate) fn copied(&self) -> Option<Path<'_>> {
+    pub(crate) fn as_plain_path(&self) -> Option<Path<'_>> {
         let [Part::Expression(expression)] = &self.parts[..] else { return None };
-        Path::of(&expression.root).filter(|path| path.is_whole)
+        Path::of(&expression.root).filter(|path| path.is_entire_expression)
     }
 
     /// Returns a JSON Pointer to the part of this template's value that derives from `source`, which points into the scope.
-    fn parts_from(&self, source: &str) -> Option<String> {
+    fn pointer_derived_from(&self, source: &str) -> Option<String> {
         let beneath = |outer: &str, inner: &str| {
             let rest = inner.strip_prefix(outer)?;
             (rest.is_empty() || rest.starts_with('/')).then(|| rest.to_owned())
         };
-        if let Some(copied) = self.copied()
+        if let Some(copied) = self.as_plain_path()
             && let Some(rest) = beneath(&copied.pointer(), source)
         {
             return Some(rest);
@@ -234,26 +234,26 @@ pub fn compiled_weight(text: &str) -> usize {
 
 /// JSON whose strings are templates. A field whose expression finds nothing is left out, and a null in the data is kept.
 #[derive(Debug)]
-pub enum Shape {
+pub enum JsonTemplate {
     Fixed(Tree),
     Template(Template),
-    Array(Vec<Shape>),
-    Object(Vec<(String, Shape)>),
+    Array(Vec<JsonTemplate>),
+    Object(Vec<(String, JsonTemplate)>),
 }
 
-impl Shape {
+impl JsonTemplate {
     pub fn compile(source: &Value, names: &[&str]) -> Result<Self, String> {
-        Self::of(&source.into(), names)
+        Self::from_tree(&source.into(), names)
     }
 
-    pub fn of(source: &Tree, names: &[&str]) -> Result<Self, String> {
+    pub fn from_tree(source: &Tree, names: &[&str]) -> Result<Self, String> {
         Ok(match source {
             Tree::String(text) => Self::Template(Template::compile(text, names)?),
             Tree::Array(items) => {
-                Self::Array(items.iter().map(|item| Self::of(item, names)).collect::<Result<_, _>>()?)
+                Self::Array(items.iter().map(|item| Self::from_tree(item, names)).collect::<Result<_, _>>()?)
             }
             Tree::Object(fields) => {
-                let fields = fields.iter().map(|(key, field)| Ok((key.clone(), Self::of(field, names)?)));
+                let fields = fields.iter().map(|(key, field)| Ok((key.clone(), Self::from_tree(field, names)?)));
                 Self::Object(fields.collect::<Result<_, String>>()?)
             }
             fixed => Self::Fixed(fixed.clone()),
@@ -270,22 +270,22 @@ impl Shape {
     }
 
     /// Evaluates the template. Returns null if the template as a whole finds nothing.
-    pub fn value(&self, scope: &Tree) -> Result<Tree, Unfilled> {
+    pub fn value(&self, scope: &Tree) -> Result<Tree, TemplateError> {
         Ok(self.fill(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
     }
 
-    pub fn value_expecting(&self, scope: &Tree, expect: Expect) -> Result<Tree, Unfilled> {
+    pub fn value_expecting(&self, scope: &Tree, expect: ExpectationFn) -> Result<Tree, TemplateError> {
         Ok(self.fill(&mut Budget::new(scope), Some(expect))?.unwrap_or(Tree::Null))
     }
 
     /// A JSON Pointer to each part of its value that is made from one of `sources`, which point into the scope.
-    pub fn parts_from(&self, sources: &[String]) -> Vec<String> {
+    pub fn pointers_derived_from(&self, sources: &[String]) -> Vec<String> {
         let within = |step: String, shape: &Self| {
-            shape.parts_from(sources).into_iter().map(move |pointer| format!("/{step}{pointer}"))
+            shape.pointers_derived_from(sources).into_iter().map(move |pointer| format!("/{step}{pointer}"))
         };
         let mut parts: Vec<_> = match self {
             Self::Fixed(_) => Vec::new(),
-            Self::Template(template) => sources.iter().filter_map(|source| template.parts_from(source)).collect(),
+            Self::Template(template) => sources.iter().filter_map(|source| template.pointer_derived_from(source)).collect(),
             Self::Array(items) => items.iter().zip(0..).flat_map(|(item, at)| within(format!("{at}"), item)).collect(),
             Self::Object(fields) => fields.iter().flat_map(|(key, field)| within(escape_pointer(key), field)).collect(),
         };
@@ -294,13 +294,13 @@ impl Shape {
         parts
     }
 
-    fn fill(&self, budget: &mut Budget, expect: Option<Expect>) -> Result<Option<Tree>, Unfilled> {
+    fn fill(&self, budget: &mut Budget, expect: Option<ExpectationFn>) -> Result<Option<Tree>, TemplateError> {
         Ok(match self {
             Self::Fixed(value) => Some(value.clone()),
             Self::Template(template) => template.fill(budget, expect)?,
             Self::Array(items) => {
                 let items = items.iter().map(|item| Ok(item.fill(budget, expect)?.unwrap_or(Tree::Null)));
-                Some(Tree::Array(items.collect::<Result<_, Unfilled>>()?))
+                Some(Tree::Array(items.collect::<Result<_, TemplateError>>()?))
             }
             Self::Object(fields) => {
                 let mut object = indexmap::IndexMap::new();

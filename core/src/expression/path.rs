@@ -8,25 +8,25 @@ use toolbus_schemas::json::escape_pointer;
 pub struct Path<'a> {
     pub names: Vec<&'a str>,
     /// Whether the expression consists of these fields and nothing more.
-    pub is_whole: bool,
+    pub is_entire_expression: bool,
 }
 
 impl<'a> Path<'a> {
     /// `None` for an expression that begins with an operator, a function or a literal.
     pub(super) fn of(node: &'a Ast) -> Option<Self> {
         match node {
-            Ast::Identity { .. } => Some(Self { names: Vec::new(), is_whole: true }),
-            Ast::Field { name, .. } => Some(Self { names: vec![name], is_whole: true }),
+            Ast::Identity { .. } => Some(Self { names: Vec::new(), is_entire_expression: true }),
+            Ast::Field { name, .. } => Some(Self { names: vec![name], is_entire_expression: true }),
             Ast::Subexpr { lhs, rhs, .. } => {
                 let start = Self::of(lhs)?;
                 Some(match Self::of(rhs) {
-                    Some(rest) if start.is_whole => Self { names: [start.names, rest.names].concat(), ..rest },
-                    _ => Self { is_whole: false, ..start },
+                    Some(rest) if start.is_entire_expression => Self { names: [start.names, rest.names].concat(), ..rest },
+                    _ => Self { is_entire_expression: false, ..start },
                 })
             }
             Ast::Projection { lhs: start, .. }
             | Ast::Flatten { node: start, .. }
-            | Ast::ObjectValues { node: start, .. } => Some(Self { is_whole: false, ..Self::of(start)? }),
+            | Ast::ObjectValues { node: start, .. } => Some(Self { is_entire_expression: false, ..Self::of(start)? }),
             _ => None,
         }
     }

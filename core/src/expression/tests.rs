@@ -5,10 +5,10 @@ use serde_json::json;
 use super::*;
 
 /// What an expression over `p` gives as JSON, or its error. `p.optional` alone may be absent.
-fn strictly(expression: &str, p: &str) -> Result<String, String> {
+fn evaluate_strictly(expression: &str, p: &str) -> Result<String, String> {
     let expect =
-        |path: &Path| if path.names.get(1) == Some(&"optional") { Expected::Optional } else { Expected::Present };
-    let shape = Shape::compile(&json!(format!("${{{expression}}}")), &["p"])?;
+        |path: &Path| if path.names.get(1) == Some(&"optional") { PathExpectation::Optional } else { PathExpectation::Present };
+    let shape = JsonTemplate::compile(&json!(format!("${{{expression}}}")), &["p"])?;
     let value = shape.value_expecting(&tree(&format!(r#"{{"p": {p}}}"#)), &expect);
     value.map(|value| value.to_json().as_str().to_owned()).map_err(|why| why.to_string())
 }
@@ -16,7 +16,7 @@ fn strictly(expression: &str, p: &str) -> Result<String, String> {
 #[track_caller]
 fn assert_table(p: &str, rows: &[(&str, Result<&str, &str>)]) {
     for (expression, expected) in rows {
-        match (strictly(expression, p), expected) {
+        match (evaluate_strictly(expression, p), expected) {
             (Ok(value), Ok(expected)) => assert_eq!(value, *expected, "{expression}"),
             (Err(error), Err(part)) => assert!(error.contains(part), "{expression}: {error}"),
             (answer, _) => panic!("{expression} gave {answer:?}"),
@@ -29,10 +29,10 @@ fn values_are_filled_in_once_with_their_digits_and_types() {
     let template = Template::compile("a-${p.id}-${p.tag || '}'}", &["p"]).unwrap();
     assert_eq!(template.text(&tree(r#"{"p": {"id": 7, "tag": "${x}"}}"#)).unwrap(), "a-7-${x}");
     assert_eq!(template.text(&tree(r#"{"p": {"id": "7"}}"#)).unwrap(), "a-7-}");
-    assert_eq!(template.text(&tree("{}")), Err(Unfilled::Missing("p.id".into())));
+    assert_eq!(template.text(&tree("{}")), Err(TemplateError::Missing("p.id".into())));
     assert_eq!(Template::compile("echo ${'${'}HOME}", &["p"]).unwrap().text(&Tree::Null).unwrap(), "echo ${HOME}");
     let shape =
-        Shape::compile(&json!({"n": "${p.n}", "absent": "${p.x}", "none": null, "l": ["${lines(p.t)}"]}), &["p"]);
+        JsonTemplate::compile(&json!({"n": "${p.n}", "absent": "${p.x}", "none": null, "l": ["${lines(p.t)}"]}), &["p"]);
     let value = shape.unwrap().value(&tree(r#"{"p": {"n": 18446744073709551617.10, "t": "a\r\nb"}}"#)).unwrap();
     assert_eq!(value.to_json().as_str(), r#"{"n":18446744073709551617.10,"none":null,"l":[["a","b"]]}"#);
     for refused in ["a-${p.", "${account}", "${length(other)}", "${nothing(p)}", "${length(p, p)}", "${&p}"] {
@@ -44,7 +44,7 @@ fn values_are_filled_in_once_with_their_digits_and_types() {
 fn a_null_in_the_data_is_kept_and_nothing_is_left_out() {
     let fields =
         json!({"cleared": "${p.a}", "absent": "${p.b}", "unset": "${p.a || `null`}", "text": "${to_string(p.b)}"});
-    let value = Shape::compile(&fields, &["p"]).unwrap().value(&tree(r#"{"p": {"a": null}}"#)).unwrap();
+    let value = JsonTemplate::compile(&fields, &["p"]).unwrap().value(&tree(r#"{"p": {"a": null}}"#)).unwrap();
     assert_eq!(value.to_json().as_str(), r#"{"cleared":null}"#);
 }
 
@@ -90,7 +90,7 @@ fn an_expected_path_that_finds_nothing_is_an_error_unless_it_has_a_default() {
 fn only_a_bare_path_may_find_nothing_in_a_condition() {
     let scope = tree(r#"{"p": {"n": 1}}"#);
     let holds =
-        |source| Expression::compile(source, &["p"]).unwrap().holds_expecting(&scope, &|_| Expected::Present).ok();
+        |source| Expression::compile(source, &["p"]).unwrap().holds_expecting(&scope, &|_| PathExpectation::Present).ok();
     assert_eq!(["p.x", "p.x && p.x > `0`", "p.x == 'a' || p.n"].map(holds), [Some(false), Some(false), Some(true)]);
     assert_eq!(["p.x == 'a'", "p.x > `0`", "p.x != 'a'", "p.x == 'a' || p.n == `2`"].map(holds), [None; 4]);
 }
@@ -148,7 +148,7 @@ fn what_is_made_from_a_source_is_found_through_any_expression() {
         "copy": "${p.card}", "all": "${p}", "text": ["-", "no. ${base64(p.card.pin)}"], "other": "${p.cards}",
         "picked": "${p.card.{n: pin}}", "brand": "${p.card.brand}",
     });
-    let parts = Shape::compile(&fields, &["p"]).unwrap().parts_from(&["/p/card/pin".to_owned()]);
+    let parts = JsonTemplate::compile(&fields, &["p"]).unwrap().pointers_derived_from(&["/p/card/pin".to_owned()]);
     assert_eq!(parts, ["/all/card/pin", "/copy/pin", "/picked", "/text/1"]);
 }
 
@@ -167,7 +167,7 @@ fn decimal(millionths: i128) -> String {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(400))]
+    #![proptest_config(crate::testing::seeded_config(400))]
 
     #[test]
     fn any_value_passes_unchanged_through_the_expressions_that_only_move_it(value in any_tree()) {
@@ -178,10 +178,10 @@ proptest! {
             "max_by([{k: 'a', v: p}, {k: 'b', v: p}], &k).v", "min_by([{k: `2`, v: `0`}, {k: `1`, v: p}], &k).v",
             "to_array([p])[0]",
         ] {
-            prop_assert_eq!(strictly(expression, json.as_str()), Ok(json.as_str().to_owned()), "{}", expression);
+            prop_assert_eq!(evaluate_strictly(expression, json.as_str()), Ok(json.as_str().to_owned()), "{}", expression);
         }
         // The parser itself refuses a number beyond the range of a float.
-        let literal = strictly(&format!("[`{}`][0]", json.as_str().replace('`', "\\`")), "1");
+        let literal = evaluate_strictly(&format!("[`{}`][0]", json.as_str().replace('`', "\\`")), "1");
         prop_assert_eq!(literal.ok(), json.parse::<serde_json::Value>().ok().map(|_| json.as_str().to_owned()));
     }
 
@@ -189,7 +189,7 @@ proptest! {
     fn text_passes_unchanged_through_the_functions_on_text(text in "(?s).{0,12}") {
         let json = json!(text).to_string();
         for expression in ["to_string(p)", "from_base64(base64(p))", "join('a', split(p, 'a'))", "reverse(reverse(p))", "max([p])"] {
-            prop_assert_eq!(strictly(expression, &json), Ok(json.clone()), "{}", expression);
+            prop_assert_eq!(evaluate_strictly(expression, &json), Ok(json.clone()), "{}", expression);
         }
     }
 
@@ -201,13 +201,13 @@ proptest! {
         let mut numbers: Vec<_> = offsets.iter().map(|offset| start + offset).collect();
         let list = |numbers: &[i128]| format!("[{}]", Vec::from_iter(numbers.iter().copied().map(decimal)).join(","));
         let p = list(&numbers);
-        let gives = |expression| strictly(expression, &p).unwrap();
+        let gives = |expression| evaluate_strictly(expression, &p).unwrap();
         prop_assert_eq!(gives("p[0] < p[1]"), (numbers[0] < numbers[1]).to_string());
         prop_assert_eq!(gives("contains(p[1:], p[0])"), numbers[1..].contains(&numbers[0]).to_string());
         prop_assert_eq!(gives("sum(p)"), decimal(numbers.iter().sum()));
         let with_exponent = format!("[{}e-6, {}]", numbers[0], decimal(numbers[1]));
-        prop_assert_eq!(strictly("sum(p)", &with_exponent), Ok(decimal(numbers[0] + numbers[1])));
-        prop_assert_eq!(strictly("p[0] < p[1]", &with_exponent), Ok((numbers[0] < numbers[1]).to_string()));
+        prop_assert_eq!(evaluate_strictly("sum(p)", &with_exponent), Ok(decimal(numbers[0] + numbers[1])));
+        prop_assert_eq!(evaluate_strictly("p[0] < p[1]", &with_exponent), Ok((numbers[0] < numbers[1]).to_string()));
         prop_assert_eq!(gives("avg([p[0], p[0]]) == p[0]"), "true");
         prop_assert_eq!(gives("to_number(to_string(p[0]))"), decimal(numbers[0]));
         prop_assert_eq!(gives("abs(p[0])"), decimal(numbers[0].abs()));
@@ -220,7 +220,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(3000))]
+    #![proptest_config(crate::testing::seeded_config(3000))]
 
     #[test]
     fn the_library_finds_the_same(

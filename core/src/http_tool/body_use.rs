@@ -9,7 +9,7 @@ use crate::expression::Expression;
 
 /// How some expressions use `body`.
 #[derive(Debug, Default)]
-pub(super) struct BodyUse {
+pub(super) struct BodyUsage {
     paths: Vec<BodyPath>,
     /// Set where a list of lists is flattened into one.
     joins_lists: bool,
@@ -19,14 +19,14 @@ pub(super) struct BodyUse {
 #[derive(Debug)]
 struct BodyPath {
     steps: Vec<Step>,
-    expects: Expects,
+    expects: ExpectedType,
     /// Set if `||` or `not_null` supplies a default for a missing value.
     has_default: bool,
 }
 
 /// The type that the rest of the expression expects at the end of a path.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Expects {
+enum ExpectedType {
     Anything,
     List,
     Object,
@@ -39,11 +39,11 @@ enum Step {
     Index(i32),
 }
 
-impl BodyUse {
+impl BodyUsage {
     pub(super) fn of<'a>(expressions: impl IntoIterator<Item = &'a Expression>) -> Self {
         let mut found = Self::default();
         for expression in expressions {
-            found.visit(&[], expression.syntax(), Expects::Anything, false);
+            found.visit(&[], expression.syntax(), ExpectedType::Anything, false);
         }
         found
     }
@@ -79,8 +79,8 @@ impl BodyUse {
     }
 
     /// `expression` is applied to the part of the scope that `base` leads to.
-    fn visit(&mut self, base: &[Step], expression: &Ast, expects: Expects, has_default: bool) {
-        if let Some(steps) = extended(base, expression) {
+    fn visit(&mut self, base: &[Step], expression: &Ast, expects: ExpectedType, has_default: bool) {
+        if let Some(steps) = extend_path(base, expression) {
             if let Some((Step::Field(first), rest)) = steps.split_first()
                 && first == "body"
             {
@@ -89,32 +89,32 @@ impl BodyUse {
             return;
         }
         match expression {
-            Ast::Subexpr { lhs, rhs, .. } => match extended(base, lhs) {
+            Ast::Subexpr { lhs, rhs, .. } => match extend_path(base, lhs) {
                 Some(inner) => self.visit(&inner, rhs, expects, has_default),
-                None => self.visit(base, lhs, Expects::Anything, has_default),
+                None => self.visit(base, lhs, ExpectedType::Anything, has_default),
             },
             Ast::Flatten { node, .. } => {
                 self.joins_lists |= matches!(**node, Ast::Projection { .. });
-                self.visit(base, node, Expects::List, has_default);
+                self.visit(base, node, ExpectedType::List, has_default);
             }
-            Ast::Projection { lhs, .. } => self.visit(base, lhs, Expects::List, has_default),
-            Ast::Slice { .. } => self.visit(base, &Ast::Identity { offset: 0 }, Expects::List, has_default),
-            Ast::ObjectValues { node, .. } => self.visit(base, node, Expects::Object, has_default),
+            Ast::Projection { lhs, .. } => self.visit(base, lhs, ExpectedType::List, has_default),
+            Ast::Slice { .. } => self.visit(base, &Ast::Identity { offset: 0 }, ExpectedType::List, has_default),
+            Ast::ObjectValues { node, .. } => self.visit(base, node, ExpectedType::Object, has_default),
             Ast::Or { lhs, rhs, .. } => {
                 self.visit(base, lhs, expects, true);
                 self.visit(base, rhs, expects, has_default);
             }
             Ast::And { lhs, rhs, .. } | Ast::Comparison { lhs, rhs, .. } => {
-                self.visit(base, lhs, Expects::Anything, has_default);
-                self.visit(base, rhs, Expects::Anything, has_default);
+                self.visit(base, lhs, ExpectedType::Anything, has_default);
+                self.visit(base, rhs, ExpectedType::Anything, has_default);
             }
-            Ast::Not { node, .. } => self.visit(base, node, Expects::Anything, has_default),
+            Ast::Not { node, .. } => self.visit(base, node, ExpectedType::Anything, has_default),
             Ast::Function { name, args, .. } => {
                 let expects = match name.as_str() {
-                    "avg" | "map" | "max" | "max_by" | "min" | "min_by" | "sort" | "sort_by" | "sum" => Expects::List,
-                    "keys" | "merge" | "values" => Expects::Object,
-                    "descendants" => Expects::ListOrObject,
-                    _ => Expects::Anything,
+                    "avg" | "map" | "max" | "max_by" | "min" | "min_by" | "sort" | "sort_by" | "sum" => ExpectedType::List,
+                    "keys" | "merge" | "values" => ExpectedType::Object,
+                    "descendants" => ExpectedType::ListOrObject,
+                    _ => ExpectedType::Anything,
                 };
                 for argument in args {
                     self.visit(base, argument, expects, has_default || name == "not_null");
@@ -122,12 +122,12 @@ impl BodyUse {
             }
             Ast::MultiList { elements, .. } => {
                 for element in elements {
-                    self.visit(base, element, Expects::Anything, has_default);
+                    self.visit(base, element, ExpectedType::Anything, has_default);
                 }
             }
             Ast::MultiHash { elements, .. } => {
                 for pair in elements {
-                    self.visit(base, &pair.value, Expects::Anything, has_default);
+                    self.visit(base, &pair.value, ExpectedType::Anything, has_default);
                 }
             }
             _ => {}
@@ -136,12 +136,12 @@ impl BodyUse {
 }
 
 /// Returns `base` followed by the steps of `expression`, or `None` if that is not a plain path of fields and indexes.
-fn extended(base: &[Step], expression: &Ast) -> Option<Vec<Step>> {
+fn extend_path(base: &[Step], expression: &Ast) -> Option<Vec<Step>> {
     let step = match expression {
         Ast::Field { name, .. } => Some(Step::Field(name.clone())),
         Ast::Index { idx, .. } => Some(Step::Index(*idx)),
         Ast::Identity { .. } => None,
-        Ast::Subexpr { lhs, rhs, .. } => return extended(&extended(base, lhs)?, rhs),
+        Ast::Subexpr { lhs, rhs, .. } => return extend_path(&extend_path(base, lhs)?, rhs),
         _ => return None,
     };
     Some(base.iter().cloned().chain(step).collect())
@@ -149,7 +149,7 @@ fn extended(base: &[Step], expression: &Ast) -> Option<Vec<Step>> {
 
 impl BodyPath {
     fn goes_inside(&self) -> bool {
-        self.expects != Expects::Anything || !self.steps.is_empty()
+        self.expects != ExpectedType::Anything || !self.steps.is_empty()
     }
 
     /// Follows the path. A null on the way, or an index past the end of a list, is valid and gives null. Returns `None` if the body has a different shape.
@@ -168,10 +168,10 @@ impl BodyPath {
             };
         }
         let fits = match self.expects {
-            Expects::Anything => true,
-            Expects::List => matches!(part, Tree::Array(_) | Tree::Null),
-            Expects::Object => matches!(part, Tree::Object(_) | Tree::Null),
-            Expects::ListOrObject => matches!(part, Tree::Array(_) | Tree::Object(_) | Tree::Null),
+            ExpectedType::Anything => true,
+            ExpectedType::List => matches!(part, Tree::Array(_) | Tree::Null),
+            ExpectedType::Object => matches!(part, Tree::Object(_) | Tree::Null),
+            ExpectedType::ListOrObject => matches!(part, Tree::Array(_) | Tree::Object(_) | Tree::Null),
         };
         fits.then_some(part)
     }

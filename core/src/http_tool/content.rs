@@ -5,17 +5,17 @@ use toolbus_schemas::Json;
 use toolbus_schemas::json::{Tree, TreeError};
 use toolbus_schemas::manifest::Kind;
 
-use super::Plan;
-use super::body_use::BodyUse;
-use super::paging::Pager;
+use super::ApiPlan;
+use super::body_use::BodyUsage;
+use super::paging::PagingPlan;
 
 /// The size charged for each JSON value in addition to its text, since it takes far more memory once parsed.
-const PART_BYTES: usize = 16;
-const JSON_LINES: [&str; 6] = ["ndjson", "x-ndjson", "jsonl", "x-jsonl", "jsonlines", "x-jsonlines"];
+const PARSED_VALUE_OVERHEAD_BYTES: usize = 16;
+const JSON_LINES_SUBTYPES: [&str; 6] = ["ndjson", "x-ndjson", "jsonl", "x-jsonl", "jsonlines", "x-jsonlines"];
 
 /// What a body turned out to be.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Format {
+pub enum BodyFormat {
     Empty,
     Json,
     Text,
@@ -26,10 +26,10 @@ pub enum Format {
 }
 
 #[derive(Debug)]
-pub struct Content {
+pub struct DecodedBody {
     /// Null for a file.
     pub body: Tree,
-    pub format: Format,
+    pub format: BodyFormat,
     /// The size charged for the parsed JSON, in addition to its text.
     pub extra_bytes: usize,
     /// Set if the JSON had an unpaired surrogate or a duplicate key.
@@ -51,22 +51,22 @@ struct MediaType<'a> {
     charset: Option<&'a str>,
 }
 
-impl Plan {
+impl ApiPlan {
     /// Decodes a reply's body. `content_type` must be in lower case. `room` is the limit for [`DecodedBody::extra_bytes`].
-    pub fn content(
+    pub fn decode_body(
         &self,
         content_type: &str,
         bytes: &[u8],
         is_success: bool,
         room: usize,
-    ) -> Result<Content, UnreadableJson> {
-        let plain = |body, format| Ok(Content { body, format, extra_bytes: 0, was_repaired: false });
+    ) -> Result<DecodedBody, UnreadableJson> {
+        let plain = |body, format| Ok(DecodedBody { body, format, extra_bytes: 0, was_repaired: false });
         if bytes.is_empty() {
-            return plain(Tree::Null, Format::Empty);
+            return plain(Tree::Null, BodyFormat::Empty);
         }
         let media_type = MediaType::parse(content_type);
-        let Some(text) = media_type.decode(bytes) else { return plain(Tree::Null, Format::File) };
-        let is_lines = JSON_LINES.contains(&media_type.subtype);
+        let Some(text) = media_type.decode(bytes) else { return plain(Tree::Null, BodyFormat::File) };
+        let is_lines = JSON_LINES_SUBTYPES.contains(&media_type.subtype);
         // Servers often label JSON as plain text, or not at all. A failure's body is only read for its message.
         let is_expected = !is_success || self.expects_json();
         let is_unlabelled = content_type.is_empty() && text.trim_start().starts_with(['{', '[']);
@@ -77,8 +77,8 @@ impl Plan {
         };
         match json {
             Some(json) => read_json(&json, room),
-            None if media_type.is_json() => plain(Tree::String(text), Format::BrokenJson),
-            None => plain(Tree::String(text), Format::Text),
+            None if media_type.is_json() => plain(Tree::String(text), BodyFormat::BrokenJson),
+            None => plain(Tree::String(text), BodyFormat::Text),
         }
     }
 
@@ -86,9 +86,9 @@ impl Plan {
     fn expects_json(&self) -> bool {
         let conditions = [&self.next, &self.error_when, &self.credential_refused_when, &self.rate_limited_when];
         self.kind == Kind::Graphql
-            || self.pager.as_ref().is_some_and(Pager::expects_json)
-            || self.result_use.looks_inside()
-            || !self.result_use.takes_whole() && BodyUse::of(conditions.into_iter().flatten()).looks_inside()
+            || self.pager.as_ref().is_some_and(PagingPlan::expects_json)
+            || self.result_body_usage.looks_inside()
+            || !self.result_body_usage.takes_whole() && BodyUsage::of(conditions.into_iter().flatten()).looks_inside()
     }
 }
 
@@ -103,8 +103,8 @@ fn list_of_lines(text: &str) -> Option<Json> {
     list.parse().ok()
 }
 
-fn read_json(json: &Json, room: usize) -> Result<Content, UnreadableJson> {
-    let extra_bytes = json.as_str().bytes().filter(|byte| b",[{".contains(byte)).count() * PART_BYTES;
+fn read_json(json: &Json, room: usize) -> Result<DecodedBody, UnreadableJson> {
+    let extra_bytes = json.as_str().bytes().filter(|byte| b",[{".contains(byte)).count() * PARSED_VALUE_OVERHEAD_BYTES;
     if extra_bytes > room {
         return Err(UnreadableJson::TooManyParts);
     }
@@ -112,7 +112,7 @@ fn read_json(json: &Json, room: usize) -> Result<Content, UnreadableJson> {
         Ok(body) => (body, false),
         Err(_) => (json.lenient_tree()?, true),
     };
-    Ok(Content { body, format: Format::Json, extra_bytes, was_repaired })
+    Ok(DecodedBody { body, format: BodyFormat::Json, extra_bytes, was_repaired })
 }
 
 impl<'a> MediaType<'a> {
@@ -127,7 +127,7 @@ impl<'a> MediaType<'a> {
     fn is_json(&self) -> bool {
         // The second form is that of AWS, such as `x-amz-json-1.1`.
         let is_json = self.subtype.ends_with("json") || self.subtype.starts_with("x-amz-json");
-        is_json && !JSON_LINES.contains(&self.subtype)
+        is_json && !JSON_LINES_SUBTYPES.contains(&self.subtype)
     }
 
     /// Decodes the bytes as text. Returns `None` if they must be treated as a file.
@@ -157,8 +157,8 @@ mod tests {
     use crate::http_tool::testing::plan;
     use crate::testing::any_tree;
 
-    fn read(result: &str, content_type: &str, bytes: &[u8]) -> Content {
-        plan(json!({"result": result})).content(content_type, bytes, true, usize::MAX).unwrap()
+    fn read(result: &str, content_type: &str, bytes: &[u8]) -> DecodedBody {
+        plan(json!({"result": result})).decode_body(content_type, bytes, true, usize::MAX).unwrap()
     }
 
     #[test]
@@ -180,7 +180,7 @@ mod tests {
         for (content_type, bytes, expected) in cases {
             let content = read("body", content_type, bytes);
             assert_eq!(content.body.as_str(), expected, "{content_type}");
-            assert_eq!(content.format == Format::File, expected.is_none(), "{content_type}");
+            assert_eq!(content.format == BodyFormat::File, expected.is_none(), "{content_type}");
         }
     }
 
@@ -188,17 +188,17 @@ mod tests {
     fn the_declared_type_and_the_manifest_decide_what_is_json() {
         let (one, two) = ("{\"a\":1}\n", "{\"a\":1}\n{\"a\":2}\n");
         for (result, content_type, text, expected, format) in [
-            ("body", "application/x-ndjson", one, json!(one), Format::Text),
-            ("body", "application/x-ndjson", two, json!(two), Format::Text),
-            ("lines(body)", "application/jsonl", one, json!(one), Format::Text),
-            ("body[].a", "application/x-ndjson", one, json!([{"a": 1}]), Format::Json),
-            ("body[].a", "application/x-ndjson", two, json!([{"a": 1}, {"a": 2}]), Format::Json),
-            ("body[].a", "application/x-ndjson", "1,2\n", json!("1,2\n"), Format::Text),
-            ("body", "text/plain", one, json!(one), Format::Text),
-            ("body.a", "text/plain", one, json!({"a": 1}), Format::Json),
-            ("body", "", one, json!({"a": 1}), Format::Json),
-            ("body", "application/problem+json", one, json!({"a": 1}), Format::Json),
-            ("body", "application/json", two, json!(two), Format::BrokenJson),
+            ("body", "application/x-ndjson", one, json!(one), BodyFormat::Text),
+            ("body", "application/x-ndjson", two, json!(two), BodyFormat::Text),
+            ("lines(body)", "application/jsonl", one, json!(one), BodyFormat::Text),
+            ("body[].a", "application/x-ndjson", one, json!([{"a": 1}]), BodyFormat::Json),
+            ("body[].a", "application/x-ndjson", two, json!([{"a": 1}, {"a": 2}]), BodyFormat::Json),
+            ("body[].a", "application/x-ndjson", "1,2\n", json!("1,2\n"), BodyFormat::Text),
+            ("body", "text/plain", one, json!(one), BodyFormat::Text),
+            ("body.a", "text/plain", one, json!({"a": 1}), BodyFormat::Json),
+            ("body", "", one, json!({"a": 1}), BodyFormat::Json),
+            ("body", "application/problem+json", one, json!({"a": 1}), BodyFormat::Json),
+            ("body", "application/json", two, json!(two), BodyFormat::BrokenJson),
         ] {
             let content = read(result, content_type, text.as_bytes());
             assert_eq!((content.body, content.format), ((&expected).into(), format), "{result} of {content_type}");
@@ -222,7 +222,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn json_keeps_every_digit_and_character(value in any_tree()) {
@@ -259,7 +259,7 @@ mod tests {
             let content = read("body", &labelled(encoding), &bytes);
             match content.body.as_str() {
                 Some(text) => prop_assert!(!text.contains(char::REPLACEMENT_CHARACTER)),
-                None => prop_assert_eq!(content.format, Format::File),
+                None => prop_assert_eq!(content.format, BodyFormat::File),
             }
         }
     }

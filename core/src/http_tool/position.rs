@@ -3,26 +3,26 @@
 use toolbus_schemas::json::Tree;
 use url::form_urlencoded;
 
-const SKIP: &str = "#toolbus-skip=";
+const SKIP_MARKER: &str = "#toolbus-skip=";
 /// Follows the skip count if the cursor is a JSON value other than a string.
-const AS_JSON: &str = "-json";
-const SIGNATURE: &str = "#toolbus-signature=";
+const JSON_CURSOR_SUFFIX: &str = "-json";
+const SIGNATURE_MARKER: &str = "#toolbus-signature=";
 
 /// Computes a keyed hash of two URLs: that of a call's first request, and a link that the request led to.
 pub type SignLink<'a> = &'a (dyn Fn(&str, &str) -> String + Sync);
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Position {
+pub(super) struct PagePosition {
     /// The page's link, cursor or offset. Null for a first page that is asked for without one.
     pub cursor: Tree,
     /// How many items after `cursor` have already been returned. An API has no cursor for the middle of a page.
     pub skip: usize,
 }
 
-impl Position {
+impl PagePosition {
     pub(super) fn read(given: Tree) -> Self {
-        let marked = given.as_str().and_then(|text| text.rsplit_once(SKIP)).and_then(|(cursor, count)| {
-            Some(match count.strip_suffix(AS_JSON) {
+        let marked = given.as_str().and_then(|text| text.rsplit_once(SKIP_MARKER)).and_then(|(cursor, count)| {
+            Some(match count.strip_suffix(JSON_CURSOR_SUFFIX) {
                 Some(count) => Self {
                     cursor: cursor.parse::<toolbus_schemas::Json>().ok()?.tree().ok()?,
                     skip: count.parse().ok()?,
@@ -39,22 +39,22 @@ impl Position {
         let skip = self.skip;
         Some(match &self.cursor {
             Tree::Null if skip == 0 => return None,
-            Tree::Null => Tree::String(format!("{SKIP}{skip}")),
-            Tree::String(cursor) if skip > 0 || cursor.contains(SKIP) => Tree::String(format!("{cursor}{SKIP}{skip}")),
-            cursor if skip > 0 => Tree::String(format!("{}{SKIP}{skip}{AS_JSON}", cursor.text())),
+            Tree::Null => Tree::String(format!("{SKIP_MARKER}{skip}")),
+            Tree::String(cursor) if skip > 0 || cursor.contains(SKIP_MARKER) => Tree::String(format!("{cursor}{SKIP_MARKER}{skip}")),
+            cursor if skip > 0 => Tree::String(format!("{}{SKIP_MARKER}{skip}{JSON_CURSOR_SUFFIX}", cursor.text())),
             cursor => cursor.clone(),
         })
     }
 }
 
 /// Appends a signature. A link that a caller sends back is requested with the tool's credential, so a caller must not be able to forge one.
-pub(super) fn signed(link: &str, first_url: &str, sign: SignLink) -> String {
-    format!("{link}{SIGNATURE}{}", sign(first_url, link))
+pub(super) fn sign_link(link: &str, first_url: &str, sign: SignLink) -> String {
+    format!("{link}{SIGNATURE_MARKER}{}", sign(first_url, link))
 }
 
 /// Returns the link without its signature, if it was signed for a call whose first request had this URL.
-pub(super) fn verified<'a>(given: &'a str, first_url: &str, sign: SignLink) -> Option<&'a str> {
-    let (link, signature) = given.rsplit_once(SIGNATURE)?;
+pub(super) fn verify_link<'a>(given: &'a str, first_url: &str, sign: SignLink) -> Option<&'a str> {
+    let (link, signature) = given.rsplit_once(SIGNATURE_MARKER)?;
     // Hashes of the two signatures are compared, so that the timing reveals nothing about the correct one.
     (sign("", signature) == sign("", &sign(first_url, link))).then_some(link)
 }
@@ -76,7 +76,7 @@ mod tests {
     use crate::testing::any_tree;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn a_position_is_read_as_it_was_written(
@@ -84,8 +84,8 @@ mod tests {
             skip in 0..3_usize,
         ) {
             prop_assume!(cursor != "".into());
-            let position = Position { cursor, skip };
-            prop_assert_eq!(Position::read(position.write().unwrap_or(Tree::Null)), position);
+            let position = PagePosition { cursor, skip };
+            prop_assert_eq!(PagePosition::read(position.write().unwrap_or(Tree::Null)), position);
         }
     }
 }

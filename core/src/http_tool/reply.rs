@@ -7,12 +7,12 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::Kind;
 use toolbus_schemas::{CallError, Code};
 
-use super::Plan;
-use crate::expression::{Expression, Unfilled};
+use super::ApiPlan;
+use crate::expression::{Expression, TemplateError};
 
 /// A number this large is a Unix timestamp, and not a count of seconds.
-const EPOCH_FROM: u64 = 1_000_000_000;
-const PARTIAL_BYTES: usize = 64 * 1024;
+const MIN_UNIX_TIMESTAMP: u64 = 1_000_000_000;
+const MAX_PARTIAL_DATA_BYTES: usize = 64 * 1024;
 
 pub struct Reply {
     pub status: u16,
@@ -22,63 +22,63 @@ pub struct Reply {
     pub body: Tree,
 }
 
-pub enum Meaning {
+pub enum ResponseClass {
     Success,
     /// The API did nothing. It may have said how long to wait.
     RateLimited(Option<Duration>),
     /// The upstream is at fault.
-    Fault(CallError),
+    UpstreamFault(CallError),
     /// The call is at fault.
-    Refusal(CallError),
+    Rejected(CallError),
 }
 
 impl Reply {
     /// Makes the reply visible to expressions, as `status`, `headers` and `body`.
-    pub fn enter(self, scope: &mut Tree) {
+    pub fn add_to_scope(self, scope: &mut Tree) {
         scope.set("status", Tree::Number(self.status.to_string()));
         scope.set("headers", self.headers);
         scope.set("body", self.body);
     }
 
     /// Takes the last reply out of the scope, so that it can be added again later. Returns `None` before the first reply.
-    pub fn take(scope: &mut Tree) -> Option<Self> {
+    pub fn take_from_scope(scope: &mut Tree) -> Option<Self> {
         let status = status_of(scope)?;
         let mut take = |pointer| scope.at_mut(pointer).map(|field| std::mem::replace(field, Tree::Null));
         Some(Self { status, headers: take("/headers")?, body: take("/body")? })
     }
 }
 
-impl Plan {
+impl ApiPlan {
     /// Classifies the reply in `scope`. An error's message is not truncated here, so that secrets in it can be masked first.
-    pub fn judge(&self, scope: &Tree, now: DateTime<Utc>) -> Meaning {
+    pub fn classify(&self, scope: &Tree, now: DateTime<Utc>) -> ResponseClass {
         let status = status_of(scope).unwrap_or_default();
         // `rate_limited_when` and `credential_refused_when` each describe one kind of failure, so they may fail to evaluate on other replies.
         let holds = |condition: &Option<Expression>| condition.as_ref().is_some_and(|it| it.holds(scope) == Ok(true));
         if status == 429 || holds(&self.rate_limited_when) {
-            return Meaning::RateLimited(retry_after(scope.get("headers"), now));
+            return ResponseClass::RateLimited(retry_after(scope.get("headers"), now));
         }
-        let failure = |code, what: &str| self.failure(scope, code, what, gist(scope.get("body")));
+        let failure = |code, what: &str| self.failure(scope, code, what, body_summary(scope.get("body")));
         if status == 401 || holds(&self.credential_refused_when) {
             let what = format!("refused the credential, with {status}");
-            return Meaning::Refusal(failure(Code::CREDENTIAL_REFUSED, &what));
+            return ResponseClass::Rejected(failure(Code::CREDENTIAL_REFUSED, &what));
         }
         match status {
             200..=299 => {}
-            408 | 500.. => return Meaning::Fault(failure(Code::UPSTREAM_ERROR, &format!("answered {status}"))),
-            _ => return Meaning::Refusal(failure(Code::UPSTREAM_ERROR, &format!("answered {status}"))),
+            408 | 500.. => return ResponseClass::UpstreamFault(failure(Code::UPSTREAM_ERROR, &format!("answered {status}"))),
+            _ => return ResponseClass::Rejected(failure(Code::UPSTREAM_ERROR, &format!("answered {status}"))),
         }
         if self.kind == Kind::Graphql {
             if let Some(error) = self.graphql_errors(scope) {
-                return Meaning::Refusal(error);
+                return ResponseClass::Rejected(error);
             }
             if *scope.get("body").get("data") == Tree::Null {
-                return Meaning::Fault(failure(Code::UPSTREAM_ERROR, "gave no GraphQL `data`"));
+                return ResponseClass::UpstreamFault(failure(Code::UPSTREAM_ERROR, "gave no GraphQL `data`"));
             }
         }
         match self.error_when.as_ref().map_or(Ok(false), |when| when.holds(scope)) {
-            Ok(false) => Meaning::Success,
-            Ok(true) => Meaning::Refusal(failure(Code::UPSTREAM_ERROR, "reported a failure")),
-            Err(why) => Meaning::Refusal(unexpected(&why).with("http_status", status)),
+            Ok(false) => ResponseClass::Success,
+            Ok(true) => ResponseClass::Rejected(failure(Code::UPSTREAM_ERROR, "reported a failure")),
+            Err(why) => ResponseClass::Rejected(unexpected_reply_error(&why).with_detail("http_status", status)),
         }
     }
 
@@ -87,7 +87,7 @@ impl Plan {
         let errors = match body.get("errors") {
             Tree::Array(errors) => &errors[..],
             // The specification asks for a list, and some gateways give one object or one string.
-            single if is_something(single) => std::slice::from_ref(single),
+            single if is_truthy(single) => std::slice::from_ref(single),
             _ => &[],
         };
         if errors.is_empty() {
@@ -96,9 +96,9 @@ impl Plan {
         let message_of = |error: &Tree| error.get("message").as_str().map_or_else(|| error.text(), str::to_owned);
         let messages: Vec<_> = errors.iter().take(20).map(message_of).collect();
         let data = Some(body.get("data")).filter(|data| **data != Tree::Null);
-        let data_json = data.map(|data| data.to_json().as_str().to_owned()).filter(|json| json.len() <= PARTIAL_BYTES);
+        let data_json = data.map(|data| data.to_json().as_str().to_owned()).filter(|json| json.len() <= MAX_PARTIAL_DATA_BYTES);
         let error = self.failure(scope, Code::UPSTREAM_ERROR, "reported errors", messages.join("; "));
-        Some(error.with("partial", data.is_some()).with("data_json", data_json))
+        Some(error.with_detail("partial", data.is_some()).with_detail("data_json", data_json))
     }
 
     /// Builds an error that says `what` the API did, followed by the value of `error_message`, or else by `said`.
@@ -110,7 +110,7 @@ impl Plan {
             "" => format!("{host} {what}"),
             said => format!("{host} {what}: {said}"),
         };
-        CallError { message, ..CallError::new(code, "") }.with("http_status", status_of(scope))
+        CallError { message, ..CallError::new(code, "") }.with_detail("http_status", status_of(scope))
     }
 }
 
@@ -119,7 +119,7 @@ pub(super) fn status_of(scope: &Tree) -> Option<u16> {
 }
 
 /// Null, false and empty values are falsy, as in JMESPath.
-pub(super) fn is_something(value: &Tree) -> bool {
+pub(super) fn is_truthy(value: &Tree) -> bool {
     match value {
         Tree::Null | Tree::Bool(false) => false,
         Tree::Bool(true) | Tree::Number(_) => true,
@@ -140,12 +140,12 @@ pub(super) fn next_link(headers: &Tree) -> Option<&str> {
     links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(address, _)| address)
 }
 
-pub(super) fn unexpected(why: &Unfilled) -> CallError {
+pub(super) fn unexpected_reply_error(why: &TemplateError) -> CallError {
     CallError::new(Code::UPSTREAM_ERROR, format!("the reply is not as the tool expects it: {why}"))
 }
 
 /// Returns a body as text for an error message. An HTML page is reduced to its title.
-pub(super) fn gist(body: &Tree) -> String {
+pub(super) fn body_summary(body: &Tree) -> String {
     let text = if *body == Tree::Null { String::new() } else { body.text() };
     if !text.trim_start().starts_with('<') || text.trim_start().starts_with("<?xml") {
         return text;
@@ -176,8 +176,8 @@ pub fn retry_after(headers: &Tree, now: DateTime<Utc>) -> Option<Duration> {
         let text =
             header("x-ratelimit-reset").filter(|_| header("x-ratelimit-remaining").is_none_or(|left| left == "0"))?;
         match seconds(text) {
-            Some(seconds) if seconds < EPOCH_FROM => Some(Duration::from_secs(seconds)),
-            Some(millis) if millis >= EPOCH_FROM * 1000 => {
+            Some(seconds) if seconds < MIN_UNIX_TIMESTAMP => Some(Duration::from_secs(seconds)),
+            Some(millis) if millis >= MIN_UNIX_TIMESTAMP * 1000 => {
                 DateTime::from_timestamp_millis(millis.try_into().ok()?).map(until)
             }
             Some(epoch) => DateTime::from_timestamp(epoch.try_into().ok()?, 0).map(until),
@@ -217,10 +217,10 @@ mod tests {
             (json!(null), None),
         ] {
             let scope = scope_with(200, &json!({"data": {"a": null}, "errors": errors}));
-            let said = match plan.judge(&scope, Utc::now()) {
-                Meaning::Success => None,
-                Meaning::Refusal(error) => Some(error.message.replace("a.example reported errors: ", "")),
-                Meaning::RateLimited(_) | Meaning::Fault(_) => panic!("{errors} is neither"),
+            let said = match plan.classify(&scope, Utc::now()) {
+                ResponseClass::Success => None,
+                ResponseClass::Rejected(error) => Some(error.message.replace("a.example reported errors: ", "")),
+                ResponseClass::RateLimited(_) | ResponseClass::UpstreamFault(_) => panic!("{errors} is neither"),
             };
             assert_eq!(said.as_deref(), expected);
         }

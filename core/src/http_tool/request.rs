@@ -10,20 +10,20 @@ use toolbus_schemas::manifest::{Api, Encoding, Style, Styles};
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::encode::{self, Field, Place, URL_BYTES, escape, is_artifact, unsendable};
-use super::{OF_REQUEST, Plan};
-use crate::expression::Shape;
+use super::encode::{self, Field, RequestLocation, MAX_URL_BYTES, escape, is_artifact, unsendable_error};
+use super::{REQUEST_VARIABLES, ApiPlan};
+use crate::expression::JsonTemplate;
 
-const PART_NAME_BYTES: usize = 255;
+const MAX_PART_NAME_BYTES: usize = 255;
 const JSON: &str = "application/json";
 
 #[derive(Clone, Debug)]
-pub struct Outgoing {
+pub struct OutgoingRequest {
     pub method: &'static str,
     pub url: Url,
     pub headers: Vec<(String, String)>,
     pub(super) body: Option<(Encoding, Tree)>,
-    pub(super) layout: Arc<Layout>,
+    pub(super) styles: Arc<CompiledStyles>,
 }
 
 /// A body, where a value that is `{"$artifact": ID}` stands for that file.
@@ -42,24 +42,24 @@ pub struct Part {
 
 /// A manifest's `styles`, checked against the rest of its `run`.
 #[derive(Debug)]
-pub(super) struct Layout {
-    styles: Styles,
+pub(super) struct CompiledStyles {
+    declared: Styles,
     /// The parameter name and style of each URL expression that has a style, by the expression's index in the URL.
     url_styles: BTreeMap<usize, (String, Style)>,
     /// The fields that the manifest's `query` names.
     query_names: Vec<String>,
 }
 
-impl Layout {
+impl CompiledStyles {
     pub(super) fn compile(api: &Api) -> Result<Arc<Self>, String> {
         let styles = &api.styles;
         for (field, place, given) in [
-            ("path", Place::Path, &styles.path),
-            ("query", Place::Query, &styles.query),
-            ("headers", Place::Header, &styles.headers),
-            ("body", Place::Form, &styles.body),
+            ("path", RequestLocation::Path, &styles.path),
+            ("query", RequestLocation::Query, &styles.query),
+            ("headers", RequestLocation::Header, &styles.headers),
+            ("body", RequestLocation::Form, &styles.body),
         ] {
-            if let Some((name, style)) = given.iter().find(|(_, style)| !place.takes(**style)) {
+            if let Some((name, style)) = given.iter().find(|(_, style)| !place.supports(**style)) {
                 return Err(format!("gives `{name}` the style `{style}`, which `{field}` does not take"));
             }
         }
@@ -74,7 +74,7 @@ impl Layout {
         for (name, style) in &styles.path {
             for spelling in [name.clone(), Value::from(name.as_str()).to_string()] {
                 for (start, _) in api.url.match_indices(&format!("${{parameters.{spelling}}}")) {
-                    let before = Shape::compile(&api.url[..start].into(), OF_REQUEST)?;
+                    let before = JsonTemplate::compile(&api.url[..start].into(), REQUEST_VARIABLES)?;
                     url_styles.insert(before.expressions().len(), (name.clone(), *style));
                 }
             }
@@ -92,54 +92,54 @@ impl Layout {
                 return Err(format!("names `{name}` under `{field}`, and the request has no such field"));
             }
         }
-        Ok(Arc::new(Self { styles: styles.clone(), url_styles, query_names: keys(&api.query).unwrap_or_default() }))
+        Ok(Arc::new(Self { declared: styles.clone(), url_styles, query_names: keys(&api.query).unwrap_or_default() }))
     }
 }
 
-impl Plan {
+impl ApiPlan {
     /// Builds a call's request. `scope` must hold `parameters` and `context`.
-    pub fn request(&self, scope: &Tree) -> Result<Outgoing, CallError> {
-        let fill = |shape: &Option<Shape>| shape.as_ref().map_or(Ok(Tree::Null), |shape| shape.value(scope));
+    pub fn request(&self, scope: &Tree) -> Result<OutgoingRequest, CallError> {
+        let fill = |shape: &Option<JsonTemplate>| shape.as_ref().map_or(Ok(Tree::Null), |shape| shape.value(scope));
         let url = self.filled_url(scope, &fill(&self.query)?)?;
         let mut headers = Vec::new();
-        for (name, value) in encode::given_fields(&fill(&self.headers)?) {
-            let text = in_header(value, self.layout.styles.headers.get(name).copied());
-            let text = text.map_err(|problem| unsendable(&format!("run.headers.{name}"), problem))?;
+        for (name, value) in encode::non_null_fields(&fill(&self.headers)?) {
+            let text = header_text(value, self.styles.declared.headers.get(name).copied());
+            let text = text.map_err(|problem| unsendable_error(&format!("run.headers.{name}"), problem))?;
             headers.extend(text.map(|text| (name.to_lowercase(), text)));
         }
-        let body = match (&self.document, fill(&self.body)?) {
+        let body = match (&self.graphql_document, fill(&self.body)?) {
             (Some(document), variables) => {
                 Some(Tree::object([("query", document.as_str().into()), ("variables", variables)]))
             }
             (None, body) => Some(body).filter(|body| *body != Tree::Null),
         };
         let body = body.map(|body| (self.encoding, body));
-        Ok(Outgoing { method: self.method, url, headers, body, layout: Arc::clone(&self.layout) })
+        Ok(OutgoingRequest { method: self.method, url, headers, body, styles: Arc::clone(&self.styles) })
     }
 
     fn filled_url(&self, scope: &Tree, query: &Tree) -> Result<Url, CallError> {
         let too_large =
-            || CallError::at(Code::TOO_LARGE, "parameters", format!("make a URL of over {URL_BYTES} bytes"));
+            || CallError::for_field(Code::TOO_LARGE, "parameters", format!("make a URL of over {MAX_URL_BYTES} bytes"));
         let written = Cell::new(0);
         let text = self.url.text_with(scope, |value, before| {
             let place = written.replace(written.get() + 1);
-            in_url(value, before, self.layout.url_styles.get(&place))
+            url_text(value, before, self.styles.url_styles.get(&place))
         })?;
         let mut url = Url::parse(&text).map_err(|_| too_large())?;
 
-        let mut reserved = self.layout.query_names.clone();
+        let mut reserved = self.styles.query_names.clone();
         reserved.extend(url.query_pairs().map(|(name, _)| name.into_owned()));
-        let query = encode::url_encoded(query, &self.layout.styles.query, Place::Query, &reserved)?;
+        let query = encode::url_encoded(query, &self.styles.declared.query, RequestLocation::Query, &reserved)?;
         if !query.is_empty() {
             let fixed = url.query().filter(|fixed| !fixed.is_empty());
             let whole = fixed.map_or_else(|| query.clone(), |fixed| format!("{fixed}&{query}"));
             url.set_query(Some(&whole));
         }
-        if url.as_str().len() > URL_BYTES { Err(too_large()) } else { Ok(url) }
+        if url.as_str().len() > MAX_URL_BYTES { Err(too_large()) } else { Ok(url) }
     }
 }
 
-impl Outgoing {
+impl OutgoingRequest {
     pub fn payload(&self) -> Result<Option<Payload<'_>>, CallError> {
         let Some((encoding, body)) = &self.body else { return Ok(None) };
         let holds_file = |field: &Tree| is_artifact(field) || field.items().iter().any(is_artifact);
@@ -155,22 +155,22 @@ impl Outgoing {
             }
             Encoding::Form => Payload::Bytes {
                 media_type: "application/x-www-form-urlencoded",
-                bytes: encode::url_encoded(body, &self.layout.styles.body, Place::Form, &[])?.into(),
+                bytes: encode::url_encoded(body, &self.styles.declared.body, RequestLocation::Form, &[])?.into(),
             },
         }))
     }
 
     fn parts(&self, body: &Tree) -> Result<Vec<Part>, CallError> {
-        let styles = &self.layout.styles;
+        let styles = &self.styles.declared;
         let part = |Field { name, value, style }| {
-            if name.len() > PART_NAME_BYTES {
-                return Err(unsendable(&name, &format!("the name of a part may hold {PART_NAME_BYTES} bytes")));
+            if name.len() > MAX_PART_NAME_BYTES {
+                return Err(unsendable_error(&name, &format!("the name of a part may hold {MAX_PART_NAME_BYTES} bytes")));
             }
             let is_structured = matches!(value, Tree::Array(_) | Tree::Object(_)) && !is_artifact(&value);
             let usual = (is_structured || style == Style::Json).then(|| JSON.to_owned());
             Ok(Part { media_type: styles.part_types.get(&name).cloned().or(usual), name, value })
         };
-        encode::fields(body, &styles.body, Place::Multipart, &[])?.into_iter().map(part).collect()
+        encode::fields(body, &styles.body, RequestLocation::Multipart, &[])?.into_iter().map(part).collect()
     }
 
     /// The request that a redirect asks for. Only 307 and 308 repeat a method with its body.
@@ -183,7 +183,7 @@ impl Outgoing {
             url,
             headers: self.headers.iter().filter(|(name, _)| name != "content-type").cloned().collect(),
             body: None,
-            layout: Arc::clone(&self.layout),
+            styles: Arc::clone(&self.styles),
         }
     }
 
@@ -199,12 +199,12 @@ impl Outgoing {
 }
 
 /// Formats a value for a URL. In a path, a value is one segment, and a list without a style is several.
-fn in_url(value: &Tree, before: &str, styled: Option<&(String, Style)>) -> Result<String, &'static str> {
+fn url_text(value: &Tree, before: &str, styled: Option<&(String, Style)>) -> Result<String, &'static str> {
     let is_path = !before.contains('?');
     let segments = match (styled, value) {
         (Some(_), _) if is_path && encode::is_empty(value) => Vec::new(),
-        (Some((name, style)), _) => vec![encode::joined(name, value, *style, escape)?],
-        (None, Tree::Array(_)) if !is_path => vec![encode::joined("", value, Style::Comma, escape)?],
+        (Some((name, style)), _) => vec![encode::to_styled_text(name, value, *style, escape)?],
+        (None, Tree::Array(_)) if !is_path => vec![encode::to_styled_text("", value, Style::Comma, escape)?],
         (None, Tree::Array(items)) if items.contains(&Tree::Null) => return Err("a part of a path may not be null"),
         (None, Tree::Array(items)) => items.iter().map(|item| escape(&item.text())).collect(),
         (None, _) => vec![escape(&value.text())],
@@ -216,12 +216,12 @@ fn in_url(value: &Tree, before: &str, styled: Option<&(String, Style)>) -> Resul
 }
 
 /// Formats a header's value, or returns `None` if it is an empty list or object. Without a style, a list is joined by commas and an object is JSON.
-fn in_header(value: &Tree, style: Option<Style>) -> Result<Option<String>, &'static str> {
+fn header_text(value: &Tree, style: Option<Style>) -> Result<Option<String>, &'static str> {
     let style = style.unwrap_or(if matches!(value, Tree::Object(_)) { Style::Json } else { Style::Comma });
     if style != Style::Json && encode::is_empty(value) {
         return Ok(None);
     }
-    let text = encode::joined("", value, style, str::to_owned)?;
+    let text = encode::to_styled_text("", value, style, str::to_owned)?;
     if text.contains(char::is_control) {
         return Err("a header may hold no control character");
     }

@@ -5,32 +5,32 @@ use toolbus_schemas::manifest::Kind;
 use toolbus_schemas::{CallError, Code, Json};
 
 use super::position::without_query_field;
-use super::reply::{gist, is_something, next_link, status_of, unexpected};
-use super::{Format, Plan};
+use super::reply::{body_summary, is_truthy, next_link, status_of, unexpected_reply_error};
+use super::{BodyFormat, ApiPlan};
 
 /// Whether the API has more results than were returned, and where they start.
 #[derive(Debug, Default, PartialEq)]
-pub struct Remainder {
+pub struct Continuation {
     pub is_truncated: bool,
     /// The link, cursor or offset at which the results continue.
     pub next: Option<Tree>,
 }
 
-impl Remainder {
+impl Continuation {
     /// `next` is a link or a cursor, or `true` where all that is known is that there is more.
     fn at(next: Tree) -> Self {
         Self { is_truncated: true, next: Some(next).filter(|next| *next != Tree::Bool(true)) }
     }
 
     /// Removes a field from the query of `next`, if that is a link.
-    pub fn leave_out_of_link(&mut self, name: &str) {
+    pub fn strip_from_link(&mut self, name: &str) {
         if let Some(Tree::String(link)) = &mut self.next {
             *link = without_query_field(link, name);
         }
     }
 
     /// Makes `truncated` and `next` visible to the `result` template.
-    pub fn enter(&self, scope: &mut Tree) {
+    pub fn add_to_scope(&self, scope: &mut Tree) {
         scope.set("truncated", Tree::Bool(self.is_truncated));
         if let Some(next) = &self.next {
             scope.set("next", next.clone());
@@ -38,75 +38,75 @@ impl Remainder {
     }
 }
 
-impl Plan {
+impl ApiPlan {
     /// Works out whether more results follow the single reply in `scope`.
-    pub fn remainder(&self, scope: &Tree) -> Result<Remainder, CallError> {
+    pub fn continuation(&self, scope: &Tree) -> Result<Continuation, CallError> {
         let declared = self.declared_next(scope)?;
         let linked = next_link(scope.get("headers")).map(Tree::from);
         if let Some(next) = declared.clone().filter(|next| *next != Tree::Bool(true)).or(linked).or(declared) {
-            return Ok(Remainder::at(next));
+            return Ok(Continuation::at(next));
         }
         let mut cursors = Vec::new();
         if self.kind == Kind::Graphql && self.next.is_none() {
-            find_open_connections(scope.get("body").get("data"), &mut cursors);
+            collect_end_cursors(scope.get("body").get("data"), &mut cursors);
         }
         Ok(match cursors[..] {
-            [] => Remainder { is_truncated: status_of(scope) == Some(206), next: None },
-            [cursor] if is_something(cursor) => Remainder::at(cursor.clone()),
-            _ => Remainder::at(Tree::Bool(true)),
+            [] => Continuation { is_truncated: status_of(scope) == Some(206), next: None },
+            [cursor] if is_truthy(cursor) => Continuation::at(cursor.clone()),
+            _ => Continuation::at(Tree::Bool(true)),
         })
     }
 
     /// Evaluates `run.next`. Returns `None` if it is absent or says that there are no more results.
     pub(super) fn declared_next(&self, scope: &Tree) -> Result<Option<Tree>, CallError> {
-        let found = self.next.as_ref().map(|next| next.value(scope)).transpose().map_err(|why| unexpected(&why))?;
-        Ok(found.filter(is_something))
+        let found = self.next.as_ref().map(|next| next.value(scope)).transpose().map_err(|why| unexpected_reply_error(&why))?;
+        Ok(found.filter(is_truthy))
     }
 
     /// Builds the call's result. `format` is the format of the body in `scope`.
-    pub fn result(&self, scope: &Tree, format: Format) -> Result<Json, CallError> {
+    pub fn result(&self, scope: &Tree, format: BodyFormat) -> Result<Json, CallError> {
         let body = scope.get("body");
-        let refuse = |what: &str| Err(self.failure(scope, Code::UPSTREAM_ERROR, what, gist(body)));
+        let refuse = |what: &str| Err(self.failure(scope, Code::UPSTREAM_ERROR, what, body_summary(body)));
         let Some(shape) = &self.result else {
             return Ok(match self.kind {
                 _ if self.pager.is_some() => {
                     Tree::object(["items", "truncated"].map(|name| (name, scope.get(name).clone()))).to_json()
                 }
                 Kind::Graphql => body.get("data").to_json(),
-                Kind::Http if format == Format::BrokenJson => {
+                Kind::Http if format == BodyFormat::BrokenJson => {
                     return refuse("declared its reply to be JSON, and it is not");
                 }
                 _ => body.to_json(),
             });
         };
-        let reads = &self.result_use;
+        let reads = &self.result_body_usage;
         // A paginated result is built from `items`, which the paginator has already found.
         let finds_nothing = self.pager.is_none() && reads.looks_inside() && !reads.finds_any(body);
         match format {
-            Format::Text | Format::BrokenJson | Format::File if finds_nothing => {
+            BodyFormat::Text | BodyFormat::BrokenJson | BodyFormat::File if finds_nothing => {
                 return refuse("answered with something other than the JSON that `result` reads");
             }
             // Any other status may well come without a body.
-            Format::Empty if status_of(scope) == Some(200) && reads.looks_inside() && !reads.has_defaults() => {
+            BodyFormat::Empty if status_of(scope) == Some(200) && reads.looks_inside() && !reads.has_defaults() => {
                 return refuse("answered with an empty body, and not with the JSON that `result` reads");
             }
-            Format::Json if finds_nothing && !reads.has_defaults() => {
+            BodyFormat::Json if finds_nothing && !reads.has_defaults() => {
                 return refuse("answered with JSON that has nothing of what `result` reads");
             }
             _ => {}
         }
-        Ok(shape.value(scope).map_err(|why| unexpected(&why))?.to_json())
+        Ok(shape.value(scope).map_err(|why| unexpected_reply_error(&why))?.to_json())
     }
 }
 
 /// Collects the `endCursor` of each GraphQL connection whose `pageInfo` says that it has another page.
-fn find_open_connections<'a>(data: &'a Tree, cursors: &mut Vec<&'a Tree>) {
+fn collect_end_cursors<'a>(data: &'a Tree, cursors: &mut Vec<&'a Tree>) {
     let page_info = data.get("pageInfo");
     if *page_info.get("hasNextPage") == Tree::Bool(true) {
         cursors.push(page_info.get("endCursor"));
     }
     for part in data.items().iter().chain(data.fields().map(|(_, field)| field)) {
-        find_open_connections(part, cursors);
+        collect_end_cursors(part, cursors);
     }
 }
 
@@ -122,29 +122,29 @@ mod tests {
         let page = json!("<html><title>Sign in</title></html>");
         let file = json!({"$artifact": "id", "bytes": 3});
         for (result, status, body, format, expected) in [
-            (json!("body.items[].title"), 200, &page, Format::Text, None),
-            (json!("body[].title"), 200, &page, Format::Text, None),
-            (json!("{id: body.id, status: status}"), 200, &page, Format::Text, None),
-            (json!("body.{id: id}"), 200, &page, Format::Text, None),
-            (json!({"id": "${body.id}"}), 200, &page, Format::Text, None),
-            (json!("body.items || `[]`"), 200, &page, Format::Text, None),
-            (json!("body.items"), 200, &file, Format::File, None),
-            (json!("body.items"), 200, &json!(null), Format::Empty, None),
-            (json!("body.items[].title"), 200, &json!({"error": "no"}), Format::Json, None),
-            (json!("body[].title"), 200, &json!({"error": "no"}), Format::Json, None),
-            (json!("body.user.{id: id, name: name}"), 200, &json!({"user": {"error": "no"}}), Format::Json, None),
-            (json!("{n: body.count || `0`, all: body.items}"), 200, &json!({"error": "no"}), Format::Json, None),
-            (json!("body.items || body.rows"), 200, &json!({"error": "no"}), Format::Json, None),
-            (json!(null), 200, &json!("{\"cut"), Format::BrokenJson, None),
-            (json!("body"), 200, &json!("OK"), Format::BrokenJson, Some(json!("OK"))),
-            (json!("body.message || body"), 200, &page, Format::Text, Some(page.clone())),
-            (json!("body | lines(@)"), 200, &json!("a\nb"), Format::Text, Some(json!(["a", "b"]))),
-            (json!("status"), 200, &page, Format::Text, Some(json!(200))),
-            (json!("body.bytes"), 200, &file, Format::File, Some(json!(3))),
-            (json!("body.id"), 204, &json!(null), Format::Empty, Some(json!(null))),
-            (json!("body.items || `[]`"), 200, &json!({}), Format::Json, Some(json!([]))),
-            (json!("body.user.name"), 200, &json!({"user": null}), Format::Json, Some(json!(null))),
-            (json!("body.items[0].id"), 200, &json!({"items": []}), Format::Json, Some(json!(null))),
+            (json!("body.items[].title"), 200, &page, BodyFormat::Text, None),
+            (json!("body[].title"), 200, &page, BodyFormat::Text, None),
+            (json!("{id: body.id, status: status}"), 200, &page, BodyFormat::Text, None),
+            (json!("body.{id: id}"), 200, &page, BodyFormat::Text, None),
+            (json!({"id": "${body.id}"}), 200, &page, BodyFormat::Text, None),
+            (json!("body.items || `[]`"), 200, &page, BodyFormat::Text, None),
+            (json!("body.items"), 200, &file, BodyFormat::File, None),
+            (json!("body.items"), 200, &json!(null), BodyFormat::Empty, None),
+            (json!("body.items[].title"), 200, &json!({"error": "no"}), BodyFormat::Json, None),
+            (json!("body[].title"), 200, &json!({"error": "no"}), BodyFormat::Json, None),
+            (json!("body.user.{id: id, name: name}"), 200, &json!({"user": {"error": "no"}}), BodyFormat::Json, None),
+            (json!("{n: body.count || `0`, all: body.items}"), 200, &json!({"error": "no"}), BodyFormat::Json, None),
+            (json!("body.items || body.rows"), 200, &json!({"error": "no"}), BodyFormat::Json, None),
+            (json!(null), 200, &json!("{\"cut"), BodyFormat::BrokenJson, None),
+            (json!("body"), 200, &json!("OK"), BodyFormat::BrokenJson, Some(json!("OK"))),
+            (json!("body.message || body"), 200, &page, BodyFormat::Text, Some(page.clone())),
+            (json!("body | lines(@)"), 200, &json!("a\nb"), BodyFormat::Text, Some(json!(["a", "b"]))),
+            (json!("status"), 200, &page, BodyFormat::Text, Some(json!(200))),
+            (json!("body.bytes"), 200, &file, BodyFormat::File, Some(json!(3))),
+            (json!("body.id"), 204, &json!(null), BodyFormat::Empty, Some(json!(null))),
+            (json!("body.items || `[]`"), 200, &json!({}), BodyFormat::Json, Some(json!([]))),
+            (json!("body.user.name"), 200, &json!({"user": null}), BodyFormat::Json, Some(json!(null))),
+            (json!("body.items[0].id"), 200, &json!({"items": []}), BodyFormat::Json, Some(json!(null))),
         ] {
             let made = plan(json!({"result": result})).result(&scope_with(status, body), format);
             let made = made.map(|json| json.parse().unwrap()).map_err(|error| error.code);
@@ -170,8 +170,8 @@ mod tests {
             (&graphql, 200, json!({"data": {"a": [open, open]}}), true, None),
             (&graphql, 200, json!({"data": {"a": {"pageInfo": {"hasNextPage": false}}}}), false, None),
         ] {
-            let remainder = plan(run.clone()).remainder(&scope_with(status, &body)).unwrap();
-            assert_eq!(remainder, Remainder { is_truncated, next: next.as_ref().map(Tree::from) }, "{body}");
+            let remainder = plan(run.clone()).continuation(&scope_with(status, &body)).unwrap();
+            assert_eq!(remainder, Continuation { is_truncated, next: next.as_ref().map(Tree::from) }, "{body}");
         }
     }
 }

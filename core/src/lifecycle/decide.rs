@@ -2,23 +2,23 @@
 
 use std::time::Duration;
 
-use toolbus_schemas::limits::{FALLBACKS, LOST_WORKERS};
+use toolbus_schemas::limits::{MAX_FALLBACKS, MAX_LOST_WORKERS};
 use toolbus_schemas::manifest::Retry;
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code, Manifest, Outcome};
 
-use super::Step;
+use super::NextStep;
 use crate::delay;
 
 /// What the manifest allows after a failure.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Rules {
+pub struct FailurePolicy {
     pub is_repeatable: bool,
     pub retry: Option<Retry>,
     pub has_fallback: bool,
 }
 
-impl From<&Manifest> for Rules {
+impl From<&Manifest> for FailurePolicy {
     fn from(manifest: &Manifest) -> Self {
         Self {
             is_repeatable: manifest.is_repeatable(),
@@ -30,17 +30,17 @@ impl From<&Manifest> for Rules {
 
 /// What an execution has used up so far, and whether it has been cancelled.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
+pub struct ExecutionProgress {
     pub attempts: u32,
     pub retries: u32,
-    pub losses: u32,
+    pub lost_workers: u32,
     pub fallbacks: u32,
     pub is_cancelled: bool,
 }
 
 /// How a worker's claim on an execution ended.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Ending {
+pub enum AttemptEnd {
     Succeeded(Outcome),
     /// The tool ran and failed by its own fault.
     Faulted(Outcome),
@@ -49,11 +49,11 @@ pub enum Ending {
     /// The tool provably never started, for the reason in the outcome.
     NotStarted(Outcome),
     /// An API call was attempted and provably had no effect: the API was never reached, or it asked for a pause.
-    Unheard(Outcome),
+    NoEffect(Outcome),
     /// The tool never started, because its API has asked for this pause.
     Deferred(Duration),
     /// A webhook was delivered, and its callback must arrive within this time.
-    Delivered(Duration),
+    AwaitingCallback(Duration),
     /// The tool provably never started, and nothing is wrong with the call.
     HandedBack,
     /// The tool was stopped because the call was cancelled.
@@ -64,16 +64,16 @@ pub enum Ending {
     Lost,
 }
 
-impl Ending {
+impl AttemptEnd {
     pub fn outcome_mut(&mut self) -> Option<&mut Outcome> {
         match self {
             Self::Succeeded(outcome)
             | Self::Faulted(outcome)
             | Self::Rejected(outcome)
             | Self::NotStarted(outcome)
-            | Self::Unheard(outcome) => Some(outcome),
+            | Self::NoEffect(outcome) => Some(outcome),
             Self::Deferred(_)
-            | Self::Delivered(_)
+            | Self::AwaitingCallback(_)
             | Self::HandedBack
             | Self::Cancelled
             | Self::Interrupted
@@ -83,98 +83,98 @@ impl Ending {
 }
 
 /// Decides what follows an attempt. `jitter` is a uniform random number from 0 to 1.
-pub fn after_attempt(rules: Rules, progress: Progress, ending: Ending, jitter: f64) -> Step {
-    let may_fall_back = rules.has_fallback && progress.fallbacks < FALLBACKS && !progress.is_cancelled;
-    let give_up = |outcome| if may_fall_back { Step::FallBack(outcome) } else { Step::Finish(outcome) };
+pub fn after_attempt(rules: FailurePolicy, progress: ExecutionProgress, ending: AttemptEnd, jitter: f64) -> NextStep {
+    let may_fall_back = rules.has_fallback && progress.fallbacks < MAX_FALLBACKS && !progress.is_cancelled;
+    let give_up = |outcome| if may_fall_back { NextStep::FallBack(outcome) } else { NextStep::Finish(outcome) };
     match ending {
-        Ending::Succeeded(outcome) => Step::Finish(outcome),
-        Ending::NotStarted(outcome) => give_up(outcome),
-        Ending::HandedBack if progress.is_cancelled => Step::Finish(cancelled().into()),
-        Ending::HandedBack => Step::Requeue,
-        Ending::Deferred(after) => Step::Wait { reason: Wait::Upstream, after, on: None, limit: None },
-        Ending::Delivered(limit) => {
-            Step::Wait { reason: Wait::Callback, after: Duration::ZERO, on: None, limit: Some(limit) }
+        AttemptEnd::Succeeded(outcome) => NextStep::Finish(outcome),
+        AttemptEnd::NotStarted(outcome) => give_up(outcome),
+        AttemptEnd::HandedBack if progress.is_cancelled => NextStep::Finish(cancelled_error().into()),
+        AttemptEnd::HandedBack => NextStep::Requeue,
+        AttemptEnd::Deferred(after) => NextStep::Wait { reason: Wait::Upstream, after, wake_key: None, limit: None },
+        AttemptEnd::AwaitingCallback(limit) => {
+            NextStep::Wait { reason: Wait::Callback, after: Duration::ZERO, wake_key: None, limit: Some(limit) }
         }
 
-        Ending::Faulted(outcome) | Ending::Rejected(outcome) if !rules.is_repeatable => {
-            Step::Finish(Outcome { error: outcome.error.map(CallError::after_side_effect), ..outcome })
+        AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) if !rules.is_repeatable => {
+            NextStep::Finish(Outcome { error: outcome.error.map(CallError::mark_may_have_acted), ..outcome })
         }
-        Ending::Cancelled if !rules.is_repeatable => Step::Finish(cancelled().after_side_effect().into()),
-        Ending::Interrupted | Ending::Lost if !rules.is_repeatable => {
+        AttemptEnd::Cancelled if !rules.is_repeatable => NextStep::Finish(cancelled_error().mark_may_have_acted().into()),
+        AttemptEnd::Interrupted | AttemptEnd::Lost if !rules.is_repeatable => {
             let message = "the worker was lost while the tool ran: check whether it acted before calling again";
-            Step::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).after_side_effect().into())
+            NextStep::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).mark_may_have_acted().into())
         }
 
-        Ending::Rejected(outcome) => Step::Finish(outcome),
-        Ending::Faulted(outcome) | Ending::Unheard(outcome) => match (rules.retry, &outcome.error) {
+        AttemptEnd::Rejected(outcome) => NextStep::Finish(outcome),
+        AttemptEnd::Faulted(outcome) | AttemptEnd::NoEffect(outcome) => match (rules.retry, &outcome.error) {
             (Some(policy), Some(error)) if progress.retries < policy.max_retries && !progress.is_cancelled => {
                 let backoff = delay::before_retry(&policy, progress.retries, jitter);
-                Step::Retry { after: backoff.max(error.retry_after().unwrap_or_default()), code: error.code }
+                NextStep::Retry { after: backoff.max(error.retry_after().unwrap_or_default()), code: error.code }
             }
             _ => give_up(outcome),
         },
-        Ending::Cancelled => Step::Finish(cancelled().into()),
-        Ending::Interrupted | Ending::Lost if progress.is_cancelled => Step::Finish(cancelled().into()),
-        Ending::Interrupted => Step::Requeue,
-        Ending::Lost if progress.losses < LOST_WORKERS => Step::Recover,
-        Ending::Lost => {
-            let message = format!("the call lost its worker {} times, and may be what kills it", progress.losses + 1);
+        AttemptEnd::Cancelled => NextStep::Finish(cancelled_error().into()),
+        AttemptEnd::Interrupted | AttemptEnd::Lost if progress.is_cancelled => NextStep::Finish(cancelled_error().into()),
+        AttemptEnd::Interrupted => NextStep::Requeue,
+        AttemptEnd::Lost if progress.lost_workers < MAX_LOST_WORKERS => NextStep::Recover,
+        AttemptEnd::Lost => {
+            let message = format!("the call lost its worker {} times, and may be what kills it", progress.lost_workers + 1);
             give_up(CallError::new(Code::LOST_TOO_OFTEN, message).into())
         }
     }
 }
 
 /// The error for an unrepeatable call that was unfinished in the backup from which the database was restored.
-pub fn restored() -> CallError {
+pub fn restored_from_backup_error() -> CallError {
     let message = "the database was restored from a backup, and the call may have run since: check whether it acted before calling again";
-    CallError::new(Code::OUTCOME_UNKNOWN, message).after_side_effect()
+    CallError::new(Code::OUTCOME_UNKNOWN, message).mark_may_have_acted()
 }
 
 /// The state of an unfinished execution whose due time has come.
 #[derive(Clone, Copy, Debug)]
-pub struct Due {
+pub struct DueState {
     pub state: State,
     pub wait: Option<Wait>,
     /// Whether the call's `expires_in_seconds` has passed.
     pub is_expired: bool,
     /// Whether the call has waited as long as it may for its lock, its approval or its callback.
-    pub is_out_of_patience: bool,
+    pub has_wait_timed_out: bool,
 }
 
 /// Decides what the reconciler does with a due execution. It never requeues a call that is waiting for approval: only an approver's decision does that.
-pub fn when_due(due: Due, rules: Rules, progress: Progress) -> Step {
-    let end = |code, message| Step::Finish(CallError::new(code, message).into());
+pub fn when_due(due: DueState, rules: FailurePolicy, progress: ExecutionProgress) -> NextStep {
+    let end = |code, message| NextStep::Finish(CallError::new(code, message).into());
     if due.state == State::Running {
-        after_attempt(rules, progress, Ending::Lost, 0.0)
+        after_attempt(rules, progress, AttemptEnd::Lost, 0.0)
     } else if due.wait == Some(Wait::Callback) {
         let late = CallError::new(
             Code::UPSTREAM_TIMEOUT,
             "the webhook was delivered, and no callback came within the timeout",
         );
-        match (progress.is_cancelled, due.is_out_of_patience) {
-            (true, _) => Step::Finish(cancelled().after_side_effect().into()),
-            (false, true) => Step::Finish(late.after_side_effect().into()),
+        match (progress.is_cancelled, due.has_wait_timed_out) {
+            (true, _) => NextStep::Finish(cancelled_error().mark_may_have_acted().into()),
+            (false, true) => NextStep::Finish(late.mark_may_have_acted().into()),
             // The wait limit that the call already has will end this wait sooner.
             (false, false) => {
-                let longest = Duration::from_secs_f64(toolbus_schemas::limits::RUN_SECONDS);
-                Step::Wait { reason: Wait::Callback, after: longest, on: None, limit: Some(longest) }
+                let longest = Duration::from_secs_f64(toolbus_schemas::limits::MAX_RUN_SECONDS);
+                NextStep::Wait { reason: Wait::Callback, after: longest, wake_key: None, limit: Some(longest) }
             }
         }
     } else if progress.is_cancelled {
-        Step::Finish(cancelled().into())
+        NextStep::Finish(cancelled_error().into())
     } else if due.is_expired && progress.attempts == 0 {
         end(Code::EXPIRED, "the call was not started within `expires_in_seconds`")
-    } else if due.is_out_of_patience && matches!(due.wait, Some(Wait::Lock | Wait::Redis)) {
+    } else if due.has_wait_timed_out && matches!(due.wait, Some(Wait::Lock | Wait::Redis)) {
         end(Code::LOCK_NOT_OBTAINED, "the call's lock did not come free within the tool's `lock_wait_seconds`")
-    } else if due.wait == Some(Wait::Approval) && due.is_out_of_patience {
+    } else if due.wait == Some(Wait::Approval) && due.has_wait_timed_out {
         end(Code::NOT_APPROVED, "nobody approved the call in time, and it did not run")
     } else if due.wait == Some(Wait::Approval) {
-        Step::Wait { reason: Wait::Approval, after: Duration::ZERO, on: None, limit: None }
+        NextStep::Wait { reason: Wait::Approval, after: Duration::ZERO, wake_key: None, limit: None }
     } else {
-        Step::Requeue
+        NextStep::Requeue
     }
 }
 
-pub fn cancelled() -> CallError {
+pub fn cancelled_error() -> CallError {
     CallError::new(Code::CANCELLED, "the call was cancelled")
 }

@@ -12,11 +12,11 @@ use std::time::Duration;
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{Code, Outcome};
 
-pub use decide::{Due, Ending, Progress, Rules, after_attempt, cancelled, restored, when_due};
+pub use decide::{DueState, AttemptEnd, ExecutionProgress, FailurePolicy, after_attempt, cancelled_error, restored_from_backup_error, when_due};
 
 /// What a worker or the reconciler has decided should happen to an execution next.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum NextStep {
     Finish(Outcome),
     /// Return to the queue without counting a retry or a lost worker.
     Requeue,
@@ -32,34 +32,34 @@ pub enum Step {
     Wait {
         reason: Wait,
         after: Duration,
-        on: Option<Vec<u8>>,
+        wake_key: Option<Vec<u8>>,
         limit: Option<Duration>,
     },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Move<'a> {
+pub enum StateChange<'a> {
     Dispatch,
     Claim,
-    Take(&'a Step),
+    Apply(&'a NextStep),
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("an execution that is {0} cannot make that move")]
-pub struct Refused(pub State);
+pub struct IllegalTransition(pub State);
 
 /// Returns the state that follows `next`. This function defines every legal transition.
-pub fn transition(state: State, next: Move) -> Result<State, Refused> {
+pub fn transition(state: State, next: StateChange) -> Result<State, IllegalTransition> {
     use State::{Delayed, Finished, Held, Queued, Running};
     match (state, next) {
-        (Held, Move::Dispatch) => Ok(Queued),
-        (Queued, Move::Claim) => Ok(Running),
-        (Held | Queued | Delayed | Running, Move::Take(Step::Finish(_))) => Ok(Finished),
-        (Held | Queued | Delayed | Running, Move::Take(Step::Requeue)) | (Running, Move::Take(Step::Recover)) => {
+        (Held, StateChange::Dispatch) => Ok(Queued),
+        (Queued, StateChange::Claim) => Ok(Running),
+        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Finish(_))) => Ok(Finished),
+        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Requeue)) | (Running, StateChange::Apply(NextStep::Recover)) => {
             Ok(Held)
         }
-        (Running, Move::Take(Step::Retry { .. } | Step::FallBack(_))) => Ok(Delayed),
-        (Queued | Delayed | Running, Move::Take(Step::Wait { .. })) => Ok(Delayed),
-        (Held | Queued | Delayed | Running | Finished, _) => Err(Refused(state)),
+        (Running, StateChange::Apply(NextStep::Retry { .. } | NextStep::FallBack(_))) => Ok(Delayed),
+        (Queued | Delayed | Running, StateChange::Apply(NextStep::Wait { .. })) => Ok(Delayed),
+        (Held | Queued | Delayed | Running | Finished, _) => Err(IllegalTransition(state)),
     }
 }

@@ -4,39 +4,39 @@ use std::ops::RangeInclusive;
 
 use toolbus_schemas::credential::CredentialUse;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::{FILES_BYTES, MIB, RUN_SECONDS};
-use toolbus_schemas::manifest::{Entry, Manifest, Program, Run, Validate};
+use toolbus_schemas::limits::{MAX_TOOL_FILES_BYTES, MIB, MAX_RUN_SECONDS};
+use toolbus_schemas::manifest::{EntryPoint, Manifest, Program, Run, Validate};
 use toolbus_schemas::{CallError, Code, resources};
 
-use crate::expression::{Template, Unfilled};
-use crate::http_tool::Plan;
+use crate::expression::{Template, TemplateError};
+use crate::http_tool::ApiPlan;
 use crate::redaction::sensitive;
-use crate::validation::{Check, Schema, Side, Treatment};
+use crate::validation::{SchemaCheck, Schema, Side, CheckOptions};
 use crate::{credential, workflow};
 
 /// This is generous because an imported MCP server has one credential for each of its variables.
 const MAX_CREDENTIALS: usize = 128;
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
-const MOST_FILES: usize = 10_000;
-const MOST_PACKAGES: usize = 200;
+const MAX_FILES: usize = 10_000;
+const MAX_PACKAGES: usize = 200;
 /// Linux refuses a longer argument or environment variable.
-const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
 /// A manifest's schemas and templates, ready for use.
 #[derive(Debug)]
-pub struct Compiled {
-    pub parameters: Check,
+pub struct CompiledManifest {
+    pub parameters: SchemaCheck,
     /// Absent unless results are validated.
-    pub result: Option<Check>,
+    pub result: Option<SchemaCheck>,
     lock: Option<Template>,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
     /// The compiled request and reply handling, for a tool that calls an API.
-    pub plan: Option<Plan>,
-    pub workflow: Option<workflow::Plan>,
+    pub api_plan: Option<ApiPlan>,
+    pub workflow: Option<workflow::WorkflowPlan>,
 }
 
-impl Compiled {
+impl CompiledManifest {
     /// Evaluates the name of the call's lock. `parameters` is left unchanged: it is moved into the template's scope and back only to avoid a copy.
     pub fn lock_name(&self, parameters: &mut Tree) -> Result<Option<String>, CallError> {
         let Some(lock) = &self.lock else { return Ok(None) };
@@ -45,9 +45,9 @@ impl Compiled {
         scope.at_mut("/parameters").into_iter().for_each(|lent| std::mem::swap(lent, parameters));
         Ok(Some(name.map_err(|why| {
             match why {
-                Unfilled::Missing(field) => {
-                    CallError::at(Code::SCHEMA_VIOLATION, &field, "is required: it names this call's lock")
-                        .with("side", Side::Parameters.as_str())
+                TemplateError::Missing(field) => {
+                    CallError::for_field(Code::SCHEMA_VIOLATION, &field, "is required: it names this call's lock")
+                        .with_detail("side", Side::Parameters.as_str())
                 }
                 other => other.into(),
             }
@@ -55,22 +55,22 @@ impl Compiled {
     }
 }
 
-pub fn compile(manifest: &Manifest) -> Result<Compiled, CallError> {
-    let check = |field, source, treatment| Check::new(source, treatment).map_err(|problem| invalid(field, problem));
-    let of_parameters = Treatment {
+pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
+    let check = |field, source, treatment| SchemaCheck::new(source, treatment).map_err(|problem| invalid(field, problem));
+    let of_parameters = CheckOptions {
         side: Side::Parameters,
         repairs: manifest.coerce,
         validates: matches!(manifest.validate, Validate::In | Validate::Both),
         is_structured_content: false,
     };
-    let of_result = Treatment {
+    let of_result = CheckOptions {
         side: Side::Result,
         repairs: false,
         validates: matches!(manifest.validate, Validate::Out | Validate::Both),
         is_structured_content: manifest.run.mcp().is_some(),
     };
     let result_schema = manifest.result_schema.as_ref().filter(|_| of_result.validates);
-    Ok(Compiled {
+    Ok(CompiledManifest {
         parameters: check("parameters_schema", &manifest.parameters_schema, of_parameters)?,
         result: result_schema.map(|source| check("result_schema", source, of_result)).transpose()?,
         lock: manifest
@@ -79,8 +79,8 @@ pub fn compile(manifest: &Manifest) -> Result<Compiled, CallError> {
             .map(|lock| Template::compile(lock, &["parameters"]))
             .transpose()
             .map_err(|problem| invalid("lock", problem))?,
-        plan: manifest.run.api().map(Plan::compile).transpose()?,
-        workflow: if let Run::Workflow(source) = &manifest.run { Some(workflow::Plan::of(source)?) } else { None },
+        api_plan: manifest.run.api().map(ApiPlan::compile).transpose()?,
+        workflow: if let Run::Workflow(source) = &manifest.run { Some(workflow::WorkflowPlan::compile(source)?) } else { None },
         is_sensitive: sensitive::is_marked_anywhere(&manifest.parameters_schema),
     })
 }
@@ -95,7 +95,7 @@ pub fn check(manifest: &Manifest) -> Result<(), CallError> {
         require(field, tools.len() <= 32 && !tools.contains(&manifest.tool_id), "may name up to 32 other tools")?;
     }
     check_credentials(manifest)?;
-    resources::check_lists(&manifest.permissions.filesystem, &manifest.permissions.network, Code::INVALID_MANIFEST)?;
+    resources::check_permission_lists(&manifest.permissions.filesystem, &manifest.permissions.network, Code::INVALID_MANIFEST)?;
     manifest.limits.check(Code::INVALID_MANIFEST)?;
     check_numbers(manifest)?;
     require(
@@ -133,7 +133,7 @@ fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
         ("rate_limit", manifest.rate_limit.is_some()),
         ("max_concurrency", manifest.max_concurrency.is_some()),
         ("permissions", manifest.permissions != Default::default()),
-        ("limits", manifest.limits.bounds_a_process()),
+        ("limits", manifest.limits.has_process_limits()),
     ];
     let given = fields.into_iter().find(|(_, is_given)| *is_given && manifest.run.is_run_by_coordinator());
     given.map_or(Ok(()), |(field, _)| {
@@ -143,7 +143,7 @@ fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
 
 fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
     let (field, uses) = ("permissions.credentials", &manifest.permissions.credentials);
-    if manifest.run.speaks_mcp() && !manifest.run.is_sandboxed() {
+    if manifest.run.is_mcp() && !manifest.run.is_sandboxed() {
         let are_names = uses.iter().all(|each| matches!(each, CredentialUse::Named(_)));
         let problem = format!("of a remote server is a list of up to {MAX_CREDENTIALS} names");
         return require(field, are_names && uses.len() <= MAX_CREDENTIALS, &problem);
@@ -156,7 +156,7 @@ fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
     require(field, uses.len() <= MAX_CREDENTIALS, &format!("may list {MAX_CREDENTIALS}"))?;
     let variables: std::collections::HashSet<_> = uses.iter().map(|each| each.variable()).collect();
     require(field, variables.len() == uses.len(), "gives two credentials the same variable")?;
-    let are_variables = variables.iter().all(|name| credential::is_variable(name));
+    let are_variables = variables.iter().all(|name| credential::is_variable_name(name));
     require(field, are_variables, "needs an `env` of up to 128 letters, digits, `_`, `.` or `-`")?;
     let has_way_out = !manifest.permissions.network.is_empty() || uses.iter().all(|each| each.is_exposed());
     require(field, has_way_out, "needs the credential's hosts in `permissions.network`")
@@ -167,18 +167,18 @@ fn check_numbers(manifest: &Manifest) -> Result<(), CallError> {
     let numbers: [(&str, Option<f64>, RangeInclusive<f64>); _] = [
         ("cache.ttl_seconds", manifest.cache.map(|cache| cache.ttl_seconds), 0.001..=YEAR_SECONDS),
         ("retry.max_retries", retry.map(|retry| retry.max_retries.into()), 0.0..=100.0),
-        ("retry.backoff_base", retry.map(|retry| retry.backoff_base), 0.0..=RUN_SECONDS),
+        ("retry.backoff_base", retry.map(|retry| retry.backoff_base), 0.0..=MAX_RUN_SECONDS),
         ("retry.backoff_mult", retry.map(|retry| retry.backoff_mult), 1.0..=100.0),
-        ("retry.max_backoff", retry.map(|retry| retry.max_backoff), 0.0..=RUN_SECONDS),
+        ("retry.max_backoff", retry.map(|retry| retry.max_backoff), 0.0..=MAX_RUN_SECONDS),
         ("circuit_breaker.failure_rate", breaker.map(|breaker| breaker.failure_rate), 1.0..=100.0),
         ("circuit_breaker.window", breaker.map(|breaker| breaker.window.into()), 1.0..=1000.0),
         ("circuit_breaker.min_calls", breaker.map(|breaker| breaker.min_calls.into()), 1.0..=1000.0),
-        ("circuit_breaker.open_seconds", breaker.map(|breaker| breaker.open_seconds), 0.001..=RUN_SECONDS),
+        ("circuit_breaker.open_seconds", breaker.map(|breaker| breaker.open_seconds), 0.001..=MAX_RUN_SECONDS),
         ("rate_limit.calls", rate.map(|rate| rate.calls.into()), 1.0..=1_000_000.0),
         ("rate_limit.per_seconds", rate.map(|rate| rate.per_seconds), 0.001..=YEAR_SECONDS),
         ("max_concurrency", manifest.max_concurrency.map(f64::from), 1.0..=1_000_000.0),
         ("lock_wait_seconds", manifest.lock_wait_seconds, 0.0..=YEAR_SECONDS),
-        ("lease_seconds", manifest.lease_seconds, 1.0..=RUN_SECONDS),
+        ("lease_seconds", manifest.lease_seconds, 1.0..=MAX_RUN_SECONDS),
     ];
     numbers.into_iter().try_for_each(|(field, value, range)| {
         let problem = format!("must be from {} to {}", range.start(), range.end());
@@ -186,12 +186,12 @@ fn check_numbers(manifest: &Manifest) -> Result<(), CallError> {
     })
 }
 
-fn check_program(process: &Program) -> Result<(), CallError> {
-    let fits = |bytes: usize, text: &str| bytes + text.len() <= ARGUMENT_BYTES && !text.contains('\0');
+fn check_program(program: &Program) -> Result<(), CallError> {
+    let fits = |bytes: usize, text: &str| bytes + text.len() <= MAX_ARGUMENT_BYTES && !text.contains('\0');
     let problem = "must hold no NUL and nothing over 128 KiB; put long text in a file or the parameters";
-    match &process.entry {
-        Entry::Command { command, .. } => require("run.command", command.iter().all(|word| fits(0, word)), problem)?,
-        Entry::Handler(handler) => {
+    match &program.entry {
+        EntryPoint::Command { command, .. } => require("run.command", command.iter().all(|word| fits(0, word)), problem)?,
+        EntryPoint::Handler(handler) => {
             let is_path =
                 |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
             let is_handler = handler.split_once(':').is_some_and(|(file, function)| is_path(file) && is_path(function));
@@ -203,26 +203,26 @@ fn check_program(process: &Program) -> Result<(), CallError> {
         }
     }
     let is_entry = |text: &String| (1..=512).contains(&text.trim().len()) && !text.contains(char::is_control);
-    let are_entries = process.packages.len() <= MOST_PACKAGES && process.packages.iter().all(is_entry);
-    require("run.packages", are_entries, &format!("may hold {MOST_PACKAGES} entries, such as numpy or `pip:six`"))?;
-    require("run.image", process.image.iter().all(is_entry), "must name an image in a registry, or an archive's path")?;
-    require("run.image", process.image.is_none() || process.packages.is_empty(), "cannot be given with `packages`")?;
-    require("run.env", process.env.iter().all(|(name, value)| fits(name.len() + 1, value)), problem)?;
+    let are_entries = program.packages.len() <= MAX_PACKAGES && program.packages.iter().all(is_entry);
+    require("run.packages", are_entries, &format!("may hold {MAX_PACKAGES} entries, such as numpy or `pip:six`"))?;
+    require("run.image", program.image.iter().all(is_entry), "must name an image in a registry, or an archive's path")?;
+    require("run.image", program.image.is_none() || program.packages.is_empty(), "cannot be given with `packages`")?;
+    require("run.env", program.env.iter().all(|(name, value)| fits(name.len() + 1, value)), problem)?;
     let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
-    require("run.env", process.env.keys().all(is_variable), "has a name that is empty or holds `=`")?;
-    require("run.files", process.files.len() <= MOST_FILES, &format!("may hold at most {MOST_FILES} files"))?;
+    require("run.env", program.env.keys().all(is_variable), "has a name that is empty or holds `=`")?;
+    require("run.files", program.files.len() <= MAX_FILES, &format!("may hold at most {MAX_FILES} files"))?;
     let mut total = 0;
-    for (path, content) in &process.files {
+    for (path, content) in &program.files {
         let field = format!("run.files.{path}");
         let is_part = |part: &str| !["", ".", ".."].contains(&part) && part.len() <= 255 && !part.contains('\0');
         require(&field, path.len() <= 1024 && path.split('/').all(is_part), "must be a relative path without `..`")?;
-        let under_a_file = path.match_indices('/').any(|(end, _)| process.files.contains_key(&path[..end]));
+        let under_a_file = path.match_indices('/').any(|(end, _)| program.files.contains_key(&path[..end]));
         require(&field, !under_a_file, "lies beneath a name that is itself a file")?;
         total += content.bytes().map_err(|error| invalid(&field, format!("is not base64: {error}")))?.len();
     }
-    if total > FILES_BYTES {
-        let problem = format!("hold {total} bytes, and the limit is {} MiB", FILES_BYTES / MIB);
-        return Err(CallError::at(Code::TOO_LARGE, "run.files", problem));
+    if total > MAX_TOOL_FILES_BYTES {
+        let problem = format!("hold {total} bytes, and the limit is {} MiB", MAX_TOOL_FILES_BYTES / MIB);
+        return Err(CallError::for_field(Code::TOO_LARGE, "run.files", problem));
     }
     Ok(())
 }
@@ -232,5 +232,5 @@ fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
 }
 
 fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
-    CallError::at(Code::INVALID_MANIFEST, field, problem)
+    CallError::for_field(Code::INVALID_MANIFEST, field, problem)
 }

@@ -4,6 +4,6 @@ mod check;
 mod read;
 mod written;
 
-pub use check::{Compiled, check, compile};
+pub use check::{CompiledManifest, check, compile};
 pub(crate) use read::parse;
 pub use read::{decode, read};

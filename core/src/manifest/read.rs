@@ -5,15 +5,15 @@ use std::borrow::Cow;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use toolbus_schemas::limits::MANIFEST_BYTES;
+use toolbus_schemas::limits::MAX_MANIFEST_BYTES;
 use toolbus_schemas::manifest::Manifest;
-use toolbus_schemas::{CallError, Code, excerpt, nearest};
+use toolbus_schemas::{CallError, Code, excerpt, closest_match};
 
 use super::check::check;
 use super::written;
 
 /// Pairs of a YAML reader's message and the plainer message to show instead.
-const PLAINER: [(&str, &str); 4] = [
+const MESSAGE_REWRITES: [(&str, &str); 4] = [
     ("expected sequence start", "expected a list, written like [first, second]"),
     ("expected mapping start", "expected fields, each written like `name: value` with a plain space after the colon"),
     ("cannot deserialize null", "it has no value"),
@@ -27,57 +27,57 @@ const PLAINER: [(&str, &str); 4] = [
 pub fn read(bytes: &[u8]) -> Result<Manifest, CallError> {
     let text = decode(bytes)?;
     let manifest: Manifest = parse(&text)?;
-    if manifest.run.speaks_mcp() {
+    if manifest.run.is_mcp() {
         let problem = "is made by registering an MCP server: use `toolbus mcp add` or POST /v1/mcp-servers";
-        return Err(CallError::at(Code::INVALID_MANIFEST, "run.kind", problem));
+        return Err(CallError::for_field(Code::INVALID_MANIFEST, "run.kind", problem));
     }
     check(&manifest).map_err(|error| {
         let line = error.details.get("field").and_then(|field| line_of(&text, field.as_str()?));
-        on_line(line, error)
+        with_line_number(line, error)
     })?;
     Ok(manifest)
 }
 
 /// Parses YAML or JSON, and refuses anything that would be read differently from how it was meant.
 pub(crate) fn parse<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, CallError> {
-    let (read, as_written): (T, _) = match serde_json::from_str::<Versioned>(text) {
-        Ok(versioned) => (from_json(&versioned.quoted_in(text))?, written::of_json(text)),
-        Err(_) => (from_yaml(text)?, written::of_yaml(text)),
+    let (read, as_written): (T, _) = match serde_json::from_str::<VersionField>(text) {
+        Ok(versioned) => (from_json(&versioned.quote_numeric_version(text))?, written::json_as_written(text)),
+        Err(_) => (from_yaml(text)?, written::yaml_as_written(text)),
     };
     let refuse =
-        |doubt: written::Doubt| refusal(doubt.line.or_else(|| line_of(text, &doubt.field)), &doubt.field, &doubt.cause);
+        |doubt: written::Misreading| manifest_error(doubt.line.or_else(|| line_of(text, &doubt.field)), &doubt.field, &doubt.cause);
     let mut value = serde_json::json!(read);
-    if !written::keep_digits(&as_written.map_err(refuse)?, &mut value).map_err(refuse)? {
+    if !written::preserve_numbers(&as_written.map_err(refuse)?, &mut value).map_err(refuse)? {
         return Ok(read);
     }
-    serde_json::from_value(value).map_err(|error| refusal(None, "", &error.to_string()))
+    serde_json::from_value(value).map_err(|error| manifest_error(None, "", &error.to_string()))
 }
 
 /// Decodes text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, CallError> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(Cow::Owned).map_err(|_| refusal(None, "", "the text is not valid UTF-16"))
+        String::from_utf16(&units).map(Cow::Owned).map_err(|_| manifest_error(None, "", "the text is not valid UTF-16"))
     };
     match bytes {
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => std::str::from_utf8(rest).map(Cow::Borrowed).map_err(|error| {
             let line = rest[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
-            refusal(Some(line), "", "the text is not UTF-8: save the file as UTF-8")
+            manifest_error(Some(line), "", "the text is not UTF-8: save the file as UTF-8")
         }),
     }
 }
 
 #[derive(Deserialize)]
-struct Versioned<'a> {
+struct VersionField<'a> {
     #[serde(borrow)]
     version: Option<&'a RawValue>,
 }
 
-impl Versioned<'_> {
+impl VersionField<'_> {
     /// Returns `text` with a numeric version put in quotes, so that `1.10` stays `1.10`. `self` must have been parsed from `text`.
-    fn quoted_in<'a>(&self, text: &'a str) -> Cow<'a, str> {
+    fn quote_numeric_version<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let number =
             self.version.map(RawValue::get).filter(|raw| raw.starts_with(|first: char| first.is_ascii_digit()));
         let Some(number) = number else { return text.into() };
@@ -88,14 +88,14 @@ impl Versioned<'_> {
 
 fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, CallError> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
-        .map_err(|error| refusal(Some(error.inner().line()), &error.path().to_string(), &error.inner().to_string()))
+        .map_err(|error| manifest_error(Some(error.inner().line()), &error.path().to_string(), &error.inner().to_string()))
 }
 
 fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, CallError> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
-        budget: serde_saphyr::budget! { max_total_scalar_bytes: MANIFEST_BYTES },
+        budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_MANIFEST_BYTES },
     };
     let mut track = serde_path_to_error::Track::new();
     let read = serde_saphyr::with_deserializer_from_str_with_options(text, options, |deserializer| {
@@ -104,19 +104,19 @@ fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, CallError> {
     read.map_err(|error| {
         let field = track.path().to_string();
         let reported = error.location().map(|location| location.line() as usize);
-        refusal(reported.or_else(|| line_of(text, &field)), &field, &error.to_string())
+        manifest_error(reported.or_else(|| line_of(text, &field)), &field, &error.to_string())
     })
 }
 
-fn refusal(line: Option<usize>, field: &str, cause: &str) -> CallError {
+fn manifest_error(line: Option<usize>, field: &str, cause: &str) -> CallError {
     let cause = cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause);
-    let cause = PLAINER.iter().find(|(jargon, _)| cause.starts_with(jargon)).map_or(cause, |(_, plain)| plain);
+    let cause = MESSAGE_REWRITES.iter().find(|(jargon, _)| cause.starts_with(jargon)).map_or(cause, |(_, plain)| plain);
     let cause = suggestion(cause).unwrap_or_else(|| excerpt(cause, 600).into_owned());
     let error = match field.trim_end_matches(['?', '.']) {
         "" => CallError::new(Code::INVALID_MANIFEST, cause),
-        field => CallError::at(Code::INVALID_MANIFEST, field, format!("is wrong: {cause}")),
+        field => CallError::for_field(Code::INVALID_MANIFEST, field, format!("is wrong: {cause}")),
     };
-    on_line(line, error)
+    with_line_number(line, error)
 }
 
 /// Rewrites serde's "unknown field `x`, expected one of ..." to suggest the closest match.
@@ -127,15 +127,15 @@ fn suggestion(cause: &str) -> Option<String> {
     let known: Vec<_> = words.filter(|word| !["", "one", "of", "or"].contains(word)).collect();
     let (what, typed) = (if what == "field" { "field" } else { "value" }, excerpt(typed, 64));
     let is_a_limit = known.contains(&"limits") && typed.starts_with("timeout");
-    Some(match nearest(&typed, known.iter().copied()).or(is_a_limit.then_some("limits.timeout_seconds")) {
+    Some(match closest_match(&typed, known.iter().copied()).or(is_a_limit.then_some("limits.timeout_seconds")) {
         Some(meant) => format!("unknown {what} `{typed}`; did you mean `{meant}`?"),
         None => format!("unknown {what} `{typed}`; this release knows: {}", known.join(", ")),
     })
 }
 
-fn on_line(line: Option<usize>, error: CallError) -> CallError {
+fn with_line_number(line: Option<usize>, error: CallError) -> CallError {
     let Some(line) = line else { return error };
-    CallError { message: format!("line {line}: {}", error.message), ..error }.with("line", line)
+    CallError { message: format!("line {line}: {}", error.message), ..error }.with_detail("line", line)
 }
 
 /// Finds the line of a dotted field, by searching for each part from the line of the part before it.
@@ -227,7 +227,7 @@ mod tests {
         let sent = |text: &str| {
             let manifest = read(text.as_bytes()).map_err(|error| error.message)?;
             let body =
-                crate::expression::Shape::compile(manifest.run.api().unwrap().body.as_ref().unwrap(), &[]).unwrap();
+                crate::expression::JsonTemplate::compile(manifest.run.api().unwrap().body.as_ref().unwrap(), &[]).unwrap();
             Ok::<_, String>(body.value(&toolbus_schemas::json::Tree::Null).unwrap().to_json().as_str().to_owned())
         };
         for (fields, expected) in [
@@ -249,7 +249,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
         fn a_damaged_manifest_is_read_or_refused(at in 0..CLEAN.len(), cut in 0..8usize, junk in "(?s).{0,4}") {

@@ -12,27 +12,27 @@ use toolbus_schemas::{Json, excerpt};
 
 use crate::number::exact;
 
-const TEMPLATES: [&str; 5] = ["query", "headers", "body", "variables", "result"];
+const TEMPLATE_FIELDS: [&str; 5] = ["query", "headers", "body", "variables", "result"];
 
 /// A place where the manifest would be read differently from how its author probably meant it.
-pub(super) struct Doubt {
+pub(super) struct Misreading {
     pub line: Option<usize>,
     pub field: String,
     pub cause: String,
 }
 
-pub(super) fn of_json(text: &str) -> Result<Tree, Doubt> {
+pub(super) fn json_as_written(text: &str) -> Result<Tree, Misreading> {
     match text.parse::<Json>().map(|json| json.tree()) {
         Ok(Ok(tree)) => Ok(tree),
         Ok(Err(error @ TreeError::DuplicateKey(_))) => {
-            Err(Doubt { line: None, field: String::new(), cause: format!("the text {error}") })
+            Err(Misreading { line: None, field: String::new(), cause: format!("the text {error}") })
         }
         Ok(Err(_)) | Err(_) => Ok(Tree::Null),
     }
 }
 
 /// A YAML list or mapping whose end has not been reached yet.
-struct Open {
+struct OpenCollection {
     tree: Tree,
     anchor: usize,
     is_in_braces: bool,
@@ -43,11 +43,11 @@ struct Open {
 /// Parses YAML, keeping each scalar's text as written.
 ///
 /// The YAML reader must already have accepted `text`, so that its aliases are within that reader's budget. Every unquoted scalar becomes a [`Tree::Number`] of its text, since any of them may have been read as a number.
-pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
-    let mut open: Vec<Open> = Vec::new();
+pub(super) fn yaml_as_written(text: &str) -> Result<Tree, Misreading> {
+    let mut open: Vec<OpenCollection> = Vec::new();
     let mut anchors = HashMap::<usize, Tree>::new();
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
-        let doubt = |cause| Doubt { line: Some(span.start.line()), field: String::new(), cause };
+        let doubt = |cause| Misreading { line: Some(span.start.line()), field: String::new(), cause };
         if let Event::Scalar { tag: Some(tag), .. }
         | Event::SequenceStart { tag: Some(tag), .. }
         | Event::MappingStart { tag: Some(tag), .. } = &event
@@ -60,7 +60,7 @@ pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
         let (tree, anchor) = match event {
             Event::Scalar { value, style, anchor_id, .. } if style.is_plain() => {
                 let is_absent = value == "~" && span.slice(text) != Some("~");
-                if let Some(Open { key: Some(key), is_in_braces: true, .. }) = open.last().filter(|_| is_absent) {
+                if let Some(OpenCollection { key: Some(key), is_in_braces: true, .. }) = open.last().filter(|_| is_absent) {
                     let key = excerpt(key, 64);
                     return Err(doubt(format!(
                         "`{key}` has no value. Within braces, put text that holds a comma in quotes, and a space after each colon"
@@ -71,16 +71,16 @@ pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
             Event::Scalar { value, anchor_id, .. } => (Tree::String(value.into_owned()), anchor_id),
             Event::Alias { anchor_id, .. } => (anchors.get(&anchor_id).cloned().unwrap_or(Tree::Null), 0),
             Event::SequenceStart { anchor_id, .. } => {
-                open.push(Open { tree: Tree::Array(Vec::new()), anchor: anchor_id, is_in_braces: false, key: None });
+                open.push(OpenCollection { tree: Tree::Array(Vec::new()), anchor: anchor_id, is_in_braces: false, key: None });
                 continue;
             }
             Event::MappingStart { anchor_id, style, .. } => {
                 let is_in_braces = matches!(style, StructureStyle::Flow);
-                open.push(Open { tree: Tree::Object(IndexMap::new()), anchor: anchor_id, is_in_braces, key: None });
+                open.push(OpenCollection { tree: Tree::Object(IndexMap::new()), anchor: anchor_id, is_in_braces, key: None });
                 continue;
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => match open.pop() {
-                Some(ended) => (merged(ended.tree), ended.anchor),
+                Some(ended) => (apply_merge_keys(ended.tree), ended.anchor),
                 None => break,
             },
             _ => continue,
@@ -90,9 +90,9 @@ pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
         }
         match (open.last_mut(), tree) {
             (None, tree) => return Ok(tree),
-            (Some(Open { tree: Tree::Array(items), .. }), tree) => items.push(tree),
-            (Some(Open { key: key @ None, .. }), Tree::Number(name) | Tree::String(name)) => *key = Some(name),
-            (Some(Open { key: key @ None, .. }), _) => *key = Some(String::new()),
+            (Some(OpenCollection { tree: Tree::Array(items), .. }), tree) => items.push(tree),
+            (Some(OpenCollection { key: key @ None, .. }), Tree::Number(name) | Tree::String(name)) => *key = Some(name),
+            (Some(OpenCollection { key: key @ None, .. }), _) => *key = Some(String::new()),
             (Some(mapping), tree) => mapping.tree.set(&mapping.key.take().unwrap_or_default(), tree),
         }
     }
@@ -100,7 +100,7 @@ pub(super) fn of_yaml(text: &str) -> Result<Tree, Doubt> {
 }
 
 /// Expands a mapping's `<<` merge key into the fields that it brings in.
-fn merged(tree: Tree) -> Tree {
+fn apply_merge_keys(tree: Tree) -> Tree {
     let Tree::Object(mut fields) = tree else { return tree };
     if let Some(sources) = fields.shift_remove("<<") {
         for (key, field) in sources.items().iter().chain([&sources]).flat_map(Tree::fields) {
@@ -111,11 +111,11 @@ fn merged(tree: Tree) -> Tree {
 }
 
 /// Deals with numbers whose digits changed in parsing. In a template, such a number becomes an expression that restores its digits. Elsewhere it is refused. Returns whether `read` was modified.
-pub(super) fn keep_digits(written: &Tree, read: &mut Value) -> Result<bool, Doubt> {
+pub(super) fn preserve_numbers(written: &Tree, read: &mut Value) -> Result<bool, Misreading> {
     compare(written, read, &mut Vec::new())
 }
 
-fn compare<'a>(written: &'a Tree, read: &mut Value, path: &mut Vec<&'a str>) -> Result<bool, Doubt> {
+fn compare<'a>(written: &'a Tree, read: &mut Value, path: &mut Vec<&'a str>) -> Result<bool, Misreading> {
     let mut has_changed = false;
     match (written, &mut *read) {
         (Tree::Object(fields), Value::Object(read_fields)) => {
@@ -137,7 +137,7 @@ fn compare<'a>(written: &'a Tree, read: &mut Value, path: &mut Vec<&'a str>) -> 
             let is_json = digits.parse::<Json>().is_ok();
             let is_template = match path[..] {
                 ["run", "steps", _, "parameters", ..] => true,
-                ["run", field, ..] => TEMPLATES.contains(&field),
+                ["run", field, ..] => TEMPLATE_FIELDS.contains(&field),
                 _ => false,
             };
             if is_template && is_json {
@@ -158,7 +158,7 @@ fn compare<'a>(written: &'a Tree, read: &mut Value, path: &mut Vec<&'a str>) -> 
                 let digits = excerpt(digits, 64);
                 let cause =
                     format!("{digits} would be read as {number}: put it in quotes if it is text, or write {number}");
-                return Err(Doubt { line: None, field: path.join("."), cause });
+                return Err(Misreading { line: None, field: path.join("."), cause });
             }
         }
         _ => {}

@@ -5,6 +5,6 @@ mod pin;
 mod present;
 mod server;
 
-pub use pin::{Listed, Listing, differences, pin_of, suggested_side_effects};
-pub use present::{ARTIFACT_URI, Presented, input_schema};
+pub use pin::{ListedTool, ToolListing, differences, pin_of, suggested_side_effects};
+pub use present::{ARTIFACT_URI, ModelContent, input_schema};
 pub use server::{read_server, server_manifest, tool_manifest};

@@ -10,7 +10,7 @@ use toolbus_schemas::{Json, Manifest, excerpt};
 
 /// The result of asking a server for its tools. Entries stay unparsed, so that one bad entry does not affect the others.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Listing {
+pub struct ToolListing {
     pub tools: Vec<Json>,
     /// False if a page failed, a cursor was repeated or a limit was reached.
     pub is_complete: bool,
@@ -19,7 +19,7 @@ pub struct Listing {
 /// One entry of `tools/list`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Listed {
+pub struct ListedTool {
     pub name: String,
     pub title: Option<String>,
     pub description: Option<String>,
@@ -28,7 +28,7 @@ pub struct Listed {
     pub annotations: Option<Value>,
 }
 
-impl Listed {
+impl ListedTool {
     pub fn read(entry: &Json) -> Result<Self, String> {
         let reader = &mut serde_json::Deserializer::from_str(entry.as_str());
         serde_path_to_error::deserialize(reader).map_err(|error| excerpt(&error.to_string(), 300).into_owned())
@@ -57,7 +57,7 @@ impl Listed {
 
 /// Returns the pinned definition of a registered tool, in the form that [`ListedTool::pin`] gives.
 pub fn pin_of(manifest: &Manifest, trusts_annotations: bool) -> Value {
-    let listed = Listed {
+    let listed = ListedTool {
         name: String::new(),
         title: None,
         description: Some(manifest.description.clone()),
@@ -80,16 +80,16 @@ pub fn suggested_side_effects(annotations: Option<&Value>) -> (SideEffects, bool
 
 /// Lists the differences between two values. The list is empty only if they are equal.
 pub fn differences(pinned: &Value, now: &Value) -> Vec<Difference> {
-    beneath(String::new(), Some(pinned), Some(now))
+    at_pointer(String::new(), Some(pinned), Some(now))
 }
 
-fn beneath(at: String, pinned: Option<&Value>, now: Option<&Value>) -> Vec<Difference> {
+fn at_pointer(at: String, pinned: Option<&Value>, now: Option<&Value>) -> Vec<Difference> {
     match (pinned, now) {
         _ if pinned == now => Vec::new(),
         (Some(Value::Object(pinned)), Some(Value::Object(now))) => {
             let keys: BTreeSet<_> = pinned.keys().chain(now.keys()).collect();
             let within = |key: &String| {
-                beneath(format!("{at}/{}", toolbus_schemas::json::escape_pointer(key)), pinned.get(key), now.get(key))
+                at_pointer(format!("{at}/{}", toolbus_schemas::json::escape_pointer(key)), pinned.get(key), now.get(key))
             };
             keys.into_iter().flat_map(within).collect()
         }
@@ -107,7 +107,7 @@ mod tests {
     use crate::testing::any_tree;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn every_change_shows_and_points_at_its_place(pinned in any_tree(), now in any_tree()) {

@@ -10,26 +10,26 @@ pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
 
 /// A response as MCP's content blocks.
 #[derive(Debug)]
-pub struct Presented {
+pub struct ModelContent {
     pub content: Vec<Tree>,
     /// Set only for an object, since the MCP revisions of 2025 accept nothing else.
     pub structured: Option<Json>,
     pub is_error: bool,
 }
 
-impl Presented {
+impl ModelContent {
     /// Converts a final response. If it was masked, truncated or merged, the last block says so in words.
     pub fn of(response: &Response, is_mcp: bool) -> Self {
         let mut presented = match &response.error {
             Some(error) => {
-                let message = text(&format!("{error}{}", advice(error)));
+                let message = text_block(&format!("{error}{}", retry_advice(error)));
                 Self { content: vec![message], structured: None, is_error: true }
             }
             None => Self::success(response, is_mcp),
         };
         let notices = response.execution_metadata.notices();
         if !notices.is_empty() {
-            presented.content.push(text(&notices.join(" ")));
+            presented.content.push(text_block(&notices.join(" ")));
         }
         presented
     }
@@ -41,11 +41,11 @@ impl Presented {
             Ok(result) if is_mcp && matches!(result.get("content"), Tree::Array(_)) => {
                 (Self::blocks_of(&result), result.get("structuredContent").clone())
             }
-            Ok(result) => (vec![text(&result.text())], result),
+            Ok(result) => (vec![text_block(&result.text())], result),
             // Parsing this JSON would change it, so it is shown as the tool wrote it.
-            Err(_) => (vec![text(json.as_str())], Tree::Null),
+            Err(_) => (vec![text_block(json.as_str())], Tree::Null),
         };
-        content.extend(response.artifacts.iter().map(link));
+        content.extend(response.artifacts.iter().map(resource_link));
         let structured = matches!(structured, Tree::Object(_)).then(|| structured.to_json());
         Self { content, structured, is_error: false }
     }
@@ -54,8 +54,8 @@ impl Presented {
     pub fn blocks_of(result: &Tree) -> Vec<Tree> {
         let mut blocks = result.get("content").items().to_vec();
         let structured = result.get("structuredContent");
-        if *structured != Tree::Null && !is_shown(structured, result.get("content")) {
-            blocks.push(text(&structured.text()));
+        if *structured != Tree::Null && !is_in_text_content(structured, result.get("content")) {
+            blocks.push(text_block(&structured.text()));
         }
         blocks
     }
@@ -81,7 +81,7 @@ impl Presented {
 }
 
 /// Whether the content blocks already show `structured`. The MCP SDKs wrap a value that is not an object in an object with one field, and put the bare value in the content.
-fn is_shown(structured: &Tree, content: &Tree) -> bool {
+fn is_in_text_content(structured: &Tree, content: &Tree) -> bool {
     let only_field = structured.fields().next().filter(|_| structured.fields().count() == 1).map(|(_, field)| field);
     let texts = || content.items().iter().filter_map(|block| block.get("text").as_str());
     let spells = |text: &str, value: &Tree| {
@@ -91,7 +91,7 @@ fn is_shown(structured: &Tree, content: &Tree) -> bool {
     is_in_content(structured) || only_field.is_some_and(is_in_content)
 }
 
-fn advice(error: &toolbus_schemas::CallError) -> &'static str {
+fn retry_advice(error: &toolbus_schemas::CallError) -> &'static str {
     match error.retryable {
         true => " (Calling again may succeed.)",
         false if [Code::TOOL_FAILED, Code::OUTCOME_UNKNOWN].contains(&error.code) => "",
@@ -100,11 +100,11 @@ fn advice(error: &toolbus_schemas::CallError) -> &'static str {
     }
 }
 
-fn text(text: &str) -> Tree {
+fn text_block(text: &str) -> Tree {
     Tree::object([("type", "text".into()), ("text", text.into())])
 }
 
-fn link(artifact: &Artifact) -> Tree {
+fn resource_link(artifact: &Artifact) -> Tree {
     let Artifact { id, name, media_type, bytes, .. } = artifact;
     Tree::from(&json!({
         "type": "resource_link", "uri": format!("{ARTIFACT_URI}{id}"), "name": name.as_ref().unwrap_or(id),
@@ -130,7 +130,7 @@ mod tests {
     use toolbus_schemas::{CallError, Outcome};
 
     fn shown(outcome: Outcome, is_mcp: bool) -> String {
-        Presented::of(&Response::new(Some(outcome)), is_mcp).text()
+        ModelContent::of(&Response::new(Some(outcome)), is_mcp).text()
     }
 
     #[test]

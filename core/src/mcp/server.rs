@@ -3,17 +3,17 @@
 use serde_json::{Value, json};
 use toolbus_schemas::manifest::SideEffects;
 use toolbus_schemas::mcp::{NewServer, server_id};
-use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, nearest, network};
+use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, closest_match, network};
 use uuid::Uuid;
 
-use super::Listed;
+use super::ListedTool;
 use crate::validation::Schema;
 
 /// A tool id may have 64 bytes, so this leaves 22 for the tool's own name.
-const SERVER_NAME_BYTES: usize = 40;
-const TOOL_NAME_BYTES: usize = 512;
+const MAX_SERVER_NAME_BYTES: usize = 40;
+const MAX_TOOL_NAME_BYTES: usize = 512;
 /// The manifest fields that a registration may set for a tool. The others are defined by the server, or shared by all of its tools because they share its process.
-const SETTABLE: &str = "enabled tool_id tool_name category tags examples validate coerce side_effects idempotent timeout_seconds cache \
+const OVERRIDABLE_TOOL_FIELDS: &str = "enabled tool_id tool_name category tags examples validate coerce side_effects idempotent timeout_seconds cache \
     retry circuit_breaker rate_limit max_concurrency lock lock_wait_seconds requires_approval mask_results fallback mcp_tasks";
 
 /// Parses a registration from YAML or JSON, in any encoding that a manifest may have.
@@ -36,14 +36,14 @@ pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
         }
     }
     manifest["run"] = run;
-    let manifest = read_value(manifest).map_err(|mut error| {
+    let manifest = manifest_from_value(manifest).map_err(|mut error| {
         error.message = error.message.replacen("`run.", "`", 1);
         error
     })?;
     // Check each tool's settings now, against a placeholder, rather than only when the server lists that tool.
     for name in server.tools.keys() {
         let any = json!({"name": name, "inputSchema": {}, "annotations": {"readOnlyHint": true}});
-        let listed = Listed::read(&any.into()).map_err(|problem| invalid("tools", problem))?;
+        let listed = ListedTool::read(&any.into()).map_err(|problem| invalid("tools", problem))?;
         tool_manifest((Uuid::nil(), &manifest), &listed)
             .map_err(|error| invalid(&format!("tools.{name}"), format!("is wrong: {}", error.message)))?;
     }
@@ -53,9 +53,9 @@ pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
 fn check(server: &NewServer) -> Result<(), CallError> {
     let NewServer { name, command, url, .. } = server;
     // The rules about `_` ensure that two servers can never produce the same tool id.
-    if !Name::is_valid(name) || name.len() > SERVER_NAME_BYTES || name.contains("__") || name.ends_with('_') {
+    if !Name::is_valid(name) || name.len() > MAX_SERVER_NAME_BYTES || name.contains("__") || name.ends_with('_') {
         let problem =
-            format!("must be 1 to {SERVER_NAME_BYTES} letters, digits, `-` or `_`, with no `__` and no `_` at its end");
+            format!("must be 1 to {MAX_SERVER_NAME_BYTES} letters, digits, `-` or `_`, with no `__` and no `_` at its end");
         return Err(invalid("name", problem));
     }
     let has_program_parts =
@@ -79,10 +79,10 @@ fn check(server: &NewServer) -> Result<(), CallError> {
         if field == "enabled" && !server.tools[tool][field].is_boolean() {
             return Err(invalid(&format!("tools.{tool}.enabled"), "must be true or false"));
         }
-        if !SETTABLE.split(' ').any(|known| known == field) || (tool == "*" && field == "tool_id") {
-            let meant = nearest(field, SETTABLE.split(' ')).filter(|meant| meant != field);
+        if !OVERRIDABLE_TOOL_FIELDS.split(' ').any(|known| known == field) || (tool == "*" && field == "tool_id") {
+            let meant = closest_match(field, OVERRIDABLE_TOOL_FIELDS.split(' ')).filter(|meant| meant != field);
             let hint = meant.map_or_else(
-                || format!("a tool takes: {}", SETTABLE.replace(' ', ", ")),
+                || format!("a tool takes: {}", OVERRIDABLE_TOOL_FIELDS.replace(' ', ", ")),
                 |meant| format!("did you mean `{meant}`?"),
             );
             return Err(invalid(&format!("tools.{tool}.{field}"), format!("cannot be set here; {hint}")));
@@ -92,11 +92,11 @@ fn check(server: &NewServer) -> Result<(), CallError> {
 }
 
 /// Builds and validates the manifest for one tool of a registered server.
-pub fn tool_manifest((server_ref, of_server): (Uuid, &Manifest), listed: &Listed) -> Result<Manifest, CallError> {
+pub fn tool_manifest((server_ref, of_server): (Uuid, &Manifest), listed: &ListedTool) -> Result<Manifest, CallError> {
     let server = of_server.run.server().ok_or_else(|| invalid("name", "names no MCP server"))?;
     let name = of_server.server_name().unwrap_or_default();
-    if !(1..=TOOL_NAME_BYTES).contains(&listed.name.len()) || listed.name.contains(char::is_control) {
-        return Err(invalid("name", format!("must be 1 to {TOOL_NAME_BYTES} bytes with no control character")));
+    if !(1..=MAX_TOOL_NAME_BYTES).contains(&listed.name.len()) || listed.name.contains(char::is_control) {
+        return Err(invalid("name", format!("must be 1 to {MAX_TOOL_NAME_BYTES} bytes with no control character")));
     }
     for (field, schema) in
         [("inputSchema", Some(&listed.input_schema)), ("outputSchema", listed.output_schema.as_ref())]
@@ -110,7 +110,7 @@ pub fn tool_manifest((server_ref, of_server): (Uuid, &Manifest), listed: &Listed
         };
     let (url, credential) = of_server.run.endpoint().unzip();
     let mut manifest = json!({
-        "tool_id": alias(name, &listed.name), "tool_name": listed.title, "description": listed.description(),
+        "tool_id": tool_id_for(name, &listed.name), "tool_name": listed.title, "description": listed.description(),
         "parameters_schema": listed.input_schema, "result_schema": listed.output_schema,
         "side_effects": side_effects, "idempotent": idempotent, "pool": of_server.pool, "limits": of_server.limits,
         "isolation": of_server.isolation, "permissions": of_server.permissions,
@@ -124,11 +124,11 @@ pub fn tool_manifest((server_ref, of_server): (Uuid, &Manifest), listed: &Listed
         let place = if field == "timeout_seconds" { &mut manifest["limits"] } else { &mut manifest };
         place[field] = value.clone();
     }
-    read_value(manifest)
+    manifest_from_value(manifest)
 }
 
 /// Returns `SERVER__TOOL` if every model API accepts that name. Otherwise the name is shortened and ends in a hash of the tool's name, so that it does not depend on the server's other tools.
-fn alias(server: &str, tool: &str) -> String {
+fn tool_id_for(server: &str, tool: &str) -> String {
     let plain = format!("{server}__{tool}");
     if Name::is_valid(&plain) {
         return plain;
@@ -138,7 +138,7 @@ fn alias(server: &str, tool: &str) -> String {
     format!("{}_{fnv:08x}", safe.take(55).collect::<String>())
 }
 
-fn read_value(value: Value) -> Result<Manifest, CallError> {
+fn manifest_from_value(value: Value) -> Result<Manifest, CallError> {
     let manifest: Manifest = serde_path_to_error::deserialize(value).map_err(|error| {
         invalid(&error.path().to_string(), format!("is wrong: {}", excerpt(&error.inner().to_string(), 400)))
     })?;
@@ -146,7 +146,7 @@ fn read_value(value: Value) -> Result<Manifest, CallError> {
 }
 
 fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
-    CallError::at(Code::INVALID_MANIFEST, field, problem)
+    CallError::for_field(Code::INVALID_MANIFEST, field, problem)
 }
 
 #[cfg(test)]
@@ -156,12 +156,12 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
         fn aliases_are_safe_and_distinct(server in "[a-z-]{1,40}", one in "(x{60})?[x._é]{1,4}", other in "(x{60})?[x._é]{1,4}") {
-            prop_assert!(Name::is_valid(&alias(&server, &one)));
-            prop_assert_eq!(alias(&server, &one) == alias(&server, &other), one == other);
+            prop_assert!(Name::is_valid(&tool_id_for(&server, &one)));
+            prop_assert_eq!(tool_id_for(&server, &one) == tool_id_for(&server, &other), one == other);
         }
     }
 

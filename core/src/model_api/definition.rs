@@ -9,7 +9,7 @@ use super::schema;
 use crate::mcp::input_schema;
 
 const MAX_OPENAI_DESCRIPTION_BYTES: usize = 1024;
-const CONTINUED: &str = " (Continued in the description of the parameters.)";
+const CONTINUATION_NOTICE: &str = " (Continued in the description of the parameters.)";
 /// Goes before an id that begins with a digit or `-`, which Gemini refuses. No tool's id holds a dot.
 const GEMINI_PREFIX: &str = "tool.";
 
@@ -24,13 +24,13 @@ pub fn max_tools(format: Format) -> Option<u32> {
 
 /// Returns the tool's definition, or `None` if the tool does not accept an object.
 pub fn definition(format: Format, manifest: &Manifest) -> Option<Value> {
-    Some(define(format, &manifest.tool_id, &manifest.description, input_schema(manifest)?))
+    Some(build_definition(format, &manifest.tool_id, &manifest.description, input_schema(manifest)?))
 }
 
 /// Builds a tool definition. The root of `parameters_schema` must have the type `object`.
-pub fn define(format: Format, tool_id: &str, description: &str, parameters_schema: Value) -> Value {
+pub fn build_definition(format: Format, tool_id: &str, description: &str, parameters_schema: Value) -> Value {
     let aliases = Aliases::of(&parameters_schema, format);
-    let mut schema = schema::conform(parameters_schema);
+    let mut schema = schema::to_common_subset(parameters_schema);
     aliases.apply(&mut schema);
     match format {
         Format::Openai => {
@@ -58,7 +58,7 @@ pub fn tool_id(format: Format, name: &str) -> &str {
 }
 
 /// Converts a model's arguments to the tool's parameters, by replacing key aliases with the original keys.
-pub fn parameters(format: Format, manifest: &Manifest, arguments: &Json) -> Result<Json, CallError> {
+pub fn restore_parameters(format: Format, manifest: &Manifest, arguments: &Json) -> Result<Json, CallError> {
     let schema = &manifest.parameters_schema;
     Aliases::of(schema, format).restore(schema, arguments)
 }
@@ -68,13 +68,13 @@ fn fit_description(description: &str, schema: &mut Value) -> String {
     if description.len() <= MAX_OPENAI_DESCRIPTION_BYTES {
         return description.to_owned();
     }
-    let room = description.floor_char_boundary(MAX_OPENAI_DESCRIPTION_BYTES - CONTINUED.len());
+    let room = description.floor_char_boundary(MAX_OPENAI_DESCRIPTION_BYTES - CONTINUATION_NOTICE.len());
     let (start, rest) = description.split_at(description[..room].rfind(char::is_whitespace).unwrap_or(room));
     schema["description"] = match schema["description"].as_str() {
         Some(own) => format!("{}\n\n{own}", rest.trim_start()).into(),
         None => rest.trim_start().into(),
     };
-    format!("{start}{CONTINUED}")
+    format!("{start}{CONTINUATION_NOTICE}")
 }
 
 #[cfg(test)]
@@ -84,18 +84,18 @@ mod tests {
     #[test]
     fn a_long_description_fits_openai_and_loses_no_word() {
         let description = "Größe zählt. ".repeat(200);
-        let tool = define(Format::Openai, "t", &description, json!({"type": "object"}));
+        let tool = build_definition(Format::Openai, "t", &description, json!({"type": "object"}));
         let start = tool["function"]["description"].as_str().unwrap();
         let rest = tool["function"]["parameters"]["description"].as_str().unwrap();
         assert!(start.len() <= MAX_OPENAI_DESCRIPTION_BYTES);
-        assert_eq!(format!("{} {rest}", start.strip_suffix(CONTINUED).unwrap()), description);
-        assert_eq!(define(Format::Anthropic, "t", &description, json!({"type": "object"}))["description"], description);
+        assert_eq!(format!("{} {rest}", start.strip_suffix(CONTINUATION_NOTICE).unwrap()), description);
+        assert_eq!(build_definition(Format::Anthropic, "t", &description, json!({"type": "object"}))["description"], description);
     }
 
     #[test]
     fn a_name_that_gemini_refuses_is_changed_and_found_again() {
         for (tool_id, name) in [("3d_print", "tool.3d_print"), ("-x", "tool.-x"), ("_a-b", "_a-b")] {
-            assert_eq!(define(Format::Gemini, tool_id, "Prints.", json!({"type": "object"}))["name"], name);
+            assert_eq!(build_definition(Format::Gemini, tool_id, "Prints.", json!({"type": "object"}))["name"], name);
             assert_eq!(super::tool_id(Format::Gemini, name), tool_id);
         }
     }

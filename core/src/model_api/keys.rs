@@ -6,11 +6,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Map, Value};
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::JSON_DEPTH;
+use toolbus_schemas::limits::MAX_JSON_DEPTH;
 use toolbus_schemas::model_api::Format;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 
-use super::schema::{add_to_description, list, names_type, resolve, scattered_targets, subschemas, visit_mut};
+use super::schema::{add_to_description, keyword_items, includes_type, resolve, targets_outside_definitions, subschemas, visit_mut};
 
 const MAX_KEY_BYTES: usize = 64;
 /// Leaves room for a number that tells two aliases apart.
@@ -27,12 +27,12 @@ pub(super) struct Aliases {
 
 impl Aliases {
     pub(super) fn of(schema: &Value, format: Format) -> Self {
-        let parts = std::iter::once(schema).chain(scattered_targets(schema).into_values());
+        let parts = std::iter::once(schema).chain(targets_outside_definitions(schema).into_values());
         let keys: BTreeSet<_> = parts.flat_map(subschemas).flat_map(declared_keys).collect();
         let mut aliases = Self::default();
         let mut uses_of_stem = HashMap::<String, usize>::new();
         for key in keys.iter().filter(|key| !is_accepted(key, format)) {
-            let stem = stem(key, format);
+            let stem = alias_stem(key, format);
             let uses = uses_of_stem.entry(stem.clone()).or_default();
             let alias = loop {
                 *uses += 1;
@@ -54,7 +54,7 @@ impl Aliases {
         }
         visit_mut(schema, &mut |keywords| {
             if let Some(required) = keywords.get_mut("required") {
-                self.rename_listed(required);
+                self.rename_keys_in_list(required);
             }
             for keyword in KEYED_BY_PROPERTY {
                 if let Some(Value::Object(fields)) = keywords.get_mut(keyword) {
@@ -67,7 +67,7 @@ impl Aliases {
     fn rename_fields(&self, fields: Map<String, Value>) -> Map<String, Value> {
         let mut renamed = Map::new();
         for (key, mut field) in fields {
-            self.rename_listed(&mut field);
+            self.rename_keys_in_list(&mut field);
             let alias = self.by_key.get(&key);
             if let (Some(_), Value::Object(keywords)) = (alias, &mut field) {
                 add_to_description(keywords, &format!("The tool calls this `{key}`."));
@@ -77,7 +77,7 @@ impl Aliases {
         renamed
     }
 
-    fn rename_listed(&self, keys: &mut Value) {
+    fn rename_keys_in_list(&self, keys: &mut Value) {
         for key in keys.as_array_mut().into_iter().flatten() {
             if let Some(alias) = key.as_str().and_then(|key| self.by_key.get(key)) {
                 *key = alias.as_str().into();
@@ -101,7 +101,7 @@ impl Aliases {
 
 fn declared_keys(schema: &Value) -> impl Iterator<Item = &str> {
     let properties = schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
-    properties.chain(list(schema, "required").iter().filter_map(Value::as_str))
+    properties.chain(keyword_items(schema, "required").iter().filter_map(Value::as_str))
 }
 
 /// OpenAI has no rule for keys, but OpenAI-compatible gateways also serve Anthropic's models, so Anthropic's rule is applied.
@@ -109,22 +109,22 @@ fn is_accepted_letter(letter: char, format: Format) -> bool {
     letter.is_ascii_alphanumeric() || letter == '_' || (format != Format::Gemini && ".-".contains(letter))
 }
 
-fn begins_well(key: &str, format: Format) -> bool {
+fn has_valid_start(key: &str, format: Format) -> bool {
     format != Format::Gemini || !key.starts_with(|letter: char| letter.is_ascii_digit())
 }
 
 fn is_accepted(key: &str, format: Format) -> bool {
     (1..=MAX_KEY_BYTES).contains(&key.len())
         && key.chars().all(|letter| is_accepted_letter(letter, format))
-        && begins_well(key, format)
+        && has_valid_start(key, format)
 }
 
 /// The key's words, joined by `_`. A comparison is spelled out, since it alone tells `Sent<` from `Sent>`.
-fn stem(key: &str, format: Format) -> String {
+fn alias_stem(key: &str, format: Format) -> String {
     let spelled = key.replace('<', " lt ").replace('>', " gt ").replace('!', " not ").replace('=', " eq ");
     let words = spelled.split(|letter| !is_accepted_letter(letter, format)).filter(|word| !word.is_empty());
     let mut stem = words.collect::<Vec<_>>().join("_");
-    if stem.is_empty() || !begins_well(&stem, format) {
+    if stem.is_empty() || !has_valid_start(&stem, format) {
         stem.insert_str(0, "field");
     }
     stem.truncate(MAX_STEM_BYTES);
@@ -140,7 +140,7 @@ struct Restorer<'a> {
 
 impl<'a> Restorer<'a> {
     fn restore(&self, schemas: Vec<&'a Value>, value: &mut Tree, depth: usize) -> Result<(), CallError> {
-        if schemas.is_empty() || depth > JSON_DEPTH {
+        if schemas.is_empty() || depth > MAX_JSON_DEPTH {
             return Ok(());
         }
         match value {
@@ -154,7 +154,7 @@ impl<'a> Restorer<'a> {
                     self.restore(inner, &mut field, depth + 1)?;
                     if fields.contains_key(&key) {
                         let problem = format!("give {:?} under two names: give it once", excerpt(&key, 80));
-                        return Err(CallError::at(Code::SCHEMA_VIOLATION, "parameters", problem));
+                        return Err(CallError::for_field(Code::SCHEMA_VIOLATION, "parameters", problem));
                     }
                     fields.insert(key, field);
                 }
@@ -169,7 +169,7 @@ impl<'a> Restorer<'a> {
             // A model may write an object as text, which admission repairs. So its keys must be the tool's own too.
             Tree::String(text) if text.trim_start().starts_with(['{', '[']) => {
                 let schemas = self.with_branches(schemas);
-                let allows = |name| schemas.iter().any(|schema| names_type(&schema["type"], name));
+                let allows = |name| schemas.iter().any(|schema| includes_type(&schema["type"], name));
                 if !allows("string")
                     && (allows("object") || allows("array"))
                     && let Some(written) = text.parse::<Json>().ok().and_then(|json| json.tree().ok())
@@ -201,7 +201,7 @@ impl<'a> Restorer<'a> {
                     None => pending.extend(&self.named),
                 }
             }
-            pending.extend(["allOf", "anyOf", "oneOf"].iter().flat_map(|keyword| list(schema, keyword)));
+            pending.extend(["allOf", "anyOf", "oneOf"].iter().flat_map(|keyword| keyword_items(schema, keyword)));
             pending.extend(["if", "then", "else"].iter().filter_map(|keyword| schema.get(keyword)));
             let dependent =
                 ["dependentSchemas", "dependencies"].iter().filter_map(|keyword| schema[keyword].as_object());
@@ -220,7 +220,7 @@ fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
 }
 
 fn item_schemas(schema: &Value, index: usize) -> Vec<&Value> {
-    if let Some(by_position) = list(schema, "prefixItems").get(index).or(list(schema, "items").get(index)) {
+    if let Some(by_position) = keyword_items(schema, "prefixItems").get(index).or(keyword_items(schema, "items").get(index)) {
         return vec![by_position];
     }
     let keywords = ["items", "additionalItems", "unevaluatedItems", "contains"];
@@ -248,7 +248,7 @@ mod tests {
             (Format::Anthropic, "/input_schema", "Sent Sent_lt Sent_gt top_2 top filter_id a.b-c field 2fa"),
             (Format::Gemini, "/parametersJsonSchema", "Sent Sent_lt Sent_gt top_2 top filter_id a_b_c field field2fa"),
         ] {
-            let tool = crate::model_api::define(format, "t", "Lists.", schema.clone());
+            let tool = crate::model_api::build_definition(format, "t", "Lists.", schema.clone());
             assert_eq!(tool.pointer(pointer).unwrap()["required"], json!(expected.split(' ').collect::<Vec<_>>()));
         }
     }
@@ -282,7 +282,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(200))]
+        #![proptest_config(crate::testing::seeded_config(200))]
 
         #[test]
         fn any_keys_are_accepted_and_come_back_with_their_values(
@@ -299,7 +299,7 @@ mod tests {
                 true => (Format::Gemini, "parametersJsonSchema", "^[A-Za-z_][A-Za-z0-9_]{0,63}$"),
                 false => (Format::Anthropic, "input_schema", "^[A-Za-z0-9_.-]{1,64}$"),
             };
-            let tool = crate::model_api::define(format, "t", "Lists.", schema.clone());
+            let tool = crate::model_api::build_definition(format, "t", "Lists.", schema.clone());
             let shown = tool[place]["$defs"]["row"]["properties"].as_object().unwrap();
             let rule = regex::Regex::new(rule).unwrap();
             prop_assert!(shown.len() == fields.len() && shown.keys().all(|key| rule.is_match(key)), "{shown:?}");

@@ -5,13 +5,13 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::model_api::Format;
 
 use super::ToolCall;
-use crate::mcp::Presented;
+use crate::mcp::ModelContent;
 
 const ANTHROPIC_IMAGES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
 
 /// Builds the messages to send to the model next. `results` must be in the order of the calls.
-pub fn messages<'a>(format: Format, results: impl Iterator<Item = (&'a ToolCall, Presented)>) -> Vec<Value> {
-    let answers: Vec<_> = results.map(|(call, result)| answer(format, call, &result)).collect();
+pub fn messages<'a>(format: Format, results: impl Iterator<Item = (&'a ToolCall, ModelContent)>) -> Vec<Value> {
+    let answers: Vec<_> = results.map(|(call, result)| tool_result(format, call, &result)).collect();
     match format {
         Format::Anthropic if !answers.is_empty() => vec![json!({"role": "user", "content": answers})],
         Format::Gemini if !answers.is_empty() => vec![json!({"role": "user", "parts": answers})],
@@ -19,7 +19,7 @@ pub fn messages<'a>(format: Format, results: impl Iterator<Item = (&'a ToolCall,
     }
 }
 
-fn answer(format: Format, ToolCall { id, name, .. }: &ToolCall, result: &Presented) -> Value {
+fn tool_result(format: Format, ToolCall { id, name, .. }: &ToolCall, result: &ModelContent) -> Value {
     match format {
         // Only the legacy `function_call`, which preceded `tool_calls`, has no id.
         Format::Openai if id.is_none() => json!({"role": "function", "name": name, "content": result.text()}),
@@ -47,7 +47,7 @@ fn anthropic_block(block: &Tree) -> Option<Value> {
     if let Some((media_type, data)) = media_type.zip(block.get("data").as_str()) {
         return Some(json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}));
     }
-    Some(Presented::text_of(block))
+    Some(ModelContent::text_of(block))
         .filter(|text| !text.trim().is_empty())
         .map(|text| json!({"type": "text", "text": text}))
 }

@@ -9,9 +9,9 @@ mod schema;
 use toolbus_schemas::Response;
 use toolbus_schemas::model_api::CallStatus;
 
-pub use self::definition::{define, definition, max_tools, parameters, tool_id};
+pub use self::definition::{build_definition, definition, max_tools, restore_parameters, tool_id};
 pub use self::messages::messages;
-pub use self::reply::{Reply, ToolCall};
+pub use self::reply::{ModelReply, ToolCall};
 
 pub fn call_status(call: &ToolCall, response: &Response) -> CallStatus {
     let metadata = &response.execution_metadata;

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 /// Bounds the branches read at a root, which a `$ref` cycle would make endless.
 const MAX_BRANCHES: usize = 256;
 /// Keywords whose value is a schema, or a list of them.
-const WITH_SCHEMAS: [&str; 15] = [
+const SUBSCHEMA_KEYWORDS: [&str; 15] = [
     "allOf",
     "anyOf",
     "oneOf",
@@ -27,20 +27,20 @@ const WITH_SCHEMAS: [&str; 15] = [
     "propertyNames",
 ];
 /// Keywords whose value is an object of schemas.
-const WITH_NAMED_SCHEMAS: [&str; 6] =
+const SCHEMA_MAP_KEYWORDS: [&str; 6] =
     ["properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"];
 const REFUSED_AT_ROOT: [&str; 7] = ["$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const"];
 
 /// Rewrites a schema so that every model API accepts it. The root of `schema` must be an object.
-pub(super) fn conform(mut schema: Value) -> Value {
+pub(super) fn to_common_subset(mut schema: Value) -> Value {
     gather_definitions(&mut schema);
     flatten_root(&mut schema);
     visit_mut(&mut schema, &mut |keywords| {
         // Anthropic accepts only draft 2020-12, so the keywords of earlier drafts are rewritten below.
         keywords.shift_remove("$schema");
-        conform_bounds(keywords);
-        conform_items(keywords);
-        conform_patterns(keywords);
+        rewrite_bounds(keywords);
+        rewrite_items(keywords);
+        rewrite_patterns(keywords);
     });
     schema
 }
@@ -54,8 +54,8 @@ pub(super) fn subschemas(schema: &Value) -> Vec<&Value> {
             Value::Array(schemas) => pending.extend(schemas),
             Value::Object(keywords) => {
                 found.push(next);
-                pending.extend(WITH_SCHEMAS.iter().filter_map(|keyword| keywords.get(*keyword)));
-                let named = WITH_NAMED_SCHEMAS.iter().filter_map(|keyword| keywords.get(*keyword)?.as_object());
+                pending.extend(SUBSCHEMA_KEYWORDS.iter().filter_map(|keyword| keywords.get(*keyword)));
+                let named = SCHEMA_MAP_KEYWORDS.iter().filter_map(|keyword| keywords.get(*keyword)?.as_object());
                 pending.extend(named.flat_map(Map::values));
             }
             _ => {}
@@ -71,9 +71,9 @@ pub(super) fn visit_mut(schema: &mut Value, visit: &mut impl FnMut(&mut Map<Stri
         Value::Object(keywords) => {
             visit(keywords);
             for (keyword, inner) in keywords {
-                if WITH_SCHEMAS.contains(&keyword.as_str()) {
+                if SUBSCHEMA_KEYWORDS.contains(&keyword.as_str()) {
                     visit_mut(inner, visit);
-                } else if WITH_NAMED_SCHEMAS.contains(&keyword.as_str())
+                } else if SCHEMA_MAP_KEYWORDS.contains(&keyword.as_str())
                     && let Value::Object(named) = inner
                 {
                     named.values_mut().for_each(|each| visit_mut(each, visit));
@@ -90,7 +90,7 @@ pub(super) fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value>
 }
 
 /// Maps each reference that does not point at a definition to its target. Such a target may lie under a non-standard keyword, such as `components`.
-pub(super) fn scattered_targets(root: &Value) -> IndexMap<&str, &Value> {
+pub(super) fn targets_outside_definitions(root: &Value) -> IndexMap<&str, &Value> {
     let mut targets = IndexMap::new();
     let mut pending = vec![root];
     while let Some(next) = pending.pop() {
@@ -114,7 +114,7 @@ fn gather_definitions(schema: &mut Value) {
         (1..).map(|number| format!("part_{number}")).filter(|name| schema["$defs"].get(name).is_none());
     let mut names = IndexMap::new();
     let mut definitions = Map::new();
-    for ((reference, target), name) in scattered_targets(schema).into_iter().zip(&mut free_names) {
+    for ((reference, target), name) in targets_outside_definitions(schema).into_iter().zip(&mut free_names) {
         names.insert(reference.to_owned(), format!("#/$defs/{name}"));
         definitions.insert(name, target.clone());
     }
@@ -145,11 +145,11 @@ fn flatten_root(schema: &mut Value) {
             }
         }
         if is_certain {
-            required.extend(list(branch, "required").iter().filter_map(Value::as_str));
+            required.extend(keyword_items(branch, "required").iter().filter_map(Value::as_str));
         }
         let target = branch["$ref"].as_str().and_then(|reference| resolve(schema, reference));
-        branches.extend(target.into_iter().chain(list(branch, "allOf")).map(|part| (part, is_certain)));
-        branches.extend(list(branch, "anyOf").iter().chain(list(branch, "oneOf")).map(|choice| (choice, false)));
+        branches.extend(target.into_iter().chain(keyword_items(branch, "allOf")).map(|part| (part, is_certain)));
+        branches.extend(keyword_items(branch, "anyOf").iter().chain(keyword_items(branch, "oneOf")).map(|choice| (choice, false)));
     }
     let fields = variants.into_iter().map(|(name, known)| match known[..] {
         [only] => (name.clone(), only.clone()),
@@ -166,7 +166,7 @@ fn flatten_root(schema: &mut Value) {
 }
 
 /// In draft 4, `exclusiveMinimum` is a flag on `minimum`.
-fn conform_bounds(keywords: &mut Map<String, Value>) {
+fn rewrite_bounds(keywords: &mut Map<String, Value>) {
     for (bound, exclusive) in [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")] {
         if let Some(is_exclusive) = keywords.get(exclusive).and_then(Value::as_bool) {
             keywords.shift_remove(exclusive);
@@ -178,20 +178,20 @@ fn conform_bounds(keywords: &mut Map<String, Value>) {
 }
 
 /// OpenAI rejects an array schema whose `items` is absent or is not an object.
-fn conform_items(keywords: &mut Map<String, Value>) {
+fn rewrite_items(keywords: &mut Map<String, Value>) {
     if let Some(tuple) = keywords.get("items").filter(|items| items.is_array()).cloned() {
         let others = keywords.shift_remove("additionalItems").unwrap_or_default();
         keywords.insert("prefixItems".to_owned(), tuple);
         keywords.insert("items".to_owned(), others);
     }
-    let is_array = keywords.get("type").is_some_and(|types| names_type(types, "array"));
+    let is_array = keywords.get("type").is_some_and(|types| includes_type(types, "array"));
     if keywords.get("items").map_or(is_array, |items| !items.is_object()) {
         keywords.insert("items".to_owned(), json!({}));
     }
 }
 
 /// OpenAI rejects a regular expression with a Unicode class or a named group, so such a pattern moves to the description.
-fn conform_patterns(keywords: &mut Map<String, Value>) {
+fn rewrite_patterns(keywords: &mut Map<String, Value>) {
     let is_refused = |pattern: &str| {
         let has_named_group = pattern.split("(?<").skip(1).any(|rest| !rest.starts_with(['=', '!']));
         has_named_group || [r"\p{", r"\P{", r"\u{"].iter().any(|escape| pattern.contains(escape))
@@ -217,11 +217,11 @@ pub(super) fn add_to_description(keywords: &mut Map<String, Value>, sentence: &s
 }
 
 /// Whether the value of a `type` keyword is this name, or lists it.
-pub(super) fn names_type(types: &Value, name: &str) -> bool {
+pub(super) fn includes_type(types: &Value, name: &str) -> bool {
     types == name || types.as_array().is_some_and(|types| types.iter().any(|each| each == name))
 }
 
-pub(super) fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
+pub(super) fn keyword_items<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
     schema[keyword].as_array().map_or(&[], Vec::as_slice)
 }
 
@@ -231,7 +231,7 @@ mod tests {
 
     #[test]
     fn a_combined_root_shows_its_branches_fields() {
-        let flat = conform(json!({
+        let flat = to_common_subset(json!({
             "oneOf": [{"properties": {"by": {"const": "id"}}, "required": ["by"]}, {"$ref": "#/$defs/named"}],
             "allOf": [{"allOf": [{"properties": {"shop": {}}, "required": ["shop"]}, {"$ref": "#"}]}],
             "$defs": {"named": {"properties": {"by": {"const": "name"}, "name": {}}}},
@@ -244,7 +244,7 @@ mod tests {
 
     #[test]
     fn a_reference_into_a_removed_branch_still_leads_somewhere() {
-        let flat = conform(json!({
+        let flat = to_common_subset(json!({
             "anyOf": [{"properties": {"from": {"type": "array"}, "to": {"$ref": "#/anyOf/0/properties/from"}}}],
         }));
         let target = resolve(&flat, flat["properties"]["to"]["$ref"].as_str().unwrap());
@@ -265,7 +265,7 @@ mod tests {
             (json!({"pattern": "(?<!a)b"}), json!({"pattern": "(?<!a)b"})),
             (json!({"default": {"type": "array"}}), json!({"default": {"type": "array"}})),
         ] {
-            let schema = conform(json!({"$defs": {"deep": {"anyOf": [{"additionalProperties": given}]}}}));
+            let schema = to_common_subset(json!({"$defs": {"deep": {"anyOf": [{"additionalProperties": given}]}}}));
             assert_eq!(schema["$defs"]["deep"]["anyOf"][0]["additionalProperties"], expected);
         }
     }

@@ -10,7 +10,7 @@ use toolbus_schemas::network;
 use url::Url;
 
 use super::references::{entries, items};
-use super::{Description, Operation, slug, swagger};
+use super::{ApiDescription, Operation, slug, swagger};
 
 /// What to store under a credential's name: the body of `PUT /v1/credentials/{name}` without its secrets.
 #[derive(Debug, Serialize)]
@@ -36,7 +36,7 @@ impl Credential {
     }
 
     /// Adds what another operation needs of the same credential.
-    pub(super) fn widen(&mut self, other: Self) {
+    pub(super) fn merge(&mut self, other: Self) {
         let scopes: BTreeSet<_> = self.scope.iter().chain(&other.scope).flat_map(|scope| scope.split(' ')).collect();
         self.scope = (!scopes.is_empty()).then(|| Vec::from_iter(scopes).join(" "));
         self.hosts.extend(other.hosts);
@@ -51,7 +51,7 @@ impl Credential {
     }
 }
 
-impl Description<'_> {
+impl ApiDescription<'_> {
     pub(super) fn base_url(&self, operation: &Operation, notes: &mut BTreeSet<String>) -> Result<String, String> {
         let servers = self.servers(operation)?;
         let first = servers.first().map(server_url).unwrap_or_default();
@@ -76,12 +76,12 @@ impl Description<'_> {
     fn servers(&self, operation: &Operation) -> Result<Vec<Value>, String> {
         let root = &self.documents.root;
         if self.is_swagger {
-            return Ok(vec![swagger::server(root, &operation.own)]);
+            return Ok(vec![swagger::server(root, &operation.definition)]);
         }
-        for level in [&operation.own, operation.shared, root] {
-            let servers = self.documents.list(&level["servers"], "servers")?;
+        for level in [&operation.definition, operation.path_item, root] {
+            let servers = self.documents.resolve_list(&level["servers"], "servers")?;
             if !servers.is_empty() {
-                return servers.iter().map(|server| self.documents.merged(server, "a server")).collect();
+                return servers.iter().map(|server| self.documents.resolve_merged(server, "a server")).collect();
             }
         }
         Ok(Vec::new())
@@ -99,12 +99,12 @@ impl Description<'_> {
         let schemes =
             if self.is_swagger { &root["securityDefinitions"] } else { &root["components"]["securitySchemes"] };
         let schemes = self.documents.resolve(schemes)?;
-        let stated = operation.own.get("security").or(root.get("security"));
-        let choices = self.documents.list(stated.unwrap_or(&Value::Null), "security")?;
+        let stated = operation.definition.get("security").or(root.get("security"));
+        let choices = self.documents.resolve_list(stated.unwrap_or(&Value::Null), "security")?;
         let mut usable = None;
         let mut problem = None;
         for choice in choices.iter().filter(|choice| **choice != json!({})) {
-            match self.satisfy(choice, schemes, base_url) {
+            match self.credential_for_requirement(choice, schemes, base_url) {
                 Ok(found) => usable = usable.or(Some(found)),
                 Err(why) => problem = problem.or(Some(why)),
             }
@@ -117,7 +117,7 @@ impl Description<'_> {
             (Some(given), Some((_, credential)), _) => (given.to_string(), credential),
             (Some(given), None, _) => {
                 let defined =
-                    entries(schemes).find_map(|(name, _)| self.satisfy(&json!({name: []}), schemes, base_url).ok());
+                    entries(schemes).find_map(|(name, _)| self.credential_for_requirement(&json!({name: []}), schemes, base_url).ok());
                 (given.to_string(), defined.map_or(Credential::new(Kind::Bearer, None), |(_, credential)| credential))
             }
             (None, Some((_, credential)), _) if entries(schemes).count() == 1 => (self.prefix.clone(), credential),
@@ -144,7 +144,7 @@ impl Description<'_> {
     }
 
     /// Returns the scheme's name and the credential for one of an operation's security requirements.
-    fn satisfy(&self, requirement: &Value, schemes: &Value, base_url: &str) -> Result<(String, Credential), String> {
+    fn credential_for_requirement(&self, requirement: &Value, schemes: &Value, base_url: &str) -> Result<(String, Credential), String> {
         let [(name, scopes)] = entries(requirement).collect::<Vec<_>>()[..] else {
             return Err("it needs several credentials at once".to_owned());
         };
@@ -156,7 +156,7 @@ impl Description<'_> {
             ("http", "basic", _) | ("basic", ..) => Credential::new(Kind::Basic, None),
             ("apikey", _, "header") => Credential::new(Kind::Header, scheme["name"].as_str()),
             ("apikey", _, "query") => Credential::new(Kind::Query, scheme["name"].as_str()),
-            ("oauth2", ..) => oauth(scheme, scopes, base_url),
+            ("oauth2", ..) => oauth_credential(scheme, scopes, base_url),
             _ => {
                 return Err(format!(
                     "its security scheme `{name}` is no key in a header or query, Basic, bearer or OAuth"
@@ -177,7 +177,7 @@ fn server_url(server: &Value) -> String {
 }
 
 /// For an OAuth flow that toolbus cannot run, the user supplies a bearer token.
-fn oauth(scheme: &Value, scopes: &Value, base_url: &str) -> Credential {
+fn oauth_credential(scheme: &Value, scopes: &Value, base_url: &str) -> Credential {
     let of_swagger = (scheme["flow"] == "accessCode" || scheme["flow"] == "application").then_some(scheme);
     let flow = ["authorizationCode", "clientCredentials"].iter().find_map(|flow| scheme["flows"].get(flow));
     let Some(flow) = flow.or(of_swagger) else { return Credential::new(Kind::Bearer, None) };

@@ -3,17 +3,17 @@
 use serde_json::{Value, json};
 use toolbus_schemas::manifest::{Encoding, Style};
 
-use super::operation::{Draft, expression_for};
-use super::outline::{ANY, LIST, OBJECT, Reach, TEXT, is_file};
+use super::operation::{ManifestDraft, parameter_expression};
+use super::outline::{ANY, LIST, OBJECT, Applicability, TEXT, is_file};
 use super::parameter::style_of;
 use super::references::entries;
-use super::schema::{Position, artifact};
+use super::schema::{ValuePosition, artifact_schema};
 
 const JSON: &str = "application/json";
 
 /// The ways to encode a body, most preferred first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Family {
+enum MediaFamily {
     Json,
     /// JSON Merge Patch means the same in every API, unlike vendor-specific kinds of patch.
     MergePatch,
@@ -29,21 +29,21 @@ enum Family {
     Unsupported,
 }
 
-struct Offer<'a> {
-    family: Family,
+struct MediaOption<'a> {
+    family: MediaFamily,
     media_type: &'a str,
     schema: &'a Value,
     encoding: &'a Value,
 }
 
-impl Draft<'_> {
+impl ManifestDraft<'_> {
     pub(super) fn add_body(&mut self, body: &Value, method: &str) -> Result<(), String> {
         let documents = self.documents;
         let mut offers = Vec::new();
         for (media_type, media) in entries(documents.resolve(&body["content"])?) {
             let media = documents.resolve(media)?;
-            let family = self.family(media_type, &media["schema"]);
-            offers.push(Offer { family, media_type, schema: &media["schema"], encoding: &media["encoding"] });
+            let family = self.media_family(media_type, &media["schema"]);
+            offers.push(MediaOption { family, media_type, schema: &media["schema"], encoding: &media["encoding"] });
         }
         offers.sort_by_key(|offer| offer.family);
         let best = offers.first().ok_or("its request body has no `content`")?;
@@ -53,76 +53,76 @@ impl Draft<'_> {
         }
 
         let offered = |family| offers.iter().find(|offer| offer.family == family);
-        let types = documents.types(&[best.schema]);
-        let with_files = offered(Family::Multipart).filter(|offer| !self.file_fields(offer.schema).is_empty());
-        let takes_patch_list = method == "patch" && (types & LIST == 0 || best.family == Family::MergePatch);
-        let json_patch = offered(Family::JsonPatch).filter(|_| takes_patch_list);
-        let mut content_type = ContentType::Usual;
+        let types = documents.allowed_types(&[best.schema]);
+        let with_files = offered(MediaFamily::Multipart).filter(|offer| !self.file_fields(offer.schema).is_empty());
+        let takes_patch_list = method == "patch" && (types & LIST == 0 || best.family == MediaFamily::MergePatch);
+        let json_patch = offered(MediaFamily::JsonPatch).filter(|_| takes_patch_list);
+        let mut content_type = ContentType::FromEncoding;
         let (schema, encoding) = match (best.family, with_files, json_patch) {
-            (Family::Unsupported, ..) => {
+            (MediaFamily::Unsupported, ..) => {
                 return Err(format!("its body is {}, which is not supported", best.media_type));
             }
-            (Family::Json, Some(multipart), _) if types & TEXT == 0 || types == ANY => {
-                (json!({"anyOf": [self.data(best)?, self.with_a_file(multipart)?]}), Encoding::Auto)
+            (MediaFamily::Json, Some(multipart), _) if types & TEXT == 0 || types == ANY => {
+                (json!({"anyOf": [self.data_schema(best)?, self.multipart_schema_with_file(multipart)?]}), Encoding::Auto)
             }
-            (Family::Form, None, _) => (self.form(best, Position::Data)?, Encoding::Form),
-            (Family::Form, Some(multipart), _) => (self.form(multipart, Position::Multipart)?, Encoding::Multipart),
-            (Family::Multipart, ..) => (self.form(best, Position::Multipart)?, Encoding::Multipart),
-            (Family::Wildcard, ..) => (self.data(best)?, if types == ANY { Encoding::Auto } else { Encoding::Json }),
-            (Family::JsonPatch, ..) => {
+            (MediaFamily::Form, None, _) => (self.form_schema(best, ValuePosition::Data)?, Encoding::Form),
+            (MediaFamily::Form, Some(multipart), _) => (self.form_schema(multipart, ValuePosition::Multipart)?, Encoding::Multipart),
+            (MediaFamily::Multipart, ..) => (self.form_schema(best, ValuePosition::Multipart)?, Encoding::Multipart),
+            (MediaFamily::Wildcard, ..) => (self.data_schema(best)?, if types == ANY { Encoding::Auto } else { Encoding::Json }),
+            (MediaFamily::JsonPatch, ..) => {
                 content_type = ContentType::Fixed(best.media_type);
-                (self.patch_list(best)?, Encoding::Json)
+                (self.json_patch_schema(best)?, Encoding::Json)
             }
-            (Family::Raw, ..) => {
+            (MediaFamily::Raw, ..) => {
                 content_type = raw_content_type(&offers);
                 let kinds: Vec<_> = offers.iter().map(|offer| offer.media_type).collect();
                 let text = json!({"type": "string", "description": format!("The body, as {}.", kinds.join(" or "))});
-                (json!({"anyOf": [text, artifact()]}), Encoding::Raw)
+                (json!({"anyOf": [text, artifact_schema()]}), Encoding::Raw)
             }
             (_, _, Some(patch)) => {
-                content_type = ContentType::ByType("array", patch.media_type, Some(best.media_type));
-                let object = json!({"type": "object", "allOf": [self.data(best)?]});
-                (json!({"anyOf": [object, self.patch_list(patch)?]}), Encoding::Json)
+                content_type = ContentType::ByBodyType("array", patch.media_type, Some(best.media_type));
+                let object = json!({"type": "object", "allOf": [self.data_schema(best)?]});
+                (json!({"anyOf": [object, self.json_patch_schema(patch)?]}), Encoding::Json)
             }
             _ => {
                 if best.media_type != JSON && !best.media_type.contains('*') {
                     content_type = ContentType::Fixed(best.media_type);
                 }
-                (self.data(best)?, Encoding::Json)
+                (self.data_schema(best)?, Encoding::Json)
             }
         };
-        let found = expression_for(&self.add_property("body", schema, body, is_required));
+        let found = parameter_expression(&self.add_property("body", schema, body, is_required));
         self.headers.extend(content_type.template(&found)?.map(|header| ("Content-Type".to_owned(), header.into())));
         self.body = Some((format!("${{{found}}}"), encoding));
         Ok(())
     }
 
-    fn family(&self, media_type: &str, schema: &Value) -> Family {
-        let is_bytes = self.documents.parts(&[schema], Reach::Certain).into_iter().any(is_file);
-        let types = self.documents.types(&[schema]);
-        match essence(media_type).as_str() {
-            "application/x-www-form-urlencoded" if types & OBJECT != 0 => Family::Form,
-            "multipart/form-data" if types & OBJECT != 0 => Family::Multipart,
-            other if other.starts_with("multipart/") => Family::Unsupported,
-            _ if is_bytes => Family::Raw,
-            JSON => Family::Json,
-            "application/merge-patch+json" => Family::MergePatch,
-            "application/json-patch+json" => Family::JsonPatch,
-            "*/*" | "application/*" | "application/*+json" if types != TEXT => Family::Wildcard,
-            other if is_json(other) => Family::OtherJson,
-            other if other.ends_with("yaml") && types & TEXT == 0 => Family::Yaml,
-            _ => Family::Raw,
+    fn media_family(&self, media_type: &str, schema: &Value) -> MediaFamily {
+        let is_bytes = self.documents.applicable_schemas(&[schema], Applicability::Certain).into_iter().any(is_file);
+        let types = self.documents.allowed_types(&[schema]);
+        match without_parameters(media_type).as_str() {
+            "application/x-www-form-urlencoded" if types & OBJECT != 0 => MediaFamily::Form,
+            "multipart/form-data" if types & OBJECT != 0 => MediaFamily::Multipart,
+            other if other.starts_with("multipart/") => MediaFamily::Unsupported,
+            _ if is_bytes => MediaFamily::Raw,
+            JSON => MediaFamily::Json,
+            "application/merge-patch+json" => MediaFamily::MergePatch,
+            "application/json-patch+json" => MediaFamily::JsonPatch,
+            "*/*" | "application/*" | "application/*+json" if types != TEXT => MediaFamily::Wildcard,
+            other if is_json(other) => MediaFamily::OtherJson,
+            other if other.ends_with("yaml") && types & TEXT == 0 => MediaFamily::Yaml,
+            _ => MediaFamily::Raw,
         }
     }
 
-    fn data(&mut self, offer: &Offer) -> Result<Value, String> {
-        self.schemas.convert(offer.schema, Position::Data)
+    fn data_schema(&mut self, offer: &MediaOption) -> Result<Value, String> {
+        self.schemas.convert(offer.schema, ValuePosition::Data)
     }
 
     /// A JSON Patch is a list, although Kubernetes describes it as an object.
-    fn patch_list(&mut self, offer: &Offer) -> Result<Value, String> {
-        if self.documents.types(&[offer.schema]) == LIST {
-            return self.data(offer);
+    fn json_patch_schema(&mut self, offer: &MediaOption) -> Result<Value, String> {
+        if self.documents.allowed_types(&[offer.schema]) == LIST {
+            return self.data_schema(offer);
         }
         let operations = ["add", "remove", "replace", "move", "copy", "test"];
         let properties =
@@ -132,31 +132,31 @@ impl Draft<'_> {
     }
 
     fn file_fields(&self, schema: &Value) -> Vec<String> {
-        let fields = self.documents.properties(&[schema], Reach::Possible).into_iter();
+        let fields = self.documents.properties(&[schema], Applicability::Possible).into_iter();
         fields.filter(|(_, schemas)| self.documents.may_hold_file(schemas)).map(|(name, _)| name.to_owned()).collect()
     }
 
     /// Returns the schema of a multipart body that holds at least one file. A body without any is sent as JSON.
-    fn with_a_file(&mut self, offer: &Offer) -> Result<Value, String> {
-        let files = json!({"anyOf": [artifact(), {"type": "array", "items": {}, "contains": artifact()}]});
+    fn multipart_schema_with_file(&mut self, offer: &MediaOption) -> Result<Value, String> {
+        let files = json!({"anyOf": [artifact_schema(), {"type": "array", "items": {}, "contains": artifact_schema()}]});
         let holding = |name: &String| json!({"required": [name], "properties": {name: files}});
         let choices: Vec<_> = self.file_fields(offer.schema).iter().map(holding).collect();
-        Ok(json!({"allOf": [self.form(offer, Position::Multipart)?, {"anyOf": choices}]}))
+        Ok(json!({"allOf": [self.form_schema(offer, ValuePosition::Multipart)?, {"anyOf": choices}]}))
     }
 
     /// Returns the schema of a form or a multipart body, and records the style of each field.
-    fn form(&mut self, offer: &Offer, position: Position) -> Result<Value, String> {
+    fn form_schema(&mut self, offer: &MediaOption, position: ValuePosition) -> Result<Value, String> {
         let documents = self.documents;
-        let is_multipart = position == Position::Multipart;
+        let is_multipart = position == ValuePosition::Multipart;
         if !is_multipart {
             // OpenAPI sends an object as JSON, unless its `encoding` gives a style.
             self.styles.body.insert("*".to_owned(), Style::JsonObjects);
         }
-        let fields = documents.properties(&[offer.schema], Reach::Possible);
+        let fields = documents.properties(&[offer.schema], Applicability::Possible);
         for (name, encoding) in entries(documents.resolve(offer.encoding)?) {
             let schemas = fields.get(name.as_str()).map_or(&[&Value::Null][..], Vec::as_slice);
             let holds_files = is_multipart && documents.may_hold_file(schemas);
-            let types = documents.types(schemas);
+            let types = documents.allowed_types(schemas);
             if entries(&encoding["headers"]).any(|(_, header)| header["required"] == true) {
                 return Err(format!("the part `{name}` needs headers of its own, which is not supported"));
             }
@@ -181,10 +181,10 @@ impl Draft<'_> {
 
 enum ContentType<'a> {
     /// The default media type of the body's encoding.
-    Usual,
+    FromEncoding,
     Fixed(&'a str),
     /// A JSON type, the media type for a body of that type, and the media type for any other body. If the last is `None`, the encoding's default applies.
-    ByType(&'static str, &'a str, Option<&'a str>),
+    ByBodyType(&'static str, &'a str, Option<&'a str>),
 }
 
 impl ContentType<'_> {
@@ -195,9 +195,9 @@ impl ContentType<'_> {
             false => Ok(media_type.to_owned()),
         };
         Ok(match *self {
-            Self::Usual => None,
+            Self::FromEncoding => None,
             Self::Fixed(media_type) => Some(checked(media_type)?),
-            Self::ByType(kind, first, second) => {
+            Self::ByBodyType(kind, first, second) => {
                 let second =
                     second.map(checked).transpose()?.map_or("`null`".to_owned(), |second| format!("'{second}'"));
                 Some(format!("${{type(not_null({body}, `false`)) == '{kind}' && '{}' || {second}}}", checked(first)?))
@@ -207,12 +207,12 @@ impl ContentType<'_> {
 }
 
 /// If several media types are accepted, a file is sent with its own media type rather than the first one listed.
-fn raw_content_type<'a>(offers: &[Offer<'a>]) -> ContentType<'a> {
-    let raw: Vec<_> = offers.iter().filter(|offer| offer.family == Family::Raw).map(|offer| offer.media_type).collect();
+fn raw_content_type<'a>(offers: &[MediaOption<'a>]) -> ContentType<'a> {
+    let raw: Vec<_> = offers.iter().filter(|offer| offer.family == MediaFamily::Raw).map(|offer| offer.media_type).collect();
     match raw.iter().find(|media_type| !media_type.contains('*')) {
-        None => ContentType::Usual,
+        None => ContentType::FromEncoding,
         Some(only) if raw.len() == 1 => ContentType::Fixed(only),
-        Some(first) => ContentType::ByType("string", first, None),
+        Some(first) => ContentType::ByBodyType("string", first, None),
     }
 }
 
@@ -221,12 +221,12 @@ fn is_empty_object(schema: &Value) -> bool {
     *schema == json!({"type": "object", "properties": {}, "additionalProperties": false})
 }
 
-fn essence(media_type: &str) -> String {
+fn without_parameters(media_type: &str) -> String {
     media_type.split(';').next().unwrap_or_default().trim().to_lowercase()
 }
 
 /// Whether the media type holds a single JSON value, which `application/x-ndjson` does not.
 pub(super) fn is_json(media_type: &str) -> bool {
-    let essence = essence(media_type);
+    let essence = without_parameters(media_type);
     essence.ends_with("/json") || essence.ends_with("+json") || essence.starts_with("application/x-amz-json")
 }

@@ -22,13 +22,13 @@ use serde_json::Value;
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt};
 
-use self::operation::Converted;
+use self::operation::ConvertedOperation;
 use self::references::{Documents, entries, items};
 
 pub use access::Credential;
 
 /// The maximum total size of a description's files.
-pub const DESCRIPTION_BYTES: usize = 128 * MIB;
+pub const MAX_DESCRIPTION_BYTES: usize = 128 * MIB;
 /// No tool can use the last two, so they are reported as skipped.
 const METHODS: [&str; 9] = ["get", "head", "post", "put", "patch", "delete", "options", "trace", "query"];
 
@@ -64,7 +64,7 @@ pub struct Import {
     pub credentials: BTreeMap<String, Credential>,
 }
 
-struct Description<'a> {
+struct ApiDescription<'a> {
     documents: Documents,
     is_swagger: bool,
     options: &'a Options,
@@ -77,8 +77,8 @@ struct Operation<'a> {
     method: &'static str,
     path: &'a str,
     /// The path item, which holds what the operations of one path have in common.
-    shared: &'a Value,
-    own: Value,
+    path_item: &'a Value,
+    definition: Value,
 }
 
 pub fn import(bytes: &[u8], read_file: ReadFile, options: &Options) -> Result<Import, CallError> {
@@ -92,7 +92,7 @@ pub fn import(bytes: &[u8], read_file: ReadFile, options: &Options) -> Result<Im
     }
     let prefix = options.prefix.as_deref().map_or_else(|| prefix_of(&root), str::to_owned);
     let documents = Documents::load(root, read_file);
-    let description = Description { documents, is_swagger, options, prefix, patterns: RefCell::default() };
+    let description = ApiDescription { documents, is_swagger, options, prefix, patterns: RefCell::default() };
     let paths = description.documents.resolve(&description.documents.root["paths"]);
     let paths = paths.map_err(|why| refuse(&format!("has no paths: {why}")))?;
 
@@ -100,7 +100,7 @@ pub fn import(bytes: &[u8], read_file: ReadFile, options: &Options) -> Result<Im
     let mut taken = HashSet::new();
     for (path, item) in entries(paths).filter(|(path, _)| !path.starts_with("x-")) {
         if let Err(why) = description.import_path(path, item, &mut taken, &mut import)
-            && options.admits_path(path)
+            && options.includes_path(path)
         {
             import.skipped.push((path.clone(), why));
         }
@@ -115,7 +115,7 @@ fn prefix_of(root: &Value) -> String {
 }
 
 impl Import {
-    fn add(&mut self, Converted { manifest, credential, notes }: Converted) -> Result<(), String> {
+    fn add(&mut self, ConvertedOperation { manifest, credential, notes }: ConvertedOperation) -> Result<(), String> {
         // The manifest is parsed back from its YAML, so that what is registered matches what is written to disk.
         let text = serde_saphyr::to_string(&manifest).map_err(|error| error.to_string())?;
         let read_back = crate::manifest::read(text.as_bytes()).map_err(|error| error.message)?;
@@ -128,7 +128,7 @@ impl Import {
         }
         if let Some((name, credential)) = credential {
             match self.credentials.entry(name) {
-                Entry::Occupied(known) => known.into_mut().widen(credential),
+                Entry::Occupied(known) => known.into_mut().merge(credential),
                 Entry::Vacant(new) => {
                     new.insert(credential);
                 }
@@ -139,21 +139,21 @@ impl Import {
 }
 
 impl Options {
-    fn admits_path(&self, path: &str) -> bool {
+    fn includes_path(&self, path: &str) -> bool {
         self.paths.is_empty() || self.paths.iter().any(|start| path.starts_with(start))
     }
 
-    fn admits(&self, Operation { path, own, .. }: &Operation) -> bool {
+    fn includes(&self, Operation { path, definition: own, .. }: &Operation) -> bool {
         let id = own["operationId"].as_str().unwrap_or_default();
         let has_tag = |wanted: &String| items(&own["tags"]).iter().any(|tag| tag == wanted);
         let has_id = |wanted: &String| wanted.strip_suffix('*').map_or(wanted == id, |start| id.starts_with(start));
-        self.admits_path(path)
+        self.includes_path(path)
             && (self.tags.is_empty() || self.tags.iter().any(has_tag))
             && (self.operations.is_empty() || self.operations.iter().any(has_id))
     }
 }
 
-impl Description<'_> {
+impl ApiDescription<'_> {
     /// `taken` holds the names that earlier operations got.
     fn import_path(
         &self,
@@ -165,16 +165,16 @@ impl Description<'_> {
         if !path.starts_with('/') {
             return Err("a path must begin with `/`".to_owned());
         }
-        let shared = self.documents.merged(item, "the path")?;
+        let shared = self.documents.resolve_merged(item, "the path")?;
         for method in METHODS.into_iter().filter(|method| shared.get(method).is_some()) {
-            let added = self.documents.merged(&shared[method], "the operation").and_then(|own| {
-                let operation = Operation { method, path, shared: &shared, own };
+            let added = self.documents.resolve_merged(&shared[method], "the operation").and_then(|own| {
+                let operation = Operation { method, path, path_item: &shared, definition: own };
                 // The name is chosen before the filters apply, so that filtering never changes a name.
-                let tool_id = self.name(&operation, taken);
-                if self.options.admits(&operation) { import.add(self.convert(&operation, &tool_id)?) } else { Ok(()) }
+                let tool_id = self.unique_tool_id(&operation, taken);
+                if self.options.includes(&operation) { import.add(self.convert(&operation, &tool_id)?) } else { Ok(()) }
             });
             if let Err(why) = added
-                && self.options.admits_path(path)
+                && self.options.includes_path(path)
             {
                 import.skipped.push((format!("{} {path}", method.to_uppercase()), why));
             }
@@ -186,7 +186,7 @@ impl Description<'_> {
     }
 
     /// A name that is too long or taken ends in a hash of the method and the path, so it is the same in every import.
-    fn name(&self, Operation { method, path, own, .. }: &Operation, taken: &mut HashSet<String>) -> String {
+    fn unique_tool_id(&self, Operation { method, path, definition: own, .. }: &Operation, taken: &mut HashSet<String>) -> String {
         let words = own["operationId"]
             .as_str()
             .map(slug)

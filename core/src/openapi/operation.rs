@@ -9,12 +9,12 @@ use toolbus_schemas::manifest::{Encoding, Styles};
 
 use super::access::Credential;
 use super::references::Documents;
-use super::schema::Schemas;
-use super::{Description, Operation, swagger};
+use super::schema::SchemaConverter;
+use super::{ApiDescription, Operation, swagger};
 
-const SUMMARY_BYTES: usize = 2000;
+const MAX_SUMMARY_BYTES: usize = 2000;
 
-pub(super) struct Converted {
+pub(super) struct ConvertedOperation {
     pub manifest: Value,
     pub credential: Option<(String, Credential)>,
     /// The ways in which the tool differs from the API description.
@@ -22,9 +22,9 @@ pub(super) struct Converted {
 }
 
 /// The request and the parameter schema of a manifest that is being built.
-pub(super) struct Draft<'d> {
+pub(super) struct ManifestDraft<'d> {
     pub documents: &'d Documents,
-    pub schemas: Schemas<'d>,
+    pub schemas: SchemaConverter<'d>,
     properties: Map<String, Value>,
     required: Vec<String>,
     /// The template for each `{name}` of the path.
@@ -36,16 +36,16 @@ pub(super) struct Draft<'d> {
     pub notes: BTreeSet<String>,
 }
 
-impl Description<'_> {
-    pub(super) fn convert(&self, operation: &Operation, tool_id: &str) -> Result<Converted, String> {
+impl ApiDescription<'_> {
+    pub(super) fn convert(&self, operation: &Operation, tool_id: &str) -> Result<ConvertedOperation, String> {
         let (mut parameters, body) = self.inputs(operation)?;
-        let mut draft = Draft::new(self);
+        let mut draft = ManifestDraft::new(self);
         let base_url = self.base_url(operation, &mut draft.notes)?;
         let credential = self.credential(operation, &parameters, &base_url, &mut draft.notes)?;
         if let Some((_, credential)) = &credential {
-            parameters.retain(|parameter| !credential.is_sent_as(text(parameter, "name"), text(parameter, "in")));
+            parameters.retain(|parameter| !credential.is_sent_as(text_field(parameter, "name"), text_field(parameter, "in")));
             if matches!(credential.kind, Kind::Bearer | Kind::Oauth2) {
-                parameters.iter_mut().for_each(|parameter| draft.relax_token(parameter));
+                parameters.iter_mut().for_each(|parameter| draft.make_token_optional(parameter));
             }
         }
         let mut run = self.reply_rules(operation, &parameters);
@@ -64,7 +64,7 @@ impl Description<'_> {
         let mut request = json!({
             "kind": "http",
             "method": operation.method.to_uppercase(),
-            "url": base_url + &draft.path(operation.path)?,
+            "url": base_url + &draft.path_template(operation.path)?,
             "query": draft.query,
             "headers": draft.headers,
             "body": body,
@@ -85,51 +85,51 @@ impl Description<'_> {
         let only_reads = ["get", "head", "options"].contains(&operation.method);
         let manifest = json!({
             "tool_id": tool_id,
-            "description": excerpt(&self.summary(operation), SUMMARY_BYTES),
-            "tags": self.documents.list(&operation.own["tags"], "tags")?,
+            "description": excerpt(&self.summary(operation), MAX_SUMMARY_BYTES),
+            "tags": self.documents.resolve_list(&operation.definition["tags"], "tags")?,
             "side_effects": if only_reads { "read" } else { "external" },
             "retry": {"max_retries": 2},
-            "run": tidy(request),
-            "parameters_schema": tidy(schema),
+            "run": without_empty_fields(request),
+            "parameters_schema": without_empty_fields(schema),
         });
         draft.notes.append(&mut draft.schemas.notes);
-        Ok(Converted { manifest: tidy(manifest), credential, notes: draft.notes })
+        Ok(ConvertedOperation { manifest: without_empty_fields(manifest), credential, notes: draft.notes })
     }
 
     /// Returns the parameters and the request body. An operation's own parameters override those of its path.
     fn inputs(&self, operation: &Operation) -> Result<(Vec<Value>, Option<Value>), String> {
         let mut parameters: Vec<Value> = Vec::new();
-        for level in [operation.shared, &operation.own] {
-            for parameter in self.documents.list(&level["parameters"], "parameters")? {
-                let parameter = self.documents.merged(parameter, "a parameter")?;
+        for level in [operation.path_item, &operation.definition] {
+            for parameter in self.documents.resolve_list(&level["parameters"], "parameters")? {
+                let parameter = self.documents.resolve_merged(parameter, "a parameter")?;
                 parameters.retain(|other| !is_same_parameter(other, &parameter));
                 parameters.push(parameter);
             }
         }
-        let body = operation.own.get("requestBody").filter(|body| !body.is_null());
+        let body = operation.definition.get("requestBody").filter(|body| !body.is_null());
         if self.is_swagger && body.is_some() {
             return Err("it has a `requestBody`, which Swagger 2.0 does not know".to_owned());
         }
-        Ok((parameters, body.map(|body| self.documents.merged(body, "its request body")).transpose()?))
+        Ok((parameters, body.map(|body| self.documents.resolve_merged(body, "its request body")).transpose()?))
     }
 
     fn consumes<'a>(&'a self, operation: &'a Operation) -> Result<&'a [Value], String> {
-        self.documents.list(operation.own.get("consumes").unwrap_or(&self.documents.root["consumes"]), "consumes")
+        self.documents.resolve_list(operation.definition.get("consumes").unwrap_or(&self.documents.root["consumes"]), "consumes")
     }
 
-    fn summary(&self, Operation { method, path, own, .. }: &Operation) -> String {
+    fn summary(&self, Operation { method, path, definition: own, .. }: &Operation) -> String {
         let texts: Vec<_> =
-            ["summary", "description"].iter().filter_map(|field| self.documents.prose(&own[field])).collect();
+            ["summary", "description"].iter().filter_map(|field| self.documents.resolve_text(&own[field])).collect();
         let about = if texts.is_empty() { format!("{} {path}", method.to_uppercase()) } else { texts.join("\n\n") };
         if own["deprecated"] == true { format!("Deprecated. {about}") } else { about }
     }
 }
 
-impl<'d> Draft<'d> {
-    fn new(description: &'d Description<'d>) -> Self {
+impl<'d> ManifestDraft<'d> {
+    fn new(description: &'d ApiDescription<'d>) -> Self {
         Self {
             documents: &description.documents,
-            schemas: Schemas::new(description),
+            schemas: SchemaConverter::new(description),
             properties: Map::new(),
             required: Vec::new(),
             segments: BTreeMap::new(),
@@ -147,7 +147,7 @@ impl<'d> Draft<'d> {
         while self.properties.contains_key(&name) {
             name = format!("{name}_{}", source["in"].as_str().unwrap_or("of_request"));
         }
-        if let Some(about) = self.documents.prose(&source["description"]).filter(|_| schema.is_object()) {
+        if let Some(about) = self.documents.resolve_text(&source["description"]).filter(|_| schema.is_object()) {
             schema["description"] = about.into();
         }
         if is_required {
@@ -158,10 +158,10 @@ impl<'d> Draft<'d> {
     }
 
     /// Slack also lists its token as a parameter. That parameter is made optional, since the credential exists to keep the secret from the caller.
-    fn relax_token(&mut self, parameter: &mut Value) {
+    fn make_token_optional(&mut self, parameter: &mut Value) {
         let is_token = parameter["name"] == "token"
             && parameter["in"] != "path"
-            && text(parameter, "description").to_lowercase().starts_with("authentication token");
+            && text_field(parameter, "description").to_lowercase().starts_with("authentication token");
         if is_token {
             parameter["required"] = false.into();
             parameter["description"] = "Leave this out: the tool's credential is sent.".into();
@@ -173,7 +173,7 @@ impl<'d> Draft<'d> {
     }
 
     /// Returns the template of the path. Some descriptions tell operations apart by a fragment, which is never sent.
-    fn path(&self, path: &str) -> Result<String, String> {
+    fn path_template(&self, path: &str) -> Result<String, String> {
         let mut template = String::new();
         let mut rest = path.split('#').next().unwrap_or_default();
         while let Some((text, after)) = rest.split_once('{') {
@@ -188,27 +188,27 @@ impl<'d> Draft<'d> {
 }
 
 /// Returns the JMESPath expression that reads one of the tool's parameters.
-pub(super) fn expression_for(name: &str) -> String {
-    field_of("parameters", name)
+pub(super) fn parameter_expression(name: &str) -> String {
+    field_expression("parameters", name)
 }
 
-pub(super) fn field_of(object: &str, name: &str) -> String {
+pub(super) fn field_expression(object: &str, name: &str) -> String {
     let is_plain = name.starts_with(|first: char| first.is_ascii_alphabetic())
         && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
     if is_plain { format!("{object}.{name}") } else { format!("{object}.{}", json!(name)) }
 }
 
-fn text<'a>(object: &'a Value, field: &str) -> &'a str {
+fn text_field<'a>(object: &'a Value, field: &str) -> &'a str {
     object[field].as_str().unwrap_or_default()
 }
 
 fn is_same_parameter(one: &Value, other: &Value) -> bool {
-    let (name, other_name) = (text(one, "name"), text(other, "name"));
+    let (name, other_name) = (text_field(one, "name"), text_field(other, "name"));
     one["in"] == other["in"] && (name == other_name || (one["in"] == "header" && name.eq_ignore_ascii_case(other_name)))
 }
 
 /// Removes the fields that are null, `[]` or `{}`.
-fn tidy(mut object: Value) -> Value {
+fn without_empty_fields(mut object: Value) -> Value {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|_, field| ![json!(null), json!([]), json!({})].contains(field));
     }

@@ -4,16 +4,16 @@ use serde_json::Value;
 use toolbus_schemas::manifest::Style;
 
 use super::body::is_json;
-use super::operation::{Draft, expression_for};
+use super::operation::{ManifestDraft, parameter_expression};
 use super::outline::{LIST, OBJECT};
 use super::references::entries;
-use super::schema::Position;
+use super::schema::ValuePosition;
 use crate::http_tool::RESERVED_HEADERS;
 
 /// OpenAPI says that a parameter with one of these names is ignored.
 const IGNORED_HEADERS: [&str; 3] = ["accept", "content-type", "authorization"];
 
-impl Draft<'_> {
+impl ManifestDraft<'_> {
     pub(super) fn add_parameter(&mut self, parameter: &Value, path: &str) -> Result<(), String> {
         let name = parameter["name"].as_str().ok_or("a parameter has no `name`")?;
         let place = parameter["in"].as_str().ok_or_else(|| format!("the parameter `{name}` has no `in`"))?;
@@ -34,7 +34,7 @@ impl Draft<'_> {
 
         let content = entries(&parameter["content"]).next();
         let source = &content.map_or(parameter, |(_, media)| media)["schema"];
-        let may_be_structured = self.documents.types(&[source]) & (LIST | OBJECT) != 0;
+        let may_be_structured = self.documents.allowed_types(&[source]) & (LIST | OBJECT) != 0;
         let style = match content {
             Some((media_type, _)) if is_json(media_type) => Some(Style::Json),
             Some((media_type, _)) if may_be_structured && !source.is_null() => {
@@ -48,9 +48,9 @@ impl Draft<'_> {
                 (may_be_structured || marks_scalars).then_some(style)
             }
         };
-        let schema = self.schemas.convert(source, Position::Data)?;
+        let schema = self.schemas.convert(source, ValuePosition::Data)?;
         let own_name = self.add_property(name, schema, parameter, is_required);
-        let found = expression_for(&own_name);
+        let found = parameter_expression(&own_name);
         let template = format!("${{{found}}}");
         match place {
             "path" if parameter["x-multi-segment"] == true => {

@@ -3,7 +3,7 @@
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use super::DESCRIPTION_BYTES;
+use super::MAX_DESCRIPTION_BYTES;
 use crate::manifest::decode;
 
 /// An error completes a sentence that begins with the file's name.
@@ -19,7 +19,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Value, String> {
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
         with_snippet: false,
         budget: serde_saphyr::budget! {
-            max_total_scalar_bytes: DESCRIPTION_BYTES,
+            max_total_scalar_bytes: MAX_DESCRIPTION_BYTES,
             max_nodes: 10_000_000,
             max_events: 30_000_000,
             max_depth: 100,

@@ -10,30 +10,30 @@ use serde_json::Value;
 use toolbus_schemas::excerpt;
 
 use super::parse::parse;
-use super::{DESCRIPTION_BYTES, ReadFile};
+use super::{MAX_DESCRIPTION_BYTES, ReadFile};
 
-const LONGEST_CHAIN: usize = 32;
+const MAX_REFERENCE_CHAIN: usize = 32;
 const MAX_FILES: usize = 50_000;
 
 pub(super) struct Documents {
     pub root: Value,
     /// A file that cannot be loaded fails only the operations that need it.
-    others: HashMap<String, Result<Value, String>>,
+    referenced_files: HashMap<String, Result<Value, String>>,
 }
 
 impl Documents {
     pub(super) fn load(mut root: Value, read_file: ReadFile) -> Self {
         let mut wanted = Vec::new();
-        rewrite(&mut root, "", &mut wanted);
+        make_references_absolute(&mut root, "", &mut wanted);
         let mut others = HashMap::new();
         let mut total_bytes = 0;
         while let Some(file) = wanted.pop() {
             if file.is_empty() || others.contains_key(&file) {
                 continue;
             }
-            let bytes = if is_outside(&file) {
+            let bytes = if is_outside_folder(&file) {
                 Err("is not beneath the description's folder".to_owned())
-            } else if others.len() >= MAX_FILES || total_bytes > DESCRIPTION_BYTES {
+            } else if others.len() >= MAX_FILES || total_bytes > MAX_DESCRIPTION_BYTES {
                 Err("makes the description too large".to_owned())
             } else {
                 read_file(&file)
@@ -41,11 +41,11 @@ impl Documents {
             total_bytes += bytes.as_ref().map_or(0, Vec::len);
             let mut document = bytes.and_then(|bytes| parse(&bytes));
             if let Ok(document) = &mut document {
-                rewrite(document, &file, &mut wanted);
+                make_references_absolute(document, &file, &mut wanted);
             }
             others.insert(file, document);
         }
-        Self { root, others }
+        Self { root, referenced_files: others }
     }
 
     /// What one reference points at, which may be another reference.
@@ -55,20 +55,20 @@ impl Documents {
             format!("it refers to {shown}, which {}", excerpt(why, 400))
         };
         let (file, fragment) = reference.rsplit_once('#').unwrap_or((reference, ""));
-        let document = match self.others.get(file) {
+        let document = match self.referenced_files.get(file) {
             Some(document) => document.as_ref().map_err(|why| fail(why))?,
             None if file.is_empty() => &self.root,
             None => return Err(fail("is not there")),
         };
         let fragment = percent_decode_str(fragment).decode_utf8_lossy();
         let is_pointer = fragment.is_empty() || fragment.starts_with('/');
-        let found = if is_pointer { document.pointer(&fragment) } else { anchored(document, &fragment) };
+        let found = if is_pointer { document.pointer(&fragment) } else { find_anchor(document, &fragment) };
         found.ok_or_else(|| fail("is not there"))
     }
 
     /// Follows a chain of references to its end.
     pub(super) fn resolve<'a>(&'a self, mut value: &'a Value) -> Result<&'a Value, String> {
-        for _ in 0..LONGEST_CHAIN {
+        for _ in 0..MAX_REFERENCE_CHAIN {
             let Some(reference) = value["$ref"].as_str() else { return Ok(value) };
             value = self.target(reference)?;
         }
@@ -76,7 +76,7 @@ impl Documents {
     }
 
     /// Resolves an object and merges it with its target. Fields beside a `$ref` override those of the target.
-    pub(super) fn merged<'a>(&'a self, mut value: &'a Value, what: &str) -> Result<Value, String> {
+    pub(super) fn resolve_merged<'a>(&'a self, mut value: &'a Value, what: &str) -> Result<Value, String> {
         if !self.resolve(value)?.is_object() {
             return Err(format!("{what} is not an object"));
         }
@@ -91,7 +91,7 @@ impl Documents {
     }
 
     /// The items of a list, which may itself be given by a reference.
-    pub(super) fn list<'a>(&'a self, value: &'a Value, what: &str) -> Result<&'a [Value], String> {
+    pub(super) fn resolve_list<'a>(&'a self, value: &'a Value, what: &str) -> Result<&'a [Value], String> {
         match self.resolve(value)? {
             Value::Null => Ok(&[]),
             Value::Array(items) => Ok(items),
@@ -100,7 +100,7 @@ impl Documents {
     }
 
     /// Resolves descriptive text, which may be in another file. Errors are ignored, since a tool works without it.
-    pub(super) fn prose<'a>(&'a self, value: &'a Value) -> Option<&'a str> {
+    pub(super) fn resolve_text<'a>(&'a self, value: &'a Value) -> Option<&'a str> {
         Some(self.resolve(value).ok()?.as_str()?.trim()).filter(|text| !text.is_empty())
     }
 }
@@ -115,19 +115,19 @@ pub(super) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-fn anchored<'a>(value: &'a Value, name: &str) -> Option<&'a Value> {
+fn find_anchor<'a>(value: &'a Value, name: &str) -> Option<&'a Value> {
     if value["$anchor"] == name || value["$dynamicAnchor"] == name {
         return Some(value);
     }
-    entries(value).map(|(_, field)| field).chain(items(value)).find_map(|inner| anchored(inner, name))
+    entries(value).map(|(_, field)| field).chain(items(value)).find_map(|inner| find_anchor(inner, name))
 }
 
-fn is_outside(file: &str) -> bool {
+fn is_outside_folder(file: &str) -> bool {
     file.starts_with('/') || file.contains([':', '\\']) || file.split('/').any(|part| part == "..")
 }
 
 /// Resolves `relative` against the file `from`. A name that leads outside the description's folder keeps its `..`.
-fn locate(from: &str, relative: &str) -> String {
+fn resolve_file_name(from: &str, relative: &str) -> String {
     if relative.is_empty() {
         return from.to_owned();
     }
@@ -148,13 +148,13 @@ fn locate(from: &str, relative: &str) -> String {
 }
 
 /// Rewrites the references in one file as `FILE#FRAGMENT`, and adds the files that they name to `wanted`.
-fn rewrite(document: &mut Value, file: &str, wanted: &mut Vec<String>) {
-    Rewriter { file, wanted, pointer: String::new() }.visit(document, "");
+fn make_references_absolute(document: &mut Value, file: &str, wanted: &mut Vec<String>) {
+    Rewriter { file, files_to_load: wanted, pointer: String::new() }.visit(document, "");
 }
 
 struct Rewriter<'a> {
     file: &'a str,
-    wanted: &'a mut Vec<String>,
+    files_to_load: &'a mut Vec<String>,
     /// The JSON Pointer of the value being visited.
     pointer: String,
 }
@@ -179,9 +179,9 @@ impl Rewriter<'_> {
                 let recursive = text("$recursiveRef").map(|_| format!("#{resource}"));
                 if let Some(reference) = text("$ref").or(text("$dynamicRef")).map(str::to_owned).or(recursive) {
                     let (relative, fragment) = reference.split_once('#').unwrap_or((&reference, ""));
-                    let file = locate(self.file, relative);
+                    let file = resolve_file_name(self.file, relative);
                     fields.insert("$ref".to_owned(), format!("{file}#{}", fragment.replace('#', "%23")).into());
-                    self.wanted.push(file);
+                    self.files_to_load.push(file);
                 }
                 for (key, field) in fields {
                     // These hold a user's data, in which `$ref` is a key like any other.

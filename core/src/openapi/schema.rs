@@ -7,14 +7,14 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value, json};
 use toolbus_schemas::excerpt;
 
-use super::Description;
-use super::outline::{Reach, is_file};
+use super::ApiDescription;
+use super::outline::{Applicability, is_file};
 use super::references::{entries, items};
 use crate::validation::Schema;
 
 const MAX_DEFINITIONS: usize = 5000;
 /// The keywords that hold a single subschema.
-const OF_ONE: [&str; 12] = [
+const SINGLE_SCHEMA_KEYWORDS: [&str; 12] = [
     "items",
     "additionalItems",
     "additionalProperties",
@@ -28,15 +28,15 @@ const OF_ONE: [&str; 12] = [
     "unevaluatedProperties",
     "contentSchema",
 ];
-const OF_A_LIST: [&str; 4] = ["allOf", "anyOf", "oneOf", "prefixItems"];
-const OF_NAMED: [&str; 4] = ["properties", "patternProperties", "dependentSchemas", "dependencies"];
+const SCHEMA_LIST_KEYWORDS: [&str; 4] = ["allOf", "anyOf", "oneOf", "prefixItems"];
+const SCHEMA_MAP_KEYWORDS: [&str; 4] = ["properties", "patternProperties", "dependentSchemas", "dependencies"];
 /// These keywords do not constrain a request's value. Every `$` keyword except `$ref` is dropped too, since references are already resolved.
-const DROPPED: [&str; 8] =
+const DROPPED_KEYWORDS: [&str; 8] =
     ["nullable", "discriminator", "xml", "externalDocs", "example", "examples", "definitions", "id"];
 
 /// Where a value stands in a request, which decides whether it can be a file.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) enum Position {
+pub(super) enum ValuePosition {
     #[default]
     Data,
     Multipart,
@@ -46,7 +46,7 @@ pub(super) enum Position {
 /// What a subschema must know of the schemas around it.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct Context {
-    position: Position,
+    position: ValuePosition,
     /// The properties of this object that only replies hold.
     read_only: BTreeSet<String>,
 }
@@ -56,39 +56,39 @@ impl Context {
     fn under(&self, keyword: &str) -> Self {
         match (keyword, self.position) {
             ("allOf" | "anyOf" | "oneOf" | "then" | "else", _) => self.clone(),
-            ("properties" | "patternProperties" | "additionalProperties", Position::Multipart)
-            | ("items", Position::Part) => Self { position: Position::Part, ..Self::default() },
+            ("properties" | "patternProperties" | "additionalProperties", ValuePosition::Multipart)
+            | ("items", ValuePosition::Part) => Self { position: ValuePosition::Part, ..Self::default() },
             _ => Self::default(),
         }
     }
 }
 
-pub(super) struct Schemas<'d> {
-    description: &'d Description<'d>,
+pub(super) struct SchemaConverter<'d> {
+    description: &'d ApiDescription<'d>,
     /// Each reference seen so far, with its name under `$defs`.
-    met: IndexMap<(String, Context), String>,
-    names: HashSet<String>,
+    definition_names: IndexMap<(String, Context), String>,
+    taken_names: HashSet<String>,
     pub notes: BTreeSet<String>,
 }
 
-pub(super) fn artifact() -> Value {
+pub(super) fn artifact_schema() -> Value {
     json!({"type": "object", "description": "A file, as an artifact's reference.", "required": ["$artifact"]})
 }
 
-impl<'d> Schemas<'d> {
-    pub(super) fn new(description: &'d Description<'d>) -> Self {
-        Self { description, met: IndexMap::new(), names: HashSet::new(), notes: BTreeSet::new() }
+impl<'d> SchemaConverter<'d> {
+    pub(super) fn new(description: &'d ApiDescription<'d>) -> Self {
+        Self { description, definition_names: IndexMap::new(), taken_names: HashSet::new(), notes: BTreeSet::new() }
     }
 
-    pub(super) fn convert(&mut self, source: &Value, position: Position) -> Result<Value, String> {
-        self.subschema(source, &Context { position, ..Context::default() })
+    pub(super) fn convert(&mut self, source: &Value, position: ValuePosition) -> Result<Value, String> {
+        self.convert_subschema(source, &Context { position, ..Context::default() })
     }
 
     /// The `$defs` for everything converted so far.
     pub(super) fn definitions(&mut self) -> Result<Map<String, Value>, String> {
         let documents = &self.description.documents;
         let mut definitions = Map::new();
-        while let Some((key, name)) = self.met.get_index(definitions.len()) {
+        while let Some((key, name)) = self.definition_names.get_index(definitions.len()) {
             if definitions.len() == MAX_DEFINITIONS {
                 return Err(format!("it refers to over {MAX_DEFINITIONS} schemas"));
             }
@@ -96,29 +96,29 @@ impl<'d> Schemas<'d> {
             let (reference, context) = key.clone();
             let target = documents.target(&reference)?;
             documents.resolve(target)?;
-            definitions.insert(name, self.subschema(target, &context)?);
+            definitions.insert(name, self.convert_subschema(target, &context)?);
         }
         Ok(definitions)
     }
 
-    fn subschema(&mut self, source: &Value, outer: &Context) -> Result<Value, String> {
+    fn convert_subschema(&mut self, source: &Value, outer: &Context) -> Result<Value, String> {
         match source {
             Value::Object(_) => {}
             Value::Null => return Ok(json!({})),
             Value::Bool(_) => return Ok(source.clone()),
             _ => return Err(format!("it has {} where a schema belongs", excerpt(&source.to_string(), 60))),
         }
-        if outer.position == Position::Part && is_file(source) {
-            return Ok(self.file(source));
+        if outer.position == ValuePosition::Part && is_file(source) {
+            return Ok(self.file_schema(source));
         }
         let mut context = outer.clone();
         if ["properties", "required", "allOf", "anyOf", "oneOf"].iter().any(|word| source.get(word).is_some()) {
-            context.read_only.extend(self.read_only(source, Reach::Certain));
+            context.read_only.extend(self.read_only_properties(source, Applicability::Certain));
         }
         let mut schema = json!({});
         for (word, value) in entries(source) {
-            if let Some(value) = self.keyword(word, value, source, &context)? {
-                schema[renamed(word, source)] = value;
+            if let Some(value) = self.convert_keyword(word, value, source, &context)? {
+                schema[modern_keyword(word, source)] = value;
             }
         }
         if source["format"] == "password" {
@@ -133,7 +133,7 @@ impl<'d> Schemas<'d> {
     }
 
     /// Converts the value of one keyword of `source` to JSON Schema. Returns `None` if the keyword is dropped.
-    fn keyword(
+    fn convert_keyword(
         &mut self,
         word: &str,
         value: &Value,
@@ -142,37 +142,37 @@ impl<'d> Schemas<'d> {
     ) -> Result<Option<Value>, String> {
         let documents = &self.description.documents;
         Ok(match (word, value) {
-            ("$ref", Value::String(reference)) => Some(format!("#/$defs/{}", self.name(reference, context)?).into()),
+            ("$ref", Value::String(reference)) => Some(format!("#/$defs/{}", self.definition_name(reference, context)?).into()),
             ("const" | "default" | "x-sensitive", _) => Some(value.clone()),
-            _ if value.is_null() || DROPPED.contains(&word) || word.starts_with('$') || word.starts_with("x-") => None,
-            ("description" | "title", _) => documents.prose(value).map(Value::from),
-            _ if OF_A_LIST.contains(&word) || (word == "items" && value.is_array()) => {
+            _ if value.is_null() || DROPPED_KEYWORDS.contains(&word) || word.starts_with('$') || word.starts_with("x-") => None,
+            ("description" | "title", _) => documents.resolve_text(value).map(Value::from),
+            _ if SCHEMA_LIST_KEYWORDS.contains(&word) || (word == "items" && value.is_array()) => {
                 let inner = context.under(word);
-                let converted = documents.list(value, word)?.iter().map(|item| self.subschema(item, &inner));
+                let converted = documents.resolve_list(value, word)?.iter().map(|item| self.convert_subschema(item, &inner));
                 Some(converted.collect::<Result<_, _>>()?)
             }
-            _ if OF_ONE.contains(&word) => Some(self.subschema(value, &context.under(word))?),
-            _ if OF_NAMED.contains(&word) => {
+            _ if SINGLE_SCHEMA_KEYWORDS.contains(&word) => Some(self.convert_subschema(value, &context.under(word))?),
+            _ if SCHEMA_MAP_KEYWORDS.contains(&word) => {
                 let inner = context.under(word);
                 let mut named = Map::new();
                 for (name, each) in entries(documents.resolve(value)?) {
                     if word == "dependencies" && each.is_array() {
                         named.insert(name.clone(), each.clone());
                     } else if word != "properties" || !context.read_only.contains(name) {
-                        named.insert(name.clone(), self.subschema(each, &inner)?);
+                        named.insert(name.clone(), self.convert_subschema(each, &inner)?);
                     }
                 }
                 Some(named.into())
             }
             ("required", Value::Bool(_)) => None,
             ("required", _) => {
-                let in_a_branch = self.read_only(source, Reach::Possible);
+                let in_a_branch = self.read_only_properties(source, Applicability::Possible);
                 let mut seen = HashSet::new();
-                let names = documents.list(value, word)?.iter().filter_map(Value::as_str);
+                let names = documents.resolve_list(value, word)?.iter().filter_map(Value::as_str);
                 let sent = names.filter(|name| !context.read_only.contains(*name) && !in_a_branch.contains(*name));
                 Some(sent.filter(|name| seen.insert(*name)).collect())
             }
-            ("enum", _) => Some(documents.list(value, word)?.into()),
+            ("enum", _) => Some(documents.resolve_list(value, word)?.into()),
             ("exclusiveMinimum", Value::Bool(is_set)) => source.get("minimum").filter(|_| *is_set).cloned(),
             ("exclusiveMaximum", Value::Bool(is_set)) => source.get("maximum").filter(|_| *is_set).cloned(),
             ("minimum" | "maximum", Value::String(bound)) if bound.ends_with(".inf") => None,
@@ -185,17 +185,17 @@ impl<'d> Schemas<'d> {
         })
     }
 
-    fn file(&self, source: &Value) -> Value {
+    fn file_schema(&self, source: &Value) -> Value {
         let is_text =
             source["contentMediaType"].as_str().is_some_and(|kind| kind.starts_with("text/") || kind.ends_with("json"));
-        let mut schema = if is_text { json!({"anyOf": [{"type": "string"}, artifact()]}) } else { artifact() };
-        if let Some(about) = self.description.documents.prose(&source["description"]) {
+        let mut schema = if is_text { json!({"anyOf": [{"type": "string"}, artifact_schema()]}) } else { artifact_schema() };
+        if let Some(about) = self.description.documents.resolve_text(&source["description"]) {
             schema["description"] = format!("{about}\n\nGive a file as an artifact's reference.").into();
         }
         schema
     }
 
-    fn read_only(&self, source: &Value, reach: Reach) -> BTreeSet<String> {
+    fn read_only_properties(&self, source: &Value, reach: Applicability) -> BTreeSet<String> {
         let documents = &self.description.documents;
         let properties = documents.properties(&[source], reach).into_iter();
         properties.filter(|(_, schemas)| documents.is_read_only(schemas)).map(|(name, _)| name.to_owned()).collect()
@@ -207,35 +207,35 @@ impl<'d> Schemas<'d> {
     }
 
     /// Returns a reference's name under `$defs`. A schema gets a second definition only if its context changes it.
-    fn name(&mut self, reference: &str, context: &Context) -> Result<String, String> {
+    fn definition_name(&mut self, reference: &str, context: &Context) -> Result<String, String> {
         let mut context = context.clone();
         if !context.read_only.is_empty() {
             let documents = &self.description.documents;
             let target = documents.target(reference)?;
-            let own = self.read_only(target, Reach::Certain);
-            let parts = documents.parts(&[target], Reach::Possible);
+            let own = self.read_only_properties(target, Applicability::Certain);
+            let parts = documents.applicable_schemas(&[target], Applicability::Possible);
             let mentions = |part: &Value, name: &str| {
                 part["properties"].get(name).is_some() || items(&part["required"]).iter().any(|each| each == name)
             };
             context.read_only.retain(|name| !own.contains(name) && parts.iter().any(|part| mentions(part, name)));
         }
         let key = (reference.to_owned(), context);
-        if let Some(name) = self.met.get(&key) {
+        if let Some(name) = self.definition_names.get(&key) {
             return Ok(name.clone());
         }
         let last = reference.trim_end_matches('#').rsplit(['/', '#']).next().unwrap_or_default();
         let last = [".yaml", ".yml", ".json"].iter().find_map(|end| last.strip_suffix(end)).unwrap_or(last);
         let mut name = last.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
-        while name.is_empty() || !self.names.insert(name.clone()) {
+        while name.is_empty() || !self.taken_names.insert(name.clone()) {
             name.push('_');
         }
-        self.met.insert(key, name.clone());
+        self.definition_names.insert(key, name.clone());
         Ok(name)
     }
 }
 
 /// Returns the equivalent keyword of JSON Schema 2020-12.
-fn renamed<'w>(word: &'w str, source: &Value) -> &'w str {
+fn modern_keyword<'w>(word: &'w str, source: &Value) -> &'w str {
     match word {
         "items" if source["items"].is_array() => "prefixItems",
         "additionalItems" if source["items"].is_array() => "items",

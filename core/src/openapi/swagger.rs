@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::references::{entries, items};
 
 /// The fields of a parameter that are not part of its schema.
-const OF_PARAMETER: [&str; 6] = ["name", "in", "required", "allowEmptyValue", "collectionFormat", "x-multi-segment"];
+const NON_SCHEMA_FIELDS: [&str; 6] = ["name", "in", "required", "allowEmptyValue", "collectionFormat", "x-multi-segment"];
 
 pub(super) fn server(root: &Value, operation: &Value) -> Value {
     let schemes = items(operation.get("schemes").unwrap_or(&root["schemes"]));
@@ -25,13 +25,13 @@ pub(super) fn upgrade(parameters: Vec<Value>, consumes: &[Value]) -> Result<(Vec
     let body = match &of_body[..] {
         [] => None,
         [body] if body["in"] == "body" => Some(whole_body(body, consumes)),
-        fields if fields.iter().all(|field| field["in"] == "formData") => Some(form(fields, consumes)?),
+        fields if fields.iter().all(|field| field["in"] == "formData") => Some(form_body(fields, consumes)?),
         _ => return Err("it has more than one body".to_owned()),
     };
-    Ok((others.iter().map(parameter).collect::<Result<_, _>>()?, body))
+    Ok((others.iter().map(upgrade_parameter).collect::<Result<_, _>>()?, body))
 }
 
-fn parameter(source: &Value) -> Result<Value, String> {
+fn upgrade_parameter(source: &Value) -> Result<Value, String> {
     let mut parameter = style_of(source)?;
     for word in ["name", "in", "required", "description", "x-multi-segment"] {
         parameter[word] = source[word].clone();
@@ -45,7 +45,7 @@ fn schema_of(parameter: &Value) -> Value {
     if let Some(schema) = parameter.get("schema") {
         return schema.clone();
     }
-    let of_schema = entries(parameter).filter(|(word, _)| !OF_PARAMETER.contains(&word.as_str()));
+    let of_schema = entries(parameter).filter(|(word, _)| !NON_SCHEMA_FIELDS.contains(&word.as_str()));
     of_schema.map(|(word, value)| (word.clone(), value.clone())).collect()
 }
 
@@ -73,7 +73,7 @@ fn whole_body(body: &Value, consumes: &[Value]) -> Value {
     json!({"description": body["description"], "required": body["required"], "content": content})
 }
 
-fn form(fields: &[Value], consumes: &[Value]) -> Result<Value, String> {
+fn form_body(fields: &[Value], consumes: &[Value]) -> Result<Value, String> {
     let mut properties = Map::new();
     let mut encoding = Map::new();
     let mut required = Vec::new();

@@ -4,7 +4,7 @@ use serde_json::json;
 use toolbus_schemas::json::Tree;
 
 use super::*;
-use crate::http_tool::{Meaning, Outgoing, Payload, Reply};
+use crate::http_tool::{ResponseClass, OutgoingRequest, Payload, Reply};
 
 const PETS: &str = r#"
 openapi: 3.1.0
@@ -63,11 +63,11 @@ fn tool_with_body(content: &str, schemas: &str) -> Manifest {
     tool(&format!("{{requestBody: {{content: {content}}}}}"), schemas)
 }
 
-fn request(tool: &Manifest, parameters: Value) -> Result<Outgoing, CallError> {
+fn request(tool: &Manifest, parameters: Value) -> Result<OutgoingRequest, CallError> {
     let compiled = crate::manifest::compile(&tool).unwrap();
     let mut parameters = Tree::from(&parameters);
     compiled.parameters.accept(&mut parameters)?;
-    compiled.plan.unwrap().request(&Tree::object([("parameters", parameters)]))
+    compiled.api_plan.unwrap().request(&Tree::object([("parameters", parameters)]))
 }
 
 fn accepts(tool: &Manifest, body: Value) -> bool {
@@ -80,7 +80,7 @@ fn unescaped(text: &str) -> String {
 
 /// The media type, a space and the body. Each part is written as `name(media type)=value`.
 #[track_caller]
-fn sent(tool: &Manifest, body: Value) -> String {
+fn sent_body(tool: &Manifest, body: Value) -> String {
     let request = request(tool, json!({"body": body})).unwrap();
     let (usual, text) = match request.payload().unwrap().unwrap() {
         Payload::Bytes { media_type, bytes } => (media_type, unescaped(std::str::from_utf8(&bytes).unwrap())),
@@ -210,12 +210,12 @@ fn each_field_of_a_form_has_its_own_encoding() {
     let body = json!({"deep": ["card"], "joined": [1, 2], "json": [1], "list": [1, 2], "object": {"a": 1}});
     let form = tool_with_body(&format!("{{application/x-www-form-urlencoded: {{{encoding}}}}}"), "{}");
     assert_eq!(
-        sent(&form, body.clone()),
+        sent_body(&form, body.clone()),
         r#"application/x-www-form-urlencoded deep[0]=card&joined=1,2&json=[1]&list=1&list=2&object={"a":1}"#
     );
     let multipart = tool_with_body(&format!("{{multipart/form-data: {{{encoding}}}}}"), "{}");
     assert_eq!(
-        sent(&multipart, body),
+        sent_body(&multipart, body),
         r#"multipart deep[0]()=card joined()=1,2 json(application/json)=[1] list()=1 list()=2 object(application/json)={"a":1}"#
     );
 }
@@ -242,7 +242,7 @@ fn a_body_is_sent_as_the_media_type_that_fits_it() {
         ("{text/csv: {}, image/png: {}}", json!("a,b"), "text/csv a,b"),
         ("{text/csv: {}, image/png: {}}", file.clone(), r#"raw {"$artifact":"id"}"#),
     ] {
-        assert_eq!(sent(&tool_with_body(content, "{}"), body), expected, "{content}");
+        assert_eq!(sent_body(&tool_with_body(content, "{}"), body), expected, "{content}");
     }
     let only_patch = tool_with_body("{application/json-patch+json: {schema: {type: object}}}", "{}");
     assert!(accepts(&only_patch, steps) && !accepts(&only_patch, json!({"a": 1})));
@@ -324,9 +324,9 @@ paths:
     let [(get, _), (post, _), (put, _), (patch, _)] = &tools[..] else { panic!("{skipped:?}") };
     let url = request(get, json!({"ids": [1, 2], "tag": ["a", "b"]})).unwrap().url;
     assert_eq!(url.as_str(), "https://a.example/api/notes?ids=1,2&tag=a&tag=b");
-    assert_eq!(sent(post, json!({"text": "t", "to": [1, 2]})), "application/x-www-form-urlencoded text=t&to=1|2");
-    assert_eq!(sent(put, json!({"text": "t"})), r#"application/json {"text":"t"}"#);
-    assert_eq!(sent(patch, json!({"scan": {"$artifact": "id"}})), r#"multipart scan()={"$artifact":"id"}"#);
+    assert_eq!(sent_body(post, json!({"text": "t", "to": [1, 2]})), "application/x-www-form-urlencoded text=t&to=1|2");
+    assert_eq!(sent_body(put, json!({"text": "t"})), r#"application/json {"text":"t"}"#);
+    assert_eq!(sent_body(patch, json!({"scan": {"$artifact": "id"}})), r#"multipart scan()={"$artifact":"id"}"#);
     assert!(!accepts(post, json!({})) && !accepts(put, json!({})));
     let expected = json!({
         "kind": "oauth2", "token_url": "https://id.example/token", "authorize_url": "https://a.example/allow",
@@ -347,7 +347,7 @@ fn a_relative_server_is_a_path_on_the_given_host() {
 }
 
 /// A tool whose reply has these properties, and which takes this parameter.
-fn replying(properties: &str, parameter: &str) -> Manifest {
+fn tool_with_reply(properties: &str, parameter: &str) -> Manifest {
     let schema = format!("{{allOf: [{{properties: {{{properties}}}}}]}}");
     let responses = format!("{{200: {{content: {{application/json: {{schema: {schema}}}}}}}}}");
     tool(&format!("{{parameters: [{{name: {parameter}, in: query}}], responses: {responses}}}"), "{}")
@@ -355,7 +355,7 @@ fn replying(properties: &str, parameter: &str) -> Manifest {
 
 fn scope_of(body: &Value) -> Tree {
     let mut scope = Tree::object([]);
-    Reply { status: 200, headers: Tree::object([]), body: body.into() }.enter(&mut scope);
+    Reply { status: 200, headers: Tree::object([]), body: body.into() }.add_to_scope(&mut scope);
     scope
 }
 
@@ -402,25 +402,25 @@ fn a_list_says_whether_there_is_more() {
         (numbers, "page", json!({"paging": {"page": 1, "pages": 2}}), None, json!({"paging": {"page": 2, "pages": 2}})),
         ("ok: {enum: [true]}", "cursor", json!({"response_metadata": {"next_cursor": "c"}}), Some("c"), json!({})),
     ] {
-        let plan = crate::manifest::compile(&replying(&format!("data: {{type: array}}, {properties}"), parameter))
+        let plan = crate::manifest::compile(&tool_with_reply(&format!("data: {{type: array}}, {properties}"), parameter))
             .unwrap()
-            .plan
+            .api_plan
             .unwrap();
-        let remainder = plan.remainder(&scope_of(&more)).unwrap();
+        let remainder = plan.continuation(&scope_of(&more)).unwrap();
         assert_eq!((remainder.is_truncated, remainder.next), (true, next.map(Tree::from)), "{more}");
         for last in [last, json!({})] {
-            assert!(!plan.remainder(&scope_of(&last)).unwrap().is_truncated, "{last}");
+            assert!(!plan.continuation(&scope_of(&last)).unwrap().is_truncated, "{last}");
         }
     }
-    assert_eq!(replying("next: {type: string}", "id").run.api().unwrap().next, None);
+    assert_eq!(tool_with_reply("next: {type: string}", "id").run.api().unwrap().next, None);
 }
 
 #[test]
 fn a_reply_that_says_it_failed_is_no_success() {
     let code = |properties: &str, body: Value| {
-        let plan = crate::manifest::compile(&replying(properties, "id")).unwrap().plan.unwrap();
-        match plan.judge(&scope_of(&body), chrono::DateTime::UNIX_EPOCH) {
-            Meaning::Refusal(error) => Some(error.code),
+        let plan = crate::manifest::compile(&tool_with_reply(properties, "id")).unwrap().api_plan.unwrap();
+        match plan.classify(&scope_of(&body), chrono::DateTime::UNIX_EPOCH) {
+            ResponseClass::Rejected(error) => Some(error.code),
             _ => None,
         }
     };

@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::{Regex, RegexSet};
-use toolbus_schemas::size::after_string;
+use toolbus_schemas::size::skip_string;
 use toolbus_schemas::{CallError, Json, Outcome};
 
 /// A shorter value would be found in ordinary text.
-pub const SHORTEST_SECRET: usize = 4;
-const TELLING_LINE_BYTES: usize = 16;
-pub const SECRET: &str = "[secret]";
+pub const MIN_SECRET_BYTES: usize = 4;
+const MIN_SECRET_LINE_BYTES: usize = 16;
+pub const SECRET_PLACEHOLDER: &str = "[secret]";
 
 /// Matches control characters other than tab and line ends, format characters, blank fillers, and the selectors that can carry hidden text.
 static INVISIBLE: LazyLock<Regex> = LazyLock::new(|| {
@@ -19,14 +19,14 @@ static INVISIBLE: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// A placeholder, the pattern of the text that it replaces, and an optional checksum test for a match.
-type Kind = (&'static str, &'static str, Option<fn(&str) -> bool>);
+type Detector = (&'static str, &'static str, Option<fn(&str) -> bool>);
 
-const KEYS: &str = r"(?x) -----BEGIN[\ A-Z]*PRIVATE\ KEY----- (?s:.*?) (-----END[\ A-Z]*PRIVATE\ KEY-----|$)
+const KEY_PATTERN: &str = r"(?x) -----BEGIN[\ A-Z]*PRIVATE\ KEY----- (?s:.*?) (-----END[\ A-Z]*PRIVATE\ KEY-----|$)
     | (?-u:\b) ( tbk_[0-9a-f]{16,} | eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]* | (AKIA|ASIA)[0-9A-Z]{16}
     | (gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|sk-|[sr]k_(live|test)_|whsec_|hf_|npm_|AIza)[A-Za-z0-9_-]{20,} )";
 
-const KINDS: [Kind; 6] = [
-    ("[key]", KEYS, None),
+const DETECTORS: [Detector; 6] = [
+    ("[key]", KEY_PATTERN, None),
     ("[email]", r"[\pL0-9._%+-]+@[\pL0-9-]+(\.[\pL0-9-]+)*\.\pL{2,}", None),
     ("[iban]", r"(?-u:\b)[A-Z]{2}[0-9]{2}( ?[A-Z0-9]){11,30}(?-u:\b)", Some(is_iban)),
     // Digits must come in groups of four or more, so that neighbouring shorter numbers are not mistaken for a card.
@@ -40,8 +40,8 @@ const KINDS: [Kind; 6] = [
     ),
 ];
 
-static SHAPES: LazyLock<(RegexSet, [Regex; 6])> = LazyLock::new(|| {
-    (RegexSet::new(KINDS.map(|kind| kind.1)).expect("the patterns are well formed"), KINDS.map(|kind| compile(kind.1)))
+static COMPILED_PATTERNS: LazyLock<(RegexSet, [Regex; 6])> = LazyLock::new(|| {
+    (RegexSet::new(DETECTORS.map(|kind| kind.1)).expect("the patterns are well formed"), DETECTORS.map(|kind| compile(kind.1)))
 });
 
 fn compile(pattern: &str) -> Regex {
@@ -49,17 +49,17 @@ fn compile(pattern: &str) -> Regex {
 }
 
 /// Removes invisible characters and masks personal data. Invisible characters go first, so that they cannot disguise the rest.
-pub fn clean(text: &str) -> Cow<'_, str> {
+pub fn sanitize(text: &str) -> Cow<'_, str> {
     match INVISIBLE.replace_all(text, "") {
-        Cow::Borrowed(text) => personal(text),
-        Cow::Owned(visible) => personal(&visible).into_owned().into(),
+        Cow::Borrowed(text) => mask_personal_data(text),
+        Cow::Owned(visible) => mask_personal_data(&visible).into_owned().into(),
     }
 }
 
-pub fn personal(text: &str) -> Cow<'_, str> {
-    let ((any, shapes), mut masked) = (&*SHAPES, Cow::Borrowed(text));
+pub fn mask_personal_data(text: &str) -> Cow<'_, str> {
+    let ((any, shapes), mut masked) = (&*COMPILED_PATTERNS, Cow::Borrowed(text));
     if any.is_match(text) {
-        for (shape, (mask, _, check)) in shapes.iter().zip(KINDS) {
+        for (shape, (mask, _, check)) in shapes.iter().zip(DETECTORS) {
             masked = replace(&masked, shape, mask, check).into();
         }
     }
@@ -67,8 +67,8 @@ pub fn personal(text: &str) -> Cow<'_, str> {
 }
 
 /// Masks keys and tokens alone.
-pub fn keys(text: &str) -> String {
-    replace(text, &SHAPES.1[0], KINDS[0].0, None)
+pub fn mask_api_keys(text: &str) -> String {
+    replace(text, &COMPILED_PATTERNS.1[0], DETECTORS[0].0, None)
 }
 
 fn replace(text: &str, shape: &Regex, mask: &str, check: Option<fn(&str) -> bool>) -> String {
@@ -102,21 +102,21 @@ fn is_iban(text: &str) -> bool {
 }
 
 /// Returns the same JSON with each invisible character written as an escape.
-pub fn spell_out(json: &str) -> Cow<'_, str> {
+pub fn escape_invisible(json: &str) -> Cow<'_, str> {
     INVISIBLE.replace_all(json, |found: &regex::Captures| {
         found[0].encode_utf16().map(|unit| format!("\\u{unit:04x}")).collect::<String>()
     })
 }
 
 /// Returns the forms in which a value may appear in text: as it is, escaped for JSON, and escaped for a URL.
-pub fn spellings(value: &str) -> Vec<String> {
+pub fn encoded_forms(value: &str) -> Vec<String> {
     let quoted = serde_json::Value::from(value).to_string();
     let in_json = &quoted[1..quoted.len() - 1];
     let in_url: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
     let mut all =
         vec![value.to_owned(), in_json.to_owned(), in_json.replace('/', "\\/"), in_url.replace('+', "%20"), in_url];
     // A log may begin in the middle of a value that has several lines.
-    all.extend(value.lines().filter(|line| line.len() >= TELLING_LINE_BYTES).map(str::to_owned));
+    all.extend(value.lines().filter(|line| line.len() >= MIN_SECRET_LINE_BYTES).map(str::to_owned));
     all.sort_unstable();
     all.dedup();
     all
@@ -128,7 +128,7 @@ pub struct Secrets(Vec<String>);
 
 impl FromIterator<String> for Secrets {
     fn from_iter<T: IntoIterator<Item = String>>(values: T) -> Self {
-        let mut values: Vec<_> = values.into_iter().filter(|value| value.len() >= SHORTEST_SECRET).collect();
+        let mut values: Vec<_> = values.into_iter().filter(|value| value.len() >= MIN_SECRET_BYTES).collect();
         values.sort_unstable();
         values.dedup();
         Self(values)
@@ -150,7 +150,7 @@ impl Secrets {
         let mut at = 0;
         let shown = covered.chunk_by(|a, b| a == b).map(|stretch| {
             at += stretch.len();
-            if stretch[0] { SECRET } else { &text[at - stretch.len()..at] }
+            if stretch[0] { SECRET_PLACEHOLDER } else { &text[at - stretch.len()..at] }
         });
         if covered.is_empty() { text.into() } else { shown.collect() }
     }
@@ -162,29 +162,29 @@ pub trait Mask: for<'a> Fn(&'a str) -> Cow<'a, str> {}
 impl<F: for<'a> Fn(&'a str) -> Cow<'a, str>> Mask for F {}
 
 /// Masks a text in place, and says whether that changed it.
-pub fn text(text: &mut String, mask: &impl Mask) -> bool {
+pub fn mask_text(text: &mut String, mask: &impl Mask) -> bool {
     let masked = Some(mask(text)).filter(|masked| masked != text).map(Cow::into_owned);
     masked.map(|masked| *text = masked).is_some()
 }
 
 /// Masks every string, key and number, and returns whether anything changed. JSON that needs no masking stays as it was written, and JSON that cannot be parsed becomes one masked string.
-pub fn json(json: &mut Json, mask: &impl Mask) -> bool {
+pub fn mask_json(json: &mut Json, mask: &impl Mask) -> bool {
     let masked = match json.check() {
-        Ok(()) => rewritten(json.as_str(), mask).and_then(|text| text.parse().ok()),
+        Ok(()) => mask_json_tokens(json.as_str(), mask).and_then(|text| text.parse().ok()),
         Err(_) => Json::of(&mask(json.as_str())).ok(),
     };
     masked.map(|masked| *json = masked).is_some()
 }
 
 /// Masks each string, key and number of well-formed JSON, without building a tree. Returns `None` if nothing changes.
-fn rewritten(mut rest: &str, mask: &impl Mask) -> Option<String> {
+fn mask_json_tokens(mut rest: &str, mask: &impl Mask) -> Option<String> {
     let mut out = String::with_capacity(rest.len());
     let mut has_changed = false;
     // The keys seen in each open object, since masking may make two keys equal.
     let mut keys: Vec<HashSet<String>> = Vec::new();
     while let Some(first) = rest.chars().next() {
         let length = match first {
-            '"' => rest.len() - after_string(&rest.as_bytes()[1..]).len(),
+            '"' => rest.len() - skip_string(&rest.as_bytes()[1..]).len(),
             '-' | '0'..='9' => rest.find([',', ']', '}', ' ', '\t', '\r', '\n']).unwrap_or(rest.len()),
             _ => 1,
         };
@@ -220,39 +220,39 @@ fn rewritten(mut rest: &str, mask: &impl Mask) -> Option<String> {
 }
 
 /// Masks an error's message and details, and returns whether anything changed.
-pub fn error(error: &mut CallError, mask: &impl Mask) -> bool {
+pub fn mask_error(error: &mut CallError, mask: &impl Mask) -> bool {
     let mut details = Json::from(serde_json::Value::Object(std::mem::take(&mut error.details)));
-    let has_changed = text(&mut error.message, mask) | json(&mut details, mask);
+    let has_changed = mask_text(&mut error.message, mask) | mask_json(&mut details, mask);
     error.details = details.parse().unwrap_or_default();
     has_changed
 }
 
 /// Masks the error, the log and the list of denied hosts, and records in the outcome whether anything was replaced.
-pub fn trouble(outcome: &mut Outcome, mask: &impl Mask) {
+pub fn mask_diagnostics(outcome: &mut Outcome, mask: &impl Mask) {
     let about = &mut outcome.execution_metadata;
-    about.masked |= outcome.error.as_mut().is_some_and(|each| error(each, mask));
+    about.masked |= outcome.error.as_mut().is_some_and(|each| mask_error(each, mask));
     for host in &mut about.network_denied {
-        about.masked |= text(host, mask);
+        about.masked |= mask_text(host, mask);
     }
-    outcome.is_log_masked |= outcome.log.as_mut().is_some_and(|log| text(log, mask));
+    outcome.is_log_masked |= outcome.log.as_mut().is_some_and(|log| mask_text(log, mask));
 }
 
 /// Masks everything in an outcome that the tool wrote, except the content of its files.
-pub fn outcome(outcome: &mut Outcome, mask: &impl Mask) {
-    trouble(outcome, mask);
-    references(outcome, mask);
+pub fn mask_outcome(outcome: &mut Outcome, mask: &impl Mask) {
+    mask_diagnostics(outcome, mask);
+    mask_references(outcome, mask);
     let about = &mut outcome.execution_metadata;
-    about.masked |= outcome.result.as_mut().is_some_and(|result| json(result, mask));
+    about.masked |= outcome.result.as_mut().is_some_and(|result| mask_json(result, mask));
     // A link or a cursor with a part masked would lead nowhere.
-    about.masked |= about.next.take_if(|next| json(next, mask)).is_some();
+    about.masked |= about.next.take_if(|next| mask_json(next, mask)).is_some();
 }
 
 /// Masks what the outcome says of its sources and its artifacts.
-pub fn references(outcome: &mut Outcome, mask: &impl Mask) {
+pub fn mask_references(outcome: &mut Outcome, mask: &impl Mask) {
     let sources = outcome.sources.iter_mut().flat_map(|source| [&mut source.title, &mut source.url]);
     let artifacts = outcome.artifacts.iter_mut().flat_map(|artifact| [&mut artifact.name, &mut artifact.preview]);
     for each in sources.chain(artifacts).flatten() {
-        outcome.execution_metadata.masked |= text(each, mask);
+        outcome.execution_metadata.masked |= mask_text(each, mask);
     }
 }
 
@@ -275,7 +275,7 @@ mod tests {
             (&format!("{key} eyJhbGciOiJub25lIn0.eyJzdWIiOiJhIn0.c2ln"), "[key] [key]"),
             ("-----BEGIN EC PRIVATE KEY-----\nabc\n-----END EC PRIVATE KEY----- then", "[key] then"),
         ] {
-            assert_eq!(clean(text), expected);
+            assert_eq!(sanitize(text), expected);
         }
     }
 
@@ -283,15 +283,15 @@ mod tests {
     fn ordinary_text_is_left_alone() {
         let text = "4111111111111112 0.4111111111111111 1766690000000 2026-12-25T19:00:00+01:00 10.100.200.1 csv@1.2.0
             DE00370400440532013000 7f0c1a52-4111-4111-8111-111111111111 risk-assessment-for-the-quarter\tÜbung ❤️";
-        assert_eq!(clean(text), text);
+        assert_eq!(sanitize(text), text);
     }
 
     #[test]
     fn masked_json_keeps_every_field_and_digit() {
         let mut value =
             r#"{"a@b.org":1,"c@d.org":[4111111111111111,18446744073709551617],"t":"x\u0079\"z"}"#.parse().unwrap();
-        let secrets: Secrets = spellings("xy\"z").into_iter().collect();
-        json(&mut value, &|text| clean(&secrets.hide(text)).into_owned().into());
+        let secrets: Secrets = encoded_forms("xy\"z").into_iter().collect();
+        mask_json(&mut value, &|text| sanitize(&secrets.hide(text)).into_owned().into());
         assert_eq!(value.as_str(), r#"{"[email]":1,"[email] 1":["[card]",18446744073709551617],"t":"[secret]"}"#);
     }
 
@@ -302,20 +302,20 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
         fn a_card_is_found_in_any_text(before in "[\\PC&&[^0-9@]]{0,8}", number in "4[0-9]{14}", after in "[\\PC&&[^0-9@]]{0,8}") {
             let card = (0..10).map(|digit| format!("{number}{digit}")).find(|card| is_card(card)).unwrap();
-            let masked = clean(&format!("{before} {card} {after}")).into_owned();
+            let masked = sanitize(&format!("{before} {card} {after}")).into_owned();
             prop_assert!(masked.contains("[card]") && !masked.contains(&number), "{masked}");
         }
 
         #[test]
         fn spelling_out_keeps_the_value(text in "[\\p{Cf}\\p{Cc}a\\\\]{0,8}") {
             let json = serde_json::to_string(&text).unwrap();
-            prop_assert!(!INVISIBLE.is_match(&spell_out(&json)));
-            prop_assert_eq!(serde_json::from_str::<String>(&spell_out(&json)).unwrap(), text);
+            prop_assert!(!INVISIBLE.is_match(&escape_invisible(&json)));
+            prop_assert_eq!(serde_json::from_str::<String>(&escape_invisible(&json)).unwrap(), text);
         }
     }
 }

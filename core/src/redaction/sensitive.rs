@@ -3,16 +3,16 @@
 use serde_json::Value;
 use toolbus_schemas::json::{Tree, escape_pointer};
 
-use crate::expression::{Expression, Shape};
-use crate::redaction::masking::{self, SECRET, Secrets};
+use crate::expression::{Expression, JsonTemplate};
+use crate::redaction::masking::{self, SECRET_PLACEHOLDER, Secrets};
 
 /// Past this many pointers or subschemas, the whole value counts as sensitive.
-const MOST_PARTS: usize = 256;
+const MAX_PARTS: usize = 256;
 /// Past this many visits to subschemas, the whole value counts as sensitive too.
 const MAX_STEPS: usize = 20_000_000;
-const POINTER_BYTES: usize = 1024;
+const MAX_POINTER_BYTES: usize = 1024;
 /// The maximum number of secret values to search for in a tool's error and log.
-const MOST_VALUES: usize = 1024;
+const MAX_SECRET_VALUES: usize = 1024;
 
 pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
     match schema {
@@ -35,9 +35,9 @@ pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
 }
 
 /// Returns a JSON Pointer to each part of the scope that one of `shapes` would put in a sensitive field. Only the `parameters` part of that scope is known at this point.
-pub(crate) fn sources<'s>(schema: &Value, shapes: impl Iterator<Item = &'s Shape>, parameters: &Tree) -> Vec<String> {
+pub(crate) fn source_pointers<'s>(schema: &Value, shapes: impl Iterator<Item = &'s JsonTemplate>, parameters: &Tree) -> Vec<String> {
     let mut search = Search::new(schema);
-    shapes.for_each(|shape| search.trace(vec![schema], shape, parameters));
+    shapes.for_each(|shape| search.visit_template(vec![schema], shape, parameters));
     search.found
 }
 
@@ -54,45 +54,45 @@ impl<'a> Search<'a> {
 
     /// Returns `None` if a limit is exceeded.
     fn visit(&mut self, schemas: Vec<&'a Value>, value: &Tree, at: &str) -> Option<()> {
-        let Some(schemas) = self.unmarked(schemas) else {
+        let Some(schemas) = self.expand_unless_marked(schemas) else {
             self.found.push(at.to_owned());
-            return (self.found.len() <= MOST_PARTS && self.steps <= MAX_STEPS).then_some(());
+            return (self.found.len() <= MAX_PARTS && self.steps <= MAX_STEPS).then_some(());
         };
         let mut descend = |step: &str, inner: Vec<&'a Value>, value| {
             self.spend(schemas.len())?;
             match inner.is_empty() {
                 true => Some(()),
-                false if at.len() + step.len() > POINTER_BYTES => None,
+                false if at.len() + step.len() > MAX_POINTER_BYTES => None,
                 false => self.visit(inner, value, &format!("{at}/{}", escape_pointer(step))),
             }
         };
         match value {
             Tree::Object(fields) => fields.iter().try_for_each(|(key, field)| {
-                descend(key, schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field)
+                descend(key, schemas.iter().flat_map(|schema| field_schemas(schema, key)).collect(), field)
             }),
             Tree::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
-                descend(&index.to_string(), schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item)
+                descend(&index.to_string(), schemas.iter().flat_map(|schema| item_schemas(schema, index)).collect(), item)
             }),
             _ => Some(()),
         }
     }
 
-    fn trace(&mut self, schemas: Vec<&'a Value>, shape: &Shape, parameters: &Tree) {
+    fn visit_template(&mut self, schemas: Vec<&'a Value>, shape: &JsonTemplate, parameters: &Tree) {
         let all_it_reads = || shape.expressions().into_iter().flat_map(Expression::paths).map(|path| path.pointer());
-        let Some(schemas) = self.unmarked(schemas) else { return self.found.extend(all_it_reads()) };
+        let Some(schemas) = self.expand_unless_marked(schemas) else { return self.found.extend(all_it_reads()) };
         match shape {
-            Shape::Fixed(_) => {}
-            Shape::Object(fields) => {
+            JsonTemplate::Fixed(_) => {}
+            JsonTemplate::Object(fields) => {
                 for (key, field) in fields {
-                    self.trace(schemas.iter().flat_map(|schema| of_field(schema, key)).collect(), field, parameters);
+                    self.visit_template(schemas.iter().flat_map(|schema| field_schemas(schema, key)).collect(), field, parameters);
                 }
             }
-            Shape::Array(items) => {
+            JsonTemplate::Array(items) => {
                 for (index, item) in items.iter().enumerate() {
-                    self.trace(schemas.iter().flat_map(|schema| of_item(schema, index)).collect(), item, parameters);
+                    self.visit_template(schemas.iter().flat_map(|schema| item_schemas(schema, index)).collect(), item, parameters);
                 }
             }
-            Shape::Template(template) => match template.copied() {
+            JsonTemplate::Template(template) => match template.as_plain_path() {
                 Some(path) if path.names.first() == Some(&"parameters") => {
                     let value = path.names[1..].iter().fold(parameters, |value, name| value.get(name));
                     let found_before = self.found.len();
@@ -109,7 +109,7 @@ impl<'a> Search<'a> {
     }
 
     /// Returns these schemas with every branch that could apply. Returns `None` if one is marked sensitive, or if they cannot all be found.
-    fn unmarked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
+    fn expand_unless_marked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
         let mut all: Vec<&Value> = Vec::new();
         self.spend(left.len())?;
         while let Some(schema) = left.pop() {
@@ -125,7 +125,7 @@ impl<'a> Search<'a> {
             left.extend(["if", "then", "else"].iter().filter_map(|word| schema.get(word)));
             let dependent = ["dependentSchemas", "dependencies"].iter().filter_map(|word| schema[word].as_object());
             left.extend(dependent.flat_map(|schemas| schemas.values()));
-            (all.len() <= MOST_PARTS && !is_marked(schema)).then_some(())?;
+            (all.len() <= MAX_PARTS && !is_marked(schema)).then_some(())?;
         }
         Some(all)
     }
@@ -137,7 +137,7 @@ impl<'a> Search<'a> {
 }
 
 /// A pattern is taken to match every field that `properties` does not name.
-fn of_field<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
+fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
     if let Some(named) = schema["properties"].get(key) {
         return vec![named];
     }
@@ -149,7 +149,7 @@ fn of_field<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
         .collect()
 }
 
-fn of_item(schema: &Value, index: usize) -> Vec<&Value> {
+fn item_schemas(schema: &Value, index: usize) -> Vec<&Value> {
     if let Some(placed) = schema["prefixItems"].get(index).or(schema["items"].get(index)) {
         return vec![placed];
     }
@@ -157,25 +157,25 @@ fn of_item(schema: &Value, index: usize) -> Vec<&Value> {
 }
 
 /// Replaces the value at each pointer with a placeholder. Returns the removed values, or `None` if there are too many to search for in a text.
-pub fn take(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
-    let mask = |pointer: &String| Some(std::mem::replace(value.at_mut(pointer)?, Tree::String(SECRET.to_owned())));
+pub fn redact(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
+    let mask = |pointer: &String| Some(std::mem::replace(value.at_mut(pointer)?, Tree::String(SECRET_PLACEHOLDER.to_owned())));
     let (mut left, mut values): (Vec<_>, _) = (pointers.iter().filter_map(mask).collect(), Vec::new());
     while let Some(part) = left.pop() {
         match part {
-            Tree::String(text) | Tree::Number(text) => values.extend(masking::spellings(&text)),
+            Tree::String(text) | Tree::Number(text) => values.extend(masking::encoded_forms(&text)),
             Tree::Array(items) => left.extend(items),
             Tree::Object(fields) => left.extend(fields.into_values()),
             Tree::Null | Tree::Bool(_) => {}
         }
-        (values.len() <= MOST_VALUES).then_some(())?;
+        (values.len() <= MAX_SECRET_VALUES).then_some(())?;
     }
     Some(values.into_iter().collect())
 }
 
 /// A mask for the sensitive values of `parameters`.
 pub fn mask(mut parameters: Tree, pointers: &[String]) -> impl masking::Mask + use<> {
-    let secrets = take(&mut parameters, pointers);
-    move |text| secrets.as_ref().map_or(SECRET.into(), |secrets| secrets.hide(text))
+    let secrets = redact(&mut parameters, pointers);
+    move |text| secrets.as_ref().map_or(SECRET_PLACEHOLDER.into(), |secrets| secrets.hide(text))
 }
 
 #[cfg(test)]
@@ -201,8 +201,8 @@ mod tests {
         );
         let found = pointers(&schema, &value);
         assert_eq!(found, ["/a~1b", "/list/0/pin", "/map/k", "/anchored"]);
-        assert_eq!(take(&mut value, &found).unwrap().hide("first 12345 second p"), "[secret] [secret] [secret] p");
-        assert_eq!(value.to_json().as_str().matches(SECRET).count(), 4);
+        assert_eq!(redact(&mut value, &found).unwrap().hide("first 12345 second p"), "[secret] [secret] [secret] p");
+        assert_eq!(value.to_json().as_str().matches(SECRET_PLACEHOLDER).count(), 4);
     }
 
     #[test]
@@ -217,20 +217,20 @@ mod tests {
             (json!({"card": "${merge(parameters.paying)}", "pin": 7}), &["/parameters/paying"]),
             (json!({"to": "${parameters.pin}"}), &[]),
         ] {
-            let shape = Shape::compile(&shape, &["parameters"]).unwrap();
-            assert_eq!(sources(&schema, std::iter::once(&shape), &parameters), expected);
+            let shape = JsonTemplate::compile(&shape, &["parameters"]).unwrap();
+            assert_eq!(source_pointers(&schema, std::iter::once(&shape), &parameters), expected);
         }
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn no_marked_value_survives(key in "(?s).{0,6}", secret in any_tree()) {
             let mut value = Tree::Object([(key.clone(), secret)].into());
             let found = pointers(&json!({"properties": {&key: {"x-sensitive": true}}}), &value);
-            take(&mut value, &found);
-            prop_assert_eq!(value, Tree::Object([(key, Tree::String(SECRET.into()))].into()));
+            redact(&mut value, &found);
+            prop_assert_eq!(value, Tree::Object([(key, Tree::String(SECRET_PLACEHOLDER.into()))].into()));
         }
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
@@ -28,7 +28,7 @@ const MAX_QUICK_WEIGHT: usize = 128 << 10;
 const MAX_QUICK_PRODUCT: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Treatment {
+pub struct CheckOptions {
     pub side: Side,
     pub repairs: bool,
     pub validates: bool,
@@ -37,41 +37,41 @@ pub struct Treatment {
 }
 
 #[derive(Debug)]
-pub struct Check {
+pub struct SchemaCheck {
     /// Identifies the compiled schema in an evaluator process.
     pub id: Uuid,
     pub source: String,
-    pub treatment: Treatment,
+    pub options: CheckOptions,
     /// The compiled schema and its weight, where it is small and has no costly keyword.
-    plain: Option<(Schema, usize)>,
+    cheap_schema: Option<(Schema, usize)>,
 }
 
-impl Check {
+impl SchemaCheck {
     /// Only a small schema without costly keywords is compiled here, so only such a schema can be rejected as invalid.
-    pub(crate) fn new(schema: &Value, treatment: Treatment) -> Result<Self, String> {
+    pub(crate) fn new(schema: &Value, treatment: CheckOptions) -> Result<Self, String> {
         let source = schema.to_string();
-        let weight = Size::of(&source).weight();
+        let weight = JsonSize::of(&source).weight();
         let is_plain = weight <= MAX_QUICK_WEIGHT && !has_costly_keyword(schema);
         let plain = if is_plain { Some((Schema::compile(schema)?, weight)) } else { None };
-        Ok(Self { id: Uuid::new_v4(), source, treatment, plain })
+        Ok(Self { id: Uuid::new_v4(), source, options: treatment, cheap_schema: plain })
     }
 
     /// The fast path: accepts a small, valid value under a cheap schema, which takes a bounded amount of work, and returns a pointer to each repair. `None` means that the value is unchanged and still needs the full check.
     pub fn accept_quickly(&self, value: &mut Tree) -> Option<Vec<String>> {
-        if !self.treatment.repairs && !self.treatment.validates {
+        if !self.options.repairs && !self.options.validates {
             return Some(Vec::new());
         }
-        let (schema, schema_weight) = self.plain.as_ref()?;
+        let (schema, schema_weight) = self.cheap_schema.as_ref()?;
         let is_small = |value: &Tree| value.weight() <= MAX_QUICK_WEIGHT.min(MAX_QUICK_PRODUCT / schema_weight);
         let mut repaired_value = is_small(value).then(|| value.clone())?;
-        let repaired = self.treatment.repair(schema, &mut repaired_value);
+        let repaired = self.options.repair(schema, &mut repaired_value);
         // Repair may have turned a string into many values.
         let kept = (!repaired.is_empty()).then(|| repaired_value.clone());
         if kept.as_ref().is_some_and(|kept| !is_small(kept)) {
             return None;
         }
-        if self.treatment.validates
-            && !schema.validator.is_valid(&self.treatment.part(repaired_value).into_approximate())
+        if self.options.validates
+            && !schema.validator.is_valid(&self.options.validated_part(repaired_value).into_approximate())
         {
             return None;
         }
@@ -84,8 +84,8 @@ impl Check {
     /// Repairs and validates in this process, with no limit on the work. Use it only for a schema that is ours or the local user's own.
     pub fn accept(&self, value: &mut Tree) -> Result<Vec<String>, CallError> {
         let schema = Schema::read(&self.source)?;
-        let repaired = self.treatment.repair(&schema, value);
-        self.treatment.validate(&schema, value.clone()).map(|()| repaired)
+        let repaired = self.options.repair(&schema, value);
+        self.options.validate(&schema, value.clone()).map(|()| repaired)
     }
 }
 
@@ -98,17 +98,17 @@ impl Schema {
     }
 }
 
-impl Treatment {
+impl CheckOptions {
     /// Repairs the value if repair is enabled. Returns a pointer to each repair.
     pub fn repair(self, schema: &Schema, value: &mut Tree) -> Vec<String> {
         if self.repairs { schema.repair(value) } else { Vec::new() }
     }
 
     pub fn validate(self, schema: &Schema, value: Tree) -> Result<(), CallError> {
-        if self.validates { schema.check(self.side, self.part(value)) } else { Ok(()) }
+        if self.validates { schema.check(self.side, self.validated_part(value)) } else { Ok(()) }
     }
 
-    fn part(self, mut value: Tree) -> Tree {
+    fn validated_part(self, mut value: Tree) -> Tree {
         if !self.is_structured_content {
             return value;
         }
@@ -135,10 +135,10 @@ mod tests {
     use super::*;
     use crate::testing::{any_tree, tree};
 
-    fn check(schema: Value) -> Check {
+    fn check(schema: Value) -> SchemaCheck {
         let treatment =
-            Treatment { side: Side::Parameters, repairs: true, validates: true, is_structured_content: false };
-        Check::new(&schema, treatment).unwrap()
+            CheckOptions { side: Side::Parameters, repairs: true, validates: true, is_structured_content: false };
+        SchemaCheck::new(&schema, treatment).unwrap()
     }
 
     #[test]
@@ -152,7 +152,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(200))]
+        #![proptest_config(crate::testing::seeded_config(200))]
 
         #[test]
         fn the_quick_way_agrees_with_the_full_one(given in any_tree(), is_quoted in any::<bool>()) {

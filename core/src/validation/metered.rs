@@ -17,24 +17,24 @@ const MAX_ERRORS: usize = 2000;
 
 thread_local! {
     /// The address of each value that an error has been built for, while [`with_error_limit`] runs.
-    static BLAMED: RefCell<Option<Vec<usize>>> = const { RefCell::new(None) };
+    static FAILED_VALUES: RefCell<Option<Vec<usize>>> = const { RefCell::new(None) };
 }
 
 /// The values that had errors when the validator was stopped.
-pub(super) struct Overrun(HashSet<usize>);
+pub(super) struct TooManyErrors(HashSet<usize>);
 
-pub(super) fn within_bound<T>(validate: impl FnOnce() -> T) -> Result<T, Overrun> {
-    BLAMED.set(Some(Vec::new()));
+pub(super) fn with_error_limit<T>(validate: impl FnOnce() -> T) -> Result<T, TooManyErrors> {
+    FAILED_VALUES.set(Some(Vec::new()));
     let validated = catch_unwind(AssertUnwindSafe(validate));
-    BLAMED.set(None);
+    FAILED_VALUES.set(None);
     validated.map_err(|cause| *cause.downcast().unwrap_or_else(|panic| resume_unwind(panic)))
 }
 
-fn blame(value: &Value) {
-    let overrun = BLAMED.with_borrow_mut(|blamed| {
+fn record_failure(value: &Value) {
+    let overrun = FAILED_VALUES.with_borrow_mut(|blamed| {
         let blamed = blamed.as_mut()?;
         blamed.push(address(value));
-        (blamed.len() > MAX_ERRORS).then(|| Overrun(blamed.iter().copied().collect()))
+        (blamed.len() > MAX_ERRORS).then(|| TooManyErrors(blamed.iter().copied().collect()))
     });
     if let Some(overrun) = overrun {
         resume_unwind(Box::new(overrun));
@@ -45,7 +45,7 @@ fn address(value: &Value) -> usize {
     std::ptr::from_ref(value).addr()
 }
 
-impl Overrun {
+impl TooManyErrors {
     /// Points at the deepest part of `root` that had an error, which is most likely the cause of those above it.
     pub(super) fn deepest_pointer(&self, root: &Value) -> String {
         self.deepest(root).map(|(_, pointer)| pointer).unwrap_or_default()
@@ -88,7 +88,7 @@ impl<'a> Node<'a, Metered> for &'a Value {
     type Number = &'a Number;
 
     fn to_value(&self) -> Cow<'a, Value> {
-        blame(self);
+        record_failure(self);
         Cow::Borrowed(self)
     }
 

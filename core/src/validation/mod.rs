@@ -6,7 +6,7 @@ mod check;
 mod metered;
 mod repair;
 
-pub use check::{Check, Treatment};
+pub use check::{SchemaCheck, CheckOptions};
 use jsonschema::error::ValidationErrorKind;
 use jsonschema::{PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
@@ -15,8 +15,8 @@ use toolbus_schemas::{CallError, Code, excerpt, words};
 
 use self::metered::Metered;
 
-const PROBLEMS_SHOWN: usize = 20;
-const BACKTRACK_STEPS: usize = 100_000;
+const MAX_PROBLEMS_SHOWN: usize = 20;
+const MAX_BACKTRACK_STEPS: usize = 100_000;
 
 words! {
     Side {
@@ -37,7 +37,7 @@ impl Schema {
     pub fn compile(source: &Value) -> Result<Self, String> {
         let validator = jsonschema::options_for::<Metered>()
             .offline()
-            .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(BACKTRACK_STEPS))
+            .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MAX_BACKTRACK_STEPS))
             .build(source)
             .map_err(|error| {
                 let cause = excerpt(&error.to_string(), 400).into_owned();
@@ -65,15 +65,15 @@ impl Schema {
             Side::Result => "the tool's result does not match its own schema",
         };
         let message = format!("{lead}: {}", listed.join("; "));
-        Err(CallError::new(Code::SCHEMA_VIOLATION, message).with("side", side.as_str()).with("errors", errors))
+        Err(CallError::new(Code::SCHEMA_VIOLATION, message).with_detail("side", side.as_str()).with_detail("errors", errors))
     }
 
     /// The validator builds every error before it yields the first. A large value can have millions, and so can a small
     /// one under a recursive `anyOf`, since each branch is explained at each level.
     fn problems(&self, value: &Value) -> Vec<(String, String)> {
-        let all = || self.validator.iter_errors(value).take(PROBLEMS_SHOWN).map(describe).collect();
+        let all = || self.validator.iter_errors(value).take(MAX_PROBLEMS_SHOWN).map(describe).collect();
         let first = || self.validator.validate(value).err().into_iter().map(describe).collect();
-        metered::within_bound(all).or_else(|_| metered::within_bound(first)).unwrap_or_else(|overrun| {
+        metered::with_error_limit(all).or_else(|_| metered::with_error_limit(first)).unwrap_or_else(|overrun| {
             let pointer = excerpt(&overrun.deepest_pointer(value), 256).into_owned();
             vec![(pointer, "the value is not valid under any of the schemas that could apply to it".to_owned())]
         })
@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn a_refusal_stays_small() {
         let schema = Schema::compile(&json!({"items": {"required": ["x".repeat(100_000)]}})).unwrap();
-        for (items, problems) in [(50, PROBLEMS_SHOWN), (50_000, 1)] {
+        for (items, problems) in [(50, MAX_PROBLEMS_SHOWN), (50_000, 1)] {
             let error = schema.check(Side::Parameters, tree(&json!(vec![json!({}); items]).to_string())).unwrap_err();
             assert_eq!(error.details["errors"].as_array().unwrap().len(), problems);
             assert!(json!(error).to_string().len() < 32 * 1024);

@@ -2,28 +2,28 @@
 
 use serde_json::Value;
 use toolbus_schemas::json::{Tree, escape_pointer};
-use toolbus_schemas::limits::JSON_DEPTH;
+use toolbus_schemas::limits::MAX_JSON_DEPTH;
 use toolbus_schemas::{Json, excerpt};
 
 use crate::number;
 
-const REPAIRS_LISTED: usize = 32;
+const MAX_REPAIRS_LISTED: usize = 32;
 /// Bounds the subschemas read for one value, which a `$ref` cycle would make endless.
-const SUBSCHEMAS_READ: usize = 64;
+const MAX_SUBSCHEMAS: usize = 64;
 
 /// An integer is written out up to this many digits, or its own length, so that exponents cannot inflate a request.
-const INTEGER_DIGITS: usize = 20;
+const MAX_INTEGER_DIGITS: usize = 20;
 
 /// A set of JSON types, one bit each.
-type Types = u8;
-const NULL: Types = 1;
-const BOOLEAN: Types = 2;
-const INTEGER: Types = 4;
-const FRACTION: Types = 8;
-const STRING: Types = 16;
-const ARRAY: Types = 32;
-const OBJECT: Types = 64;
-const ANY: Types = 127;
+type TypeSet = u8;
+const NULL: TypeSet = 1;
+const BOOLEAN: TypeSet = 2;
+const INTEGER: TypeSet = 4;
+const FRACTION: TypeSet = 8;
+const STRING: TypeSet = 16;
+const ARRAY: TypeSet = 32;
+const OBJECT: TypeSet = 64;
+const ANY: TypeSet = 127;
 
 pub(crate) fn repair(schema: &Value, value: &mut Tree) -> Vec<String> {
     let mut repairer = Repairer { root: schema, pointer: String::new(), repaired: Vec::new() };
@@ -39,17 +39,17 @@ struct Repairer<'a> {
 
 impl<'a> Repairer<'a> {
     fn visit(&mut self, schemas: &[&'a Value], value: &mut Tree, depth: usize) {
-        if schemas.is_empty() || depth >= JSON_DEPTH {
+        if schemas.is_empty() || depth >= MAX_JSON_DEPTH {
             return;
         }
         if [STRING, FRACTION].contains(&type_of(value)) {
-            let Some(meant) = meant_by(value, self.allowed(schemas)) else { return };
+            let Some(meant) = coerce(value, self.allowed_types(schemas)) else { return };
             *value = meant;
-            self.note();
+            self.record_repair();
         }
         let mut applying = Vec::new();
         for schema in schemas {
-            self.gather(schema, type_of(value), &mut applying);
+            self.collect_applicable(schema, type_of(value), &mut applying);
         }
         let parent = self.pointer.len();
         match value {
@@ -64,11 +64,11 @@ impl<'a> Repairer<'a> {
             Tree::Object(fields) => fields.retain(|key, field| {
                 let inner: Vec<_> = applying.iter().filter_map(|schema| field_schema(schema, key)).collect();
                 let is_required =
-                    || applying.iter().any(|schema| list(schema, "required").iter().any(|name| name == key));
-                let is_unset = *field == Tree::Null && self.allowed(&inner) & NULL == 0 && !is_required();
+                    || applying.iter().any(|schema| keyword_items(schema, "required").iter().any(|name| name == key));
+                let is_unset = *field == Tree::Null && self.allowed_types(&inner) & NULL == 0 && !is_required();
                 self.pointer.push_str(&format!("/{}", escape_pointer(key)));
                 if is_unset {
-                    self.note()
+                    self.record_repair()
                 } else {
                     self.visit(&inner, field, depth + 1)
                 }
@@ -79,80 +79,80 @@ impl<'a> Repairer<'a> {
         }
     }
 
-    fn note(&mut self) {
-        if self.repaired.len() < REPAIRS_LISTED {
+    fn record_repair(&mut self) {
+        if self.repaired.len() < MAX_REPAIRS_LISTED {
             self.repaired.push(excerpt(&self.pointer, 256).into_owned());
         }
     }
 
-    fn target(&self, schema: &Value) -> Option<&'a Value> {
+    fn reference_target(&self, schema: &Value) -> Option<&'a Value> {
         self.root.pointer(schema.get("$ref")?.as_str()?.strip_prefix('#')?)
     }
 
     /// Collects the subschemas that certainly apply to a value of this type. An `anyOf` or `oneOf` counts only if exactly one branch allows the type.
-    fn gather(&self, schema: &'a Value, actual: Types, into: &mut Vec<&'a Value>) {
-        if into.len() >= SUBSCHEMAS_READ {
+    fn collect_applicable(&self, schema: &'a Value, actual: TypeSet, into: &mut Vec<&'a Value>) {
+        if into.len() >= MAX_SUBSCHEMAS {
             return;
         }
         into.push(schema);
-        for part in self.target(schema).into_iter().chain(list(schema, "allOf")) {
-            self.gather(part, actual, into);
+        for part in self.reference_target(schema).into_iter().chain(keyword_items(schema, "allOf")) {
+            self.collect_applicable(part, actual, into);
         }
         for choice in ["anyOf", "oneOf"] {
-            let mut fitting = list(schema, choice).iter().filter(|branch| self.allowed(&[branch]) & actual != 0);
+            let mut fitting = keyword_items(schema, choice).iter().filter(|branch| self.allowed_types(&[branch]) & actual != 0);
             if let (Some(only), None) = (fitting.next(), fitting.next()) {
-                self.gather(only, actual, into);
+                self.collect_applicable(only, actual, into);
             }
         }
     }
 
     /// Returns the types that every one of `schemas` could accept. When in doubt it includes a type, which means fewer repairs.
-    fn allowed(&self, schemas: &[&Value]) -> Types {
-        let mut budget = SUBSCHEMAS_READ;
-        schemas.iter().fold(ANY, |types, schema| types & self.types(schema, &mut budget))
+    fn allowed_types(&self, schemas: &[&Value]) -> TypeSet {
+        let mut budget = MAX_SUBSCHEMAS;
+        schemas.iter().fold(ANY, |types, schema| types & self.allowed_types_bounded(schema, &mut budget))
     }
 
-    fn types(&self, schema: &Value, budget: &mut usize) -> Types {
+    fn allowed_types_bounded(&self, schema: &Value, budget: &mut usize) -> TypeSet {
         let Some(left) = budget.checked_sub(1) else { return ANY };
         *budget = left;
         let mut types = match schema.get("type") {
-            Some(Value::Array(names)) => names.iter().fold(0, |types, name| types | named(name)),
-            Some(name) => named(name),
+            Some(Value::Array(names)) => names.iter().fold(0, |types, name| types | types_for_name(name)),
+            Some(name) => types_for_name(name),
             None => ANY,
         };
-        let constants = schema.get("const").map_or(list(schema, "enum"), std::slice::from_ref);
+        let constants = schema.get("const").map_or(keyword_items(schema, "enum"), std::slice::from_ref);
         if !constants.is_empty() {
             types &= constants.iter().fold(0, |types, constant| types | type_of_constant(constant));
         }
-        for part in self.target(schema).into_iter().chain(list(schema, "allOf")) {
-            types &= self.types(part, budget);
+        for part in self.reference_target(schema).into_iter().chain(keyword_items(schema, "allOf")) {
+            types &= self.allowed_types_bounded(part, budget);
         }
-        for branches in [list(schema, "anyOf"), list(schema, "oneOf")].into_iter().filter(|list| !list.is_empty()) {
-            types &= branches.iter().fold(0, |types, branch| types | self.types(branch, budget));
+        for branches in [keyword_items(schema, "anyOf"), keyword_items(schema, "oneOf")].into_iter().filter(|list| !list.is_empty()) {
+            types &= branches.iter().fold(0, |types, branch| types | self.allowed_types_bounded(branch, budget));
         }
         types
     }
 }
 
 /// Converts a value of a forbidden type to an equivalent of an `allowed` type: `"7"` to 7, and `4.0` to 4.
-fn meant_by(value: &Tree, allowed: Types) -> Option<Tree> {
+fn coerce(value: &Tree, allowed: TypeSet) -> Option<Tree> {
     let meant = match value {
         _ if allowed & type_of(value) != 0 => return None,
         Tree::String(text) => text.parse::<Json>().ok()?.tree().ok().filter(|tree| type_of(tree) != STRING)?,
         Tree::Number(digits) if type_of(value) == FRACTION => {
-            Tree::Number(number::as_integer(digits).filter(|whole| whole.len() <= digits.len().max(INTEGER_DIGITS))?)
+            Tree::Number(number::as_integer(digits).filter(|whole| whole.len() <= digits.len().max(MAX_INTEGER_DIGITS))?)
         }
         _ => return None,
     };
-    if allowed & type_of(&meant) != 0 { Some(meant) } else { meant_by(&meant, allowed) }
+    if allowed & type_of(&meant) != 0 { Some(meant) } else { coerce(&meant, allowed) }
 }
 
-fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
+fn keyword_items<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
     schema.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
 fn item_schema(schema: &Value, index: usize) -> Option<&Value> {
-    let by_position = list(schema, "prefixItems").get(index).or_else(|| list(schema, "items").get(index));
+    let by_position = keyword_items(schema, "prefixItems").get(index).or_else(|| keyword_items(schema, "items").get(index));
     by_position.or_else(|| schema.get("items").filter(|items| items.is_object()))
 }
 
@@ -161,7 +161,7 @@ fn field_schema<'a>(schema: &'a Value, key: &str) -> Option<&'a Value> {
     schema.get("properties").and_then(|properties| properties.get(key)).or_else(others)
 }
 
-fn named(name: &Value) -> Types {
+fn types_for_name(name: &Value) -> TypeSet {
     match name.as_str() {
         Some("null") => NULL,
         Some("boolean") => BOOLEAN,
@@ -174,7 +174,7 @@ fn named(name: &Value) -> Types {
     }
 }
 
-fn type_of(value: &Tree) -> Types {
+fn type_of(value: &Tree) -> TypeSet {
     match value {
         Tree::Null => NULL,
         Tree::Bool(_) => BOOLEAN,
@@ -186,7 +186,7 @@ fn type_of(value: &Tree) -> Types {
     }
 }
 
-fn type_of_constant(constant: &Value) -> Types {
+fn type_of_constant(constant: &Value) -> TypeSet {
     match constant {
         Value::Null => NULL,
         Value::Bool(_) => BOOLEAN,
@@ -244,7 +244,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(400))]
+        #![proptest_config(crate::testing::seeded_config(400))]
 
         #[test]
         fn repair_keeps_the_values_of_valid_parameters_and_settles_at_once(

@@ -3,5 +3,5 @@
 mod flow;
 mod plan;
 mod scope;
-pub use flow::{Flow, Launch, MayStart};
-pub use plan::Plan;
+pub use flow::{WorkflowRun, StepCall, MayStart};
+pub use plan::WorkflowPlan;

@@ -8,24 +8,24 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::workflow::Workflow;
 use toolbus_schemas::{CallError, Code, Name};
 
-use crate::expression::{Expression, Path, Shape};
+use crate::expression::{Expression, Path, JsonTemplate};
 use crate::redaction::sensitive;
 
-const MOST_STEPS: usize = 500;
+const MAX_STEPS: usize = 500;
 /// The most memory that all the compiled expressions of one plan may take. This allows about 20,000 short ones.
 const MAX_COMPILED_WEIGHT: usize = 64 << 20;
-const MOST_CALLS: usize = 1000;
-const USUAL_CONCURRENCY: usize = 16;
-const MOST_CONCURRENCY: usize = 256;
-const SCOPE: [&str; 2] = ["parameters", "steps"];
+const MAX_BATCH_CALLS: usize = 1000;
+const DEFAULT_CONCURRENCY: usize = 16;
+const MAX_CONCURRENCY: usize = 256;
+const SCOPE_NAMES: [&str; 2] = ["parameters", "steps"];
 const STEP_FIELDS: [&str; 4] = ["result", "status", "error", "artifacts"];
 const ERROR_FIELDS: [&str; 4] = ["code", "message", "retryable", "details"];
 
 /// A compiled workflow or batch, whose steps have no dependency cycle.
 #[derive(Debug)]
-pub struct Plan {
+pub struct WorkflowPlan {
     pub(super) steps: Vec<Step>,
-    pub(super) result: Option<Shape>,
+    pub(super) result: Option<JsonTemplate>,
     /// A batch's result lists the response of each of its calls.
     pub(super) is_batch: bool,
 }
@@ -33,74 +33,74 @@ pub struct Plan {
 #[derive(Debug)]
 pub(super) struct Step {
     pub name: String,
-    pub call: Call,
+    pub call: CallTemplate,
     /// The indexes of the steps that must end before this one starts.
     pub needs: BTreeSet<usize>,
     pub when: Option<Expression>,
-    pub for_each: Option<Shape>,
+    pub for_each: Option<JsonTemplate>,
     pub concurrency: usize,
     pub on_error: OnError,
 }
 
 /// A tool call whose parameters are still a template.
 #[derive(Debug)]
-pub(super) struct Call {
+pub(super) struct CallTemplate {
     pub tool_id: String,
     pub tool_version: Option<String>,
-    pub parameters: Shape,
+    pub parameters: JsonTemplate,
 }
 
 #[derive(Debug)]
 pub(super) enum OnError {
     Fail,
     Continue,
-    Compensate(Call),
+    Compensate(CallTemplate),
 }
 
-impl Plan {
+impl WorkflowPlan {
     /// Compiles a registered workflow.
-    pub fn of(workflow: &Workflow) -> Result<Self, CallError> {
+    pub fn compile(workflow: &Workflow) -> Result<Self, CallError> {
         let result = workflow.result.as_ref().map_or(Tree::Null, Tree::from);
-        Self::inline(&Tree::object([("steps", (&workflow.steps).into()), ("result", result)]))
+        Self::compile_inline(&Tree::object([("steps", (&workflow.steps).into()), ("result", result)]))
     }
 
     /// Compiles the parameters of the built-in tool `workflow`.
-    pub fn inline(source: &Tree) -> Result<Self, CallError> {
-        only(source, "parameters", &["steps", "result", "parameters"])?;
+    pub fn compile_inline(source: &Tree) -> Result<Self, CallError> {
+        refuse_unknown_fields(source, "parameters", &["steps", "result", "parameters"])?;
         let names: Vec<_> = source.get("steps").fields().map(|(name, _)| name.as_str()).collect();
-        if !(1..=MOST_STEPS).contains(&names.len()) {
-            return Err(invalid("steps", format!("must map 1 to {MOST_STEPS} names to steps")));
+        if !(1..=MAX_STEPS).contains(&names.len()) {
+            return Err(invalid("steps", format!("must map 1 to {MAX_STEPS} names to steps")));
         }
         let compiled = |field| crate::expression::compiled_weight(source.get(field).to_json().as_str());
         if compiled("steps") + compiled("result") > MAX_COMPILED_WEIGHT {
             let problem = "hold too many expressions, or too much text beside them: move the data to `parameters`";
-            return Err(CallError::at(Code::TOO_LARGE, "steps", problem));
+            return Err(CallError::for_field(Code::TOO_LARGE, "steps", problem));
         }
         let steps = source.get("steps").fields().map(|(name, step)| Step::read(name, step, &names));
         let steps = steps.collect::<Result<Vec<_>, _>>()?;
         refuse_cycles(&steps)?;
-        let result = given(source.get("result")).map(|result| shape("result", result, &SCOPE)).transpose()?;
-        for path in result.iter().flat_map(Shape::expressions).flat_map(Expression::paths) {
+        let result = non_null(source.get("result")).map(|result| compile_template("result", result, &SCOPE_NAMES)).transpose()?;
+        for path in result.iter().flat_map(JsonTemplate::expressions).flat_map(Expression::paths) {
             if let ["steps", name, ..] = path.names[..] {
-                position("result", name, &names)?;
+                step_index("result", name, &names)?;
             }
         }
         Ok(Self { steps, result, is_batch: false })
     }
 
     /// Compiles the parameters of the built-in tool `batch`. They are taken literally, never as templates.
-    pub fn batch(source: &Tree) -> Result<Self, CallError> {
-        only(source, "parameters", &["calls"])?;
+    pub fn compile_batch(source: &Tree) -> Result<Self, CallError> {
+        refuse_unknown_fields(source, "parameters", &["calls"])?;
         let calls = source.get("calls").items();
-        if !(1..=MOST_CALLS).contains(&calls.len()) {
-            return Err(invalid("calls", format!("must list 1 to {MOST_CALLS} calls")));
+        if !(1..=MAX_BATCH_CALLS).contains(&calls.len()) {
+            return Err(invalid("calls", format!("must list 1 to {MAX_BATCH_CALLS} calls")));
         }
         let read = |(index, call): (usize, &Tree)| {
             let at = format!("calls[{index}]");
-            only(call, &at, &Call::FIELDS)?;
+            refuse_unknown_fields(call, &at, &CallTemplate::FIELDS)?;
             Ok(Step {
                 name: index.to_string(),
-                call: Call::read(&at, call, |parameters| Ok(Shape::Fixed(parameters.clone())))?,
+                call: CallTemplate::read(&at, call, |parameters| Ok(JsonTemplate::Fixed(parameters.clone())))?,
                 needs: BTreeSet::new(),
                 when: None,
                 for_each: None,
@@ -117,7 +117,7 @@ impl Plan {
         for step in &self.steps {
             step.paths().iter().try_for_each(|path| check_path(&format!("steps.{}", step.name), path))?;
         }
-        let mut of_result = self.result.iter().flat_map(Shape::expressions).flat_map(Expression::paths);
+        let mut of_result = self.result.iter().flat_map(JsonTemplate::expressions).flat_map(Expression::paths);
         of_result.try_for_each(|path| check_path("result", &path))
     }
 
@@ -142,9 +142,9 @@ impl Plan {
         let mut sources = Vec::new();
         for step in &self.steps {
             let calls = step.calls().filter(|call| call.tool_id == tool_id);
-            let read = sensitive::sources(schema, calls.map(|call| &call.parameters), parameters);
+            let read = sensitive::source_pointers(schema, calls.map(|call| &call.parameters), parameters);
             if read.iter().any(|pointer| pointer.starts_with("/item")) {
-                let of_items = step.for_each.iter().flat_map(Shape::expressions).flat_map(Expression::paths);
+                let of_items = step.for_each.iter().flat_map(JsonTemplate::expressions).flat_map(Expression::paths);
                 sources.extend(of_items.map(|path| path.pointer()));
             }
             sources.extend(read);
@@ -153,7 +153,7 @@ impl Plan {
     }
 
     /// Returns `(tool, prerequisite)` pairs of distinct tools, taken from the steps for which `ran` is true.
-    pub fn dependencies(&self, ran: impl Fn(&str) -> bool) -> BTreeSet<(&str, &str)> {
+    pub fn tool_dependencies(&self, ran: impl Fn(&str) -> bool) -> BTreeSet<(&str, &str)> {
         let steps = self.steps.iter().filter(|step| ran(&step.name));
         let pairs = steps.flat_map(|step| step.needs.iter().map(move |need| (step, &self.steps[*need])));
         let tools =
@@ -169,13 +169,13 @@ impl Step {
         if !Name::is_valid(name) {
             return Err(invalid(&at, "must have a name of 1 to 64 letters, digits, `_` or `-`"));
         }
-        only(source, &at, &[&Call::FIELDS[..], &["depends_on", "when", "for_each", "on_error"]].concat())?;
+        refuse_unknown_fields(source, &at, &[&CallTemplate::FIELDS[..], &["depends_on", "when", "for_each", "on_error"]].concat())?;
         let (for_each, concurrency) = read_for_each(&field("for_each"), source.get("for_each"))?;
-        let scope = [&SCOPE[..], if for_each.is_some() { &["item", "index"] } else { &[] }].concat();
-        let call = Call::read(&at, source, |parameters| shape(&field("parameters"), parameters, &scope))?;
-        let when = given(source.get("when")).map(|when| {
+        let scope = [&SCOPE_NAMES[..], if for_each.is_some() { &["item", "index"] } else { &[] }].concat();
+        let call = CallTemplate::read(&at, source, |parameters| compile_template(&field("parameters"), parameters, &scope))?;
+        let when = non_null(source.get("when")).map(|when| {
             let text = if let Tree::Bool(flag) = when { format!("`{flag}`") } else { when.text() };
-            Expression::compile(&text, &SCOPE).map_err(|problem| invalid(&field("when"), problem))
+            Expression::compile(&text, &SCOPE_NAMES).map_err(|problem| invalid(&field("when"), problem))
         });
         let when = when.transpose()?;
         let on_error = read_on_error(&field("on_error"), source.get("on_error"), &scope)?;
@@ -188,20 +188,20 @@ impl Step {
                 [] | ["steps"] => {
                     return Err(invalid(&at, "must name each step that it reads, as in `steps.NAME.result`"));
                 }
-                ["steps", other, ..] => drop(needs.insert(position(&at, other, names)?)),
+                ["steps", other, ..] => drop(needs.insert(step_index(&at, other, names)?)),
                 _ => {}
             }
         }
         let listed = source.get("depends_on");
         for other in if let Tree::Array(items) = listed { &items[..] } else { std::slice::from_ref(listed) } {
-            needs.extend(given(other).map(|other| position(&field("depends_on"), &other.text(), names)).transpose()?);
+            needs.extend(non_null(other).map(|other| step_index(&field("depends_on"), &other.text(), names)).transpose()?);
         }
         step.needs = needs;
         Ok(step)
     }
 
     /// Returns the step's own call, and its compensating call if it has one.
-    fn calls(&self) -> impl Iterator<Item = &Call> {
+    fn calls(&self) -> impl Iterator<Item = &CallTemplate> {
         let compensation = if let OnError::Compensate(call) = &self.on_error { Some(call) } else { None };
         std::iter::once(&self.call).chain(compensation)
     }
@@ -209,7 +209,7 @@ impl Step {
     /// Returns the paths that the step's expressions read, including those of its compensation.
     fn paths(&self) -> Vec<Path<'_>> {
         let shapes = self.calls().map(|call| &call.parameters).chain(&self.for_each);
-        shapes.flat_map(Shape::expressions).chain(&self.when).flat_map(Expression::paths).collect()
+        shapes.flat_map(JsonTemplate::expressions).chain(&self.when).flat_map(Expression::paths).collect()
     }
 }
 
@@ -227,29 +227,29 @@ fn check_path(at: &str, path: &Path) -> Result<(), CallError> {
     Err(invalid(at, format!("reads `{written}`, but in place of `{name}` there is only: {}", fields.join(", "))))
 }
 
-impl Call {
+impl CallTemplate {
     const FIELDS: [&str; 3] = ["tool_id", "tool_version", "parameters"];
 
-    fn read(at: &str, source: &Tree, compile: impl Fn(&Tree) -> Result<Shape, CallError>) -> Result<Self, CallError> {
+    fn read(at: &str, source: &Tree, compile: impl Fn(&Tree) -> Result<JsonTemplate, CallError>) -> Result<Self, CallError> {
         let tool_id = source.get("tool_id").as_str().filter(|tool_id| Name::is_valid(tool_id));
-        let tool_version = given(source.get("tool_version")).map(Tree::text);
+        let tool_version = non_null(source.get("tool_version")).map(Tree::text);
         if tool_version.as_ref().is_some_and(|text| text.len() > 128 || text.contains(char::is_control)) {
             return Err(invalid(&format!("{at}.tool_version"), "must be a version or a range"));
         }
         Ok(Self {
             tool_id: tool_id.ok_or_else(|| invalid(&format!("{at}.tool_id"), "must name a tool"))?.to_owned(),
             tool_version,
-            parameters: compile(given(source.get("parameters")).unwrap_or(&Tree::object([])))?,
+            parameters: compile(non_null(source.get("parameters")).unwrap_or(&Tree::object([])))?,
         })
     }
 }
 
-fn read_for_each(at: &str, source: &Tree) -> Result<(Option<Shape>, usize), CallError> {
+fn read_for_each(at: &str, source: &Tree) -> Result<(Option<JsonTemplate>, usize), CallError> {
     let (items, concurrency) = match source {
         Tree::Null => return Ok((None, 1)),
         Tree::Object(_) => {
-            only(source, at, &["items", "concurrency"])?;
-            (source.get("items"), given(source.get("concurrency")))
+            refuse_unknown_fields(source, at, &["items", "concurrency"])?;
+            (source.get("items"), non_null(source.get("concurrency")))
         }
         items => (items, None),
     };
@@ -258,10 +258,10 @@ fn read_for_each(at: &str, source: &Tree) -> Result<(Option<Shape>, usize), Call
         Tree::String(_) | Tree::Array(_) => items.clone(),
         _ => return Err(invalid(at, "must be a list, an expression that gives one, or {items, concurrency}")),
     };
-    let concurrency = concurrency.map_or(Some(USUAL_CONCURRENCY), |number| number.text().parse().ok());
-    let concurrency = concurrency.filter(|number| (1..=MOST_CONCURRENCY).contains(number));
-    let wrong = || invalid(&format!("{at}.concurrency"), format!("must be from 1 to {MOST_CONCURRENCY}"));
-    Ok((Some(shape(at, &items, &SCOPE)?), concurrency.ok_or_else(wrong)?))
+    let concurrency = concurrency.map_or(Some(DEFAULT_CONCURRENCY), |number| number.text().parse().ok());
+    let concurrency = concurrency.filter(|number| (1..=MAX_CONCURRENCY).contains(number));
+    let wrong = || invalid(&format!("{at}.concurrency"), format!("must be from 1 to {MAX_CONCURRENCY}"));
+    Ok((Some(compile_template(at, &items, &SCOPE_NAMES)?), concurrency.ok_or_else(wrong)?))
 }
 
 fn read_on_error(at: &str, source: &Tree, scope: &[&str]) -> Result<OnError, CallError> {
@@ -269,9 +269,9 @@ fn read_on_error(at: &str, source: &Tree, scope: &[&str]) -> Result<OnError, Cal
         (Tree::Null, _) | (_, Some("fail")) => Ok(OnError::Fail),
         (_, Some("continue")) => Ok(OnError::Continue),
         (Tree::Object(_), _) => {
-            only(source, at, &Call::FIELDS)?;
+            refuse_unknown_fields(source, at, &CallTemplate::FIELDS)?;
             let scope = [scope, &["error"]].concat();
-            Call::read(at, source, |parameters| shape(at, parameters, &scope)).map(OnError::Compensate)
+            CallTemplate::read(at, source, |parameters| compile_template(at, parameters, &scope)).map(OnError::Compensate)
         }
         _ => Err(invalid(at, "must be `fail`, `continue`, or a compensating call as {tool_id, parameters}")),
     }
@@ -292,28 +292,28 @@ fn refuse_cycles(steps: &[Step]) -> Result<(), CallError> {
     Err(invalid("steps", format!("has a cycle, so these could never start: {}", stuck.join(", "))))
 }
 
-fn position(at: &str, name: &str, names: &[&str]) -> Result<usize, CallError> {
+fn step_index(at: &str, name: &str, names: &[&str]) -> Result<usize, CallError> {
     let unknown = || invalid(at, format!("names the step `{name}`, and there are only: {}", names.join(", ")));
     names.iter().position(|each| *each == name).ok_or_else(unknown)
 }
 
-fn only(source: &Tree, at: &str, fields: &[&str]) -> Result<(), CallError> {
+fn refuse_unknown_fields(source: &Tree, at: &str, fields: &[&str]) -> Result<(), CallError> {
     match source.fields().find(|(name, _)| !fields.contains(&name.as_str())) {
         Some((name, _)) => Err(invalid(at, format!("takes no `{name}`, but only: {}", fields.join(", ")))),
         None => Ok(()),
     }
 }
 
-fn shape(at: &str, source: &Tree, scope: &[&str]) -> Result<Shape, CallError> {
-    Shape::of(source, scope).map_err(|problem| invalid(at, problem))
+fn compile_template(at: &str, source: &Tree, scope: &[&str]) -> Result<JsonTemplate, CallError> {
+    JsonTemplate::from_tree(source, scope).map_err(|problem| invalid(at, problem))
 }
 
-fn given(value: &Tree) -> Option<&Tree> {
+fn non_null(value: &Tree) -> Option<&Tree> {
     (*value != Tree::Null).then_some(value)
 }
 
 fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
-    CallError::at(Code::INVALID_WORKFLOW, field, problem)
+    CallError::for_field(Code::INVALID_WORKFLOW, field, problem)
 }
 
 #[cfg(test)]
@@ -330,7 +330,7 @@ mod tests {
             ["steps.a.result", "steps.a", "steps.\"a\".result[*].x", "length(steps.a.result)", "steps | a.result[0]"]
         {
             let steps = json!({"b": {"tool_id": "t", "when": expression}, "a": {"tool_id": "t"}});
-            let plan = Plan::of(&Workflow { steps, result: None }).unwrap();
+            let plan = WorkflowPlan::compile(&Workflow { steps, result: None }).unwrap();
             assert_eq!(plan.steps[0].needs, [1].into(), "{expression}");
         }
     }
@@ -353,19 +353,19 @@ mod tests {
         ] {
             let mut steps = json!({"a": more, "b": {"tool_id": "t"}});
             steps["a"]["tool_id"] = "t".into();
-            let error = Plan::of(&Workflow { steps, result: None }).and_then(|plan| plan.check_paths()).unwrap_err();
+            let error = WorkflowPlan::compile(&Workflow { steps, result: None }).and_then(|plan| plan.check_paths()).unwrap_err();
             assert!(error.code == Code::INVALID_WORKFLOW && error.message.contains(said), "{error}");
         }
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
         fn any_value_in_any_field_is_read_or_refused(value in any_tree(), field in 0..6_usize) {
             let field = ["tool_version", "parameters", "depends_on", "when", "for_each", "on_error"][field];
             let step = Tree::object([("tool_id", "t".into()), (field, value)]);
-            let read = Plan::inline(&Tree::object([("steps", Tree::object([("a", step)]))]));
+            let read = WorkflowPlan::compile_inline(&Tree::object([("steps", Tree::object([("a", step)]))]));
             prop_assert!(read.err().is_none_or(|error| error.code == Code::INVALID_WORKFLOW));
         }
     }

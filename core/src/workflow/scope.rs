@@ -4,9 +4,9 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::workflow::StepStatus;
 use toolbus_schemas::{CallError, Json};
 
-use crate::expression::{Expected, Expression, Path, Shape, Unfilled};
+use crate::expression::{PathExpectation, Expression, Path, JsonTemplate, TemplateError};
 
-pub(super) struct Scope {
+pub(super) struct ExpressionScope {
     values: Tree,
     /// JSON Pointers to the sensitive parts of `values`.
     sensitive: Vec<String>,
@@ -21,7 +21,7 @@ pub(super) struct EndedStep<'a> {
     pub is_sensitive: bool,
 }
 
-impl Scope {
+impl ExpressionScope {
     /// `sensitive` holds JSON Pointers into `parameters`.
     pub(super) fn new(parameters: Tree, sensitive: &[String]) -> Self {
         Self {
@@ -31,14 +31,14 @@ impl Scope {
     }
 
     pub(super) fn add_step(&mut self, name: &str, step: EndedStep) {
-        let shown = Tree::object([
+        let step_value = Tree::object([
             ("status", step.status.as_str().into()),
             ("result", step.result),
             ("error", step.error.map_or(Tree::Null, tree_of)),
             ("artifacts", step.artifacts),
         ]);
         if let Some(steps) = self.values.at_mut("/steps") {
-            steps.set(name, shown);
+            steps.set(name, step_value);
         }
         if step.is_sensitive {
             // An artifact's reference includes a preview of its content, so it is sensitive too.
@@ -57,41 +57,41 @@ impl Scope {
         self.values.get("steps").get(step).get("result")
     }
 
-    pub(super) fn value(&self, shape: &Shape) -> Result<Tree, Unfilled> {
-        shape.value_expecting(&self.values, &|path| self.expect(path))
+    pub(super) fn evaluate(&self, shape: &JsonTemplate) -> Result<Tree, TemplateError> {
+        shape.value_expecting(&self.values, &|path| self.expected_presence(path))
     }
 
-    pub(super) fn holds(&self, condition: &Expression) -> Result<bool, Unfilled> {
-        condition.holds_expecting(&self.values, &|path| self.expect(path))
+    pub(super) fn evaluate_condition(&self, condition: &Expression) -> Result<bool, TemplateError> {
+        condition.holds_expecting(&self.values, &|path| self.expected_presence(path))
     }
 
     /// Returns a JSON Pointer to each part of a call's parameters that is derived from sensitive data. `for_each` is the template that produced the call's item.
-    pub(super) fn sensitive_parts(&self, parameters: &Shape, for_each: Option<&Shape>) -> Vec<String> {
+    pub(super) fn sensitive_parts(&self, parameters: &JsonTemplate, for_each: Option<&JsonTemplate>) -> Vec<String> {
         if self.sensitive.is_empty() {
             return Vec::new();
         }
         let mut sources = self.sensitive.clone();
-        if for_each.is_some_and(|items| !items.parts_from(&self.sensitive).is_empty()) {
+        if for_each.is_some_and(|items| !items.pointers_derived_from(&self.sensitive).is_empty()) {
             sources.push("/item".to_owned());
         }
-        parameters.parts_from(&sources)
+        parameters.pointers_derived_from(&sources)
     }
 
     /// Says whether it is an error for an expression to find nothing at `path`.
-    fn expect(&self, path: &Path) -> Expected {
+    fn expected_presence(&self, path: &Path) -> PathExpectation {
         match path.names[..] {
-            ["parameters", ..] => Expected::Optional,
-            ["error", ..] | ["steps", _, "error", ..] => Expected::Unset,
+            ["parameters", ..] => PathExpectation::Optional,
+            ["error", ..] | ["steps", _, "error", ..] => PathExpectation::Unset,
             ["steps", name, "result", ref rest @ ..] => {
                 let status = self.values.get("steps").get(name).get("status").as_str();
                 match status.and_then(|word| word.parse().ok()) {
-                    Some(StepStatus::Skipped) => Expected::Unset,
+                    Some(StepStatus::Skipped) => PathExpectation::Unset,
                     // A workflow that goes on after a failure may pass the missing result on, but not look into it.
-                    Some(StepStatus::Failed) if rest.is_empty() && path.is_whole => Expected::Unset,
-                    _ => Expected::Present,
+                    Some(StepStatus::Failed) if rest.is_empty() && path.is_entire_expression => PathExpectation::Unset,
+                    _ => PathExpectation::Present,
                 }
             }
-            _ => Expected::Present,
+            _ => PathExpectation::Present,
         }
     }
 }

@@ -13,20 +13,20 @@ use std::process::Command;
 use rustix::process::{self, Gid, Signal, Uid};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
-use super::Kind;
+use super::ProgramKind;
 
 /// The user and group `nobody`. Any id would do for the kernel, but `initdb` wants one that has a name.
 pub(crate) const NOBODY: u32 = 65_534;
 
-pub(super) fn run(kind: Kind, program: &OsStr, args: &[OsString]) -> io::Result<()> {
+pub(super) fn run(kind: ProgramKind, program: &OsStr, args: &[OsString]) -> io::Result<()> {
     let mut guard = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let Err(error) = exec(kind, program, args);
     write!(guard, "{error}")
 }
 
-fn exec(kind: Kind, program: &OsStr, args: &[OsString]) -> io::Result<Infallible> {
+fn exec(kind: ProgramKind, program: &OsStr, args: &[OsString]) -> io::Result<Infallible> {
     rustix::stdio::dup2_stdout(io::stderr())?;
-    if kind == Kind::Postgres && process::geteuid().is_root() {
+    if kind == ProgramKind::Postgres && process::geteuid().is_root() {
         become_nobody().map_err(|error| {
             io::Error::other(format!("PostgreSQL refuses to run as root, and switching to `nobody` failed: {error}"))
         })?;

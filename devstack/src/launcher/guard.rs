@@ -13,30 +13,30 @@ use std::{fs, thread};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::{EXEC, Kind};
+use super::{EXEC_FLAG, ProgramKind};
 use crate::wait;
 
 const QUIT_GRACE: Duration = Duration::from_secs(1);
 
 static PROGRAM_ENDED: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn run(kind: Kind, command: &[OsString]) -> io::Result<()> {
+pub(super) fn run(kind: ProgramKind, command: &[OsString]) -> io::Result<()> {
     super::detach()?;
     // PostgreSQL's and Erlang's children start sessions of their own, so a process group would not hold them.
     process::set_child_subreaper(Some(process::getpid()))?;
     let program = start(kind, command)?;
     report(program.as_raw_pid());
     thread::spawn(move || {
-        super::wait_for_owner();
+        super::wait_for_owner_to_close_pipe();
         kill_tree(kind, program)
     });
     reap_all(program)
 }
 
-fn start(kind: Kind, command: &[OsString]) -> io::Result<Pid> {
+fn start(kind: ProgramKind, command: &[OsString]) -> io::Result<Pid> {
     // This path still works after a rebuild has replaced the executable.
     let mut child = Command::new("/proc/self/exe")
-        .args([EXEC, kind.as_arg()])
+        .args([EXEC_FLAG, kind.as_arg()])
         .args(command)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -68,8 +68,8 @@ fn reap_all(program: Pid) -> io::Result<()> {
 }
 
 /// Kills this process's children over and over: as a subreaper, it inherits the children of each one that dies. The process exits, which ends this loop, when the last is reaped.
-fn kill_tree(kind: Kind, program: Pid) -> ! {
-    if kind == Kind::Postgres && !PROGRAM_ENDED.load(Ordering::SeqCst) {
+fn kill_tree(kind: ProgramKind, program: Pid) -> ! {
+    if kind == ProgramKind::Postgres && !PROGRAM_ENDED.load(Ordering::SeqCst) {
         let _ = process::kill_process(program, Signal::QUIT);
         let _ = process::kill_process(program, Signal::CONT);
         wait::until(QUIT_GRACE, || PROGRAM_ENDED.load(Ordering::SeqCst));

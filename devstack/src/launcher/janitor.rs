@@ -6,11 +6,11 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use super::JANITOR;
-use crate::error::Context;
+use super::JANITOR_FLAG;
+use crate::error::IoContext;
 use crate::{Result, home, wait};
 
-const REMOVAL_LIMIT: Duration = Duration::from_secs(10);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The owner's handle on the janitor process. Dropping it removes the directory.
 #[derive(Debug)]
@@ -19,25 +19,25 @@ pub(crate) struct Janitor(Child);
 impl Janitor {
     /// Starts the janitor. It shares the directory's lock, so that no new owner moves in during the removal.
     pub(crate) fn spawn(launcher: &Path, dir: &Path, ownership: &File) -> Result<Self> {
-        let ownership = ownership.try_clone().on("share the lock of", dir)?;
+        let ownership = ownership.try_clone().path_context("share the lock of", dir)?;
         let mut command = Command::new(launcher);
-        command.arg(JANITOR).arg(dir).stdin(Stdio::piped()).stdout(ownership).stderr(Stdio::null());
-        command.spawn().map(Self).on("start", launcher)
+        command.arg(JANITOR_FLAG).arg(dir).stdin(Stdio::piped()).stdout(ownership).stderr(Stdio::null());
+        command.spawn().map(Self).path_context("start", launcher)
     }
 }
 
 impl Drop for Janitor {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
-        wait::until(home::EXIT_LIMIT + REMOVAL_LIMIT, || !matches!(self.0.try_wait(), Ok(None)));
+        wait::until(home::EXIT_TIMEOUT + REMOVAL_TIMEOUT, || !matches!(self.0.try_wait(), Ok(None)));
     }
 }
 
 pub(super) fn run(dir: &Path) -> io::Result<()> {
     super::detach()?;
-    super::wait_for_owner();
+    super::wait_for_owner_to_close_pipe();
     home::wait_for_services_to_exit(dir);
     // The owner's other children are dying too, and may write a last file.
-    wait::until(REMOVAL_LIMIT, || fs::remove_dir_all(dir).is_ok() || !dir.exists());
+    wait::until(REMOVAL_TIMEOUT, || fs::remove_dir_all(dir).is_ok() || !dir.exists());
     Ok(())
 }

@@ -18,18 +18,18 @@ use std::{env, io, process};
 pub(crate) use exec::NOBODY;
 pub(crate) use janitor::Janitor;
 
-pub(crate) const GUARD: &str = "--devstack-guard";
-const EXEC: &str = "--devstack-exec";
-const JANITOR: &str = "--devstack-janitor";
+pub(crate) const GUARD_FLAG: &str = "--devstack-guard";
+const EXEC_FLAG: &str = "--devstack-exec";
+const JANITOR_FLAG: &str = "--devstack-janitor";
 
 /// Becomes a launcher, never to return, if this process was started as one. Call it first in `main`, before any
 /// thread exists.
 pub fn run_if_asked() {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let outcome = match args.as_slice() {
-        [role, kind, command @ ..] if role == GUARD => guard::run(Kind::from_arg(kind), command),
-        [role, kind, program, args @ ..] if role == EXEC => exec::run(Kind::from_arg(kind), program, args),
-        [role, dir] if role == JANITOR => janitor::run(Path::new(dir)),
+        [role, kind, command @ ..] if role == GUARD_FLAG => guard::run(ProgramKind::from_arg(kind), command),
+        [role, kind, program, args @ ..] if role == EXEC_FLAG => exec::run(ProgramKind::from_arg(kind), program, args),
+        [role, dir] if role == JANITOR_FLAG => janitor::run(Path::new(dir)),
         _ => return,
     };
     if let Err(error) = &outcome {
@@ -40,13 +40,13 @@ pub fn run_if_asked() {
 
 /// How a program must be treated.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum ProgramKind {
     Plain,
     /// Never runs as root, and is told to quit before it is killed, or its System V shared memory would leak.
     Postgres,
 }
 
-impl Kind {
+impl ProgramKind {
     pub(crate) fn as_arg(self) -> &'static str {
         match self {
             Self::Plain => "plain",
@@ -68,6 +68,6 @@ fn detach() -> io::Result<()> {
 }
 
 /// The owner never writes to the pipe, so reading ends only when the owner closes it or dies.
-fn wait_for_owner() {
+fn wait_for_owner_to_close_pipe() {
     let _ = io::copy(&mut io::stdin(), &mut io::sink());
 }

@@ -14,14 +14,14 @@ use std::{env, fmt, fs};
 
 use rustix::process::Signal;
 
-use crate::error::Context;
-use crate::home::{self, Home, Settings};
-use crate::launcher::Kind;
-use crate::{Error, Port, Result, Supervised, wait};
+use crate::error::IoContext;
+use crate::home::{self, StackDir, Settings};
+use crate::launcher::ProgramKind;
+use crate::{Error, Port, Result, SupervisedProcess, wait};
 
 /// This is generous, because a busy machine may be recovering a large database.
-const START_LIMIT: Duration = Duration::from_secs(180);
-const PROBE_LIMIT: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(180);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Service {
@@ -43,14 +43,14 @@ impl Service {
     }
 
     /// Returns once the service answers.
-    pub(crate) fn start(self, site: &Site) -> Result<Running> {
+    pub(crate) fn start(self, site: &LaunchContext) -> Result<RunningService> {
         // Until a first start has succeeded, the data holds nothing of value and may be half created, so start again from nothing.
-        let data = site.home.data(self);
+        let data = site.stack_dir.data_dir(self);
         let unfinished = data.with_extension("unfinished");
         let first_start = unfinished.exists() || !data.exists();
         if first_start {
             home::write_private(&unfinished, "")?;
-            home::unless_missing(fs::remove_dir_all(&data)).on("remove", &data)?;
+            home::ignore_not_found(fs::remove_dir_all(&data)).path_context("remove", &data)?;
             home::create_private_dir(&data)?;
         }
         let running = match self {
@@ -60,8 +60,8 @@ impl Service {
         }?;
         if first_start {
             // Sync the removal, or a power cut could bring the marker back and have real data deleted.
-            let synced = fs::remove_file(&unfinished).and_then(|()| fs::File::open(site.home.services())?.sync_all());
-            synced.on("remove", &unfinished)?;
+            let synced = fs::remove_file(&unfinished).and_then(|()| fs::File::open(site.stack_dir.services_dir())?.sync_all());
+            synced.path_context("remove", &unfinished)?;
         }
         Ok(running)
     }
@@ -78,13 +78,13 @@ impl fmt::Display for Service {
 }
 
 /// The processes of a service that has become ready. Dropping it kills them.
-pub(crate) struct Running {
-    server: Supervised,
-    companion: Option<Supervised>,
+pub(crate) struct RunningService {
+    server: SupervisedProcess,
+    companion: Option<SupervisedProcess>,
     stop_signal: Signal,
 }
 
-impl Running {
+impl RunningService {
     pub(crate) fn has_crashed(&self) -> bool {
         self.companion.iter().chain([&self.server]).any(|process| process.try_wait().is_some())
     }
@@ -99,8 +99,8 @@ impl Running {
 }
 
 /// Everything that is needed to start a service.
-pub(crate) struct Site {
-    pub(crate) home: Home,
+pub(crate) struct LaunchContext {
+    pub(crate) stack_dir: StackDir,
     pub(crate) settings: Settings,
     pub(crate) launcher: PathBuf,
     /// Where the packages are installed.
@@ -109,7 +109,7 @@ pub(crate) struct Site {
     pub(crate) stopping: AtomicBool,
 }
 
-impl Site {
+impl LaunchContext {
     pub(crate) fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::SeqCst)
     }
@@ -117,38 +117,38 @@ impl Site {
     /// Runs an installed program in `dir`. It inherits no setting, such as `PGPORT`, meant for another server.
     fn launch(
         &self,
-        kind: Kind,
+        kind: ProgramKind,
         program: &str,
         dir: &Path,
         log: &Path,
         prepare: impl FnOnce(&mut Command),
-    ) -> Result<Supervised> {
+    ) -> Result<SupervisedProcess> {
         let bin = self.prefix.join("bin");
         let mut path = bin.clone().into_os_string();
         path.push(":/usr/bin:/bin");
         if let Some(inherited) = env::var_os("PATH") {
             path.extend([":".into(), inherited]);
         }
-        Supervised::launch(&self.launcher, kind, &bin.join(program), log, |command| {
+        SupervisedProcess::launch(&self.launcher, kind, &bin.join(program), log, |command| {
             prepare(command.current_dir(dir).env_clear().env("PATH", path).env("HOME", dir));
         })
     }
 
-    fn wait_until_ready(&self, process: &Supervised, mut is_ready: impl FnMut() -> bool) -> Result<()> {
-        let outcome = wait::for_value(START_LIMIT, || match process.try_wait() {
+    fn wait_until_ready(&self, process: &SupervisedProcess, mut is_ready: impl FnMut() -> bool) -> Result<()> {
+        let outcome = wait::for_value(START_TIMEOUT, || match process.try_wait() {
             Some(status) => Some(Err(process.failure(format!("ended while starting ({status})")))),
             None if self.is_stopping() => Some(Err(Error::Stopped)),
             None => is_ready().then_some(Ok(())),
         });
-        outcome.unwrap_or_else(|| Err(process.failure(format!("was not ready within {START_LIMIT:?}"))))
+        outcome.unwrap_or_else(|| Err(process.failure(format!("was not ready within {START_TIMEOUT:?}"))))
     }
 }
 
 /// Returns whether the answer to `request` starts with `expected`.
-fn answers(port: &Port, request: &[u8], expected: &[u8]) -> bool {
+fn responds_with(port: &Port, request: &[u8], expected: &[u8]) -> bool {
     let ask = || {
-        let mut stream = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port.number()).into(), PROBE_LIMIT)?;
-        stream.set_read_timeout(Some(PROBE_LIMIT))?;
+        let mut stream = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port.number()).into(), PROBE_TIMEOUT)?;
+        stream.set_read_timeout(Some(PROBE_TIMEOUT))?;
         stream.write_all(request)?;
         let mut answer = vec![0; expected.len()];
         stream.read_exact(&mut answer)?;

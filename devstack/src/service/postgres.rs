@@ -7,11 +7,11 @@ use std::process::Command;
 
 use rustix::process::{Signal, geteuid};
 
-use super::{Running, START_LIMIT, Service, Site};
-use crate::error::Context;
+use super::{RunningService, START_TIMEOUT, Service, LaunchContext};
+use crate::error::IoContext;
 use crate::home::{self, Endpoint};
-use crate::launcher::{Kind, NOBODY};
-use crate::{Result, Supervised};
+use crate::launcher::{ProgramKind, NOBODY};
+use crate::{Result, SupervisedProcess};
 
 const SETTINGS: [&str; 6] = [
     "listen_addresses=127.0.0.1",
@@ -28,8 +28,8 @@ pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
     format!("postgres://toolbus:{password}@127.0.0.1:{}/toolbus", port.number())
 }
 
-pub(super) fn start(site: &Site, first_start: bool) -> Result<Running> {
-    let data = site.home.data(Service::Postgres);
+pub(super) fn start(site: &LaunchContext, first_start: bool) -> Result<RunningService> {
+    let data = site.stack_dir.data_dir(Service::Postgres);
     let endpoint = &site.settings.postgres;
     let port = format!("--port={}", endpoint.port.number());
     if first_start {
@@ -41,47 +41,47 @@ pub(super) fn start(site: &Site, first_start: bool) -> Result<Running> {
             command.args(["--host=127.0.0.1", &port, "--username=toolbus", "toolbus"]);
             command.env("PGPASSWORD", &endpoint.password);
         })?;
-        createdb.finish(START_LIMIT)?;
+        createdb.wait_for_success(START_TIMEOUT)?;
     }
     Ok(running)
 }
 
 /// Copies the running server's files into the empty folder `data`, and starts another server on them.
-pub(crate) fn start_copy(site: &Site, endpoint: &Endpoint, data: &Path, is_standby: bool) -> Result<Running> {
-    give_to_server(data)?;
+pub(crate) fn start_copy(site: &LaunchContext, endpoint: &Endpoint, data: &Path, is_standby: bool) -> Result<RunningService> {
+    set_data_dir_owner(data)?;
     let backup = launch(site, "pg_basebackup", |command| {
         command.arg("--dbname").arg(url(&site.settings.postgres)).arg("--pgdata").arg(data);
         command.args(["--checkpoint=fast", "--no-sync"]).args(is_standby.then_some("--write-recovery-conf"));
     })?;
-    backup.finish(START_LIMIT)?;
+    backup.wait_for_success(START_TIMEOUT)?;
     serve(site, endpoint, data)
 }
 
-fn serve(site: &Site, endpoint: &Endpoint, data: &Path) -> Result<Running> {
+fn serve(site: &LaunchContext, endpoint: &Endpoint, data: &Path) -> Result<RunningService> {
     // No server runs here, but after a crash this file names a process id that may be somebody else's by now.
     let pid_file = data.join("postmaster.pid");
-    home::unless_missing(fs::remove_file(&pid_file)).on("remove", &pid_file)?;
+    home::ignore_not_found(fs::remove_file(&pid_file)).path_context("remove", &pid_file)?;
 
     let port = format!("--port={}", endpoint.port.number());
     let server = launch(site, "postgres", |command| {
         command.arg("-D").arg(data).arg(port).args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
     })?;
-    site.wait_until_ready(&server, || says_ready(&pid_file))?;
+    site.wait_until_ready(&server, || pid_file_says_ready(&pid_file))?;
     // `SIGTERM` would wait for every client to leave.
-    Ok(Running { server, companion: None, stop_signal: Signal::INT })
+    Ok(RunningService { server, companion: None, stop_signal: Signal::INT })
 }
 
 /// PostgreSQL refuses a folder that is another user's, or that others can read.
-fn give_to_server(data: &Path) -> Result<()> {
-    fs::set_permissions(data, Permissions::from_mode(0o700)).on("make private", data)?;
+fn set_data_dir_owner(data: &Path) -> Result<()> {
+    fs::set_permissions(data, Permissions::from_mode(0o700)).path_context("make private", data)?;
     if geteuid().is_root() {
-        chown(data, Some(NOBODY), Some(NOBODY)).on("give the user `nobody`", data)?;
+        chown(data, Some(NOBODY), Some(NOBODY)).path_context("give the user `nobody`", data)?;
     }
     Ok(())
 }
 
-fn initialise(site: &Site, data: &Path) -> Result<()> {
-    give_to_server(data)?;
+fn initialise(site: &LaunchContext, data: &Path) -> Result<()> {
+    set_data_dir_owner(data)?;
     let password_file = data.with_extension("password");
     home::write_private(&password_file, &site.settings.postgres.password)?;
     let initdb = launch(site, "initdb", |command| {
@@ -92,16 +92,16 @@ fn initialise(site: &Site, data: &Path) -> Result<()> {
         // This spares `initdb` a search of the whole time zone database.
         command.env("TZ", "UTC");
     })?;
-    initdb.finish(START_LIMIT)?;
-    fs::remove_file(&password_file).on("remove", &password_file)
+    initdb.wait_for_success(START_TIMEOUT)?;
+    fs::remove_file(&password_file).path_context("remove", &password_file)
 }
 
-fn launch(site: &Site, program: &str, prepare: impl FnOnce(&mut Command)) -> Result<Supervised> {
+fn launch(site: &LaunchContext, program: &str, prepare: impl FnOnce(&mut Command)) -> Result<SupervisedProcess> {
     let service = Service::Postgres;
-    site.launch(Kind::Postgres, program, &site.home.data(service), &site.home.log(service.id()), prepare)
+    site.launch(ProgramKind::Postgres, program, &site.stack_dir.data_dir(service), &site.stack_dir.log_file(service.id()), prepare)
 }
 
 /// Makes the same test as `pg_ctl`: the file's last line is the server's status.
-fn says_ready(pid_file: &Path) -> bool {
+fn pid_file_says_ready(pid_file: &Path) -> bool {
     fs::read(pid_file).is_ok_and(|text| text.trim_ascii_end().ends_with(b"\nready"))
 }

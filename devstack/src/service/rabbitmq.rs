@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::{Running, Service, Site, answers};
-use crate::error::Context;
+use super::{RunningService, Service, LaunchContext, responds_with};
+use crate::error::IoContext;
 use crate::home::{self, Endpoint};
-use crate::launcher::Kind;
-use crate::{Port, Result, Supervised};
+use crate::launcher::ProgramKind;
+use crate::{Port, Result, SupervisedProcess};
 
 /// The data is stored under this name, so it must never change. The private port mapper keeps it from clashing.
-const NODE: &str = "toolbus@localhost";
+const NODE_NAME: &str = "toolbus@localhost";
 /// Flags for every Erlang node that we start: UTF-8 paths, no busy-waiting, loopback only, and no port mapper but ours.
 const ERLANG_FLAGS: &str = "+fnu +sbwt none +sbwtdcpu none +sbwtdio none -noinput -start_epmd false \
     -kernel inet_dist_use_interface {127,0,0,1}";
@@ -24,7 +24,7 @@ const ERLANG_FLAGS: &str = "+fnu +sbwt none +sbwtdcpu none +sbwtdio none -noinpu
 const SERVER_FLAGS: &str = "-s rabbit boot -boot start_sasl +W w +B i +pc unicode +P 1048576 +t 5000000 +Q 65536 \
     +MBas ageffcbf +MHas ageffcbf +MBlmbcs 512 +MHlmbcs 512 +MMmcs 30 \
     -syslog logger [] -syslog syslog_error_logger false -kernel prevent_overlapping_partitions false";
-const CONTROL_LIMIT: Duration = Duration::from_secs(120);
+const RABBITMQCTL_TIMEOUT: Duration = Duration::from_secs(120);
 
 const EPMD_LIST_NAMES: &[u8] = b"\0\x01n";
 const AMQP_HEADER: &[u8] = b"AMQP\0\0\x09\x01";
@@ -34,14 +34,14 @@ pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
     format!("amqp://toolbus:{password}@127.0.0.1:{}/%2f", port.number())
 }
 
-pub(super) fn start(site: &Site) -> Result<Running> {
-    let node = Node::only(site);
+pub(super) fn start(site: &LaunchContext) -> Result<RunningService> {
+    let node = Node::standalone(site);
     let epmd = node.start_epmd()?;
-    Ok(Running { server: node.start()?, companion: Some(epmd), stop_signal: Signal::TERM })
+    Ok(RunningService { server: node.start()?, companion: Some(epmd), stop_signal: Signal::TERM })
 }
 
 pub(crate) struct Node<'a> {
-    pub(crate) site: &'a Site,
+    pub(crate) context: &'a LaunchContext,
     pub(crate) name: &'a str,
     pub(crate) data: PathBuf,
     pub(crate) log: PathBuf,
@@ -51,44 +51,44 @@ pub(crate) struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    pub(crate) fn only(site: &'a Site) -> Self {
+    pub(crate) fn standalone(site: &'a LaunchContext) -> Self {
         Self {
-            site,
-            name: NODE,
-            data: site.home.data(Service::RabbitMq),
-            log: site.home.log(Service::RabbitMq.id()),
+            context: site,
+            name: NODE_NAME,
+            data: site.stack_dir.data_dir(Service::RabbitMq),
+            log: site.stack_dir.log_file(Service::RabbitMq.id()),
             amqp: &site.settings.rabbitmq.port,
             distribution: &site.settings.erlang_distribution,
             epmd: &site.settings.epmd,
         }
     }
 
-    pub(crate) fn start_epmd(&self) -> Result<Supervised> {
+    pub(crate) fn start_epmd(&self) -> Result<SupervisedProcess> {
         let (epmd, port) = (self.launch("epmd", &self.log, |_| {})?, u32::from(self.epmd.number()).to_be_bytes());
-        self.site.wait_until_ready(&epmd, || answers(self.epmd, EPMD_LIST_NAMES, &port))?;
+        self.context.wait_until_ready(&epmd, || responds_with(self.epmd, EPMD_LIST_NAMES, &port))?;
         Ok(epmd)
     }
 
-    pub(crate) fn start(&self) -> Result<Supervised> {
-        home::write_private(&self.data.join(".erlang.cookie"), &self.site.settings.erlang_cookie)?;
+    pub(crate) fn start(&self) -> Result<SupervisedProcess> {
+        home::write_private(&self.data.join(".erlang.cookie"), &self.context.settings.erlang_cookie)?;
         home::write_private(&self.data.join("rabbitmq.conf"), &self.configuration())?;
         let server = self.launch("erl", &self.log, |command| {
             command.args(SERVER_FLAGS.split_whitespace());
         })?;
-        let server = server.known_as("RabbitMQ");
-        self.site.wait_until_ready(&server, || answers(self.amqp, AMQP_HEADER, AMQP_METHOD_FRAME))?;
+        let server = server.with_name("RabbitMQ");
+        self.context.wait_until_ready(&server, || responds_with(self.amqp, AMQP_HEADER, AMQP_METHOD_FRAME))?;
         Ok(server)
     }
 
     /// Runs `rabbitmqctl` and returns all that it printed.
-    pub(crate) fn control(&self, args: &[&str]) -> Result<String> {
-        let dir = self.site.home.services();
-        let output = tempfile::Builder::new().prefix("rabbitmqctl-").tempfile_in(&dir).on("create a file in", &dir)?;
+    pub(crate) fn rabbitmqctl(&self, args: &[&str]) -> Result<String> {
+        let dir = self.context.stack_dir.services_dir();
+        let output = tempfile::Builder::new().prefix("rabbitmqctl-").tempfile_in(&dir).path_context("create a file in", &dir)?;
         let program = self.launch("escript", output.path(), |command| {
-            command.arg(self.site.prefix.join("lib/rabbitmq/escript/rabbitmqctl")).args(args);
+            command.arg(self.context.prefix.join("lib/rabbitmq/escript/rabbitmqctl")).args(args);
         })?;
-        program.known_as("rabbitmqctl").finish(CONTROL_LIMIT)?;
-        Ok(String::from_utf8_lossy(&fs::read(output.path()).on("read", output.path())?).into_owned())
+        program.with_name("rabbitmqctl").wait_for_success(RABBITMQCTL_TIMEOUT)?;
+        Ok(String::from_utf8_lossy(&fs::read(output.path()).path_context("read", output.path())?).into_owned())
     }
 
     fn configuration(&self) -> String {
@@ -106,13 +106,13 @@ impl<'a> Node<'a> {
              log.file = false
 ",
             self.amqp.number(),
-            self.site.settings.rabbitmq.password
+            self.context.settings.rabbitmq.password
         )
     }
 
-    fn launch(&self, program: &str, log: &Path, prepare: impl FnOnce(&mut Command)) -> Result<Supervised> {
-        let installation = self.site.prefix.join("lib/rabbitmq");
-        self.site.launch(Kind::Plain, program, &self.data, log, |command| {
+    fn launch(&self, program: &str, log: &Path, prepare: impl FnOnce(&mut Command)) -> Result<SupervisedProcess> {
+        let installation = self.context.prefix.join("lib/rabbitmq");
+        self.context.launch(ProgramKind::Plain, program, &self.data, log, |command| {
             command
                 .env("ERL_FLAGS", ERLANG_FLAGS)
                 .env("ERL_LIBS", installation.join("plugins"))

@@ -4,29 +4,29 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use super::{Running, Service, Site, answers};
+use super::{RunningService, Service, LaunchContext, responds_with};
 use crate::Result;
 use crate::home::{self, Endpoint};
-use crate::launcher::Kind;
+use crate::launcher::ProgramKind;
 
 pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
     format!("redis://:{password}@127.0.0.1:{}", port.number())
 }
 
-pub(super) fn start(site: &Site) -> Result<Running> {
-    start_in(site, &site.settings.redis, &site.home.data(Service::Redis), &site.home.log(Service::Redis.id()))
+pub(super) fn start(site: &LaunchContext) -> Result<RunningService> {
+    start_in(site, &site.settings.redis, &site.stack_dir.data_dir(Service::Redis), &site.stack_dir.log_file(Service::Redis.id()))
 }
 
-pub(crate) fn start_in(site: &Site, endpoint: &Endpoint, data: &Path, log: &Path) -> Result<Running> {
+pub(crate) fn start_in(site: &LaunchContext, endpoint: &Endpoint, data: &Path, log: &Path) -> Result<RunningService> {
     let file = data.join("redis.conf");
     home::write_private(&file, &configuration(endpoint))?;
-    let server = site.launch(Kind::Plain, "redis-server", data, log, |command| {
+    let server = site.launch(ProgramKind::Plain, "redis-server", data, log, |command| {
         command.arg(&file);
     })?;
     // While it loads its data it accepts the password but refuses the ping.
     let request = format!("AUTH {}\r\nPING\r\n", endpoint.password);
-    site.wait_until_ready(&server, || answers(&endpoint.port, request.as_bytes(), b"+OK\r\n+PONG"))?;
-    Ok(Running { server, companion: None, stop_signal: Signal::TERM })
+    site.wait_until_ready(&server, || responds_with(&endpoint.port, request.as_bytes(), b"+OK\r\n+PONG"))?;
+    Ok(RunningService { server, companion: None, stop_signal: Signal::TERM })
 }
 
 /// With `masterauth`, either of two servers can be made the other's replica.

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use toolbus_devstack::Supervised;
+use toolbus_devstack::SupervisedProcess;
 
 use crate::processes::{Process, descendants};
-use crate::support::{PATIENCE, eventually, launcher};
+use crate::support::{WAIT_TIMEOUT, eventually, launcher};
 
-fn shell(script: &str, env: &[(String, String)], log: &Path) -> Supervised {
-    Supervised::spawn(&launcher(), Path::new("/bin/sh"), &["-c".to_owned(), script.to_owned()], env, log).unwrap()
+fn shell(script: &str, env: &[(String, String)], log: &Path) -> SupervisedProcess {
+    SupervisedProcess::spawn(&launcher(), Path::new("/bin/sh"), &["-c".to_owned(), script.to_owned()], env, log).unwrap()
 }
 
 pub fn a_program_gets_its_environment_and_log_and_reports_its_status() {
@@ -21,7 +21,7 @@ pub fn a_program_gets_its_environment_and_log_and_reports_its_status() {
     let env = [("TOOLBUS_GIVEN".to_owned(), "yes".to_owned())];
     let program = shell("echo $$; env | grep ^TOOLBUS_ >&2; exit 7", &env, &log);
 
-    assert_eq!(program.wait(PATIENCE).unwrap().code(), Some(7));
+    assert_eq!(program.wait(WAIT_TIMEOUT).unwrap().code(), Some(7));
     assert_eq!(fs::read_to_string(log).unwrap(), format!("earlier\n{}\nTOOLBUS_GIVEN=yes\n", program.pid()));
 }
 
@@ -44,13 +44,13 @@ pub fn a_program_dies_with_its_launcher() {
 
     Process::find(process.parent).unwrap().signal(Signal::KILL);
 
-    assert!(!program.wait(PATIENCE).unwrap().success());
+    assert!(!program.wait(WAIT_TIMEOUT).unwrap().success());
     eventually("the program is gone", || !process.is_alive());
 }
 
 pub fn a_missing_program_is_an_error() {
     let dir = tempfile::tempdir().unwrap();
-    let spawned = Supervised::spawn(&launcher(), &dir.path().join("absent"), &[], &[], &dir.path().join("log"));
+    let spawned = SupervisedProcess::spawn(&launcher(), &dir.path().join("absent"), &[], &[], &dir.path().join("log"));
     let message = spawned.unwrap_err().to_string();
     assert!(message.starts_with("absent could not be started") && message.contains("No such file"), "{message}");
 }

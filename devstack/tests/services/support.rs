@@ -6,7 +6,7 @@ use std::{env, thread};
 use toolbus_devstack::{Cache, Config, Progress, Services};
 
 /// Long enough for a first download on a slow link.
-pub const PATIENCE: Duration = Duration::from_secs(600);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn launcher() -> PathBuf {
     env::current_exe().unwrap()
@@ -25,7 +25,7 @@ pub fn config(dir: &Path) -> Config {
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(5));

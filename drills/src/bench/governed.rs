@@ -18,13 +18,13 @@ require_approval contains "it changes something" if {
 }
 "#;
 
-pub(super) struct Governed {
+pub(super) struct GovernedProject {
     admin: Http,
     key_id: String,
     pub key: String,
 }
 
-impl Governed {
+impl GovernedProject {
     pub(super) async fn set_up(admin: Http) -> anyhow::Result<Self> {
         let is_free = admin.project(NAME).await.is_err() && admin.policy(NAME).await.is_err();
         ensure!(is_free, "the tenant already has a project or a policy called `{NAME}`: remove it first");

@@ -4,36 +4,36 @@ use std::time::Duration;
 
 use toolbus_cli_support::output::note;
 use toolbus_client::{CallError, Code, Http, Json};
-use toolbus_infra::artifacts::Keeping;
+use toolbus_infra::artifacts::ArtifactStoreConfig;
 use toolbus_infra::crypto::vault::Vault;
 use toolbus_infra::postgres::insert::{self, NewExecution};
 use toolbus_infra::postgres::{Execution, steps};
 use toolbus_infra::quota::QuotaSettings;
-use toolbus_infra::{Backplane, Endpoints, Limits};
+use toolbus_infra::{Infra, Endpoints, InfraLimits};
 use toolbus_schemas::Outcome;
 use toolbus_schemas::state::State;
 use uuid::Uuid;
 
 use super::Args;
-use super::search::{register, settle};
+use super::search::{register_echo_tools, wait_until_indexed};
 
 const EXECUTIONS: u32 = 1_000_000;
 pub(super) const AGENTS: u32 = 1000;
-const CALLS_IN_A_SESSION: u32 = 10;
-const ROWS_AT_ONCE: usize = 1000;
+const CALLS_PER_SESSION: u32 = 10;
+const INSERT_BATCH_SIZE: usize = 1000;
 const VERBS: &str = "create list update delete search export archive approve summarise translate schedule validate \
     merge import compare publish assign cancel restore forecast";
-const THINGS: &str = "invoices tickets orders contacts meetings documents shipments payments reports alerts \
+const NOUNS: &str = "invoices tickets orders contacts meetings documents shipments payments reports alerts \
     contracts photos recipes flights playlists repositories surveys leads prescriptions dashboards \
     subscriptions receipts warranties bookings courses mortgages podcasts patents sensors donations \
     campaigns payslips refunds licences routes menus grades claims tenders backups";
-const PLACES: &str = "sales support finance legal warehouse clinic school airline hotel factory bank museum farm studio \
+const DOMAINS: &str = "sales support finance legal warehouse clinic school airline hotel factory bank museum farm studio \
     library laboratory harbour charity pharmacy garage stadium council newsroom kitchen mine";
 
 /// Returns the verb, noun and domain that name tool `number`. They repeat after 20,000 tools.
-fn words(number: u32) -> [&'static str; 3] {
+fn tool_words(number: u32) -> [&'static str; 3] {
     let mut rest = number as usize;
-    [VERBS, THINGS, PLACES].map(|list| {
+    [VERBS, NOUNS, DOMAINS].map(|list| {
         let list: Vec<_> = list.split_whitespace().collect();
         let word = list[rest % list.len()];
         rest /= list.len();
@@ -42,50 +42,50 @@ fn words(number: u32) -> [&'static str; 3] {
 }
 
 pub(super) fn tool_id(number: u32) -> String {
-    format!("{}_{number}", words(number).join("_"))
+    format!("{}_{number}", tool_words(number).join("_"))
 }
 
-pub(super) fn query(number: u32) -> String {
-    let [verb, thing, place] = words(number);
+pub(super) fn search_query(number: u32) -> String {
+    let [verb, thing, place] = tool_words(number);
     format!("I need to {verb} last week's {thing} for our {place} team")
 }
 
 /// Returns a generator of random tool numbers, skewed so that a few tools get most of the calls.
-pub(super) fn tools_by_use(catalogue: u32) -> impl FnMut() -> u32 {
+pub(super) fn skewed_tool_picker(catalogue: u32) -> impl FnMut() -> u32 {
     let mut random = fastrand::Rng::with_seed(7);
     move || (random.f64().powi(3) * f64::from(catalogue)) as u32
 }
 
-pub(super) async fn fill(
+pub(super) async fn populate(
     args: &Args,
     (endpoints, vault): (&Endpoints, Vault),
     http: &Http,
     tenant_id: &str,
 ) -> anyhow::Result<()> {
-    let limits = Limits { memory_bytes: 128 << 20, database_connections: 3, quotas: QuotaSettings::default() };
+    let limits = InfraLimits { memory_bytes: 128 << 20, database_connections: 3, quotas: QuotaSettings::default() };
     let (backplane, _connections) =
-        Backplane::start(endpoints, vault, Keeping::new(None, Duration::ZERO)?, limits, None)?;
+        Infra::start(endpoints, vault, ArtifactStoreConfig::new(None, Duration::ZERO)?, limits, None)?;
     let executions = args.calls.unwrap_or(EXECUTIONS);
     note!("registering {} tools", args.catalogue);
     let described = |number| {
-        let [verb, thing, place] = words(number);
+        let [verb, thing, place] = tool_words(number);
         (tool_id(number), format!("Lets an agent {verb} the {thing} in the {place} system."))
     };
-    register(http, (0..args.catalogue).map(described)).await?;
+    register_echo_tools(http, (0..args.catalogue).map(described)).await?;
     note!("storing {executions} executions");
-    let mut any_tool = tools_by_use(args.catalogue);
-    for first in (0..executions).step_by(ROWS_AT_ONCE) {
+    let mut any_tool = skewed_tool_picker(args.catalogue);
+    for first in (0..executions).step_by(INSERT_BATCH_SIZE) {
         let rows: Vec<_> =
-            (first..executions).take(ROWS_AT_ONCE).map(|number| row(tenant_id, number, any_tool())).collect();
+            (first..executions).take(INSERT_BATCH_SIZE).map(|number| finished_execution(tenant_id, number, any_tool())).collect();
         let (store, rows) = (&backplane.store, Vec::from_iter(&rows));
-        store.persist(|| insert::all(store, &rows, Duration::ZERO)).await?;
+        store.retry_until_available(|| insert::insert_all(store, &rows, Duration::ZERO)).await?;
         steps::mark_announced(store, &Vec::from_iter(rows.iter().map(|row| row.execution.id))).await?;
     }
-    settle(http).await.map(drop)
+    wait_until_indexed(http).await.map(drop)
 }
 
-fn row(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
-    let (id, session) = (Uuid::now_v7(), number / CALLS_IN_A_SESSION);
+fn finished_execution(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
+    let (id, session) = (Uuid::now_v7(), number / CALLS_PER_SESSION);
     let execution = Execution {
         agent_did: Some(format!("agent:{}", session % AGENTS)),
         session_id: Some(format!("session-{session}")),
@@ -97,5 +97,5 @@ fn row(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
         49 => CallError::new(Code::SCHEMA_VIOLATION, "for `toolbus bench`").into(),
         _ => Outcome { cached: true, ..Outcome::success(Json::empty_object()) },
     };
-    NewExecution { outcome: Some(outcome), ..NewExecution::of(execution, id.as_bytes().to_vec()) }
+    NewExecution { outcome: Some(outcome), ..NewExecution::new(execution, id.as_bytes().to_vec()) }
 }

@@ -6,36 +6,36 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use toolbus_cli_support::output::{Printer, note, percentile, say, table};
+use toolbus_cli_support::output::{Printer, note, percentile, say, print_table};
 use toolbus_infra::Endpoints;
 use toolbus_schemas::mcp::NewServer;
 
 use super::relay::Relay;
-use super::subject::{Load, Subject};
-use super::{Args, CALLS_ALONE, ECHO, medians};
+use super::subject::{BenchTool, LoadGenerator};
+use super::{Args, SEQUENTIAL_CALLS, ECHO_TOOL, column_medians};
 
-const SERVER: &str = include_str!("server.py");
-const NAME: &str = "bench";
-const THROUGH: Load = Load { tool_id: "bench__echo", echoes: false };
+const SERVER_SCRIPT: &str = include_str!("server.py");
+const SERVER_NAME: &str = "bench";
+const MCP_ECHO_TOOL: BenchTool = BenchTool { tool_id: "bench__echo", echoes: false };
 
 pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (http, calls) = (args.system.client.http()?, args.calls.unwrap_or(CALLS_ALONE));
-    ensure!(http.mcp_server(NAME).await.is_err(), "there is already a server called {NAME}: remove it first");
-    let command = ["python3", "-c", SERVER].map(String::from).into();
-    http.add_mcp_server(&NewServer { name: NAME.to_owned(), command, ..NewServer::default() }).await?;
+    let (http, calls) = (args.system.client.http()?, args.calls.unwrap_or(SEQUENTIAL_CALLS));
+    ensure!(http.mcp_server(SERVER_NAME).await.is_err(), "there is already a server called {SERVER_NAME}: remove it first");
+    let command = ["python3", "-c", SERVER_SCRIPT].map(String::from).into();
+    http.add_mcp_server(&NewServer { name: SERVER_NAME.to_owned(), command, ..NewServer::default() }).await?;
     let relay = Relay::start(endpoints).await.context("cannot start the relay")?;
     let measure = async {
         let key = args.system.client.key()?;
         let (toolbus, bare) = (
-            Subject::new(endpoints, endpoints.topology.clone(), &key).await?,
-            Subject::new(endpoints, relay.topology.clone(), &key).await?,
+            LoadGenerator::new(endpoints, endpoints.topology.clone(), &key).await?,
+            LoadGenerator::new(endpoints, relay.topology.clone(), &key).await?,
         );
         let mut rounds = Vec::new();
         for number in 0..=args.rounds {
             let round = [
-                toolbus.drive(THROUGH, calls, 1).await?.p50_ms,
-                direct(calls).await?,
-                bare.drive(ECHO, calls, 1).await?.p50_ms,
+                toolbus.measure(MCP_ECHO_TOOL, calls, 1).await?.p50_ms,
+                median_direct_latency_ms(calls).await?,
+                bare.measure(ECHO_TOOL, calls, 1).await?.p50_ms,
             ];
             // Round 0 is a warm-up, and is not counted.
             if number > 0 {
@@ -43,11 +43,11 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
                 rounds.push(round);
             }
         }
-        anyhow::Ok(medians(&rounds))
+        anyhow::Ok(column_medians(&rounds))
     };
     let measured = measure.await;
     relay.remove().await?;
-    http.remove_mcp_server(NAME).await?;
+    http.remove_mcp_server(SERVER_NAME).await?;
 
     let [through, direct, relay] = measured?;
     let times = (through - direct) / relay;
@@ -55,15 +55,15 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
     printer.show(&report, |_| {
         let rows =
             [("the server, through toolbus", through), ("the server, directly", direct), ("the bare relay", relay)];
-        table(["ONE CALL ALONE", "MEDIAN"], rows.map(|(name, ms)| [name.to_owned(), format!("{ms:.2} ms")]));
+        print_table(["ONE CALL ALONE", "MEDIAN"], rows.map(|(name, ms)| [name.to_owned(), format!("{ms:.2} ms")]));
         say!("\ntoolbus adds {:.1} ms, which is {times:.1} times the relay's latency.", through - direct);
     })
 }
 
 /// Calls the server directly over its pipes, and returns the median latency.
-async fn direct(calls: u32) -> anyhow::Result<f64> {
+async fn median_direct_latency_ms(calls: u32) -> anyhow::Result<f64> {
     let mut command = tokio::process::Command::new("python3");
-    command.args(["-c", SERVER]).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    command.args(["-c", SERVER_SCRIPT]).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
     let mut server = command.spawn().context("cannot start python3")?;
     let (mut stdin, stdout) = server.stdin.take().zip(server.stdout.take()).context("the server has no pipes")?;
     let (mut lines, mut latencies) = (BufReader::new(stdout).lines(), Vec::new());

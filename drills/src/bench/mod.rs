@@ -17,18 +17,18 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::value_parser;
 use serde_json::json;
-use toolbus_cli_support::options::{MasterArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, note, percentile, say, table};
+use toolbus_cli_support::options::{DirectAccessArgs, OperatorArgs};
+use toolbus_cli_support::output::{Printer, note, percentile, say, print_table};
 use toolbus_client::Topology;
 use toolbus_infra::Endpoints;
 
-use self::governed::Governed;
+use self::governed::GovernedProject;
 use self::relay::Relay;
-use self::subject::{Figures, Load, Subject};
+use self::subject::{Measurement, BenchTool, LoadGenerator};
 
-const ECHO: Load = Load { tool_id: "echo", echoes: true };
-const CALLS: u32 = 20_000;
-const CALLS_ALONE: u32 = 200;
+const ECHO_TOOL: BenchTool = BenchTool { tool_id: "echo", echoes: true };
+const DEFAULT_CALLS: u32 = 20_000;
+const SEQUENTIAL_CALLS: u32 = 200;
 const WARM_UP_CALLS: u32 = 4000;
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u8).range(1..))]
     rounds: u8,
     #[command(flatten)]
-    set: search::LabelledSet,
+    set: search::LabelledSetArgs,
     /// For `scale` and `tenfold`: the tools to register
     #[arg(long, default_value_t = 20_000, value_parser = value_parser!(u32).range(10..=1_000_000))]
     catalogue: u32,
@@ -55,7 +55,7 @@ pub struct Args {
     #[command(flatten)]
     operator: OperatorArgs,
     #[command(flatten)]
-    system: MasterArgs,
+    system: DirectAccessArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -90,9 +90,9 @@ enum Suite {
 
 impl Args {
     /// Creates a tenant, and returns its id and an admin key.
-    async fn new_tenant(&self) -> anyhow::Result<(String, String)> {
+    async fn create_tenant(&self) -> anyhow::Result<(String, String)> {
         let (client, tenant_id) = (&self.system.client, format!("bench-{:08x}", fastrand::u32(..)));
-        let operator = client.http_with(self.operator.find(client).context("this suite needs TOOLBUS_ADMIN_KEY")?)?;
+        let operator = client.http_with(self.operator.key(client).context("this suite needs TOOLBUS_ADMIN_KEY")?)?;
         let key =
             operator.create_key(&serde_json::from_value(json!({"tenant_id": tenant_id, "role": "admin"}))?).await?;
         note!("in the new tenant {tenant_id}");
@@ -103,7 +103,7 @@ impl Args {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let endpoints = || args.system.endpoints();
     match args.suite {
-        Suite::Echo | Suite::Governed => echo(&args, &endpoints()?, printer).await,
+        Suite::Echo | Suite::Governed => run_echo_suite(&args, &endpoints()?, printer).await,
         Suite::Sandbox => sandbox::run(&args, &endpoints()?, printer).await,
         Suite::Mcp => mcp::run(&args, &endpoints()?, printer).await,
         Suite::Workflow => workflow::run(&args, &endpoints()?, printer).await,
@@ -114,16 +114,16 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
 }
 
-async fn echo(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (key, calls) = (args.system.client.key()?, args.calls.unwrap_or(CALLS));
+async fn run_echo_suite(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
+    let (key, calls) = (args.system.client.key()?, args.calls.unwrap_or(DEFAULT_CALLS));
     let relay = Relay::start(endpoints).await.context("cannot start the relay")?;
     let mut governed = None;
     let measure = async {
         if args.suite == Suite::Governed {
-            governed = Some(Governed::set_up(args.system.client.http()?).await?);
+            governed = Some(GovernedProject::set_up(args.system.client.http()?).await?);
         }
         let key = governed.as_ref().map_or(&key, |governed| &governed.key);
-        compare(args, calls, endpoints, key, relay.topology.clone()).await
+        compare_with_relay(args, calls, endpoints, key, relay.topology.clone()).await
     };
     let measured = tokio::select! {
         measured = measure => measured,
@@ -137,11 +137,11 @@ async fn echo(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::R
     let share = toolbus.calls_per_second / relay.calls_per_second;
     let report = json!({"toolbus": toolbus, "relay": relay, "share_of_relay": share, "calls": calls, "in_flight": args.in_flight});
     printer.show(&report, |_| {
-        let row = |name: &str, figures: Figures| {
+        let row = |name: &str, figures: Measurement| {
             let [p50, p99, alone] = [figures.p50_ms, figures.p99_ms, figures.alone_ms].map(|ms| format!("{ms:.1} ms"));
             [name.to_owned(), format!("{:.0}", figures.calls_per_second), p50, p99, alone]
         };
-        table(
+        print_table(
             ["", "CALLS/S", "P50", "P99", "ONE CALL ALONE"],
             [row("toolbus echo", toolbus), row("bare relay", relay)],
         );
@@ -149,24 +149,24 @@ async fn echo(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::R
     })
 }
 
-async fn compare(
+async fn compare_with_relay(
     args: &Args,
     calls: u32,
     endpoints: &Endpoints,
     key: &str,
     relay: Topology,
-) -> anyhow::Result<[Figures; 2]> {
+) -> anyhow::Result<[Measurement; 2]> {
     let subjects =
-        [Subject::new(endpoints, endpoints.topology.clone(), key).await?, Subject::new(endpoints, relay, key).await?];
+        [LoadGenerator::new(endpoints, endpoints.topology.clone(), key).await?, LoadGenerator::new(endpoints, relay, key).await?];
     let mut rounds = [Vec::new(), Vec::new()];
     for subject in &subjects {
-        subject.drive(ECHO, 1, 1).await?;
-        subject.drive(ECHO, calls.min(WARM_UP_CALLS), args.in_flight).await?;
+        subject.measure(ECHO_TOOL, 1, 1).await?;
+        subject.measure(ECHO_TOOL, calls.min(WARM_UP_CALLS), args.in_flight).await?;
     }
     for round in 1..=args.rounds {
         for (subject, rounds) in subjects.iter().zip(&mut rounds) {
-            let alone_ms = subject.drive(ECHO, calls.min(CALLS_ALONE), 1).await?.p50_ms;
-            rounds.push(Figures { alone_ms, ..subject.drive(ECHO, calls, args.in_flight).await? });
+            let alone_ms = subject.measure(ECHO_TOOL, calls.min(SEQUENTIAL_CALLS), 1).await?.p50_ms;
+            rounds.push(Measurement { alone_ms, ..subject.measure(ECHO_TOOL, calls, args.in_flight).await? });
         }
         let [toolbus, relay] = rounds.each_ref().map(|rounds| rounds[usize::from(round) - 1].calls_per_second);
         note!("round {round}: toolbus {toolbus:.0} calls/s, relay {relay:.0} calls/s");
@@ -178,7 +178,7 @@ async fn compare(
 }
 
 /// Returns the median of each column, where each round is a row.
-fn medians<const N: usize>(rounds: &[[f64; N]]) -> [f64; N] {
+fn column_medians<const N: usize>(rounds: &[[f64; N]]) -> [f64; N] {
     std::array::from_fn(|column| {
         let mut values: Vec<_> = rounds.iter().map(|round| round[column]).collect();
         values.sort_by(f64::total_cmp);

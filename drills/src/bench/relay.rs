@@ -15,10 +15,10 @@ use toolbus_schemas::{Event, Json, Outcome, Request, Response, Status};
 use uuid::Uuid;
 
 const PREFETCH: u16 = 512;
-const BATCH: usize = 256;
-const BATCHES_AT_ONCE: usize = 2;
+const BATCH_SIZE: usize = 256;
+const BATCH_CONCURRENCY: usize = 2;
 /// The broker deletes a queue that has been unused for this long, which cleans up after a relay that was killed.
-const UNUSED_QUEUE_MS: i32 = 60_000;
+const QUEUE_EXPIRY_MS: i32 = 60_000;
 
 pub(super) struct Relay {
     pub topology: Topology,
@@ -27,7 +27,7 @@ pub(super) struct Relay {
 }
 
 /// An exchange, a routing key, properties and a body.
-type Outgoing = (String, String, BasicProperties, Vec<u8>);
+type OutgoingMessage = (String, String, BasicProperties, Vec<u8>);
 
 impl Relay {
     pub(super) async fn start(endpoints: &Endpoints) -> anyhow::Result<Self> {
@@ -41,11 +41,11 @@ impl Relay {
                 .exchange_declare(exchange.as_str().into(), ExchangeKind::Topic, options, FieldTable::default())
                 .await?;
         }
-        let [first, second] = queues(&topology);
+        let [first, second] = queue_names(&topology);
         for queue in [&first, &second] {
             let mut arguments = FieldTable::default();
             arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
-            arguments.insert("x-expires".into(), UNUSED_QUEUE_MS.into());
+            arguments.insert("x-expires".into(), QUEUE_EXPIRY_MS.into());
             channel
                 .queue_declare(
                     queue.as_str().into(),
@@ -60,29 +60,29 @@ impl Relay {
         let (mut hops, onward, events) = (JoinSet::new(), second.clone(), topology.events_exchange.clone());
         let forward =
             move |request: Delivery| Ok(vec![(String::new(), onward.clone(), request.properties, request.data)]);
-        hops.spawn(hop(open().await?, open().await?, first, forward));
-        hops.spawn(hop(open().await?, open().await?, second, move |request| answer(&events, &request)));
+        hops.spawn(run_hop(open().await?, open().await?, first, forward));
+        hops.spawn(run_hop(open().await?, open().await?, second, move |request| response_and_events(&events, &request)));
         Ok(Self { topology, channel, hops })
     }
 
     pub(super) async fn remove(mut self) -> anyhow::Result<()> {
         self.hops.shutdown().await;
-        for queue in queues(&self.topology) {
+        for queue in queue_names(&self.topology) {
             self.channel.queue_delete(queue.into(), Default::default()).await?;
         }
         Ok(())
     }
 }
 
-fn queues(topology: &Topology) -> [String; 2] {
+fn queue_names(topology: &Topology) -> [String; 2] {
     [topology.requests_queue(), topology.work_queue("default", false)]
 }
 
-async fn hop(
+async fn run_hop(
     from: Channel,
     to: Channel,
     queue: String,
-    handle: impl Fn(Delivery) -> anyhow::Result<Vec<Outgoing>>,
+    handle: impl Fn(Delivery) -> anyhow::Result<Vec<OutgoingMessage>>,
 ) -> anyhow::Result<()> {
     to.confirm_select(Default::default()).await?;
     from.basic_qos(PREFETCH, Default::default()).await?;
@@ -101,13 +101,13 @@ async fn hop(
         try_join_all(confirms).await?;
         anyhow::Ok(last_tag)
     };
-    let confirmed = deliveries.ready_chunks(BATCH).map(pass_on).buffered(BATCHES_AT_ONCE);
+    let confirmed = deliveries.ready_chunks(BATCH_SIZE).map(pass_on).buffered(BATCH_CONCURRENCY);
     confirmed
         .try_for_each(|tag| async move { Ok(from.basic_ack(tag, BasicAckOptions { multiple: true }).await?) })
         .await
 }
 
-fn answer(events_exchange: &str, delivery: &Delivery) -> anyhow::Result<Vec<Outgoing>> {
+fn response_and_events(events_exchange: &str, delivery: &Delivery) -> anyhow::Result<Vec<OutgoingMessage>> {
     let request: Request = serde_json::from_slice(&delivery.data)?;
     let invocation_id = request.invocation_id.unwrap_or_default();
     let persistent = BasicProperties::default().with_delivery_mode(2);

@@ -5,41 +5,41 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use toolbus_cli_support::output::{Printer, note, say, table};
+use toolbus_cli_support::output::{Printer, note, say, print_table};
 use toolbus_infra::Endpoints;
 use toolbus_schemas::Json;
 
-use super::subject::{Load, Subject};
-use super::{Args, medians};
+use super::subject::{BenchTool, LoadGenerator};
+use super::{Args, column_medians};
 
-const CALLS: u32 = 2000;
+const DEFAULT_CALLS: u32 = 2000;
 const PYTHON_CALLS: u32 = 30;
-const BWRAP: [&str; 9] = ["--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true"];
-const BWRAPS_PER_CORE: u32 = 2;
-const NUMPY_TOOL: &str = "import json, sys, numpy
+const BWRAP_ARGUMENTS: [&str; 9] = ["--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true"];
+const BWRAP_CONCURRENCY_PER_CORE: u32 = 2;
+const NUMPY_SCRIPT: &str = "import json, sys, numpy
 def run(parameters): return {'n': int(numpy.array([parameters['n']]).sum())}
 if __name__ == '__main__': print(json.dumps(run(json.load(sys.stdin)), separators=',:'))
 ";
 
 pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
-    let has_bwrap = bwrap().inspect_err(|error| note!("warning: {error:#}")).is_ok();
-    let [nothing, warm, cold] = register(args).await?;
-    let subject = Subject::new(endpoints, endpoints.topology.clone(), &args.system.client.key()?).await?;
+    let has_bwrap = run_bwrap().inspect_err(|error| note!("warning: {error:#}")).is_ok();
+    let [nothing, warm, cold] = register_tools(args).await?;
+    let subject = LoadGenerator::new(endpoints, endpoints.topology.clone(), &args.system.client.key()?).await?;
     for load in [nothing, warm, cold] {
-        subject.drive(load, 8, 8).await?;
+        subject.measure(load, 8, 8).await?;
     }
-    let (calls, mut rounds) = (args.calls.unwrap_or(CALLS), Vec::new());
+    let (calls, mut rounds) = (args.calls.unwrap_or(DEFAULT_CALLS), Vec::new());
     for number in 1..=args.rounds {
         let round = [
-            subject.drive(nothing, calls, args.in_flight).await?.calls_per_second,
-            if has_bwrap { tokio::task::block_in_place(|| bwrap_rate(calls))? } else { f64::NAN },
-            subject.drive(warm, calls.min(PYTHON_CALLS), 1).await?.p50_ms,
-            subject.drive(cold, calls.min(PYTHON_CALLS), 1).await?.p50_ms,
+            subject.measure(nothing, calls, args.in_flight).await?.calls_per_second,
+            if has_bwrap { tokio::task::block_in_place(|| bwrap_runs_per_second(calls))? } else { f64::NAN },
+            subject.measure(warm, calls.min(PYTHON_CALLS), 1).await?.p50_ms,
+            subject.measure(cold, calls.min(PYTHON_CALLS), 1).await?.p50_ms,
         ];
         note!("round {number}: {round:.1?}");
         rounds.push(round);
     }
-    let [ours, bwrap, warm_ms, process_ms] = medians(&rounds);
+    let [ours, bwrap, warm_ms, process_ms] = column_medians(&rounds);
     let report =
         json!({"true_per_second": ours, "bwrap_per_second": bwrap, "warm_ms": warm_ms, "process_ms": process_ms});
     printer.show(&report, |_| {
@@ -49,14 +49,14 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
             ("numpy as a `python` tool", format!("{warm_ms:.1} ms")),
             ("numpy as a `process` tool", format!("{process_ms:.1} ms")),
         ];
-        table(["", "MEDIAN"], rows.map(|(name, figure)| [name.to_owned(), figure]));
+        print_table(["", "MEDIAN"], rows.map(|(name, figure)| [name.to_owned(), figure]));
         say!("\nA warm start answers {:.1} times as fast.", process_ms / warm_ms);
     })
 }
 
-async fn register(args: &Args) -> anyhow::Result<[Load; 3]> {
+async fn register_tools(args: &Args) -> anyhow::Result<[BenchTool; 3]> {
     let with_numpy = |mut run: Value| {
-        (run["files"], run["packages"]) = (json!({"main.py": NUMPY_TOOL}), json!(["python=3.12", "numpy"]));
+        (run["files"], run["packages"]) = (json!({"main.py": NUMPY_SCRIPT}), json!(["python=3.12", "numpy"]));
         run
     };
     let tools = [
@@ -70,20 +70,20 @@ async fn register(args: &Args) -> anyhow::Result<[Load; 3]> {
             json!({"tool_id": tool_id, "description": "For `toolbus bench`.", "side_effects": "pure", "run": run});
         http.register(&toolbus_core::manifest::read(Json::from(manifest).as_str().as_bytes())?).await?;
     }
-    Ok(tools.map(|(tool_id, run)| Load { tool_id, echoes: run.get("files").is_some() }))
+    Ok(tools.map(|(tool_id, run)| BenchTool { tool_id, echoes: run.get("files").is_some() }))
 }
 
-fn bwrap() -> anyhow::Result<()> {
-    let status = Command::new("bwrap").args(BWRAP).status().context("bubblewrap is not installed")?;
+fn run_bwrap() -> anyhow::Result<()> {
+    let status = Command::new("bwrap").args(BWRAP_ARGUMENTS).status().context("bubblewrap is not installed")?;
     ensure!(status.success(), "bwrap does not work here");
     Ok(())
 }
 
-fn bwrap_rate(runs: u32) -> anyhow::Result<f64> {
-    let at_once = std::thread::available_parallelism()?.get() as u32 * BWRAPS_PER_CORE;
+fn bwrap_runs_per_second(runs: u32) -> anyhow::Result<f64> {
+    let at_once = std::thread::available_parallelism()?.get() as u32 * BWRAP_CONCURRENCY_PER_CORE;
     let (each, began) = (runs.div_ceil(at_once), Instant::now());
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..at_once).map(|_| scope.spawn(|| (0..each).try_for_each(|_| bwrap()))).collect();
+        let threads: Vec<_> = (0..at_once).map(|_| scope.spawn(|| (0..each).try_for_each(|_| run_bwrap()))).collect();
         threads.into_iter().try_for_each(|thread| thread.join().ok().context("a thread failed")?)
     })?;
     Ok(f64::from(each * at_once) / began.elapsed().as_secs_f64())

@@ -5,17 +5,17 @@ use std::time::Instant;
 
 use indexmap::IndexMap;
 use serde_json::json;
-use toolbus_cli_support::output::{Printer, percentile, table};
+use toolbus_cli_support::output::{Printer, percentile, print_table};
 use toolbus_client::Http;
 use toolbus_schemas::api::{Occasion, Search};
 
 use super::Args;
-use super::history::{self, AGENTS, query, tool_id};
+use super::history::{self, AGENTS, search_query, tool_id};
 
 const SAMPLES: u32 = 200;
 const LIST_SAMPLES: u32 = 20;
 /// The list routes that the console's pages request. `RARE` and `COMMON` stand for the ids of a rarely and a commonly used tool.
-const LISTS: &str = "overview?minutes=1440
+const CONSOLE_ROUTES: &str = "overview?minutes=1440
     executions
     executions?tool_id=RARE
     executions?agent_did=agent:7
@@ -39,20 +39,20 @@ const LISTS: &str = "overview?minutes=1440
     audit?action=none
     audit?text=none";
 pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (tenant_id, key) = args.new_tenant().await?;
+    let (tenant_id, key) = args.create_tenant().await?;
     let http = args.system.client.http_with(key.clone())?;
-    let (endpoints, vault) = args.system.read()?;
-    history::fill(args, (&endpoints, vault), &http, &tenant_id).await?;
+    let (endpoints, vault) = args.system.endpoints_and_vault()?;
+    history::populate(args, (&endpoints, vault), &http, &tenant_id).await?;
 
-    let mut any_tool = history::tools_by_use(args.catalogue);
+    let mut any_tool = history::skewed_tool_picker(args.catalogue);
     let mut times: IndexMap<&str, Vec<f64>> = IndexMap::new();
     for sample in 0..SAMPLES {
-        for (name, ms) in time_each(&http, any_tool(), sample % AGENTS).await? {
+        for (name, ms) in time_discovery_routes(&http, any_tool(), sample % AGENTS).await? {
             times.entry(name).or_default().push(ms);
         }
     }
     let web = reqwest::Client::builder().build()?;
-    for route in LISTS.lines().map(str::trim) {
+    for route in CONSOLE_ROUTES.lines().map(str::trim) {
         for _ in 0..LIST_SAMPLES {
             let url = format!(
                 "{}/v1/{}",
@@ -61,7 +61,7 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
             );
             let began = Instant::now();
             web.get(url).bearer_auth(&key).send().await?.error_for_status()?.bytes().await?;
-            times.entry(route).or_default().push(milliseconds(began));
+            times.entry(route).or_default().push(elapsed_ms(began));
         }
     }
     times.values_mut().for_each(|ms| ms.sort_by(f64::total_cmp));
@@ -73,29 +73,29 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         let row = |(name, ms): (&&str, &Vec<f64>)| {
             [name.to_string(), format!("{:.1} ms", percentile(ms, 50)), format!("{:.1} ms", percentile(ms, 95))]
         };
-        table(["", "P50", "P95"], times.iter().map(row));
+        print_table(["", "P50", "P95"], times.iter().map(row));
     })
 }
 
-async fn time_each(http: &Http, tool: u32, agent: u32) -> anyhow::Result<Vec<(&'static str, f64)>> {
-    let (search, began) = (Search { query: query(tool), ..Search::default() }, Instant::now());
+async fn time_discovery_routes(http: &Http, tool: u32, agent: u32) -> anyhow::Result<Vec<(&'static str, f64)>> {
+    let (search, began) = (Search { query: search_query(tool), ..Search::default() }, Instant::now());
     let embedding_ms = http.search(&search, &[]).await?.embedding_ms;
-    let mut times = vec![("search", milliseconds(began)), ("its embedding", embedding_ms)];
+    let mut times = vec![("search", elapsed_ms(began)), ("its embedding", embedding_ms)];
     let agent = [("agent_did", format!("agent:{agent}"))];
     for (name, occasion, caller) in [
         ("recommend after a tool", Occasion { after: Some(tool_id(tool)), ..Occasion::default() }, &agent[..]),
         ("recommend similar tools", Occasion { similar_to: Some(tool_id(tool)), ..Occasion::default() }, &[]),
-        ("recommend for a context", Occasion { context: Some(query(tool)), ..Occasion::default() }, &[]),
+        ("recommend for a context", Occasion { context: Some(search_query(tool)), ..Occasion::default() }, &[]),
         ("recommend for an agent", Occasion::default(), &agent),
         ("recommend for the tenant", Occasion::default(), &[]),
     ] {
         let began = Instant::now();
         http.recommend(&occasion, caller).await?;
-        times.push((name, milliseconds(began)));
+        times.push((name, elapsed_ms(began)));
     }
     Ok(times)
 }
 
-fn milliseconds(since: Instant) -> f64 {
+fn elapsed_ms(since: Instant) -> f64 {
     since.elapsed().as_secs_f64() * 1000.0
 }

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use toolbus_cli_support::output::{Printer, note, say, table};
+use toolbus_cli_support::output::{Printer, note, say, print_table};
 use toolbus_client::{Http, Request};
 use toolbus_core::manifest::decode;
 use toolbus_schemas::Name;
@@ -18,14 +18,14 @@ use toolbus_schemas::api::{Search, SearchStatus};
 
 use super::Args;
 
-const AT_ONCE: usize = 16;
-const SEARCHES_AT_ONCE: usize = 2;
+const REQUEST_CONCURRENCY: usize = 16;
+const SEARCH_CONCURRENCY: usize = 2;
 /// How long a call may take, and how long indexing may go without progress.
-const PATIENCE: Duration = Duration::from_secs(300);
+const STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For `search`")]
-pub(super) struct LabelledSet {
+pub(super) struct LabelledSetArgs {
     /// A JSON object that maps each tool's name to its description
     #[arg(long, value_name = "FILE")]
     tools: Option<PathBuf>,
@@ -38,7 +38,7 @@ pub(super) struct LabelledSet {
 }
 
 #[derive(Deserialize)]
-struct Labelled {
+struct LabelledQuery {
     query: String,
     tool: String,
 }
@@ -52,24 +52,24 @@ struct Recall {
 pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let (tools, queries) =
         args.set.tools.as_ref().zip(args.set.queries.as_ref()).context("give --tools and --queries")?;
-    let described: IndexMap<String, String> = serde_json::from_str(&read(tools)?)
+    let described: IndexMap<String, String> = serde_json::from_str(&read_text_file(tools)?)
         .with_context(|| format!("{} must map each name to a description", tools.display()))?;
-    let ids = ids_of(described.keys());
-    let (queries, usage) = (lines(queries, &ids)?, args.set.usage.as_ref().map(|path| lines(path, &ids)).transpose()?);
+    let ids = tool_ids_by_name(described.keys());
+    let (queries, usage) = (read_labelled_queries(queries, &ids)?, args.set.usage.as_ref().map(|path| read_labelled_queries(path, &ids)).transpose()?);
 
-    let http = args.system.client.http_with(args.new_tenant().await?.1)?;
-    register(&http, described.iter().map(|(name, description)| (ids[name].clone(), description.clone()))).await?;
-    let status = settle(&http).await?;
-    let (cold, mut learned) = (recall(&http, &queries).await?, None);
+    let http = args.system.client.http_with(args.create_tenant().await?.1)?;
+    register_echo_tools(&http, described.iter().map(|(name, description)| (ids[name].clone(), description.clone()))).await?;
+    let status = wait_until_indexed(&http).await?;
+    let (cold, mut learned) = (measure_recall(&http, &queries).await?, None);
     if let Some(usage) = &usage {
         note!("replaying {} calls", usage.len());
-        let call = async |used: &Labelled| {
+        let call = async |used: &LabelledQuery| {
             let request = Request { intent: Some(used.query.clone()), ..Request::new(&used.tool, json!({})) };
-            http.invoke(request, PATIENCE).await?.error.map_or(anyhow::Ok(()), |error| Err(error.into()))
+            http.invoke(request, STALL_TIMEOUT).await?.error.map_or(anyhow::Ok(()), |error| Err(error.into()))
         };
-        stream::iter(usage).map(call).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        settle(&http).await?;
-        learned = Some(recall(&http, &queries).await?);
+        stream::iter(usage).map(call).buffer_unordered(REQUEST_CONCURRENCY).try_collect::<()>().await?;
+        wait_until_indexed(&http).await?;
+        learned = Some(measure_recall(&http, &queries).await?);
     }
     let report = json!({"mode": status.mode, "model": status.model, "tools": ids.len(), "queries": queries.len(), "cold": cold, "learned": learned});
     printer.show(&report, |_| {
@@ -77,7 +77,7 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         let rows = rows.filter_map(|(name, recall)| {
             Some([name.to_owned(), format!("{:.3}", recall?.at_1), format!("{:.3}", recall?.at_5)])
         });
-        table(["", "RECALL@1", "RECALL@5"], rows);
+        print_table(["", "RECALL@1", "RECALL@5"], rows);
         say!(
             "\n{} queries over {} tools, {}.",
             queries.len(),
@@ -87,13 +87,13 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
     })
 }
 
-fn read(path: &Path) -> anyhow::Result<String> {
+fn read_text_file(path: &Path) -> anyhow::Result<String> {
     let read = || anyhow::Ok(decode(&std::fs::read(path)?)?.into_owned());
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Maps each name to a valid and distinct tool id.
-fn ids_of<'a>(names: impl Iterator<Item = &'a String>) -> IndexMap<String, String> {
+fn tool_ids_by_name<'a>(names: impl Iterator<Item = &'a String>) -> IndexMap<String, String> {
     let mut taken = HashSet::new();
     let id = |(number, name): (usize, &String)| {
         let mut id: String =
@@ -107,13 +107,13 @@ fn ids_of<'a>(names: impl Iterator<Item = &'a String>) -> IndexMap<String, Strin
 }
 
 /// Reads JSON Lines of labelled queries, and replaces each tool's name with its id.
-fn lines(path: &Path, ids: &IndexMap<String, String>) -> anyhow::Result<Vec<Labelled>> {
-    let (text, mut all) = (read(path)?, Vec::new());
+fn read_labelled_queries(path: &Path, ids: &IndexMap<String, String>) -> anyhow::Result<Vec<LabelledQuery>> {
+    let (text, mut all) = (read_text_file(path)?, Vec::new());
     for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {
         let place = || format!("{}, line {}", path.display(), index + 1);
-        let Labelled { query, tool } = serde_json::from_str(line).with_context(place)?;
+        let LabelledQuery { query, tool } = serde_json::from_str(line).with_context(place)?;
         ensure!(!query.trim().is_empty(), "{}: the query is empty", place());
-        all.push(Labelled {
+        all.push(LabelledQuery {
             query,
             tool: ids.get(&tool).with_context(|| format!("{}: there is no tool {tool:?}", place()))?.clone(),
         });
@@ -123,18 +123,18 @@ fn lines(path: &Path, ids: &IndexMap<String, String>) -> anyhow::Result<Vec<Labe
 }
 
 /// Registers an echo tool for each pair of an id and a description.
-pub(super) async fn register(http: &Http, tools: impl Iterator<Item = (String, String)>) -> anyhow::Result<()> {
+pub(super) async fn register_echo_tools(http: &Http, tools: impl Iterator<Item = (String, String)>) -> anyhow::Result<()> {
     let register = async |(tool_id, description): (String, String)| {
         let run = json!({"kind": "builtin", "name": "echo"});
         let manifest = json!({"tool_id": tool_id, "description": description, "side_effects": "pure", "run": run});
         http.register(&toolbus_core::manifest::read(manifest.to_string().as_bytes()).context(tool_id)?).await?;
         anyhow::Ok(())
     };
-    stream::iter(tools).map(register).buffer_unordered(AT_ONCE).try_collect().await
+    stream::iter(tools).map(register).buffer_unordered(REQUEST_CONCURRENCY).try_collect().await
 }
 
 /// Waits until the model has loaded, and everything has been counted and embedded.
-pub(super) async fn settle(http: &Http) -> anyhow::Result<SearchStatus> {
+pub(super) async fn wait_until_indexed(http: &Http) -> anyhow::Result<SearchStatus> {
     let (mut last, mut moved_at, mut noted_at) = (None, Instant::now(), Instant::now());
     loop {
         let status = http.search_status().await?;
@@ -143,11 +143,11 @@ pub(super) async fn settle(http: &Http) -> anyhow::Result<SearchStatus> {
             return Ok(status);
         }
         if last.replace(status.pending) != Some(status.pending)
-            || status.lag_seconds > 0.0 && status.lag_seconds < PATIENCE.as_secs_f64()
+            || status.lag_seconds > 0.0 && status.lag_seconds < STALL_TIMEOUT.as_secs_f64()
         {
             moved_at = Instant::now();
         }
-        ensure!(moved_at.elapsed() < PATIENCE, "indexing has stalled: {}", json!(status));
+        ensure!(moved_at.elapsed() < STALL_TIMEOUT, "indexing has stalled: {}", json!(status));
         if noted_at.elapsed() > Duration::from_secs(15) {
             note!("{} texts to embed; counting is {:.0} s behind", status.pending, status.lag_seconds);
             noted_at = Instant::now();
@@ -156,14 +156,14 @@ pub(super) async fn settle(http: &Http) -> anyhow::Result<SearchStatus> {
     }
 }
 
-async fn recall(http: &Http, queries: &[Labelled]) -> anyhow::Result<Recall> {
+async fn measure_recall(http: &Http, queries: &[LabelledQuery]) -> anyhow::Result<Recall> {
     note!("searching {} times", queries.len());
-    let place = async |labelled: &Labelled| {
+    let place = async |labelled: &LabelledQuery| {
         let hits =
             http.search(&Search { query: labelled.query.clone(), limit: Some(5), ..Search::default() }, &[]).await?;
         anyhow::Ok(hits.items.iter().position(|hit| hit.tool_id == labelled.tool))
     };
-    let places: Vec<_> = stream::iter(queries).map(place).buffer_unordered(SEARCHES_AT_ONCE).try_collect().await?;
+    let places: Vec<_> = stream::iter(queries).map(place).buffer_unordered(SEARCH_CONCURRENCY).try_collect().await?;
     let within = |count| places.iter().flatten().filter(|place| **place < count).count() as f64 / places.len() as f64;
     Ok(Recall { at_1: within(1), at_5: within(5) })
 }

@@ -14,18 +14,18 @@ use toolbus_client::{Bus, Json, Request, Topology};
 use toolbus_infra::Endpoints;
 
 /// The timeout is long because a tool's first call may wait for its packages to install.
-const PATIENCE: Duration = Duration::from_secs(300);
+const CALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A tool that a benchmark calls.
 #[derive(Clone, Copy)]
-pub(super) struct Load {
+pub(super) struct BenchTool {
     pub tool_id: &'static str,
     /// Whether the tool returns its parameters, in which case each result is checked against them.
     pub echoes: bool,
 }
 
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct Figures {
+pub(super) struct Measurement {
     pub calls_per_second: f64,
     pub p50_ms: f64,
     pub p99_ms: f64,
@@ -34,13 +34,13 @@ pub(super) struct Figures {
 }
 
 /// Sends calls to the system under test. It also consumes all of that system's events, as a dashboard would.
-pub(super) struct Subject {
+pub(super) struct LoadGenerator {
     bus: Arc<Bus>,
     events: Arc<AtomicU32>,
     _dashboard: JoinSet<()>,
 }
 
-impl Subject {
+impl LoadGenerator {
     pub(super) async fn new(endpoints: &Endpoints, topology: Topology, key: &str) -> anyhow::Result<Self> {
         let bus =
             Bus::new(&endpoints.amqp_url, topology)?.with_key(key).with_trusted_roots(endpoints.trusted_roots.clone());
@@ -54,10 +54,10 @@ impl Subject {
     }
 
     /// Sends the calls, checks every response, and returns each call's latency in milliseconds.
-    pub(super) async fn send(&self, load: Load, calls: u32, in_flight: u32) -> anyhow::Result<Vec<f64>> {
+    pub(super) async fn send_calls(&self, load: BenchTool, calls: u32, in_flight: u32) -> anyhow::Result<Vec<f64>> {
         let (next, mut callers, mut latencies) = (Arc::new(AtomicU32::new(0)), JoinSet::new(), Vec::new());
         for _ in 0..in_flight {
-            callers.spawn(call_until(Arc::clone(&self.bus), load, Arc::clone(&next), calls));
+            callers.spawn(run_caller(Arc::clone(&self.bus), load, Arc::clone(&next), calls));
         }
         while let Some(joined) = callers.join_next().await {
             latencies.extend(joined??);
@@ -66,18 +66,18 @@ impl Subject {
     }
 
     /// Sends the calls and measures them. The clock stops only when each call's two events have arrived too.
-    pub(super) async fn drive(&self, load: Load, calls: u32, in_flight: u32) -> anyhow::Result<Figures> {
+    pub(super) async fn measure(&self, load: BenchTool, calls: u32, in_flight: u32) -> anyhow::Result<Measurement> {
         self.events.store(0, Ordering::Relaxed);
         let began = Instant::now();
-        let mut latencies = self.send(load, calls, in_flight).await?;
+        let mut latencies = self.send_calls(load, calls, in_flight).await?;
         let answered = Instant::now();
         while self.events.load(Ordering::Relaxed) < 2 * calls {
-            ensure!(answered.elapsed() < PATIENCE, "some calls' events did not arrive");
+            ensure!(answered.elapsed() < CALL_TIMEOUT, "some calls' events did not arrive");
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         let calls_per_second = f64::from(calls) / began.elapsed().as_secs_f64();
         latencies.sort_by(f64::total_cmp);
-        Ok(Figures {
+        Ok(Measurement {
             calls_per_second,
             p50_ms: percentile(&latencies, 50),
             p99_ms: percentile(&latencies, 99),
@@ -86,7 +86,7 @@ impl Subject {
     }
 }
 
-async fn call_until(bus: Arc<Bus>, load: Load, next: Arc<AtomicU32>, calls: u32) -> anyhow::Result<Vec<f64>> {
+async fn run_caller(bus: Arc<Bus>, load: BenchTool, next: Arc<AtomicU32>, calls: u32) -> anyhow::Result<Vec<f64>> {
     let mut latencies = Vec::new();
     loop {
         let number = next.fetch_add(1, Ordering::Relaxed);
@@ -94,7 +94,7 @@ async fn call_until(bus: Arc<Bus>, load: Load, next: Arc<AtomicU32>, calls: u32)
             return Ok(latencies);
         }
         let (parameters, began) = (Json::from(json!({"n": number})), Instant::now());
-        let response = bus.invoke(Request::new(load.tool_id, parameters.clone()), PATIENCE).await?;
+        let response = bus.invoke(Request::new(load.tool_id, parameters.clone()), CALL_TIMEOUT).await?;
         latencies.push(began.elapsed().as_secs_f64() * 1000.0);
         response.error.map_or(Ok(()), Err)?;
         ensure!(

@@ -5,42 +5,42 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use toolbus_cli_support::output::{Printer, note, say, table};
+use toolbus_cli_support::output::{Printer, note, say, print_table};
 use toolbus_client::{Bus, Request};
 use toolbus_infra::Endpoints;
 
-use super::{Args, medians};
+use super::{Args, column_medians};
 
-const STEPS: usize = 40;
-const PATIENCE: Duration = Duration::from_secs(300);
+const CHAIN_STEPS: usize = 40;
+const CALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
     let bus = Bus::new(&endpoints.amqp_url, endpoints.topology.clone())?.with_key(&args.system.client.key()?);
     let bus = bus.with_trusted_roots(endpoints.trusted_roots.clone());
     let (given, mut rounds) = (json!({"n": 1}), Vec::new());
     let mut steps = json!({"s1": {"tool_id": "echo", "parameters": given}});
-    for step in 2..=STEPS {
+    for step in 2..=CHAIN_STEPS {
         steps[format!("s{step}")] =
             json!({"tool_id": "echo", "parameters": format!("${{steps.s{}.result}}", step - 1)});
     }
-    let chain = json!({"steps": steps, "result": format!("${{steps.s{STEPS}.result}}")});
-    timed(&bus, "workflow", &chain, &given).await?;
+    let chain = json!({"steps": steps, "result": format!("${{steps.s{CHAIN_STEPS}.result}}")});
+    time_call_ms(&bus, "workflow", &chain, &given).await?;
     for round in 1..=args.rounds {
         let mut singles = 0.0;
-        for _ in 0..STEPS {
-            singles += timed(&bus, "echo", &given, &given).await?;
+        for _ in 0..CHAIN_STEPS {
+            singles += time_call_ms(&bus, "echo", &given, &given).await?;
         }
-        let chained = timed(&bus, "workflow", &chain, &given).await?;
-        let times = [singles, chained, for_each(&bus, 1000).await?, for_each(&bus, 10_000).await?];
+        let chained = time_call_ms(&bus, "workflow", &chain, &given).await?;
+        let times = [singles, chained, time_for_each_ms(&bus, 1000).await?, time_for_each_ms(&bus, 10_000).await?];
         note!("round {round}: {times:.0?} ms");
         rounds.push(times);
     }
-    let times @ [singles, chained, small, large] = medians(&rounds);
+    let times @ [singles, chained, small, large] = column_medians(&rounds);
     let report =
         json!({"single_calls_ms": singles, "chain_ms": chained, "for_each_1000_ms": small, "for_each_10000_ms": large});
     printer.show(&report, |_| {
         let names = ["40 single calls", "a chain of 40 steps", "for_each over 1,000", "for_each over 10,000"];
-        table(["", "TIME"], names.into_iter().zip(times).map(|(name, ms)| [name.to_owned(), format!("{ms:.0} ms")]));
+        print_table(["", "TIME"], names.into_iter().zip(times).map(|(name, ms)| [name.to_owned(), format!("{ms:.0} ms")]));
         say!(
             "\nThe chain takes {:.2} times the single calls, and ten times the items {:.1} times as long.",
             chained / singles,
@@ -49,18 +49,18 @@ pub(super) async fn run(args: &Args, endpoints: &Endpoints, printer: Printer) ->
     })
 }
 
-async fn for_each(bus: &Bus, count: usize) -> anyhow::Result<f64> {
+async fn time_for_each_ms(bus: &Bus, count: usize) -> anyhow::Result<f64> {
     let items = Vec::from_iter(0..count);
     let step =
         json!({"tool_id": "echo", "parameters": {"n": "${item}"}, "for_each": {"items": items, "concurrency": 256}});
-    timed(bus, "workflow", &json!({"steps": {"each": step}, "result": "${steps.each.result[*].n}"}), &json!(items))
+    time_call_ms(bus, "workflow", &json!({"steps": {"each": step}, "result": "${steps.each.result[*].n}"}), &json!(items))
         .await
 }
 
 /// Makes a call, checks its result against `expected`, and returns how long it took.
-async fn timed(bus: &Bus, tool_id: &str, parameters: &Value, expected: &Value) -> anyhow::Result<f64> {
+async fn time_call_ms(bus: &Bus, tool_id: &str, parameters: &Value, expected: &Value) -> anyhow::Result<f64> {
     let (request, began) = (Request::new(tool_id, parameters.clone()), Instant::now());
-    let response = bus.invoke(request, PATIENCE).await?;
+    let response = bus.invoke(request, CALL_TIMEOUT).await?;
     let took = began.elapsed();
     response.error.map_or(Ok(()), Err)?;
     ensure!(response.result == Some(expected.clone().into()), "`{tool_id}` gave a wrong result");

@@ -14,12 +14,12 @@ use tokio::time::sleep;
 use toolbus_devstack::{Cluster, Service};
 use toolbus_schemas::topology::Topology;
 
-use super::load::Load;
+use super::load::Workload;
 use super::stack::{COORDINATORS, Stack, WORKERS};
 use super::{Args, response_recorder};
 
-const COPY: &str = "copy";
-const REQUESTS_REPEATED: usize = 300;
+const DUPLICATE_APP_ID: &str = "copy";
+const DUPLICATED_REQUESTS: usize = 300;
 
 /// A fault to inject. Unless it says otherwise, a variant's number is an index into [`Stack::nodes`].
 #[derive(Clone, Copy, Debug)]
@@ -28,11 +28,11 @@ pub(super) enum Fault {
     Freeze(usize),
     Restart(Service),
     /// Kills this node of the RabbitMQ cluster, after restarting the node that was killed before.
-    LoseBroker(usize),
-    EmptyRedis,
-    Cut(usize, Service),
-    Stall(usize, Service),
-    Duplicate,
+    KillBrokerNode(usize),
+    FlushRedis,
+    CutLink(usize, Service),
+    StallLink(usize, Service),
+    DuplicateMessages,
 }
 
 /// Chooses the faults and their durations. Each group of eleven contains every kind once. The order, targets and durations come from the seed, and the longest faults last one and a half leases.
@@ -48,17 +48,17 @@ pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Durat
             Fault::Kill(pick(&workers)),
             Fault::Freeze(pick(&coordinators)),
             Fault::Freeze(pick(&workers)),
-            brokers.next().filter(|_| args.cluster).map_or(Fault::Restart(Service::RabbitMq), Fault::LoseBroker),
+            brokers.next().filter(|_| args.cluster).map_or(Fault::Restart(Service::RabbitMq), Fault::KillBrokerNode),
             Fault::Restart(Service::Postgres),
             Fault::Restart(Service::Redis),
-            Fault::EmptyRedis,
-            Fault::Cut(pick(&nodes), Service::ALL[pick(&(0..3))]),
-            Fault::Stall(pick(&nodes), Service::ALL[pick(&(0..3))]),
-            Fault::Duplicate,
+            Fault::FlushRedis,
+            Fault::CutLink(pick(&nodes), Service::ALL[pick(&(0..3))]),
+            Fault::StallLink(pick(&nodes), Service::ALL[pick(&(0..3))]),
+            Fault::DuplicateMessages,
         ];
         random.shuffle(&mut round);
         faults.extend(round.map(|fault| match fault {
-            Fault::Freeze(_) | Fault::Cut(..) | Fault::Stall(..) => (fault, lease.mul_f64(0.1 + 1.4 * random.f64())),
+            Fault::Freeze(_) | Fault::CutLink(..) | Fault::StallLink(..) => (fault, lease.mul_f64(0.1 + 1.4 * random.f64())),
             _ => (fault, Duration::from_secs_f64(0.5 + random.f64())),
         }));
     }
@@ -68,11 +68,11 @@ pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Durat
 
 impl Fault {
     /// Injects the fault, and returns once it has been healed. `sent` is the number of calls sent so far.
-    pub(super) async fn strike(
+    pub(super) async fn inject(
         self,
         length: Duration,
         stack: &mut Stack,
-        load: &Load,
+        load: &Workload,
         sent: usize,
     ) -> anyhow::Result<()> {
         match self {
@@ -91,32 +91,32 @@ impl Fault {
                 sleep(length).await;
                 block_in_place(|| stack.services.revive(service))?;
             }
-            Self::LoseBroker(node) => {
+            Self::KillBrokerNode(node) => {
                 let cluster = stack.cluster.as_mut().context("the stack has no cluster")?;
                 block_in_place(|| cluster.revive().map(|()| cluster.kill(node)))?;
                 sleep(length).await;
             }
-            Self::EmptyRedis => {
+            Self::FlushRedis => {
                 let mut redis = redis::Client::open(stack.services.urls().redis.as_str())?
                     .get_multiplexed_async_connection()
                     .await?;
                 redis::pipe().cmd("FLUSHALL").cmd("SCRIPT").arg("FLUSH").exec_async(&mut redis).await?;
             }
-            Self::Cut(node, service) | Self::Stall(node, service) => {
+            Self::CutLink(node, service) | Self::StallLink(node, service) => {
                 let wire = &stack.nodes[node].wires[service as usize];
-                if matches!(self, Self::Cut(..)) {
+                if matches!(self, Self::CutLink(..)) {
                     wire.cut()
                 } else {
                     wire.stall()
                 }
                 sleep(length).await;
-                wire.mend();
+                wire.restore();
             }
-            Self::Duplicate => {
+            Self::DuplicateMessages => {
                 let requests = futures::future::join_all(
-                    (sent.saturating_sub(REQUESTS_REPEATED)..sent).map(|number| load.send(number)),
+                    (sent.saturating_sub(DUPLICATED_REQUESTS)..sent).map(|number| load.send(number)),
                 );
-                tokio::join!(repeat_work(&stack.amqp_url, length), requests).0?;
+                tokio::join!(duplicate_work_messages(&stack.amqp_url, length), requests).0?;
             }
         }
         Ok(())
@@ -124,8 +124,8 @@ impl Fault {
 }
 
 /// Publishes every work message a second time, until `length` has passed.
-async fn repeat_work(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
-    let (channel, topology) = (response_recorder::open(amqp_url).await?, Topology::default());
+async fn duplicate_work_messages(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
+    let (channel, topology) = (response_recorder::open_channel(amqp_url).await?, Topology::default());
     let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
     let tap = channel.queue_declare("".into(), exclusive, FieldTable::default()).await?.name().clone();
     for key in [true, false].map(|express| topology.work_queue("default", express)) {
@@ -144,7 +144,7 @@ async fn repeat_work(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
     let mut messages = std::pin::pin!(messages.take_until(sleep(length)));
     while let Some(message) = messages.next().await.transpose()? {
         if message.properties.app_id().is_none() {
-            let properties = message.properties.with_app_id(COPY.into());
+            let properties = message.properties.with_app_id(DUPLICATE_APP_ID.into());
             channel
                 .basic_publish(message.exchange, message.routing_key, Default::default(), &message.data, properties)
                 .await?
@@ -164,11 +164,11 @@ impl fmt::Display for Fault {
             Self::Kill(node) => write!(formatter, "kill -9 {}", name(node)),
             Self::Freeze(node) => write!(formatter, "SIGSTOP {}", name(node)),
             Self::Restart(service) => write!(formatter, "kill -9 {service}"),
-            Self::LoseBroker(node) => write!(formatter, "kill -9 RabbitMQ node {}", node + 1),
-            Self::EmptyRedis => write!(formatter, "empty Redis"),
-            Self::Cut(node, service) => write!(formatter, "cut {} from {service}", name(node)),
-            Self::Stall(node, service) => write!(formatter, "stall the link from {} to {service}", name(node)),
-            Self::Duplicate => write!(formatter, "duplicate requests and work messages"),
+            Self::KillBrokerNode(node) => write!(formatter, "kill -9 RabbitMQ node {}", node + 1),
+            Self::FlushRedis => write!(formatter, "empty Redis"),
+            Self::CutLink(node, service) => write!(formatter, "cut {} from {service}", name(node)),
+            Self::StallLink(node, service) => write!(formatter, "stall the link from {} to {service}", name(node)),
+            Self::DuplicateMessages => write!(formatter, "duplicate requests and work messages"),
         }
     }
 }

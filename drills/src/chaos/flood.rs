@@ -19,14 +19,14 @@ use super::Args;
 use super::stack::{SLOTS_PER_WORKER, Stack, WORKERS};
 
 const TOOL: &str = "wait";
-const PHASE: Duration = Duration::from_secs(8);
-const SETTLING: Duration = Duration::from_secs(2);
-const PROBES: u32 = 100;
-const PROMISED_P95_SECONDS: f64 = 0.5;
+const PHASE_DURATION: Duration = Duration::from_secs(8);
+const SETTLE_DELAY: Duration = Duration::from_secs(2);
+const PROBE_CALLS: u32 = 100;
+const MAX_P95_START_SECONDS: f64 = 0.5;
 
 pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     stack.add_tool(TOOL, &["sleep", "0.1"], json!({"side_effects": "pure"})).await?;
-    let caller = async |tenant_id| stack.bus(&stack.tenant(tenant_id).await?);
+    let caller = async |tenant_id| stack.bus(&stack.create_tenant(tenant_id).await?);
     let (first, second, quiet) = (caller("first").await?, caller("second").await?, caller("quiet").await?);
     let (events, mut listener) = (Arc::new(Mutex::new(Vec::new())), JoinSet::new());
     let kept = Arc::clone(&events);
@@ -35,9 +35,9 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
         std::future::ready(())
     }));
     let phase = async || {
-        sleep(SETTLING).await;
+        sleep(SETTLE_DELAY).await;
         let from = Utc::now();
-        sleep(PHASE).await;
+        sleep(PHASE_DURATION).await;
         (from, Utc::now())
     };
 
@@ -45,11 +45,11 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
     flood(&first, args.calls).await?;
     let alone = phase().await;
     note!("a quiet tenant calls");
-    let waits = probe(&quiet, &events).await?;
+    let waits = measure_start_delays(&quiet, &events).await?;
     note!("a second tenant floods");
     flood(&second, args.calls).await?;
     let together = phase().await;
-    sleep(SETTLING).await;
+    sleep(SETTLE_DELAY).await;
 
     let (events, slots) = (events.lock(), WORKERS * SLOTS_PER_WORKER);
     let (mean, peak) = slots_used(&events, "first", alone);
@@ -67,7 +67,7 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
         say!("A quiet tenant's calls started after {p50:.3} s at p50, {p95:.3} s at p95 and {longest:.3} s at most.");
         say!("Two floods used {:.1} and {:.1} slots.", shares[0], shares[1]);
     })?;
-    Ok(exit_code(p95 <= PROMISED_P95_SECONDS && peak >= slots))
+    Ok(exit_code(p95 <= MAX_P95_START_SECONDS && peak >= slots))
 }
 
 async fn flood(bus: &Bus, calls: u32) -> anyhow::Result<()> {
@@ -77,14 +77,14 @@ async fn flood(bus: &Bus, calls: u32) -> anyhow::Result<()> {
 }
 
 /// Sends calls at a steady rate, and returns the sorted delays in seconds from sending each call to its start.
-async fn probe(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::Result<Vec<f64>> {
+async fn measure_start_delays(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::Result<Vec<f64>> {
     let (mut sent, began) = (HashMap::new(), Instant::now());
-    for number in 0..PROBES {
-        tokio::time::sleep_until((began + PHASE * number / PROBES).into()).await;
+    for number in 0..PROBE_CALLS {
+        tokio::time::sleep_until((began + PHASE_DURATION * number / PROBE_CALLS).into()).await;
         let at = Utc::now();
         sent.insert(bus.submit(Request::new(TOOL, json!({}))).await?, at);
     }
-    sleep(SETTLING).await;
+    sleep(SETTLE_DELAY).await;
     let events = events.lock();
     let starts: HashMap<_, _> = events
         .iter()

@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use serde::Serialize;
-use toolbus_cli_support::output::{percentile, say, table};
+use toolbus_cli_support::output::{percentile, say, print_table};
 use toolbus_schemas::{Code, Status};
 
-use super::load::{Kind, parameters};
-use super::response_recorder::Seen;
+use super::load::{CallKind, parameters};
+use super::response_recorder::ObservedCall;
 
-const EXAMPLES_SHOWN: usize = 10;
+const MAX_EXAMPLES: usize = 10;
 
-pub(super) struct Struck {
+pub(super) struct InjectedFault {
     pub began: Instant,
     pub healed: Instant,
     /// Whether the fault cannot make a worker lose its lease. Such a fault does not excuse an unknown outcome.
@@ -45,10 +45,10 @@ pub(super) struct Verdict {
 
 /// Checks every call. `effects` is the tools' log, with one line of parameters for each time that a tool ran.
 pub(super) fn judge(
-    kinds: &[Kind],
-    calls: &[Seen],
+    kinds: &[CallKind],
+    calls: &[ObservedCall],
     effects: &str,
-    struck: &[Struck],
+    struck: &[InjectedFault],
     seed: u64,
     seconds: f64,
 ) -> Verdict {
@@ -63,9 +63,9 @@ pub(super) fn judge(
         effects.lines().filter(|line| line.starts_with(r#"{"saved""#) && !saved.insert(*line)).count();
     verdict.violations = verdict.checkpoints_lost;
     for (number, ((kind, seen), runs)) in kinds.iter().zip(calls).zip(runs).enumerate() {
-        verdict.weigh(number, *kind, seen, runs, struck);
+        verdict.check_call(number, *kind, seen, runs, struck);
     }
-    let recovery = |fault: &Struck| {
+    let recovery = |fault: &InjectedFault| {
         let earlier = calls.iter().filter(|seen| seen.sent_at.is_some_and(|at| at <= fault.healed));
         earlier.filter_map(|seen| seen.answered_at).max().map_or(0.0, |at| (at - fault.healed).as_secs_f64())
     };
@@ -79,10 +79,10 @@ pub(super) fn judge(
 }
 
 impl Verdict {
-    fn weigh(&mut self, number: usize, kind: Kind, seen: &Seen, runs: u32, struck: &[Struck]) {
-        let is_once_only = matches!(kind, Kind::Unrepeatable | Kind::Locked | Kind::Workflow);
+    fn check_call(&mut self, number: usize, kind: CallKind, seen: &ObservedCall, runs: u32, struck: &[InjectedFault]) {
+        let is_once_only = matches!(kind, CallKind::Unrepeatable | CallKind::Locked | CallKind::Workflow);
         let has_succeeded = seen.ended_as(Status::Success, None);
-        let met = |fault: &Struck| {
+        let met = |fault: &InjectedFault| {
             !fault.is_harmless && seen.sent_at <= Some(fault.healed) && seen.answered_at >= Some(fault.began)
         };
         let is_unknown =
@@ -98,7 +98,7 @@ impl Verdict {
             (has_two, &mut self.two_outcomes, "two outcomes"),
             (is_once_only && runs > 1, &mut self.effects_repeated, "effect repeated"),
             (
-                has_succeeded && kind != Kind::Echo && runs == 0,
+                has_succeeded && kind != CallKind::Echo && runs == 0,
                 &mut self.successes_without_effect,
                 "success without an effect",
             ),
@@ -106,7 +106,7 @@ impl Verdict {
         ] {
             *count += usize::from(is_broken);
             self.violations += usize::from(is_broken);
-            if is_broken && self.examples.len() < EXAMPLES_SHOWN {
+            if is_broken && self.examples.len() < MAX_EXAMPLES {
                 self.examples
                     .push(format!("call {number} ({kind:?}): {what}; ran {runs} times; ended as {:?}", seen.endings));
             }
@@ -126,7 +126,7 @@ impl Verdict {
             ("VIOLATION: success without an effect", self.successes_without_effect),
             ("VIOLATION: any other failure or result", self.wrong_outcomes),
         ];
-        table(["CALLS", ""], counts.map(|(what, count)| [count.to_string(), what.to_owned()]));
+        print_table(["CALLS", ""], counts.map(|(what, count)| [count.to_string(), what.to_owned()]));
         say!(
             "\nRecovery took {:.1} s at the median and {:.1} s at most.",
             self.recovery_median_seconds,
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn each_broken_promise_is_counted() {
         let now = Instant::now();
-        let ended = |number, endings: &[(&'static str, Option<&str>)]| Seen {
+        let ended = |number, endings: &[(&'static str, Option<&str>)]| ObservedCall {
             sent_at: Some(now),
             answered_at: Some(now),
             endings: endings.iter().map(|(status, code)| (*status, code.map(str::to_owned))).collect(),
@@ -155,15 +155,15 @@ mod tests {
         let (success, unknown) = (("success", None), ("error", Some("E3109")));
         let calls = [
             ended(0, &[success]),
-            Seen::default(),
+            ObservedCall::default(),
             ended(2, &[success, unknown]),
             ended(3, &[success]),
             ended(4, &[success]),
             ended(5, &[unknown]),
         ];
         let effects = [0, 2, 3, 3].map(|number| parameters(number).to_string()).join("\n");
-        let counts = |struck: &[Struck]| {
-            let verdict = judge(&[Kind::Unrepeatable; 6], &calls, &effects, struck, 0, 0.0);
+        let counts = |struck: &[InjectedFault]| {
+            let verdict = judge(&[CallKind::Unrepeatable; 6], &calls, &effects, struck, 0, 0.0);
             [
                 verdict.lost,
                 verdict.two_outcomes,
@@ -175,6 +175,6 @@ mod tests {
         let saved = [1, 2, 2].map(|at| format!(r#"{{"saved":{at}}}"#)).join("\n");
         assert_eq!(judge(&[], &[], &saved, &[], 0, 0.0).violations, 1);
         assert_eq!(counts(&[]), [1, 1, 1, 1, 1]);
-        assert_eq!(counts(&[Struck { began: now, healed: now, is_harmless: false }]), [1, 1, 1, 1, 0]);
+        assert_eq!(counts(&[InjectedFault { began: now, healed: now, is_harmless: false }]), [1, 1, 1, 1, 0]);
     }
 }

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::value_parser;
-use toolbus_cli_support::options::seconds;
+use toolbus_cli_support::options::parse_seconds;
 use toolbus_cli_support::output::Printer;
 
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// The lease of the stack's workers
-    #[arg(long, default_value = "5", value_parser = seconds::<1>)]
+    #[arg(long, default_value = "5", value_parser = parse_seconds::<1>)]
     lease_seconds: Duration,
     /// Run RabbitMQ as three nodes behind a balancer. A node that is killed stays down until the next is
     #[arg(long)]

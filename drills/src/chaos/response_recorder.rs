@@ -17,7 +17,7 @@ const QUEUE: &str = "chaos.witness";
 
 /// The responses and events that were received for one call.
 #[derive(Clone, Default)]
-pub(super) struct Seen {
+pub(super) struct ObservedCall {
     pub sent_at: Option<Instant>,
     pub answered_at: Option<Instant>,
     /// Each distinct outcome that a response or a final event reported, as a status and an optional error code.
@@ -28,7 +28,7 @@ pub(super) struct Seen {
     pub step_errors: Vec<Code>,
 }
 
-impl Seen {
+impl ObservedCall {
     pub(super) fn is_complete(&self) -> bool {
         self.answered_at.is_some() && !self.final_event_ids.is_empty()
     }
@@ -39,19 +39,19 @@ impl Seen {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
-    pub calls: Vec<Seen>,
+pub(super) struct Observations {
+    pub calls: Vec<ObservedCall>,
     pub answered: usize,
 }
 
-pub(super) struct Witness {
-    pub ledger: Arc<Mutex<Ledger>>,
+pub(super) struct ResponseRecorder {
+    pub ledger: Arc<Mutex<Observations>>,
     _reader: JoinSet<()>,
 }
 
-impl Witness {
+impl ResponseRecorder {
     pub(super) async fn start(amqp_url: &str, calls: usize) -> anyhow::Result<Self> {
-        let (channel, topology) = (open(amqp_url).await?, Topology::default());
+        let (channel, topology) = (open_channel(amqp_url).await?, Topology::default());
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
         channel
@@ -69,11 +69,11 @@ impl Witness {
                 )
                 .await?;
         }
-        let ledger = Arc::new(Mutex::new(Ledger { calls: vec![Seen::default(); calls], answered: 0 }));
+        let ledger = Arc::new(Mutex::new(Observations { calls: vec![ObservedCall::default(); calls], answered: 0 }));
         let (mut reader, url, kept) = (JoinSet::new(), amqp_url.to_owned(), Arc::clone(&ledger));
         reader.spawn(async move {
             // Consuming fails whenever the broker is killed, so reconnect.
-            while read(&url, &kept).await.is_err() {
+            while consume(&url, &kept).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         });
@@ -81,13 +81,13 @@ impl Witness {
     }
 }
 
-pub(super) async fn open(amqp_url: &str) -> anyhow::Result<Channel> {
+pub(super) async fn open_channel(amqp_url: &str) -> anyhow::Result<Channel> {
     let connect = async { Connection::connect(amqp_url, Default::default()).await?.create_channel().await };
     Ok(tokio::time::timeout(Duration::from_secs(10), connect).await??)
 }
 
-async fn read(amqp_url: &str, ledger: &Mutex<Ledger>) -> anyhow::Result<()> {
-    let channel = open(amqp_url).await?;
+async fn consume(amqp_url: &str, ledger: &Mutex<Observations>) -> anyhow::Result<()> {
+    let channel = open_channel(amqp_url).await?;
     channel.basic_qos(1000, Default::default()).await?;
     let mut batches = channel
         .basic_consume(QUEUE.into(), "".into(), Default::default(), FieldTable::default())
@@ -98,7 +98,7 @@ async fn read(amqp_url: &str, ledger: &Mutex<Ledger>) -> anyhow::Result<()> {
         for delivery in batch {
             let delivery = delivery?;
             // A message that cannot be parsed counts as never having arrived.
-            ledger.lock().enter(delivery.routing_key.as_str(), &delivery.data);
+            ledger.lock().record(delivery.routing_key.as_str(), &delivery.data);
             last_tag = delivery.delivery_tag;
         }
         channel.basic_ack(last_tag, BasicAckOptions { multiple: true }).await?;
@@ -106,8 +106,8 @@ async fn read(amqp_url: &str, ledger: &Mutex<Ledger>) -> anyhow::Result<()> {
     anyhow::bail!("the consumer ended")
 }
 
-impl Ledger {
-    fn enter(&mut self, key: &str, body: &[u8]) -> Option<()> {
+impl Observations {
+    fn record(&mut self, key: &str, body: &[u8]) -> Option<()> {
         if key == RESPONSE_KEY {
             let response: Response = serde_json::from_slice(body).ok()?;
             let seen = self.calls.get_mut(response.invocation_id?.parse::<usize>().ok()?)?;

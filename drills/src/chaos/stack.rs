@@ -8,10 +8,10 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
-use toolbus_cli_support::fleet::{self, Member};
+use toolbus_cli_support::fleet::{self, ChildNode};
 use toolbus_cli_support::output::note;
 use toolbus_client::{Bus, Http, Topology};
-use toolbus_devstack::{Cluster, Service, Services, Urls, Wire};
+use toolbus_devstack::{Cluster, Service, Services, Urls, FaultProxy};
 use toolbus_infra::crypto::vault;
 
 use super::Args;
@@ -21,9 +21,9 @@ pub(super) const WORKERS: usize = 2;
 pub(super) const SLOTS_PER_WORKER: usize = 8;
 
 pub(super) struct Node {
-    pub member: Member,
+    pub member: ChildNode,
     /// The proxies between this process and the services, in the order of [`Service::ALL`].
-    pub wires: [Wire; 3],
+    pub wires: [FaultProxy; 3],
 }
 
 pub(super) struct Stack {
@@ -34,7 +34,7 @@ pub(super) struct Stack {
     pub services: Services,
     /// The address at which callers reach the broker. Link faults do not affect it.
     pub amqp_url: String,
-    _balancer: Option<Wire>,
+    _balancer: Option<FaultProxy>,
     operator: Http,
     /// The one folder that the drills' tools may write to.
     effects: PathBuf,
@@ -54,7 +54,7 @@ impl Stack {
         let mut balancer = None;
         if cluster.is_some() {
             block_in_place(|| services.kill(Service::RabbitMq));
-            balancer = Some(wire(&services, cluster.as_ref(), Service::RabbitMq).await?);
+            balancer = Some(start_proxy(&services, cluster.as_ref(), Service::RabbitMq).await?);
         }
         let direct = services.urls();
         let amqp_url = balancer.as_ref().map_or_else(|| direct.amqp.clone(), |wire| wire.url(&direct.amqp));
@@ -64,7 +64,7 @@ impl Stack {
         let effects = private.path().join("open");
         std::fs::create_dir(&effects)?;
         std::fs::set_permissions(&effects, Permissions::from_mode(0o777))?;
-        let admin_key = vault::new_key();
+        let admin_key = vault::new_api_key();
         let settings = [
             ("TOOLBUS_ADMIN_KEY", admin_key.clone()),
             ("TOOLBUS_MASTER_KEY", vault::new_master_key()),
@@ -76,7 +76,7 @@ impl Stack {
         let mut nodes = Vec::new();
         for (role, count) in [("coordinator", COORDINATORS), ("worker", WORKERS)] {
             for number in 1..=count {
-                let [amqp, postgres, redis] = Service::ALL.map(|service| wire(&services, cluster.as_ref(), service));
+                let [amqp, postgres, redis] = Service::ALL.map(|service| start_proxy(&services, cluster.as_ref(), service));
                 let wires = [amqp.await?, postgres.await?, redis.await?];
                 let urls = Urls {
                     amqp: wires[0].url(&direct.amqp),
@@ -86,7 +86,7 @@ impl Stack {
                 let mut variables = fleet::url_variables(&urls);
                 variables.extend(settings.clone().map(|(name, value)| (name.to_owned(), value)));
                 nodes.push(Node {
-                    member: Member::start(role, format!("{role}-{number}"), None, &variables, &dir)?,
+                    member: ChildNode::start(role, format!("{role}-{number}"), None, &variables, &dir)?,
                     wires,
                 });
             }
@@ -94,19 +94,19 @@ impl Stack {
         let operator = Http::new(&nodes[0].member.url, admin_key)?;
         let stack =
             Self { operator, nodes, cluster, services, amqp_url, effects, _balancer: balancer, _private: private };
-        stack.until_ready().await?;
+        stack.wait_until_ready().await?;
         Ok(stack)
     }
 
-    pub(super) async fn until_ready(&self) -> anyhow::Result<()> {
+    pub(super) async fn wait_until_ready(&self) -> anyhow::Result<()> {
         for node in &self.nodes {
-            node.member.until_ready().await?;
+            node.member.wait_until_ready().await?;
         }
         Ok(())
     }
 
     /// Creates a tenant, and returns an admin key for it.
-    pub(super) async fn tenant(&self, tenant_id: &str) -> anyhow::Result<String> {
+    pub(super) async fn create_tenant(&self, tenant_id: &str) -> anyhow::Result<String> {
         fleet::new_admin_key(&self.operator, tenant_id).await
     }
 
@@ -130,10 +130,10 @@ impl Stack {
     }
 }
 
-async fn wire(services: &Services, cluster: Option<&Cluster>, service: Service) -> std::io::Result<Wire> {
-    let wire = Wire::to(services.port(service)).await?;
+async fn start_proxy(services: &Services, cluster: Option<&Cluster>, service: Service) -> std::io::Result<FaultProxy> {
+    let wire = FaultProxy::start(services.port(service)).await?;
     if let (Some(cluster), Service::RabbitMq) = (cluster, service) {
-        wire.repoint(&cluster.ports());
+        wire.set_targets(&cluster.ports());
     }
     Ok(wire)
 }

@@ -13,35 +13,35 @@ use toolbus_cli_support::output::{Printer, exit_code, note};
 
 use super::Args;
 use super::faults::{self, Fault};
-use super::judge::{self, Struck};
-use super::load::Load;
-use super::response_recorder::{Ledger, Witness};
+use super::judge::{self, InjectedFault};
+use super::load::Workload;
+use super::response_recorder::{Observations, ResponseRecorder};
 use super::stack::Stack;
 
-const IN_FLIGHT: usize = 200;
-const LOOK_EVERY: Duration = Duration::from_millis(5);
+const MAX_IN_FLIGHT: usize = 200;
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Unanswered calls count as lost when no response has arrived for this long plus three leases.
-const PATIENCE: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long to keep listening after the last response. It is long enough for the coordinator to republish an outcome that it did not mark as published.
-const AFTERMATH: Duration = Duration::from_secs(6);
+const LATE_DUPLICATE_WAIT: Duration = Duration::from_secs(6);
 
 pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let (mut random, calls) = (fastrand::Rng::with_seed(args.seed), args.calls as usize);
-    let load = Load::prepare(stack, args.calls, &mut random).await?;
+    let load = Workload::prepare(stack, args.calls, &mut random).await?;
     let plan = faults::plan(args, &mut random);
-    let witness = Witness::start(&stack.amqp_url, calls).await?;
+    let witness = ResponseRecorder::start(&stack.amqp_url, calls).await?;
     if !args.cluster {
         block_in_place(|| stack.services.flush_queue_names())?;
     }
 
-    let patience = PATIENCE + 3 * args.lease_seconds;
-    let pace = Arc::new(Pace { sent: AtomicUsize::new(0), allowed: AtomicUsize::new(0), patience });
+    let patience = STALL_TIMEOUT + 3 * args.lease_seconds;
+    let pace = Arc::new(Pacing { sent: AtomicUsize::new(0), allowed: AtomicUsize::new(0), patience });
     let (began, mut sender) = (Instant::now(), JoinSet::new());
-    sender.spawn(send_all(Arc::clone(&load), Arc::clone(&witness.ledger), Arc::clone(&pace)));
-    let struck = strike_all(stack, &load, &plan, &pace).await?;
+    sender.spawn(send_calls(Arc::clone(&load), Arc::clone(&witness.ledger), Arc::clone(&pace)));
+    let struck = inject_faults(stack, &load, &plan, &pace).await?;
     sender.join_all().await;
     let seconds = began.elapsed().as_secs_f64();
-    sleep(AFTERMATH).await;
+    sleep(LATE_DUPLICATE_WAIT).await;
 
     let effects = std::fs::read_to_string(stack.effects_log()).unwrap_or_default();
     let verdict = judge::judge(&load.kinds, &witness.ledger.lock().calls, &effects, &struck, args.seed, seconds);
@@ -50,40 +50,40 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
 }
 
 /// Keeps the load and the faults in step, so that every fault meets traffic however fast the machine is.
-struct Pace {
+struct Pacing {
     sent: AtomicUsize,
     /// The sender may send up to this many calls, and then waits until the current fault is over.
     allowed: AtomicUsize,
     patience: Duration,
 }
 
-async fn strike_all(
+async fn inject_faults(
     stack: &mut Stack,
-    load: &Load,
+    load: &Workload,
     plan: &[(Fault, Duration)],
-    pace: &Pace,
-) -> anyhow::Result<Vec<Struck>> {
+    pace: &Pacing,
+) -> anyhow::Result<Vec<InjectedFault>> {
     let (calls, mut struck) = (load.kinds.len(), Vec::new());
     let mark = |half_steps: usize| calls * half_steps / (2 * plan.len()).max(1);
     for (index, (fault, length)) in plan.iter().enumerate() {
         pace.allowed.store(mark(2 * index + 2), Relaxed);
         while pace.sent.load(Relaxed) < mark(2 * index + 1) {
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_INTERVAL).await;
         }
         note!("fault {} of {}, after {} calls: {fault}", index + 1, plan.len(), pace.sent.load(Relaxed));
         let began = Instant::now();
-        fault.strike(*length, stack, load, pace.sent.load(Relaxed)).await?;
+        fault.inject(*length, stack, load, pace.sent.load(Relaxed)).await?;
         let is_harmless =
-            matches!(fault, Fault::Duplicate | Fault::EmptyRedis | Fault::Restart(toolbus_devstack::Service::Redis));
-        struck.push(Struck { began, healed: Instant::now(), is_harmless });
-        stack.until_ready().await?;
+            matches!(fault, Fault::DuplicateMessages | Fault::FlushRedis | Fault::Restart(toolbus_devstack::Service::Redis));
+        struck.push(InjectedFault { began, healed: Instant::now(), is_harmless });
+        stack.wait_until_ready().await?;
     }
     pace.allowed.store(calls, Relaxed);
     Ok(struck)
 }
 
 /// Sends all the calls. This must run in its own task, since healing a fault blocks the task that injects it.
-async fn send_all(load: Arc<Load>, ledger: Arc<Mutex<Ledger>>, pace: Arc<Pace>) {
+async fn send_calls(load: Arc<Workload>, ledger: Arc<Mutex<Observations>>, pace: Arc<Pacing>) {
     let (calls, mut sending) = (load.kinds.len(), JoinSet::new());
     let (mut answered, mut last_progress, mut written_off) = (0, Instant::now(), 0);
     loop {
@@ -102,13 +102,13 @@ async fn send_all(load: Arc<Load>, ledger: Arc<Mutex<Ledger>>, pace: Arc<Pace>) 
             if is_stuck {
                 (written_off, last_progress) = (sent.saturating_sub(answered), Instant::now());
             }
-            for number in sent..(answered + written_off + IN_FLIGHT).min(pace.allowed.load(Relaxed)) {
+            for number in sent..(answered + written_off + MAX_IN_FLIGHT).min(pace.allowed.load(Relaxed)) {
                 ledger.calls[number].sent_at = Some(Instant::now());
                 let load = Arc::clone(&load);
                 sending.spawn(async move { load.send(number).await });
                 pace.sent.store(number + 1, Relaxed);
             }
         }
-        sleep(LOOK_EVERY).await;
+        sleep(POLL_INTERVAL).await;
     }
 }

@@ -16,43 +16,43 @@ use super::Args;
 use super::stack::{COORDINATORS, SLOTS_PER_WORKER, Stack};
 
 const ROUNDS: u32 = 5;
-const ALLOWANCE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TAKEOVER_MARGIN: Duration = Duration::from_secs(2);
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     stack
         .add_tool("long", &["sleep", "86400"], json!({"side_effects": "pure", "limits": {"timeout_seconds": 86_400}}))
         .await?;
-    let (bus, lease) = (stack.bus(&stack.tenant("drill").await?)?, args.lease_seconds);
+    let (bus, lease) = (stack.bus(&stack.create_tenant("drill").await?)?, args.lease_seconds);
     let mut events = bus.events(None).await?;
     let [victim, heir] = [COORDINATORS, COORDINATORS + 1];
     // Expired leases are not reclaimed until the database has been up for one lease.
     tokio::time::sleep(lease).await;
     let mut times = Vec::new();
     for round in 0..ROUNDS {
-        block_in_place(|| stack.nodes[heir].member.process.stop(PATIENCE));
+        block_in_place(|| stack.nodes[heir].member.process.stop(STEP_TIMEOUT));
         let mut ids = Vec::new();
         for _ in 0..SLOTS_PER_WORKER {
             ids.push(bus.submit(Request::new("long", json!({}))).await?);
         }
-        all_of(&mut events, event::STARTED, PATIENCE).await?;
+        wait_for_event_of_each_call(&mut events, event::STARTED, STEP_TIMEOUT).await?;
         block_in_place(|| stack.nodes[heir].member.restart())?;
-        stack.until_ready().await?;
+        stack.wait_until_ready().await?;
         // Each round kills the worker at a different point between two lease renewals.
         tokio::time::sleep(lease / 4 * round / ROUNDS).await;
 
         stack.nodes[victim].member.process.signal(Signal::KILL)?;
         let killed = Instant::now();
-        all_of(&mut events, event::STARTED, lease + PATIENCE).await?;
+        wait_for_event_of_each_call(&mut events, event::STARTED, lease + STEP_TIMEOUT).await?;
         times.push(killed.elapsed().as_secs_f64());
         note!("round {}: running elsewhere after {:.2} s", round + 1, killed.elapsed().as_secs_f64());
 
         for id in &ids {
             bus.cancel(id, AgentContext::default()).await?;
         }
-        all_of(&mut events, event::FAILED, PATIENCE).await?;
+        wait_for_event_of_each_call(&mut events, event::FAILED, STEP_TIMEOUT).await?;
         block_in_place(|| stack.nodes[victim].member.restart())?;
-        stack.until_ready().await?;
+        stack.wait_until_ready().await?;
     }
     let longest = times.iter().copied().fold(0.0, f64::max);
     printer.show(&json!({"lease_seconds": lease.as_secs_f64(), "seconds": times}), |_| {
@@ -61,11 +61,11 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
             lease.as_secs_f64()
         );
     })?;
-    Ok(exit_code(longest <= (lease + ALLOWANCE).as_secs_f64()))
+    Ok(exit_code(longest <= (lease + TAKEOVER_MARGIN).as_secs_f64()))
 }
 
 /// Waits until an event of `kind` has arrived for each of the round's calls.
-async fn all_of(
+async fn wait_for_event_of_each_call(
     events: &mut (impl Stream<Item = Event> + Unpin),
     kind: &str,
     patience: Duration,

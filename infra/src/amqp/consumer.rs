@@ -9,29 +9,29 @@ use lapin::types::FieldTable;
 use lapin::{Channel, Connection, Consumer};
 use tokio_util::sync::CancellationToken;
 
-use super::read_limit::Valve;
-use super::{Broker, BusError, Delivery, declare, in_time};
-use crate::health::Check;
-use crate::{Backplane, Pacer};
+use super::read_limit::ReadAheadLimiter;
+use super::{Broker, BusError, Delivery, declare, with_broker_timeout};
+use crate::health::HealthCheck;
+use crate::{Infra, ReconnectBackoff};
 
 /// A process that cannot reach PostgreSQL keeps its deliveries for this long, and then returns them for a healthier process to take.
-const HOLD_WITHOUT_RECORD: Duration = Duration::from_secs(5);
+const DATABASE_OUTAGE_GRACE: Duration = Duration::from_secs(5);
 /// A connection that lasted this long resets the reconnect backoff.
-const SETTLED: Duration = Duration::from_secs(2);
-const GOODBYE: Duration = Duration::from_secs(1);
+const STABLE_CONNECTION_AGE: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Backplane {
+impl Infra {
     /// Runs `consume` on a new connection after every failure, until `stop` is cancelled.
     ///
     /// Nothing is consumed while PostgreSQL is unavailable, so an outage costs a message one delivery at most. `consume` must pass `check` once it is listening, and may return `Ok` only because of `stop`.
-    pub async fn keep_consuming<F>(&self, check: &Check, stop: &CancellationToken, consume: impl Fn(Link) -> F)
+    pub async fn run_consumer_loop<F>(&self, check: &HealthCheck, stop: &CancellationToken, consume: impl Fn(BrokerConnection) -> F)
     where
         F: Future<Output = Result<(), BusError>>,
     {
-        let mut pacer = Pacer::default();
+        let mut pacer = ReconnectBackoff::default();
         let connect = async || {
             self.store.until_up().await;
-            Link::open(&self.broker, check.name()).await
+            BrokerConnection::open(&self.broker, check.name()).await
         };
         while let Some(opened) = stop.run_until_cancelled(connect()).await {
             let began = Instant::now();
@@ -40,78 +40,78 @@ impl Backplane {
                 Ok(link) => {
                     tokio::select! {
                         ended = consume(link.clone()) => ended.unwrap_or_else(|error| check.fail(error)),
-                        () = self.store.until_down_for(HOLD_WITHOUT_RECORD) => check.fail("paused until PostgreSQL can be used"),
+                        () = self.store.until_down_for(DATABASE_OUTAGE_GRACE) => check.fail("paused until PostgreSQL can be used"),
                     }
                     link.close().await;
-                    if began.elapsed() > SETTLED {
-                        pacer = Pacer::default();
+                    if began.elapsed() > STABLE_CONNECTION_AGE {
+                        pacer = ReconnectBackoff::default();
                     }
                 }
             }
-            stop.run_until_cancelled(pacer.pause()).await;
+            stop.run_until_cancelled(pacer.wait()).await;
         }
-        check.retire();
+        check.mark_shutting_down();
     }
 }
 
 /// One connection with the topology declared. Closing it requeues every delivery that has not been acknowledged.
 #[derive(Clone)]
-pub struct Link {
+pub struct BrokerConnection {
     connection: std::sync::Arc<Connection>,
-    valve: Valve,
+    limiter: ReadAheadLimiter,
     broker: Broker,
 }
 
-impl Link {
+impl BrokerConnection {
     pub async fn open(broker: &Broker, purpose: &str) -> Result<Self, BusError> {
-        let valve = Valve::default();
+        let valve = ReadAheadLimiter::default();
         let link =
-            Self { connection: broker.connect_through(&valve, purpose).await?.into(), valve, broker: broker.clone() };
-        link.declare_base().await?;
+            Self { connection: broker.connect_with_limiter(&valve, purpose).await?.into(), limiter: valve, broker: broker.clone() };
+        link.declare_base_topology().await?;
         Ok(link)
     }
 
-    pub(super) async fn declare_base(&self) -> Result<(), BusError> {
-        declare::base(&self.channel().await?, self.broker.topology()).await
+    pub(super) async fn declare_base_topology(&self) -> Result<(), BusError> {
+        declare::base_topology(&self.channel().await?, self.broker.topology()).await
     }
 
     pub async fn declare_pool(&self, pool: &str) -> Result<(), BusError> {
-        declare::pool(&self.channel().await?, self.broker.topology(), pool).await
+        declare::pool_queues(&self.channel().await?, self.broker.topology(), pool).await
     }
 
     /// Consumes `queue`, with at most `prefetch` unacknowledged messages at a time.
-    pub async fn consume(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
+    pub async fn consume(&self, queue: &str, prefetch: u16) -> Result<QueueConsumer, BusError> {
         let channel = self.channel().await?;
-        in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-        Inbox::new(channel, queue, BasicConsumeOptions::default(), None).await
+        with_broker_timeout(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        QueueConsumer::new(channel, queue, BasicConsumeOptions::default(), None).await
     }
 
     /// Like [`Self::consume`], but reads only a few MiB ahead, however large the messages are. The limit applies to the socket, so this connection must serve nothing else.
-    pub async fn consume_alone(&self, queue: &str, prefetch: u16) -> Result<Inbox, BusError> {
+    pub async fn consume_with_byte_limit(&self, queue: &str, prefetch: u16) -> Result<QueueConsumer, BusError> {
         let channel = self.channel().await?;
-        in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-        Inbox::new(channel, queue, BasicConsumeOptions::default(), Some(self.valve.clone())).await
+        with_broker_timeout(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        QueueConsumer::new(channel, queue, BasicConsumeOptions::default(), Some(self.limiter.clone())).await
     }
 
     /// Declares and consumes an exclusive queue, which is deleted with this connection. Its messages need no acknowledgement. The read-ahead limit applies, so this connection must serve nothing else.
-    pub async fn consume_private(&self, queue: &str) -> Result<Inbox, BusError> {
+    pub async fn consume_exclusive(&self, queue: &str) -> Result<QueueConsumer, BusError> {
         let channel = self.channel().await?;
         let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
-        in_time(channel.queue_declare(queue.into(), options, FieldTable::default())).await?;
-        Inbox::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }, Some(self.valve.clone()))
+        with_broker_timeout(channel.queue_declare(queue.into(), options, FieldTable::default())).await?;
+        QueueConsumer::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }, Some(self.limiter.clone()))
             .await
     }
 
     /// Declares an exclusive queue for the work messages with routing key `key`, and returns its name. The name is new each time, because the broker may still hold the previous connection's queue.
-    pub async fn declare_private_work(&self, key: &str) -> Result<String, BusError> {
+    pub async fn declare_exclusive_work_queue(&self, key: &str) -> Result<String, BusError> {
         let (channel, options) = (self.channel().await?, QueueDeclareOptions { exclusive: true, ..Default::default() });
         let queue = format!("{key}.{}", uuid::Uuid::new_v4().simple());
-        in_time(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
+        with_broker_timeout(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
         declare::bind(&channel, &queue, &self.broker.topology().work_exchange(), key).await.map(|()| queue)
     }
 
     pub(super) async fn channel(&self) -> Result<Channel, BusError> {
-        in_time(self.connection.create_channel()).await
+        with_broker_timeout(self.connection.create_channel()).await
     }
 
     pub fn is_open(&self) -> bool {
@@ -124,45 +124,45 @@ impl Link {
 
     pub async fn close(&self) {
         // A dead connection cannot complete the close handshake, and the broker drops it by itself.
-        let _ = tokio::time::timeout(GOODBYE, self.connection.close(200, "closing".into())).await;
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.connection.close(200, "closing".into())).await;
     }
 }
 
 /// A consumer on a channel of its own.
-pub struct Inbox {
+pub struct QueueConsumer {
     channel: Channel,
     consumer: Consumer,
-    throttle: Option<Throttle>,
+    limiter: Option<LimiterGuard>,
 }
 
 /// Tells the limiter when the connection's only consumer is dropped.
-struct Throttle(Valve);
+struct LimiterGuard(ReadAheadLimiter);
 
-impl Drop for Throttle {
+impl Drop for LimiterGuard {
     fn drop(&mut self) {
         self.0.abandon();
     }
 }
 
-impl Inbox {
+impl QueueConsumer {
     async fn new(
         channel: Channel,
         queue: &str,
         options: BasicConsumeOptions,
-        valve: Option<Valve>,
+        valve: Option<ReadAheadLimiter>,
     ) -> Result<Self, BusError> {
-        let consumer = in_time(channel.basic_consume(queue.into(), "".into(), options, FieldTable::default())).await?;
+        let consumer = with_broker_timeout(channel.basic_consume(queue.into(), "".into(), options, FieldTable::default())).await?;
         // Start limiting now, since the first deliveries are already on their way.
-        valve.iter().for_each(|valve| valve.ask_for_more(Waker::noop()));
-        Ok(Self { channel, consumer, throttle: valve.map(Throttle) })
+        valve.iter().for_each(|valve| valve.refill(Waker::noop()));
+        Ok(Self { channel, consumer, limiter: valve.map(LimiterGuard) })
     }
 
     /// Waits for the next delivery. This is cancel-safe.
     pub async fn next(&mut self) -> Result<Delivery, BusError> {
         let next = std::future::poll_fn(|context| {
             let next = self.consumer.poll_next_unpin(context);
-            if let Some(Throttle(valve)) = self.throttle.as_ref().filter(|_| next.is_pending()) {
-                valve.ask_for_more(context.waker());
+            if let Some(LimiterGuard(valve)) = self.limiter.as_ref().filter(|_| next.is_pending()) {
+                valve.refill(context.waker());
             }
             next
         });
@@ -170,21 +170,21 @@ impl Inbox {
     }
 
     /// Returns a delivery that has already arrived, without waiting.
-    pub fn ready(&mut self) -> Result<Option<Delivery>, BusError> {
+    pub fn try_next(&mut self) -> Result<Option<Delivery>, BusError> {
         self.next().now_or_never().transpose()
     }
 
     /// Acknowledges every delivery up to and including this one.
     pub async fn ack_through(&self, delivery_tag: u64) -> Result<(), BusError> {
-        in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions { multiple: true })).await
+        with_broker_timeout(self.channel.basic_ack(delivery_tag, BasicAckOptions { multiple: true })).await
     }
 
     pub async fn ack(&self, delivery_tag: u64) -> Result<(), BusError> {
-        in_time(self.channel.basic_ack(delivery_tag, BasicAckOptions::default())).await
+        with_broker_timeout(self.channel.basic_ack(delivery_tag, BasicAckOptions::default())).await
     }
 
     /// Closes the channel, which requeues every delivery that has not been acknowledged.
     pub async fn close(self) -> Result<(), BusError> {
-        in_time(self.channel.close(200, "handing back".into())).await
+        with_broker_timeout(self.channel.close(200, "handing back".into())).await
     }
 }

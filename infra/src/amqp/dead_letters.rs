@@ -5,16 +5,16 @@ use lapin::options::{BasicAckOptions, BasicGetOptions, QueueDeclareOptions, Queu
 use lapin::types::FieldTable;
 use lapin::{Acker, Channel};
 use serde::{Deserialize, Serialize};
-use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::topology::Topology;
 use toolbus_schemas::{CallError, json};
 use uuid::Uuid;
 
-use super::message::short;
-use super::{BusError, Link, Message, ReplyTo, in_time};
+use super::message::to_short_string;
+use super::{BusError, BrokerConnection, Message, ReplyTo, with_broker_timeout};
 use crate::crypto::vault::Vault;
 
-const CONTEXT: &[u8] = b"dead";
+const ENCRYPTION_CONTEXT: &[u8] = b"dead";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeadLetter {
@@ -38,76 +38,76 @@ impl DeadLetter {
             routing_key: routing_key.to_owned(),
             reply_to: reply_to.clone(),
             bytes: body.len(),
-            body: body[..body.len().min(REQUEST_BYTES)].to_vec(),
+            body: body[..body.len().min(MAX_REQUEST_BYTES)].to_vec(),
         }
     }
 
     /// Builds the message for the dead-letter queue: one line of JSON followed by the body, encrypted together.
     pub fn to_message(&self, topology: &Topology, vault: &Vault) -> Message {
         let plain = [&json::to_bytes(self), &b"\n"[..], &self.body].concat();
-        Message::new("", &topology.dead_queue(), "application/octet-stream", vault.seal(CONTEXT, plain))
+        Message::new("", &topology.dead_queue(), "application/octet-stream", vault.seal(ENCRYPTION_CONTEXT, plain))
     }
 
     /// Rebuilds the message as its sender published it.
-    pub fn to_replay(&self, topology: &Topology) -> Message {
+    pub fn to_replay_message(&self, topology: &Topology) -> Message {
         let mut message =
             Message::new(&topology.requests_exchange, &self.routing_key, "application/json", self.body.clone());
-        if let Some(queue) = self.reply_to.queue.as_deref().and_then(short) {
+        if let Some(queue) = self.reply_to.queue.as_deref().and_then(to_short_string) {
             message.properties = message.properties.with_reply_to(queue);
         }
-        if let Some(id) = self.reply_to.correlation_id.as_deref().and_then(short) {
+        if let Some(id) = self.reply_to.correlation_id.as_deref().and_then(to_short_string) {
             message.properties = message.properties.with_correlation_id(id);
         }
         message
     }
 
     fn open(vault: &Vault, sealed: Vec<u8>) -> Option<Self> {
-        let plain = vault.open(CONTEXT, sealed).ok()?;
+        let plain = vault.open(ENCRYPTION_CONTEXT, sealed).ok()?;
         let end = plain.iter().position(|byte| *byte == b'\n')?;
         Some(Self { body: plain[end + 1..].to_vec(), ..serde_json::from_slice(&plain[..end]).ok()? })
     }
 }
 
 /// Deletes the messages whose AMQP properties no consumer can decode, and returns how many there were. Each may hold an API key, and no process can read one in order to encrypt it.
-pub async fn purge_undecodable(link: &Link, topology: &Topology) -> Result<u32, BusError> {
+pub async fn purge_undecodable(link: &BrokerConnection, topology: &Topology) -> Result<u32, BusError> {
     let queue = topology.undecodable_queue();
-    in_time(link.channel().await?.queue_purge(queue.as_str().into(), QueuePurgeOptions::default())).await
+    with_broker_timeout(link.channel().await?.queue_purge(queue.as_str().into(), QueuePurgeOptions::default())).await
 }
 
 /// Reads through the dead-letter queue once, oldest first. Entries that are not removed are requeued when the connection closes.
-pub struct DeadReader {
+pub struct DeadLetterReader {
     channel: Channel,
     queue: String,
     vault: Vault,
-    left: u32,
+    remaining: u32,
 }
 
 /// One message of the dead-letter queue. `letter` is `None` if this master key cannot decrypt it.
-pub struct DeadEntry {
+pub struct DeadLetterEntry {
     pub letter: Option<DeadLetter>,
     acker: Acker,
 }
 
-impl DeadEntry {
+impl DeadLetterEntry {
     pub async fn remove(self) -> Result<(), BusError> {
-        in_time(self.acker.ack(BasicAckOptions::default())).await.map(drop)
+        with_broker_timeout(self.acker.ack(BasicAckOptions::default())).await.map(drop)
     }
 }
 
-impl DeadReader {
-    pub async fn new(link: &Link, topology: &Topology, vault: Vault) -> Result<Self, BusError> {
+impl DeadLetterReader {
+    pub async fn new(link: &BrokerConnection, topology: &Topology, vault: Vault) -> Result<Self, BusError> {
         let (channel, queue) = (link.channel().await?, topology.dead_queue());
         let options = QueueDeclareOptions { passive: true, ..Default::default() };
-        let left = in_time(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
-        Ok(Self { channel, queue, vault, left: left.message_count() })
+        let left = with_broker_timeout(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
+        Ok(Self { channel, queue, vault, remaining: left.message_count() })
     }
 
     /// Returns the next entry. It stops after as many entries as the queue held at the start, so that a replayed message which is dead-lettered again is not seen twice.
-    pub async fn next(&mut self) -> Result<Option<DeadEntry>, BusError> {
-        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
-        self.left = left;
-        let got = in_time(self.channel.basic_get(self.queue.as_str().into(), BasicGetOptions::default())).await?;
-        Ok(got.map(|got| DeadEntry {
+    pub async fn next(&mut self) -> Result<Option<DeadLetterEntry>, BusError> {
+        let Some(left) = self.remaining.checked_sub(1) else { return Ok(None) };
+        self.remaining = left;
+        let got = with_broker_timeout(self.channel.basic_get(self.queue.as_str().into(), BasicGetOptions::default())).await?;
+        Ok(got.map(|got| DeadLetterEntry {
             letter: DeadLetter::open(&self.vault, got.delivery.data),
             acker: got.delivery.acker,
         }))

@@ -10,68 +10,68 @@ use lapin::options::BasicGetOptions;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::{Broker, BusError, DEADLINE, Link, Message, Publisher, in_time};
+use super::{Broker, BusError, BROKER_TIMEOUT, BrokerConnection, Message, Publisher, with_broker_timeout};
 
 /// The queue keeps several marks, since those of different processes can arrive out of order.
-pub(super) const MARKS_KEPT: i32 = 8;
+pub(super) const MAX_QUEUED_MARKS: i32 = 8;
 /// An empty queue is read again, because a reader that has just died may still hold every mark unacknowledged.
-const EMPTY_READS: usize = 4;
+const MAX_EMPTY_READS: usize = 4;
 const EMPTY_READ_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
-pub struct Marks(Arc<Inner>);
+pub struct HighWaterMark(Arc<Inner>);
 
 struct Inner {
     broker: Broker,
     publisher: Publisher,
     /// The last mark that this process raised, or 0 before the first.
-    remembered: AtomicI64,
-    is_wanted: Notify,
+    in_memory: AtomicI64,
+    raise_requested: Notify,
 }
 
-impl Marks {
+impl HighWaterMark {
     pub(crate) fn new(broker: Broker, publisher: Publisher) -> Self {
-        Self(Arc::new(Inner { broker, publisher, remembered: AtomicI64::new(0), is_wanted: Notify::new() }))
+        Self(Arc::new(Inner { broker, publisher, in_memory: AtomicI64::new(0), raise_requested: Notify::new() }))
     }
 
     /// Asks for the mark to be raised soon, because something has been committed that must not happen twice.
-    pub fn raise_soon(&self) {
-        self.0.is_wanted.notify_one();
+    pub fn request_raise(&self) {
+        self.0.raise_requested.notify_one();
     }
 
-    pub(crate) async fn until_wanted(&self) {
-        self.0.is_wanted.notified().await;
+    pub(crate) async fn until_raise_requested(&self) {
+        self.0.raise_requested.notified().await;
     }
 
-    pub(crate) fn remembered(&self) -> Option<i64> {
-        Some(self.0.remembered.load(Ordering::SeqCst)).filter(|mark| *mark > 0)
+    pub(crate) fn in_memory(&self) -> Option<i64> {
+        Some(self.0.in_memory.load(Ordering::SeqCst)).filter(|mark| *mark > 0)
     }
 
     /// Records a committed mark in memory and in the broker. Returns whether the broker confirmed it.
-    pub(crate) async fn keep(&self, mark: i64) -> bool {
-        self.0.remembered.store(mark, Ordering::SeqCst);
+    pub(crate) async fn record(&self, mark: i64) -> bool {
+        self.0.in_memory.store(mark, Ordering::SeqCst);
         let queue = self.0.broker.topology().marks_queue();
         let message = Message::new("", &queue, "text/plain", mark.to_string().into_bytes());
-        self.0.publisher.deliver(&[], &[message]).await.unwrap_or(false)
+        self.0.publisher.publish_mandatory(&[], &[message]).await.unwrap_or(false)
     }
 
     /// Returns the highest mark in the broker. Reading hides the marks from other readers, so callers must hold a lock that admits one at a time.
     pub(crate) async fn read_from_broker(&self) -> Result<Option<i64>, BusError> {
-        let opened = timeout(DEADLINE, Link::open(&self.0.broker, "high-water mark")).await;
+        let opened = timeout(BROKER_TIMEOUT, BrokerConnection::open(&self.0.broker, "high-water mark")).await;
         let link = opened.map_err(|_| BusError::TimedOut)??;
-        let highest = timeout(DEADLINE, self.highest(&link)).await;
+        let highest = timeout(BROKER_TIMEOUT, self.read_highest(&link)).await;
         // Nothing was acknowledged, so closing the connection requeues the marks.
         link.close().await;
         highest.map_err(|_| BusError::TimedOut)?
     }
 
-    async fn highest(&self, link: &Link) -> Result<Option<i64>, BusError> {
+    async fn read_highest(&self, link: &BrokerConnection) -> Result<Option<i64>, BusError> {
         let channel = link.channel().await?;
         let queue = self.0.broker.topology().marks_queue();
         let mut highest = None;
-        for _ in 0..EMPTY_READS {
-            for _ in 0..2 * MARKS_KEPT {
-                let got = in_time(channel.basic_get(queue.as_str().into(), BasicGetOptions::default())).await?;
+        for _ in 0..MAX_EMPTY_READS {
+            for _ in 0..2 * MAX_QUEUED_MARKS {
+                let got = with_broker_timeout(channel.basic_get(queue.as_str().into(), BasicGetOptions::default())).await?;
                 let Some(got) = got else { break };
                 highest = highest.max(serde_json::from_slice(&got.delivery.data).ok());
             }

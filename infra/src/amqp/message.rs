@@ -12,7 +12,7 @@ const PERSISTENT: u8 = 2;
 #[derive(Clone, Debug)]
 pub struct Message {
     pub(super) exchange: String,
-    pub(super) key: String,
+    pub(super) routing_key: String,
     pub(super) properties: BasicProperties,
     pub(super) body: Vec<u8>,
 }
@@ -35,7 +35,7 @@ pub struct ReplyTo {
 }
 
 /// Returns `None` for text that cannot be sent in a routing key or a property. A NUL byte can be received in one, but cannot be sent.
-pub(super) fn short(text: &str) -> Option<ShortString> {
+pub(super) fn to_short_string(text: &str) -> Option<ShortString> {
     ShortString::try_new(text).ok().filter(|_| !text.contains('\0'))
 }
 
@@ -43,7 +43,7 @@ impl Message {
     pub(super) fn new(exchange: &str, key: &str, content_type: &str, body: Vec<u8>) -> Self {
         let properties =
             BasicProperties::default().with_content_type(content_type.into()).with_delivery_mode(PERSISTENT);
-        Self { exchange: exchange.to_owned(), key: key.to_owned(), properties, body }
+        Self { exchange: exchange.to_owned(), routing_key: key.to_owned(), properties, body }
     }
 
     pub fn response(topology: &Topology, reply_to: &ReplyTo, response: &Response) -> Self {
@@ -51,9 +51,9 @@ impl Message {
         let to = |exchange, key| Self::new(exchange, key, "application/json", to_bytes(response));
         let mut message = match &reply_to.queue {
             Some(queue) => to("", queue),
-            None => to(&topology.responses_exchange, key).also_for(response.tenant_id.as_deref()),
+            None => to(&topology.responses_exchange, key).with_tenant_cc(response.tenant_id.as_deref()),
         };
-        if let Some(id) = reply_to.correlation_id.as_deref().and_then(short) {
+        if let Some(id) = reply_to.correlation_id.as_deref().and_then(to_short_string) {
             message.properties = message.properties.with_correlation_id(id);
         }
         message
@@ -62,13 +62,13 @@ impl Message {
     pub fn event(topology: &Topology, event: &Event) -> Self {
         let message = Self::new(&topology.events_exchange, &event.kind, event::CONTENT_TYPE, to_bytes(event));
         let properties = message.properties.with_message_id(event.id.as_str().into());
-        Self { properties, ..message }.also_for(Some(&event.data.tenant_id))
+        Self { properties, ..message }.with_tenant_cc(Some(&event.data.tenant_id))
     }
 
     /// Adds the tenant's routing key as a `CC` header, so that the message also matches bindings for that tenant alone.
-    fn also_for(mut self, tenant_id: Option<&str>) -> Self {
+    fn with_tenant_cc(mut self, tenant_id: Option<&str>) -> Self {
         if let Some(tenant_id) = tenant_id {
-            let key = AMQPValue::LongString(topology::tenant_key(tenant_id, &self.key).into());
+            let key = AMQPValue::LongString(topology::tenant_key(tenant_id, &self.routing_key).into());
             let mut headers = FieldTable::default();
             headers.insert("CC".into(), AMQPValue::FieldArray(vec![key].into()));
             self.properties = self.properties.with_headers(headers);

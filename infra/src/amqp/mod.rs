@@ -22,18 +22,18 @@ use lapin::uri::AMQPUri;
 use lapin::{Connection, ConnectionProperties};
 use toolbus_schemas::topology::Topology;
 
-use self::read_limit::Valve;
+use self::read_limit::ReadAheadLimiter;
 use crate::telemetry::traces;
 use crate::{BadSetting, Endpoints};
 
-pub use consumer::{Inbox, Link};
-pub use high_water_mark::Marks;
+pub use consumer::{QueueConsumer, BrokerConnection};
+pub use high_water_mark::HighWaterMark;
 pub use lapin::message::Delivery;
 pub use message::{Message, ReplyTo};
 pub use publisher::Publisher;
 
 /// How long the broker has to answer any operation.
-const DEADLINE: Duration = Duration::from_secs(10);
+const BROKER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A silent connection is closed after two heartbeat intervals. The URL's `heartbeat` parameter overrides this.
 const HEARTBEAT_SECONDS: u16 = 5;
 
@@ -55,24 +55,24 @@ impl From<lapin::Error> for BusError {
     }
 }
 
-async fn in_time<T>(operation: impl Future<Output = lapin::Result<T>>) -> Result<T, BusError> {
-    Ok(tokio::time::timeout(DEADLINE, operation).await.map_err(|_| BusError::TimedOut)??)
+async fn with_broker_timeout<T>(operation: impl Future<Output = lapin::Result<T>>) -> Result<T, BusError> {
+    Ok(tokio::time::timeout(BROKER_TIMEOUT, operation).await.map_err(|_| BusError::TimedOut)??)
 }
 
 /// Acknowledges one delivery, and ignores a failure: the message is then redelivered, and every handler is safe to repeat.
 pub async fn ack(delivery: &Delivery) {
-    let _ = in_time(delivery.acker.ack(lapin::options::BasicAckOptions::default())).await;
+    let _ = with_broker_timeout(delivery.acker.ack(lapin::options::BasicAckOptions::default())).await;
 }
 
 /// Returns the trace context in a delivery's headers, if it is valid.
-pub fn traceparent(delivery: &Delivery) -> Option<traces::Parent> {
+pub fn traceparent(delivery: &Delivery) -> Option<traces::TraceParent> {
     let header = match delivery.properties.headers().as_ref()?.inner().get(traces::HEADER)? {
         AMQPValue::LongString(text) => text.as_bytes(),
         AMQPValue::ShortString(text) => text.as_str().as_bytes(),
         AMQPValue::ByteArray(bytes) => bytes.as_slice(),
         _ => return None,
     };
-    traces::Parent::read(std::str::from_utf8(header).ok()?)
+    traces::TraceParent::parse(std::str::from_utf8(header).ok()?)
 }
 
 /// Returns how many times a quorum queue has delivered this message before.
@@ -83,9 +83,9 @@ pub fn delivery_count(delivery: &Delivery) -> i64 {
 
 /// The broker's address, and the names of our exchanges and queues.
 #[derive(Clone)]
-pub struct Broker(Arc<Address>);
+pub struct Broker(Arc<BrokerConfig>);
 
-struct Address {
+struct BrokerConfig {
     uri: AMQPUri,
     trusted_roots: Option<String>,
     topology: Topology,
@@ -103,7 +103,7 @@ impl Broker {
             uri.vhost = "/".to_owned();
         }
         let (trusted_roots, topology) = (endpoints.trusted_roots.clone(), endpoints.topology.clone());
-        Ok(Self(Arc::new(Address { uri, trusted_roots, topology })))
+        Ok(Self(Arc::new(BrokerConfig { uri, trusted_roots, topology })))
     }
 
     pub fn topology(&self) -> &Topology {
@@ -112,12 +112,12 @@ impl Broker {
 
     /// Opens a connection without declaring the topology. The broker's management tools list it under `purpose`.
     pub async fn connect(&self, purpose: &str) -> Result<Connection, BusError> {
-        self.connect_through(&Valve::default(), purpose).await
+        self.connect_with_limiter(&ReadAheadLimiter::default(), purpose).await
     }
 
-    async fn connect_through(&self, valve: &Valve, purpose: &str) -> Result<Connection, BusError> {
+    async fn connect_with_limiter(&self, valve: &ReadAheadLimiter, purpose: &str) -> Result<Connection, BusError> {
         let properties = ConnectionProperties::default().with_connection_name(format!("toolbus {purpose}").into());
         let tls = OwnedTLSConfig { identity: None, cert_chain: self.0.trusted_roots.clone() };
-        in_time(Connection::connect_uri_with_config(self.0.uri.clone(), properties, tls, valve.runtime())).await
+        with_broker_timeout(Connection::connect_uri_with_config(self.0.uri.clone(), properties, tls, valve.runtime())).await
     }
 }

@@ -20,7 +20,7 @@ const READ_AHEAD_BYTES: usize = 2 << 20;
 
 /// The read-ahead allowance of one connection. Reading is unlimited until the first call of [`Self::refill`].
 #[derive(Clone, Debug, Default)]
-pub(super) struct Valve(Arc<Mutex<State>>);
+pub(super) struct ReadAheadLimiter(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -30,9 +30,9 @@ struct State {
     is_abandoned: bool,
 }
 
-impl Valve {
+impl ReadAheadLimiter {
     /// Resets the allowance, for a consumer that has taken every delivery. The consumer is woken if the allowance runs out again before a whole delivery has arrived.
-    pub(super) fn ask_for_more(&self, consumer: &Waker) {
+    pub(super) fn refill(&self, consumer: &Waker) {
         let mut state = self.0.lock();
         state.bytes_left = Some(READ_AHEAD_BYTES);
         state.consumer = Some(consumer.clone());
@@ -50,11 +50,11 @@ impl Valve {
     pub(super) fn runtime(&self) -> Runtime<impl RuntimeKit + Clone + Send + Sync + 'static> {
         Runtime::new(RuntimeParts::new(
             Tokio::current(),
-            ValvedReactor { inner: Tokio::current(), valve: self.clone() },
+            LimitedReactor { inner: Tokio::current(), limiter: self.clone() },
         ))
     }
 
-    fn poll_open(&self, context: &Context) -> Poll<io::Result<()>> {
+    fn poll_may_read(&self, context: &Context) -> Poll<io::Result<()>> {
         let mut state = self.0.lock();
         if state.bytes_left != Some(0) {
             return Poll::Ready(Ok(()));
@@ -69,13 +69,13 @@ impl Valve {
 }
 
 #[derive(Clone, Debug)]
-struct ValvedReactor {
+struct LimitedReactor {
     inner: Tokio,
-    valve: Valve,
+    limiter: ReadAheadLimiter,
 }
 
-impl Reactor for ValvedReactor {
-    type TcpStream = ValvedSocket;
+impl Reactor for LimitedReactor {
+    type TcpStream = LimitedSocket;
     type Sleep = <Tokio as Reactor>::Sleep;
 
     fn register<H: Read + Write + AsFd + AsRawFd + Send + 'static>(
@@ -93,29 +93,29 @@ impl Reactor for ValvedReactor {
         self.inner.interval(span)
     }
 
-    fn tcp_connect_addr(&self, address: SocketAddr) -> impl Future<Output = io::Result<ValvedSocket>> + Send + 'static {
-        let (connecting, valve) = (self.inner.tcp_connect_addr(address), self.valve.clone());
-        async move { Ok(ValvedSocket { socket: connecting.await?, valve }) }
+    fn tcp_connect_addr(&self, address: SocketAddr) -> impl Future<Output = io::Result<LimitedSocket>> + Send + 'static {
+        let (connecting, valve) = (self.inner.tcp_connect_addr(address), self.limiter.clone());
+        async move { Ok(LimitedSocket { socket: connecting.await?, limiter: valve }) }
     }
 }
 
-struct ValvedSocket {
+struct LimitedSocket {
     socket: <Tokio as Reactor>::TcpStream,
-    valve: Valve,
+    limiter: ReadAheadLimiter,
 }
 
-impl AsyncRead for ValvedSocket {
+impl AsyncRead for LimitedSocket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        ready!(self.valve.poll_open(context))?;
+        ready!(self.limiter.poll_may_read(context))?;
         let read = ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
-        if let Some(left) = &mut self.valve.0.lock().bytes_left {
+        if let Some(left) = &mut self.limiter.0.lock().bytes_left {
             *left = left.saturating_sub(read);
         }
         Poll::Ready(Ok(read))
     }
 }
 
-impl AsyncWrite for ValvedSocket {
+impl AsyncWrite for LimitedSocket {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write(context, bytes)
     }

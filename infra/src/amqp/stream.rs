@@ -8,17 +8,17 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
 use toolbus_schemas::topology::{Topology, tenant_key};
 
-use super::{BusError, Link, declare, in_time};
+use super::{BusError, BrokerConnection, declare, with_broker_timeout};
 
 /// Past this size the oldest events are dropped, a segment at a time.
-const KEPT_BYTES: i64 = 64 << 20;
+const MAX_STREAM_BYTES: i64 = 64 << 20;
 const SEGMENT_BYTES: i64 = 8 << 20;
 const PREFETCH: u16 = 256;
-const OFFSET: &str = "x-stream-offset";
+const OFFSET_KEY: &str = "x-stream-offset";
 
 /// Where in the stream a reader begins.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Start {
+pub enum StreamStart {
     Now,
     First,
     At(i64),
@@ -32,35 +32,35 @@ pub struct StreamReader {
 
 impl StreamReader {
     pub async fn open(
-        link: &Link,
+        link: &BrokerConnection,
         topology: &Topology,
         (tenant_id, epoch): (&str, i64),
-        start: Start,
+        start: StreamStart,
     ) -> Result<Self, BusError> {
         let (channel, name) = (link.channel().await?, topology.event_stream(tenant_id, epoch));
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString("stream".into()));
-        arguments.insert("x-max-length-bytes".into(), AMQPValue::LongLongInt(KEPT_BYTES));
+        arguments.insert("x-max-length-bytes".into(), AMQPValue::LongLongInt(MAX_STREAM_BYTES));
         arguments.insert("x-stream-max-segment-size-bytes".into(), AMQPValue::LongLongInt(SEGMENT_BYTES));
-        in_time(channel.queue_declare(
+        with_broker_timeout(channel.queue_declare(
             name.as_str().into(),
             QueueDeclareOptions { durable: true, ..Default::default() },
             arguments,
         ))
         .await?;
         declare::bind(&channel, &name, &topology.events_exchange, &tenant_key(tenant_id, "#")).await?;
-        in_time(channel.basic_qos(PREFETCH, BasicQosOptions::default())).await?;
+        with_broker_timeout(channel.basic_qos(PREFETCH, BasicQosOptions::default())).await?;
         let mut from = FieldTable::default();
         from.insert(
-            OFFSET.into(),
+            OFFSET_KEY.into(),
             match start {
-                Start::Now => AMQPValue::LongString("next".into()),
-                Start::First => AMQPValue::LongString("first".into()),
-                Start::At(offset) => AMQPValue::LongLongInt(offset),
+                StreamStart::Now => AMQPValue::LongString("next".into()),
+                StreamStart::First => AMQPValue::LongString("first".into()),
+                StreamStart::At(offset) => AMQPValue::LongLongInt(offset),
             },
         );
         let consumer =
-            in_time(channel.basic_consume(name.as_str().into(), "".into(), BasicConsumeOptions::default(), from))
+            with_broker_timeout(channel.basic_consume(name.as_str().into(), "".into(), BasicConsumeOptions::default(), from))
                 .await?;
         Ok(Self { _channel: channel, consumer })
     }
@@ -70,12 +70,12 @@ impl StreamReader {
         let delivery = self.consumer.next().await.ok_or(BusError::Closed)??;
         super::ack(&delivery).await;
         let offset =
-            delivery.properties.headers().as_ref().and_then(|headers| headers.inner().get(OFFSET)?.as_long_long_int());
+            delivery.properties.headers().as_ref().and_then(|headers| headers.inner().get(OFFSET_KEY)?.as_long_long_int());
         Ok((offset.ok_or(BusError::Closed)?, delivery.data))
     }
 }
 
-pub async fn delete(link: &Link, topology: &Topology, (tenant_id, epoch): (&str, i64)) -> Result<(), BusError> {
+pub async fn delete(link: &BrokerConnection, topology: &Topology, (tenant_id, epoch): (&str, i64)) -> Result<(), BusError> {
     let name = topology.event_stream(tenant_id, epoch);
-    in_time(link.channel().await?.queue_delete(name.as_str().into(), QueueDeleteOptions::default())).await.map(drop)
+    with_broker_timeout(link.channel().await?.queue_delete(name.as_str().into(), QueueDeleteOptions::default())).await.map(drop)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use toolbus_schemas::capability::Share;
+use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::topology::Topology;
 use uuid::Uuid;
@@ -13,7 +13,7 @@ use crate::crypto::vault::Hash;
 
 /// Calls of one tenant to one version of a tool. A message holds more than one call only if the tool is known to be quick.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Work {
+pub struct WorkMessage {
     pub tenant_id: String,
     pub tool_ref: Uuid,
     pub tickets: Vec<Ticket>,
@@ -30,7 +30,7 @@ pub struct Ticket {
     pub cache_key: Option<Hash>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[sqlx(json(nullable))]
-    pub share: Option<Share>,
+    pub share: Option<AgentShare>,
     /// How many times the call has had to wait for a guard.
     pub waits: i32,
     /// The call has already waited its turn at the rate limit.
@@ -38,13 +38,13 @@ pub struct Ticket {
     pub had_turn: bool,
 }
 
-impl Work {
+impl WorkMessage {
     /// Builds the message for a pool's queue. The broker drops it after `lifetime`, by which time a new one is sent from PostgreSQL anyway.
     pub fn to_message(&self, topology: &Topology, pool: &str, express: bool, lifetime: Duration) -> Message {
-        self.with_key(topology, &topology.work_queue(pool, express), lifetime)
+        self.to_message_with_key(topology, &topology.work_queue(pool, express), lifetime)
     }
 
-    pub fn with_key(&self, topology: &Topology, key: &str, lifetime: Duration) -> Message {
+    pub fn to_message_with_key(&self, topology: &Topology, key: &str, lifetime: Duration) -> Message {
         let message = Message::new(&topology.work_exchange(), key, "application/json", to_bytes(self));
         Message { properties: message.properties.with_expiration(lifetime.as_millis().to_string().into()), ..message }
     }

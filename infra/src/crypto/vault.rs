@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 use toolbus_schemas::json::to_bytes;
 
 /// The first byte of sealed data, followed by a generation and a salt. The salt gives each message a key of its own, so there is no limit on the number of messages.
-const WITH_SALT: u8 = 2;
+const SALTED_FORMAT: u8 = 2;
 const SALT_BYTES: usize = 24;
 /// The bytes that sealing adds: the header and the authentication tag.
-pub const SEALING_BYTES: usize = 3 + SALT_BYTES + 16;
+pub const SEAL_OVERHEAD_BYTES: usize = 3 + SALT_BYTES + 16;
 /// The longest lifetime of a minted token, and so how long a superseded generation still verifies one.
-pub const TOKEN_SECONDS: u32 = 86_400;
-const RING: &[u8] = b"ring";
+pub const MAX_TOKEN_LIFETIME_SECONDS: u32 = 86_400;
+const RING_CONTEXT: &[u8] = b"ring";
 
 pub type Hash = Vec<u8>;
 type Secret = [u8; 32];
@@ -30,12 +30,12 @@ pub struct Vault(Arc<Inner>);
 
 struct Inner {
     master: Secret,
-    ring: RwLock<(Ring, hmac::Key)>,
+    ring: RwLock<(KeyRing, hmac::Key)>,
 }
 
 /// The data keys: one for hashing, and one for sealing in each generation.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Ring {
+pub(crate) struct KeyRing {
     /// The hashing key never changes, since stored hashes must go on matching.
     hashing: Secret,
     generations: Vec<Generation>,
@@ -50,15 +50,15 @@ struct Generation {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the data was sealed with another TOOLBUS_MASTER_KEY, or is damaged")]
-pub struct Unopenable;
+pub struct DecryptionError;
 
 impl Vault {
     /// Returns `None` unless the key is 32 bytes in base64.
     pub fn new(master_key: &str) -> Option<Self> {
         let master: Secret = BASE64_STANDARD.decode(master_key.trim()).ok()?.try_into().ok()?;
         let generations = vec![Generation { secret: derive(&master, b"sealing"), superseded_at: None }];
-        let ring = Ring { hashing: derive(&master, b"hashing"), generations, current: 0 };
-        Some(Self(Arc::new(Inner { master, ring: RwLock::new(ring.ready()) })))
+        let ring = KeyRing { hashing: derive(&master, b"hashing"), generations, current: 0 };
+        Some(Self(Arc::new(Inner { master, ring: RwLock::new(ring.with_hashing_key()) })))
     }
 
     /// Returns a keyed hash of `parts`, in which the boundaries between parts matter. Hashes for different purposes never collide.
@@ -67,73 +67,73 @@ impl Vault {
     }
 
     /// Returns a value that identifies this master key without revealing it.
-    pub fn check_value(&self) -> Hash {
+    pub fn master_key_check(&self) -> Hash {
         hash(&hmac::Key::new(hmac::HMAC_SHA256, &derive(&self.0.master, b"hashing")), "check", &[])
     }
 
     /// Encrypts `bytes` so that they can be opened only with the same `context`.
     pub fn seal(&self, context: &[u8], bytes: Vec<u8>) -> Vec<u8> {
-        let (generation, secret) = self.current();
+        let (generation, secret) = self.current_generation();
         seal(generation, &secret, context, bytes)
     }
 
     /// Tells sealed bytes from JSON, which never begins with the same byte.
     pub fn is_sealed(bytes: &[u8]) -> bool {
-        bytes.first() == Some(&WITH_SALT)
+        bytes.first() == Some(&SALTED_FORMAT)
     }
 
     /// Decrypts sealed bytes. It refuses plain bytes, which anybody could have written.
-    pub fn open(&self, context: &[u8], bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
+    pub fn open(&self, context: &[u8], bytes: Vec<u8>) -> Result<Vec<u8>, DecryptionError> {
         open(|number| Some(self.0.ring.read().0.generations.get(usize::from(number))?.secret), context, bytes)
     }
 
     /// Returns the current generation, and its key for signing minted tokens.
     pub fn signing_key(&self) -> (u16, Secret) {
-        let (generation, secret) = self.current();
+        let (generation, secret) = self.current_generation();
         (generation, derive(&secret, b"tokens"))
     }
 
     pub fn verifying_key(&self, generation: u16) -> Option<Secret> {
         let found = self.0.ring.read().0.generations.get(usize::from(generation))?.clone();
-        let oldest = chrono::Utc::now().timestamp() - i64::from(TOKEN_SECONDS);
+        let oldest = chrono::Utc::now().timestamp() - i64::from(MAX_TOKEN_LIFETIME_SECONDS);
         found.superseded_at.is_none_or(|at| at > oldest).then(|| derive(&found.secret, b"tokens"))
     }
 
-    fn current(&self) -> (u16, Secret) {
+    fn current_generation(&self) -> (u16, Secret) {
         let ring = &self.0.ring.read().0;
         (ring.current, ring.generations[usize::from(ring.current)].secret)
     }
 
-    pub(crate) fn ring(&self) -> Ring {
+    pub(crate) fn ring(&self) -> KeyRing {
         self.0.ring.read().0.clone()
     }
 
     /// Encrypts `ring` under this master key.
-    pub(crate) fn wrap(&self, ring: &Ring) -> Vec<u8> {
-        seal(0, &derive(&self.0.master, RING), RING, to_bytes(ring))
+    pub(crate) fn wrap_ring(&self, ring: &KeyRing) -> Vec<u8> {
+        seal(0, &derive(&self.0.master, RING_CONTEXT), RING_CONTEXT, to_bytes(ring))
     }
 
     /// Switches to a ring that was wrapped under this master key.
-    pub(crate) fn load(&self, wrapped: Vec<u8>) -> Result<(), Unopenable> {
-        let plain = open(|_| Some(derive(&self.0.master, RING)), RING, wrapped)?;
-        *self.0.ring.write() = serde_json::from_slice::<Ring>(&plain).map_err(|_| Unopenable)?.ready();
+    pub(crate) fn load_wrapped_ring(&self, wrapped: Vec<u8>) -> Result<(), DecryptionError> {
+        let plain = open(|_| Some(derive(&self.0.master, RING_CONTEXT)), RING_CONTEXT, wrapped)?;
+        *self.0.ring.write() = serde_json::from_slice::<KeyRing>(&plain).map_err(|_| DecryptionError)?.with_hashing_key();
         Ok(())
     }
 }
 
-impl Ring {
-    fn ready(self) -> (Self, hmac::Key) {
+impl KeyRing {
+    fn with_hashing_key(self) -> (Self, hmac::Key) {
         let hashing = hmac::Key::new(hmac::HMAC_SHA256, &self.hashing);
         (self, hashing)
     }
 
     /// Adds a generation that nothing is sealed under yet.
-    pub(crate) fn grow(&mut self) {
+    pub(crate) fn add_generation(&mut self) {
         self.generations.push(Generation { secret: random(), superseded_at: None });
     }
 
     /// Seals under the newest generation from now on, and returns its number.
-    pub(crate) fn advance(&mut self) -> u16 {
+    pub(crate) fn activate_newest_generation(&mut self) -> u16 {
         self.current = (self.generations.len() - 1) as u16;
         for older in &mut self.generations[..usize::from(self.current)] {
             older.superseded_at.get_or_insert(chrono::Utc::now().timestamp());
@@ -164,15 +164,15 @@ fn seal(generation: u16, secret: &Secret, context: &[u8], mut bytes: Vec<u8>) ->
     let (salt, nonce) = (&random()[..SALT_BYTES], Nonce::assume_unique_for_key([0; NONCE_LEN]));
     let sealed = cipher(&derive(secret, salt)).seal_in_place_append_tag(nonce, Aad::from(context), &mut bytes);
     sealed.expect("no message nears the cipher's limit");
-    [&[WITH_SALT][..], &generation.to_be_bytes(), salt, &bytes].concat()
+    [&[SALTED_FORMAT][..], &generation.to_be_bytes(), salt, &bytes].concat()
 }
 
-fn open(secret: impl Fn(u16) -> Option<Secret>, context: &[u8], mut bytes: Vec<u8>) -> Result<Vec<u8>, Unopenable> {
-    let [WITH_SALT, high, low, rest @ ..] = bytes.as_mut_slice() else { return Err(Unopenable) };
-    let (salt, sealed) = rest.split_at_mut_checked(SALT_BYTES).ok_or(Unopenable)?;
-    let key = derive(&secret(u16::from_be_bytes([*high, *low])).ok_or(Unopenable)?, salt);
+fn open(secret: impl Fn(u16) -> Option<Secret>, context: &[u8], mut bytes: Vec<u8>) -> Result<Vec<u8>, DecryptionError> {
+    let [SALTED_FORMAT, high, low, rest @ ..] = bytes.as_mut_slice() else { return Err(DecryptionError) };
+    let (salt, sealed) = rest.split_at_mut_checked(SALT_BYTES).ok_or(DecryptionError)?;
+    let key = derive(&secret(u16::from_be_bytes([*high, *low])).ok_or(DecryptionError)?, salt);
     let plain = cipher(&key).open_in_place(Nonce::assume_unique_for_key([0; NONCE_LEN]), Aad::from(context), sealed);
-    plain.map(|plain| plain.to_vec()).map_err(|_| Unopenable)
+    plain.map(|plain| plain.to_vec()).map_err(|_| DecryptionError)
 }
 
 pub fn sha256(bytes: &[u8]) -> Hash {
@@ -190,7 +190,7 @@ pub fn new_master_key() -> String {
 }
 
 /// Generates an API key. The prefix lets a secret scanner find one that has leaked.
-pub fn new_key() -> String {
+pub fn new_api_key() -> String {
     format!("tbk_{}", hex::encode(&random()[..24]))
 }
 
@@ -216,15 +216,15 @@ mod tests {
         let [old, new] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
         let earlier = old.seal(b"row", b"first".into());
         let mut ring = old.ring();
-        ring.grow();
-        ring.advance();
-        assert!(old.load(new.wrap(&ring)).is_err());
-        new.load(new.wrap(&ring)).unwrap();
+        ring.add_generation();
+        ring.activate_newest_generation();
+        assert!(old.load_wrapped_ring(new.wrap_ring(&ring)).is_err());
+        new.load_wrapped_ring(new.wrap_ring(&ring)).unwrap();
 
         assert_eq!(new.open(b"row", earlier).unwrap(), b"first");
         assert!(old.open(b"row", new.seal(b"row", b"second".into())).is_err());
         assert_eq!(new.hash("p", &[]), old.hash("p", &[]));
         assert_eq!(new.verifying_key(0), Some(old.signing_key().1));
-        assert_eq!(new.seal(b"row", Vec::new()).len(), SEALING_BYTES);
+        assert_eq!(new.seal(b"row", Vec::new()).len(), SEAL_OVERHEAD_BYTES);
     }
 }

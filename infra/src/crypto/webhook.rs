@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::crypto::vault::Vault;
 
 pub const HEADERS: [&str; 3] = ["webhook-id", "webhook-timestamp", "webhook-signature"];
-const SKEW_SECONDS: u64 = 300;
+const MAX_CLOCK_SKEW_SECONDS: u64 = 300;
 
 pub fn sign(key: &[u8], id: &str, timestamp: &str, body: &[u8]) -> String {
     let mut context = hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA256, key));
@@ -19,8 +19,8 @@ pub fn sign(key: &[u8], id: &str, timestamp: &str, body: &[u8]) -> String {
 /// Checks a webhook's signature and timestamp. The array holds the values of [`HEADERS`].
 pub fn verify(key: &[u8], [id, timestamp, signatures]: [&str; 3], body: &[u8], now: i64) -> bool {
     let expected = sign(key, id, timestamp, body);
-    timestamp.parse::<i64>().is_ok_and(|sent| sent.abs_diff(now) <= SKEW_SECONDS)
-        && signatures.split(' ').any(|given| is_same(given, &expected))
+    timestamp.parse::<i64>().is_ok_and(|sent| sent.abs_diff(now) <= MAX_CLOCK_SKEW_SECONDS)
+        && signatures.split(' ').any(|given| constant_time_eq(given, &expected))
 }
 
 /// Returns the unguessable id in an execution's callback URL. A signature does not cover the URL, so the URL itself must be known only to the call's receiver.
@@ -29,11 +29,11 @@ pub fn callback_id(vault: &Vault, execution: Uuid) -> String {
 }
 
 /// Returns the execution that a callback id belongs to, or `None` if the id is not genuine.
-pub fn execution_of(vault: &Vault, callback: &str) -> Option<Uuid> {
-    callback.split_once('.')?.0.parse().ok().filter(|execution| is_same(callback, &callback_id(vault, *execution)))
+pub fn verify_callback_id(vault: &Vault, callback: &str) -> Option<Uuid> {
+    callback.split_once('.')?.0.parse().ok().filter(|execution| constant_time_eq(callback, &callback_id(vault, *execution)))
 }
 
-fn is_same(given: &str, expected: &str) -> bool {
+fn constant_time_eq(given: &str, expected: &str) -> bool {
     constant_time::verify_slices_are_equal(given.as_bytes(), expected.as_bytes()).is_ok()
 }
 

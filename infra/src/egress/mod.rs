@@ -8,20 +8,20 @@ use std::time::Duration;
 use moka::sync::Cache;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, Method, RequestBuilder, Response};
-use toolbus_core::credential::is_private_way;
+use toolbus_core::credential::is_secure_transport;
 use toolbus_schemas::network::{self, PrivateRule, may_dial};
 use url::Url;
 
-const DOCUMENT_DEADLINE: Duration = Duration::from_secs(5);
-const DOCUMENT_BYTES: usize = 128 * 1024;
-const DIAL_DEADLINE: Duration = Duration::from_secs(10);
+const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_DOCUMENT_BYTES: usize = 128 * 1024;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is shorter than servers commonly keep a connection, because a request on a connection that is just being closed has no known outcome.
-const IDLE_CONNECTION: Duration = Duration::from_secs(4);
-const CLIENTS_KEPT: u64 = 64;
+const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_CACHED_CLIENTS: u64 = 64;
 
 /// An HTTP client that refuses private addresses, except those that `TOOLBUS_ALLOW_PRIVATE` lists.
 #[derive(Clone)]
-pub struct Outside {
+pub struct EgressClient {
     allow_private: Arc<[PrivateRule]>,
     trusted_roots: Option<Arc<str>>,
     /// One client for each port, with and without TLS. The rules need the port, and a DNS resolver is not told it.
@@ -30,58 +30,58 @@ pub struct Outside {
 
 /// Why a request failed. No message quotes the URL, which may hold a key.
 #[derive(Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum EgressError {
     #[error("has no public address, and TOOLBUS_ALLOW_PRIVATE does not list it")]
     NotPublic,
     /// It is certain that nothing was sent.
     #[error("cannot be reached: {0}")]
-    Unreached(String),
+    Unreachable(String),
     #[error("broke off: {0}")]
-    Broken(String),
+    Interrupted(String),
     #[error("gave more than {0} bytes")]
     TooLarge(usize),
 }
 
-impl From<reqwest::Error> for Trouble {
+impl From<reqwest::Error> for EgressError {
     fn from(error: reqwest::Error) -> Self {
         let error = error.without_url();
         let cause =
             std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last().unwrap_or(&error);
         match cause.downcast_ref::<Self>() {
             Some(_) => Self::NotPublic,
-            None if error.is_connect() || error.is_builder() => Self::Unreached(cause.to_string()),
-            None => Self::Broken(cause.to_string()),
+            None if error.is_connect() || error.is_builder() => Self::Unreachable(cause.to_string()),
+            None => Self::Interrupted(cause.to_string()),
         }
     }
 }
 
-impl Outside {
+impl EgressClient {
     /// `trusted_roots` are additional root certificates, as PEM.
     pub fn new(allow_private: Vec<PrivateRule>, trusted_roots: Option<String>) -> Self {
         Self {
             allow_private: allow_private.into(),
             trusted_roots: trusted_roots.map(Into::into),
-            clients: Cache::new(CLIENTS_KEPT),
+            clients: Cache::new(MAX_CACHED_CLIENTS),
         }
     }
 
     /// Starts a request on a pooled connection. The client never follows a redirect, retries or decompresses.
-    pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, Trouble> {
+    pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, EgressError> {
         let target = network::target(url)
-            .ok_or_else(|| Trouble::Unreached("it is no http:// or https:// URL without a user".into()))?;
+            .ok_or_else(|| EgressError::Unreachable("it is no http:// or https:// URL without a user".into()))?;
         let (port, has_tls) = (target.port.unwrap_or_default(), url.scheme() == "https");
         if target
             .host
             .address()
             .is_some_and(|address| !may_dial(&self.allow_private, target.host.as_str(), (address, port).into()))
         {
-            return Err(Trouble::NotPublic);
+            return Err(EgressError::NotPublic);
         }
-        let client = self.clients.try_get_with((port, has_tls), || self.client(port, has_tls));
-        Ok(client.map_err(|error| Trouble::Unreached(error.to_string()))?.request(method, url.clone()))
+        let client = self.clients.try_get_with((port, has_tls), || self.build_client(port, has_tls));
+        Ok(client.map_err(|error| EgressError::Unreachable(error.to_string()))?.request(method, url.clone()))
     }
 
-    fn client(&self, port: u16, has_tls: bool) -> reqwest::Result<Client> {
+    fn build_client(&self, port: u16, has_tls: bool) -> reqwest::Result<Client> {
         let roots =
             reqwest::Certificate::from_pem_bundle(self.trusted_roots.as_deref().unwrap_or_default().as_bytes())?;
         let client =
@@ -93,16 +93,16 @@ impl Outside {
             .no_zstd()
             .user_agent(concat!("toolbus/", env!("CARGO_PKG_VERSION")));
         let client = if has_tls { client.tls_certs_merge(roots) } else { client.tls_certs_only([]) };
-        let resolver = Resolver { allow_private: Arc::clone(&self.allow_private), port };
-        client.dns_resolver(resolver).connect_timeout(DIAL_DEADLINE).pool_idle_timeout(IDLE_CONNECTION).build()
+        let resolver = FilteringResolver { allow_private: Arc::clone(&self.allow_private), port };
+        client.dns_resolver(resolver).connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_CONNECTION_TIMEOUT).build()
     }
 
     /// Fetches a small text document. The error is the end of a sentence whose subject is the address.
-    pub async fn fetch(&self, url: &str) -> Result<String, String> {
-        let url = Url::parse(url).ok().filter(is_private_way).ok_or("must be an https:// URL")?;
+    pub async fn fetch_document(&self, url: &str) -> Result<String, String> {
+        let url = Url::parse(url).ok().filter(is_secure_transport).ok_or("must be an https:// URL")?;
         let get = async {
-            let response = self.request(Method::GET, &url)?.timeout(DOCUMENT_DEADLINE).send().await?;
-            Ok::<_, Trouble>((response.status(), read(response, DOCUMENT_BYTES).await?))
+            let response = self.request(Method::GET, &url)?.timeout(DOCUMENT_TIMEOUT).send().await?;
+            Ok::<_, EgressError>((response.status(), read_body(response, MAX_DOCUMENT_BYTES).await?))
         };
         match get.await.map_err(|trouble| trouble.to_string())? {
             (status, _) if !status.is_success() => Err(format!("answered {status}")),
@@ -113,30 +113,30 @@ impl Outside {
     }
 }
 
-pub async fn read(mut response: Response, most: usize) -> Result<Vec<u8>, Trouble> {
+pub async fn read_body(mut response: Response, most: usize) -> Result<Vec<u8>, EgressError> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         if body.len() + chunk.len() > most {
-            return Err(Trouble::TooLarge(most));
+            return Err(EgressError::TooLarge(most));
         }
         body.extend_from_slice(&chunk);
     }
     Ok(body)
 }
 
-struct Resolver {
+struct FilteringResolver {
     allow_private: Arc<[PrivateRule]>,
     port: u16,
 }
 
-impl Resolve for Resolver {
+impl Resolve for FilteringResolver {
     fn resolve(&self, name: Name) -> Resolving {
         let (allow_private, port) = (Arc::clone(&self.allow_private), self.port);
         Box::pin(async move {
             let found = tokio::net::lookup_host((name.as_str(), port)).await?;
             let allowed: Vec<SocketAddr> =
                 found.filter(|address| may_dial(&allow_private, name.as_str(), *address)).collect();
-            if allowed.is_empty() { Err(Trouble::NotPublic.into()) } else { Ok(Box::new(allowed.into_iter()) as Addrs) }
+            if allowed.is_empty() { Err(EgressError::NotPublic.into()) } else { Ok(Box::new(allowed.into_iter()) as Addrs) }
         })
     }
 }

@@ -9,10 +9,10 @@ use url::form_urlencoded;
 use crate::postgres::grants::Tokens;
 
 /// The error codes for a grant that has ended: the standard's, then GitHub's, and then Slack's.
-const GRANT_ENDED: [&str; 5] =
+const GRANT_ENDED_CODES: [&str; 5] =
     ["invalid_grant", "bad_refresh_token", "invalid_refresh_token", "token_revoked", "token_expired"];
 /// The error codes for a temporary failure of the provider: the standard's, and then Slack's.
-const PASSING: [&str; 8] = [
+const TRANSIENT_CODES: [&str; 8] = [
     "server_error",
     "temporarily_unavailable",
     "slow_down",
@@ -30,17 +30,17 @@ pub(super) struct TokenReply {
 
 /// Why a reply holds no token. Each variant has only the error's code, since its description may quote a token.
 #[derive(Debug, PartialEq)]
-pub(super) enum Refusal {
+pub(super) enum TokenRefusal {
     /// Only a new consent can fix this.
     GrantEnded(String),
     /// A later request may succeed.
-    Passing(Option<String>),
+    Transient(Option<String>),
     /// The client's secret or settings are wrong, which no consent would fix.
     Other(String),
 }
 
 impl TokenReply {
-    pub(super) fn read(status: u16, body: &[u8]) -> Self {
+    pub(super) fn parse(status: u16, body: &[u8]) -> Self {
         // Some providers answer with a form.
         let form = || form_urlencoded::parse(body).map(|(name, value)| (name.into_owned(), value.into())).collect();
         let fields: Map<String, Value> = serde_json::from_slice(body).unwrap_or_else(|_| form());
@@ -70,18 +70,18 @@ impl TokenReply {
     }
 
     /// Classifies the reply's error. The status is not enough, since some providers send errors with 200.
-    pub(super) fn refusal(&self) -> Refusal {
-        let Some(error) = self.fields.get("error").as_str() else { return Refusal::Passing(None) };
+    pub(super) fn refusal(&self) -> TokenRefusal {
+        let Some(error) = self.fields.get("error").as_str() else { return TokenRefusal::Transient(None) };
         let is_code = error.len() <= 40 && error.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
         let reason = if is_code { error } else { "an error" }.to_owned();
         // Atlassian reports an ended grant as `unauthorized_client`, with this description.
         let names_the_token = self.fields.get("error_description").as_str() == Some("refresh_token is invalid");
-        if self.status >= 500 || self.status == 429 || PASSING.contains(&error) {
-            Refusal::Passing(Some(reason))
-        } else if GRANT_ENDED.contains(&error) || names_the_token {
-            Refusal::GrantEnded(reason)
+        if self.status >= 500 || self.status == 429 || TRANSIENT_CODES.contains(&error) {
+            TokenRefusal::Transient(Some(reason))
+        } else if GRANT_ENDED_CODES.contains(&error) || names_the_token {
+            TokenRefusal::GrantEnded(reason)
         } else {
-            Refusal::Other(reason)
+            TokenRefusal::Other(reason)
         }
     }
 }

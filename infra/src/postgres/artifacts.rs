@@ -9,7 +9,7 @@ use super::{Execution, Store, StoreError, StoredCall};
 
 /// One stored copy of an artifact.
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Stored {
+pub struct StoredArtifact {
     pub copy: Uuid,
     pub tenant_id: String,
     pub id: String,
@@ -28,7 +28,7 @@ pub struct Stored {
 
 /// The identity of whoever asks for an artifact.
 #[derive(Clone, Copy, Default)]
-pub struct Reader<'a> {
+pub struct ArtifactReader<'a> {
     pub tenant_id: &'a str,
     pub key_id: Option<Uuid>,
     /// A reader with a token sees only the calls of its own agent and user, and not all the calls of its key.
@@ -37,8 +37,8 @@ pub struct Reader<'a> {
     pub user_id: Option<&'a str>,
 }
 
-impl<'a> Reader<'a> {
-    pub fn maker_of(execution: &'a Execution, call: &StoredCall) -> Self {
+impl<'a> ArtifactReader<'a> {
+    pub fn caller_of(execution: &'a Execution, call: &StoredCall) -> Self {
         Self {
             tenant_id: &execution.tenant_id,
             key_id: execution.key_id,
@@ -56,7 +56,7 @@ macro_rules! columns {
 }
 
 /// Returns, for each of `ids` that exists, the copy that `reader` is most likely to be allowed to read.
-pub(crate) async fn find(store: &Store, reader: Reader<'_>, ids: &[&str]) -> Result<Vec<Stored>, StoreError> {
+pub(crate) async fn find(store: &Store, reader: ArtifactReader<'_>, ids: &[&str]) -> Result<Vec<StoredArtifact>, StoreError> {
     const FIND: &str = concat!(
         "SELECT DISTINCT ON (id) ",
         columns!(),
@@ -69,22 +69,22 @@ pub(crate) async fn find(store: &Store, reader: Reader<'_>, ids: &[&str]) -> Res
         ORDER BY id, is_usable DESC, has_agent DESC, has_user DESC, is_sensitive, copy DESC"
     );
     let query = sqlx::query_as(FIND).bind(reader.tenant_id).bind(ids).bind(reader.key_id).bind(reader.has_token);
-    store.all(query.bind(reader.agent_did).bind(reader.user_id)).await
+    store.fetch_all(query.bind(reader.agent_did).bind(reader.user_id)).await
 }
 
 /// Keeps the copies for at least `lifetime` more, and returns them.
-pub(crate) async fn prolong(store: &Store, copies: &[Uuid], lifetime: Duration) -> Result<Vec<Stored>, StoreError> {
+pub(crate) async fn extend_lifetime(store: &Store, copies: &[Uuid], lifetime: Duration) -> Result<Vec<StoredArtifact>, StoreError> {
     const PROLONG: &str = concat!(
         "UPDATE artifacts SET expires_at = greatest(expires_at, now() + $2 * interval '1 s')
         WHERE copy = ANY(ARRAY(SELECT copy FROM artifacts WHERE copy = ANY($1) ORDER BY copy FOR NO KEY UPDATE))
         RETURNING ",
         columns!()
     );
-    store.all(sqlx::query_as(PROLONG).bind(copies).bind(lifetime.as_secs_f64())).await
+    store.fetch_all(sqlx::query_as(PROLONG).bind(copies).bind(lifetime.as_secs_f64())).await
 }
 
 /// Inserts the row of a copy whose content is about to be written. If it is never marked complete, it expires an hour later.
-pub(crate) async fn begin(store: &Store, new: &Stored) -> Result<(), StoreError> {
+pub(crate) async fn insert_incomplete(store: &Store, new: &StoredArtifact) -> Result<(), StoreError> {
     const BEGIN: &str = concat!(
         "INSERT INTO artifacts (",
         columns!(),
@@ -100,34 +100,34 @@ pub(crate) async fn begin(store: &Store, new: &Stored) -> Result<(), StoreError>
         .bind(new.execution_id)
         .bind(new.holds_result)
         .bind(new.is_sensitive);
-    store.run(query).await
+    store.execute(query).await
 }
 
-pub(crate) async fn finish(store: &Store, copy: Uuid, lifetime: Duration) -> Result<Stored, StoreError> {
+pub(crate) async fn mark_complete(store: &Store, copy: Uuid, lifetime: Duration) -> Result<StoredArtifact, StoreError> {
     const FINISH: &str = concat!(
         "UPDATE artifacts SET is_whole = true, expires_at = now() + $2 * interval '1 s' WHERE copy = $1 RETURNING ",
         columns!()
     );
     store
-        .first(sqlx::query_as(FINISH).bind(copy).bind(lifetime.as_secs_f64()))
+        .fetch_optional(sqlx::query_as(FINISH).bind(copy).bind(lifetime.as_secs_f64()))
         .await?
         .ok_or(sqlx::Error::RowNotFound.into())
 }
 
 pub(crate) async fn put_part(store: &Store, copy: Uuid, number: i32, content: &[u8]) -> Result<(), StoreError> {
     store
-        .run(sqlx::query_as("INSERT INTO artifact_parts VALUES ($1, $2, $3)").bind(copy).bind(number).bind(content))
+        .execute(sqlx::query_as("INSERT INTO artifact_parts VALUES ($1, $2, $3)").bind(copy).bind(number).bind(content))
         .await
 }
 
-pub(crate) async fn part(store: &Store, copy: Uuid, number: i32) -> Result<Vec<u8>, StoreError> {
+pub(crate) async fn get_part(store: &Store, copy: Uuid, number: i32) -> Result<Vec<u8>, StoreError> {
     let query =
         sqlx::query_as("SELECT content FROM artifact_parts WHERE copy = $1 AND number = $2").bind(copy).bind(number);
-    store.first(query).await?.map(|(content,)| content).ok_or(sqlx::Error::RowNotFound.into())
+    store.fetch_optional(query).await?.map(|(content,)| content).ok_or(sqlx::Error::RowNotFound.into())
 }
 
 /// Returns a batch of copies that expired long enough ago for any download to have ended.
-pub(crate) async fn expired(store: &Store, with_bucket: bool) -> Result<Vec<Stored>, StoreError> {
+pub(crate) async fn expired(store: &Store, with_bucket: bool) -> Result<Vec<StoredArtifact>, StoreError> {
     const EXPIRED: &str = concat!(
         "SELECT ",
         columns!(),
@@ -135,9 +135,9 @@ pub(crate) async fn expired(store: &Store, with_bucket: bool) -> Result<Vec<Stor
             AND NOT (holds_result AND is_whole AND EXISTS (SELECT FROM executions e WHERE e.id = a.execution_id))
         ORDER BY expires_at LIMIT 100"
     );
-    store.all(sqlx::query_as(EXPIRED).bind(with_bucket)).await
+    store.fetch_all(sqlx::query_as(EXPIRED).bind(with_bucket)).await
 }
 
 pub(crate) async fn delete(store: &Store, copy: Uuid) -> Result<(), StoreError> {
-    store.run(sqlx::query_as("DELETE FROM artifacts WHERE copy = $1").bind(copy)).await
+    store.execute(sqlx::query_as("DELETE FROM artifacts WHERE copy = $1").bind(copy)).await
 }

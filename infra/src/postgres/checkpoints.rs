@@ -6,9 +6,9 @@ use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
 use super::{Execution, Store, StoreError};
-use crate::delta::{self, Link};
+use crate::delta::{self, CompressedCheckpoint};
 
-fn context(execution_id: Uuid, number: i64) -> Vec<u8> {
+fn encryption_context(execution_id: Uuid, number: i64) -> Vec<u8> {
     [execution_id.as_bytes(), &b"checkpoint"[..], &number.to_be_bytes()].concat()
 }
 
@@ -16,7 +16,7 @@ fn context(execution_id: Uuid, number: i64) -> Vec<u8> {
 pub async fn put(
     store: &Store,
     attempt: &Execution,
-    link: &Link,
+    link: &CompressedCheckpoint,
     name: Option<&str>,
     lifetime_seconds: f64,
 ) -> Result<bool, StoreError> {
@@ -31,10 +31,10 @@ pub async fn put(
         INSERT INTO checkpoints (execution_id, number, base, tool_id, name, bytes, content, expires_at, tenant_id)
         SELECT $1, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 s', $10 FROM holder
         ON CONFLICT (execution_id, number) DO UPDATE SET name = $6 RETURNING 1";
-    let content = store.vault.seal(&context(attempt.id, link.number), link.content.clone());
+    let content = store.vault.seal(&encryption_context(attempt.id, link.number), link.content.clone());
     let query = sqlx::query_as(PUT).bind(attempt.id).bind(attempt.revision).bind(link.number).bind(link.base);
-    let query = query.bind(&attempt.tool_id).bind(name).bind(link.bytes).bind(content).bind(lifetime_seconds);
-    Ok(store.first::<()>(query.bind(&attempt.tenant_id)).await?.is_some())
+    let query = query.bind(&attempt.tool_id).bind(name).bind(link.state_bytes).bind(content).bind(lifetime_seconds);
+    Ok(store.fetch_optional::<()>(query.bind(&attempt.tenant_id)).await?.is_some())
 }
 
 /// Returns the number of the last checkpoint that this tool saved, or saved under `name`, unless it has expired.
@@ -48,7 +48,7 @@ pub async fn find(
         SELECT number FROM (SELECT number, expires_at FROM checkpoints
             WHERE execution_id = $1 AND tool_id = $2 AND ($3::text IS NULL OR name = $3)
             ORDER BY number DESC LIMIT 1) last WHERE expires_at > now()";
-    let found = store.first(sqlx::query_as(FIND).bind(execution_id).bind(tool_id).bind(name)).await?;
+    let found = store.fetch_optional(sqlx::query_as(FIND).bind(execution_id).bind(tool_id).bind(name)).await?;
     Ok(found.map(|(number,)| number))
 }
 
@@ -56,16 +56,16 @@ pub async fn find(
 pub async fn restore(store: &Store, execution_id: Uuid, number: i64) -> Result<Result<Json, CallError>, StoreError> {
     let read = |sql, number: i64| sqlx::query_as(sql).bind(execution_id).bind(number);
     let query = read("SELECT base FROM checkpoints WHERE execution_id = $1 AND number = $2", number);
-    let Some((base,)) = store.first::<(i64,)>(query).await? else {
+    let Some((base,)) = store.fetch_optional::<(i64,)>(query).await? else {
         return Ok(Err(CallError::new(Code::CHECKPOINT_NOT_FOUND, "the checkpoint is no longer kept")));
     };
     let (mut state, damaged) =
         (Vec::new(), CallError::new(Code::RESTORE_FAILED, "the stored checkpoint cannot be read"));
     for link in base..=number {
         let query = sqlx::query_as("SELECT content FROM checkpoints WHERE execution_id = $1 AND number = $2");
-        let stored = store.first::<(Vec<u8>,)>(query.bind(execution_id).bind(link)).await?;
+        let stored = store.fetch_optional::<(Vec<u8>,)>(query.bind(execution_id).bind(link)).await?;
         let next = tokio::task::block_in_place(|| {
-            let content = store.vault.open(&context(execution_id, link), stored?.0).ok()?;
+            let content = store.vault.open(&encryption_context(execution_id, link), stored?.0).ok()?;
             delta::apply(&state, &content).ok()
         });
         let Some(next) = next else { return Ok(Err(damaged)) };
@@ -81,7 +81,7 @@ pub async fn list(store: &Store, execution_id: Uuid) -> Result<Vec<CheckpointInf
         WHERE execution_id = $1 AND expires_at > now()
             AND (name IS NOT NULL OR number = (SELECT max(number) FROM checkpoints WHERE execution_id = $1))
         ORDER BY number";
-    let rows: Vec<(_, _, _, _, DateTime<Utc>, _)> = store.all(sqlx::query_as(LIST).bind(execution_id)).await?;
+    let rows: Vec<(_, _, _, _, DateTime<Utc>, _)> = store.fetch_all(sqlx::query_as(LIST).bind(execution_id)).await?;
     let info = |(number, name, bytes, stored_bytes, created_at, expires_at)| CheckpointInfo {
         number,
         name,
@@ -97,11 +97,11 @@ pub async fn list(store: &Store, execution_id: Uuid) -> Result<Vec<CheckpointInf
 pub async fn expire(store: &Store, execution_id: Uuid, name: Option<&str>) -> Result<bool, StoreError> {
     const EXPIRE: &str = "UPDATE checkpoints SET expires_at = now(), name = NULL
         WHERE execution_id = $1 AND ($2::text IS NULL OR name = $2) AND expires_at > now() RETURNING 1";
-    Ok(store.first::<()>(sqlx::query_as(EXPIRE).bind(execution_id).bind(name)).await?.is_some())
+    Ok(store.fetch_optional::<()>(sqlx::query_as(EXPIRE).bind(execution_id).bind(name)).await?.is_some())
 }
 
 /// Deletes one batch of expired checkpoints. It skips running calls, whose attempt may still add to a chain.
-pub async fn sweep(store: &Store) -> Result<usize, StoreError> {
+pub async fn delete_expired(store: &Store) -> Result<usize, StoreError> {
     const SWEEP: &str = "
         DELETE FROM checkpoints WHERE (execution_id, number) IN (SELECT execution_id, number FROM checkpoints c
             WHERE expires_at <= now()
@@ -109,5 +109,5 @@ pub async fn sweep(store: &Store) -> Result<usize, StoreError> {
                     AND n.number > c.number AND n.expires_at > now())
                 AND NOT EXISTS (SELECT FROM executions WHERE id = c.execution_id AND state = 'running')
             LIMIT 500 FOR UPDATE SKIP LOCKED) RETURNING 1";
-    Ok(store.all::<()>(sqlx::query_as(SWEEP)).await?.len())
+    Ok(store.fetch_all::<()>(sqlx::query_as(SWEEP)).await?.len())
 }

@@ -6,12 +6,12 @@ use chrono::{DateTime, Utc};
 use toolbus_schemas::workflow::child_prefix;
 use uuid::Uuid;
 
-use super::lanes::Released;
+use super::lanes::ReleasedCall;
 use super::{Execution, Store, StoreError};
 
 /// A workflow's state when its lease is taken or renewed.
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Standing {
+pub struct WorkflowLease {
     pub attempts: i32,
     pub started_at: DateTime<Utc>,
     /// No coordinator has held the workflow before.
@@ -25,12 +25,12 @@ pub struct Standing {
 /// Takes or renews the lease on a workflow. The first time, this starts the workflow and gives it `timeout_seconds`. Returns `None` once another coordinator has taken it.
 ///
 /// The commit does not wait for the disk, since recording the first step does.
-pub async fn hold(
+pub async fn hold_workflow_lease(
     store: &Store,
     workflow: &Execution,
     lease: Duration,
     timeout_seconds: f64,
-) -> Result<Option<Standing>, StoreError> {
+) -> Result<Option<WorkflowLease>, StoreError> {
     const HOLD: &str = "
         WITH stop AS (SELECT e.cancel_requested OR coalesce((SELECT p.cancel_requested AND NOT e.is_compensation
                 OR p.status IS NOT NULL FROM executions p WHERE p.id = e.parent_id), false) AS is_cancelled
@@ -43,11 +43,11 @@ pub async fn hold(
         RETURNING attempts, started_at, started_at = now() AS is_first, is_cancelled,
             extract(epoch FROM wait_until - now())::float8 AS seconds_left";
     let query = sqlx::query_as(HOLD).bind(workflow.id).bind(workflow.revision);
-    store.first(query.bind(lease.as_secs_f64()).bind(timeout_seconds)).await
+    store.fetch_optional(query.bind(lease.as_secs_f64()).bind(timeout_seconds)).await
 }
 
 /// Returns the half-open range of the invocation ids that begin with `prefix`.
-fn range(prefix: String) -> (String, String) {
+fn prefix_range(prefix: String) -> (String, String) {
     let end = format!("{prefix}~");
     (prefix, end)
 }
@@ -56,8 +56,8 @@ fn range(prefix: String) -> (String, String) {
 pub async fn list(store: &Store, tenant_id: &str, prefix: &str) -> Result<Vec<(String, Uuid)>, StoreError> {
     const LIST: &str = "SELECT invocation_id, id FROM executions
         WHERE (tenant_id, invocation_id) >= ($1, $2) AND (tenant_id, invocation_id) < ($1, $3)";
-    let (first, end) = range(prefix.to_owned());
-    store.all(sqlx::query_as(LIST).bind(tenant_id).bind(first).bind(end)).await
+    let (first, end) = prefix_range(prefix.to_owned());
+    store.fetch_all(sqlx::query_as(LIST).bind(tenant_id).bind(first).bind(end)).await
 }
 
 /// Requests cancellation of those of `ids` that have not finished. With `spare_started`, it cancels only those that never started.
@@ -67,17 +67,17 @@ pub async fn cancel(store: &Store, ids: &[Uuid], spare_started: bool) -> Result<
         WHERE id = ANY(ARRAY(SELECT id FROM executions
             WHERE id = ANY($1) AND status IS NULL AND NOT cancel_requested AND (attempts = 0 OR NOT $2)
             ORDER BY id FOR UPDATE))";
-    store.run(sqlx::query_as(CANCEL).bind(ids).bind(spare_started)).await
+    store.execute(sqlx::query_as(CANCEL).bind(ids).bind(spare_started)).await
 }
 
 /// Returns a child call of `parent` that waits for a worker of one of `pools`.
-pub async fn next_waiting(store: &Store, parent: &Execution, pools: &[String]) -> Result<Option<Released>, StoreError> {
+pub async fn next_waiting(store: &Store, parent: &Execution, pools: &[String]) -> Result<Option<ReleasedCall>, StoreError> {
     const WAITING: &str = "
         SELECT pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits, 0 AS bytes,
             wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn
         FROM (SELECT * FROM executions
             WHERE (tenant_id, invocation_id) >= ($1, $2) AND (tenant_id, invocation_id) < ($1, $3) OFFSET 0) e
         WHERE state IN ('held', 'queued') AND parent_id IS NOT NULL AND pool = ANY($4) LIMIT 1";
-    let (first, end) = range(child_prefix(parent.id));
-    store.first(sqlx::query_as(WAITING).bind(&parent.tenant_id).bind(first).bind(end).bind(pools)).await
+    let (first, end) = prefix_range(child_prefix(parent.id));
+    store.fetch_optional(sqlx::query_as(WAITING).bind(&parent.tenant_id).bind(first).bind(end).bind(pools)).await
 }

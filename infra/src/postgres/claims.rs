@@ -18,7 +18,7 @@ pub struct Claim {
 }
 
 #[derive(Debug, sqlx::FromRow)]
-pub struct Claimed {
+pub struct ClaimedExecution {
     #[sqlx(flatten)]
     pub execution: Execution,
     pub call: Vec<u8>,
@@ -33,7 +33,7 @@ pub struct Claimed {
 /// Claims each execution that is still at its ticket's revision.
 ///
 /// Repeating a claim with the same token succeeds, because a commit's reply can be lost. A unique violation means that another running call holds the lock.
-pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Vec<Claimed>, StoreError> {
+pub async fn claim(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Vec<ClaimedExecution>, StoreError> {
     const CLAIM: &str = concat!(
         "UPDATE executions e SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
             attempts = e.attempts + (e.claim IS NULL)::int, started_at = now(),
@@ -62,8 +62,8 @@ pub async fn take(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Ve
         .bind(column(&claims, |claim| claim.token))
         .bind(column(&claims, |claim| claim.lease.as_secs_f64()))
         .bind(worker_id);
-    let claimed: Vec<Claimed> = store.all_on(&store.hot, query).await?;
-    Ok(claimed.into_iter().map(|row| Claimed { execution: row.execution.opened(&store.vault), ..row }).collect())
+    let claimed: Vec<ClaimedExecution> = store.fetch_all_on(&store.hot_path_pool, query).await?;
+    Ok(claimed.into_iter().map(|row| ClaimedExecution { execution: row.execution.decrypted(&store.vault), ..row }).collect())
 }
 
 /// Extends each lease that is still held, and returns the tokens of those. Each claim's `revision` is the one on its ticket.
@@ -80,11 +80,11 @@ pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreEr
         .bind(column(&claims, |claim| claim.revision))
         .bind(column(&claims, |claim| claim.token))
         .bind(column(&claims, |claim| claim.lease.as_secs_f64()));
-    Ok(store.all(query).await?.into_iter().map(|(token,)| token).collect())
+    Ok(store.fetch_all(query).await?.into_iter().map(|(token,)| token).collect())
 }
 
 /// Returns those of `ids` that somebody has asked to cancel.
-pub async fn cancelled(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
+pub async fn cancel_requested(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
     let query = sqlx::query_as("SELECT id FROM executions WHERE id = ANY($1) AND cancel_requested").bind(ids);
-    Ok(store.all(query).await?.into_iter().map(|(id,)| id).collect())
+    Ok(store.fetch_all(query).await?.into_iter().map(|(id,)| id).collect())
 }

@@ -2,12 +2,12 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use toolbus_core::lifecycle::Progress;
+use toolbus_core::lifecycle::ExecutionProgress;
 use toolbus_core::redaction::masking::Mask;
 use toolbus_core::redaction::sensitive;
-use toolbus_schemas::artifact::Input;
+use toolbus_schemas::artifact::ArtifactInput;
 use toolbus_schemas::bridge::DocumentContext;
-use toolbus_schemas::capability::{Share, Token};
+use toolbus_schemas::capability::{AgentShare, CapabilityClaims};
 use toolbus_schemas::event::EventData;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::resources::Bounds;
@@ -18,10 +18,10 @@ use uuid::Uuid;
 
 use crate::amqp::ReplyTo;
 use crate::crypto::vault::{Hash, Vault};
-use crate::telemetry::traces::Parent;
+use crate::telemetry::traces::TraceParent;
 
 /// Larger metadata is not repeated on each artifact, or the response could exceed the broker's message size.
-const REPEATED_METADATA_BYTES: usize = 16 * 1024;
+const MAX_REPEATED_METADATA_BYTES: usize = 16 * 1024;
 
 /// The columns of [`Execution`], on a table called `e`. The call and the outcome are large, and read only on demand.
 #[macro_export]
@@ -61,7 +61,7 @@ pub struct Execution {
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
     #[sqlx(json(nullable))]
-    pub share: Option<Share>,
+    pub share: Option<AgentShare>,
     pub reply: Vec<u8>,
     pub metadata: Option<Vec<u8>>,
     pub created_at: DateTime<Utc>,
@@ -106,7 +106,7 @@ impl Execution {
     }
 
     /// Decrypts the metadata of a row that has just been read. Release 0.1.0 stored it as plain JSON.
-    pub fn opened(self, vault: &Vault) -> Self {
+    pub fn decrypted(self, vault: &Vault) -> Self {
         let open = |stored: Vec<u8>| match Vault::is_sealed(&stored) {
             true => vault.open(&metadata_context(self.id), stored).ok(),
             false => Some(stored),
@@ -118,11 +118,11 @@ impl Execution {
         Some(vault.seal(&metadata_context(self.id), self.metadata.clone()?))
     }
 
-    pub fn progress(&self) -> Progress {
-        Progress {
+    pub fn progress(&self) -> ExecutionProgress {
+        ExecutionProgress {
             attempts: self.attempts.unsigned_abs(),
             retries: self.retries.unsigned_abs(),
-            losses: self.losses.unsigned_abs(),
+            lost_workers: self.losses.unsigned_abs(),
             fallbacks: self.fallbacks.unsigned_abs(),
             is_cancelled: self.cancel_requested,
         }
@@ -149,7 +149,7 @@ impl Execution {
     pub fn response(&self, outcome: Option<Outcome>) -> Response {
         let mut response = Response::new(outcome);
         let metadata: Option<Json> = self.metadata.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok());
-        let repeated = metadata.as_ref().filter(|metadata| metadata.as_str().len() <= REPEATED_METADATA_BYTES);
+        let repeated = metadata.as_ref().filter(|metadata| metadata.as_str().len() <= MAX_REPEATED_METADATA_BYTES);
         response.artifacts.iter_mut().for_each(|artifact| artifact.metadata = repeated.cloned());
         Response {
             invocation_id: Some(self.invocation_id.clone()),
@@ -197,7 +197,7 @@ pub fn open_outcome(vault: &Vault, execution: Uuid, stored: Vec<u8>) -> Vec<u8> 
 }
 
 /// Parses a decrypted outcome. A damaged one still ends the call, as an error.
-pub fn read_outcome(bytes: &[u8]) -> Outcome {
+pub fn parse_outcome(bytes: &[u8]) -> Outcome {
     serde_json::from_slice(bytes)
         .unwrap_or_else(|_| CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into())
 }
@@ -211,7 +211,7 @@ pub struct StoredCall {
     pub tool_context: Option<Json>,
     /// The artifacts whose placeholders are in the parameters.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<ArtifactInput>,
     /// The limits and permissions of the caller's API key.
     #[serde(default, skip_serializing_if = "Bounds::is_empty")]
     pub agent_bounds: Bounds,
@@ -224,7 +224,7 @@ pub struct StoredCall {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallback_from: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub token: Option<Token>,
+    pub token: Option<CapabilityClaims>,
     /// A pointer to each parameter that is marked as sensitive by any tool that the call has been meant for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sensitive: Vec<String>,
@@ -244,11 +244,11 @@ pub struct StoredCall {
     /// Identifies the call's API and credential together. Upstream pauses and MCP connections are kept by this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause_key: Option<Hash>,
-    #[serde(default, skip_serializing_if = "Ties::is_empty")]
-    pub ties: Ties,
+    #[serde(default, skip_serializing_if = "CallRelations::is_empty")]
+    pub ties: CallRelations,
     /// The span in which the call was admitted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub trace: Option<Parent>,
+    pub trace: Option<TraceParent>,
     /// How long PostgreSQL keeps the call once it has finished.
     #[serde(default)]
     pub retention_days: u64,
@@ -257,7 +257,7 @@ pub struct StoredCall {
 /// How a call relates to other calls.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ties {
+pub struct CallRelations {
     /// How many workflows enclose the call.
     pub depth: u8,
     /// The priority to give to its child calls.
@@ -265,14 +265,14 @@ pub struct Ties {
     /// The call receives another call's sensitive data: in its parameters, as a file or as a checkpoint.
     pub inherits_secrets: bool,
     pub documents: Option<DocumentContext>,
-    pub resume: Option<Resume>,
+    pub resume: Option<ResumePoint>,
     /// The call's checkpoints are also sent to the tenant's state bridge.
     pub is_mirrored: bool,
     /// The call reads a resource of the MCP server that it names.
     pub reads_resource: bool,
 }
 
-impl Ties {
+impl CallRelations {
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -280,7 +280,7 @@ impl Ties {
 
 /// The checkpoint that a call starts from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Resume {
+pub struct ResumePoint {
     pub invocation_id: String,
     /// The execution that saved the checkpoint, if PostgreSQL still has it.
     pub execution_id: Option<Uuid>,
@@ -304,7 +304,7 @@ impl StoredCall {
     }
 
     /// Adds what admission knows about the call to an outcome's metadata.
-    pub fn describe(&self, about: ExecutionMetadata) -> ExecutionMetadata {
+    pub fn annotate(&self, about: ExecutionMetadata) -> ExecutionMetadata {
         ExecutionMetadata {
             repaired: self.repaired.clone(),
             fallback_from: self.fallback_from.clone(),
@@ -314,12 +314,12 @@ impl StoredCall {
     }
 
     /// Returns the parameters with the sensitive ones masked.
-    pub fn shown_parameters(&self) -> Json {
+    pub fn masked_parameters(&self) -> Json {
         if self.sensitive.is_empty() {
             return self.parameters.clone();
         }
         let mut parameters = self.parameters.tree().unwrap_or(Tree::Null);
-        sensitive::take(&mut parameters, &self.sensitive);
+        sensitive::redact(&mut parameters, &self.sensitive);
         parameters.to_json()
     }
 
@@ -330,11 +330,11 @@ impl StoredCall {
         sensitive::mask(parameters.unwrap_or(Tree::Null), &self.sensitive)
     }
 
-    pub fn pack(&self, vault: &Vault, execution: Uuid) -> Vec<u8> {
+    pub fn seal(&self, vault: &Vault, execution: Uuid) -> Vec<u8> {
         vault.seal(execution.as_bytes(), to_bytes(self))
     }
 
-    pub fn unpack(vault: &Vault, execution: Uuid, bytes: Vec<u8>) -> Result<Self, CallError> {
+    pub fn open(vault: &Vault, execution: Uuid, bytes: Vec<u8>) -> Result<Self, CallError> {
         let plain = vault.open(execution.as_bytes(), bytes).ok();
         let call = plain.and_then(|plain| serde_json::from_slice(&plain).ok());
         call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))

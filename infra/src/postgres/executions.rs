@@ -6,14 +6,14 @@ use toolbus_schemas::state::State;
 use toolbus_schemas::{Outcome, Response};
 use uuid::Uuid;
 
-use super::execution::{columns, open_outcome, read_outcome};
+use super::execution::{columns, open_outcome, parse_outcome};
 use super::{Execution, Store, StoreError, StoredCall};
 use crate::amqp::ReplyTo;
 use crate::crypto::vault::Hash;
 
 /// An execution together with its stored outcome.
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Found {
+pub struct ExecutionRecord {
     #[sqlx(flatten)]
     pub execution: Execution,
     pub fingerprint: Hash,
@@ -31,25 +31,25 @@ pub struct Found {
     history: Option<Json<Vec<Moment>>>,
 }
 
-impl Found {
+impl ExecutionRecord {
     /// Decrypts the outcome and the metadata. Every query that returns this type must call it.
-    pub fn opened(self, store: &Store) -> Self {
+    pub fn decrypted(self, store: &Store) -> Self {
         let outcome = self.outcome.map(|stored| open_outcome(&store.vault, self.execution.id, stored));
-        Self { execution: self.execution.opened(&store.vault), outcome, ..self }
+        Self { execution: self.execution.decrypted(&store.vault), outcome, ..self }
     }
 
     /// Returns the outcome, once the execution has finished.
     pub fn outcome(&self) -> Option<Outcome> {
-        self.outcome.as_deref().filter(|_| self.execution.state == State::Finished).map(read_outcome)
+        self.outcome.as_deref().filter(|_| self.execution.state == State::Finished).map(parse_outcome)
     }
 
     /// Returns the outcome that becomes final if the fallback is refused.
     pub fn provisional_outcome(&self) -> Outcome {
-        read_outcome(self.outcome.as_deref().unwrap_or_default())
+        parse_outcome(self.outcome.as_deref().unwrap_or_default())
     }
 
     /// Estimates the size of the response.
-    pub fn bytes(&self) -> usize {
+    pub fn response_bytes(&self) -> usize {
         [&self.outcome, &self.execution.metadata].into_iter().flatten().map(Vec::len).sum()
     }
 
@@ -77,7 +77,7 @@ impl Found {
     }
 }
 
-pub async fn by_invocation(store: &Store, tenant_id: &str, invocation_id: &str) -> Result<Option<Found>, StoreError> {
+pub async fn by_invocation(store: &Store, tenant_id: &str, invocation_id: &str) -> Result<Option<ExecutionRecord>, StoreError> {
     // A row comparison can use only the unique index. Plain equality could also pick the tenant's index, and scan it.
     const FIND: &str = concat!(
         "SELECT ",
@@ -85,18 +85,18 @@ pub async fn by_invocation(store: &Store, tenant_id: &str, invocation_id: &str) 
         ", e.fingerprint, e.outcome, e.token_id, e.context_hash, e.asked_version, e.history FROM executions e
         WHERE (e.tenant_id, e.invocation_id) >= ($1, $2) ORDER BY e.tenant_id, e.invocation_id LIMIT 1"
     );
-    let next: Option<Found> = store.first(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id)).await?;
-    let is_it = |next: &Found| next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id;
-    Ok(next.filter(is_it).map(|found| found.opened(store)))
+    let next: Option<ExecutionRecord> = store.fetch_optional(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id)).await?;
+    let is_it = |next: &ExecutionRecord| next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id;
+    Ok(next.filter(is_it).map(|found| found.decrypted(store)))
 }
 
-pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<Found>, StoreError> {
+pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<ExecutionRecord>, StoreError> {
     const FIND: &str = concat!("SELECT ", columns!(), ", e.fingerprint, e.outcome FROM executions e WHERE e.id = $1");
-    Ok(store.first::<Found>(sqlx::query_as(FIND).bind(id)).await?.map(|found| found.opened(store)))
+    Ok(store.fetch_optional::<ExecutionRecord>(sqlx::query_as(FIND).bind(id)).await?.map(|found| found.decrypted(store)))
 }
 
 /// Returns those of `ids` that have finished, stopping after about 16 MiB of outcomes.
-pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<Found>, StoreError> {
+pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<ExecutionRecord>, StoreError> {
     const FIND: &str = concat!(
         "SELECT ",
         columns!(),
@@ -104,21 +104,21 @@ pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<Found>, StoreEr
             FROM executions WHERE id = ANY($1) AND status IS NOT NULL) e
         WHERE so_far - octet_length(outcome) < 16 * 1024 * 1024"
     );
-    Ok(store.all::<Found>(sqlx::query_as(FIND).bind(ids)).await?.into_iter().map(|found| found.opened(store)).collect())
+    Ok(store.fetch_all::<ExecutionRecord>(sqlx::query_as(FIND).bind(ids)).await?.into_iter().map(|found| found.decrypted(store)).collect())
 }
 
 /// Returns `None` for a call that was refused, or that shares another call's outcome.
-pub async fn call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreError> {
+pub async fn stored_call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreError> {
     let query = sqlx::query_as("SELECT call FROM executions WHERE id = $1").bind(id);
-    let packed = store.first::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0);
-    Ok(packed.and_then(|packed| StoredCall::unpack(&store.vault, id, packed).ok()))
+    let packed = store.fetch_optional::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0);
+    Ok(packed.and_then(|packed| StoredCall::open(&store.vault, id, packed).ok()))
 }
 
 /// Returns the size of an execution's outcome and metadata, once it has finished.
 pub async fn outcome_bytes(store: &Store, id: Uuid) -> Result<Option<usize>, StoreError> {
     const SIZE: &str = "SELECT coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
         FROM executions WHERE id = $1 AND status IS NOT NULL";
-    Ok(store.first::<(i32,)>(sqlx::query_as(SIZE).bind(id)).await?.map(|(bytes,)| bytes as usize))
+    Ok(store.fetch_optional::<(i32,)>(sqlx::query_as(SIZE).bind(id)).await?.map(|(bytes,)| bytes as usize))
 }
 
 /// Returns the size of an execution's call, outcome and metadata together, or 0 if there is no such execution.
@@ -127,6 +127,6 @@ pub async fn stored_bytes(store: &Store, tenant_id: &str, invocation_id: &str) -
         SELECT coalesce(octet_length(call), 0) + coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
         FROM (SELECT * FROM executions WHERE (tenant_id, invocation_id) >= ($1, $2) ORDER BY tenant_id, invocation_id LIMIT 1) e
         WHERE tenant_id = $1 AND invocation_id = $2";
-    let size = store.first::<(i32,)>(sqlx::query_as(SIZE).bind(tenant_id).bind(invocation_id)).await?;
+    let size = store.fetch_optional::<(i32,)>(sqlx::query_as(SIZE).bind(tenant_id).bind(invocation_id)).await?;
     Ok(size.map_or(0, |(bytes,)| bytes as usize))
 }

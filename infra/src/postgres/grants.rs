@@ -19,7 +19,7 @@ pub struct GrantId {
 }
 
 impl GrantId {
-    fn context(&self) -> Vec<u8> {
+    fn encryption_context(&self) -> Vec<u8> {
         to_bytes(&("grant", self))
     }
 }
@@ -34,22 +34,22 @@ pub struct Tokens {
 
 /// A grant's stored state. Its id is nil until it has had a token.
 #[derive(Clone, Debug, Default)]
-pub struct Grant {
+pub struct OauthGrant {
     pub id: Uuid,
     pub revision: i64,
     pub tokens: Option<Tokens>,
 }
 
-pub async fn get(store: &Store, grant: &GrantId) -> Result<Grant, StoreError> {
+pub async fn get(store: &Store, grant: &GrantId) -> Result<OauthGrant, StoreError> {
     let query = sqlx::query_as("SELECT id, revision, sealed FROM grants WHERE credential_id = $1 AND user_id = $2");
     let row: Option<(_, _, Option<Vec<u8>>)> =
-        store.first(query.bind(grant.credential_id).bind(&grant.user_id)).await?;
-    let open = |sealed| serde_json::from_slice(&store.vault.open(&grant.context(), sealed).ok()?).ok();
-    Ok(row.map(|(id, revision, sealed)| Grant { id, revision, tokens: sealed.and_then(open) }).unwrap_or_default())
+        store.fetch_optional(query.bind(grant.credential_id).bind(&grant.user_id)).await?;
+    let open = |sealed| serde_json::from_slice(&store.vault.open(&grant.encryption_context(), sealed).ok()?).ok();
+    Ok(row.map(|(id, revision, sealed)| OauthGrant { id, revision, tokens: sealed.and_then(open) }).unwrap_or_default())
 }
 
 /// Takes the renewal lease. It succeeds for one holder at a time, and only while the grant is still at `revision`. It is safe to repeat.
-pub async fn hold(
+pub async fn acquire_lease(
     store: &Store,
     grant: &GrantId,
     revision: i64,
@@ -61,25 +61,25 @@ pub async fn hold(
         ON CONFLICT (credential_id, user_id) DO UPDATE SET holder = $4, held_until = excluded.held_until
         WHERE g.revision = $3 AND (g.holder IS NULL OR g.holder = $4 OR g.held_until < now()) RETURNING 1";
     let query = sqlx::query_as(HOLD).bind(grant.credential_id).bind(&grant.user_id).bind(revision).bind(holder);
-    Ok(store.first::<()>(query.bind(lease.as_secs_f64()).bind(Uuid::nil())).await?.is_some())
+    Ok(store.fetch_optional::<()>(query.bind(lease.as_secs_f64()).bind(Uuid::nil())).await?.is_some())
 }
 
-pub async fn let_go(store: &Store, grant: &GrantId, holder: Uuid) -> Result<(), StoreError> {
+pub async fn release_lease(store: &Store, grant: &GrantId, holder: Uuid) -> Result<(), StoreError> {
     let query =
         sqlx::query_as("UPDATE grants SET holder = NULL WHERE credential_id = $1 AND user_id = $2 AND holder = $3");
-    store.run(query.bind(grant.credential_id).bind(&grant.user_id).bind(holder)).await
+    store.execute(query.bind(grant.credential_id).bind(&grant.user_id).bind(holder)).await
 }
 
 /// Stores renewed tokens, unless a consent has replaced the grant. An expired lease does not matter, since these may be the only tokens that still work.
-pub async fn renew(store: &Store, grant: &GrantId, revision: i64, tokens: &Tokens) -> Result<(), StoreError> {
+pub async fn put_renewed_tokens(store: &Store, grant: &GrantId, revision: i64, tokens: &Tokens) -> Result<(), StoreError> {
     const RENEW: &str = "UPDATE grants SET sealed = $4, revision = revision + 1, holder = NULL
         WHERE credential_id = $1 AND user_id = $2 AND revision = $3";
     let query = sqlx::query_as(RENEW).bind(grant.credential_id).bind(&grant.user_id).bind(revision);
-    store.run(query.bind(store.vault.seal(&grant.context(), to_bytes(tokens)))).await
+    store.execute(query.bind(store.vault.seal(&grant.encryption_context(), to_bytes(tokens)))).await
 }
 
 /// Stores the tokens from a consent, in place of the grant `replaced`. Returns false if another consent came first.
-pub async fn begin(
+pub async fn put_consented_tokens(
     store: &Store,
     grant: &GrantId,
     (replaced, id): (Uuid, Uuid),
@@ -90,7 +90,7 @@ pub async fn begin(
         ON CONFLICT (credential_id, user_id) DO UPDATE SET id = $4, revision = g.revision + 1, sealed = $5, holder = NULL
         WHERE g.id IN ($3, $4) RETURNING 1";
     let query = sqlx::query_as(BEGIN).bind(grant.credential_id).bind(&grant.user_id).bind(replaced).bind(id);
-    Ok(store.first::<()>(query.bind(store.vault.seal(&grant.context(), to_bytes(tokens)))).await?.is_some())
+    Ok(store.fetch_optional::<()>(query.bind(store.vault.seal(&grant.encryption_context(), to_bytes(tokens)))).await?.is_some())
 }
 
 pub async fn remove(store: &Store, grant: &GrantId) -> Result<bool, StoreError> {
@@ -98,7 +98,7 @@ pub async fn remove(store: &Store, grant: &GrantId) -> Result<bool, StoreError> 
     const REMOVE: &str = "UPDATE grants SET sealed = NULL, id = $3, revision = revision + 1
         WHERE credential_id = $1 AND user_id = $2 AND sealed IS NOT NULL RETURNING 1";
     Ok(store
-        .first::<()>(sqlx::query_as(REMOVE).bind(grant.credential_id).bind(&grant.user_id).bind(Uuid::now_v7()))
+        .fetch_optional::<()>(sqlx::query_as(REMOVE).bind(grant.credential_id).bind(&grant.user_id).bind(Uuid::now_v7()))
         .await?
         .is_some())
 }
@@ -116,9 +116,9 @@ pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx
         .await?
     {
         grant = GrantId { credential_id, user_id };
-        let Ok(plain) = vault.open(&grant.context(), sealed.clone()) else { continue };
+        let Ok(plain) = vault.open(&grant.encryption_context(), sealed.clone()) else { continue };
         let swap = sqlx::query(SWAP).bind(grant.credential_id).bind(&grant.user_id).bind(sealed);
-        swap.bind(vault.seal(&grant.context(), plain)).execute(&mut *connection).await?;
+        swap.bind(vault.seal(&grant.encryption_context(), plain)).execute(&mut *connection).await?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use toolbus_schemas::{Name, Outcome};
 use uuid::Uuid;
 
 use super::execution::{columns, seal_outcome};
-use super::executions::Found;
+use super::executions::ExecutionRecord;
 use super::{Execution, Store, StoreError, column};
 use crate::crypto::vault::Hash;
 
@@ -33,9 +33,9 @@ pub struct NewExecution {
     pub delivery_hash: Option<Hash>,
     pub is_redelivered: bool,
     /// The request passed every check, though it may since have been refused for lack of capacity.
-    pub is_cleared: bool,
+    pub passed_checks: bool,
     /// The call has an intent that the search may learn from.
-    pub teaches: bool,
+    pub has_learnable_intent: bool,
     /// The call undoes a step of its parent, and so runs even though the parent has been cancelled.
     pub is_compensation: bool,
     /// The execution whose outcome this one shares.
@@ -46,7 +46,7 @@ pub struct NewExecution {
 
 impl NewExecution {
     /// Creates a row that has passed no checks, in the default pool and with the default priority.
-    pub fn of(execution: Execution, fingerprint: Hash) -> Self {
+    pub fn new(execution: Execution, fingerprint: Hash) -> Self {
         Self {
             execution,
             token_id: None,
@@ -59,8 +59,8 @@ impl NewExecution {
             idempotency_hash: None,
             delivery_hash: None,
             is_redelivered: false,
-            is_cleared: false,
-            teaches: false,
+            passed_checks: false,
+            has_learnable_intent: false,
             is_compensation: false,
             leader: None,
             call: None,
@@ -79,7 +79,7 @@ pub struct Inserted {
 }
 
 /// Inserts the rows that conflict with no existing row. A queued one is due again after `dispatch_timeout`.
-pub async fn all(
+pub async fn insert_all(
     store: &Store,
     rows: &[&NewExecution],
     dispatch_timeout: Duration,
@@ -164,15 +164,15 @@ pub async fn all(
         .bind(column(&rows, |row| row.token_id.as_deref()))
         .bind(column(&heads, |head| head.share.as_ref().map(sqlx::types::Json)))
         .bind(column(&heads, |head| head.parent_id))
-        .bind(column(&rows, |row| row.teaches))
+        .bind(column(&rows, |row| row.has_learnable_intent))
         .bind(column(&rows, |row| row.context_hash.as_slice()))
         .bind(column(&rows, |row| row.asked_version.as_deref()))
         .bind(column(&rows, |row| row.is_compensation));
-    store.all_on(&store.hot, query).await
+    store.fetch_all_on(&store.hot_path_pool, query).await
 }
 
 /// Returns the execution that holds an idempotency key. One that finished more than a day ago gives the key up instead.
-pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<Found>, StoreError> {
+pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<ExecutionRecord>, StoreError> {
     const HOLDER: &str = concat!(
         "WITH lapsed AS (UPDATE executions SET idempotency_hash = NULL
             WHERE idempotency_hash = $1 AND finished_at < now() - interval '24 h' RETURNING id)
@@ -181,11 +181,11 @@ pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<Fou
         ", e.fingerprint, e.outcome, e.context_hash, e.asked_version FROM executions e
         WHERE e.idempotency_hash = $1 AND NOT EXISTS (SELECT FROM lapsed)"
     );
-    Ok(store.first::<Found>(sqlx::query_as(HOLDER).bind(hash)).await?.map(|found| found.opened(store)))
+    Ok(store.fetch_optional::<ExecutionRecord>(sqlx::query_as(HOLDER).bind(hash)).await?.map(|found| found.decrypted(store)))
 }
 
 /// Returns the execution that a request without an id duplicates: one with the same hash, where either delivery is marked as redelivered. If there is none, the hash is freed for the new call.
-pub async fn twin(store: &Store, row: &NewExecution) -> Result<Option<Found>, StoreError> {
+pub async fn find_redelivery_original(store: &Store, row: &NewExecution) -> Result<Option<ExecutionRecord>, StoreError> {
     const TWIN: &str = concat!(
         "UPDATE executions e SET twin = CASE WHEN $2 THEN e.twin ELSE coalesce(e.twin, $3) END,
             delivery_hash = CASE WHEN $2 AND (e.finished_at IS NULL OR e.finished_at > now() - interval '24 h')
@@ -199,10 +199,10 @@ pub async fn twin(store: &Store, row: &NewExecution) -> Result<Option<Found>, St
     #[derive(sqlx::FromRow)]
     struct Holder {
         #[sqlx(flatten)]
-        found: Found,
+        found: ExecutionRecord,
         is_twin: bool,
     }
     let query = sqlx::query_as(TWIN).bind(&row.delivery_hash).bind(row.is_redelivered).bind(row.execution.id);
-    let holder: Option<Holder> = store.first(query).await?;
-    Ok(holder.filter(|holder| holder.is_twin).map(|holder| holder.found.opened(store)))
+    let holder: Option<Holder> = store.fetch_optional(query).await?;
+    Ok(holder.filter(|holder| holder.is_twin).map(|holder| holder.found.decrypted(store)))
 }

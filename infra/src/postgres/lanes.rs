@@ -14,7 +14,7 @@ pub struct LaneId {
 }
 
 #[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
-pub struct Surveyed {
+pub struct LaneLoad {
     #[sqlx(flatten)]
     pub lane: LaneId,
     /// The number of calls that are queued or running.
@@ -25,7 +25,7 @@ pub struct Surveyed {
 }
 
 /// Returns every lane with a call that is active or held. Of a pool without workers, it returns only the first lane with held calls. Its cost does not grow with the number of held calls.
-pub async fn survey(store: &Store) -> Result<Vec<Surveyed>, StoreError> {
+pub async fn survey(store: &Store) -> Result<Vec<LaneLoad>, StoreError> {
     // `~` sorts after every name.
     const SURVEY: &str = "
         WITH RECURSIVE served AS (SELECT pool, sum(slots) AS slots FROM worker_pools WHERE alive_until > now() GROUP BY pool),
@@ -41,12 +41,12 @@ pub async fn survey(store: &Store) -> Result<Vec<Surveyed>, StoreError> {
         FROM (SELECT pool, tenant_id, 1 AS active, false AS has_held FROM executions WHERE state IN ('queued', 'running')
             UNION ALL SELECT pool, tenant_id, 0, true FROM held) lanes
         GROUP BY pool, tenant_id ORDER BY pool, tenant_id";
-    store.all(sqlx::query_as(SURVEY)).await
+    store.fetch_all(sqlx::query_as(SURVEY)).await
 }
 
 /// A queued execution, with the facts needed to build its work message.
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Released {
+pub struct ReleasedCall {
     #[sqlx(flatten)]
     pub lane: LaneId,
     pub tool_ref: Uuid,
@@ -60,7 +60,7 @@ pub async fn release(
     store: &Store,
     windows: &[(LaneId, u32)],
     dispatch_timeout: Duration,
-) -> Result<Vec<Released>, StoreError> {
+) -> Result<Vec<ReleasedCall>, StoreError> {
     const RELEASE: &str = "
         WITH released AS (UPDATE executions SET state = 'queued', revision = revision + 1,
             due_at = least(now() + $4 * interval '1 s', CASE WHEN attempts = 0 THEN expires_at END)
@@ -83,11 +83,11 @@ pub async fn release(
         .bind(column(&windows, |(lane, _)| lane.tenant_id.as_str()))
         .bind(column(&windows, |(_, window)| i64::from(*window)))
         .bind(dispatch_timeout.as_secs_f64());
-    store.all(query).await
+    store.fetch_all(query).await
 }
 
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Unfinished {
+pub struct LaneBacklog {
     #[sqlx(flatten)]
     pub lane: LaneId,
     pub waiting: i64,
@@ -101,7 +101,7 @@ pub struct Unfinished {
 }
 
 /// Counts every unfinished call, so its cost grows with the backlog.
-pub async fn census(store: &Store) -> Result<Vec<Unfinished>, StoreError> {
+pub async fn count_unfinished(store: &Store) -> Result<Vec<LaneBacklog>, StoreError> {
     const CENSUS: &str = "
         SELECT pool, tenant_id, count(*) - count(claim) - count(undecided) - count(composite) AS waiting,
             count(claim) AS running, count(undecided) AS undecided, count(composite) AS composite,
@@ -111,5 +111,5 @@ pub async fn census(store: &Store) -> Result<Vec<Unfinished>, StoreError> {
                 CASE WHEN state IN ('held', 'queued') AND wait IS NULL AND attempts = 0 THEN created_at END AS in_line_since
             FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0) e
         GROUP BY pool, tenant_id";
-    store.all(sqlx::query_as(CENSUS)).await
+    store.fetch_all(sqlx::query_as(CENSUS)).await
 }

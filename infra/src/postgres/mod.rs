@@ -37,17 +37,17 @@ use sqlx::{ConnectOptions, Connection, FromRow, Postgres};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use self::pool::{Plans, Pool};
+use self::pool::{PlanMode, Pool};
 use crate::crypto::vault::Vault;
-use crate::{BadSetting, Endpoints, Pacer};
+use crate::{BadSetting, Endpoints, ReconnectBackoff};
 
-pub use execution::{Execution, Resume, StoredCall, Ties};
+pub use execution::{Execution, ResumePoint, StoredCall, CallRelations};
 pub use heartbeat::find_stall;
-pub use monitor::{Migration, Unusable, describe_server};
+pub use monitor::{Migration, FatalError, describe_server};
 
-const DEADLINE: Duration = Duration::from_secs(10);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The size of the reporting pool. Only a coordinator opens these connections.
-pub const SIDE_CONNECTIONS: u32 = 4;
+pub const REPORTING_CONNECTIONS: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -56,25 +56,25 @@ pub enum StoreError {
     #[error("PostgreSQL did not answer in time")]
     TimedOut,
     #[error("PostgreSQL is away")]
-    Away,
+    Unavailable,
     #[error(transparent)]
     Setting(#[from] BadSetting),
 }
 
 impl StoreError {
-    fn code(&self) -> Option<String> {
+    fn sql_state(&self) -> Option<String> {
         let Self::Database(sqlx::Error::Database(error)) = self else { return None };
         error.code().map(Into::into)
     }
 
     /// Returns whether the data was at fault, so that the same statement would fail again.
-    pub fn is_about_the_data(&self) -> bool {
-        self.code().is_some_and(|code| ["22", "23", "54"].iter().any(|class| code.starts_with(class)))
+    pub fn is_data_error(&self) -> bool {
+        self.sql_state().is_some_and(|code| ["22", "23", "54"].iter().any(|class| code.starts_with(class)))
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Reach {
+enum Availability {
     Starting,
     Up { since_outage: Option<Instant> },
     Down,
@@ -85,14 +85,14 @@ enum Reach {
 pub struct Store {
     pool: Pool,
     /// The pool for the four writes that every call makes.
-    hot: Pool,
+    hot_path_pool: Pool,
     /// The pool for searches, the graph and reports, which must not take connections from calls.
-    side: Pool,
-    reach: watch::Sender<Reach>,
+    reporting_pool: Pool,
+    availability: watch::Sender<Availability>,
     /// Set when a statement finds the disk full, and cleared by the monitor once it finds space.
-    suspects_disk: Arc<AtomicBool>,
-    reprieve: Arc<Mutex<Option<Instant>>>,
-    deadline: Duration,
+    suspects_disk_full: Arc<AtomicBool>,
+    stall_seen_at: Arc<Mutex<Option<Instant>>>,
+    query_timeout: Duration,
     pub vault: Vault,
 }
 
@@ -102,47 +102,47 @@ impl Store {
     pub(crate) fn new(endpoints: &Endpoints, connections: u32, vault: Vault) -> Result<Self, BadSetting> {
         let (options, kept) = (connect_options(endpoints)?, (connections / 3).max(2).min(connections - 1));
         let (pool, hot) =
-            (Pool::new(&options, Plans::EachTime, connections - kept), Pool::new(&options, Plans::Kept, kept));
-        let side = Pool::new(&options, Plans::Free, SIDE_CONNECTIONS);
+            (Pool::new(&options, PlanMode::Custom, connections - kept), Pool::new(&options, PlanMode::Generic, kept));
+        let side = Pool::new(&options, PlanMode::Unrestricted, REPORTING_CONNECTIONS);
         Ok(Self {
             pool,
-            hot,
-            side,
-            reach: watch::Sender::new(Reach::Starting),
-            suspects_disk: Arc::default(),
-            reprieve: Arc::default(),
-            deadline: DEADLINE,
+            hot_path_pool: hot,
+            reporting_pool: side,
+            availability: watch::Sender::new(Availability::Starting),
+            suspects_disk_full: Arc::default(),
+            stall_seen_at: Arc::default(),
+            query_timeout: QUERY_TIMEOUT,
             vault,
         })
     }
 
     /// Returns a store with one connection of its own, which no other work can hold up.
-    pub fn dedicated(&self, deadline: Duration) -> Self {
-        Self { pool: Pool::new(self.pool.options(), Plans::EachTime, 1), deadline, ..self.clone() }
+    pub fn with_dedicated_connection(&self, deadline: Duration) -> Self {
+        Self { pool: Pool::new(self.pool.options(), PlanMode::Custom, 1), query_timeout: deadline, ..self.clone() }
     }
 
     pub fn is_up(&self) -> bool {
-        matches!(*self.reach.borrow(), Reach::Up { .. })
+        matches!(*self.availability.borrow(), Availability::Up { .. })
     }
 
     /// Returns whether PostgreSQL has been available without a break for `span`, or ever since this process first reached it.
     pub fn has_been_up_for(&self, span: Duration) -> bool {
-        matches!(*self.reach.borrow(), Reach::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
+        matches!(*self.availability.borrow(), Availability::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
     }
 
-    fn go_down(&self) {
+    fn mark_down(&self) {
         if self.is_up() {
-            self.reach.send_replace(Reach::Down);
+            self.availability.send_replace(Availability::Down);
         }
     }
 
     pub async fn until_up(&self) {
-        let _ = self.reach.subscribe().wait_for(|reach| matches!(reach, Reach::Up { .. })).await;
+        let _ = self.availability.subscribe().wait_for(|reach| matches!(reach, Availability::Up { .. })).await;
     }
 
     pub async fn until_down_for(&self, span: Duration) {
         loop {
-            let _ = self.reach.subscribe().wait_for(|reach| *reach == Reach::Down).await;
+            let _ = self.availability.subscribe().wait_for(|reach| *reach == Availability::Down).await;
             if timeout(span, self.until_up()).await.is_err() {
                 return;
             }
@@ -150,18 +150,18 @@ impl Store {
     }
 
     /// Retries `operation` through an outage. It gives up only on an error that the data caused.
-    pub async fn persist<T, F>(&self, mut operation: impl FnMut() -> F) -> Result<T, StoreError>
+    pub async fn retry_until_available<T, F>(&self, mut operation: impl FnMut() -> F) -> Result<T, StoreError>
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        let mut pacer = Pacer::default();
+        let mut pacer = ReconnectBackoff::default();
         loop {
             match operation().await {
-                Err(error) if !error.is_about_the_data() => {
+                Err(error) if !error.is_data_error() => {
                     if self.is_up() {
                         tracing::warn!(%error, "trying a statement again");
                     }
-                    pacer.pause().await;
+                    pacer.wait().await;
                     self.until_up().await;
                 }
                 done => return done,
@@ -169,52 +169,52 @@ impl Store {
         }
     }
 
-    pub async fn all<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    pub async fn fetch_all<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
-        self.all_on(&self.pool, query).await
+        self.fetch_all_on(&self.pool, query).await
     }
 
-    pub async fn aside<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    pub async fn fetch_all_reporting<T>(&self, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
-        self.all_on(&self.side, query).await
+        self.fetch_all_on(&self.reporting_pool, query).await
     }
 
-    pub async fn run_aside(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
-        self.aside(query).await.map(drop)
+    pub async fn execute_reporting(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
+        self.fetch_all_reporting(query).await.map(drop)
     }
 
     /// Runs a statement that returns one number.
-    pub async fn count_aside(&self, query: Query<'_, (i64,)>) -> Result<i64, StoreError> {
-        Ok(self.aside(query).await?.pop().map_or(0, |(count,)| count))
+    pub async fn fetch_number_reporting(&self, query: Query<'_, (i64,)>) -> Result<i64, StoreError> {
+        Ok(self.fetch_all_reporting(query).await?.pop().map_or(0, |(count,)| count))
     }
 
-    async fn all_on<T>(&self, pool: &Pool, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
+    async fn fetch_all_on<T>(&self, pool: &Pool, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
         if !self.is_up() {
-            return Err(StoreError::Away);
+            return Err(StoreError::Unavailable);
         }
-        let rows = timeout(self.deadline, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?;
-        if rows.as_ref().is_err_and(|error| error.code().as_deref() == Some(heartbeat::DISK_FULL)) {
-            self.suspects_disk.store(true, Ordering::SeqCst);
+        let rows = timeout(self.query_timeout, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?;
+        if rows.as_ref().is_err_and(|error| error.sql_state().as_deref() == Some(heartbeat::DISK_FULL)) {
+            self.suspects_disk_full.store(true, Ordering::SeqCst);
         }
         rows
     }
 
-    pub async fn first<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>
+    pub async fn fetch_optional<T>(&self, query: Query<'_, T>) -> Result<Option<T>, StoreError>
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
-        Ok(self.all(query).await?.into_iter().next())
+        Ok(self.fetch_all(query).await?.into_iter().next())
     }
 
-    pub async fn run(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
-        self.all(query).await.map(drop)
+    pub async fn execute(&self, query: Query<'_, ()>) -> Result<(), StoreError> {
+        self.fetch_all(query).await.map(drop)
     }
 }
 
@@ -233,7 +233,7 @@ pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions,
 
 /// Opens one connection outside the pools.
 async fn connect(options: &PgConnectOptions) -> Result<sqlx::PgConnection, StoreError> {
-    Ok(timeout(DEADLINE, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
+    Ok(timeout(QUERY_TIMEOUT, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
 }
 
 /// Returns one column of a batch, as the array that `unnest` takes.

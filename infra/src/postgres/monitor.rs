@@ -7,16 +7,16 @@ use sqlx::postgres::{PgListener, PgPoolOptions};
 use sqlx::{PgConnection, SqlSafeStr};
 use tokio::time::{sleep, timeout};
 
-use super::{DEADLINE, Reach, Store, StoreError, connect, connect_options, keyring, restore_detection};
-use crate::amqp::Marks;
+use super::{QUERY_TIMEOUT, Availability, Store, StoreError, connect, connect_options, keyring, restore_detection};
+use crate::amqp::HighWaterMark;
 use crate::crypto::vault::Hash;
-use crate::health::Check;
-use crate::{Endpoints, Pacer};
+use crate::health::HealthCheck;
+use crate::{Endpoints, ReconnectBackoff};
 
-const PING_EVERY: Duration = Duration::from_secs(1);
-const PING_DEADLINE: Duration = Duration::from_secs(3);
-const MIGRATION_DEADLINE: Duration = Duration::from_secs(3600);
-const RESTORE_DEADLINE: Duration = Duration::from_secs(30);
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
+const RESTORE_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 /// A listener never writes, so it cannot notice a dead connection. It reconnects this often instead.
 const LISTENER_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -30,24 +30,24 @@ pub struct Migration {
 
 /// Why a process cannot go on, however long it waits.
 #[derive(Debug, thiserror::Error)]
-pub enum Unusable {
+pub enum FatalError {
     #[error("TOOLBUS_MASTER_KEY is not the key that this database was set up with, or was rotated to")]
-    OtherMasterKey,
+    WrongMasterKey,
     #[error("the database cannot be migrated: {0}")]
     Migration(MigrateError),
     #[error("a task that keeps a connection has stopped")]
-    Stopped,
+    TaskStopped,
 }
 
-enum Trouble {
-    Passing(String),
-    Lasting(Unusable),
+enum MonitorError {
+    Transient(String),
+    Fatal(FatalError),
 }
 
-impl<E: Into<StoreError>> From<E> for Trouble {
+impl<E: Into<StoreError>> From<E> for MonitorError {
     fn from(error: E) -> Self {
         let error = error.into();
-        Self::Passing(match error.code().as_deref() {
+        Self::Transient(match error.sql_state().as_deref() {
             Some("42P01") => "waiting for a coordinator to set the database up".to_owned(),
             _ => error.to_string(),
         })
@@ -55,55 +55,55 @@ impl<E: Into<StoreError>> From<E> for Trouble {
 }
 
 impl Store {
-    pub(crate) async fn monitor(self, check: Check, mut migrations: Option<Vec<Migration>>, marks: Marks) -> Unusable {
-        let mut pacer = Pacer::default();
+    pub(crate) async fn run_monitor(self, check: HealthCheck, mut migrations: Option<Vec<Migration>>, marks: HighWaterMark) -> FatalError {
+        let mut pacer = ReconnectBackoff::default();
         loop {
-            let Err(trouble) = self.watch(&check, &mut migrations, &marks).await;
+            let Err(trouble) = self.connect_and_watch(&check, &mut migrations, &marks).await;
             if self.is_up() {
-                self.go_down();
-                pacer = Pacer::default();
+                self.mark_down();
+                pacer = ReconnectBackoff::default();
             }
             match trouble {
-                Trouble::Passing(problem) => check.fail(problem),
-                Trouble::Lasting(failure) => return failure,
+                MonitorError::Transient(problem) => check.fail(problem),
+                MonitorError::Fatal(failure) => return failure,
             }
-            pacer.pause().await;
+            pacer.wait().await;
         }
     }
 
-    async fn watch(
+    async fn connect_and_watch(
         &self,
-        check: &Check,
+        check: &HealthCheck,
         migrations: &mut Option<Vec<Migration>>,
-        marks: &Marks,
-    ) -> Result<std::convert::Infallible, Trouble> {
-        let master = &self.vault.check_value();
+        marks: &HighWaterMark,
+    ) -> Result<std::convert::Infallible, MonitorError> {
+        let master = &self.vault.master_key_check();
         let mut connection =
-            connect(&self.pool.options().clone().application_name(&keyring::user_name(master))).await?;
+            connect(&self.pool.options().clone().application_name(&keyring::application_name(master))).await?;
         if let Some(files) = migrations {
-            timeout(MIGRATION_DEADLINE, migrate(&mut connection, files, master))
+            timeout(MIGRATION_TIMEOUT, migrate(&mut connection, files, master))
                 .await
                 .map_err(|_| StoreError::TimedOut)??;
             *migrations = None;
         }
-        let checked = timeout(RESTORE_DEADLINE, restore_detection::check(&mut connection, marks)).await;
+        let checked = timeout(RESTORE_CHECK_TIMEOUT, restore_detection::check_for_restore(&mut connection, marks)).await;
         if let Err(error) = checked.map_err(|_| StoreError::TimedOut)?? {
             let problem =
                 format!("PostgreSQL has restarted, and only the broker can tell whether from a backup: {error}");
-            return Err(Trouble::Passing(problem));
+            return Err(MonitorError::Transient(problem));
         }
         loop {
             let ping = keyring::refresh(&mut connection, &self.vault);
-            if !timeout(PING_DEADLINE, ping).await.map_err(|_| StoreError::TimedOut)?? {
-                return Err(Trouble::Lasting(Unusable::OtherMasterKey));
+            if !timeout(PING_TIMEOUT, ping).await.map_err(|_| StoreError::TimedOut)?? {
+                return Err(MonitorError::Fatal(FatalError::WrongMasterKey));
             }
             self.until_committing(&mut connection, check).await?;
             if !self.is_up() {
-                let since_outage = (*self.reach.borrow() == Reach::Down).then(Instant::now);
-                self.reach.send_replace(Reach::Up { since_outage });
+                let since_outage = (*self.availability.borrow() == Availability::Down).then(Instant::now);
+                self.availability.send_replace(Availability::Up { since_outage });
                 check.pass();
             }
-            sleep(PING_EVERY).await;
+            sleep(PING_INTERVAL).await;
         }
     }
 
@@ -111,7 +111,7 @@ impl Store {
     pub async fn watch_changes(&self, changed: impl Fn()) -> std::convert::Infallible {
         let pool = PgPoolOptions::new()
             .max_connections(1)
-            .acquire_timeout(DEADLINE)
+            .acquire_timeout(QUERY_TIMEOUT)
             .connect_lazy_with(self.pool.options().clone());
         let listen = async || -> sqlx::Result<()> {
             let mut listener = PgListener::connect_with(&pool).await?;
@@ -124,7 +124,7 @@ impl Store {
         loop {
             self.until_up().await;
             if let Ok(Err(_)) = timeout(LISTENER_LIFETIME, listen()).await {
-                sleep(PING_EVERY).await;
+                sleep(PING_INTERVAL).await;
             }
         }
     }
@@ -135,12 +135,12 @@ pub async fn describe_server(endpoints: &Endpoints) -> Result<(String, Option<St
     const DESCRIBE: &str = "SELECT current_setting('server_version'),
         (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";
     let mut connection = connect(&connect_options(endpoints)?).await?;
-    Ok(timeout(DEADLINE, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
+    Ok(timeout(QUERY_TIMEOUT, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
         .await
         .map_err(|_| StoreError::TimedOut)??)
 }
 
-async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Hash) -> Result<(), Trouble> {
+async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Hash) -> Result<(), MonitorError> {
     let migrations = files.iter().map(|file| {
         sqlx::migrate::Migration::new(
             file.version,
@@ -155,7 +155,7 @@ async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Ha
     migrator.set_ignore_missing(true);
     migrator.run_direct(None, &mut *connection, false).await.map_err(|error| match error {
         MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
-        lasting => Trouble::Lasting(Unusable::Migration(lasting)),
+        lasting => MonitorError::Fatal(FatalError::Migration(lasting)),
     })?;
     let first_key = sqlx::query("INSERT INTO installation (master_check) VALUES ($1) ON CONFLICT DO NOTHING");
     first_key.bind(master).execute(connection).await?;

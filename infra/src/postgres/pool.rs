@@ -8,28 +8,28 @@ use sqlx::{Connection, Executor, FromRow, PgConnection};
 
 use super::{Query, StoreError, connect, restore_detection};
 
-const PING_DEADLINE: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection that has been idle this long is pinged before use, since the server may have restarted.
-const TRUSTED_IDLE: Duration = Duration::from_millis(1500);
+const PING_AFTER_IDLE: Duration = Duration::from_millis(1500);
 /// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every statement here is written for index lookups in nested loops, and these settings leave the planner no other choice. The last two settings free the locks of a client that has frozen.
-const SESSION: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+const SESSION_SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
     SET enable_mergejoin = off; SET jit = off; SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
 
 /// How the connections of a pool plan their statements.
 #[derive(Clone, Copy)]
-pub(super) enum Plans {
+pub(super) enum PlanMode {
     /// Plans each execution of a statement afresh.
-    EachTime,
+    Custom,
     /// Plans each statement once. Use it only for statements that can reach each table through just one index, whatever the table's size.
-    Kept,
+    Generic,
     /// Plans each execution afresh, and allows every kind of join and bitmap scans, which text indexes need.
-    Free,
+    Unrestricted,
 }
 
 #[derive(Clone)]
 pub(super) struct Pool(managed::Pool<Connector>);
 
-struct Connector(PgConnectOptions, Plans);
+struct Connector(PgConnectOptions, PlanMode);
 
 impl Manager for Connector {
     type Type = PgConnection;
@@ -37,9 +37,9 @@ impl Manager for Connector {
 
     async fn create(&self) -> Result<PgConnection, StoreError> {
         let plans = match self.1 {
-            Plans::EachTime => "SET plan_cache_mode = force_custom_plan",
-            Plans::Kept => "SET plan_cache_mode = force_generic_plan",
-            Plans::Free => {
+            PlanMode::Custom => "SET plan_cache_mode = force_custom_plan",
+            PlanMode::Generic => "SET plan_cache_mode = force_generic_plan",
+            PlanMode::Unrestricted => {
                 "SET plan_cache_mode = force_custom_plan; RESET enable_bitmapscan; RESET enable_hashjoin;
                 RESET enable_mergejoin; SET max_parallel_workers_per_gather = 0; SET hnsw.ef_search = 100;
                 SELECT set_config('hnsw.iterative_scan', 'relaxed_order', false) FROM pg_extension
@@ -47,21 +47,21 @@ impl Manager for Connector {
             }
         };
         let mut connection = connect(&self.0).await?;
-        for settings in [SESSION, plans] {
+        for settings in [SESSION_SETTINGS, plans] {
             connection.execute(settings).await?;
         }
-        if restore_detection::is_checked(&mut connection).await? { Ok(connection) } else { Err(StoreError::Away) }
+        if restore_detection::is_checked(&mut connection).await? { Ok(connection) } else { Err(StoreError::Unavailable) }
     }
 
     async fn recycle(&self, connection: &mut PgConnection, about: &Metrics) -> RecycleResult<StoreError> {
-        let is_alive = about.last_used() < TRUSTED_IDLE
-            || matches!(tokio::time::timeout(PING_DEADLINE, connection.ping()).await, Ok(Ok(())));
-        if is_alive { Ok(()) } else { Err(RecycleError::Backend(StoreError::Away)) }
+        let is_alive = about.last_used() < PING_AFTER_IDLE
+            || matches!(tokio::time::timeout(PING_TIMEOUT, connection.ping()).await, Ok(Ok(())));
+        if is_alive { Ok(()) } else { Err(RecycleError::Backend(StoreError::Unavailable)) }
     }
 }
 
 impl Pool {
-    pub(super) fn new(options: &PgConnectOptions, plans: Plans, connections: u32) -> Self {
+    pub(super) fn new(options: &PgConnectOptions, plans: PlanMode, connections: u32) -> Self {
         let pool = managed::Pool::builder(Connector(options.clone(), plans))
             .max_size(connections as usize)
             .queue_mode(QueueMode::Lifo);
@@ -81,22 +81,22 @@ impl Pool {
             .0
             .get()
             .await
-            .map_err(|error| if let PoolError::Backend(error) = error { error } else { StoreError::Away })?;
-        let mut lent = Lent(Some(lent));
-        let Some(connection) = &mut lent.0 else { return Err(StoreError::Away) };
+            .map_err(|error| if let PoolError::Backend(error) = error { error } else { StoreError::Unavailable })?;
+        let mut lent = CloseOnDrop(Some(lent));
+        let Some(connection) = &mut lent.0 else { return Err(StoreError::Unavailable) };
         let rows = query.fetch_all(&mut **connection).await.map_err(StoreError::from);
         // Otherwise each connection keeps buffers as large as its largest row.
         connection.shrink_buffers();
         // Keep the connection only after success or a data error. Any other error may come from a demoted server, and only a new connection reaches the new primary.
-        lent.0.take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_about_the_data));
+        lent.0.take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_data_error));
         rows
     }
 }
 
 /// Closes its connection when dropped, unless the connection was taken out after a statement that ran to the end.
-struct Lent(Option<Object<Connector>>);
+struct CloseOnDrop(Option<Object<Connector>>);
 
-impl Drop for Lent {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         drop(self.0.take().map(Object::take));
     }

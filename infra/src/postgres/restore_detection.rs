@@ -9,11 +9,11 @@ use sqlx::{Connection, Executor, PgConnection};
 use tokio::time::{sleep, timeout};
 
 use super::Store;
-use crate::amqp::{BusError, Marks};
+use crate::amqp::{BusError, HighWaterMark};
 
 /// The mark is raised this often. A claim has it raised sooner, but never within `MIN_RAISE_INTERVAL`.
-const LONGEST_REST: Duration = Duration::from_secs(5);
-const SHORTEST_REST: Duration = Duration::from_millis(250);
+const MAX_RAISE_INTERVAL: Duration = Duration::from_secs(5);
+const MIN_RAISE_INTERVAL: Duration = Duration::from_millis(250);
 
 macro_rules! read_own_mark {
     () => {
@@ -23,14 +23,14 @@ macro_rules! read_own_mark {
 }
 
 #[derive(sqlx::FromRow)]
-struct OwnMark {
+struct DatabaseMark {
     mark: i64,
     /// Some process has compared the mark with the broker's since this server started.
     is_checked: bool,
 }
 
 #[derive(Debug, PartialEq)]
-enum Verdict {
+enum RestoreVerdict {
     Current,
     Restored,
     /// Only the broker can tell, and it is unavailable.
@@ -38,23 +38,23 @@ enum Verdict {
 }
 
 /// Decides whether the database has been restored. `in_broker` is `None` if the broker cannot be read, and `Some(None)` if it has no mark.
-fn judge(own: i64, remembered: Option<i64>, in_broker: Option<Option<i64>>) -> Verdict {
+fn compare_marks(own: i64, remembered: Option<i64>, in_broker: Option<Option<i64>>) -> RestoreVerdict {
     match remembered.max(in_broker.flatten()) {
-        Some(outside) if outside > own => Verdict::Restored,
-        Some(_) => Verdict::Current,
+        Some(outside) if outside > own => RestoreVerdict::Restored,
+        Some(_) => RestoreVerdict::Current,
         // No process has used this database yet.
-        None if own == 0 => Verdict::Current,
+        None if own == 0 => RestoreVerdict::Current,
         // An empty broker and new processes are typical of a restore, and nothing rules one out.
-        None if in_broker.is_some() => Verdict::Restored,
-        None => Verdict::Undecided,
+        None if in_broker.is_some() => RestoreVerdict::Restored,
+        None => RestoreVerdict::Undecided,
     }
 }
 
 /// Checks for a restore, and marks the unfinished calls if there was one. The inner error means that the database must not be used yet, and says why the broker cannot vouch for it.
-pub(super) async fn check(connection: &mut PgConnection, marks: &Marks) -> sqlx::Result<Result<(), BusError>> {
+pub(super) async fn check_for_restore(connection: &mut PgConnection, marks: &HighWaterMark) -> sqlx::Result<Result<(), BusError>> {
     // Read this before the database's mark, which can then only be the same or higher.
-    let remembered = marks.remembered();
-    let own: OwnMark = sqlx::query_as(read_own_mark!()).fetch_one(&mut *connection).await?;
+    let remembered = marks.in_memory();
+    let own: DatabaseMark = sqlx::query_as(read_own_mark!()).fetch_one(&mut *connection).await?;
     if own.is_checked && remembered <= Some(own.mark) {
         return mark_calls_if_restored(connection, false).await.map(Ok);
     }
@@ -62,24 +62,24 @@ pub(super) async fn check(connection: &mut PgConnection, marks: &Marks) -> sqlx:
     // The row lock admits one reader of the broker's marks at a time. The timeout releases the lock if this process freezes.
     let mut transaction = connection.begin().await?;
     transaction.execute("SET LOCAL idle_in_transaction_session_timeout = '25s'").await?;
-    let own: OwnMark = sqlx::query_as(concat!(read_own_mark!(), " FOR UPDATE")).fetch_one(&mut *transaction).await?;
+    let own: DatabaseMark = sqlx::query_as(concat!(read_own_mark!(), " FOR UPDATE")).fetch_one(&mut *transaction).await?;
     // If another process has checked meanwhile, it found the mark as high as the broker's.
     let in_broker = if own.is_checked { Ok(Some(own.mark)) } else { marks.read_from_broker().await };
     let readable = in_broker.as_ref().ok().copied();
-    let verdict = judge(own.mark, remembered, readable);
-    if verdict == Verdict::Undecided {
+    let verdict = compare_marks(own.mark, remembered, readable);
+    if verdict == RestoreVerdict::Undecided {
         return Ok(in_broker.map(drop));
     }
     const RECORD: &str =
         "UPDATE high_water_mark SET mark = greatest(mark, $1), server_started_at = pg_postmaster_start_time()";
     sqlx::query(RECORD).bind(remembered.max(readable.flatten())).execute(&mut *transaction).await?;
-    mark_calls_if_restored(&mut transaction, verdict == Verdict::Restored).await?;
+    mark_calls_if_restored(&mut transaction, verdict == RestoreVerdict::Restored).await?;
     transaction.commit().await.map(Ok)
 }
 
 /// Returns whether [`check_for_restore`] has passed since this connection's server started. A server can come back from an older copy before a process notices that it was down.
 pub(super) async fn is_checked(connection: &mut PgConnection) -> sqlx::Result<bool> {
-    let own: OwnMark = sqlx::query_as(read_own_mark!()).fetch_one(connection).await?;
+    let own: DatabaseMark = sqlx::query_as(read_own_mark!()).fetch_one(connection).await?;
     Ok(own.is_checked)
 }
 
@@ -105,17 +105,17 @@ async fn mark_calls_if_restored(connection: &mut PgConnection, is_older_copy: bo
 }
 
 impl Store {
-    pub(crate) async fn keep_raising_mark(self, marks: Marks) -> Infallible {
+    pub(crate) async fn run_high_water_mark_loop(self, marks: HighWaterMark) -> Infallible {
         loop {
             self.until_up().await;
             let raise = sqlx::query_as("UPDATE high_water_mark SET mark = mark + 1 RETURNING mark");
-            let is_kept = match self.first::<(i64,)>(raise).await {
-                Ok(Some((mark,))) => marks.keep(mark).await,
+            let is_kept = match self.fetch_optional::<(i64,)>(raise).await {
+                Ok(Some((mark,))) => marks.record(mark).await,
                 Ok(None) | Err(_) => false,
             };
-            sleep(SHORTEST_REST).await;
+            sleep(MIN_RAISE_INTERVAL).await;
             if is_kept {
-                let _ = timeout(LONGEST_REST, marks.until_wanted()).await;
+                let _ = timeout(MAX_RAISE_INTERVAL, marks.until_raise_requested()).await;
             }
         }
     }
@@ -129,19 +129,19 @@ mod tests {
     fn a_database_is_current_only_where_something_outside_it_says_so() {
         let (away, empty) = (None, Some(None));
         for (own, remembered, in_broker, expected) in [
-            (9, None, Some(Some(9)), Verdict::Current),
-            (9, None, Some(Some(10)), Verdict::Restored),
-            (9, Some(8), Some(Some(10)), Verdict::Restored),
-            (9, Some(10), Some(Some(8)), Verdict::Restored),
-            (9, Some(9), away, Verdict::Current),
-            (9, Some(9), empty, Verdict::Current),
-            (9, None, empty, Verdict::Restored),
-            (9, None, away, Verdict::Undecided),
-            (0, None, empty, Verdict::Current),
-            (0, None, away, Verdict::Current),
-            (0, None, Some(Some(1)), Verdict::Restored),
+            (9, None, Some(Some(9)), RestoreVerdict::Current),
+            (9, None, Some(Some(10)), RestoreVerdict::Restored),
+            (9, Some(8), Some(Some(10)), RestoreVerdict::Restored),
+            (9, Some(10), Some(Some(8)), RestoreVerdict::Restored),
+            (9, Some(9), away, RestoreVerdict::Current),
+            (9, Some(9), empty, RestoreVerdict::Current),
+            (9, None, empty, RestoreVerdict::Restored),
+            (9, None, away, RestoreVerdict::Undecided),
+            (0, None, empty, RestoreVerdict::Current),
+            (0, None, away, RestoreVerdict::Current),
+            (0, None, Some(Some(1)), RestoreVerdict::Restored),
         ] {
-            assert_eq!(judge(own, remembered, in_broker), expected, "{own} {remembered:?} {in_broker:?}");
+            assert_eq!(compare_marks(own, remembered, in_broker), expected, "{own} {remembered:?} {in_broker:?}");
         }
     }
 }

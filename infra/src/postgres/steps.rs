@@ -1,8 +1,8 @@
 //! Writes the state machine's steps. Each takes effect only if the row is still at the revision that the step was decided on.
 
 use chrono::{DateTime, Utc};
-use toolbus_core::lifecycle::{self, Move, Step};
-use toolbus_schemas::capability::Share;
+use toolbus_core::lifecycle::{self, StateChange, NextStep};
+use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{Code, Outcome};
 use uuid::Uuid;
@@ -15,60 +15,60 @@ use crate::crypto::vault::Hash;
 
 /// One step to apply to one execution.
 #[derive(Clone, Debug)]
-pub struct Change {
+pub struct ExecutionChange {
     pub id: Uuid,
     pub revision: i32,
     pub from: State,
-    pub step: Step,
+    pub step: NextStep,
     /// The claim that this change ends never started the tool, so it does not count as an attempt.
     pub never_started: bool,
 }
 
-impl Change {
-    pub fn of(execution: &Execution, step: Step) -> Self {
+impl ExecutionChange {
+    pub fn for_execution(execution: &Execution, step: NextStep) -> Self {
         Self { id: execution.id, revision: execution.revision, from: execution.state, step, never_started: false }
     }
 
-    pub fn of_ticket(ticket: &Ticket, step: Step) -> Self {
+    pub fn for_ticket(ticket: &Ticket, step: NextStep) -> Self {
         Self { id: ticket.id, revision: ticket.revision, from: State::Queued, step, never_started: false }
     }
 
     pub fn outcome(&self) -> Option<&Outcome> {
-        if let Step::Finish(outcome) | Step::FallBack(outcome) = &self.step { Some(outcome) } else { None }
+        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) = &self.step { Some(outcome) } else { None }
     }
 
     fn final_outcome(&self) -> Option<&Outcome> {
-        self.outcome().filter(|_| matches!(self.step, Step::Finish(_)))
+        self.outcome().filter(|_| matches!(self.step, NextStep::Finish(_)))
     }
 
     fn wait(&self) -> Option<(Wait, f64)> {
         match &self.step {
-            Step::Retry { after, .. } => Some((Wait::Retry, after.as_secs_f64())),
-            Step::FallBack(_) => Some((Wait::Fallback, 0.0)),
-            Step::Wait { reason, after, .. } => Some((*reason, after.as_secs_f64())),
-            Step::Finish(_) | Step::Requeue | Step::Recover => None,
+            NextStep::Retry { after, .. } => Some((Wait::Retry, after.as_secs_f64())),
+            NextStep::FallBack(_) => Some((Wait::Fallback, 0.0)),
+            NextStep::Wait { reason, after, .. } => Some((*reason, after.as_secs_f64())),
+            NextStep::Finish(_) | NextStep::Requeue | NextStep::Recover => None,
         }
     }
 
     /// Returns the timeline's event for a step that ends an attempt but not the call.
-    fn event(&self) -> Option<&'static str> {
+    fn timeline_event(&self) -> Option<&'static str> {
         match self.step {
-            Step::Recover => Some("worker_lost"),
-            Step::Retry { .. } => Some("retrying"),
-            Step::FallBack(_) => Some("fell_back"),
-            Step::Requeue if self.from == State::Running && !self.never_started => Some("handed_back"),
-            Step::Finish(_) | Step::Requeue | Step::Wait { .. } => None,
+            NextStep::Recover => Some("worker_lost"),
+            NextStep::Retry { .. } => Some("retrying"),
+            NextStep::FallBack(_) => Some("fell_back"),
+            NextStep::Requeue if self.from == State::Running && !self.never_started => Some("handed_back"),
+            NextStep::Finish(_) | NextStep::Requeue | NextStep::Wait { .. } => None,
         }
     }
 
-    fn code(&self) -> Option<Code> {
-        if let Step::Retry { code, .. } = self.step { Some(code) } else { Some(self.outcome()?.error.as_ref()?.code) }
+    fn error_code(&self) -> Option<Code> {
+        if let NextStep::Retry { code, .. } = self.step { Some(code) } else { Some(self.outcome()?.error.as_ref()?.code) }
     }
 }
 
 /// A row just after a change.
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Applied {
+pub struct AppliedChange {
     id: Uuid,
     revision: i32,
     #[sqlx(try_from = "String")]
@@ -77,21 +77,21 @@ pub struct Applied {
     finished_at: Option<DateTime<Utc>>,
 }
 
-impl Applied {
-    pub fn onto(self, execution: Execution) -> Execution {
+impl AppliedChange {
+    pub fn merge_into(self, execution: Execution) -> Execution {
         let Self { revision, state, attempts, finished_at, .. } = self;
         Execution { revision, state, attempts, finished_at, ..execution }
     }
 }
 
 /// Applies the changes, retrying through any outage. Returns for each the resulting row, or `None` if it lost a race. A change that the database refuses does not fail the others.
-pub async fn apply(store: &Store, changes: &[Change]) -> Vec<Option<Applied>> {
+pub async fn apply(store: &Store, changes: &[ExecutionChange]) -> Vec<Option<AppliedChange>> {
     let mut applied = Vec::new();
-    match store.persist(|| write(store, changes)).await {
+    match store.retry_until_available(|| write(store, changes)).await {
         Ok(rows) => applied = rows,
         Err(_) => {
             for change in changes.chunks(1) {
-                match store.persist(|| write(store, change)).await {
+                match store.retry_until_available(|| write(store, change)).await {
                     Ok(rows) => applied.extend(rows),
                     Err(error) => tracing::error!(execution = %change[0].id, %error, "the record refused a change"),
                 }
@@ -103,7 +103,7 @@ pub async fn apply(store: &Store, changes: &[Change]) -> Vec<Option<Applied>> {
     changes.iter().map(|change| applied.remove(&(change.id, change.revision))).collect()
 }
 
-async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreError> {
+async fn write(store: &Store, changes: &[ExecutionChange]) -> Result<Vec<AppliedChange>, StoreError> {
     // A finished row stays due for a moment, in case its writer dies before announcing it.
     const APPLY: &str = "
         WITH applied AS (UPDATE executions e SET state = c.state, revision = e.revision + 1, claim = NULL,
@@ -134,7 +134,7 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
         RETURNING e.id, e.revision, e.state, e.attempts, e.finished_at),
         audited AS (INSERT INTO audit_pending (execution_id) SELECT id FROM applied WHERE state = 'finished')
         SELECT * FROM applied";
-    let next = |change: &Change| lifecycle::transition(change.from, Move::Take(&change.step)).ok();
+    let next = |change: &ExecutionChange| lifecycle::transition(change.from, StateChange::Apply(&change.step)).ok();
     let mut changes: Vec<_> = changes.iter().filter(|change| next(change).is_some()).collect();
     if changes.is_empty() {
         return Ok(Vec::new());
@@ -145,39 +145,39 @@ async fn write(store: &Store, changes: &[Change]) -> Result<Vec<Applied>, StoreE
         .bind(column(&changes, |change| change.revision))
         .bind(column(&changes, |change| next(change).map(State::as_str)))
         .bind(column(&changes, |change| change.never_started))
-        .bind(column(&changes, Change::event))
+        .bind(column(&changes, ExecutionChange::timeline_event))
         .bind(column(&changes, |change| change.wait().map(|(reason, _)| reason.as_str())))
         .bind(column(&changes, |change| change.wait().map(|(_, seconds)| seconds)))
-        .bind(column(&changes, |change| if let Step::Wait { on, .. } = &change.step { on.as_deref() } else { None }))
+        .bind(column(&changes, |change| if let NextStep::Wait { wake_key: on, .. } = &change.step { on.as_deref() } else { None }))
         .bind(column(&changes, |change| match change.step {
-            Step::Wait { limit, .. } => limit.map(|limit| limit.as_secs_f64()),
+            NextStep::Wait { limit, .. } => limit.map(|limit| limit.as_secs_f64()),
             _ => None,
         }))
         .bind(column(&changes, |change| Some(seal_outcome(&store.vault, change.id, change.outcome()?))))
         .bind(column(&changes, |change| change.final_outcome().map(|outcome| outcome.status().as_str())))
-        .bind(column(&changes, |change| change.code().map(String::from)))
+        .bind(column(&changes, |change| change.error_code().map(String::from)))
         .bind(column(&changes, |change| {
             change.final_outcome().and_then(|outcome| outcome.error.as_ref()).is_some_and(|error| error.retryable)
         }));
-    store.all_on(&store.hot, query).await
+    store.fetch_all_on(&store.hot_path_pool, query).await
 }
 
 /// What admission has decided about a call, in the form that is stored.
-pub struct Terms {
+pub struct AdmissionTerms {
     pub call: Vec<u8>,
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
-    pub share: Option<Share>,
+    pub share: Option<AgentShare>,
     /// What the call must wait for before it can be given to a worker.
     pub wait: Option<Wait>,
 }
 
 /// Moves the execution to its fallback tool.
-pub async fn hand_over(
+pub async fn move_to_fallback(
     store: &Store,
     execution: &Execution,
     tool: &Definition,
-    terms: &Terms,
+    terms: &AdmissionTerms,
 ) -> Result<(), StoreError> {
     const HAND_OVER: &str = "
         UPDATE executions SET revision = revision + 1, tool_id = $3, tool_version = $4, tool_ref = $5,
@@ -192,7 +192,7 @@ pub async fn hand_over(
     let query =
         query.bind(&*tool.manifest.tool_id).bind(tool.version.to_string()).bind(tool.id).bind(&*tool.manifest.pool);
     let query = query.bind(&terms.call).bind(&terms.lock_key).bind(&terms.cache_key);
-    store.run(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.wait.map(Wait::as_str))).await
+    store.execute(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.wait.map(Wait::as_str))).await
 }
 
 /// Moves the execution to another version of its tool. One that waits for approval keeps its deadline.
@@ -200,7 +200,7 @@ pub async fn move_to_version(
     store: &Store,
     execution: &Execution,
     tool: &Definition,
-    terms: &Terms,
+    terms: &AdmissionTerms,
 ) -> Result<(), StoreError> {
     const MOVE: &str = "
         UPDATE executions SET revision = revision + 1, tool_version = $3, tool_ref = $4, pool = $5, call = $6,
@@ -222,17 +222,17 @@ pub async fn move_to_version(
         .bind(&terms.cache_key)
         .bind(terms.share.as_ref().map(sqlx::types::Json))
         .bind(terms.wait.map(Wait::as_str));
-    store.run(query).await
+    store.execute(query).await
 }
 
 /// Makes the first `max_calls` calls that wait on `key` ready to be dispatched again.
-pub async fn wake(store: &Store, key: &[u8], most: u32) -> Result<(), StoreError> {
+pub async fn wake_waiters(store: &Store, key: &[u8], most: u32) -> Result<(), StoreError> {
     const WAKE: &str = "
         UPDATE executions SET state = 'held', revision = revision + 1, waits_on = NULL,
             due_at = least('infinity', CASE WHEN attempts = 0 THEN expires_at END)
         WHERE id = ANY(ARRAY(SELECT id FROM executions WHERE waits_on = $1 AND NOT cancel_requested
             ORDER BY rank_at LIMIT $2 FOR UPDATE SKIP LOCKED))";
-    store.run(sqlx::query_as(WAKE).bind(key).bind(i64::from(most))).await
+    store.execute(sqlx::query_as(WAKE).bind(key).bind(i64::from(most))).await
 }
 
 /// Clears the due time of announced executions, and returns those that others wait for. The commit does not wait for the disk: a lost mark only repeats the announcement.
@@ -242,18 +242,18 @@ pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, St
             WHERE id = ANY($1) AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
             RETURNING id, awaited)
         SELECT id FROM marked WHERE awaited";
-    Ok(store.all_on(&store.hot, sqlx::query_as(MARK).bind(ids)).await?.into_iter().map(|(id,)| id).collect())
+    Ok(store.fetch_all_on(&store.hot_path_pool, sqlx::query_as(MARK).bind(ids)).await?.into_iter().map(|(id,)| id).collect())
 }
 
 /// Which of a finished call's two messages the broker has confirmed.
 #[derive(Clone, Copy, Debug, Default, sqlx::FromRow)]
-pub struct Sent {
+pub struct SentMessages {
     pub is_response_sent: bool,
     pub is_event_sent: bool,
 }
 
 /// Records which message was sent. The rows stay due, so that the other message is tried again.
-pub async fn mark_partly_announced(store: &Store, rows: &[(Uuid, Sent)]) -> Result<(), StoreError> {
+pub async fn mark_partly_announced(store: &Store, rows: &[(Uuid, SentMessages)]) -> Result<(), StoreError> {
     const MARK: &str = "
         UPDATE executions e SET is_response_sent = e.is_response_sent OR m.response, is_event_sent = e.is_event_sent OR m.event
         FROM unnest($1::uuid[], $2::bool[], $3::bool[]) AS m(id, response, event) WHERE e.id = ANY($1) AND e.id = m.id";
@@ -262,5 +262,5 @@ pub async fn mark_partly_announced(store: &Store, rows: &[(Uuid, Sent)]) -> Resu
         .bind(column(&rows, |(id, _)| *id))
         .bind(column(&rows, |(_, sent)| sent.is_response_sent))
         .bind(column(&rows, |(_, sent)| sent.is_event_sent));
-    store.run(query).await
+    store.execute(query).await
 }

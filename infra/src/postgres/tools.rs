@@ -9,7 +9,7 @@ use super::{Store, StoreError};
 use crate::crypto::vault::Hash;
 
 /// The owner of a tool that every tenant has.
-pub const SHARED: &str = "";
+pub const SHARED_OWNER: &str = "";
 
 #[derive(Clone, Debug)]
 pub struct ToolVersion {
@@ -27,7 +27,7 @@ impl sqlx::FromRow<'_, sqlx::postgres::PgRow> for ToolVersion {
         Ok(Self {
             id: row.try_get("id")?,
             tool_id: row.try_get("tool_id")?,
-            is_shared: row.try_get::<&str, _>("owner")? == SHARED,
+            is_shared: row.try_get::<&str, _>("owner")? == SHARED_OWNER,
             version: row.try_get::<&str, _>("version")?.parse().map_err(sqlx::Error::decode)?,
             status: row.try_get::<&str, _>("status")?.parse().map_err(sqlx::Error::decode)?,
             files_hash: row.try_get("files_hash")?,
@@ -39,14 +39,14 @@ impl sqlx::FromRow<'_, sqlx::postgres::PgRow> for ToolVersion {
 pub async fn versions(store: &Store, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str =
         "SELECT id, owner, tool_id, version, status, files_hash FROM tools WHERE owner IN ($1, '') AND tool_id = $2";
-    store.all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id)).await
+    store.fetch_all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id)).await
 }
 
 /// Like [`versions`] for several tools, ordered by tool id.
-pub async fn versions_of(store: &Store, owner: &str, tool_ids: &[&str]) -> Result<Vec<ToolVersion>, StoreError> {
+pub async fn versions_of_many(store: &Store, owner: &str, tool_ids: &[&str]) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str = "SELECT id, owner, tool_id, version, status, files_hash FROM tools
         WHERE owner IN ($1, '') AND tool_id = ANY($2) ORDER BY tool_id";
-    store.aside(sqlx::query_as(VERSIONS).bind(owner).bind(tool_ids)).await
+    store.fetch_all_reporting(sqlx::query_as(VERSIONS).bind(owner).bind(tool_ids)).await
 }
 
 /// Returns every version of the first `limit` tools whose ids follow `after`, ordered by tool id. The hidden tool that stands for an MCP server is left out.
@@ -57,7 +57,7 @@ pub async fn page(store: &Store, owner: &str, after: &str, limit: u32) -> Result
             WHERE owner IN ($1, '') AND tool_id > $2 AND status <> 'removed'
                 AND tool_id IS DISTINCT FROM server || '__' ORDER BY tool_id LIMIT $3))
         ORDER BY tool_id";
-    store.all(sqlx::query_as(PAGE).bind(owner).bind(after).bind(i64::from(limit))).await
+    store.fetch_all(sqlx::query_as(PAGE).bind(owner).bind(after).bind(i64::from(limit))).await
 }
 
 pub struct NewVersion<'a> {
@@ -80,7 +80,7 @@ pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreEr
         ON CONFLICT DO NOTHING RETURNING pg_notify('toolbus_changes', '')::text";
     let query = sqlx::query_as(INSERT).bind(new.id).bind(new.owner).bind(new.tool_id).bind(new.version.to_string());
     Ok(store
-        .first::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash).bind(new.pinned).bind(new.server))
+        .fetch_optional::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash).bind(new.pinned).bind(new.server))
         .await?
         .is_some())
 }
@@ -90,33 +90,33 @@ pub async fn set_status(store: &Store, ids: &[Uuid], status: ToolStatus) -> Resu
     const SET: &str = "
         UPDATE tools SET status = $2, files = CASE WHEN $2 = 'removed' THEN '{}' ELSE files END
         WHERE id = ANY($1) AND status <> 'removed' RETURNING pg_notify('toolbus_changes', '')::text";
-    store.run(sqlx::query_as(SET).bind(ids).bind(status.as_str())).await
+    store.execute(sqlx::query_as(SET).bind(ids).bind(status.as_str())).await
 }
 
 pub(crate) async fn definition(store: &Store, id: Uuid) -> Result<Option<String>, StoreError> {
-    Ok(store.first(sqlx::query_as("SELECT definition FROM tools WHERE id = $1").bind(id)).await?.map(|(text,)| text))
+    Ok(store.fetch_optional(sqlx::query_as("SELECT definition FROM tools WHERE id = $1").bind(id)).await?.map(|(text,)| text))
 }
 
 pub(crate) async fn recent_definitions(store: &Store) -> Result<Vec<(Uuid, String)>, StoreError> {
     const RECENT: &str = "SELECT id, definition FROM tools
         WHERE status = 'active' AND octet_length(definition) < 65536 ORDER BY id DESC LIMIT 500";
-    store.all(sqlx::query_as(RECENT)).await
+    store.fetch_all(sqlx::query_as(RECENT)).await
 }
 
 /// Returns a version's files, or `None` once it has been removed.
 pub async fn files(store: &Store, id: Uuid) -> Result<Option<Files>, StoreError> {
     let query = sqlx::query_as("SELECT files FROM tools WHERE id = $1 AND status <> 'removed'").bind(id);
-    Ok(store.first::<(Vec<u8>,)>(query).await?.and_then(|(bytes,)| serde_json::from_slice(&bytes).ok()))
+    Ok(store.fetch_optional::<(Vec<u8>,)>(query).await?.and_then(|(bytes,)| serde_json::from_slice(&bytes).ok()))
 }
 
 /// What the version's packages or image resolved to when it was registered, if this release can read it.
 pub async fn pinned<T: serde::de::DeserializeOwned>(store: &Store, id: Uuid) -> Result<Option<T>, StoreError> {
     let query = sqlx::query_as("SELECT pinned FROM tools WHERE id = $1").bind(id);
-    let row = store.first::<(Option<String>,)>(query).await?;
+    let row = store.fetch_optional::<(Option<String>,)>(query).await?;
     Ok(row.and_then(|(pinned,)| serde_json::from_str(&pinned?).ok()))
 }
 
 pub async fn files_bytes(store: &Store, id: Uuid) -> Result<usize, StoreError> {
     let query = sqlx::query_as("SELECT octet_length(files) FROM tools WHERE id = $1").bind(id);
-    Ok(store.first::<(i32,)>(query).await?.map_or(0, |(bytes,)| bytes as usize))
+    Ok(store.fetch_optional::<(i32,)>(query).await?.map_or(0, |(bytes,)| bytes as usize))
 }

@@ -3,32 +3,32 @@
 use chrono::{DateTime, Utc};
 use toolbus_schemas::api::{BreakerInfo, BreakerState};
 
-use super::{SharedState, StateError};
+use super::{RedisClient, RedisClientError};
 
-const MOST_LISTED: u32 = 200;
+const MAX_LISTED: u32 = 200;
 
-fn opened(state: &SharedState, tenant_id: &str) -> String {
+fn opened_set_key(state: &RedisClient, tenant_id: &str) -> String {
     state.key(format_args!("breakers:{tenant_id}"))
 }
 
-fn breaker(state: &SharedState, tenant_id: &str, name: &str) -> String {
+fn breaker_key(state: &RedisClient, tenant_id: &str, name: &str) -> String {
     state.key(format_args!("breaker:{tenant_id}:{name}"))
 }
 
 /// Adds a breaker to the tenant's list, which keeps only the most recently opened.
-pub(super) async fn note_opened(state: &SharedState, tenant_id: &str, name: &str) -> Result<(), StateError> {
-    let key = opened(state, tenant_id);
+pub(super) async fn note_opened(state: &RedisClient, tenant_id: &str, name: &str) -> Result<(), RedisClientError> {
+    let key = opened_set_key(state, tenant_id);
     state.command::<()>(redis::cmd("ZADD").arg(&key).arg(Utc::now().timestamp_millis()).arg(name)).await?;
-    state.command::<()>(redis::cmd("ZREMRANGEBYRANK").arg(&key).arg(0).arg(-i64::from(MOST_LISTED) - 1)).await?;
+    state.command::<()>(redis::cmd("ZREMRANGEBYRANK").arg(&key).arg(0).arg(-i64::from(MAX_LISTED) - 1)).await?;
     state.command(redis::cmd("EXPIRE").arg(&key).arg(2 * 86_400)).await
 }
 
-pub async fn list(state: &SharedState, tenant_id: &str) -> Result<Vec<BreakerInfo>, StateError> {
+pub async fn list(state: &RedisClient, tenant_id: &str) -> Result<Vec<BreakerInfo>, RedisClientError> {
     let (names, mut all): (Vec<String>, _) =
-        (state.command(redis::cmd("ZREVRANGE").arg(opened(state, tenant_id)).arg(0).arg(-1)).await?, Vec::new());
+        (state.command(redis::cmd("ZREVRANGE").arg(opened_set_key(state, tenant_id)).arg(0).arg(-1)).await?, Vec::new());
     for name in names {
         let until: Option<i64> =
-            state.command(redis::cmd("HGET").arg(breaker(state, tenant_id, &name)).arg("open_until")).await?;
+            state.command(redis::cmd("HGET").arg(breaker_key(state, tenant_id, &name)).arg("open_until")).await?;
         if let Some(open_until) = until.and_then(DateTime::from_timestamp_millis) {
             let state = if open_until > Utc::now() { BreakerState::Open } else { BreakerState::HalfOpen };
             all.push(BreakerInfo { name, state, open_until });
@@ -37,6 +37,6 @@ pub async fn list(state: &SharedState, tenant_id: &str) -> Result<Vec<BreakerInf
     Ok(all)
 }
 
-pub async fn close(state: &SharedState, tenant_id: &str, name: &str) -> Result<bool, StateError> {
-    state.command(redis::cmd("DEL").arg(breaker(state, tenant_id, name))).await
+pub async fn close(state: &RedisClient, tenant_id: &str, name: &str) -> Result<bool, RedisClientError> {
+    state.command(redis::cmd("DEL").arg(breaker_key(state, tenant_id, name))).await
 }

@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Script, ScriptInvocation};
-use toolbus_schemas::capability::Share;
+use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::state::Wait;
 use uuid::Uuid;
 
-use super::results::{self, Slot};
-use super::{SharedState, StateError, milliseconds};
+use super::results::{self, ResultCacheKey};
+use super::{RedisClient, RedisClientError, milliseconds};
 use crate::catalog::Definition;
 use crate::postgres::{Store, steps};
 
@@ -25,9 +25,9 @@ static RENEW: LazyLock<Script> = script!("scripts/renew.lua");
 static RELEASE: LazyLock<Script> = script!("scripts/release.lua");
 
 /// This is high because all the calls that waited for an identical call can be answered from its result.
-const SHARERS_WOKEN: u32 = 1000;
+const MAX_IDENTICAL_CALLS_WOKEN: u32 = 1000;
 /// When one large call of an agent ends, it may make room for several small ones.
-const SIBLINGS_WOKEN: u32 = 8;
+const MAX_AGENT_CALLS_WOKEN: u32 = 8;
 
 /// The guards of one call.
 #[derive(Clone, Copy)]
@@ -36,13 +36,13 @@ pub struct Guards<'a> {
     pub tool: &'a Definition,
     pub lock_key: Option<&'a [u8]>,
     pub cache_key: Option<&'a [u8]>,
-    pub share: Option<&'a Share>,
+    pub share: Option<&'a AgentShare>,
 }
 
 #[derive(Debug)]
-pub enum Acquired {
+pub enum AcquireResult {
     /// Every guard was taken. `generation` is the current generation of the tool's result cache.
-    All {
+    Granted {
         generation: String,
     },
     /// An identical call has finished meanwhile. This is its encrypted result.
@@ -51,15 +51,15 @@ pub enum Acquired {
         retry_after: Duration,
     },
     /// The guard `by` is held by other calls. `retry_after` is known only for the rate limit.
-    Taken {
+    Blocked {
         by: Wait,
-        turn_in: Option<Duration>,
+        retry_after: Option<Duration>,
     },
 }
 
 /// What a run says about the tool's health. `release.lua` matches on the variants' names.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum BreakerVerdict {
     Healthy,
     Faulty,
     /// The tool ran, and showed neither health nor a fault.
@@ -75,12 +75,12 @@ pub enum BreakerChange {
 }
 
 impl<'a> Guards<'a> {
-    pub fn exist(&self) -> bool {
-        self.are_binding() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
+    pub fn has_any(&self) -> bool {
+        self.are_mandatory() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
     }
 
     /// Returns whether the call must not run without its guards. Single-flight and the breaker only save work, so they are optional.
-    pub fn are_binding(&self) -> bool {
+    pub fn are_mandatory(&self) -> bool {
         self.lock_key.is_some()
             || self.share.is_some()
             || self.tool.manifest.max_concurrency.is_some()
@@ -93,30 +93,30 @@ impl<'a> Guards<'a> {
         manifest.breaker()?;
         Some(
             compiled
-                .plan
+                .api_plan
                 .as_ref()
                 .map_or_else(|| format!("{}:{version}", manifest.tool_id), |plan| format!("@{}", plan.origin)),
         )
     }
 
-    pub fn slot(&self) -> Option<Slot<'a>> {
-        Some(Slot { tenant_id: self.tenant_id, tool_id: &self.tool.manifest.tool_id, cache_key: self.cache_key? })
+    pub fn result_cache_key(&self) -> Option<ResultCacheKey<'a>> {
+        Some(ResultCacheKey { tenant_id: self.tenant_id, tool_id: &self.tool.manifest.tool_id, cache_key: self.cache_key? })
     }
 
     /// Returns the key by which a call that waits for `reason` is woken.
-    pub fn waits_on(&self, reason: Wait) -> Option<Vec<u8>> {
+    pub fn wake_key(&self, reason: Wait) -> Option<Vec<u8>> {
         let manifest = &self.tool.manifest;
         match reason {
             Wait::Lock => self.lock_key.map(<[u8]>::to_vec),
-            Wait::SameCall => self.cache_key.map(<[u8]>::to_vec),
+            Wait::IdenticalCall => self.cache_key.map(<[u8]>::to_vec),
             Wait::Concurrency => {
                 manifest.max_concurrency.map(|_| format!("{}:{}", self.tenant_id, manifest.tool_id).into())
             }
-            Wait::Share => self.share.map(|share| share.agent.clone().into()),
+            Wait::AgentLimits => self.share.map(|share| share.agent.clone().into()),
             Wait::Approval
             | Wait::Retry
-            | Wait::Rate
-            | Wait::Leader
+            | Wait::RateLimit
+            | Wait::IdempotencyKey
             | Wait::Fallback
             | Wait::NewVersion
             | Wait::Redis
@@ -131,10 +131,10 @@ impl<'a> Guards<'a> {
     /// Wakes the calls that wait for the guards that this call held. A waiter that is missed retries by itself.
     pub async fn wake_waiters(&self, store: &Store) {
         for (reason, most) in
-            [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::Share, SIBLINGS_WOKEN), (Wait::SameCall, SHARERS_WOKEN)]
+            [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::AgentLimits, MAX_AGENT_CALLS_WOKEN), (Wait::IdenticalCall, MAX_IDENTICAL_CALLS_WOKEN)]
         {
-            if let Some(key) = self.waits_on(reason) {
-                let _ = steps::wake(store, &key, most).await;
+            if let Some(key) = self.wake_key(reason) {
+                let _ = steps::wake_waiters(store, &key, most).await;
             }
         }
     }
@@ -142,15 +142,15 @@ impl<'a> Guards<'a> {
     /// Takes all the guards, or none. It is safe to repeat with the same token.
     pub async fn acquire(
         &self,
-        state: &SharedState,
+        state: &RedisClient,
         token: Uuid,
         lease: Duration,
         had_turn: bool,
-    ) -> Result<Acquired, StateError> {
+    ) -> Result<AcquireResult, RedisClientError> {
         let manifest = &self.tool.manifest;
         let rate = manifest.rate_limit.map_or((0, 0.0), |rate| (rate.calls, rate.per_seconds * 1000.0));
-        let mut script = self.invoke(&ACQUIRE, state, token, lease);
-        script.key(self.slot().map(|slot| slot.key(state)).unwrap_or_default());
+        let mut script = self.prepare_script(&ACQUIRE, state, token, lease);
+        script.key(self.result_cache_key().map(|slot| slot.key(state)).unwrap_or_default());
         script.key(results::counts_key(state, self.tenant_id));
         script.arg(manifest.max_concurrency.unwrap_or(0)).arg(rate).arg(had_turn).arg(manifest.tool_id.as_str());
         let most = self.share.map_or([None; 2], |share| [share.most_memory_mb, share.most_cpu_millicores]);
@@ -159,27 +159,27 @@ impl<'a> Guards<'a> {
         let text = || String::from_utf8_lossy(&detail).into_owned();
         let span = || text().parse().ok().map(Duration::from_millis);
         Ok(match answer.as_str() {
-            "all" => Acquired::All { generation: text() },
-            "open" => Acquired::BreakerOpen { retry_after: span().unwrap_or_default() },
-            "cached" => Acquired::Cached(detail),
-            guard => Acquired::Taken { by: guard.parse().unwrap_or(Wait::Redis), turn_in: span() },
+            "all" => AcquireResult::Granted { generation: text() },
+            "open" => AcquireResult::BreakerOpen { retry_after: span().unwrap_or_default() },
+            "cached" => AcquireResult::Cached(detail),
+            guard => AcquireResult::Blocked { by: guard.parse().unwrap_or(Wait::Redis), retry_after: span() },
         })
     }
 
     /// Extends the leases. It also recreates them if Redis has lost its data.
-    pub async fn renew(&self, state: &SharedState, token: Uuid, lease: Duration) -> Result<(), StateError> {
-        state.script(&self.invoke(&RENEW, state, token, lease)).await
+    pub async fn renew(&self, state: &RedisClient, token: Uuid, lease: Duration) -> Result<(), RedisClientError> {
+        state.script(&self.prepare_script(&RENEW, state, token, lease)).await
     }
 
     /// Releases the guards that `token` still holds, and tells the breaker how the run went.
     pub async fn release(
         &self,
-        state: &SharedState,
+        state: &RedisClient,
         token: Uuid,
-        verdict: Verdict,
-    ) -> Result<Option<BreakerChange>, StateError> {
+        verdict: BreakerVerdict,
+    ) -> Result<Option<BreakerChange>, RedisClientError> {
         let breaker = self.tool.manifest.breaker().unwrap_or_default();
-        let mut script = self.invoke(&RELEASE, state, token, Duration::ZERO);
+        let mut script = self.prepare_script(&RELEASE, state, token, Duration::ZERO);
         script.arg(format!("{verdict:?}")).arg(breaker.window).arg(breaker.runs_needed()).arg(breaker.failure_rate);
         let change: String =
             state.script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds)))).await?;
@@ -194,10 +194,10 @@ impl<'a> Guards<'a> {
         })
     }
 
-    fn invoke(
+    fn prepare_script(
         &self,
         script: &'static Script,
-        state: &SharedState,
+        state: &RedisClient,
         token: Uuid,
         lease: Duration,
     ) -> ScriptInvocation<'static> {

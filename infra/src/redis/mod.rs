@@ -21,49 +21,49 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use self::pool::{Connection, Pool};
-use crate::health::Check;
-use crate::{BadSetting, Endpoints, Pacer};
+use crate::health::HealthCheck;
+use crate::{BadSetting, Endpoints, ReconnectBackoff};
 
-const DEADLINE: Duration = Duration::from_secs(2);
-const PING_EVERY: Duration = Duration::from_secs(1);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(2);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A failed Redis operation. A write that failed may still have been applied.
 #[derive(Debug, thiserror::Error)]
 #[error("Redis: {0}")]
-pub struct StateError(String);
+pub struct RedisClientError(String);
 
 #[derive(Clone)]
-pub struct SharedState(Arc<Inner>);
+pub struct RedisClient(Arc<Inner>);
 
 struct Inner {
     pool: Pool,
     namespace: String,
     /// Set by any failure and cleared by the monitor, so that calls fail at once and do not each wait for a timeout.
-    is_away: AtomicBool,
+    is_unavailable: AtomicBool,
     failed: Notify,
 }
 
-impl SharedState {
+impl RedisClient {
     pub fn new(endpoints: &Endpoints) -> Result<Self, BadSetting> {
         let pool = pool::open(endpoints).ok_or_else(|| BadSetting {
             variable: "REDIS_URL",
             problem: "must look like redis://:PASSWORD@HOST:6379/0".to_owned(),
         })?;
         let namespace = endpoints.topology.namespace.clone();
-        Ok(Self(Arc::new(Inner { pool, namespace, is_away: AtomicBool::new(false), failed: Notify::new() })))
+        Ok(Self(Arc::new(Inner { pool, namespace, is_unavailable: AtomicBool::new(false), failed: Notify::new() })))
     }
 
     /// Checks that Redis is usable by writing a key, since a primary that has been demoted still answers a ping.
-    pub async fn probe(&self) -> Result<(), StateError> {
+    pub async fn probe(&self) -> Result<(), RedisClientError> {
         let mut set = redis::cmd("SET");
         set.arg(self.key("probe")).arg(1).arg("EX").arg(10);
         let mut connection = self.connect().await?;
-        self.settle(set.query_async(&mut *connection).await, connection)
+        self.discard_connection_on_error(set.query_async(&mut *connection).await, connection)
     }
 
     /// Returns a warning if Redis is configured to evict keys, since guards are keys. Returns `None` too if Redis does not let us ask.
     pub async fn eviction_problem(&self) -> Option<String> {
-        let mut connection = self.connect_unless_away().await.ok()?;
+        let mut connection = self.connect_if_available().await.ok()?;
         let info: redis::InfoDict = redis::cmd("INFO").arg("memory").query_async(&mut *connection).await.ok()?;
         let policy: String = info.get("maxmemory_policy")?;
         (info.get::<u64>("maxmemory")? > 0 && policy != "noeviction").then(|| {
@@ -74,19 +74,19 @@ impl SharedState {
         })
     }
 
-    pub(crate) async fn monitor(self, check: Check, eviction: Check) -> Infallible {
-        let mut pacer = Pacer::default();
+    pub(crate) async fn run_monitor(self, check: HealthCheck, eviction: HealthCheck) -> Infallible {
+        let mut pacer = ReconnectBackoff::default();
         loop {
             let probed = self.probe().await;
             if probed.is_ok() {
-                self.0.is_away.store(false, Ordering::Relaxed);
+                self.0.is_unavailable.store(false, Ordering::Relaxed);
             }
             eviction.report(self.eviction_problem().await);
             match probed {
                 Ok(()) => {
                     check.pass();
-                    if timeout(PING_EVERY, self.0.failed.notified()).await.is_err() {
-                        pacer = Pacer::default();
+                    if timeout(PROBE_INTERVAL, self.0.failed.notified()).await.is_err() {
+                        pacer = ReconnectBackoff::default();
                         continue;
                     }
                 }
@@ -100,43 +100,43 @@ impl SharedState {
         format!("{}:{rest}", self.0.namespace)
     }
 
-    async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StateError> {
-        let mut connection = self.connect_unless_away().await?;
-        self.settle(command.query_async(&mut *connection).await, connection)
+    async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, RedisClientError> {
+        let mut connection = self.connect_if_available().await?;
+        self.discard_connection_on_error(command.query_async(&mut *connection).await, connection)
     }
 
-    async fn script<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Result<T, StateError> {
-        let mut connection = self.connect_unless_away().await?;
-        self.settle(script.invoke_async(&mut *connection).await, connection)
+    async fn script<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Result<T, RedisClientError> {
+        let mut connection = self.connect_if_available().await?;
+        self.discard_connection_on_error(script.invoke_async(&mut *connection).await, connection)
     }
 
-    async fn connect_unless_away(&self) -> Result<Connection, StateError> {
-        if self.0.is_away.load(Ordering::Relaxed) {
-            return Err(StateError("away".to_owned()));
+    async fn connect_if_available(&self) -> Result<Connection, RedisClientError> {
+        if self.0.is_unavailable.load(Ordering::Relaxed) {
+            return Err(RedisClientError("away".to_owned()));
         }
         self.connect().await
     }
 
-    async fn connect(&self) -> Result<Connection, StateError> {
-        match timeout(DEADLINE, self.0.pool.get()).await {
-            Ok(connection) => connection.map_err(|error| self.fail(error)),
-            Err(_) => Err(self.fail("no answer in time")),
+    async fn connect(&self) -> Result<Connection, RedisClientError> {
+        match timeout(COMMAND_TIMEOUT, self.0.pool.get()).await {
+            Ok(connection) => connection.map_err(|error| self.mark_unavailable(error)),
+            Err(_) => Err(self.mark_unavailable("no answer in time")),
         }
     }
 
-    fn settle<T>(&self, answer: RedisResult<T>, connection: Connection) -> Result<T, StateError> {
+    fn discard_connection_on_error<T>(&self, answer: RedisResult<T>, connection: Connection) -> Result<T, RedisClientError> {
         answer.map_err(|error| {
             drop(Connection::take(connection));
-            self.fail(error)
+            self.mark_unavailable(error)
         })
     }
 
     /// Marks Redis as unavailable and wakes the monitor. It also drops the idle connections, because after a failover they all lead to the demoted server.
-    fn fail(&self, error: impl Display) -> StateError {
-        self.0.is_away.store(true, Ordering::Relaxed);
+    fn mark_unavailable(&self, error: impl Display) -> RedisClientError {
+        self.0.is_unavailable.store(true, Ordering::Relaxed);
         self.0.pool.retain(|_, _| false);
         self.0.failed.notify_one();
-        StateError(error.to_string())
+        RedisClientError(error.to_string())
     }
 }
 

@@ -7,12 +7,12 @@ use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{AsyncConnectionConfig, IntoConnectionInfo, RedisError};
 
-use super::DEADLINE;
+use super::COMMAND_TIMEOUT;
 use crate::Endpoints;
 
-const CONNECTIONS: usize = 16;
+const MAX_CONNECTIONS: usize = 16;
 /// A connection that has been idle this long is pinged before use, since the server may have restarted.
-const TRUSTED_IDLE: Duration = Duration::from_millis(100);
+const PING_AFTER_IDLE: Duration = Duration::from_millis(100);
 
 pub(super) type Pool = managed::Pool<Connector>;
 pub(super) type Connection = managed::Object<Connector>;
@@ -29,7 +29,7 @@ impl Manager for Connector {
     }
 
     async fn recycle(&self, connection: &mut Self::Type, about: &Metrics) -> RecycleResult<RedisError> {
-        if about.last_used() < TRUSTED_IDLE { Ok(()) } else { Box::pin(self.0.recycle(connection, about)).await }
+        if about.last_used() < PING_AFTER_IDLE { Ok(()) } else { Box::pin(self.0.recycle(connection, about)).await }
     }
 }
 
@@ -41,7 +41,7 @@ pub(super) fn open(endpoints: &Endpoints) -> Option<Pool> {
     }
     let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
     let config =
-        AsyncConnectionConfig::new().set_response_timeout(Some(DEADLINE)).set_connection_timeout(Some(DEADLINE));
+        AsyncConnectionConfig::new().set_response_timeout(Some(COMMAND_TIMEOUT)).set_connection_timeout(Some(COMMAND_TIMEOUT));
     let connector = Connector(deadpool_redis::Manager::new_with_config(info, config).ok()?);
-    Pool::builder(connector).max_size(CONNECTIONS).queue_mode(QueueMode::Lifo).build().ok()
+    Pool::builder(connector).max_size(MAX_CONNECTIONS).queue_mode(QueueMode::Lifo).build().ok()
 }

@@ -8,11 +8,11 @@ use redis::Script;
 use toolbus_schemas::Outcome;
 use toolbus_schemas::api::CacheStats;
 
-use super::{SharedState, StateError, milliseconds};
+use super::{RedisClient, RedisClientError, milliseconds};
 use crate::crypto::vault::Vault;
 
 /// A larger result is not cached.
-pub const ENTRY_BYTES: usize = 1 << 20;
+pub const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 macro_rules! script {
     ($file:literal) => {
@@ -26,18 +26,18 @@ static GET: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("script
 
 /// Identifies one call's entry in the result cache.
 #[derive(Clone, Copy)]
-pub struct Slot<'a> {
+pub struct ResultCacheKey<'a> {
     pub tenant_id: &'a str,
     pub tool_id: &'a str,
     pub cache_key: &'a [u8],
 }
 
-impl Slot<'_> {
+impl ResultCacheKey<'_> {
     fn name(&self) -> String {
         format!("{}:{}", self.tool_id, hex::encode(self.cache_key))
     }
 
-    pub(super) fn key(&self, state: &SharedState) -> String {
+    pub(super) fn key(&self, state: &RedisClient) -> String {
         prefix(state, self.tenant_id) + &self.name()
     }
 
@@ -47,22 +47,22 @@ impl Slot<'_> {
     }
 }
 
-fn prefix(state: &SharedState, tenant_id: &str) -> String {
+fn prefix(state: &RedisClient, tenant_id: &str) -> String {
     state.key(format_args!("result:{tenant_id}:"))
 }
 
-pub(super) fn counts_key(state: &SharedState, tenant_id: &str) -> String {
+pub(super) fn counts_key(state: &RedisClient, tenant_id: &str) -> String {
     state.key(format_args!("result-counts:{tenant_id}"))
 }
 
-fn invoke<'a>(script: &'a Script, state: &SharedState, tenant_id: &str) -> redis::ScriptInvocation<'a> {
+fn prepare_script<'a>(script: &'a Script, state: &RedisClient, tenant_id: &str) -> redis::ScriptInvocation<'a> {
     let mut invocation = script.key(state.key(format_args!("result-index:{tenant_id}")));
     invocation.key(counts_key(state, tenant_id)).arg(prefix(state, tenant_id));
     invocation
 }
 
 /// Looks up each key, and counts the hit or the miss.
-pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Result<Vec<Option<Outcome>>, StateError> {
+pub async fn get(state: &RedisClient, vault: &Vault, slots: &[ResultCacheKey<'_>]) -> Result<Vec<Option<Outcome>>, RedisClientError> {
     let mut script = GET.prepare_invoke();
     for slot in slots {
         script.key(slot.key(state)).key(counts_key(state, slot.tenant_id));
@@ -71,33 +71,33 @@ pub async fn get(state: &SharedState, vault: &Vault, slots: &[Slot<'_>]) -> Resu
     Ok(slots.iter().zip(found).map(|(slot, sealed)| slot.open(vault, sealed?)).collect())
 }
 
-pub struct Terms<'a> {
+pub struct CacheWriteOptions<'a> {
     pub lifetime: Duration,
-    pub tenant_bytes: u64,
+    pub max_tenant_bytes: u64,
     /// The generation of the tool's cache before the run began. The result is dropped if the cache has been cleared since.
     pub generation: &'a str,
 }
 
 /// Caches an outcome. If that exceeds the tenant's budget, the entries nearest to expiry are evicted first.
 pub async fn put(
-    state: &SharedState,
+    state: &RedisClient,
     vault: &Vault,
-    slot: Slot<'_>,
+    slot: ResultCacheKey<'_>,
     outcome: &Outcome,
-    terms: Terms<'_>,
-) -> Result<(), StateError> {
-    let Some(result) = outcome.for_cache().filter(|kept| kept.as_str().len() <= ENTRY_BYTES) else { return Ok(()) };
-    let mut script = invoke(&PUT, state, slot.tenant_id);
+    terms: CacheWriteOptions<'_>,
+) -> Result<(), RedisClientError> {
+    let Some(result) = outcome.for_cache().filter(|kept| kept.as_str().len() <= MAX_ENTRY_BYTES) else { return Ok(()) };
+    let mut script = prepare_script(&PUT, state, slot.tenant_id);
     script.arg(slot.tool_id).arg(slot.name()).arg(vault.seal(slot.cache_key, result.as_str().into()));
-    state.script(script.arg(milliseconds(terms.lifetime)).arg(terms.tenant_bytes).arg(terms.generation)).await
+    state.script(script.arg(milliseconds(terms.lifetime)).arg(terms.max_tenant_bytes).arg(terms.generation)).await
 }
 
 /// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many it removed.
-pub async fn clear(state: &SharedState, tenant_id: &str, tool_id: &str) -> Result<u64, StateError> {
+pub async fn clear(state: &RedisClient, tenant_id: &str, tool_id: &str) -> Result<u64, RedisClientError> {
     let (mut cursor, mut removed) = ("0".to_owned(), 0);
     loop {
         let (next, count): (String, u64) =
-            state.script(invoke(&CLEAR, state, tenant_id).arg(tool_id).arg(&cursor)).await?;
+            state.script(prepare_script(&CLEAR, state, tenant_id).arg(tool_id).arg(&cursor)).await?;
         (cursor, removed) = (next, removed + count);
         if cursor == "0" {
             return Ok(removed);
@@ -105,8 +105,8 @@ pub async fn clear(state: &SharedState, tenant_id: &str, tool_id: &str) -> Resul
     }
 }
 
-pub async fn stats(state: &SharedState, tenant_id: &str) -> Result<CacheStats, StateError> {
-    let (entries, counts): (u64, HashMap<String, i64>) = state.script(&invoke(&STATS, state, tenant_id)).await?;
+pub async fn stats(state: &RedisClient, tenant_id: &str) -> Result<CacheStats, RedisClientError> {
+    let (entries, counts): (u64, HashMap<String, i64>) = state.script(&prepare_script(&STATS, state, tenant_id)).await?;
     let count = |name| counts.get(name).map_or(0, |count| count.max(&0).unsigned_abs());
     Ok(CacheStats {
         entries,

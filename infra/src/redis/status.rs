@@ -8,76 +8,76 @@ use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::json::to_bytes;
 use uuid::Uuid;
 
-use super::{SharedState, StateError};
+use super::{RedisClient, RedisClientError};
 use crate::crypto::vault::Vault;
 use crate::postgres::Execution;
 
 /// A lost write leaves an unfinished status stale, so such a status expires quickly.
-const UNFINISHED_SECONDS: u32 = 5;
-const FINAL_SECONDS: u32 = 30;
-const PROGRESS_SECONDS: u32 = 3600;
+const UNFINISHED_TTL_SECONDS: u32 = 5;
+const FINAL_TTL_SECONDS: u32 = 30;
+const PROGRESS_TTL_SECONDS: u32 = 3600;
 
 static PUT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
 
 /// A status, with the API key's id and the agent that decide who may see it.
-pub type Seen = (Status, Option<Uuid>, Option<String>);
+pub type CachedStatus = (Status, Option<Uuid>, Option<String>);
 
-pub(crate) struct Entry {
+pub(crate) struct StatusEntry {
     tenant_id: String,
     invocation_id: String,
     revision: i32,
-    seen: Seen,
+    cached: CachedStatus,
 }
 
-impl Entry {
-    pub(crate) fn of(execution: &Execution, status: Status) -> Self {
+impl StatusEntry {
+    pub(crate) fn new(execution: &Execution, status: Status) -> Self {
         Self {
             tenant_id: execution.tenant_id.clone(),
             invocation_id: execution.invocation_id.clone(),
             revision: execution.revision,
-            seen: (status, execution.key_id, execution.agent_did.clone()),
+            cached: (status, execution.key_id, execution.agent_did.clone()),
         }
     }
 }
 
-fn key(state: &SharedState, tenant_id: &str, invocation_id: &str) -> String {
+fn key(state: &RedisClient, tenant_id: &str, invocation_id: &str) -> String {
     state.key(format_args!("status:{tenant_id}:{invocation_id}"))
 }
 
-pub(crate) async fn put(state: &SharedState, entries: &[Entry]) -> Result<(), StateError> {
+pub(crate) async fn put(state: &RedisClient, entries: &[StatusEntry]) -> Result<(), RedisClientError> {
     let mut script = PUT.prepare_invoke();
     for entry in entries {
-        let value = [format!("{:010}", entry.revision).into_bytes(), to_bytes(&entry.seen)].concat();
-        let seconds = if entry.seen.0.is_final() { FINAL_SECONDS } else { UNFINISHED_SECONDS };
+        let value = [format!("{:010}", entry.revision).into_bytes(), to_bytes(&entry.cached)].concat();
+        let seconds = if entry.cached.0.is_final() { FINAL_TTL_SECONDS } else { UNFINISHED_TTL_SECONDS };
         script.key(key(state, &entry.tenant_id, &entry.invocation_id)).arg(value).arg(seconds);
     }
     state.script(&script).await
 }
 
-pub async fn get(state: &SharedState, tenant_id: &str, invocation_id: &str) -> Result<Option<Seen>, StateError> {
+pub async fn get(state: &RedisClient, tenant_id: &str, invocation_id: &str) -> Result<Option<CachedStatus>, RedisClientError> {
     let value: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(key(state, tenant_id, invocation_id))).await?;
     Ok(value.and_then(|value| serde_json::from_slice(value.get(10..)?).ok()))
 }
 
 /// Each attempt has its own key, so a new attempt never shows the previous one's progress.
-fn progress_key(state: &SharedState, execution: &Execution) -> String {
+fn progress_key(state: &RedisClient, execution: &Execution) -> String {
     state.key(format_args!("progress:{}:{}", execution.id, execution.attempts))
 }
 
 /// Stores an attempt's progress. It is encrypted, since its message is a tool's output.
 pub async fn put_progress(
-    state: &SharedState,
+    state: &RedisClient,
     vault: &Vault,
     execution: &Execution,
     progress: &Progress,
-) -> Result<(), StateError> {
+) -> Result<(), RedisClientError> {
     let sealed = vault.seal(execution.id.as_bytes(), to_bytes(progress));
     state
-        .command(redis::cmd("SET").arg(progress_key(state, execution)).arg(sealed).arg("EX").arg(PROGRESS_SECONDS))
+        .command(redis::cmd("SET").arg(progress_key(state, execution)).arg(sealed).arg("EX").arg(PROGRESS_TTL_SECONDS))
         .await
 }
 
-pub async fn progress(state: &SharedState, vault: &Vault, execution: &Execution) -> Option<Progress> {
+pub async fn progress(state: &RedisClient, vault: &Vault, execution: &Execution) -> Option<Progress> {
     let sealed: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(progress_key(state, execution))).await.ok()?;
     serde_json::from_slice(&vault.open(execution.id.as_bytes(), sealed?).ok()?).ok()
 }

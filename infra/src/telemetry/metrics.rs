@@ -12,10 +12,10 @@ use crate::crypto::vault::{Hash, sha256};
 const SECONDS_BUCKETS: &[f64] = &[0.001, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
 const MEBIBYTES_BUCKETS: [u32; 6] = [16, 64, 256, 512, 1024, 4096];
 /// The most tools that one process names in labels. Any further tool is `_other`.
-const TOOLS_NAMED: usize = 100;
+const MAX_TOOL_LABELS: usize = 100;
 
 /// Every metric with the label `tool` or `tenant` has one of these in its name.
-const PRIVATE: [&str; 2] = ["toolbus_tool_", "toolbus_tenant_"];
+const PRIVATE_PREFIXES: [&str; 2] = ["toolbus_tool_", "toolbus_tenant_"];
 
 /// One line for each metric: its name without `toolbus_`, and its help text.
 pub const DESCRIPTIONS: &str = "
@@ -77,10 +77,10 @@ pub const DESCRIPTIONS: &str = "
     worker_slots_busy The slots of this worker that are in use.";
 
 /// Alerts depend on these counters, and Prometheus sees no increase in a counter that first appears at 1.
-const FROM_ZERO: [&str; 4] =
+const ZERO_INITIALIZED_COUNTERS: [&str; 4] =
     ["dead_letters_total", "dispatch_failures_total", "leases_lost_total", "leases_reaped_total"];
 /// The error codes for which toolbus is at fault, and not a caller or a tool.
-const OWN_FAULTS: [&str; 5] = ["E3101", "E3109", "E3112", "E3113", "E3901"];
+const INTERNAL_ERROR_CODES: [&str; 5] = ["E3101", "E3109", "E3112", "E3113", "E3901"];
 
 static HANDLE: OnceLock<PrometheusHandle> = OnceLock::new();
 static KEY_HASH: OnceLock<Hash> = OnceLock::new();
@@ -100,8 +100,8 @@ pub(super) fn start(key: Option<&str>) {
         // The exporter keeps descriptions by name, whatever the kind.
         metrics::describe_gauge!(format!("toolbus_{name}"), help);
     }
-    FROM_ZERO.iter().for_each(|name| metrics::counter!(format!("toolbus_{name}")).increment(0));
-    OWN_FAULTS.iter().for_each(|code| metrics::counter!("toolbus_call_errors_total", "code" => *code).increment(0));
+    ZERO_INITIALIZED_COUNTERS.iter().for_each(|name| metrics::counter!(format!("toolbus_{name}")).increment(0));
+    INTERNAL_ERROR_CODES.iter().for_each(|code| metrics::counter!("toolbus_call_errors_total", "code" => *code).increment(0));
     metrics::counter!("toolbus_requests_refused_total", "code" => "E3901").increment(0);
     metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(0);
     metrics::counter!("toolbus_breaker_changes_total", "change" => toolbus_schemas::event::BREAKER_OPENED).increment(0);
@@ -119,13 +119,13 @@ pub(super) fn render(presented_key: Option<&str>) -> String {
     if presented_key.is_some_and(|key| KEY_HASH.get() == Some(&sha256(key.as_bytes()))) {
         return all;
     }
-    all.split_inclusive('\n').filter(|line| !PRIVATE.iter().any(|prefix| line.contains(prefix))).collect()
+    all.split_inclusive('\n').filter(|line| !PRIVATE_PREFIXES.iter().any(|prefix| line.contains(prefix))).collect()
 }
 
 pub fn tool_label(tool_id: &str) -> Arc<str> {
     static NAMED: LazyLock<Mutex<HashSet<Arc<str>>>> = LazyLock::new(Mutex::default);
     let mut named = NAMED.lock();
-    if named.len() < TOOLS_NAMED && !named.contains(tool_id) {
+    if named.len() < MAX_TOOL_LABELS && !named.contains(tool_id) {
         named.insert(tool_id.into());
     }
     named.get(tool_id).cloned().unwrap_or_else(|| "_other".into())
@@ -138,6 +138,6 @@ mod tests {
     #[test]
     fn only_so_many_tools_are_named() {
         let labels: HashSet<_> = (0..5000).map(|number| tool_label(&number.to_string())).collect();
-        assert_eq!((labels.len(), &*tool_label("7")), (TOOLS_NAMED + 1, "7"));
+        assert_eq!((labels.len(), &*tool_label("7")), (MAX_TOOL_LABELS + 1, "7"));
     }
 }

@@ -14,7 +14,7 @@ use toolbus_core::redaction::masking;
 use toolbus_schemas::Json as RawJson;
 use tracing_subscriber::EnvFilter;
 
-use crate::Backplane;
+use crate::Infra;
 
 /// The AMQP client logs whole frames, payloads included, and every failure that we report ourselves.
 const QUIET_LIBRARIES: &str = "lapin=off,amq_protocol=off,amq_protocol_tcp=off,sqlx=error";
@@ -41,10 +41,10 @@ impl Write for MaskedStderr {
         let text = String::from_utf8_lossy(event);
         let masked = match text.parse::<RawJson>() {
             Ok(mut json) => {
-                masking::json(&mut json, &masking::clean);
+                masking::mask_json(&mut json, &masking::sanitize);
                 format!("{}\n", json.as_str()).into()
             }
-            Err(_) => masking::personal(&text),
+            Err(_) => masking::mask_personal_data(&text),
         };
         io::stderr().write_all(masked.as_bytes()).map(|()| event.len())
     }
@@ -54,7 +54,7 @@ impl Write for MaskedStderr {
     }
 }
 
-pub fn routes(backplane: Arc<Backplane>) -> Router {
+pub fn routes(backplane: Arc<Infra>) -> Router {
     let health = backplane.health.clone();
     let ready = async move || {
         let readiness = health.readiness();

@@ -48,7 +48,7 @@ pub(super) fn start(role: &'static str) {
 }
 
 /// Exports the remaining spans, waiting a few seconds at most.
-pub async fn finish() {
+pub async fn shutdown() {
     if let Some((provider, _)) = TRACER.get() {
         let _ = tokio::task::spawn_blocking(|| provider.shutdown()).await;
     }
@@ -57,15 +57,15 @@ pub async fn finish() {
 /// A span of some trace, as the W3C `traceparent` header identifies it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Parent {
+pub struct TraceParent {
     trace: u128,
     span: u64,
     is_sampled: bool,
 }
 
-impl Parent {
+impl TraceParent {
     /// Returns `None` for an invalid header, which the standard says to ignore.
-    pub fn read(header: &str) -> Option<Self> {
+    pub fn parse(header: &str) -> Option<Self> {
         let mut parts = header.trim().split('-');
         let mut next = |digits: usize| {
             let part = parts.next().filter(|part| {
@@ -83,33 +83,33 @@ impl Parent {
     }
 }
 
-impl From<Parent> for String {
-    fn from(Parent { trace, span, is_sampled }: Parent) -> Self {
+impl From<TraceParent> for String {
+    fn from(TraceParent { trace, span, is_sampled }: TraceParent) -> Self {
         format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled))
     }
 }
 
-impl TryFrom<String> for Parent {
+impl TryFrom<String> for TraceParent {
     type Error = &'static str;
 
     fn try_from(header: String) -> Result<Self, Self::Error> {
-        Self::read(&header).ok_or("expected a traceparent")
+        Self::parse(&header).ok_or("expected a traceparent")
     }
 }
 
 /// A span that ends when it is dropped.
 #[derive(Default)]
 pub struct Span {
-    open: Option<Box<opentelemetry_sdk::trace::Span>>,
+    inner: Option<Box<opentelemetry_sdk::trace::Span>>,
     /// The parent to give to child spans: this span, or its own parent if tracing is off.
-    pub context: Option<Parent>,
+    pub context: Option<TraceParent>,
 }
 
 impl Span {
     /// Starts a span. `describe` returns its name and attributes, and is called only if tracing is on.
-    pub fn start(parent: Option<Parent>, kind: SpanKind, describe: impl FnOnce() -> (String, Vec<KeyValue>)) -> Self {
-        let Some((_, tracer)) = TRACER.get() else { return Self { open: None, context: parent } };
-        let within = parent.map_or_else(opentelemetry::Context::new, |Parent { trace, span, is_sampled }| {
+    pub fn start(parent: Option<TraceParent>, kind: SpanKind, describe: impl FnOnce() -> (String, Vec<KeyValue>)) -> Self {
+        let Some((_, tracer)) = TRACER.get() else { return Self { inner: None, context: parent } };
+        let within = parent.map_or_else(opentelemetry::Context::new, |TraceParent { trace, span, is_sampled }| {
             let flags = TraceFlags::default().with_sampled(is_sampled);
             let remote = SpanContext::new(TraceId::from(trace), SpanId::from(span), flags, true, TraceState::NONE);
             opentelemetry::Context::new().with_remote_span_context(remote)
@@ -120,11 +120,11 @@ impl Span {
         let made = open.span_context();
         let (trace, span) =
             (u128::from_be_bytes(made.trace_id().to_bytes()), u64::from_be_bytes(made.span_id().to_bytes()));
-        Self { context: Some(Parent { trace, span, is_sampled: made.is_sampled() }), open: Some(open.into()) }
+        Self { context: Some(TraceParent { trace, span, is_sampled: made.is_sampled() }), inner: Some(open.into()) }
     }
 
     /// Starts the span of one attempt, following the GenAI semantic conventions.
-    pub fn of_attempt(parent: Option<Parent>, execution: &Execution) -> Self {
+    pub fn for_attempt(parent: Option<TraceParent>, execution: &Execution) -> Self {
         Self::start(parent, SpanKind::Internal, || {
             let mut attributes = vec![
                 KeyValue::new("gen_ai.operation.name", "execute_tool"),
@@ -142,15 +142,15 @@ impl Span {
         })
     }
 
-    pub fn set(&mut self, attribute: impl FnOnce() -> KeyValue) {
-        if let Some(open) = &mut self.open {
+    pub fn set_attribute(&mut self, attribute: impl FnOnce() -> KeyValue) {
+        if let Some(open) = &mut self.inner {
             open.set_attribute(attribute());
         }
     }
 
     /// Marks the span as failed. `kind` must be a code or a status, and never a message.
-    pub fn fail(&mut self, kind: impl ToString) {
-        if let Some(open) = &mut self.open {
+    pub fn set_error(&mut self, kind: impl ToString) {
+        if let Some(open) = &mut self.inner {
             open.set_attribute(KeyValue::new("error.type", kind.to_string()));
             open.set_status(Status::error(""));
         }
@@ -159,7 +159,7 @@ impl Span {
 
 /// Masks any personal data in an id that a caller chose.
 pub fn masked(id: &str) -> String {
-    toolbus_core::redaction::masking::clean(id).into_owned()
+    toolbus_core::redaction::masking::sanitize(id).into_owned()
 }
 
 #[cfg(test)]
@@ -169,16 +169,16 @@ mod tests {
     #[test]
     fn only_a_valid_header_is_continued() {
         let good = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-        assert_eq!(Parent::read(good).map(String::from).as_deref(), Some(good));
-        assert_eq!(Parent::read(&format!("01{}-more", &good[2..])), Parent::read(good));
+        assert_eq!(TraceParent::parse(good).map(String::from).as_deref(), Some(good));
+        assert_eq!(TraceParent::parse(&format!("01{}-more", &good[2..])), TraceParent::parse(good));
         let zeros =
             [good.replace("b7ad6b7169203331", &"0".repeat(16)), format!("00-{}{}", "0".repeat(32), &good[35..])];
         for bad in [good.to_uppercase(), format!("ff{}", &good[2..]), format!("{good}-more"), good.replace("-b", "-+")]
             .iter()
             .chain(&zeros)
         {
-            assert_eq!(Parent::read(bad), None, "{bad}");
+            assert_eq!(TraceParent::parse(bad), None, "{bad}");
         }
-        assert!((0..good.len()).all(|end| Parent::read(&good[..end]).is_none()));
+        assert!((0..good.len()).all(|end| TraceParent::parse(&good[..end]).is_none()));
     }
 }

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::layer;
 use super::manifest::{self, Config, Document, MAX_DOCUMENT_BYTES, MAX_LAYERS, MAX_NESTING};
 use super::reference::Digest;
-use super::tarball::Budget;
-use crate::environment::Site;
+use super::tarball::UnpackBudget;
+use crate::environment::InstallDir;
 use crate::lock::short_digest;
 use crate::{Error, Result, tree};
 
@@ -38,11 +38,11 @@ impl PinnedArchive {
         Ok(Self { path, digest, config })
     }
 
-    pub(crate) fn install(&self, site: &Site) -> Result<()> {
+    pub(crate) fn install(&self, site: &InstallDir) -> Result<()> {
         self.config.check_platform()?;
         tracing::info!(image = %self, "unpacking an image");
         unpack(&self.path, &site.scratch, Some(&self.digest))?;
-        let mut budget = Budget::default();
+        let mut budget = UnpackBudget::default();
         let layers = Image::find(&site.scratch)?.layers;
         layers.iter().try_for_each(|name| layer::apply(open(&site.scratch, name)?, &site.files, &mut budget))
     }
@@ -77,7 +77,7 @@ fn unpack(path: &Path, dir: &Path, expected: Option<&Digest>) -> Result<Digest> 
         _ => {}
     }
     let mut file = HashingReader::<_, Sha256>::new(File::open(path).map_err(Error::file(path))?.take(tree::MAX_BYTES));
-    let unpacked = layer::apply(&mut file, dir, &mut Budget::default());
+    let unpacked = layer::apply(&mut file, dir, &mut UnpackBudget::default());
     io::copy(&mut file, &mut io::sink()).map_err(Error::file(path))?;
     let digest = Digest::from(file.finalize().1);
     if expected.is_some_and(|expected| *expected != digest) {
@@ -98,14 +98,14 @@ struct Image {
 impl Image {
     fn find(dir: &Path) -> Result<Self> {
         // Docker writes both since version 25, but its index may list platforms that it has not saved.
-        if tree::inspect(&dir.join("manifest.json")).map_err(Error::file(dir))?.is_some() {
-            Self::saved_by_docker(dir)
+        if tree::symlink_metadata(&dir.join("manifest.json")).map_err(Error::file(dir))?.is_some() {
+            Self::from_docker_save(dir)
         } else {
-            Self::in_oci_layout(dir)
+            Self::from_oci_layout(dir)
         }
     }
 
-    fn saved_by_docker(dir: &Path) -> Result<Self> {
+    fn from_docker_save(dir: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Saved {
@@ -114,7 +114,7 @@ impl Image {
         }
         let saved: Vec<Saved> = manifest::parse(&read(dir, "manifest.json")?, "manifest.json")?;
         if saved.len() > MAX_SAVED_IMAGES {
-            return Err(manifest::several_images());
+            return Err(manifest::several_images_error());
         }
         let mut chosen = None;
         for Saved { config, layers } in saved {
@@ -123,13 +123,13 @@ impl Image {
                 return Err(Error::BadImage(format!("it has more than {MAX_LAYERS} layers")));
             }
             if config.check_platform().is_ok() && chosen.replace(Self { config, layers }).is_some() {
-                return Err(manifest::several_images());
+                return Err(manifest::several_images_error());
             }
         }
-        chosen.ok_or_else(manifest::no_build)
+        chosen.ok_or_else(manifest::no_build_error)
     }
 
-    fn in_oci_layout(dir: &Path) -> Result<Self> {
+    fn from_oci_layout(dir: &Path) -> Result<Self> {
         let blob = |digest: &Digest| format!("blobs/{}", digest.as_str().replace(':', "/"));
         let mut name = "index.json".to_owned();
         for _ in 0..MAX_NESTING {

@@ -12,7 +12,7 @@ use url::{Host, Origin, Url};
 
 use crate::{Error, Result, channel};
 
-const LOOKUP_LIMIT: Duration = Duration::from_secs(30);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
 
 /// Whether an address may be dialled for an image. It gets the host, without port or brackets, and each address that
@@ -46,7 +46,7 @@ impl Dialler {
                 request = request.header(AUTHORIZATION, value);
             }
             let request = request.timeout(deadline.saturating_duration_since(Instant::now()));
-            let response = request.send().await.map_err(trouble)?;
+            let response = request.send().await.map_err(registry_error)?;
             if !response.status().is_redirection() {
                 return Ok(response);
             }
@@ -65,7 +65,7 @@ impl Dialler {
             return Ok(client.clone());
         }
         let host = host.trim_matches(['[', ']']);
-        let found = match tokio::time::timeout(LOOKUP_LIMIT, tokio::net::lookup_host((host, port))).await {
+        let found = match tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((host, port))).await {
             Ok(Ok(found)) => found,
             Ok(Err(error)) => return Err(Error::Registry(format!("could not look up {host}: {error}").into())),
             Err(_) => return Err(Error::Registry(format!("looking up {host} took too long").into())),
@@ -81,7 +81,7 @@ impl Dialler {
             builder = builder.no_proxy();
         }
         // Do not decompress: a digest covers the bytes as they are stored.
-        let client = builder.no_gzip().no_zstd().no_brotli().no_deflate().build().map_err(trouble)?;
+        let client = builder.no_gzip().no_zstd().no_brotli().no_deflate().build().map_err(registry_error)?;
         self.clients.insert(url.origin(), client.clone());
         Ok(client)
     }
@@ -97,6 +97,6 @@ pub(super) fn is_loopback(url: &Url) -> bool {
 }
 
 /// Wraps an error without its URL, since the URL of a redirect is often signed.
-pub(super) fn trouble(error: reqwest::Error) -> Error {
+pub(super) fn registry_error(error: reqwest::Error) -> Error {
     Error::Registry(error.without_url().into())
 }

@@ -13,13 +13,13 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tar::EntryType;
 
-use super::tarball::{self, Budget, Entry};
+use super::tarball::{self, UnpackBudget, Entry};
 use crate::{Error, Result, tree};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
-pub(super) fn apply(source: impl Read, root: &Path, budget: &mut Budget) -> Result<()> {
+pub(super) fn apply(source: impl Read, root: &Path, budget: &mut UnpackBudget) -> Result<()> {
     let mut layer = Layer { root, written: HashSet::new(), hasher: RandomState::new() };
     let mut culprit = String::new();
     let applied = tarball::for_each_entry(source, budget, |entry, budget| {
@@ -27,12 +27,12 @@ pub(super) fn apply(source: impl Read, root: &Path, budget: &mut Budget) -> Resu
         layer.add(&name, entry, budget).inspect_err(|_| culprit = format!("`{:.200}`: ", name.to_string_lossy()))
     });
     applied.map_err(|error| {
-        if is_disk_trouble(&error) { Error::file(root)(error) } else { Error::BadImage(format!("{culprit}{error}")) }
+        if is_local_disk_error(&error) { Error::file(root)(error) } else { Error::BadImage(format!("{culprit}{error}")) }
     })
 }
 
 /// Returns whether this machine's disk is at fault, as opposed to an error that the same layer would cause on any disk.
-fn is_disk_trouble(error: &io::Error) -> bool {
+fn is_local_disk_error(error: &io::Error) -> bool {
     use ErrorKind::{AlreadyExists, InvalidFilename, IsADirectory, NotADirectory, NotFound, TooManyLinks};
     error.raw_os_error().is_some()
         && !matches!(
@@ -49,8 +49,8 @@ struct Layer<'a> {
 }
 
 impl Layer<'_> {
-    fn add(&mut self, name: &Path, entry: &mut Entry, budget: &mut Budget) -> io::Result<()> {
-        refuse_climbing(name)?;
+    fn add(&mut self, name: &Path, entry: &mut Entry, budget: &mut UnpackBudget) -> io::Result<()> {
+        reject_parent_components(name)?;
         // Only the root itself has no name.
         let (Some(parent), Some(file_name)) = (name.parent(), name.file_name()) else { return Ok(()) };
         if file_name.as_bytes() == OPAQUE {
@@ -69,10 +69,10 @@ impl Layer<'_> {
         if kind.is_pax_global_extensions() {
             return Ok(());
         }
-        let path = tree::locate(self.root, name)?;
+        let path = tree::resolve_no_follow(self.root, name)?;
         // Old archives mark a folder only by the end of its name.
         if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") {
-            if tree::inspect(&path)?.is_some_and(|found| !found.is_dir()) {
+            if tree::symlink_metadata(&path)?.is_some_and(|found| !found.is_dir()) {
                 fs::remove_file(&path)?;
             }
             return self.make_dirs(&path, budget);
@@ -86,9 +86,9 @@ impl Layer<'_> {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => write_file(&path, entry),
             EntryType::Symlink => symlink(target, &path),
             EntryType::Link => {
-                refuse_climbing(&target)?;
-                let original = tree::locate(self.root, &target)?;
-                match tree::inspect(&original)? {
+                reject_parent_components(&target)?;
+                let original = tree::resolve_no_follow(self.root, &target)?;
+                match tree::symlink_metadata(&original)? {
                     Some(found) if found.is_file() => fs::hard_link(original, &path),
                     Some(found) if found.is_symlink() => symlink(fs::read_link(original)?, &path),
                     _ => Err(io::Error::other("it is a hard link to something that is not a file of the image")),
@@ -99,7 +99,7 @@ impl Layer<'_> {
     }
 
     /// `dir` must have no link in it.
-    fn make_dirs(&mut self, dir: &Path, budget: &mut Budget) -> io::Result<()> {
+    fn make_dirs(&mut self, dir: &Path, budget: &mut UnpackBudget) -> io::Result<()> {
         let chain = || dir.ancestors().take_while(|&above| above != self.root);
         let missing = chain().take_while(|above| !above.is_dir()).count();
         if missing > 0 {
@@ -118,7 +118,7 @@ impl Layer<'_> {
     fn hide(&self, path: &Path) -> io::Result<()> {
         if !self.written.contains(&self.hasher.hash_one(path)) {
             tree::remove(path)
-        } else if tree::inspect(path)?.is_some_and(|found| found.is_dir()) {
+        } else if tree::symlink_metadata(path)?.is_some_and(|found| found.is_dir()) {
             self.hide_children(path)
         } else {
             Ok(())
@@ -130,7 +130,7 @@ impl Layer<'_> {
     }
 }
 
-fn refuse_climbing(name: &Path) -> io::Result<()> {
+fn reject_parent_components(name: &Path) -> io::Result<()> {
     if name.components().any(|step| step == Component::ParentDir) {
         return Err(io::Error::other("a name in a layer may not have `..` in it"));
     }

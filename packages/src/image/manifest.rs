@@ -49,7 +49,7 @@ impl Document {
             layers: Option<Vec<Descriptor>>,
         }
         match parse(json, "manifest")? {
-            Fields { manifests: Some(entries), config: None, .. } => choose(&entries).map(Self::Index),
+            Fields { manifests: Some(entries), config: None, .. } => choose_for_platform(&entries).map(Self::Index),
             Fields { manifests: None, config: Some(config), layers: Some(layers) } => {
                 let size = layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add);
                 if layers.len() > MAX_LAYERS || size > tree::MAX_BYTES {
@@ -63,7 +63,7 @@ impl Document {
     }
 }
 
-fn choose(entries: &[Descriptor]) -> Result<Digest> {
+fn choose_for_platform(entries: &[Descriptor]) -> Result<Digest> {
     let ours = entries.iter().filter_map(|entry| {
         let platform = entry.platform.as_ref()?;
         (platform.os == "linux" && platform.architecture == architecture()).then_some((&platform.variant, entry))
@@ -75,8 +75,8 @@ fn choose(entries: &[Descriptor]) -> Result<Digest> {
     let mut unlabelled = entries.iter().filter(|entry| entry.platform.is_none()).map(|entry| &entry.digest);
     match unlabelled.next() {
         Some(first) if unlabelled.all(|other| other == first) => Ok(first.clone()),
-        Some(_) => Err(several_images()),
-        None => Err(no_build()),
+        Some(_) => Err(several_images_error()),
+        None => Err(no_build_error()),
     }
 }
 
@@ -125,11 +125,11 @@ pub(super) fn parse<T: DeserializeOwned>(json: &[u8], what: &str) -> Result<T> {
     serde_json::from_slice(json).map_err(|error| Error::BadImage(format!("its {what} is malformed: {error}")))
 }
 
-pub(super) fn several_images() -> Error {
+pub(super) fn several_images_error() -> Error {
     Error::bad_image("it holds several images, and must hold one")
 }
 
-pub(super) fn no_build() -> Error {
+pub(super) fn no_build_error() -> Error {
     Error::BadImage(format!("it has no build for linux/{}", architecture()))
 }
 

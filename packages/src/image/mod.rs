@@ -20,8 +20,8 @@ pub use self::dial::DialRule;
 use self::manifest::{Config, Document, MAX_NESTING, Manifest};
 use self::reference::{Digest, Reference, Repository};
 use self::registry::Registry;
-use self::tarball::Budget;
-use crate::environment::Site;
+use self::tarball::UnpackBudget;
+use crate::environment::InstallDir;
 use crate::lock::short_digest;
 use crate::{Error, Result};
 
@@ -43,21 +43,21 @@ impl PinnedImage {
         Ok(Self { repository, digest, config })
     }
 
-    pub(crate) async fn install(&self, site: &Arc<Site>, may_dial: &DialRule) -> Result<()> {
+    pub(crate) async fn install(&self, site: &Arc<InstallDir>, may_dial: &DialRule) -> Result<()> {
         self.config.check_platform()?;
         tracing::info!(image = %self, "fetching an image");
         let mut registry = Registry::new(&self.repository, may_dial).await?;
         let (_, manifest) = find_manifest(&mut registry, "", Some(self.digest.clone())).await?;
-        let mut budget = Budget::default();
+        let mut budget = UnpackBudget::default();
         for layer in &manifest.layers {
             // Download to a file, so that nothing is unpacked before its digest is known to be right.
             let path = site.scratch.join("layer");
             registry.download(layer, &path).await?;
-            let apply = move |site: &Site| {
+            let apply = move |site: &InstallDir| {
                 layer::apply(File::open(&path).map_err(Error::file(&path))?, &site.files, &mut budget)?;
                 Ok(budget)
             };
-            budget = site.work(apply).await?;
+            budget = site.run_blocking(apply).await?;
         }
         Ok(())
     }

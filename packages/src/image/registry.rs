@@ -13,13 +13,13 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use url::Url;
 
 use super::credentials;
-use super::dial::{self, DialRule, Dialler, trouble};
+use super::dial::{self, DialRule, Dialler, registry_error};
 use super::manifest::{Descriptor, MAX_DOCUMENT_BYTES};
 use super::reference::{DOCKER_HUB, Digest, Repository};
 use crate::{Error, Result};
 
-const DOCUMENT_LIMIT: Duration = Duration::from_secs(60);
-const IMAGE_LIMIT: Duration = Duration::from_secs(30 * 60);
+const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(60);
+const IMAGE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
@@ -46,17 +46,17 @@ impl Registry {
             dialler: Dialler::new(may_dial, is_local),
             password: credentials::for_host(&repository.host).await?,
             authorization: None,
-            deadline: Instant::now() + IMAGE_LIMIT,
+            deadline: Instant::now() + IMAGE_TIMEOUT,
         })
     }
 
     pub async fn manifest(&mut self, tag_or_digest: &str) -> Result<Vec<u8>> {
-        let deadline = Instant::now() + DOCUMENT_LIMIT;
+        let deadline = Instant::now() + DOCUMENT_TIMEOUT;
         read_document(self.get("manifests", tag_or_digest, MANIFEST_TYPES, deadline).await?).await
     }
 
     pub async fn small_blob(&mut self, blob: &Descriptor) -> Result<Vec<u8>> {
-        let deadline = Instant::now() + DOCUMENT_LIMIT;
+        let deadline = Instant::now() + DOCUMENT_TIMEOUT;
         let bytes = read_document(self.get("blobs", blob.digest.as_str(), "*/*", deadline).await?).await?;
         blob.digest.check(&Digest::of(&bytes))?;
         Ok(bytes)
@@ -67,7 +67,7 @@ impl Registry {
         let mut file =
             BufWriter::with_capacity(1 << 20, tokio::fs::File::create(path).await.map_err(Error::file(path))?);
         let (mut hash, mut left) = (Sha256::new(), blob.size);
-        while let Some(chunk) = response.chunk().await.map_err(trouble)? {
+        while let Some(chunk) = response.chunk().await.map_err(registry_error)? {
             let too_long = || Error::BadImage(format!("{} is longer than its manifest says", blob.digest));
             left = left.checked_sub(chunk.len() as u64).ok_or_else(too_long)?;
             hash.update(&chunk);
@@ -82,24 +82,24 @@ impl Registry {
         let mut response = self.dialler.get(&url, accept, self.authorization.as_ref(), deadline).await?;
         // Only the registry may say where its password goes, not a host that it redirected to.
         if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin() {
-            self.authorization = self.answer(&response).await?;
+            self.authorization = self.answer_challenge(&response).await?;
             response = self.dialler.get(&url, accept, self.authorization.as_ref(), deadline).await?;
         }
-        self.accept(response, name)
+        self.check_status(response, name)
     }
 
     /// Returns the credentials for a registry that has refused a request: a token if it names a token service, and otherwise the password.
-    async fn answer(&mut self, refusal: &Response) -> Result<Option<HeaderValue>> {
+    async fn answer_challenge(&mut self, refusal: &Response) -> Result<Option<HeaderValue>> {
         #[derive(Deserialize)]
-        struct Grant {
+        struct TokenResponse {
             token: Option<String>,
             access_token: Option<String>,
         }
         let Some(url) = self.token_url(refusal) else { return Ok(self.password.clone()) };
-        let deadline = Instant::now() + DOCUMENT_LIMIT;
+        let deadline = Instant::now() + DOCUMENT_TIMEOUT;
         let response = self.dialler.get(&url, "application/json", self.password.as_ref(), deadline).await?;
-        let json = read_document(self.accept(response, "a token")?).await?;
-        let token = serde_json::from_slice(&json).ok().and_then(|grant: Grant| grant.token.or(grant.access_token));
+        let json = read_document(self.check_status(response, "a token")?).await?;
+        let token = serde_json::from_slice(&json).ok().and_then(|grant: TokenResponse| grant.token.or(grant.access_token));
         let header = token.and_then(|token| credentials::header("Bearer", &token));
         header.map(Some).ok_or_else(|| Error::Registry("its token service sent no token".into()))
     }
@@ -120,7 +120,7 @@ impl Registry {
         Some(url)
     }
 
-    fn accept(&self, response: Response, what: &str) -> Result<Response> {
+    fn check_status(&self, response: Response, what: &str) -> Result<Response> {
         let status = response.status();
         let answer = format!("{} answered {status} when asked for {what}", self.repository);
         match status {
@@ -137,7 +137,7 @@ impl Registry {
 
 async fn read_document(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(trouble)? {
+    while let Some(chunk) = response.chunk().await.map_err(registry_error)? {
         if (bytes.len() + chunk.len()) as u64 > MAX_DOCUMENT_BYTES {
             return Err(Error::BadImage(format!("the registry sent over {} MiB of JSON", MAX_DOCUMENT_BYTES >> 20)));
         }

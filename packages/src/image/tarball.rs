@@ -14,18 +14,18 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 pub(super) type Entry<'a, 'b> = tar::Entry<'a, &'b mut dyn Read>;
 
 /// The bytes and entries that the layers of an image may still unpack to, in total.
-pub(super) struct Budget {
+pub(super) struct UnpackBudget {
     bytes: u64,
     entries: u64,
 }
 
-impl Default for Budget {
+impl Default for UnpackBudget {
     fn default() -> Self {
         Self { bytes: tree::MAX_BYTES, entries: MAX_ENTRIES }
     }
 }
 
-impl Budget {
+impl UnpackBudget {
     pub fn spend(&mut self, entries: u64, bytes: u64) -> io::Result<()> {
         let (Some(entries), Some(bytes)) = (self.entries.checked_sub(entries), self.bytes.checked_sub(bytes)) else {
             let most = tree::MAX_BYTES >> 30;
@@ -38,11 +38,11 @@ impl Budget {
 
 pub(super) fn for_each_entry(
     source: impl Read,
-    budget: &mut Budget,
-    mut visit: impl FnMut(&mut Entry, &mut Budget) -> io::Result<()>,
+    budget: &mut UnpackBudget,
+    mut visit: impl FnMut(&mut Entry, &mut UnpackBudget) -> io::Result<()>,
 ) -> io::Result<()> {
     let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut stream = Metered { inner: decompress(source)?, allowance: &allowance };
+    let mut stream = LimitedReader { inner: decompress(source)?, allowance: &allowance };
     let mut archive = tar::Archive::new(&mut stream as &mut dyn Read);
     for entry in archive.entries()? {
         let mut entry = entry?;
@@ -67,12 +67,12 @@ fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     })
 }
 
-struct Metered<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         let left = self.allowance.get().checked_sub(count as u64);

@@ -10,24 +10,24 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use walkdir::WalkDir;
 
-use crate::cache::blocking;
+use crate::cache::run_blocking;
 use crate::{Error, Result, tree};
 
-pub(super) const LOCK_LIMIT: Duration = Duration::from_secs(300);
-pub(super) const UNPACK_LIMIT: Duration = Duration::from_secs(20 * 60);
+pub(super) const RESOLVE_TIMEOUT: Duration = Duration::from_secs(300);
+pub(super) const UNPACK_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_MESSAGE_BYTES: u64 = 16 << 10;
-const PASSED_ON: &str = "ALL_PROXY HTTPS_PROXY HTTP_PROXY NO_PROXY all_proxy https_proxy http_proxy no_proxy SSL_CERT_DIR \
+const INHERITED_VARIABLES: &str = "ALL_PROXY HTTPS_PROXY HTTP_PROXY NO_PROXY all_proxy https_proxy http_proxy no_proxy SSL_CERT_DIR \
     SSL_CERT_FILE UV_DEFAULT_INDEX UV_INDEX NODE_EXTRA_CA_CERTS NPM_CONFIG_REGISTRY npm_config_registry";
 /// The errors of npm that a retry would only repeat.
-const NPM_REFUSALS: [&str; 6] =
+const NPM_PERMANENT_ERRORS: [&str; 6] =
     ["code E404", "code ETARGET", "code ERESOLVE", "code EALLOW", "code EBADPLATFORM", "code EUNSUPPORTEDPROTOCOL"];
 
 /// Builds an installer's command, to run in `dir`. The caller must set the installer's cache to `dir/cache`.
 pub(super) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
     let mut command = Command::new(program);
     command.current_dir(dir).env_clear().env("HOME", dir).env("TMPDIR", dir);
-    command.envs(PASSED_ON.split(' ').filter_map(|name| Some((name, env::var_os(name)?))));
+    command.envs(INHERITED_VARIABLES.split(' ').filter_map(|name| Some((name, env::var_os(name)?))));
     command
 }
 
@@ -51,23 +51,23 @@ pub(super) async fn run(
         ended = ended => match ended {
             Ok((status, _)) if status.success() => return Ok(()),
             Ok((_, message)) if message.contains("No solution found") => Error::NoWheels(message),
-            Ok((_, message)) if NPM_REFUSALS.iter().any(|code| message.contains(code)) => Error::NoModules(message),
+            Ok((_, message)) if NPM_PERMANENT_ERRORS.iter().any(|code| message.contains(code)) => Error::NoNpmPackages(message),
             Ok((status, message)) => trouble(format!("the installer ended with {status}: {message}").into()),
             Err(error) => trouble(error.into()),
         },
         () = tokio::time::sleep(limit) => trouble(format!("the installer took more than {} s", limit.as_secs()).into()),
-        () = outgrown(dir) => Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)),
+        () = until_cache_too_large(dir) => Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)),
     };
     let _ = child.kill().await;
     Err(error)
 }
 
 /// Returns once the installer's cache is over the size limit. Measuring the cache is enough, since the installed files are links to its files, or copies.
-async fn outgrown(dir: &Path) {
+async fn until_cache_too_large(dir: &Path) {
     loop {
         tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
         let files = WalkDir::new(dir.join("cache"));
-        let size = blocking(|| {
+        let size = run_blocking(|| {
             let sizes = files.into_iter().flatten().filter_map(|file| Some(file.metadata().ok()?.len()));
             Ok(sizes.fold(0, u64::saturating_add))
         });

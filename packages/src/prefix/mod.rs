@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 
 use self::python::Python;
 use self::requirement::{Requirement, Wheel};
-use crate::cache::take_turn;
-use crate::environment::Site;
+use crate::cache::lock_dir;
+use crate::environment::InstallDir;
 use crate::lock::short_digest;
-use crate::{Cache, Error, Lock, Progress, Result, install, resolve, tree};
+use crate::{Cache, Error, Lockfile, Progress, Result, install, resolve, tree};
 
 const DEFAULT_PYTHON: &str = "python=3.12";
 const MAX_ENTRIES: usize = 200;
@@ -31,10 +31,10 @@ const MAX_VARIABLE_FILE_BYTES: u64 = 8 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PinnedPackages {
-    conda: Lock,
+    conda: Lockfile,
     wheels: Vec<Wheel>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    npm: Option<npm::Locked>,
+    npm: Option<npm::NpmLockfile>,
 }
 
 impl PinnedPackages {
@@ -50,28 +50,28 @@ impl PinnedPackages {
         Ok(Self { conda, wheels, npm })
     }
 
-    pub(crate) async fn install(&self, cache: &Cache, site: &Arc<Site>) -> Result<()> {
+    pub(crate) async fn install(&self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
         let platform = resolve::platform()?.to_string();
         let mut subdirs = self.conda.records().iter().map(|record| &record.package_record.subdir);
         if let Some(other) = subdirs.find(|&subdir| *subdir != platform && subdir != "noarch") {
             return Err(Error::UnsupportedSystem(format!("they were locked for {other}, not {platform}").into()));
         }
 
-        let turn = take_turn(&cache.path().join("prefixes")).await?;
+        let turn = lock_dir(&cache.path().join("prefixes")).await?;
         let packages_dir = cache.path().join("packages");
         install::link(&self.conda, &site.files, &packages_dir, Progress::Silent, ExternalSymlinkPolicy::Deny).await?;
         drop(turn);
 
         if !self.wheels.is_empty() {
-            wheels::install(cache, Python::of(&self.conda)?, &self.wheels, site).await?;
+            wheels::install(cache, Python::from_lockfile(&self.conda)?, &self.wheels, site).await?;
         }
         if let Some(locked) = &self.npm {
             locked.install(cache, site).await?;
         }
-        if let Ok(python) = Python::of(&self.conda)
+        if let Ok(python) = Python::from_lockfile(&self.conda)
             && let Err(error) = python.compile(cache, site).await
         {
-            tracing::warn!(error = error.chain(), "some Python modules were not compiled, and will load more slowly");
+            tracing::warn!(error = error.message_with_causes(), "some Python modules were not compiled, and will load more slowly");
         }
         Ok(())
     }
@@ -81,7 +81,7 @@ impl PinnedPackages {
             [self.conda.id()]
                 .into_iter()
                 .chain(self.wheels.iter().cloned().map(String::from))
-                .chain(self.npm.iter().map(npm::Locked::text)),
+                .chain(self.npm.iter().map(npm::NpmLockfile::text)),
         )
     }
 
@@ -90,7 +90,7 @@ impl PinnedPackages {
         conda
             .map(|record| format!("{}={}", record.name.as_normalized(), record.version))
             .chain(self.wheels.iter().map(|wheel| format!("pip:{}=={}", wheel.name, wheel.version)))
-            .chain(self.npm.iter().flat_map(npm::Locked::summary))
+            .chain(self.npm.iter().flat_map(npm::NpmLockfile::summary))
             .collect()
     }
 }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::installer::{self, LOCK_LIMIT, UNPACK_LIMIT, run};
-use crate::environment::Site;
+use super::installer::{self, RESOLVE_TIMEOUT, UNPACK_TIMEOUT, run};
+use crate::environment::InstallDir;
 use crate::{Cache, Error, Progress, Result, tree};
 
 /// The default Node.js for tools, which also provides the `npm` that installs packages.
@@ -22,7 +22,7 @@ const LOCK_FILE: &str = "package-lock.json";
 const MAX_LOCK_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Locked {
+pub(super) struct NpmLockfile {
     wanted: BTreeMap<String, String>,
     /// npm's own file: a version and a hash for each package, and no address.
     lock: Value,
@@ -45,24 +45,24 @@ pub(super) fn parse(text: &str) -> Option<(String, String)> {
     (is_name && is_range && !is_file).then(|| (name.to_owned(), range.to_owned()))
 }
 
-pub(super) async fn lock(cache: &Cache, wanted: BTreeMap<String, String>) -> Result<Locked> {
-    let scratch = cache.scratch().await?;
+pub(super) async fn lock(cache: &Cache, wanted: BTreeMap<String, String>) -> Result<NpmLockfile> {
+    let scratch = cache.scratch_dir().await?;
     let dir = scratch.path();
     let mut command = npm(cache, &wanted, dir).await?;
     command.args(["install", "--package-lock-only"]).stdin(Stdio::null());
-    run(command, dir, LOCK_LIMIT, Error::WheelIndex).await?;
+    run(command, dir, RESOLVE_TIMEOUT, Error::WheelIndex).await?;
     let text = tokio::fs::read(dir.join(LOCK_FILE)).await.map_err(Error::file(dir))?;
     let lock = serde_json::from_slice(&text).ok().filter(|_| text.len() <= MAX_LOCK_BYTES);
-    let locked = Locked { wanted, lock: lock.ok_or_else(|| Error::NoModules("it needs too many".into()))? };
+    let locked = NpmLockfile { wanted, lock: lock.ok_or_else(|| Error::NoNpmPackages("it needs too many".into()))? };
     let is_foreign =
         |entry: &Value| entry["link"] == true || (entry["integrity"].is_null() && entry["inBundle"] != true);
     if let Some((name, _)) = locked.packages().find(|(_, entry)| is_foreign(entry)) {
-        return Err(Error::NoModules(format!("{name} does not come from the registry")));
+        return Err(Error::NoNpmPackages(format!("{name} does not come from the registry")));
     }
     Ok(locked)
 }
 
-impl Locked {
+impl NpmLockfile {
     fn packages(&self) -> impl Iterator<Item = (&str, &Value)> {
         let all = self.lock["packages"].as_object().into_iter().flatten().filter(|(path, _)| !path.is_empty());
         all.map(|(path, entry)| (path.rsplit("node_modules/").next().unwrap_or(path), entry))
@@ -76,14 +76,14 @@ impl Locked {
         self.packages().map(|(name, entry)| format!("npm:{name}@{}", entry["version"].as_str().unwrap_or_default()))
     }
 
-    pub(super) async fn install(&self, cache: &Cache, site: &Arc<Site>) -> Result<()> {
+    pub(super) async fn install(&self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
         let mut command = npm(cache, &self.wanted, &site.scratch).await?;
         tokio::fs::write(site.scratch.join(LOCK_FILE), self.text()).await.map_err(Error::file(&site.scratch))?;
         // With the directory's lock file as its stdin, an `npm` that outlives a killed worker keeps the next installer waiting.
-        command.arg("ci").stdin(site.turn.try_clone().map_err(Error::file(&site.scratch))?);
-        run(command, &site.scratch, UNPACK_LIMIT, Error::Install).await?;
+        command.arg("ci").stdin(site.dir_lock.try_clone().map_err(Error::file(&site.scratch))?);
+        run(command, &site.scratch, UNPACK_TIMEOUT, Error::Install).await?;
         let programs = self.programs();
-        site.work(move |site| move_in(&site.scratch, &site.files, &programs).map_err(Error::file(&site.files))).await
+        site.run_blocking(move |site| move_into_prefix(&site.scratch, &site.files, &programs).map_err(Error::file(&site.files))).await
     }
 
     /// Returns each name to put on the `PATH`, and the program that it starts. As with `npx`, a package's name starts its only program.
@@ -102,13 +102,13 @@ impl Locked {
     }
 }
 
-fn move_in(stage: &Path, prefix: &Path, programs: &[(String, String)]) -> io::Result<()> {
+fn move_into_prefix(stage: &Path, prefix: &Path, programs: &[(String, String)]) -> io::Result<()> {
     let modules = prefix.join(MODULES);
     tree::remove(&modules)?;
     fs::rename(stage.join(MODULES), &modules)?;
     for (name, program) in programs {
-        let link = tree::locate(prefix, &Path::new("bin").join(name))?;
-        if tree::inspect(&link)?.is_none() {
+        let link = tree::resolve_no_follow(prefix, &Path::new("bin").join(name))?;
+        if tree::symlink_metadata(&link)?.is_none() {
             symlink(modules.join(".bin").join(program), link)?;
         }
     }

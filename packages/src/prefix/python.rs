@@ -11,11 +11,11 @@ use std::time::Duration;
 use tokio::process::Command;
 use walkdir::WalkDir;
 
-use crate::environment::Site;
-use crate::{Cache, Error, Lock, Progress, Result};
+use crate::environment::InstallDir;
+use crate::{Cache, Error, Lockfile, Progress, Result};
 
 const OLDEST_MINOR: u64 = 8;
-const COMPILE_LIMIT: Duration = Duration::from_secs(180);
+const COMPILE_TIMEOUT: Duration = Duration::from_secs(180);
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 
 /// The version of Python 3 in a lock.
@@ -25,7 +25,7 @@ pub(super) struct Python {
 }
 
 impl Python {
-    pub fn of(lock: &Lock) -> Result<Self> {
+    pub fn from_lockfile(lock: &Lockfile) -> Result<Self> {
         let mut records = lock.records().iter().map(|record| &record.package_record);
         let python = records.find(|record| record.name.as_normalized() == "python").and_then(|record| {
             let (major, minor) = record.version.as_major_minor()?;
@@ -44,28 +44,28 @@ impl Python {
     }
 
     /// Returns an interpreter that takes the same wheels and writes the same bytecode, but has no package that a manifest chose.
-    pub async fn stand_in(self, cache: &Cache) -> Result<PathBuf> {
+    pub async fn trusted_interpreter(self, cache: &Cache) -> Result<PathBuf> {
         let prefix = cache.ensure(&[&format!("python=3.{}", self.minor)], Progress::Silent).await?;
         Ok(prefix.join("bin").join(self.name()))
     }
 
     /// Writes the `.pyc` files that a read-only prefix could not get later. Compiling a module does not run it.
-    pub async fn compile(self, cache: &Cache, site: &Arc<Site>) -> Result<()> {
+    pub async fn compile(self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
         let list = site
-            .work(move |site| {
+            .run_blocking(move |site| {
                 let list = site.scratch.join("sources");
                 let sources = sources(&site.files, &site.files.join("lib").join(self.name()));
                 fs::write(&list, sources).map_err(Error::file(&list))?;
                 Ok(list)
             })
             .await?;
-        let mut command = Command::new(self.stand_in(cache).await?);
+        let mut command = Command::new(self.trusted_interpreter(cache).await?);
         command.args(["-I", "-S", "-B", "-X", "utf8", "-m", "compileall", "-qq", "-i"]).arg(list);
         command.env_clear().current_dir(&site.scratch).stdout(Stdio::null()).stderr(Stdio::null());
         let run = async {
-            let mut child = command.stdin(site.turn.try_clone()?).kill_on_drop(true).spawn()?;
+            let mut child = command.stdin(site.dir_lock.try_clone()?).kill_on_drop(true).spawn()?;
             // Its status is of no interest: packages often hold templates and Python 2 that do not compile.
-            if tokio::time::timeout(COMPILE_LIMIT, child.wait()).await.is_err() {
+            if tokio::time::timeout(COMPILE_TIMEOUT, child.wait()).await.is_err() {
                 child.kill().await?;
                 return Err(std::io::ErrorKind::TimedOut.into());
             }

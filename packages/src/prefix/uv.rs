@@ -8,18 +8,18 @@ use pep440_rs::Version;
 use tokio::fs;
 use tokio::process::Command;
 
-use super::installer::{self, LOCK_LIMIT, UNPACK_LIMIT, run};
+use super::installer::{self, RESOLVE_TIMEOUT, UNPACK_TIMEOUT, run};
 use super::python::Python;
 use super::requirement::{self, Requirement, Wheel};
-use crate::environment::Site;
-use crate::{Cache, Error, Lock, Progress, Result};
+use crate::environment::InstallDir;
+use crate::{Cache, Error, Lockfile, Progress, Result};
 
 const MAX_WHEELS: usize = 1000;
 
 /// Resolves the wheels that `requirements` need on top of `conda`.
-pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requirement]) -> Result<Vec<Wheel>> {
-    let python = Python::of(conda)?;
-    let scratch = cache.scratch().await?;
+pub(super) async fn lock(cache: &Cache, conda: &Lockfile, requirements: &[Requirement]) -> Result<Vec<Wheel>> {
+    let python = Python::from_lockfile(conda)?;
+    let scratch = cache.scratch_dir().await?;
     let dir = scratch.path();
     let provided = provided_by(conda);
     write(dir, "wanted.in", requirements.iter().map(Requirement::to_string)).await?;
@@ -29,7 +29,7 @@ pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requiremen
     command.args(["wanted.in", "--constraint", "conda.in", "--output-file", "locked.txt"]);
     command.args(["--generate-hashes", "--no-header", "--no-annotate"]).stdin(Stdio::null());
     command.args(conda.version_of("python").map(|version| format!("--python-version={version}")));
-    run(command, dir, LOCK_LIMIT, Error::WheelIndex).await?;
+    run(command, dir, RESOLVE_TIMEOUT, Error::WheelIndex).await?;
 
     let locked = fs::read_to_string(dir.join("locked.txt")).await.map_err(Error::file(dir))?.replace("\\\n", " ");
     let lines = locked.lines().filter(|line| !line.trim().is_empty());
@@ -43,17 +43,17 @@ pub(super) async fn lock(cache: &Cache, conda: &Lock, requirements: &[Requiremen
 }
 
 /// Unpacks `wheels` into the empty prefix `stage`, whose scripts will name the trusted interpreter.
-pub(super) async fn unpack(cache: &Cache, python: Python, wheels: &[Wheel], site: &Site, stage: &Path) -> Result<()> {
+pub(super) async fn unpack(cache: &Cache, python: Python, wheels: &[Wheel], site: &InstallDir, stage: &Path) -> Result<()> {
     write(&site.scratch, "locked.txt", wheels.iter().cloned().map(String::from)).await?;
     let mut command = uv(cache, python, &site.scratch, "install").await?;
     command.args(["--requirement", "locked.txt", "--no-deps", "--require-hashes", "--prefix"]).arg(stage);
     // With the directory's lock file as its stdin, a `uv` that outlives a killed worker keeps the next installer waiting.
-    command.stdin(site.turn.try_clone().map_err(Error::file(&site.scratch))?);
-    run(command, &site.scratch, UNPACK_LIMIT, Error::Install).await
+    command.stdin(site.dir_lock.try_clone().map_err(Error::file(&site.scratch))?);
+    run(command, &site.scratch, UNPACK_TIMEOUT, Error::Install).await
 }
 
 /// Returns the Python libraries in a lockfile, on the assumption that PyPI knows them by the same names.
-fn provided_by(conda: &Lock) -> BTreeMap<String, Version> {
+fn provided_by(conda: &Lockfile) -> BTreeMap<String, Version> {
     (conda.records().iter().map(|record| &record.package_record))
         .filter(|record| record.depends.iter().any(|spec| spec.split([' ', '>', '<', '=']).next() == Some("python")))
         .filter_map(|record| {
@@ -71,7 +71,7 @@ async fn write(dir: &Path, name: &str, lines: impl Iterator<Item = String>) -> R
 async fn uv(cache: &Cache, python: Python, dir: &Path, verb: &str) -> Result<Command> {
     let mut command = installer::command(cache.ensure(&["uv"], Progress::Silent).await?.join("bin/uv"), dir);
     command.args(["pip", verb, "--only-binary", ":all:", "--no-config", "--no-python-downloads", "--quiet"]);
-    command.args(["--color", "never", "--cache-dir", "cache", "--python"]).arg(python.stand_in(cache).await?);
+    command.args(["--color", "never", "--cache-dir", "cache", "--python"]).arg(python.trusted_interpreter(cache).await?);
     // The older and the newer name for trusting the system's certificates.
     command.env("UV_NATIVE_TLS", "true").env("UV_SYSTEM_CERTS", "true");
     command.env("UV_HTTP_TIMEOUT", "120").env("UV_NO_WRAP", "true");

@@ -13,34 +13,34 @@ use walkdir::WalkDir;
 use super::python::Python;
 use super::requirement::{self, Wheel};
 use super::uv;
-use crate::environment::Site;
+use crate::environment::InstallDir;
 use crate::{Cache, Error, Result, tree};
 
 /// Older kernels read no more of a `#!` line.
 const MAX_SHEBANG_BYTES: usize = 127;
 const MAX_SCRIPT_BYTES: u64 = 16 << 20;
 
-pub(super) async fn install(cache: &Cache, python: Python, wheels: &[Wheel], site: &Arc<Site>) -> Result<()> {
-    let present = site.work(move |site| Ok(distributions(&site.files, python))).await?;
-    wheels.iter().try_for_each(|wheel| check_agrees(wheel, &present))?;
+pub(super) async fn install(cache: &Cache, python: Python, wheels: &[Wheel], site: &Arc<InstallDir>) -> Result<()> {
+    let present = site.run_blocking(move |site| Ok(installed_distributions(&site.files, python))).await?;
+    wheels.iter().try_for_each(|wheel| check_version_agrees(wheel, &present))?;
     let wheels: Vec<_> = wheels.iter().filter(|wheel| !present.contains_key(&wheel.name)).cloned().collect();
     if wheels.is_empty() {
         return Ok(());
     }
     let stage = site.scratch.join("stage");
     uv::unpack(cache, python, &wheels, site, &stage).await?;
-    let stand_in = python.stand_in(cache).await?;
-    site.work(move |site| {
+    let stand_in = python.trusted_interpreter(cache).await?;
+    site.run_blocking(move |site| {
         let own = site.files.join("bin").join(python.name());
-        redirect_scripts(&stage.join("bin"), &stand_in, &own).map_err(Error::file(&stage))?;
-        move_in(&stage, &site.files).map_err(Error::file(&site.files))
+        rewrite_shebangs(&stage.join("bin"), &stand_in, &own).map_err(Error::file(&stage))?;
+        move_into_prefix(&stage, &site.files).map_err(Error::file(&site.files))
     })
     .await
 }
 
 /// A conda package may hold a wheel's library under another name, as `pytorch` holds `torch`. The lock cannot know that,
 /// and conda's copy is the one that is kept.
-fn check_agrees(Wheel { name, version: locked, .. }: &Wheel, present: &HashMap<String, Option<Version>>) -> Result<()> {
+fn check_version_agrees(Wheel { name, version: locked, .. }: &Wheel, present: &HashMap<String, Option<Version>>) -> Result<()> {
     match present.get(name) {
         Some(Some(found)) if found.release() != locked.release() => Err(Error::NoWheels(format!(
             "a conda package holds {name} {found}, and the wheels were locked with {locked}. \
@@ -52,7 +52,7 @@ fn check_agrees(Wheel { name, version: locked, .. }: &Wheel, present: &HashMap<S
 }
 
 /// Returns the libraries in a prefix, by their names on PyPI, each with its version if that is known.
-fn distributions(prefix: &Path, python: Python) -> HashMap<String, Option<Version>> {
+fn installed_distributions(prefix: &Path, python: Python) -> HashMap<String, Option<Version>> {
     let listing = tree::resolve(prefix, &Path::new("lib").join(python.name()).join("site-packages"));
     (listing.and_then(fs::read_dir).into_iter().flatten().flatten())
         .filter_map(|entry| {
@@ -64,7 +64,7 @@ fn distributions(prefix: &Path, python: Python) -> HashMap<String, Option<Versio
         .collect()
 }
 
-fn redirect_scripts(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
+fn rewrite_shebangs(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
     // Recognise the interpreter by its prefix's folder name, the only part that is sure to appear unchanged: uv quotes the path, and may follow links in it.
     let mark = stand_in.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default().to_string_lossy();
     for entry in fs::read_dir(bin).into_iter().flatten() {
@@ -93,7 +93,7 @@ fn shebang(python: &str) -> String {
     format!("#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''\n", python.replace('\'', "'\"'\"'"))
 }
 
-fn move_in(stage: &Path, prefix: &Path) -> io::Result<()> {
+fn move_into_prefix(stage: &Path, prefix: &Path) -> io::Result<()> {
     // Sorting makes each folder be read in full before anything is moved out of it.
     for entry in WalkDir::new(stage).sort_by_file_name() {
         let entry = entry?;
@@ -101,8 +101,8 @@ fn move_in(stage: &Path, prefix: &Path) -> io::Result<()> {
         if !entry.file_type().is_file() || name == Path::new(".lock") {
             continue;
         }
-        let target = tree::locate(prefix, name)?;
-        if tree::inspect(&target)?.is_none() {
+        let target = tree::resolve_no_follow(prefix, name)?;
+        if tree::symlink_metadata(&target)?.is_none() {
             fs::create_dir_all(target.parent().unwrap_or(prefix))?;
             fs::rename(entry.path(), target)?;
         }

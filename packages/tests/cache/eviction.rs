@@ -2,7 +2,7 @@ use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
 use libtest_mimic::{Failed, Trial};
-use toolbus_packages::{Cache, Progress, Wanted};
+use toolbus_packages::{Cache, Progress, EnvironmentSpec};
 
 use crate::images::{Item, docker_archive, tar};
 use crate::{block_on, install, pin, pin_packages, trials};
@@ -49,7 +49,7 @@ fn eviction_never_takes_files_from_a_holder() -> Result<(), Failed> {
     let dir = tempfile::tempdir()?;
     let (cache, archive) = (Cache::at(dir.path().join("cache")), dir.path().join("image.tar"));
     fs::write(&archive, docker_archive(&[tar(&[Item::File("a", b"1"), Item::File("b/c", b"2")])]))?;
-    let pinned = pin(&cache, Wanted::ImageArchive(&archive))?;
+    let pinned = pin(&cache, EnvironmentSpec::ImageArchive(&archive))?;
     let use_often = || {
         for _ in 0..30 {
             let environment = install(&cache, &pinned).unwrap();

@@ -14,8 +14,8 @@ pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else
 pub const MODIFIED: u64 = 1_700_000_000;
 
 /// The media types of an index, a manifest, a configuration and a layer.
-pub type Dialect = [&'static str; 4];
-pub const OCI: Dialect = [
+pub type MediaTypes = [&'static str; 4];
+pub const OCI: MediaTypes = [
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.oci.image.config.v1+json",
@@ -78,14 +78,14 @@ pub fn config(architecture: &str) -> Vec<u8> {
     json!({"os": "linux", "architecture": architecture, "config": config}).to_string().into_bytes()
 }
 
-pub fn manifest(dialect: Dialect, config: &[u8], layers: &[Vec<u8>]) -> Vec<u8> {
+pub fn manifest(dialect: MediaTypes, config: &[u8], layers: &[Vec<u8>]) -> Vec<u8> {
     let layers: Vec<_> = layers.iter().map(|layer| descriptor(dialect[3], layer)).collect();
     let config = descriptor(dialect[2], config);
     json!({"schemaVersion": 2, "mediaType": dialect[1], "config": config, "layers": layers}).to_string().into_bytes()
 }
 
 /// Takes each manifest with its architecture, if that is to be stated.
-pub fn index(dialect: Dialect, manifests: &[(Option<&str>, &[u8])]) -> Vec<u8> {
+pub fn index(dialect: MediaTypes, manifests: &[(Option<&str>, &[u8])]) -> Vec<u8> {
     let entries = manifests.iter().map(|(architecture, manifest)| {
         let mut entry = descriptor(dialect[1], manifest);
         if let Some(architecture) = architecture {

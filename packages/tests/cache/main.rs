@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use toolbus_packages::{Cache, DialRule, Environment, Error, Lock, Pinned, Progress, Wanted};
+use toolbus_packages::{Cache, DialRule, Environment, Error, Lockfile, PinnedEnvironment, Progress, EnvironmentSpec};
 use walkdir::WalkDir;
 
 const PYTHON: [&str; 2] = ["python=3.12", "pika"];
@@ -81,10 +81,10 @@ fn only_what_conda_forge_has_is_accepted() -> Result<(), Failed> {
     assert!(matches!(block_on(cache.resolve(&["tzdata<1"])), Err(Error::Unsatisfiable(_))));
 
     let json = serde_json::to_string(&block_on(cache.pin(&["python=3.12"]))?)?;
-    let lock: Lock = serde_json::from_str(&json)?;
+    let lock: Lockfile = serde_json::from_str(&json)?;
     assert!(lock.version_of("python").is_some_and(|version| version.starts_with("3.12.")));
     assert!(block_on(cache.install(&lock, Progress::Bar))?.join("bin/python").exists());
-    assert!(serde_json::from_str::<Lock>(&json.replace("/conda-forge/", "/elsewhere/")).is_err());
+    assert!(serde_json::from_str::<Lockfile>(&json.replace("/conda-forge/", "/elsewhere/")).is_err());
     Ok(())
 }
 
@@ -113,23 +113,23 @@ fn loopback_only() -> DialRule {
 }
 
 /// Also checks that the result survives the database.
-fn pin(cache: &Cache, wanted: Wanted) -> Result<Pinned, Error> {
+fn pin(cache: &Cache, wanted: EnvironmentSpec) -> Result<PinnedEnvironment, Error> {
     let pinned = block_on(cache.pin_environment(wanted, &loopback_only()))?;
-    let stored: Pinned = serde_json::from_value(serde_json::to_value(&pinned).unwrap()).unwrap();
+    let stored: PinnedEnvironment = serde_json::from_value(serde_json::to_value(&pinned).unwrap()).unwrap();
     assert_eq!((&stored, stored.id()), (&pinned, pinned.id()));
     Ok(stored)
 }
 
-fn pin_packages(entries: &[&str]) -> Result<Pinned, Error> {
-    pin(&Cache::per_user(), Wanted::Packages(&entries.iter().map(|&entry| entry.to_owned()).collect::<Vec<_>>()))
+fn pin_packages(entries: &[&str]) -> Result<PinnedEnvironment, Error> {
+    pin(&Cache::per_user(), EnvironmentSpec::Packages(&entries.iter().map(|&entry| entry.to_owned()).collect::<Vec<_>>()))
 }
 
-fn install(cache: &Cache, pinned: &Pinned) -> Result<Environment, Error> {
-    block_on(cache.environment(pinned, &loopback_only()))
+fn install(cache: &Cache, pinned: &PinnedEnvironment) -> Result<Environment, Error> {
+    block_on(cache.ensure_environment(pinned, &loopback_only()))
 }
 
 /// A process that installs `pinned` and prints where, under a umask that shares nothing.
-fn worker(cache: &Cache, pinned: &Pinned) -> Command {
+fn worker(cache: &Cache, pinned: &PinnedEnvironment) -> Command {
     let file = cache.path().join(pinned.id()).with_extension("json");
     if !file.exists() {
         fs::create_dir_all(cache.path()).unwrap();
@@ -141,7 +141,7 @@ fn worker(cache: &Cache, pinned: &Pinned) -> Command {
     command
 }
 
-fn assert_open_to_all(root: &Path) {
+fn assert_world_readable(root: &Path) {
     for entry in WalkDir::new(root).into_iter().map(Result::unwrap).filter(|entry| !entry.path_is_symlink()) {
         let mode = entry.metadata().unwrap().permissions().mode() & 0o7777;
         assert!(mode == 0o755 || mode == 0o644 && entry.file_type().is_file(), "{mode:o} {:?}", entry.path());
@@ -149,9 +149,9 @@ fn assert_open_to_all(root: &Path) {
 }
 
 #[track_caller]
-fn assert_wrong_request<T>(outcome: Result<T, Error>, words: &str) {
+fn assert_permanent_error<T>(outcome: Result<T, Error>, words: &str) {
     let Err(error) = outcome else { panic!("accepted, and not refused with `{words}`") };
-    assert!(!error.may_pass() && !error.is_denied() && error.chain().contains(words), "{}", error.chain());
+    assert!(!error.is_transient() && !error.is_denied() && error.message_with_causes().contains(words), "{}", error.message_with_causes());
 }
 
 #[track_caller]

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use libtest_mimic::{Failed, Trial};
-use toolbus_packages::{Cache, DialRule, Pinned, Wanted};
+use toolbus_packages::{Cache, DialRule, PinnedEnvironment, EnvironmentSpec};
 
 use crate::images::{self, ARCHITECTURE, Item, OCI, digest, listing, tar};
-use crate::{assert_wrong_request, block_on, install, pin, prefix_from, trials, worker};
+use crate::{assert_permanent_error, block_on, install, pin, prefix_from, trials, worker};
 
 pub fn all() -> Vec<Trial> {
     trials![
@@ -93,12 +93,12 @@ fn the_rule_covers_the_registry_its_token_service_and_redirects() -> Result<(), 
         let servers = hub();
         let (reference, port) = (servers[0].reference(), servers[refused].port);
         let rule: DialRule = Arc::new(move |host, address| host == "127.0.0.1" && address.port() != port);
-        let error = block_on(cache.pin_environment(Wanted::Image(&reference), &rule)).unwrap_err();
-        assert!(error.is_denied() && !error.may_pass(), "{}", error.chain());
+        let error = block_on(cache.pin_environment(EnvironmentSpec::Image(&reference), &rule)).unwrap_err();
+        assert!(error.is_denied() && !error.is_transient(), "{}", error.message_with_causes());
         assert!(!servers[refused].saw(""));
 
-        let pinned = pin(&cache, Wanted::Image(&reference))?;
-        assert!(block_on(cache.environment(&pinned, &rule)).unwrap_err().is_denied());
+        let pinned = pin(&cache, EnvironmentSpec::Image(&reference))?;
+        assert!(block_on(cache.ensure_environment(&pinned, &rule)).unwrap_err().is_denied());
     }
     Ok(())
 }
@@ -107,7 +107,7 @@ fn a_password_goes_only_to_the_token_service() -> Result<(), Failed> {
     let dir = tempfile::tempdir()?;
     let cache = Cache::at(dir.path());
     let [registry, tokens, storage] = hub();
-    let pinned = pin(&cache, Wanted::Image(&registry.reference()))?;
+    let pinned = pin(&cache, EnvironmentSpec::Image(&registry.reference()))?;
     assert!(tokens.saw("/?service=hub&scope=repository%3Ateam%2Ftool%3Apull") && !tokens.saw("authorization"));
 
     let file = dir.path().join("config.json");
@@ -125,22 +125,22 @@ fn a_password_goes_only_to_the_token_service() -> Result<(), Failed> {
 fn what_a_registry_sends_is_checked() -> Result<(), Failed> {
     let dir = tempfile::tempdir()?;
     let cache = Cache::at(dir.path());
-    let fetch = |reference: &str| install(&cache, &pin(&cache, Wanted::Image(reference))?);
-    assert_wrong_request(fetch(&storage(|layer| layer[1536] = b'2').reference()), "the registry sent sha256:");
-    assert_wrong_request(fetch(&storage(|layer| layer.push(0)).reference()), "longer than its manifest says");
-    assert_wrong_request(fetch(&format!("{}@{}", storage(|_| {}).reference(), digest(b""))), "the registry sent");
+    let fetch = |reference: &str| install(&cache, &pin(&cache, EnvironmentSpec::Image(reference))?);
+    assert_permanent_error(fetch(&storage(|layer| layer[1536] = b'2').reference()), "the registry sent sha256:");
+    assert_permanent_error(fetch(&storage(|layer| layer.push(0)).reference()), "longer than its manifest says");
+    assert_permanent_error(fetch(&format!("{}@{}", storage(|_| {}).reference(), digest(b""))), "the registry sent");
 
     let always = |status, headers: &str, length| {
         let headers = headers.to_owned();
         fetch(&Server::start(move |_| (status, headers.clone(), vec![b' '; length])).reference())
     };
-    assert_wrong_request(always(200, "", 5 << 20), "MiB of JSON");
-    assert_wrong_request(always(401, "", 0), "TOOLBUS_REGISTRY_AUTH_FILE");
+    assert_permanent_error(always(200, "", 5 << 20), "MiB of JSON");
+    assert_permanent_error(always(401, "", 0), "TOOLBUS_REGISTRY_AUTH_FILE");
     // With the dot, it does not count as loopback.
     let plain = format!("location: http://localhost.:{}/\r\n", storage(|_| {}).port);
-    assert_wrong_request(always(307, &plain, 0), "without HTTPS");
+    assert_permanent_error(always(307, &plain, 0), "without HTTPS");
     for (status, headers) in [(503, ""), (429, ""), (307, "location: /again\r\n")] {
-        assert!(always(status, headers, 0).unwrap_err().may_pass(), "{status}");
+        assert!(always(status, headers, 0).unwrap_err().is_transient(), "{status}");
     }
     Ok(())
 }
@@ -150,10 +150,10 @@ fn references_are_checked_before_anything_is_dialled() -> Result<(), Failed> {
     let server = storage(|_| {});
     let base = server.reference();
     for ending in ["/../other", "/", "/Upper", ":", ":-x", ":a?b", "#a", " ", "@sha256:abc", "@md5:0", "%2f"] {
-        assert_wrong_request(pin(&Cache::at(dir.path()), Wanted::Image(&format!("{base}{ending}"))), "digest");
+        assert_permanent_error(pin(&Cache::at(dir.path()), EnvironmentSpec::Image(&format!("{base}{ending}"))), "digest");
     }
     for start in ["http://", "me@", "/"] {
-        assert_wrong_request(pin(&Cache::at(dir.path()), Wanted::Image(&format!("{start}{base}"))), "digest");
+        assert_permanent_error(pin(&Cache::at(dir.path()), EnvironmentSpec::Image(&format!("{start}{base}"))), "digest");
     }
     assert!(!server.saw(""));
     Ok(())
@@ -170,7 +170,7 @@ fn a_stored_image_keeps_its_meaning() -> Result<(), Failed> {
     ] {
         let config = serde_json::json!({"platform": "linux/amd64", "env": [["A", "1"]]});
         let json = serde_json::json!({"image": {"repository": short, "digest": digest, "config": config}});
-        let pinned: Pinned = serde_json::from_value(json)?;
+        let pinned: PinnedEnvironment = serde_json::from_value(json)?;
         assert_eq!(
             (pinned.summary(), pinned.id()),
             (vec![format!("{full}@{digest}")], "9e28717a133cb9b62c600292".to_owned())

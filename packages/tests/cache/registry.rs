@@ -7,12 +7,12 @@ use std::sync::Arc;
 use libtest_mimic::{Failed, Trial};
 use reqwest::header::{CONTENT_TYPE, LOCATION};
 use tempfile::TempDir;
-use toolbus_packages::{Cache, DialRule, Wanted};
+use toolbus_packages::{Cache, DialRule, EnvironmentSpec};
 
-use crate::images::{self, ARCHITECTURE, Dialect, Item, OCI, digest, gzip, listing, tar};
-use crate::{assert_wrong_request, block_on, install, pin, trials, wait_until};
+use crate::images::{self, ARCHITECTURE, MediaTypes, Item, OCI, digest, gzip, listing, tar};
+use crate::{assert_permanent_error, block_on, install, pin, trials, wait_until};
 
-const DOCKER: Dialect = [
+const DOCKER: MediaTypes = [
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.container.image.v1+json",
@@ -35,23 +35,23 @@ fn a_pinned_image_outlives_its_tag_and_its_registry() -> Result<(), Failed> {
         let other = registry.push_image(dialect, "mips", b"other");
         let index = images::index(dialect, &[(Some("mips"), &other), (Some(ARCHITECTURE), &ours)]);
         registry.push_manifest("stable", dialect[0], &index);
-        let pinned = pin(&cache, Wanted::Image(&tagged))?;
+        let pinned = pin(&cache, EnvironmentSpec::Image(&tagged))?;
         assert_eq!(pinned.summary(), [format!("{name}@{}", digest(&ours))]);
 
         registry.push_manifest("stable", dialect[1], &registry.push_image(dialect, ARCHITECTURE, b"second"));
-        let moved = pin(&cache, Wanted::Image(&tagged))?;
+        let moved = pin(&cache, EnvironmentSpec::Image(&tagged))?;
         assert_ne!(moved.id(), pinned.id());
-        assert_eq!(pin(&cache, Wanted::Image(&format!("{tagged}@{}", digest(&index))))?, pinned);
-        assert_wrong_request(pin(&cache, Wanted::Image(&format!("{name}:missing"))), "404");
-        assert_wrong_request(pin(&cache, Wanted::Image(&format!("{name}@{}", digest(&other)))), "is for linux/mips");
+        assert_eq!(pin(&cache, EnvironmentSpec::Image(&format!("{tagged}@{}", digest(&index))))?, pinned);
+        assert_permanent_error(pin(&cache, EnvironmentSpec::Image(&format!("{name}:missing"))), "404");
+        assert_permanent_error(pin(&cache, EnvironmentSpec::Image(&format!("{name}@{}", digest(&other)))), "is for linux/mips");
 
         let nowhere: DialRule = Arc::new(|_, _| false);
-        assert!(block_on(cache.pin_environment(Wanted::Image(&tagged), &nowhere)).unwrap_err().is_denied());
-        assert!(block_on(cache.environment(&pinned, &nowhere)).unwrap_err().is_denied());
+        assert!(block_on(cache.pin_environment(EnvironmentSpec::Image(&tagged), &nowhere)).unwrap_err().is_denied());
+        assert!(block_on(cache.ensure_environment(&pinned, &nowhere)).unwrap_err().is_denied());
         assert_eq!(listing(&install(&cache, &pinned)?.path), ["version=first"]);
 
         drop(registry);
-        assert_eq!(listing(&block_on(cache.environment(&pinned, &nowhere))?.path), ["version=first"]);
+        assert_eq!(listing(&block_on(cache.ensure_environment(&pinned, &nowhere))?.path), ["version=first"]);
     }
     Ok(())
 }
@@ -82,7 +82,7 @@ impl Registry {
     }
 
     /// Returns its manifest.
-    fn push_image(&self, dialect: Dialect, architecture: &str, version: &[u8]) -> Vec<u8> {
+    fn push_image(&self, dialect: MediaTypes, architecture: &str, version: &[u8]) -> Vec<u8> {
         let lower = gzip(&tar(&[Item::File("gone", b"")]));
         let upper = gzip(&tar(&[Item::File(".wh.gone", b""), Item::File("version", version)]));
         let config = images::config(architecture);

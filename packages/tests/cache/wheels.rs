@@ -2,9 +2,9 @@ use std::fs;
 use std::process::Command;
 
 use libtest_mimic::{Failed, Trial};
-use toolbus_packages::{Cache, EnvironmentKind, Pinned};
+use toolbus_packages::{Cache, EnvironmentKind, PinnedEnvironment};
 
-use crate::{assert_open_to_all, assert_wrong_request, install, pin_packages, prefix_from, trials, worker};
+use crate::{assert_world_readable, assert_permanent_error, install, pin_packages, prefix_from, trials, worker};
 
 pub fn all() -> Vec<Trial> {
     trials![
@@ -26,7 +26,7 @@ fn wheels_and_conda_packages_share_a_compiled_prefix() -> Result<(), Failed> {
     let dir = tempfile::Builder::new().prefix("a cache ").tempdir()?;
     let cache = Cache::at(dir.path());
     let prefix = prefix_from(worker(&cache, &pinned).spawn()?);
-    assert_open_to_all(&prefix);
+    assert_world_readable(&prefix);
     let library = prefix.join("lib/python3.12");
     for module in ["json", "site-packages/numpy", "site-packages/tabulate"] {
         assert!(library.join(module).join("__pycache__/__init__.cpython-312.pyc").exists(), "{module}");
@@ -53,7 +53,7 @@ fn a_library_that_conda_holds_under_another_name_must_have_the_locked_version() 
     let dir = tempfile::tempdir()?;
     let cache = Cache::at(dir.path());
     let differing = pin_packages(&["msgpack-python=1.1.0", "pip:msgpack==1.0.8"])?;
-    assert_wrong_request(install(&cache, &differing), "Add `pip:msgpack==1.1.0`");
+    assert_permanent_error(install(&cache, &differing), "Add `pip:msgpack==1.1.0`");
     let agreeing = pin_packages(&["msgpack-python=1.1.0", "pip:msgpack==1.1.0"])?;
     assert!(install(&cache, &agreeing)?.path.join("lib/python3.12/site-packages/msgpack").is_dir());
     Ok(())
@@ -78,12 +78,12 @@ fn only_named_wheels_are_accepted() -> Result<(), Failed> {
         "pip:six==${HOME}",
         "elsewhere::numpy",
     ] {
-        assert_wrong_request(pin_packages(&[entry]), "is not a usable package");
+        assert_permanent_error(pin_packages(&[entry]), "is not a usable package");
     }
-    assert_wrong_request(pin_packages(&[]), "between 1 and");
-    assert_wrong_request(pin_packages(&[&"a".repeat(300)]), "too long");
+    assert_permanent_error(pin_packages(&[]), "between 1 and");
+    assert_permanent_error(pin_packages(&[&"a".repeat(300)]), "too long");
     // This release was published as source only.
-    assert_wrong_request(pin_packages(&["pip:docopt==0.6.2"]), "no set of wheels");
+    assert_permanent_error(pin_packages(&["pip:docopt==0.6.2"]), "no set of wheels");
     Ok(())
 }
 
@@ -91,11 +91,11 @@ fn a_wheel_with_another_hash_is_not_installed() -> Result<(), Failed> {
     let mut json = serde_json::to_value(pin_packages(&["pip:six==1.16.0"])?)?;
     let mut with_wheel = |line: String| {
         json["packages"]["wheels"][0] = line.into();
-        serde_json::from_value::<Pinned>(json.clone())
+        serde_json::from_value::<PinnedEnvironment>(json.clone())
     };
     assert!(with_wheel("six==1.16.0".to_owned()).is_err());
     let forged = with_wheel(format!("six==1.16.0 --hash=sha256:{}", "0".repeat(64)))?;
     let error = install(&Cache::per_user(), &forged).err().ok_or("it was installed")?;
-    assert!(error.chain().contains("Hash mismatch"), "{}", error.chain());
+    assert!(error.message_with_causes().contains("Hash mismatch"), "{}", error.message_with_causes());
     Ok(())
 }

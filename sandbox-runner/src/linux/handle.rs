@@ -14,10 +14,10 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, WaitOptions, waitpgid};
 
-use super::{NO_KIN, RUNNER_FLAG, packet};
+use super::{NO_REUSE_KEY, RUNNER_FLAG, packet};
 
 /// How long a hand-over waits when hundreds of runs are already queued for the server.
-const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The runner's server process. Dropping this ends every run and waits until they are cleaned up.
@@ -25,13 +25,13 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Server {
     exe: PathBuf,
     work_dir: PathBuf,
-    process: Mutex<Process>,
+    process: Mutex<ServerProcess>,
 }
 
 impl Server {
     pub(crate) fn start(exe: &Path, work_dir: &Path) -> io::Result<Self> {
         let exe = std::path::absolute(exe)?;
-        Ok(Self { process: Mutex::new(Process::spawn(&exe, work_dir)?), exe, work_dir: work_dir.into() })
+        Ok(Self { process: Mutex::new(ServerProcess::spawn(&exe, work_dir)?), exe, work_dir: work_dir.into() })
     }
 
     /// Passes a new run to the server, and restarts the server if it has died. `run` holds the run's socket, its channel, and then any descriptors that its role needs.
@@ -39,7 +39,7 @@ impl Server {
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
         match process.hand_over(run, kin) {
             Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
-                std::mem::replace(&mut *process, Process::spawn(&self.exe, &self.work_dir)?).abandon();
+                std::mem::replace(&mut *process, ServerProcess::spawn(&self.exe, &self.work_dir)?).abandon();
                 process.hand_over(run, kin)
             }
             other => other,
@@ -48,16 +48,16 @@ impl Server {
 }
 
 #[derive(Debug)]
-struct Process {
+struct ServerProcess {
     /// The runner lives as long as this is open. A parent-death signal would instead tie it to the starting thread.
     requests: OwnedFd,
     reaper: Option<JoinHandle<()>>,
 }
 
-impl Process {
+impl ServerProcess {
     fn spawn(exe: &Path, work_dir: &Path) -> io::Result<Self> {
         let (requests, theirs) = packet::pair()?;
-        set_socket_timeout(&requests, Timeout::Send, Some(OPEN_TIMEOUT))?;
+        set_socket_timeout(&requests, Timeout::Send, Some(HAND_OVER_TIMEOUT))?;
         let child = Command::new(exe)
             .arg0("toolbus")
             .arg(RUNNER_FLAG)
@@ -76,7 +76,7 @@ impl Process {
     }
 
     fn hand_over(&self, run: &[BorrowedFd], kin: Option<u64>) -> io::Result<()> {
-        packet::send(&self.requests, kin.map(u64::to_ne_bytes).as_ref().map_or(NO_KIN, |kin| kin), run)
+        packet::send(&self.requests, kin.map(u64::to_ne_bytes).as_ref().map_or(NO_REUSE_KEY, |kin| kin), run)
     }
 
     /// Lets go of a dead runner without waiting for its runs to end.
@@ -85,7 +85,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ServerProcess {
     fn drop(&mut self) {
         let _ = shutdown(&self.requests, Shutdown::Both);
         let deadline = Instant::now() + STOP_TIMEOUT;

@@ -10,15 +10,15 @@ use std::{fs, io};
 use rustix::fs::{Access, CWD, FileType, Mode, OFlags, ResolveFlags, access, fstat, openat2};
 
 use crate::linux::confine::identity::Identity;
-use crate::linux::confine::syscalls::Filter;
-use crate::linux::namespaces::Obstacles;
+use crate::linux::confine::syscalls::SeccompProgram;
+use crate::linux::namespaces::HostRestrictions;
 use crate::protocol::{Mount, SetupFailure};
 
 /// Each of these is mounted in the sandbox, or recreated there if it is a symbolic link.
-const PROGRAMS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+const PROGRAM_DIRS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// What programs need of `/etc`. The rest stays hidden, because a worker's own settings may be there.
-const SETTINGS: [&str; 12] = [
+const VISIBLE_ETC_PATHS: [&str; 12] = [
     "/etc/alternatives",
     "/etc/ld.so.cache",
     "/etc/ssl/certs",
@@ -36,20 +36,20 @@ const SETTINGS: [&str; 12] = [
 pub(crate) const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
 /// No host path may be mounted at, above or beneath these.
-const RESERVED: [&str; 4] = ["/tool", "/run/tool", "/proc", "/dev"];
+const RESERVED_PATHS: [&str; 4] = ["/tool", "/run/tool", "/proc", "/dev"];
 
 /// Paths that the sandbox creates for itself, and so does not take from an image.
 const NOT_FROM_IMAGES: [&str; 10] =
     ["/dev", "/proc", "/sys", "/run", "/tmp", "/tool", "/etc", "/etc/hosts", "/etc/passwd", "/etc/group"];
-const MOST_IMAGE_PARTS: usize = 500;
+const MAX_IMAGE_ENTRIES: usize = 500;
 
 /// The state that is the same for every run, which the server computes once.
 pub(crate) struct Host {
     pub(crate) work_dir: PathBuf,
     pub(crate) identity: Identity,
-    pub(crate) obstacles: Obstacles,
-    pub(crate) system: System,
-    pub(crate) filter: Filter,
+    pub(crate) restrictions: HostRestrictions,
+    pub(crate) system: SystemFiles,
+    pub(crate) filter: SeccompProgram,
 }
 
 impl Host {
@@ -57,37 +57,37 @@ impl Host {
         Ok(Self {
             work_dir: work_dir.into(),
             identity: Identity::choose(),
-            obstacles: Obstacles::read(),
-            system: System::of_host(),
-            filter: Filter::compile(false)?,
+            restrictions: HostRestrictions::read(),
+            system: SystemFiles::of_host(),
+            filter: SeccompProgram::compile(false)?,
         })
     }
 }
 
 /// The programs, libraries and settings that a tool sees.
 #[derive(Default)]
-pub(crate) struct System {
+pub(crate) struct SystemFiles {
     /// Pairs of a path on the host and the path at which the tool sees it.
-    pub(crate) parts: Vec<(PathBuf, PathBuf)>,
+    pub(crate) mounts: Vec<(PathBuf, PathBuf)>,
     /// Pairs of a symbolic link and its destination.
     pub(crate) links: Vec<(PathBuf, PathBuf)>,
 }
 
-impl System {
+impl SystemFiles {
     fn of_host() -> Self {
         let (mut parts, mut links) = (Vec::new(), Vec::new());
-        for path in PROGRAMS.map(PathBuf::from) {
+        for path in PROGRAM_DIRS.map(PathBuf::from) {
             match fs::read_link(&path) {
                 Ok(destination) => links.push((path, destination)),
                 Err(_) => parts.push(path),
             }
         }
-        parts.extend(SETTINGS.map(PathBuf::from));
+        parts.extend(VISIBLE_ETC_PATHS.map(PathBuf::from));
         // Distributions keep part of each Java runtime in /etc.
         let settings = fs::read_dir("/etc").into_iter().flatten().flatten();
         let java = settings.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
         parts.extend(java.map(|entry| entry.path()));
-        Self { parts: parts.into_iter().filter(|path| path.exists()).map(|path| (path.clone(), path)).collect(), links }
+        Self { mounts: parts.into_iter().filter(|path| path.exists()).map(|path| (path.clone(), path)).collect(), links }
     }
 
     /// Lists an image's `/` and `/etc` entry by entry, so that the sandbox can add its own entries beside them. An empty folder is left out, which lets a mount be made beneath its name.
@@ -103,10 +103,10 @@ impl System {
             } else if kind.is_symlink() {
                 system.links.push((target, fs::read_link(path)?));
             } else if kind.is_file() || kind.is_dir() && fs::read_dir(&path)?.next().is_some() {
-                system.parts.push((path, target));
+                system.mounts.push((path, target));
             }
-            if system.parts.len() + system.links.len() > MOST_IMAGE_PARTS {
-                return Err(io::Error::other(format!("it has over {MOST_IMAGE_PARTS} entries in / and /etc")));
+            if system.mounts.len() + system.links.len() > MAX_IMAGE_ENTRIES {
+                return Err(io::Error::other(format!("it has over {MAX_IMAGE_ENTRIES} entries in / and /etc")));
             }
         }
         Ok(system)
@@ -114,7 +114,7 @@ impl System {
 }
 
 /// Opens what a manifest asks for, if the worker and the mount's own bounds allow it.
-pub(crate) fn locate_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<OwnedFd> {
+pub(crate) fn open_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<OwnedFd> {
     const NOT_ALLOWED: &str = "it is not beneath a path that this worker allows";
     check_target(&mount.path)?;
     // A tool could replace an allowed path that lies inside another with a link, so only the outermost allowed paths count.
@@ -123,7 +123,7 @@ pub(crate) fn locate_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result
     let allowed: Vec<_> = outermost.filter_map(|path| fs::canonicalize(path).ok()).collect();
     let is_beneath = |path: &Path, roots: &[PathBuf]| roots.iter().any(|root| path.starts_with(root));
 
-    let located = match locate(&mount.path) {
+    let located = match open_path(&mount.path) {
         Ok(located) => located,
         Err(error) if is_beneath(&mount.path, allow_paths) => return Err(error),
         Err(_) => return Err(io::Error::other(NOT_ALLOWED)), // Whether it exists is not the tool's business.
@@ -142,13 +142,13 @@ pub(crate) fn check_target(path: &Path) -> io::Result<()> {
     if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
         return Err(io::Error::other("the path must be absolute and without `..`"));
     }
-    match RESERVED.iter().find(|own| path.starts_with(own) || Path::new(own).starts_with(path)) {
+    match RESERVED_PATHS.iter().find(|own| path.starts_with(own) || Path::new(own).starts_with(path)) {
         Some(own) => Err(io::Error::other(format!("it overlaps the sandbox's own {own}"))),
         None => Ok(()),
     }
 }
 
-pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
+pub(crate) fn open_path(path: &Path) -> io::Result<OwnedFd> {
     Ok(openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?)
 }
 
@@ -172,10 +172,10 @@ pub(crate) fn check_usable(path: &Path, is_folder: bool, is_writable: bool) -> R
     needed.set(Access::WRITE_OK, is_writable);
     let verb = if is_writable { "write to" } else { "read" };
     access(path, needed).map_err(|error| {
-        unusable(path, format_args!("the tool's user (65534 if the worker is root) cannot {verb} it: {error}"))
+        mount_failure(path, format_args!("the tool's user (65534 if the worker is root) cannot {verb} it: {error}"))
     })
 }
 
-pub(crate) fn unusable(path: &Path, reason: impl Display) -> SetupFailure {
+pub(crate) fn mount_failure(path: &Path, reason: impl Display) -> SetupFailure {
     SetupFailure::Mount { path: path.into(), reason: reason.to_string() }
 }

@@ -12,25 +12,25 @@ use crate::protocol::{Control, Report, SetupFailure, Spec};
 
 const READ_BYTES: usize = 64 * 1024;
 
-pub(crate) struct Link<'a> {
+pub(crate) struct WorkerLink<'a> {
     socket: &'a UnixStream,
     /// A pipe that hangs up when the server stops.
-    lifeline: BorrowedFd<'a>,
+    server_liveness: BorrowedFd<'a>,
     received: Vec<u8>,
     bytes_read: usize,
     /// False once the worker has shut down its writing half. Such a worker still wants its report.
     more_to_read: bool,
 }
 
-impl<'a> Link<'a> {
+impl<'a> WorkerLink<'a> {
     pub(crate) fn new(socket: &'a UnixStream, lifeline: BorrowedFd<'a>) -> Self {
-        Self { socket, lifeline, received: Vec::new(), bytes_read: 0, more_to_read: true }
+        Self { socket, server_liveness: lifeline, received: Vec::new(), bytes_read: 0, more_to_read: true }
     }
 
     /// Waits for the run's spec. Returns `None` if the worker leaves before all of it has arrived.
     pub(crate) fn read_spec(&mut self) -> Option<Result<Spec, SetupFailure>> {
         while self.more_to_read && self.wait(PollFlags::empty(), None) {
-            if let Some(spec) = Spec::take(&mut self.received) {
+            if let Some(spec) = Spec::decode_next(&mut self.received) {
                 return Some(spec);
             }
         }
@@ -40,12 +40,12 @@ impl<'a> Link<'a> {
     /// Returns a warm child's second spec, if it has arrived. Fails once the worker or the server is gone.
     pub(crate) fn next_spec(&mut self) -> Result<Option<Spec>, SetupFailure> {
         self.wait(PollFlags::empty(), Some(&Timespec::default())).then_some(()).ok_or(SetupFailure::ParentGone)?;
-        Spec::take(&mut self.received).transpose()
+        Spec::decode_next(&mut self.received).transpose()
     }
 
     /// Returns the descriptors to poll before calling [`Self::controls`].
-    pub(crate) fn interests(&self) -> [PollFd<'a>; 2] {
-        self.interests_and(PollFlags::empty())
+    pub(crate) fn poll_fds(&self) -> [PollFd<'a>; 2] {
+        self.poll_fds_with(PollFlags::empty())
     }
 
     /// Returns the controls that have arrived. If the worker or the server is gone, that counts as a kill.
@@ -53,11 +53,11 @@ impl<'a> Link<'a> {
         if !self.wait(PollFlags::empty(), Some(&Timespec::default())) {
             return vec![Control::Kill];
         }
-        std::iter::from_fn(|| Control::take(&mut self.received)).collect()
+        std::iter::from_fn(|| Control::decode_next(&mut self.received)).collect()
     }
 
     /// Sends the report, then reads until the worker closes its end, because closing with a control unread would reset the connection. Returns roughly how many bytes the run made this process buffer.
-    pub(crate) fn finish(mut self, report: &Report) -> usize {
+    pub(crate) fn send_report(mut self, report: &Report) -> usize {
         let message = report.encode();
         let held = message.len() + self.bytes_read;
         let mut unsent = &message[..];
@@ -75,14 +75,14 @@ impl<'a> Link<'a> {
         held
     }
 
-    fn interests_and(&self, mut flags: PollFlags) -> [PollFd<'a>; 2] {
+    fn poll_fds_with(&self, mut flags: PollFlags) -> [PollFd<'a>; 2] {
         flags.set(PollFlags::IN, self.more_to_read);
-        [PollFd::new(self.socket, flags), PollFd::from_borrowed_fd(self.lifeline, PollFlags::empty())]
+        [PollFd::new(self.socket, flags), PollFd::from_borrowed_fd(self.server_liveness, PollFlags::empty())]
     }
 
     /// Waits for input or for the events in `also`, and buffers what has arrived. Returns false once the worker or the server is gone.
     fn wait(&mut self, also: PollFlags, timeout: Option<&Timespec>) -> bool {
-        let mut interests = self.interests_and(also);
+        let mut interests = self.poll_fds_with(also);
         let _ = poll(&mut interests, timeout);
         if interests[0].revents().contains(PollFlags::IN) {
             self.received.reserve(READ_BYTES);

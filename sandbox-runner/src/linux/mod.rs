@@ -36,7 +36,7 @@ pub(crate) use handle::Server;
 
 const RUNNER_FLAG: &str = "--sandbox-runner";
 /// What a request carries in place of a reuse key when its run must not share a supervisor.
-const NO_KIN: &[u8] = b"-";
+const NO_REUSE_KEY: &[u8] = b"-";
 
 /// Turns this process into the runner if it was started as one, and otherwise returns.
 /// Call it first in `main`, before any thread exists.

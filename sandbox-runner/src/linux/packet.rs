@@ -10,7 +10,7 @@ use rustix::net::{
     SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 
-use crate::protocol::MOST_DOORS as MAX_DESCRIPTORS;
+use crate::protocol::MAX_PORT_FORWARDS as MAX_DESCRIPTORS;
 
 const MAX_BYTES: usize = 32 * 1024;
 

@@ -11,43 +11,43 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::linux::packet::{self, Packet};
 
-const WAIT: Duration = Duration::from_millis(250);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The idle supervisors. Only the server dismisses one, so no run is ever handed to a supervisor that is exiting.
-pub(crate) struct Reserve {
-    offers: OwnedFd,
+pub(crate) struct SupervisorPool {
+    offer_receiver: OwnedFd,
     /// The other end of `offer_receiver`. Every supervisor shares it, to offer itself for another run.
-    desk: OwnedFd,
+    offer_sender: OwnedFd,
     /// Ordered from oldest to newest.
-    waiting: VecDeque<Waiting>,
+    idle: VecDeque<IdleSupervisor>,
 }
 
-struct Waiting {
-    kin: Vec<u8>,
+struct IdleSupervisor {
+    reuse_key: Vec<u8>,
     socket: OwnedFd,
-    until: Instant,
+    expires_at: Instant,
 }
 
-impl Reserve {
+impl SupervisorPool {
     pub(crate) fn new() -> io::Result<Self> {
         let (offers, desk) = packet::pair()?;
-        Ok(Self { offers, desk, waiting: VecDeque::new() })
+        Ok(Self { offer_receiver: offers, offer_sender: desk, idle: VecDeque::new() })
     }
 
     /// Hands runs to idle supervisors until one arrives that needs a new supervisor, and returns that one. Returns `None` once the worker is gone.
     pub(crate) fn next_unserved(&mut self, requests: &OwnedFd) -> Option<Packet> {
         loop {
             let now = Instant::now();
-            self.waiting.retain(|each| each.until > now);
-            let timeout = self.waiting.front().and_then(|oldest| Timespec::try_from(oldest.until - now).ok());
-            let mut interests = [&self.offers, requests].map(|socket| PollFd::new(socket, PollFlags::IN));
+            self.idle.retain(|each| each.expires_at > now);
+            let timeout = self.idle.front().and_then(|oldest| Timespec::try_from(oldest.expires_at - now).ok());
+            let mut interests = [&self.offer_receiver, requests].map(|socket| PollFd::new(socket, PollFlags::IN));
             let _ = poll(&mut interests, timeout.as_ref());
             let [has_offer, has_request] = interests.map(|interest| !interest.revents().is_empty());
             if has_offer {
-                self.take_offer();
+                self.receive_offer();
             } else if has_request {
                 let request = packet::receive(requests)?;
-                if !self.hand_to_kin(&request) {
+                if !self.hand_to_idle_supervisor(&request) {
                     return Some(request);
                 }
             }
@@ -55,28 +55,28 @@ impl Reserve {
     }
 
     /// Returns the descriptor that a new supervisor must keep open for [`Self::wait_for_next_run`].
-    pub(crate) fn desk(&self) -> RawFd {
-        self.desk.as_raw_fd()
+    pub(crate) fn offer_descriptor(&self) -> RawFd {
+        self.offer_sender.as_raw_fd()
     }
 
     /// Offers the calling supervisor for reuse. Returns the descriptors of its next run, or `None` if it is dismissed.
-    pub(crate) fn wait_for_kin(&self, kin: &[u8]) -> Option<Vec<OwnedFd>> {
+    pub(crate) fn wait_for_next_run(&self, kin: &[u8]) -> Option<Vec<OwnedFd>> {
         let (ours, theirs) = packet::pair().ok()?;
-        packet::send(&self.desk, kin, &[theirs.as_fd()]).ok()?;
+        packet::send(&self.offer_sender, kin, &[theirs.as_fd()]).ok()?;
         drop(theirs);
         packet::receive(&ours).map(|run| run.descriptors)
     }
 
-    fn take_offer(&mut self) {
-        let Some(Packet { bytes: kin, mut descriptors }) = packet::receive(&self.offers) else { return };
-        self.waiting.extend(descriptors.pop().map(|socket| Waiting { kin, socket, until: Instant::now() + WAIT }));
+    fn receive_offer(&mut self) {
+        let Some(Packet { bytes: kin, mut descriptors }) = packet::receive(&self.offer_receiver) else { return };
+        self.idle.extend(descriptors.pop().map(|socket| IdleSupervisor { reuse_key: kin, socket, expires_at: Instant::now() + IDLE_TIMEOUT }));
     }
 
     /// Picks the newest matching supervisor, so that those which the load does not need time out.
-    fn hand_to_kin(&mut self, request: &Packet) -> bool {
-        let newest = self.waiting.iter().rposition(|each| each.kin == request.bytes);
+    fn hand_to_idle_supervisor(&mut self, request: &Packet) -> bool {
+        let newest = self.idle.iter().rposition(|each| each.reuse_key == request.bytes);
         let descriptors: Vec<_> = request.descriptors.iter().map(AsFd::as_fd).collect();
-        let chosen = newest.and_then(|index| self.waiting.remove(index));
+        let chosen = newest.and_then(|index| self.idle.remove(index));
         chosen.is_some_and(|chosen| packet::send(&chosen.socket, &request.bytes, &descriptors).is_ok())
     }
 }

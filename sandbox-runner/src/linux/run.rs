@@ -9,35 +9,35 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
 use crate::linux::cgroup::Cgroup;
-use crate::linux::link::Link;
-use crate::linux::sandbox::{Event, Heard, Sandbox, Step};
+use crate::linux::link::WorkerLink;
+use crate::linux::sandbox::{InitEvent, PolledEvent, Sandbox, SetupStep};
 use crate::linux::streams::Streams;
-use crate::linux::usage::Meter;
+use crate::linux::usage::UsageMeter;
 use crate::linux::{landlock, sys};
-use crate::protocol::{Control, End, Limit, Moment, Report, Role, SetupFailure, Spec};
+use crate::protocol::{Control, RunEnd, Limit, BootInstant, Report, Role, SetupFailure, Spec};
 
 /// The time between `SIGTERM` and `SIGKILL`.
-const GRACE: Duration = Duration::from_millis(500);
+const KILL_GRACE: Duration = Duration::from_millis(500);
 /// How often the limits of a warm child are checked while it waits for its call.
-const STANDBY_LOOK: Duration = Duration::from_secs(1);
+const STANDBY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What is left to clean up or reuse once a run's report is ready.
-pub(crate) enum Remains {
+pub(crate) enum PendingCleanup {
     /// The run's cgroup, which is empty by now.
     Cgroup(Option<Cgroup>),
     /// A sandbox whose processes have been killed but not reaped. The report is sent first.
-    Sandbox(Box<Unreaped>),
+    Sandbox(Box<UnreapedSandbox>),
 }
 
-pub(crate) struct Unreaped {
+pub(crate) struct UnreapedSandbox {
     sandbox: Sandbox,
-    meter: Meter,
+    meter: UsageMeter,
     _context_file: Option<OwnedFd>,
 }
 
-impl Unreaped {
+impl UnreapedSandbox {
     /// Waits for the sandbox's processes to go, and returns the emptied cgroup.
-    pub(crate) fn clear(self) -> Option<Cgroup> {
+    pub(crate) fn reap(self) -> Option<Cgroup> {
         self.sandbox.signal(Signal::KILL);
         let _ = sys::reap(self.sandbox.init);
         self.meter.into_cgroup()
@@ -47,30 +47,30 @@ impl Unreaped {
 pub(crate) struct Run<'a> {
     sandbox: Sandbox,
     streams: Streams<'a>,
-    meter: Meter,
-    deadline: Moment,
-    lease_until: Moment,
-    next_look: Moment,
+    meter: UsageMeter,
+    deadline: BootInstant,
+    lease_until: BootInstant,
+    next_poll: BootInstant,
     started: bool,
     /// Whichever came first: the tool's own end, or a reason to stop it.
-    end: Option<End>,
-    kill_at: Option<Moment>,
+    end: Option<RunEnd>,
+    kill_at: Option<BootInstant>,
     context_file: Option<OwnedFd>,
-    is_swept: bool,
+    is_tree_killed: bool,
 }
 
 impl<'a> Run<'a> {
     pub(crate) fn new(
         sandbox: Sandbox,
         streams: Streams<'a>,
-        meter: Meter,
-        deadline: Moment,
-        lease_until: Moment,
+        meter: UsageMeter,
+        deadline: BootInstant,
+        lease_until: BootInstant,
     ) -> Self {
         Self {
             sandbox,
             streams,
-            next_look: Moment::now() + meter.interval(),
+            next_poll: BootInstant::now() + meter.poll_interval(),
             meter,
             deadline,
             lease_until,
@@ -78,128 +78,128 @@ impl<'a> Run<'a> {
             end: None,
             kill_at: None,
             context_file: None,
-            is_swept: false,
+            is_tree_killed: false,
         }
     }
 
-    pub(crate) fn see_through(mut self, spec: &Spec, link: &mut Link) -> (Report, Remains) {
+    pub(crate) fn run_to_end(mut self, spec: &Spec, link: &mut WorkerLink) -> (Report, PendingCleanup) {
         let call =
             if spec.role == Role::Child { self.stand_by(link).map(Cow::Owned) } else { Some(Cow::Borrowed(spec)) };
         // Rebinding shortens the lifetime, so that the run can borrow its input from `call`.
         let mut run: Run = self;
         if let Some(call) = &call {
-            run.streams.feed(&call.stdin);
-            while run.hear_sandbox() {
-                run.obey(link.controls());
+            run.streams.set_input(&call.stdin);
+            while run.handle_sandbox_events() {
+                run.apply_controls(link.controls());
                 run.streams.pump();
-                run.enforce();
+                run.enforce_limits();
                 run.wait(link);
             }
         }
-        run.conclude(spec.limits.out_bytes)
+        run.into_report(spec.limits.out_bytes)
     }
 
     /// Waits until a warm child's sandbox is built and its call has arrived. Returns `None` if the run ended before the child saw the call.
-    fn stand_by(&mut self, link: &mut Link) -> Option<Spec> {
+    fn stand_by(&mut self, link: &mut WorkerLink) -> Option<Spec> {
         let mut call = None;
         self.deadline = self.lease_until;
-        while self.hear_sandbox() && self.end.is_none() {
+        while self.handle_sandbox_events() && self.end.is_none() {
             if call.is_none() {
                 let Ok(next) = link.next_spec() else { break };
                 call = next.inspect(|call| {
-                    (self.deadline, self.lease_until) = (Moment::now() + call.limits.wall_time, call.lease_until);
-                    self.next_look = Moment::now() + self.meter.interval();
+                    (self.deadline, self.lease_until) = (BootInstant::now() + call.limits.wall_time, call.lease_until);
+                    self.next_poll = BootInstant::now() + self.meter.poll_interval();
                 });
             }
             if call.is_some() {
-                self.obey(link.controls());
+                self.apply_controls(link.controls());
             }
-            self.enforce();
+            self.enforce_limits();
             match (&call, &self.context_file) {
                 _ if self.end.is_some() => break,
                 (Some(Spec { context, .. }), Some(file)) => {
                     match std::fs::write(format!("/proc/self/fd/{}", file.as_raw_fd()), context) {
                         Ok(()) => return call,
-                        Err(error) => self.end = Some(End::NotStarted(Step::Root.failed(error))),
+                        Err(error) => self.end = Some(RunEnd::NotStarted(SetupStep::Root.failed(error))),
                     }
                     break;
                 }
                 _ => {}
             }
             // The streams are left alone: the child's stdin must be neither written nor closed before its call arrives.
-            let timeout = STANDBY_LOOK.min(self.deadline.min(self.lease_until).remaining());
-            let mut interests = Vec::from(link.interests());
+            let timeout = STANDBY_POLL_INTERVAL.min(self.deadline.min(self.lease_until).remaining());
+            let mut interests = Vec::from(link.poll_fds());
             interests.push(PollFd::new(&self.sandbox.events, PollFlags::IN));
             let _ = poll(&mut interests, Some(&Timespec::try_from(timeout).unwrap_or_default()));
         }
-        if call.is_none() && !matches!(self.end, Some(End::NotStarted(_))) {
-            self.end = Some(End::NotStarted(SetupFailure::ParentGone));
+        if call.is_none() && !matches!(self.end, Some(RunEnd::NotStarted(_))) {
+            self.end = Some(RunEnd::NotStarted(SetupFailure::ParentGone));
         }
-        (self.started, self.is_swept) = (false, false);
+        (self.started, self.is_tree_killed) = (false, false);
         None
     }
 
     /// Handles every pending event. Returns false once the sandbox's first process is gone, or will send no more.
-    fn hear_sandbox(&mut self) -> bool {
+    fn handle_sandbox_events(&mut self) -> bool {
         loop {
-            match self.sandbox.listen() {
-                Heard::Nothing => return true,
-                Heard::Gone => return false,
-                Heard::Event(Event::Swept, _) => {
-                    self.is_swept = true;
+            match self.sandbox.poll_event() {
+                PolledEvent::Nothing => return true,
+                PolledEvent::Closed => return false,
+                PolledEvent::Event(InitEvent::Swept, _) => {
+                    self.is_tree_killed = true;
                     return false;
                 }
-                Heard::Event(Event::Starting, mut views) => {
+                PolledEvent::Event(InitEvent::Starting, mut views) => {
                     (self.started, self.context_file) = (true, views.drain(3..).next());
                     self.meter.watch(views);
                 }
-                Heard::Event(Event::Used { cpu, memory_bytes }, _) => self.meter.note(cpu, memory_bytes),
-                Heard::Event(Event::Ended(end @ End::NotStarted(_)), _) => {
-                    self.end = self.end.take().filter(|first| matches!(first, End::NotStarted(_))).or(Some(end));
+                PolledEvent::Event(InitEvent::Used { cpu, memory_bytes }, _) => self.meter.record_reported_usage(cpu, memory_bytes),
+                PolledEvent::Event(InitEvent::Ended(end @ RunEnd::NotStarted(_)), _) => {
+                    self.end = self.end.take().filter(|first| matches!(first, RunEnd::NotStarted(_))).or(Some(end));
                 }
-                Heard::Event(Event::Ended(end), _) => {
+                PolledEvent::Event(InitEvent::Ended(end), _) => {
                     self.end.get_or_insert(end);
-                    self.kill_at.get_or_insert(Moment::now() + GRACE); // In case the SIGTERM was somebody else's.
+                    self.kill_at.get_or_insert(BootInstant::now() + KILL_GRACE); // In case the SIGTERM was somebody else's.
                 }
             }
         }
     }
 
-    fn obey(&mut self, controls: Vec<Control>) {
+    fn apply_controls(&mut self, controls: Vec<Control>) {
         for control in controls {
             match control {
                 Control::ExtendLease(until) => self.lease_until = self.lease_until.max(until),
-                Control::Kill => self.stop(End::Killed),
+                Control::Kill => self.stop(RunEnd::Killed),
             }
         }
     }
 
-    fn enforce(&mut self) {
-        let now = Moment::now();
+    fn enforce_limits(&mut self) {
+        let now = BootInstant::now();
         if self.streams.overflowed() {
-            self.stop(End::OverLimit(Limit::Stdout));
+            self.stop(RunEnd::OverLimit(Limit::Stdout));
         }
         if now >= self.deadline.min(self.lease_until) {
-            self.stop(if self.deadline <= self.lease_until { End::TimedOut } else { End::LeaseLapsed });
+            self.stop(if self.deadline <= self.lease_until { RunEnd::TimedOut } else { RunEnd::LeaseLapsed });
         }
-        if now >= self.next_look {
-            if let Some(limit) = self.meter.breach() {
-                self.stop(End::OverLimit(limit));
+        if now >= self.next_poll {
+            if let Some(limit) = self.meter.exceeded_limit() {
+                self.stop(RunEnd::OverLimit(limit));
             }
-            self.next_look = Moment::now() + self.meter.interval();
+            self.next_poll = BootInstant::now() + self.meter.poll_interval();
         }
         if self.kill_at.take_if(|kill_at| now >= *kill_at).is_some() {
             self.kill();
         }
     }
 
-    fn stop(&mut self, reason: End) {
+    fn stop(&mut self, reason: RunEnd) {
         // A process tree that is over its memory or process limit would spend the grace period growing.
-        if !self.started || matches!(reason, End::OverLimit(Limit::Memory | Limit::Processes)) {
+        if !self.started || matches!(reason, RunEnd::OverLimit(Limit::Memory | Limit::Processes)) {
             self.kill();
         } else if self.end.is_none() {
             self.sandbox.signal(Signal::TERM);
-            self.kill_at = Some(Moment::now() + GRACE);
+            self.kill_at = Some(BootInstant::now() + KILL_GRACE);
         }
         self.end.get_or_insert(reason);
     }
@@ -210,29 +210,29 @@ impl<'a> Run<'a> {
         self.meter.lift_cpu_limit();
     }
 
-    fn wait(&self, link: &Link) {
+    fn wait(&self, link: &WorkerLink) {
         let alarm = if self.end.is_none() { Some(self.deadline.min(self.lease_until)) } else { self.kill_at };
-        let timeout = alarm.map_or(self.next_look, |alarm| alarm.min(self.next_look)).remaining();
+        let timeout = alarm.map_or(self.next_poll, |alarm| alarm.min(self.next_poll)).remaining();
         let mut interests = vec![PollFd::new(&self.sandbox.events, PollFlags::IN)];
-        interests.extend(self.streams.interests());
+        interests.extend(self.streams.poll_fds());
         // A socket that has hung up is always ready, and nothing the worker says matters any more.
         if self.end.is_none() {
-            interests.extend(link.interests());
+            interests.extend(link.poll_fds());
         }
         let _ = poll(&mut interests, Some(&Timespec::try_from(timeout).unwrap_or_default()));
     }
 
-    fn conclude(mut self, out_bytes: u64) -> (Report, Remains) {
-        let status = (!self.is_swept).then(|| self.reap());
+    fn into_report(mut self, out_bytes: u64) -> (Report, PendingCleanup) {
+        let status = (!self.is_tree_killed).then(|| self.reap());
         let output = self.streams.finish();
-        let breach = self.meter.breach().or(output.overflowed.then_some(Limit::Stdout));
+        let breach = self.meter.exceeded_limit().or(output.overflowed.then_some(Limit::Stdout));
         let end = match (self.end, breach) {
-            (None | Some(End::Exited(_) | End::Signalled(_)), Some(limit)) => End::OverLimit(limit),
-            (Some(End::LeaseLapsed), _) if !self.started => End::NotStarted(SetupFailure::LeaseLapsed),
+            (None | Some(RunEnd::Exited(_) | RunEnd::Signalled(_)), Some(limit)) => RunEnd::OverLimit(limit),
+            (Some(RunEnd::LeaseLapsed), _) if !self.started => RunEnd::NotStarted(SetupFailure::LeaseLapsed),
             (Some(end), _) => end,
-            (None, None) if self.started => End::Signalled(Signal::KILL.as_raw()),
+            (None, None) if self.started => RunEnd::Signalled(Signal::KILL.as_raw()),
             (None, None) => {
-                End::NotStarted(Step::Start.failed(format_args!("it ended with {}", status.unwrap_or_default())))
+                RunEnd::NotStarted(SetupStep::Start.failed(format_args!("it ended with {}", status.unwrap_or_default())))
             }
         };
         let report = Report {
@@ -245,24 +245,24 @@ impl<'a> Run<'a> {
             enforcement: self.meter.enforcement(),
         };
         let report = match self.meter.out_folder() {
-            Some(out) => report.collect(out, out_bytes),
+            Some(out) => report.with_out_files(out, out_bytes),
             None => report,
         };
-        if !self.is_swept {
-            return (report, Remains::Cgroup(self.meter.into_cgroup()));
+        if !self.is_tree_killed {
+            return (report, PendingCleanup::Cgroup(self.meter.into_cgroup()));
         }
-        let unreaped = Unreaped { sandbox: self.sandbox, meter: self.meter, _context_file: self.context_file };
-        (report, Remains::Sandbox(unreaped.into()))
+        let unreaped = UnreapedSandbox { sandbox: self.sandbox, meter: self.meter, _context_file: self.context_file };
+        (report, PendingCleanup::Sandbox(unreaped.into()))
     }
 
     fn reap(&mut self) -> ExitStatus {
         self.sandbox.signal(Signal::KILL);
         // PID 1 can be reaped only once its namespace is empty.
         let init = sys::reap(self.sandbox.init).expect("init is our child and no signal is handled");
-        if self.sandbox.on_host.is_some() {
-            landlock::session::end(self.sandbox.init);
+        if self.sandbox.host_folder.is_some() {
+            landlock::session::kill_and_reap(self.sandbox.init);
         }
-        self.meter.note(init.cpu, init.largest_process_bytes);
+        self.meter.record_reported_usage(init.cpu, init.largest_process_bytes);
         init.status
     }
 }

@@ -10,16 +10,16 @@ use rustix::process::{Pid, Signal, WaitStatus, kill_process};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::RunFolder;
-use crate::linux::cgroup::Entrance;
+use crate::linux::cgroup::JoinMethod;
 use crate::linux::host::Host;
 use crate::linux::packet;
-use crate::protocol::{End, SetupFailure, Spec};
+use crate::protocol::{RunEnd, SetupFailure, Spec};
 
 /// What a tier is given to build one sandbox.
-pub(crate) struct Order<'a> {
+pub(crate) struct LaunchRequest<'a> {
     pub(crate) host: &'a Host,
     pub(crate) spec: &'a Spec,
-    pub(crate) entrance: Entrance,
+    pub(crate) cgroup_join: JoinMethod,
     pub(crate) has_cgroup: bool,
 }
 
@@ -28,12 +28,12 @@ pub(crate) struct Sandbox {
     pub(crate) init: Pid,
     pub(crate) events: OwnedFd,
     /// Set in the tier without namespaces, where it holds the run's scratch files. The tool's processes are then the session of `init`.
-    pub(crate) on_host: Option<RunFolder>,
+    pub(crate) host_folder: Option<RunFolder>,
 }
 
 /// A message from a sandbox's first process to its supervisor.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Event {
+pub(crate) enum InitEvent {
     /// Sent before the tool is spawned, so that its absence proves that the tool never ran.
     /// Carries the sandbox's `/proc`, its scratch space and its `$TOOLBUS_OUT`, and then a child's context file.
     Starting,
@@ -42,26 +42,26 @@ pub(crate) enum Event {
         cpu: Duration,
         memory_bytes: u64,
     },
-    Ended(End),
+    Ended(RunEnd),
     /// Every process but init has been killed, so none of them can change anything outside the sandbox any more.
     Swept,
 }
 
-pub(crate) enum Heard {
+pub(crate) enum PolledEvent {
     Nothing,
-    Event(Event, Vec<OwnedFd>),
-    Gone,
+    Event(InitEvent, Vec<OwnedFd>),
+    Closed,
 }
 
 impl Sandbox {
     /// Returns the next event, without waiting.
-    pub(crate) fn listen(&self) -> Heard {
+    pub(crate) fn poll_event(&self) -> PolledEvent {
         if poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&Timespec::default())) != Ok(1) {
-            return Heard::Nothing;
+            return PolledEvent::Nothing;
         }
         packet::receive(&self.events)
-            .and_then(|packet| Some(Heard::Event(serde_json::from_slice(&packet.bytes).ok()?, packet.descriptors)))
-            .unwrap_or(Heard::Gone)
+            .and_then(|packet| Some(PolledEvent::Event(serde_json::from_slice(&packet.bytes).ok()?, packet.descriptors)))
+            .unwrap_or(PolledEvent::Closed)
     }
 
     /// Signals the first process. Its id cannot have been reused: it is our child, and is reaped only after the last signal.
@@ -75,11 +75,11 @@ pub(crate) fn fork_ceiling(processes: u32) -> u32 {
     processes.saturating_mul(2).saturating_add(32)
 }
 
-pub(crate) fn end_of(status: WaitStatus) -> Option<End> {
-    status.exit_status().map(End::Exited).or(status.terminating_signal().map(End::Signalled))
+pub(crate) fn end_of(status: WaitStatus) -> Option<RunEnd> {
+    status.exit_status().map(RunEnd::Exited).or(status.terminating_signal().map(RunEnd::Signalled))
 }
 
-impl Event {
+impl InitEvent {
     pub(crate) fn send(&self, socket: BorrowedFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
         packet::send(socket, &serde_json::to_vec(self)?, descriptors)
     }
@@ -87,7 +87,7 @@ impl Event {
 
 /// A stage of the set-up that the host can refuse.
 #[derive(Clone, Copy)]
-pub(crate) enum Step {
+pub(crate) enum SetupStep {
     Start,
     Cgroup,
     User,
@@ -97,11 +97,11 @@ pub(crate) enum Step {
     Landlock,
     Seccomp,
     Scratch,
-    Doors,
+    PortForwards,
     Gvisor,
 }
 
-impl Step {
+impl SetupStep {
     pub(crate) fn failed(self, error: impl Display) -> SetupFailure {
         const KERNEL: &str = "Run the worker on Linux 5.15 or later, and look in the kernel's log for a denial.";
         let (doing, remedy) = match self {
@@ -128,7 +128,7 @@ impl Step {
                 "making the run's folder",
                 "Give the worker a $TMPDIR that it can write to, and that user 65534 can reach if the worker is root.",
             ),
-            Self::Doors => ("opening the ports of the tool's network", KERNEL),
+            Self::PortForwards => ("opening the ports of the tool's network", KERNEL),
             Self::Gvisor => ("preparing gVisor", "Install runsc, and give the tool a /bin/sh."),
         };
         SetupFailure::Sandbox { cause: format!("{doing} failed: {error}"), remedy: remedy.into() }

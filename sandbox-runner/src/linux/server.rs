@@ -10,14 +10,14 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::net::{SocketType, sockopt::socket_type};
 use rustix::process::{Signal, WaitOptions, getpid, set_child_subreaper, wait};
 
-use super::{NO_KIN, cgroup};
-use crate::linux::cgroup::Parent;
+use super::{NO_REUSE_KEY, cgroup};
+use crate::linux::cgroup::ParentCgroup;
 use crate::linux::host::Host;
 use crate::linux::packet::Packet;
-use crate::linux::reserve::Reserve;
-use crate::linux::sandbox::Step;
+use crate::linux::reserve::SupervisorPool;
+use crate::linux::sandbox::SetupStep;
 use crate::linux::supervisor::Supervisor;
-use crate::linux::sys::{self, Fork};
+use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::Report;
 
 /// Serves runs. Returns once the worker is gone and nothing of its runs is left.
@@ -31,33 +31,33 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     // A service manager signals every process at once, and the worker needs its runs while it drains.
     for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT] {
-        sys::ignore(signal);
+        sys::ignore_signal(signal);
     }
     // Together these make the kernel reap supervisors, and the init of one that was killed.
-    sys::ignore(Signal::CHILD);
+    sys::ignore_signal(Signal::CHILD);
     set_child_subreaper(Some(getpid()))?;
     // systemd-tmpfiles does not age out a folder that is locked.
     let _in_use = File::open(work_dir).inspect(|folder| _ = flock(folder, FlockOperation::NonBlockingLockShared));
 
     let host = Host::prepare(work_dir)?;
-    let mut cgroups = Parent::create();
+    let mut cgroups = ParentCgroup::create();
     let (lifeline, alive) = io::pipe()?;
-    let mut reserve = Reserve::new()?;
+    let mut reserve = SupervisorPool::new()?;
     for number in 0_u64.. {
         let Some(Packet { bytes: kin, descriptors }) = reserve.next_unserved(&requests) else { break };
-        let keep = descriptors.iter().map(AsRawFd::as_raw_fd).chain([lifeline.as_raw_fd(), reserve.desk()]).collect();
+        let keep = descriptors.iter().map(AsRawFd::as_raw_fd).chain([lifeline.as_raw_fd(), reserve.offer_descriptor()]).collect();
         let mut run = Some(descriptors);
-        cgroups.iter_mut().for_each(Parent::mend);
-        let forked = sys::fork(Fork { keep, ..Fork::default() }, || {
-            sys::restore(Signal::CHILD);
-            let place = cgroups.as_ref().map(|parent| parent.place_for(number));
-            let mut next = run.take().map(|run| (Supervisor::new(&host, lifeline.as_fd(), place, kin != NO_KIN), run));
+        cgroups.iter_mut().for_each(ParentCgroup::recreate_if_missing);
+        let forked = sys::fork(ForkOptions { keep, ..ForkOptions::default() }, || {
+            sys::restore_signal(Signal::CHILD);
+            let place = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
+            let mut next = run.take().map(|run| (Supervisor::new(&host, lifeline.as_fd(), place, kin != NO_REUSE_KEY), run));
             while let Some(supervisor) = next.and_then(|(supervisor, run)| supervisor.serve(run)) {
-                next = reserve.wait_for_kin(&kin).map(|run| (supervisor, run));
+                next = reserve.wait_for_next_run(&kin).map(|run| (supervisor, run));
             }
         });
         if let (Err(error), Some(socket)) = (forked, run.into_iter().flatten().next()) {
-            let report = Report::not_started(Step::Start.failed(error), cgroup::enforcement(cgroups.is_some()));
+            let report = Report::not_started(SetupStep::Start.failed(error), cgroup::enforcement(cgroups.is_some()));
             let _ = UnixStream::from(socket).write_all(&report.encode());
         }
     }

@@ -48,11 +48,11 @@ impl<'a> Streams<'a> {
     }
 
     /// Sets what the tool reads on stdin. Call this before the first [`Self::pump`].
-    pub(crate) fn feed(&mut self, input: &'a [u8]) {
+    pub(crate) fn set_input(&mut self, input: &'a [u8]) {
         self.unsent = input;
     }
 
-    pub(crate) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+    pub(crate) fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
         let writable = self.stdin.iter().map(|pipe| PollFd::new(pipe, PollFlags::OUT));
         writable.chain(self.stdout.iter().chain(&self.stderr).map(|pipe| PollFd::new(pipe, PollFlags::IN)))
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use toolbus_sandbox_runner::protocol::{Control, End, Enforcement, Moment, SetupFailure, Tier};
+use toolbus_sandbox_runner::protocol::{Control, RunEnd, Enforcement, BootInstant, SetupFailure, Tier};
 
 use crate::harness::*;
 
@@ -25,27 +25,27 @@ fn the_wall_time_ends_a_run() {
     let mut spec = shell(&sleeper.command());
     spec.limits.wall_time = Duration::from_millis(300);
     let began = Instant::now();
-    assert_eq!(run(&spec).end, End::TimedOut);
+    assert_eq!(run(&spec).end, RunEnd::TimedOut);
     assert!(began.elapsed() >= spec.limits.wall_time && sleeper.is_gone());
 }
 
 fn a_lease_holds_for_as_long_as_it_is_extended() {
     let (runner, sleeper) = (runner(), Sleeper::new());
     let mut spec = shell(&sleeper.command());
-    spec.lease_until = Moment::now() + Duration::from_secs(3);
+    spec.lease_until = BootInstant::now() + Duration::from_secs(3);
     let extended = spec.lease_until + Duration::from_secs(1);
     let mut run = Run::start(&runner, &spec);
     run.send(Control::ExtendLease(extended));
-    run.send(Control::ExtendLease(Moment::now()));
-    assert_eq!(run.report().end, End::LeaseLapsed);
-    assert!(Moment::now() >= extended && sleeper.is_gone());
+    run.send(Control::ExtendLease(BootInstant::now()));
+    assert_eq!(run.report().end, RunEnd::LeaseLapsed);
+    assert!(BootInstant::now() >= extended && sleeper.is_gone());
 }
 
 fn a_tool_whose_lease_has_lapsed_never_starts() {
     let shared = Folder::new();
     let mut spec = shared.mounted(true, shell("touch $SHARED/ran"));
-    spec.lease_until = Moment::now();
-    assert_eq!(run(&spec).end, End::NotStarted(SetupFailure::LeaseLapsed));
+    spec.lease_until = BootInstant::now();
+    assert_eq!(run(&spec).end, RunEnd::NotStarted(SetupFailure::LeaseLapsed));
     assert!(!shared.path.join("ran").exists());
 }
 
@@ -55,7 +55,7 @@ fn a_child_that_ignores_sigterm_is_killed_after_the_grace() {
     sleeper.wait_for_start();
     let began = Instant::now();
     run.send(Control::Kill);
-    assert_eq!(run.report().end, End::Killed);
+    assert_eq!(run.report().end, RunEnd::Killed);
     assert!(began.elapsed() >= Duration::from_millis(500) && sleeper.is_gone());
 }
 
@@ -66,7 +66,7 @@ fn sigterm_reaches_the_whole_tree() {
     sleeper.wait_for_start();
     run.send(Control::Kill);
     let report = run.report();
-    assert_eq!((report.end, &report.stdout[..]), (End::Killed, &b"tidied\n"[..]));
+    assert_eq!((report.end, &report.stdout[..]), (RunEnd::Killed, &b"tidied\n"[..]));
 }
 
 fn background_processes_end_with_the_tool() {
@@ -78,7 +78,7 @@ fn background_processes_end_with_the_tool() {
 fn closing_the_socket_kills_the_run() {
     let (runner, sleeper) = (runner(), Sleeper::new());
     let mut spec = shell(&sleeper.command());
-    spec.limits.wall_time = PATIENCE * 10;
+    spec.limits.wall_time = TEST_TIMEOUT * 10;
     let run = Run::start(&runner, &spec);
     sleeper.wait_for_start();
     drop(run);
@@ -87,7 +87,7 @@ fn closing_the_socket_kills_the_run() {
 
 fn no_cgroup_or_folder_outlives_the_runner() {
     let (runner, sleeper) = (runner(), Sleeper::new());
-    let limits = runner.probe(&Tier::Namespaces).unwrap().limits;
+    let limits = runner.probe(&Tier::Namespaces).unwrap().enforcement;
     let work_dir = runner.work_dir().to_owned();
     fs::write(work_dir.join("file"), "").unwrap();
     let run = Run::start(&runner, &shell(&sleeper.command()));
@@ -99,7 +99,7 @@ fn no_cgroup_or_folder_outlives_the_runner() {
     }
 
     drop(runner);
-    assert_eq!(run.report().end, End::Killed);
+    assert_eq!(run.report().end, RunEnd::Killed);
     assert!(sleeper.is_gone() && !work_dir.exists());
     wait_until("the cgroups are gone", || cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
 }
@@ -114,7 +114,7 @@ fn cgroups_that_were_removed_are_made_again() {
         wait_until("its folder is removed", || fs::remove_dir(parent).is_ok() || !parent.exists());
     }
     let report = Run::start(&runner, &shell("true")).report();
-    assert_eq!((report.end, report.enforcement), (End::Exited(0), enforcement));
+    assert_eq!((report.end, report.enforcement), (RunEnd::Exited(0), enforcement));
 }
 
 /// Returns the folders of the cgroups that were created for the run that `pid` is in.

@@ -13,11 +13,11 @@ use seccompiler::{
 };
 use tempfile::TempDir;
 use toolbus_packages::{Cache, Progress};
-use toolbus_sandbox_runner::protocol::{Control, End, Mount, Report, Spec, Tier};
-use toolbus_sandbox_runner::{Opened, Runner};
+use toolbus_sandbox_runner::protocol::{Control, RunEnd, Mount, Report, Spec, Tier};
+use toolbus_sandbox_runner::{RunSockets, Runner};
 
 /// Longer than anything takes on a busy machine. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 pub const MIB: u64 = 1 << 20;
 /// The path of this test binary, in a form that works for a user who cannot reach the build folder.
 pub const THIS_BINARY: &str = "/proc/self/exe";
@@ -45,7 +45,7 @@ pub fn runner_without_user_namespaces() -> Runner {
 }
 
 pub fn command(words: &[&str]) -> Spec {
-    Spec::new(Tier::Namespaces, words.iter().map(|&word| word.into()).collect(), PATIENCE)
+    Spec::new(Tier::Namespaces, words.iter().map(|&word| word.into()).collect(), TEST_TIMEOUT)
 }
 
 pub fn shell(script: &str) -> Spec {
@@ -107,18 +107,18 @@ pub struct Run {
 
 impl Run {
     pub fn start(runner: &Runner, spec: &Spec) -> Self {
-        Self::on(runner.open(&spec.tier, &[]).unwrap(), spec)
+        Self::with_sockets(runner.open(&spec.tier, &[]).unwrap(), spec)
     }
 
-    pub fn on(Opened { mut socket, channel }: Opened, spec: &Spec) -> Self {
-        socket.set_read_timeout(Some(PATIENCE * 2)).unwrap();
+    pub fn with_sockets(RunSockets { mut socket, channel }: RunSockets, spec: &Spec) -> Self {
+        socket.set_read_timeout(Some(TEST_TIMEOUT * 2)).unwrap();
         socket.write_all(&spec.encode()).unwrap();
         Self { socket, channel }
     }
 
-    pub fn until_it_speaks(&mut self) {
+    pub fn wait_for_channel_output(&mut self) {
         if self.channel.read(&mut [0]).unwrap() == 0 {
-            let report = Report::decode(&self.answer()).unwrap();
+            let report = Report::decode(&self.read_raw_report()).unwrap();
             panic!("{:?} {}", report.end, String::from_utf8_lossy(&report.stderr_tail));
         }
     }
@@ -127,14 +127,14 @@ impl Run {
         self.socket.write_all(&control.encode()).unwrap();
     }
 
-    pub fn answer(&mut self) -> Vec<u8> {
+    pub fn read_raw_report(&mut self) -> Vec<u8> {
         let mut answer = Vec::new();
         self.socket.read_to_end(&mut answer).unwrap();
         answer
     }
 
     pub fn report(mut self) -> Report {
-        Report::decode(&self.answer()).unwrap()
+        Report::decode(&self.read_raw_report()).unwrap()
     }
 }
 
@@ -146,13 +146,13 @@ pub fn run(spec: &Spec) -> Report {
 #[track_caller]
 pub fn output(spec: &Spec) -> String {
     let report = run(spec);
-    assert_eq!(report.end, End::Exited(0), "{}", String::from_utf8_lossy(&report.stderr_tail));
+    assert_eq!(report.end, RunEnd::Exited(0), "{}", String::from_utf8_lossy(&report.stderr_tail));
     String::from_utf8(report.stdout).unwrap()
 }
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TEST_TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit, Report, Spec, Tier};
+use toolbus_sandbox_runner::protocol::{RunEnd, Enforcement, Limit, Report, Spec, Tier};
 
 use crate::ending::run_cgroups;
 use crate::harness::*;
@@ -36,7 +36,7 @@ fn watch(runner: &Runner, kin: &str, script: &str, adjust: impl Fn(&mut Spec)) -
     let sleeper = Sleeper::new();
     let mut spec = shell(&format!("{}; {script}", sleeper.command()));
     adjust(&mut spec);
-    let run = Run::on(runner.open_among(&Tier::Namespaces, &[], kin).unwrap(), &spec);
+    let run = Run::with_sockets(runner.open_reusable(&Tier::Namespaces, &[], kin).unwrap(), &spec);
     let sleep = sleeper.wait_for_start();
     let (supervisor, cgroups) = (parent_of(parent_of(parent_of(sleep))), run_cgroups(sleep));
     let network = std::fs::read_link(format!("/proc/{sleep}/ns/net")).unwrap();
@@ -53,7 +53,7 @@ fn after_its_kin(script: &str, adjust: impl Fn(&mut Spec)) -> Report {
         let kin = tries.to_string();
         let first =
             watch(&runner, &kin, "head -c 30000000 /dev/zero > /tmp/mine", |spec| spec.limits.scratch_bytes = 64 * MIB);
-        assert_eq!(first.report.end, End::Exited(0));
+        assert_eq!(first.report.end, RunEnd::Exited(0));
         std::thread::sleep(TO_OFFER_ITSELF);
         let second = watch(&runner, &kin, script, &adjust);
         report = Some(second.report);
@@ -64,19 +64,19 @@ fn after_its_kin(script: &str, adjust: impl Fn(&mut Spec)) -> Report {
 
 fn a_run_inherits_neither_files_nor_peak_from_its_kin() {
     let report = after_its_kin("ls -A /tmp; ls /proc/$$/fd", |_| {});
-    assert_eq!((&report.end, &report.stdout[..]), (&End::Exited(0), &b"0\n1\n2\n3\n"[..]));
+    assert_eq!((&report.end, &report.stdout[..]), (&RunEnd::Exited(0), &b"0\n1\n2\n3\n"[..]));
     assert!(report.enforcement == Enforcement::Polled || report.memory_peak_bytes < 30_000_000, "{report:?}");
 }
 
 fn a_run_has_its_own_limits_after_its_kin() {
     let eight = "for i in 1 2 3 4 5 6 7 8; do sleep 600 & done; wait";
-    assert_eq!(after_its_kin(eight, |spec| spec.limits.processes = 4).end, End::OverLimit(Limit::Processes));
+    assert_eq!(after_its_kin(eight, |spec| spec.limits.processes = 4).end, RunEnd::OverLimit(Limit::Processes));
     let hoard = "held=$(head -c 100000000 /dev/zero | tr '\\0' x); sleep 600; echo $held";
-    assert_eq!(after_its_kin(hoard, |spec| spec.limits.memory_bytes = 32 * MIB).end, End::OverLimit(Limit::Memory));
+    assert_eq!(after_its_kin(hoard, |spec| spec.limits.memory_bytes = 32 * MIB).end, RunEnd::OverLimit(Limit::Memory));
     let burn =
         "SECONDS=0; until read -a stat < /proc/$$/stat && ((stat[13] + stat[14] >= 20)); do :; done; echo $SECONDS";
     let report = after_its_kin(&format!("bash -c '{burn}'"), |spec| spec.limits.cpu_millicores = 100);
-    assert_eq!(report.end, End::Exited(0));
+    assert_eq!(report.end, RunEnd::Exited(0));
     assert!(report.enforcement == Enforcement::Polled || report.stdout != b"0\n", "{report:?}");
 }
 
@@ -85,7 +85,7 @@ fn a_run_after_its_kin_is_the_same_user_with_a_loopback_that_works() {
         "from socket import *; server = create_server(('127.0.0.1', 0)); create_connection(server.getsockname())";
     let script = format!("id -u; grep CapEff /proc/self/status; python3 -c \"{talk}\"");
     let report = after_its_kin(&script, |spec| spec.runtime_dirs = vec![INTERPRETERS.clone()]);
-    assert_eq!((&report.end, &report.stdout[..]), (&End::Exited(0), &b"1000\nCapEff:\t0000000000000000\n"[..]));
+    assert_eq!((&report.end, &report.stdout[..]), (&RunEnd::Exited(0), &b"1000\nCapEff:\t0000000000000000\n"[..]));
 }
 
 fn a_network_that_was_used_is_not_passed_on() {
@@ -101,7 +101,7 @@ fn a_network_that_was_used_is_not_passed_on() {
 fn a_supervisor_that_carried_much_is_not_passed_on() {
     let runner = runner();
     let first = watch(&runner, "kin", "head -c 2000000 /dev/zero", |spec| spec.limits.stdout_bytes = 4 << 20);
-    assert_eq!(first.report.end, End::Exited(0));
+    assert_eq!(first.report.end, RunEnd::Exited(0));
     std::thread::sleep(TO_OFFER_ITSELF);
     assert_ne!(watch(&runner, "kin", "true", |_| {}).supervisor, first.supervisor);
 }
@@ -128,5 +128,5 @@ fn a_supervisor_that_died_waiting_is_passed_over() {
     // On a slow machine it has left already.
     let _ = kill_process(Pid::from_raw(supervisor).unwrap(), Signal::KILL);
     wait_until("the supervisor is gone", || proc_file(supervisor, "stat").is_empty());
-    assert_eq!(watch(&runner, "kin", "true", |_| {}).report.end, End::Exited(0));
+    assert_eq!(watch(&runner, "kin", "true", |_| {}).report.end, RunEnd::Exited(0));
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use toolbus_sandbox_runner::protocol::{End, Enforcement, Limit, Tier};
+use toolbus_sandbox_runner::protocol::{RunEnd, Enforcement, Limit, Tier};
 
 use crate::harness::*;
 
@@ -20,11 +20,11 @@ fn memory_counts_what_is_touched_by_the_whole_tree() {
     let mut spec = python("import mmap; untouched = mmap.mmap(-1, 1 << 30); held = b'x' * (30 << 20)");
     spec.limits.memory_bytes = 64 * MIB;
     let report = run(&spec);
-    assert_eq!(report.end, End::Exited(0));
+    assert_eq!(report.end, RunEnd::Exited(0));
     assert!((30 * MIB..=64 * MIB).contains(&report.memory_peak_bytes), "{report:?}");
 
     spec.command = python("import os, time; os.fork(); os.fork(); held = b'x' * (30 << 20); time.sleep(600)").command;
-    assert_eq!(run(&spec).end, End::OverLimit(Limit::Memory));
+    assert_eq!(run(&spec).end, RunEnd::OverLimit(Limit::Memory));
 }
 
 fn pages_shared_after_a_fork_count_once() {
@@ -37,12 +37,12 @@ fn cpu_is_throttled_or_budgeted() {
     let program = "import time\nwhile time.process_time() < 0.2: pass";
     let runner = runner();
     let mut spec = python(program);
-    match runner.probe(&Tier::Namespaces).unwrap().limits {
+    match runner.probe(&Tier::Namespaces).unwrap().enforcement {
         Enforcement::Cgroup => {
             spec.limits.cpu_millicores = 100;
             let began = Instant::now();
             let report = Run::start(&runner, &spec).report();
-            assert_eq!(report.end, End::Exited(0));
+            assert_eq!(report.end, RunEnd::Exited(0));
             assert!(report.cpu >= Duration::from_millis(200), "{report:?}");
             assert!(began.elapsed() > Duration::from_millis(1200));
         }
@@ -50,8 +50,8 @@ fn cpu_is_throttled_or_budgeted() {
             spec = shell("while :; do :; done");
             spec.limits.cpu_millicores = 3;
             let report = Run::start(&runner, &spec).report();
-            assert_eq!(report.end, End::OverLimit(Limit::Cpu));
-            assert!(report.cpu >= PATIENCE * 3 / 1000, "{report:?}");
+            assert_eq!(report.end, RunEnd::OverLimit(Limit::Cpu));
+            assert!(report.cpu >= TEST_TIMEOUT * 3 / 1000, "{report:?}");
         }
     }
 }
@@ -60,7 +60,7 @@ fn too_many_processes_end_the_run() {
     let sleeper = Sleeper::new();
     let mut spec = shell(&format!("for i in 1 2 3 4 5 6 7 8; do {} & done; wait", sleeper.command()));
     spec.limits.processes = 8;
-    assert_eq!(run(&spec).end, End::OverLimit(Limit::Processes));
+    assert_eq!(run(&spec).end, RunEnd::OverLimit(Limit::Processes));
     assert!(sleeper.is_gone());
 }
 
@@ -69,7 +69,7 @@ fn each_run_has_its_own_count_of_processes() {
     let mut spec = shell("sleep 0.5 & wait");
     spec.limits.processes = 2;
     for run in [(); 20].map(|()| Run::start(&runner, &spec)) {
-        assert_eq!(run.report().end, End::Exited(0));
+        assert_eq!(run.report().end, RunEnd::Exited(0));
     }
 }
 
@@ -77,18 +77,18 @@ fn scratch_may_be_filled_but_not_passed() {
     let fill = "head -c 4194304 /dev/zero > $TMPDIR/a; head -c 4194304 /dev/zero > /tmp/b";
     output(&shell(fill));
     let overfill = format!("{fill}; head -c 100000 /dev/zero > /dev/shm/c; true");
-    assert_eq!(run(&shell(&overfill)).end, End::OverLimit(Limit::Scratch));
+    assert_eq!(run(&shell(&overfill)).end, RunEnd::OverLimit(Limit::Scratch));
 
     let mut empty_files = shell("cd $TMPDIR; seq 2000 | xargs touch");
     empty_files.limits.scratch_bytes = 0;
-    assert_eq!(run(&empty_files).end, End::OverLimit(Limit::Scratch));
+    assert_eq!(run(&empty_files).end, RunEnd::OverLimit(Limit::Scratch));
 }
 
 fn stdout_may_be_filled_but_not_passed() {
     for (script, end) in [
-        ("printf yyyy", End::Exited(0)),
-        ("printf yyyyy", End::OverLimit(Limit::Stdout)),
-        ("yes yyyy", End::OverLimit(Limit::Stdout)),
+        ("printf yyyy", RunEnd::Exited(0)),
+        ("printf yyyyy", RunEnd::OverLimit(Limit::Stdout)),
+        ("yes yyyy", RunEnd::OverLimit(Limit::Stdout)),
     ] {
         let mut spec = shell(script);
         spec.limits.stdout_bytes = 4;

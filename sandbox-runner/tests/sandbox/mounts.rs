@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use toolbus_sandbox_runner::protocol::{End, Mount, SetupFailure, Spec};
+use toolbus_sandbox_runner::protocol::{RunEnd, Mount, SetupFailure, Spec};
 
 use crate::harness::*;
 
@@ -56,7 +56,7 @@ fn a_mount_must_resolve_to_an_allowed_path() {
     let (inward, outward) = (allowed.join("inward"), allowed.join("outward"));
     symlink(host.subfolder("data/real"), &inward).unwrap();
     symlink(&sibling, &outward).unwrap();
-    assert_eq!(Run::start(&runner, &mounting(&inward, &[&allowed])).report().end, End::Exited(0));
+    assert_eq!(Run::start(&runner, &mounting(&inward, &[&allowed])).report().end, RunEnd::Exited(0));
 
     for (path, allow_paths, expected) in [
         (&*sibling, &[&*allowed][..], "not beneath"),
@@ -70,7 +70,7 @@ fn a_mount_must_resolve_to_an_allowed_path() {
         (Path::new("/"), &[Path::new("/")], "sandbox's own"),
     ] {
         let end = Run::start(&runner, &mounting(path, allow_paths)).report().end;
-        let End::NotStarted(SetupFailure::Mount { path: named, reason }) = end else { panic!("{path:?}: {end:?}") };
+        let RunEnd::NotStarted(SetupFailure::Mount { path: named, reason }) = end else { panic!("{path:?}: {end:?}") };
         assert!(named == path && reason.contains(expected), "{named:?}: {reason}");
     }
 }
@@ -94,7 +94,7 @@ fn a_folder_swapped_for_a_link_never_shows_what_is_not_allowed() {
         reports.unwrap()
     });
     for report in reports {
-        assert!(matches!(report.end, End::Exited(0) | End::NotStarted(SetupFailure::Mount { .. })), "{report:?}");
+        assert!(matches!(report.end, RunEnd::Exited(0) | RunEnd::NotStarted(SetupFailure::Mount { .. })), "{report:?}");
         assert_eq!(report.stdout, b"");
     }
 }
@@ -104,7 +104,7 @@ fn a_mount_that_the_tools_user_cannot_use_is_refused() {
     set_mode(&shared.path, 0o555);
     let end = run(&shared.mounted(true, command(&["true"]))).end;
     assert!(
-        matches!(&end, End::NotStarted(SetupFailure::Mount { reason, .. }) if reason.contains("cannot write")),
+        matches!(&end, RunEnd::NotStarted(SetupFailure::Mount { reason, .. }) if reason.contains("cannot write")),
         "{end:?}"
     );
 }
@@ -112,7 +112,7 @@ fn a_mount_that_the_tools_user_cannot_use_is_refused() {
 fn a_path_that_is_not_text_is_refused() {
     let mut spec = command(&["true"]);
     spec.files_dir = Some(OsStr::from_bytes(b"/\xff").into());
-    assert!(matches!(run(&spec).end, End::NotStarted(SetupFailure::Command { .. })));
+    assert!(matches!(run(&spec).end, RunEnd::NotStarted(SetupFailure::Command { .. })));
 }
 
 /// Mounts `path` read-only and lists it.

@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 
-use toolbus_sandbox_runner::protocol::{Control, End, Moment, Report};
+use toolbus_sandbox_runner::protocol::{Control, RunEnd, BootInstant, Report};
 
 use crate::harness::*;
 
@@ -40,18 +40,18 @@ fn only_the_end_of_stderr_is_kept() {
 }
 
 fn an_exit_code_and_a_signal_are_told_apart() {
-    assert_eq!(run(&shell("exit 137")).end, End::Exited(137));
-    assert_eq!(run(&shell("kill -9 $$")).end, End::Signalled(9));
-    assert_eq!(run(&shell("kill 0")).end, End::Signalled(15));
+    assert_eq!(run(&shell("exit 137")).end, RunEnd::Exited(137));
+    assert_eq!(run(&shell("kill -9 $$")).end, RunEnd::Signalled(9));
+    assert_eq!(run(&shell("kill 0")).end, RunEnd::Signalled(15));
 }
 
 fn late_controls_do_not_cost_the_report() {
     let runner = runner();
     let mut run = Run::start(&runner, &shell("head -c 2000000 /dev/zero"));
     for _ in 0..5000 {
-        run.send(Control::ExtendLease(Moment::now()));
+        run.send(Control::ExtendLease(BootInstant::now()));
     }
-    let answer = run.answer();
+    let answer = run.read_raw_report();
     run.send(Control::Kill);
     assert_eq!(Report::decode(&answer).unwrap().stdout.len(), 2_000_000);
     assert!(Report::decode(&answer[..answer.len() - 1]).is_err());
@@ -61,5 +61,5 @@ fn a_worker_that_has_finished_writing_still_gets_its_report() {
     let runner = runner();
     let run = Run::start(&runner, &shell("sleep 0.2"));
     run.socket.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(run.report().end, End::Exited(0));
+    assert_eq!(run.report().end, RunEnd::Exited(0));
 }

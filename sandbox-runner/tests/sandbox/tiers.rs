@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use libtest_mimic::Trial;
 use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{End, Limit, Report, Spec, Tier};
+use toolbus_sandbox_runner::protocol::{RunEnd, Limit, Report, Spec, Tier};
 
 use crate::ending::run_cgroups;
 use crate::harness::*;
 
 type Host = (&'static str, Tier, fn() -> Runner);
-type Row = (&'static str, fn(&Scene));
+type Case = (&'static str, fn(&Fixture));
 
-const ROWS: [Row; 11] = [
+const CASES: [Case; 11] = [
     ("loops", |scene| {
         let mut spec = shell("while :; do :; done");
         (spec.limits.wall_time, spec.limits.cpu_millicores) = (Duration::from_secs(2), 8000);
-        assert_eq!(scene.run(spec).end, End::TimedOut);
+        assert_eq!(scene.run(spec).end, RunEnd::TimedOut);
     }),
     ("over_allocates", |scene| scene.is_stopped_for(Limit::Memory, "dd if=/dev/zero of=/dev/null bs=400M")),
     ("forks_without_end", |scene| {
@@ -45,7 +45,7 @@ const ROWS: [Row; 11] = [
         let report =
             scene.run(shell("(setsid $SLEEP &); cd $TOOLBUS_OUT; mkdir d; tr a-z A-Z > d/f; ln -s /etc/passwd link"));
         let files: Vec<_> = report.out_files.iter().map(|file| (file.name.as_str(), &file.content[..])).collect();
-        assert_eq!((&report.end, files), (&End::Exited(0), vec![("d/f", &b"INPUT"[..])]), "{}", log(&report));
+        assert_eq!((&report.end, files), (&RunEnd::Exited(0), vec![("d/f", &b"INPUT"[..])]), "{}", log(&report));
     }),
     ("is_an_ordinary_program", |scene| {
         let interpreters = Interpreters::reachable();
@@ -70,16 +70,16 @@ pub fn trials() -> Vec<Trial> {
         #[cfg(feature = "system-tests")]
         ("gvisor", Tier::Gvisor { runsc: "/usr/bin/runsc".into() }, runner),
     ];
-    let trial = |(host, tier, start): Host, (what, row): Row| {
+    let trial = |(host, tier, start): Host, (what, row): Case| {
         Trial::test(format!("tiers::{host}::a_tool_that_{what}"), move || {
-            play(start(), tier, row);
+            run_case(start(), tier, row);
             Ok(())
         })
     };
-    hosts.iter().flat_map(|host| ROWS.map(|row| trial(host.clone(), row))).collect()
+    hosts.iter().flat_map(|host| CASES.map(|row| trial(host.clone(), row))).collect()
 }
 
-struct Scene {
+struct Fixture {
     runner: Runner,
     tier: Tier,
     sleeper: Sleeper,
@@ -88,22 +88,22 @@ struct Scene {
 }
 
 /// Runs one case beside a neighbouring run, which must finish normally. Nothing of either run may be left afterwards.
-fn play(runner: Runner, tier: Tier, row: fn(&Scene)) {
+fn run_case(runner: Runner, tier: Tier, row: fn(&Fixture)) {
     let name = Sleeper::new().command();
     let mut neighbour =
         Run::start(&runner, &Spec { tier: tier.clone(), ..command(&["sh", "-c", "echo >&3; read go <&3", &name]) });
-    neighbour.until_it_speaks();
+    neighbour.wait_for_channel_output();
     let supervisor = all_pids().find(|pid| descends_from(*pid, &runner) && !run_cgroups(*pid).is_empty());
     let cgroups = supervisor.map(run_cgroups).unwrap_or_default();
     let is_neighbour = |pid: &i32| {
         proc_file(*pid, "cmdline").contains(&name)
             || descends_from(*pid, &runner) && proc_file(*pid, "cmdline").contains("runsc")
     };
-    let scene = Scene { neighbour: all_pids().find(is_neighbour).unwrap(), runner, tier, sleeper: Sleeper::new() };
+    let scene = Fixture { neighbour: all_pids().find(is_neighbour).unwrap(), runner, tier, sleeper: Sleeper::new() };
     row(&scene);
 
     neighbour.channel.write_all(b"\n").unwrap();
-    assert_eq!(neighbour.report().end, End::Exited(0));
+    assert_eq!(neighbour.report().end, RunEnd::Exited(0));
     assert!(scene.sleeper.is_gone());
     let work_dir = scene.runner.work_dir();
     wait_until("only the runner is left", || all_pids().filter(|pid| descends_from(*pid, &scene.runner)).count() == 1);
@@ -125,7 +125,7 @@ fn log(report: &Report) -> String {
     String::from_utf8_lossy(&report.stderr_tail).into_owned()
 }
 
-impl Scene {
+impl Fixture {
     fn run(&self, mut spec: Spec) -> Report {
         (spec.tier, spec.stdin) = (self.tier.clone(), b"input".into());
         spec.env.push(("SLEEP".into(), self.sleeper.command()));
@@ -136,12 +136,12 @@ impl Scene {
         let mut spec = shell(script);
         spec.limits.processes = 16;
         let report = self.run(spec);
-        assert_eq!(report.end, End::OverLimit(limit), "{}", log(&report));
+        assert_eq!(report.end, RunEnd::OverLimit(limit), "{}", log(&report));
     }
 
     fn is_refused(&self, script: &str) {
         let report = self.run(shell(&format!("{script} || echo refused")));
-        assert_eq!((&report.end, &report.stdout[..]), (&End::Exited(0), &b"refused\n"[..]), "{}", log(&report));
+        assert_eq!((&report.end, &report.stdout[..]), (&RunEnd::Exited(0), &b"refused\n"[..]), "{}", log(&report));
         assert!(!log(&report).contains("not found"), "{}", log(&report));
     }
 }

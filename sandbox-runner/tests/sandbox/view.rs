@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
-use toolbus_sandbox_runner::protocol::{End, SetupFailure};
+use toolbus_sandbox_runner::protocol::{RunEnd, SetupFailure};
 
 use crate::harness::*;
 
@@ -155,7 +155,7 @@ fn a_command_that_cannot_start_is_not_started() {
     ] {
         let end = Run::start(&runner, &command(words)).report().end;
         assert!(
-            matches!(&end, End::NotStarted(SetupFailure::Command { reason }) if reason.contains(expected)),
+            matches!(&end, RunEnd::NotStarted(SetupFailure::Command { reason }) if reason.contains(expected)),
             "{end:?}"
         );
     }

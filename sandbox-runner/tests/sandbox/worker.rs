@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, geteuid, getpid, kill_process, kill_process_group};
 use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{Control, End, Moment, Report, SetupFailure, Tier};
+use toolbus_sandbox_runner::protocol::{Control, RunEnd, BootInstant, Report, SetupFailure, Tier};
 
 use crate::ending::run_cgroups;
 use crate::harness::*;
@@ -37,8 +37,8 @@ pub fn act_if_asked() {
             let runner = runner();
             println!("{}", runner.work_dir().display());
             let mut spec = shell(script);
-            spec.limits.wall_time = PATIENCE * 10;
-            spec.lease_until = Moment::now() + Duration::from_secs(lease_seconds.parse().unwrap());
+            spec.limits.wall_time = TEST_TIMEOUT * 10;
+            spec.lease_until = BootInstant::now() + Duration::from_secs(lease_seconds.parse().unwrap());
             println!("{:?}", Run::start(&runner, &spec).report().end);
         }
         ["--worker-as-pid-1"] => leave_no_zombies(),
@@ -75,7 +75,7 @@ impl Drop for Worker {
 }
 
 /// A run that sleeps, and the processes above it.
-struct Chain {
+struct ProcessChain {
     run: Run,
     sleeper: Sleeper,
     tool: i32,
@@ -83,7 +83,7 @@ struct Chain {
     server: i32,
 }
 
-impl Chain {
+impl ProcessChain {
     fn start(runner: &Runner) -> Self {
         let sleeper = Sleeper::new();
         let run = Run::start(runner, &shell(&format!("exec {}", sleeper.command())));
@@ -104,7 +104,7 @@ fn the_runner_holds_nothing_of_the_workers() {
     let left_open = rustix::fs::open(&folder.path, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty()).unwrap();
     let runner = runner();
     drop(left_open);
-    let chain = Chain::start(&runner);
+    let chain = ProcessChain::start(&runner);
     assert_eq!(std::fs::read(format!("/proc/{}/environ", chain.server)).unwrap(), b"");
     for descriptor in std::fs::read_dir(format!("/proc/{}/fd", chain.server)).unwrap() {
         assert_ne!(std::fs::read_link(descriptor.unwrap().path()).ok(), Some(folder.path.clone()));
@@ -113,23 +113,23 @@ fn the_runner_holds_nothing_of_the_workers() {
 
 fn the_runner_outlives_its_starting_thread_and_ignores_sigterm() {
     let runner = std::thread::spawn(runner).join().unwrap();
-    let mut chain = Chain::start(&runner);
+    let mut chain = ProcessChain::start(&runner);
     for pid in [chain.server, chain.supervisor] {
         signal(pid, Signal::INT);
         signal(pid, Signal::TERM);
     }
-    assert_eq!(Chain::start(&runner).server, chain.server);
+    assert_eq!(ProcessChain::start(&runner).server, chain.server);
     assert!(!chain.sleeper.is_gone());
     chain.run.send(Control::Kill);
-    assert_eq!(chain.run.report().end, End::Killed);
+    assert_eq!(chain.run.report().end, RunEnd::Killed);
 }
 
 fn a_runner_that_died_is_started_again() {
     let runner = runner();
-    let chain = Chain::start(&runner);
+    let chain = ProcessChain::start(&runner);
     let cgroups = run_cgroups(chain.tool);
     signal(chain.server, Signal::KILL);
-    assert_eq!(chain.run.report().end, End::Killed);
+    assert_eq!(chain.run.report().end, RunEnd::Killed);
     wait_until("the runner is reaped", || proc_file(chain.server, "stat").is_empty());
     runner.probe(&Tier::Namespaces).unwrap();
     assert!(runner.work_dir().exists());
@@ -139,16 +139,16 @@ fn a_runner_that_died_is_started_again() {
 /// Another runner removes any cgroup that is not locked, and may have only one of the hierarchies in common with this one.
 fn a_runner_locks_its_cgroup_in_every_hierarchy() {
     let runner = runner();
-    let chain = Chain::start(&runner);
+    let chain = ProcessChain::start(&runner);
     let is_locked = |run: &PathBuf| std::fs::File::open(run.parent().unwrap()).unwrap().try_lock().is_err();
     assert!(run_cgroups(chain.tool).iter().all(is_locked));
 }
 
 fn a_tool_dies_with_its_supervisor() {
     let runner = runner();
-    let mut chain = Chain::start(&runner);
+    let mut chain = ProcessChain::start(&runner);
     signal(chain.supervisor, Signal::KILL);
-    assert!(Report::decode(&chain.run.answer()).is_err());
+    assert!(Report::decode(&chain.run.read_raw_report()).is_err());
     wait_until("the tool is gone", || chain.sleeper.is_gone());
 }
 
@@ -185,11 +185,11 @@ fn leave_no_zombies() {
     assert!(getpid().is_init());
     let runner = runner();
     for _ in 0..200 {
-        assert_eq!(Run::start(&runner, &shell("sleep 5 & true")).report().end, End::Exited(0));
+        assert_eq!(Run::start(&runner, &shell("sleep 5 & true")).report().end, RunEnd::Exited(0));
     }
-    signal(Chain::start(&runner).supervisor, Signal::KILL);
+    signal(ProcessChain::start(&runner).supervisor, Signal::KILL);
     wait_until("only the worker and the runner are left", || all_pids().count() == 2);
-    let chain = Chain::start(&runner);
+    let chain = ProcessChain::start(&runner);
     signal(chain.server, Signal::KILL);
     wait_until("only the worker is left", || all_pids().count() == 1);
     runner.probe(&Tier::Namespaces).unwrap();
@@ -204,7 +204,7 @@ fn a_host_that_refuses_namespaces_runs_nothing_and_is_told_why() {
 
     let shared = Folder::new();
     let end = Run::start(&runner, &shared.mounted(true, shell("touch $SHARED/ran"))).report().end;
-    assert!(matches!(end, End::NotStarted(SetupFailure::Sandbox { .. })) && !shared.path.join("ran").exists());
+    assert!(matches!(end, RunEnd::NotStarted(SetupFailure::Sandbox { .. })) && !shared.path.join("ran").exists());
 }
 
 fn a_program_that_is_no_runner_fails_the_probe() {

@@ -39,7 +39,7 @@ pub fn explain(response: &Response, history: &History) -> Explanation {
             Some(format!("Start one: `toolbus worker --pool {pool}`.")),
         ),
         (None, Some(wait)) => {
-            let (what, next) = wait.parse().map(awaited).unwrap_or((wait, None));
+            let (what, next) = wait.parse().map(describe_wait).unwrap_or((wait, None));
             let reasons = history.approval_reasons.iter().filter(|_| response.status == Status::PendingApproval);
             (
                 format!("It waits for {what}{}.", String::from_iter(reasons.map(|reason| format!(": {reason}")))),
@@ -55,16 +55,16 @@ pub fn explain(response: &Response, history: &History) -> Explanation {
 }
 
 /// Returns what the call is waiting for, and what the user can do about it.
-fn awaited(wait: Wait) -> (&'static str, Option<&'static str>) {
+fn describe_wait(wait: Wait) -> (&'static str, Option<&'static str>) {
     match wait {
         Wait::Retry => ("its next attempt", None),
         Wait::Lock => ("its lock, which another call holds", Some("Look among the running calls for the holder.")),
         Wait::Concurrency => {
             ("one of the tool's running calls to end", Some("Raise the tool's `max_concurrency` if it can take more."))
         }
-        Wait::Rate => ("its turn under the tool's `rate_limit`", None),
-        Wait::SameCall => ("an identical call, whose result it will share", None),
-        Wait::Leader => ("the earlier call with its idempotency key", None),
+        Wait::RateLimit => ("its turn under the tool's `rate_limit`", None),
+        Wait::IdenticalCall => ("an identical call, whose result it will share", None),
+        Wait::IdempotencyKey => ("the earlier call with its idempotency key", None),
         Wait::Fallback => ("its fallback to be admitted", None),
         Wait::NewVersion => ("its move to the tool's new version", None),
         Wait::Redis => ("Redis, which holds its guards", Some("Bring Redis back. `toolbus doctor` checks it.")),
@@ -73,7 +73,7 @@ fn awaited(wait: Wait) -> (&'static str, Option<&'static str>) {
         }
         Wait::Packages => ("a worker to install the tool's packages or image", None),
         Wait::Approval => ("approval", Some("An approver must approve or reject it.")),
-        Wait::Share => ("its agent's other calls to free memory or CPU", None),
+        Wait::AgentLimits => ("its agent's other calls to free memory or CPU", None),
         Wait::Upstream => ("the end of a pause that its API asked for", None),
         Wait::Callback => ("its webhook's receiver to call back", None),
         Wait::Steps => ("a coordinator to start it", None),

@@ -26,7 +26,7 @@ pub struct Server {
 
 impl Server {
     /// Whether the tool of this name is to be registered.
-    pub fn wants(&self, tool: &str) -> bool {
+    pub fn includes_tool(&self, tool: &str) -> bool {
         let enabled = [tool, "*"].into_iter().find_map(|name| self.tools.get(name)?.get("enabled")?.as_bool());
         enabled.unwrap_or(true) && (self.only.is_empty() || self.only.iter().any(|name| name == tool))
     }

@@ -9,7 +9,7 @@ mod styles;
 pub use api::{Api, Encoding, Paginate, Paging};
 pub use mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
 pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
-pub use run::{Builtin, Entry, FileContent, Files, Isolation, Kind, Output, Program, Run};
+pub use run::{Builtin, EntryPoint, FileContent, Files, Isolation, Kind, Output, Program, Run};
 use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -136,7 +136,7 @@ impl Manifest {
     }
 
     /// Returns the manifest without its version and with sorted keys, so that equal content compares equal.
-    pub fn content(&self) -> Value {
+    pub fn canonical_content(&self) -> Value {
         let mut content = serde_json::json!(Self { version: None, ..self.clone() });
         content.sort_all_objects();
         content

@@ -30,8 +30,8 @@ impl Run {
     pub fn kind(&self) -> &'static str {
         let kind = match self {
             Self::Builtin(_) => Kind::Builtin,
-            Self::Sandboxed(Program { entry: Entry::Command { .. }, .. }) => Kind::Process,
-            Self::Sandboxed(Program { entry: Entry::Handler(_), .. }) => Kind::Python,
+            Self::Sandboxed(Program { entry: EntryPoint::Command { .. }, .. }) => Kind::Process,
+            Self::Sandboxed(Program { entry: EntryPoint::Handler(_), .. }) => Kind::Python,
             Self::Api(api) => api.kind,
             Self::Server(_) => Kind::McpServer,
             Self::Mcp(_) => Kind::Mcp,
@@ -63,7 +63,7 @@ impl Run {
     }
 
     /// Whether it is an MCP server, or a tool of one.
-    pub fn speaks_mcp(&self) -> bool {
+    pub fn is_mcp(&self) -> bool {
         matches!(self, Self::Server(_) | Self::Mcp(_))
     }
 
@@ -124,7 +124,7 @@ words! {
 /// What runs in a sandbox.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
-    pub entry: Entry,
+    pub entry: EntryPoint,
     pub files: Files,
     pub env: BTreeMap<String, String>,
     pub packages: Vec<String>,
@@ -132,7 +132,7 @@ pub struct Program {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Entry {
+pub enum EntryPoint {
     /// Parameters on stdin, the result on stdout.
     Command { command: Vec<String>, output: Output },
     /// A Python function, as `FILE:NAME`.
@@ -302,7 +302,7 @@ struct RunFields {
 }
 
 impl Kind {
-    fn fields(self) -> &'static str {
+    fn allowed_fields(self) -> &'static str {
         match self {
             Self::Builtin => "name",
             Self::Workflow => "steps result",
@@ -330,10 +330,10 @@ impl TryFrom<RunFields> for Run {
 
     fn try_from(fields: RunFields) -> Result<Self, String> {
         let (kind, given) = (fields.kind, serde_json::json!(fields));
-        let is_its_own = |name: &String| name == "kind" || kind.fields().split(' ').any(|own| own == name);
+        let is_its_own = |name: &String| name == "kind" || kind.allowed_fields().split(' ').any(|own| own == name);
         if let Some(name) = given.as_object().into_iter().flat_map(|given| given.keys()).find(|name| !is_its_own(name))
         {
-            return Err(format!("the kind `{kind}` takes no `{name}`, but only: {}", kind.fields().replace(' ', ", ")));
+            return Err(format!("the kind `{kind}` takes no `{name}`, but only: {}", kind.allowed_fields().replace(' ', ", ")));
         }
         let RunFields { name, command, handler, packages, image, files, env, output, .. } = fields;
         let RunFields { stateful, trust_annotations, annotations, may_ask, only, tools, .. } = fields;
@@ -348,7 +348,7 @@ impl TryFrom<RunFields> for Run {
             }
             Kind::McpServer => {
                 let program = (!command.is_empty()).then_some(Program {
-                    entry: Entry::Command { command, output },
+                    entry: EntryPoint::Command { command, output },
                     files,
                     env,
                     packages,
@@ -369,8 +369,8 @@ impl TryFrom<RunFields> for Run {
             Kind::Process if command.is_empty() => {
                 return Err("a `process` takes a `command`, such as [python3, main.py]".into());
             }
-            Kind::Process => Entry::Command { command, output },
-            Kind::Python => Entry::Handler(handler.ok_or("a `python` tool takes a `handler`, such as main.py:run")?),
+            Kind::Process => EntryPoint::Command { command, output },
+            Kind::Python => EntryPoint::Handler(handler.ok_or("a `python` tool takes a `handler`, such as main.py:run")?),
             Kind::Http | Kind::Graphql | Kind::Webhook => {
                 return Ok(Self::Api(Box::new(Api {
                     kind,
@@ -409,30 +409,30 @@ impl From<Run> for RunFields {
                 let Workflow { steps, result } = *workflow;
                 return Self { kind: Kind::Workflow, steps: Some(steps), result, ..Self::default() };
             }
-            Run::Api(api) => return Self::of_api(*api),
-            Run::Server(server) => return Self::of_server(*server),
-            Run::Mcp(tool) => return Self::of_mcp_tool(*tool),
+            Run::Api(api) => return Self::from_api(*api),
+            Run::Server(server) => return Self::from_server(*server),
+            Run::Mcp(tool) => return Self::from_mcp_tool(*tool),
             Run::Sandboxed(program) => program,
         };
         let shared = Self { packages, image, files, env, ..Self::default() };
         match entry {
-            Entry::Command { command, output } => Self { kind: Kind::Process, command, output, ..shared },
-            Entry::Handler(handler) => Self { kind: Kind::Python, handler: Some(handler), ..shared },
+            EntryPoint::Command { command, output } => Self { kind: Kind::Process, command, output, ..shared },
+            EntryPoint::Handler(handler) => Self { kind: Kind::Python, handler: Some(handler), ..shared },
         }
     }
 }
 
 impl RunFields {
-    fn of_remote(remote: Remote) -> Self {
+    fn from_remote(remote: Remote) -> Self {
         Self { url: Some(remote.url), credential: remote.credential, ..Self::default() }
     }
 
-    fn of_server(Server { program, remote, stateful, trust_annotations, may_ask, only, tools }: Server) -> Self {
-        let way = program.map(|program| Run::Sandboxed(program).into()).or(remote.map(Self::of_remote));
+    fn from_server(Server { program, remote, stateful, trust_annotations, may_ask, only, tools }: Server) -> Self {
+        let way = program.map(|program| Run::Sandboxed(program).into()).or(remote.map(Self::from_remote));
         Self { kind: Kind::McpServer, stateful, trust_annotations, may_ask, only, tools, ..way.unwrap_or_default() }
     }
 
-    fn of_mcp_tool(tool: McpTool) -> Self {
+    fn from_mcp_tool(tool: McpTool) -> Self {
         Self {
             kind: Kind::Mcp,
             server: Some(tool.server),
@@ -441,11 +441,11 @@ impl RunFields {
             stateful: tool.stateful,
             trust_annotations: tool.trust_annotations,
             annotations: tool.annotations,
-            ..tool.remote.map(Self::of_remote).unwrap_or_default()
+            ..tool.remote.map(Self::from_remote).unwrap_or_default()
         }
     }
 
-    fn of_api(api: Api) -> Self {
+    fn from_api(api: Api) -> Self {
         Self {
             kind: api.kind,
             url: Some(api.url),

@@ -7,7 +7,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::names::Field;
-use crate::limits::ID_BYTES;
+use crate::limits::MAX_ID_BYTES;
 use crate::{CallError, Code, Json, excerpt};
 
 /// Only this many unknown names are checked for misspellings, so that a huge object costs no more to check than to parse.
@@ -29,12 +29,12 @@ impl<'a> Fields<'a> {
             let cause = if error.is_data() { "it is another kind of value".to_owned() } else { error.to_string() };
             CallError::new(Code::MALFORMED, format!("the message must be one JSON object in UTF-8: {cause}"))
         })?;
-        members.at(String::new())
+        members.into_fields(String::new())
     }
 
     /// Reads a nested object. Returns `None` if the value is not an object.
     pub fn nested(raw: &'a RawValue, path: String) -> Result<Option<Self>, CallError> {
-        serde_json::from_str::<Members>(raw.get()).ok().map(|members| members.at(path)).transpose()
+        serde_json::from_str::<Members>(raw.get()).ok().map(|members| members.into_fields(path)).transpose()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -46,7 +46,7 @@ impl<'a> Fields<'a> {
     }
 
     fn refuse(&self, field: &Field, problem: &str) -> CallError {
-        CallError::at(Code::MALFORMED, &self.path_of(field.name()), problem)
+        CallError::for_field(Code::MALFORMED, &self.path_of(field.name()), problem)
     }
 
     pub fn raw(&self, field: &Field) -> Result<Option<&'a RawValue>, CallError> {
@@ -82,10 +82,10 @@ impl<'a> Fields<'a> {
     }
 
     pub fn id(&self, field: &Field) -> Result<Option<String>, CallError> {
-        self.bounded(field, ID_BYTES)
+        self.bounded_text(field, MAX_ID_BYTES)
     }
 
-    pub fn bounded(&self, field: &Field, bytes: usize) -> Result<Option<String>, CallError> {
+    pub fn bounded_text(&self, field: &Field, bytes: usize) -> Result<Option<String>, CallError> {
         let text = self.text(field)?.filter(|text| !text.is_empty());
         if text.as_ref().is_some_and(|text| text.len() > bytes || text.contains(char::is_control)) {
             return Err(self.refuse(field, &format!("must be at most {bytes} bytes with no control character")));
@@ -101,47 +101,47 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub fn positive(&self, field: &Field) -> Result<Option<f64>, CallError> {
+    pub fn positive_number(&self, field: &Field) -> Result<Option<f64>, CallError> {
         self.number(field, "a number above 0", |number| number > 0.0)
     }
 
-    pub fn whole(&self, field: &Field, most: u32) -> Result<Option<u32>, CallError> {
-        let fits = |number: f64| number.fract() == 0.0 && (1.0..=f64::from(most)).contains(&number);
-        Ok(self.number(field, &format!("a whole number from 1 to {most}"), fits)?.map(|number| number as u32))
+    pub fn whole_number(&self, field: &Field, max: u32) -> Result<Option<u32>, CallError> {
+        let fits = |number: f64| number.fract() == 0.0 && (1.0..=f64::from(max)).contains(&number);
+        Ok(self.number(field, &format!("a whole number from 1 to {max}"), fits)?.map(|number| number as u32))
     }
 
-    fn gives(&self, field: &Field) -> bool {
-        field.spellings.iter().filter_map(|name| self.values.get(*name)).any(|raw| says_something(raw))
+    fn has_value_for(&self, field: &Field) -> bool {
+        field.spellings.iter().filter_map(|name| self.values.get(*name)).any(|raw| is_meaningful(raw))
     }
 
     /// Returns the names that have a value and are not among `known`.
-    pub fn unknown(&self, known: &[&[Field]]) -> Unknown<'_> {
+    pub fn unknown_names(&self, known: &[&[Field]]) -> UnknownNames<'_> {
         let is_known = |name: &str| known.iter().copied().flatten().any(|field| field.spellings.contains(&name));
-        let names = self.values.iter().filter(|(name, raw)| !is_known(name) && says_something(raw));
-        Unknown { object: self, names: names.take(MAX_UNKNOWN_NAMES).map(|(name, _)| name.as_str()).collect() }
+        let names = self.values.iter().filter(|(name, raw)| !is_known(name) && is_meaningful(raw));
+        UnknownNames { object: self, names: names.take(MAX_UNKNOWN_NAMES).map(|(name, _)| name.as_str()).collect() }
     }
 
     /// Refuses a name that was meant for one of this object's own fields.
     pub fn check_spelling(&self, own: &[Field]) -> Result<(), CallError> {
-        self.unknown(&[own]).check_misspelt(own, &[self])
+        self.unknown_names(&[own]).check_misspelt(own, &[self])
     }
 }
 
-fn says_something(raw: &RawValue) -> bool {
+fn is_meaningful(raw: &RawValue) -> bool {
     !matches!(raw.get(), "null" | "{}")
 }
 
 /// The names in an object that nothing reads. One is refused only if it resembles a field that was not given, since the call would then run without that field.
-pub(super) struct Unknown<'a> {
+pub(super) struct UnknownNames<'a> {
     object: &'a Fields<'a>,
     names: Vec<&'a str>,
 }
 
-impl Unknown<'_> {
+impl UnknownNames<'_> {
     /// Refuses a misspelling of one of `fields`, which belong in this object. `homes` lists every object in which they may be given.
     pub fn check_misspelt(&self, fields: &[Field], homes: &[&Fields]) -> Result<(), CallError> {
         for typed in &self.names {
-            let is_absent = |field: &&Field| !homes.iter().any(|home| home.gives(field));
+            let is_absent = |field: &&Field| !homes.iter().any(|home| home.has_value_for(field));
             let mut absent = fields.iter().filter(is_absent);
             if let Some(meant) = absent.find(|field| field.resembles(typed) || field.shares_stem(typed)) {
                 return Err(self.refuse(typed, &self.object.path_of(meant.name())));
@@ -153,7 +153,7 @@ impl Unknown<'_> {
     /// Refuses a name that resembles one of `fields`, which belong in `home` and not in this object.
     pub fn check_misplaced(&self, fields: &[Field], home: &Fields) -> Result<(), CallError> {
         for typed in &self.names {
-            if let Some(meant) = fields.iter().find(|field| !home.gives(field) && field.resembles(typed)) {
+            if let Some(meant) = fields.iter().find(|field| !home.has_value_for(field) && field.resembles(typed)) {
                 return Err(self.refuse(typed, &home.path_of(meant.name())));
             }
         }
@@ -162,7 +162,7 @@ impl Unknown<'_> {
 
     /// Refuses a `version` that looks like a tool's version: one with three parts, or a range.
     pub fn check_version(&self, meant: &Field) -> Result<(), CallError> {
-        let raw = self.object.values.get(VERSION).filter(|_| !self.object.gives(meant));
+        let raw = self.object.values.get(VERSION).filter(|_| !self.object.has_value_for(meant));
         let text = raw.and_then(|raw| serde_json::from_str::<String>(raw.get()).ok()).unwrap_or_default();
         if semver::Version::parse(&text).is_ok() || text.starts_with(['^', '~', '>', '<', '=']) {
             return Err(self.refuse(VERSION, meant.name()));
@@ -173,7 +173,7 @@ impl Unknown<'_> {
     fn refuse(&self, typed: &str, meant: &str) -> CallError {
         let typed = self.object.path_of(&excerpt(typed, 80));
         let problem = format!("is probably what {typed:?} means, and the call would run without it: use this name");
-        CallError::at(Code::MALFORMED, meant, problem).with("unknown_field", typed)
+        CallError::for_field(Code::MALFORMED, meant, problem).with_detail("unknown_field", typed)
     }
 }
 
@@ -181,11 +181,11 @@ impl Unknown<'_> {
 struct Members<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'a> Members<'a> {
-    fn at(self, path: String) -> Result<Fields<'a>, CallError> {
+    fn into_fields(self, path: String) -> Result<Fields<'a>, CallError> {
         let mut fields = Fields { values: IndexMap::with_capacity(self.0.len()), path };
         for (name, raw) in self.0 {
             if fields.has(&name) {
-                return Err(CallError::at(Code::MALFORMED, &fields.path_of(&name), "is given twice: give it once"));
+                return Err(CallError::for_field(Code::MALFORMED, &fields.path_of(&name), "is given twice: give it once"));
             }
             fields.values.insert(name, raw);
         }

@@ -7,15 +7,15 @@ use super::fields::Fields;
 use super::names::{self, Field};
 use super::{AgentContext, Cancel, Malformed, Request, ResourceLimits, is_invocation_id};
 use crate::bridge::{DocumentContext, ResumeFrom};
-use crate::limits::{ID_BYTES, INTENT_BYTES, TOKEN_BYTES};
-use crate::resources::{MOST_PERMISSIONS, Scope};
+use crate::limits::{MAX_ID_BYTES, MAX_INTENT_BYTES, MAX_TOKEN_BYTES};
+use crate::resources::{MAX_PERMISSIONS, Scope};
 use crate::{CallError, Code, check_id, excerpt};
 
-const LONGEST_EXPIRY_SECONDS: f64 = 366.0 * 86_400.0;
+const MAX_EXPIRY_SECONDS: f64 = 366.0 * 86_400.0;
 
 impl Request {
     pub fn read(body: &[u8]) -> Result<Self, Malformed> {
-        with_id(body, |fields, invocation_id| {
+        read_message(body, |fields, invocation_id| {
             let tool_id = fields.id(&names::TOOL_ID)?;
             let tool_id = tool_id.ok_or_else(|| malformed("tool_id", "is required: name the tool to run"))?;
             let request = Self {
@@ -23,18 +23,18 @@ impl Request {
                 tool_id,
                 tool_version: fields.id(&names::TOOL_VERSION)?,
                 parameters: fields.json(&names::PARAMETERS)?,
-                agent_context: agent_context(fields)?,
-                resource_limits: resource_limits(fields)?,
-                permissions: permissions(fields)?,
+                agent_context: read_agent_context(fields)?,
+                resource_limits: read_resource_limits(fields)?,
+                permissions: read_permissions(fields)?,
                 idempotency_key: fields.id(&names::IDEMPOTENCY_KEY)?,
-                priority: fields.whole(&names::PRIORITY, 10)?.map(|priority| priority as u8),
+                priority: fields.whole_number(&names::PRIORITY, 10)?.map(|priority| priority as u8),
                 expires_in_seconds: fields
-                    .positive(&names::EXPIRES_IN_SECONDS)?
-                    .map(|seconds| seconds.min(LONGEST_EXPIRY_SECONDS)),
-                intent: fields.text(&names::INTENT)?.map(|intent| excerpt(&intent, INTENT_BYTES).into_owned()),
+                    .positive_number(&names::EXPIRES_IN_SECONDS)?
+                    .map(|seconds| seconds.min(MAX_EXPIRY_SECONDS)),
+                intent: fields.text(&names::INTENT)?.map(|intent| excerpt(&intent, MAX_INTENT_BYTES).into_owned()),
                 tool_context: fields.json(&names::TOOL_CONTEXT)?,
-                document_context: documents(fields)?,
-                resume_from: fields.raw(&names::RESUME_FROM)?.map(resume_from).transpose()?,
+                document_context: read_document_context(fields)?,
+                resume_from: fields.raw(&names::RESUME_FROM)?.map(read_resume_from).transpose()?,
                 metadata: fields.json(&names::METADATA)?,
             };
             check_unknown_names(fields)?;
@@ -43,7 +43,7 @@ impl Request {
     }
 
     /// Applies one value of the HTTP header `Idempotency-Key`, which may be in double quotes.
-    pub fn take_idempotency_header(&mut self, value: &[u8]) -> Result<(), CallError> {
+    pub fn apply_idempotency_header(&mut self, value: &[u8]) -> Result<(), CallError> {
         const HEADER: &str = "Idempotency-Key";
         let text = str::from_utf8(value).map_err(|_| malformed(HEADER, "must be UTF-8"))?.trim();
         let key = serde_json::from_str::<String>(text).unwrap_or_else(|_| text.to_owned());
@@ -57,22 +57,22 @@ impl Request {
 
 impl Cancel {
     pub fn read(body: &[u8]) -> Result<Self, Malformed> {
-        with_id(body, |fields, invocation_id| {
+        read_message(body, |fields, invocation_id| {
             let invocation_id =
                 invocation_id.ok_or_else(|| malformed("invocation_id", "is required: name the call to cancel"))?;
-            let agent_context = agent_context(fields)?;
-            fields.unknown(&[names::OF_REQUEST]).check_misspelt(&[names::AGENT_CONTEXT], &[fields])?;
+            let agent_context = read_agent_context(fields)?;
+            fields.unknown_names(&[names::REQUEST_FIELDS]).check_misspelt(&[names::AGENT_CONTEXT], &[fields])?;
             Ok(Self { invocation_id, agent_context })
         })
     }
 }
 
 /// Reads a message's invocation id, and then the rest with `read`, so that a refusal can carry the id.
-fn with_id<T>(body: &[u8], read: impl FnOnce(&Fields, Option<String>) -> Result<T, CallError>) -> Result<T, Malformed> {
+fn read_message<T>(body: &[u8], read: impl FnOnce(&Fields, Option<String>) -> Result<T, CallError>) -> Result<T, Malformed> {
     let nameless = |error| Malformed { invocation_id: None, error };
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let outer = Fields::read(body).map_err(nameless)?;
-    let enveloped = enveloped(&outer).map_err(nameless)?;
+    let enveloped = unwrap_envelope(&outer).map_err(nameless)?;
     let fields = enveloped.as_ref().unwrap_or(&outer);
     let invocation_id = fields.text(&names::INVOCATION_ID).map_err(nameless)?;
     if invocation_id.as_deref().is_some_and(|id| !is_invocation_id(id)) {
@@ -86,7 +86,7 @@ fn with_id<T>(body: &[u8], read: impl FnOnce(&Fields, Option<String>) -> Result<
 }
 
 /// Returns the request's own fields if they are wrapped in an envelope, such as a CloudEvent.
-fn enveloped<'a>(outer: &Fields<'a>) -> Result<Option<Fields<'a>>, CallError> {
+fn unwrap_envelope<'a>(outer: &Fields<'a>) -> Result<Option<Fields<'a>>, CallError> {
     let is_envelope =
         (outer.has("type") || outer.has("specversion")) && !names::TOOL_ID.spellings.iter().any(|name| outer.has(name));
     if !is_envelope {
@@ -99,66 +99,66 @@ fn enveloped<'a>(outer: &Fields<'a>) -> Result<Option<Fields<'a>>, CallError> {
 /// Refuses request fields that were put on the envelope, since nothing outside `data` is read.
 fn check_envelope(outer: &Fields) -> Result<(), CallError> {
     let data = outer.object(&names::DATA)?;
-    outer.unknown(&[]).check_misplaced(names::OF_REQUEST_ALONE, &data)
+    outer.unknown_names(&[]).check_misplaced(names::REQUEST_ONLY_FIELDS, &data)
 }
 
 /// Refuses a top-level name that was probably meant for a known field at any level. Names inside nested objects are checked as those are read.
 fn check_unknown_names(top: &Fields) -> Result<(), CallError> {
-    let unknown = top.unknown(&[names::OF_REQUEST, names::OF_AGENT]);
-    unknown.check_misspelt(names::OF_REQUEST, &[top])?;
+    let unknown = top.unknown_names(&[names::REQUEST_FIELDS, names::AGENT_FIELDS]);
+    unknown.check_misspelt(names::REQUEST_FIELDS, &[top])?;
     unknown.check_version(&names::TOOL_VERSION)?;
-    unknown.check_misplaced(names::OF_LIMITS, &top.object(&names::RESOURCE_LIMITS)?)?;
-    unknown.check_misplaced(names::OF_PERMISSIONS, &top.object(&names::PERMISSIONS)?)?;
+    unknown.check_misplaced(names::LIMIT_FIELDS, &top.object(&names::RESOURCE_LIMITS)?)?;
+    unknown.check_misplaced(names::PERMISSION_FIELDS, &top.object(&names::PERMISSIONS)?)?;
     unknown.check_misplaced(&[names::DOCUMENT_REFS], &top.object(&names::DOCUMENT_CONTEXT)?)
 }
 
-fn agent_context(top: &Fields) -> Result<AgentContext, CallError> {
+fn read_agent_context(top: &Fields) -> Result<AgentContext, CallError> {
     let nested = top.object(&names::AGENT_CONTEXT)?;
     let homes = [top, &nested];
-    top.unknown(&[names::OF_REQUEST, names::OF_AGENT]).check_misspelt(names::OF_AGENT, &homes)?;
-    let unknown = nested.unknown(&[names::OF_AGENT]);
-    unknown.check_misspelt(names::OF_AGENT, &homes)?;
-    unknown.check_misplaced(names::OF_REQUEST_ALONE, top)?;
+    top.unknown_names(&[names::REQUEST_FIELDS, names::AGENT_FIELDS]).check_misspelt(names::AGENT_FIELDS, &homes)?;
+    let unknown = nested.unknown_names(&[names::AGENT_FIELDS]);
+    unknown.check_misspelt(names::AGENT_FIELDS, &homes)?;
+    unknown.check_misplaced(names::REQUEST_ONLY_FIELDS, top)?;
 
-    let either = |field: &Field, bytes: usize| match (nested.bounded(field, bytes)?, top.bounded(field, bytes)?) {
+    let either = |field: &Field, bytes: usize| match (nested.bounded_text(field, bytes)?, top.bounded_text(field, bytes)?) {
         (Some(inner), Some(outer)) if inner != outer => {
             Err(malformed(field.name(), "differs between `agent_context` and the top level: give it once"))
         }
         (inner, outer) => Ok(inner.or(outer)),
     };
     Ok(AgentContext {
-        tenant_id: either(&names::TENANT_ID, ID_BYTES)?,
-        agent_did: either(&names::AGENT_DID, ID_BYTES)?,
-        session_id: either(&names::SESSION_ID, ID_BYTES)?,
-        project_id: either(&names::PROJECT_ID, ID_BYTES)?,
-        user_id: either(&names::USER_ID, ID_BYTES)?,
-        capability_token: either(&names::CAPABILITY_TOKEN, TOKEN_BYTES)?.map(Into::into),
+        tenant_id: either(&names::TENANT_ID, MAX_ID_BYTES)?,
+        agent_did: either(&names::AGENT_DID, MAX_ID_BYTES)?,
+        session_id: either(&names::SESSION_ID, MAX_ID_BYTES)?,
+        project_id: either(&names::PROJECT_ID, MAX_ID_BYTES)?,
+        user_id: either(&names::USER_ID, MAX_ID_BYTES)?,
+        capability_token: either(&names::CAPABILITY_TOKEN, MAX_TOKEN_BYTES)?.map(Into::into),
     })
 }
 
-fn resource_limits(top: &Fields) -> Result<Option<ResourceLimits>, CallError> {
+fn read_resource_limits(top: &Fields) -> Result<Option<ResourceLimits>, CallError> {
     if top.raw(&names::RESOURCE_LIMITS)?.is_none() {
         return Ok(None);
     }
     let fields = top.object(&names::RESOURCE_LIMITS)?;
-    fields.check_spelling(names::OF_LIMITS)?;
+    fields.check_spelling(names::LIMIT_FIELDS)?;
     Ok(Some(ResourceLimits {
-        timeout_seconds: fields.positive(&names::TIMEOUT_SECONDS)?,
-        memory_mb: fields.whole(&names::MEMORY_MB, u32::MAX)?,
-        cpu_millicores: fields.whole(&names::CPU_MILLICORES, u32::MAX)?,
-        processes: fields.whole(&names::PROCESSES, u32::MAX)?,
-        scratch_mb: fields.whole(&names::SCRATCH_MB, u32::MAX)?,
+        timeout_seconds: fields.positive_number(&names::TIMEOUT_SECONDS)?,
+        memory_mb: fields.whole_number(&names::MEMORY_MB, u32::MAX)?,
+        cpu_millicores: fields.whole_number(&names::CPU_MILLICORES, u32::MAX)?,
+        processes: fields.whole_number(&names::PROCESSES, u32::MAX)?,
+        scratch_mb: fields.whole_number(&names::SCRATCH_MB, u32::MAX)?,
     }))
 }
 
 /// Refuses any unknown field, since ignoring it would give the call wider permissions than its caller meant.
-fn permissions(top: &Fields) -> Result<Option<Scope>, CallError> {
+fn read_permissions(top: &Fields) -> Result<Option<Scope>, CallError> {
     let Some(raw) = top.raw(&names::PERMISSIONS)? else { return Ok(None) };
     let shape = r#"must look like {"filesystem": [{"path": "/data", "mode": "ro"}], "network": [{"host": "example.com", "port": 443}]}"#;
     let fields = Fields::nested(raw, "permissions".to_owned())?.ok_or_else(|| malformed("permissions", shape))?;
-    fields.check_spelling(names::OF_PERMISSIONS)?;
-    check_entries(&fields, &names::FILESYSTEM, names::OF_MOUNT)?;
-    check_entries(&fields, &names::NETWORK, names::OF_HOST)?;
+    fields.check_spelling(names::PERMISSION_FIELDS)?;
+    check_entries(&fields, &names::FILESYSTEM, names::MOUNT_FIELDS)?;
+    check_entries(&fields, &names::NETWORK, names::HOST_FIELDS)?;
     let scope: Scope = serde_json::from_str(raw.get()).map_err(|_| malformed("permissions", shape))?;
     scope.check(Code::MALFORMED)?;
     Ok(Some(scope))
@@ -167,7 +167,7 @@ fn permissions(top: &Fields) -> Result<Option<Scope>, CallError> {
 /// Checks the spelling of the names in each object of a list. The caller checks that it is a list of objects.
 fn check_entries(parent: &Fields, list: &Field, own: &[Field]) -> Result<(), CallError> {
     let entries = parent.raw(list)?.and_then(|raw| serde_json::from_str::<Vec<&RawValue>>(raw.get()).ok());
-    for entry in entries.into_iter().flatten().take(MOST_PERMISSIONS) {
+    for entry in entries.into_iter().flatten().take(MAX_PERMISSIONS) {
         if let Some(fields) = Fields::nested(entry, parent.path_of(list.name()))? {
             fields.check_spelling(own)?;
         }
@@ -175,19 +175,19 @@ fn check_entries(parent: &Fields, list: &Field, own: &[Field]) -> Result<(), Cal
     Ok(())
 }
 
-fn documents(top: &Fields) -> Result<Option<DocumentContext>, CallError> {
+fn read_document_context(top: &Fields) -> Result<Option<DocumentContext>, CallError> {
     let Some(raw) = top.raw(&names::DOCUMENT_CONTEXT)? else { return Ok(None) };
     let shape = r#"must look like {"document_refs": ["a.md"], "query": "words", "version_pinning": true}"#;
     let wrong = || malformed("document_context", shape);
-    Fields::nested(raw, "document_context".to_owned())?.ok_or_else(wrong)?.check_spelling(names::OF_DOCUMENTS)?;
+    Fields::nested(raw, "document_context".to_owned())?.ok_or_else(wrong)?.check_spelling(names::DOCUMENT_FIELDS)?;
     let context: DocumentContext = serde_json::from_str(raw.get()).map_err(|_| wrong())?;
     context.check()?;
     Ok(Some(context).filter(|context| !context.is_empty()))
 }
 
-fn resume_from(raw: &RawValue) -> Result<ResumeFrom, CallError> {
+fn read_resume_from(raw: &RawValue) -> Result<ResumeFrom, CallError> {
     if let Some(fields) = Fields::nested(raw, "resume_from".to_owned())? {
-        fields.check_spelling(names::OF_RESUME)?;
+        fields.check_spelling(names::RESUME_FIELDS)?;
     }
     let bare = serde_json::from_str(raw.get()).map(|invocation_id| ResumeFrom { invocation_id, name: None });
     let read = bare.or_else(|_| serde_json::from_str(raw.get())).ok();
@@ -196,7 +196,7 @@ fn resume_from(raw: &RawValue) -> Result<ResumeFrom, CallError> {
 }
 
 fn malformed(field: &str, problem: &str) -> CallError {
-    CallError::at(Code::MALFORMED, field, problem)
+    CallError::for_field(Code::MALFORMED, field, problem)
 }
 
 #[cfg(test)]
@@ -246,7 +246,7 @@ mod tests {
     }
 
     /// Builds a request for `echo` with the fields of `more` added.
-    fn with(more: &serde_json::Value) -> serde_json::Value {
+    fn echo_request_with(more: &serde_json::Value) -> serde_json::Value {
         let mut body = json!({"invocation_id": "x", "tool_id": "echo"});
         body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         body
@@ -281,7 +281,7 @@ mod tests {
             (json!({"document_context": {"refs": ["a"], "versionPining": false}}), "document_context.version_pinning"),
             (json!({"resume_from": {"invocation_id": "a", "nmae": "b"}}), "resume_from.name"),
         ] {
-            let Malformed { invocation_id, error } = read(&with(&more)).unwrap_err();
+            let Malformed { invocation_id, error } = read(&echo_request_with(&more)).unwrap_err();
             assert_eq!((error.code, &error.details["field"]), (Code::MALFORMED, &json!(meant)), "{more}");
             assert_eq!(invocation_id.as_deref(), Some("x"));
             assert!(!error.message.contains("canary"));
@@ -295,7 +295,7 @@ mod tests {
     #[test]
     fn a_name_unlike_ours_or_beside_the_right_one_is_ignored() {
         let own = json!({"parameters": {"a": 1}, "user_id": "u", "resource_limits": {"processes": 9}});
-        let mut body = with(&own);
+        let mut body = echo_request_with(&own);
         let foreign = "id type source timestamp trace_id event_id parent_id product_id section_id client_id pool_id \
             correlation_id content context memory schema_version version agent user input";
         for name in foreign.split_whitespace() {
@@ -304,7 +304,7 @@ mod tests {
         body["idempotency_kye"] = json!(null);
         body["agent_context"] = json!({"request_id": "r", "role": "clerk", "permissions": ["read"]});
         body["resource_limits"]["gpus"] = 1.into();
-        assert_eq!(read(&body).unwrap(), read(&with(&own)).unwrap());
+        assert_eq!(read(&body).unwrap(), read(&echo_request_with(&own)).unwrap());
     }
 
     #[test]
@@ -321,19 +321,19 @@ mod tests {
     fn the_header_gives_the_idempotency_key_unless_it_contradicts_the_body() {
         let mut request = Request::default();
         for same in [r#""k 1""#, "k 1"] {
-            request.take_idempotency_header(same.as_bytes()).unwrap();
+            request.apply_idempotency_header(same.as_bytes()).unwrap();
             assert_eq!(request.idempotency_key.as_deref(), Some("k 1"));
         }
-        assert!(request.take_idempotency_header(b"k 2").is_err());
-        assert!(Request::default().take_idempotency_header(b"").is_err());
+        assert!(request.apply_idempotency_header(b"k 2").is_err());
+        assert!(Request::default().apply_idempotency_header(b"").is_err());
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
         fn no_single_slip_drops_a_field(
-            name in prop::sample::select(Vec::from_iter(names::OF_REQUEST.iter().chain(names::OF_AGENT).map(Field::name))),
+            name in prop::sample::select(Vec::from_iter(names::REQUEST_FIELDS.iter().chain(names::AGENT_FIELDS).map(Field::name))),
             place in any::<prop::sample::Index>(),
             slip in 0..4,
         ) {
@@ -346,7 +346,7 @@ mod tests {
                 _ => typed[at] = 'q',
             }
             let typed = String::from_iter(typed);
-            let is_ours = names::OF_REQUEST.iter().chain(names::OF_AGENT).any(|field| field.spellings.contains(&&*typed));
+            let is_ours = names::REQUEST_FIELDS.iter().chain(names::AGENT_FIELDS).any(|field| field.spellings.contains(&&*typed));
             prop_assume!(!is_ours && name != "tool_id");
             let refusal = read(&json!({"tool_id": "echo", typed: "1"})).unwrap_err();
             prop_assert_eq!(&refusal.error.details["field"], name);

@@ -15,7 +15,7 @@ use toolbus_schemas::api::{DryRun, ProjectTool, VersionInfo};
 use toolbus_schemas::version::ToolStatus;
 
 use super::read::{self, Folder};
-use super::{Project, stored_projects, stored_tools};
+use super::{ProjectFile, stored_projects, stored_tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ enum Change {
     Register(Box<Manifest>),
     /// Sets the status of one version of a tool, or of all its versions if none is given.
     SetStatus(String, Option<String>, ToolStatus),
-    PutProject(String, Box<[Project; 2]>),
+    PutProject(String, Box<[ProjectFile; 2]>),
     RemoveProject(String),
     PutPolicy(String, String),
     RemovePolicy(String),
@@ -63,7 +63,7 @@ impl std::fmt::Display for Change {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (folder, http) = (read::folder(&args.folder)?, args.client.http()?);
+    let (folder, http) = (read::read_folder(&args.folder)?, args.client.http()?);
     let (mut changes, mut extra) = plan(&http, folder).await?;
     // Somebody deactivated that version on purpose, and the folder may just be out of date.
     if let Some(change) = changes.iter().find(|change| matches!(change, Change::SetStatus(.., ToolStatus::Active))) {
@@ -77,7 +77,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     for change in &changes {
         if !args.dry_run {
-            make(&http, change).await.with_context(|| format!("cannot {change}; the changes before it were made"))?;
+            apply_change(&http, change).await.with_context(|| format!("cannot {change}; the changes before it were made"))?;
         }
         (!printer.json).then(|| say!("{}{change}", if args.dry_run { "would " } else { "" }));
     }
@@ -117,7 +117,7 @@ async fn plan(
             None => extra.push(Change::RemoveProject(id)),
         }
     }
-    changes.extend(projects.into_iter().map(|(id, new)| Change::PutProject(id, [Project::default(), new].into())));
+    changes.extend(projects.into_iter().map(|(id, new)| Change::PutProject(id, [ProjectFile::default(), new].into())));
     extra.extend(old_policies.into_keys().map(Change::RemovePolicy));
     Ok((changes, extra))
 }
@@ -125,7 +125,7 @@ async fn plan(
 /// Plans the changes that make calls use the manifest's version. If the file was reverted to an older version, later versions are deprecated.
 async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change>> {
     #[derive(Deserialize)]
-    struct Known {
+    struct RegisteredTool {
         shared: bool,
         versions: Vec<VersionInfo>,
     }
@@ -133,7 +133,7 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
     let versions = match http.tool(&tool_id, None).await {
         Err(Error::Refused(error)) if error.code == Code::TOOL_NOT_FOUND => Vec::new(),
         found => {
-            Some(found?.parse::<Known>()?).filter(|known| !known.shared).map(|known| known.versions).unwrap_or_default()
+            Some(found?.parse::<RegisteredTool>()?).filter(|known| !known.shared).map(|known| known.versions).unwrap_or_default()
         }
     };
     let status =
@@ -142,7 +142,7 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
     let mut kept = None;
     if let Some(same) = same {
         let is_unchanged = same.status != ToolStatus::Removed
-            && content(http.manifest(&tool_id, Some(&same.version.to_string())).await?) == content(manifest.clone());
+            && normalized_content(http.manifest(&tool_id, Some(&same.version.to_string())).await?) == normalized_content(manifest.clone());
         ensure!(
             is_unchanged || manifest.version.is_none(),
             "{} is taken, and a version never changes: raise `version` or leave it out",
@@ -165,14 +165,14 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
 }
 
 /// Returns the manifest's content in a form for comparison, in which a file is the same whether it was written as text or in base64.
-fn content(mut manifest: Manifest) -> serde_json::Value {
+fn normalized_content(mut manifest: Manifest) -> serde_json::Value {
     for file in manifest.run.files_mut().into_iter().flat_map(|files| files.values_mut()) {
         *file = file.bytes().map_or(file.clone(), |bytes| bytes.into_owned().into());
     }
-    manifest.content()
+    manifest.canonical_content()
 }
 
-async fn make(http: &Http, change: &Change) -> anyhow::Result<()> {
+async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
     match change {
         Change::Register(manifest) => drop(http.register(manifest).await?),
         Change::SetStatus(tool_id, version, status) => {
@@ -182,7 +182,7 @@ async fn make(http: &Http, change: &Change) -> anyhow::Result<()> {
         Change::PutPolicy(name, rego) => drop(http.put_policy(name, rego.clone()).await?),
         Change::RemovePolicy(name) => drop(http.remove_policy(name).await?),
         Change::PutProject(id, pair) => {
-            let ([old, new], [had, has]) = (&**pair, pair.each_ref().map(Project::members));
+            let ([old, new], [had, has]) = (&**pair, pair.each_ref().map(ProjectFile::members));
             http.put_project(id, &new.settings()).await?;
             for member in had.iter().filter(|member| !has.contains(member)) {
                 http.remove_member(id, member).await?;

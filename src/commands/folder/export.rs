@@ -13,7 +13,7 @@ use toolbus_schemas::{Manifest, Name};
 use super::{stored_projects, stored_tools};
 use crate::commands::tool_files;
 
-const PARTS: [&str; 3] = ["tools", "projects", "policies"];
+const SUBFOLDERS: [&str; 3] = ["tools", "projects", "policies"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +27,7 @@ pub struct Args {
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let (http, folder) = (args.client.http()?, &args.folder);
-    let is_taken = PARTS.iter().any(|part| folder.join(part).exists());
+    let is_taken = SUBFOLDERS.iter().any(|part| folder.join(part).exists());
     ensure!(
         args.replace || !is_taken,
         "{} already holds tools, projects or policies: --replace replaces them",
@@ -50,12 +50,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 .collect::<String>()
                 .replace('.', "%2E")
         };
-        write(&draft.path().join(format!("projects/{name}.yaml")), serde_saphyr::to_string(&project)?)?;
+        write_new_file(&draft.path().join(format!("projects/{name}.yaml")), serde_saphyr::to_string(&project)?)?;
     }
     for policy in policies {
-        write(&draft.path().join(format!("policies/{}.rego", policy.name)), policy.rego)?;
+        write_new_file(&draft.path().join(format!("policies/{}.rego", policy.name)), policy.rego)?;
     }
-    for part in PARTS {
+    for part in SUBFOLDERS {
         let (from, to) = (draft.path().join(part), folder.join(part));
         let moved = fs::create_dir_all(&from).and_then(|()| if to.exists() { fs::remove_dir_all(&to) } else { Ok(()) });
         moved.and_then(|()| fs::rename(from, &to)).with_context(|| format!("cannot write {}", to.display()))?;
@@ -74,21 +74,21 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 /// Writes a tool's manifest with its files beside it. A file that `tool add` would not pick up from the folder stays inline in the manifest.
 fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
     let is_plain =
-        |part: Component| matches!(part, Component::Normal(name) if !tool_files::is_left_out(&name.to_string_lossy()));
+        |part: Component| matches!(part, Component::Normal(name) if !tool_files::is_ignored(&name.to_string_lossy()));
     if let Some(files) = manifest.run.files_mut() {
         for (name, content) in std::mem::take(files) {
             if Path::new(&name).components().all(is_plain) && !tool_files::is_tool_manifest(Path::new(&name)) {
-                write(&folder.join(name), content.bytes()?)?;
+                write_new_file(&folder.join(name), content.bytes()?)?;
             } else {
                 files.insert(name, content);
             }
         }
     }
-    write(&folder.join("tool.yaml"), tool_files::to_text(&manifest))
+    write_new_file(&folder.join("tool.yaml"), tool_files::manifest_to_text(&manifest))
 }
 
 /// Writes a file, and fails if it exists. On a case-insensitive file system, two names that differ only in case would otherwise overwrite each other.
-fn write(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
+fn write_new_file(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
     let made = fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::File::create_new(path));
     made.and_then(|mut file| std::io::Write::write_all(&mut file, content.as_ref()))
         .with_context(|| format!("cannot write {}", path.display()))

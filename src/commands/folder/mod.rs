@@ -20,7 +20,7 @@ use toolbus_schemas::manifest::RateLimit;
 /// The content of a file in `projects/`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-struct Project {
+struct ProjectFile {
     /// Defaults to the file's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     project_id: Option<String>,
@@ -42,7 +42,7 @@ struct Project {
     users: BTreeSet<String>,
 }
 
-impl Project {
+impl ProjectFile {
     fn settings(&self) -> ProjectSettings {
         let Self { rate_limit, daily_quota, mask_results, members_only, features, .. } = self.clone();
         ProjectSettings { rate_limit, daily_quota, mask_results, members_only: Some(members_only), features }
@@ -54,7 +54,7 @@ impl Project {
     }
 }
 
-async fn stored_projects(http: &Http) -> Result<BTreeMap<String, Project>, Error> {
+async fn stored_projects(http: &Http) -> Result<BTreeMap<String, ProjectFile>, Error> {
     let mut all = BTreeMap::new();
     for ProjectInfo { project_id: id, rate_limit, daily_quota, mask_results, members_only, features } in
         http.projects().await?
@@ -65,7 +65,7 @@ async fn stored_projects(http: &Http) -> Result<BTreeMap<String, Project>, Error
         let users = members.into_iter().filter_map(|member| member.user_id).collect();
         all.insert(
             id,
-            Project {
+            ProjectFile {
                 project_id: None,
                 rate_limit,
                 daily_quota,
@@ -84,7 +84,7 @@ async fn stored_projects(http: &Http) -> Result<BTreeMap<String, Project>, Error
 /// Returns the tenant's own callable tools. MCP servers' tools are left out, since they are added and removed with their server.
 async fn stored_tools(http: &Http) -> Result<Vec<ToolSummary>, Error> {
     let is_own = |tool: &ToolSummary| {
-        !tool.shared && tool.kind != "mcp" && tool.status.check(&tool.tool_id, &tool.version).is_ok()
+        !tool.shared && tool.kind != "mcp" && tool.status.check_callable(&tool.tool_id, &tool.version).is_ok()
     };
     Ok(http.tools().await?.into_iter().filter(is_own).collect())
 }

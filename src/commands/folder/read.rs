@@ -8,17 +8,17 @@ use toolbus_core::manifest::decode;
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::{Manifest, Name, check_id};
 
-use super::Project;
+use super::ProjectFile;
 use crate::commands::tool_files;
 
 #[derive(Default)]
 pub(super) struct Folder {
     pub tools: BTreeMap<String, Manifest>,
-    pub projects: BTreeMap<String, Project>,
+    pub projects: BTreeMap<String, ProjectFile>,
     pub policies: BTreeMap<Name, String>,
 }
 
-pub(super) fn folder(path: &Path) -> anyhow::Result<Folder> {
+pub(super) fn read_folder(path: &Path) -> anyhow::Result<Folder> {
     let [tools, projects, policies] = ["tools", "projects", "policies"].map(|name| path.join(name));
     let is_one = [&tools, &projects, &policies].iter().any(|part| part.is_dir());
     ensure!(
@@ -28,19 +28,19 @@ pub(super) fn folder(path: &Path) -> anyhow::Result<Folder> {
     );
     let mut folder = Folder::default();
     let manifests =
-        if tools.is_dir() && !tool_files::entries(&tools)?.is_empty() { tool_files::find(&tools)? } else { Vec::new() };
-    gather(manifests, &mut folder.tools, |file| {
-        tool_files::load(file).map(|manifest| (manifest.tool_id.to_string(), manifest))
+        if tools.is_dir() && !tool_files::visible_entries(&tools)?.is_empty() { tool_files::find_manifests(&tools)? } else { Vec::new() };
+    read_each_into(manifests, &mut folder.tools, |file| {
+        tool_files::load_manifest(file).map(|manifest| (manifest.tool_id.to_string(), manifest))
     })?;
-    gather(files(&projects, &["yaml", "yml", "json"])?, &mut folder.projects, project)?;
-    gather(files(&policies, &["rego"])?, &mut folder.policies, |file| {
+    read_each_into(files_with_extension(&projects, &["yaml", "yml", "json"])?, &mut folder.projects, read_project)?;
+    read_each_into(files_with_extension(&policies, &["rego"])?, &mut folder.policies, |file| {
         // Normalize line endings, so that a checkout with CRLF does not count as a change.
-        Ok((stem(file).parse().map_err(anyhow::Error::msg)?, text(file)?.replace("\r\n", "\n")))
+        Ok((file_stem(file).parse().map_err(anyhow::Error::msg)?, read_text(file)?.replace("\r\n", "\n")))
     })?;
     Ok(folder)
 }
 
-fn gather<K: Ord, T>(
+fn read_each_into<K: Ord, T>(
     files: Vec<PathBuf>,
     into: &mut BTreeMap<K, T>,
     read: impl Fn(&Path) -> anyhow::Result<(K, T)>,
@@ -52,25 +52,25 @@ fn gather<K: Ord, T>(
     Ok(())
 }
 
-fn files(folder: &Path, extensions: &[&str]) -> anyhow::Result<Vec<PathBuf>> {
-    let all = if folder.is_dir() { tool_files::entries(folder)? } else { Vec::new() };
+fn files_with_extension(folder: &Path, extensions: &[&str]) -> anyhow::Result<Vec<PathBuf>> {
+    let all = if folder.is_dir() { tool_files::visible_entries(folder)? } else { Vec::new() };
     let is_wanted = |path: &PathBuf| {
         path.extension().is_some_and(|own| extensions.iter().any(|known| own.eq_ignore_ascii_case(known)))
     };
     Ok(all.into_iter().filter(is_wanted).collect())
 }
 
-fn stem(file: &Path) -> String {
+fn file_stem(file: &Path) -> String {
     file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn text(file: &Path) -> anyhow::Result<String> {
+fn read_text(file: &Path) -> anyhow::Result<String> {
     Ok(decode(&std::fs::read(file)?)?.into_owned())
 }
 
-fn project(file: &Path) -> anyhow::Result<(String, Project)> {
-    let mut project = serde_saphyr::from_str::<Option<Project>>(&text(file)?)?.unwrap_or_default();
-    let id = project.project_id.take().unwrap_or_else(|| stem(file));
+fn read_project(file: &Path) -> anyhow::Result<(String, ProjectFile)> {
+    let mut project = serde_saphyr::from_str::<Option<ProjectFile>>(&read_text(file)?)?.unwrap_or_default();
+    let id = project.project_id.take().unwrap_or_else(|| file_stem(file));
     project.agents.iter().chain(&project.users).chain([&id]).try_for_each(|id| check_id("id", Some(id)))?;
     let rules = project.tools.iter().map(|rule| rule.parse::<ToolRule>().map(String::from));
     project.tools = rules.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long = "package", value_name = "PACKAGE")]
     packages: Vec<String>,
     /// An environment variable that is not a secret, as NAME=VALUE; repeat it for more
-    #[arg(long, value_parser = pair)]
+    #[arg(long, value_parser = parse_key_value)]
     env: Vec<(String, String)>,
     /// A host that it may reach, as HOST, HOST:PORT or *.NAME; repeat it for more
     #[arg(long = "host", value_name = "HOST")]
@@ -65,14 +65,14 @@ pub struct Args {
     pub replace: bool,
 }
 
-pub(super) fn pair(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .ok_or("expected two parts with `=` between them")
 }
 
 impl Args {
-    pub(super) fn server(self) -> anyhow::Result<NewServer> {
+    pub(super) fn into_server(self) -> anyhow::Result<NewServer> {
         let mut server = match &self.file {
             Some(file) => toolbus_core::mcp::read_server(
                 &std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?,
@@ -91,7 +91,7 @@ impl Args {
         if !self.command.is_empty() {
             server.command = self.command;
         }
-        server.packages.extend(launcher::unwrap(&mut server.command)?.into_iter().chain(self.packages));
+        server.packages.extend(launcher::extract_packages(&mut server.command)?.into_iter().chain(self.packages));
         self.files.map(|folder| tool_files::add_folder(&folder, &mut server.files)).transpose()?;
         server.env.extend(self.env);
         server.only.extend(self.only);

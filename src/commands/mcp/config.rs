@@ -15,12 +15,12 @@ use toolbus_schemas::resources::{Mount, MountMode};
 use url::Url;
 
 use super::secrets::{has_token_in_path, is_secret};
-use super::settings::{Entry, Settings, slug};
-use super::variables::Variables;
+use super::settings::{ServerEntry, ClientSettings, slug};
+use super::variables::ServerVariables;
 use super::{launcher, narrowing};
 
 /// A server that has a variable with one of these prefixes is allowed to reach the matching host.
-const USUAL_HOSTS: [(&str, &str); 5] = [
+const HOSTS_BY_VARIABLE_PREFIX: [(&str, &str); 5] = [
     ("GITHUB_", "api.github.com"),
     ("GITLAB_", "gitlab.com"),
     ("SLACK_", "slack.com"),
@@ -29,11 +29,11 @@ const USUAL_HOSTS: [(&str, &str); 5] = [
 ];
 
 /// The transport sets these itself.
-const OWN_HEADERS: [&str; 2] = ["accept", "content-type"];
+const TRANSPORT_HEADERS: [&str; 2] = ["accept", "content-type"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Fields {
+struct EntryFields {
     command: Option<String>,
     args: Vec<Value>,
     env: BTreeMap<String, Value>,
@@ -45,7 +45,7 @@ struct Fields {
 }
 
 #[derive(Default)]
-pub(super) struct Imported {
+pub(super) struct ImportedServer {
     pub server: NewServer,
     pub credentials: Vec<(String, NewCredential)>,
     /// Messages to show to the person who runs the import.
@@ -54,16 +54,16 @@ pub(super) struct Imported {
 
 /// Converts one entry of a settings file. `workspace` is the value of `${workspaceFolder}`.
 pub(super) fn convert(
-    settings: &Settings,
-    entry: &Entry,
+    settings: &ClientSettings,
+    entry: &ServerEntry,
     hosts: Vec<HostRule>,
     workspace: &Path,
-) -> anyhow::Result<Imported> {
+) -> anyhow::Result<ImportedServer> {
     // Drop serde's error, since it would quote the value, which may be a secret.
-    let fields = Fields::deserialize(&entry.fields)
+    let fields = EntryFields::deserialize(&entry.fields)
         .ok()
         .context("its `command`, `args`, `env`, `url` or `headers` has the wrong type")?;
-    let mut imported = Imported::default();
+    let mut imported = ImportedServer::default();
     imported.server.name = entry.name.clone();
     let unused = narrowing::apply(settings, entry, &mut imported.server)?;
     imported.notes.extend(unused.iter().map(|field| format!("its `{field}` is not used")));
@@ -74,37 +74,37 @@ pub(super) fn convert(
     }
     ensure!(fields.command.is_none() || fields.url.is_none(), "it has both a `command` and a `url`: remove one");
 
-    let mut variables = Variables::new(settings, workspace);
+    let mut variables = ServerVariables::new(settings, workspace);
     if let Some(file) = &fields.env_file {
-        variables.read_file(file)?;
+        variables.load_env_file(file)?;
     }
     for (name, value) in &fields.env {
-        let value = variables.expand(&text(name, value)?)?;
+        let value = variables.expand(&value_as_text(name, value)?)?;
         variables.env.insert(name.clone(), value);
     }
     let mut command = Vec::new();
-    for word in words(fields.command, &fields.args)? {
+    for word in command_words(fields.command, &fields.args)? {
         command.push(variables.expand(&word)?);
     }
     let mut headers = Vec::new();
     for (name, value) in &fields.headers {
-        headers.push((name.clone(), variables.expand(&text(name, value)?)?));
+        headers.push((name.clone(), variables.expand(&value_as_text(name, value)?)?));
     }
     let mut url = fields.url.map(|url| variables.expand(&url)).transpose()?;
-    let packages = launcher::unwrap(&mut command)?;
+    let packages = launcher::extract_packages(&mut command)?;
     if command.first().is_some_and(|program| program == "mcp-remote") {
-        url = Some(imported.bridge(&command[1..], &mut headers)?);
+        url = Some(imported.parse_mcp_remote(&command[1..], &mut headers)?);
     } else if url.is_some() && !variables.env.is_empty() {
         imported.notes.push("its variables only fill in its `url` and `headers`, and are not sent".to_owned());
     }
     match url {
-        Some(url) => imported.remote(&url, headers, &variables.secrets)?,
+        Some(url) => imported.configure_remote(&url, headers, &variables.secrets)?,
         None => {
             ensure!(!command.is_empty(), "it has no `command` and no `url`");
             ensure!(headers.is_empty(), "it has `headers`, which only a server with a `url` gets");
             imported.server.packages = packages;
             imported.server.permissions.network = hosts;
-            imported.program(command, variables.env, &variables.secrets)?;
+            imported.configure_command(command, variables.env, &variables.secrets)?;
         }
     }
     imported.describe_masking();
@@ -117,7 +117,7 @@ fn check_transport(kind: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn text(name: &str, value: &Value) -> anyhow::Result<String> {
+fn value_as_text(name: &str, value: &Value) -> anyhow::Result<String> {
     match value {
         Value::String(text) => Ok(text.clone()),
         Value::Bool(flag) => Ok(flag.to_string()),
@@ -126,7 +126,7 @@ fn text(name: &str, value: &Value) -> anyhow::Result<String> {
 }
 
 /// Returns the program and its arguments. Some clients accept a whole command line in `command`, which is then split.
-fn words(command: Option<String>, arguments: &[Value]) -> anyhow::Result<Vec<String>> {
+fn command_words(command: Option<String>, arguments: &[Value]) -> anyhow::Result<Vec<String>> {
     let mut words = match command {
         Some(line) if arguments.is_empty() && !Path::new(&line).is_file() => {
             ensure!(!line.contains(['"', '\'']), "its `command` has quotes: list its arguments under `args`");
@@ -136,13 +136,13 @@ fn words(command: Option<String>, arguments: &[Value]) -> anyhow::Result<Vec<Str
         None => return Ok(Vec::new()),
     };
     for argument in arguments {
-        words.push(text("args", argument)?);
+        words.push(value_as_text("args", argument)?);
     }
     Ok(words)
 }
 
 /// Whether the text is one of the secrets, or holds one that is too long to be there by chance.
-fn holds_any(text: &str, secrets: &[String]) -> bool {
+fn contains_secret(text: &str, secrets: &[String]) -> bool {
     secrets.iter().any(|secret| text == secret || (secret.len() >= MIN_MASKED_BYTES && text.contains(secret)))
 }
 
@@ -151,8 +151,8 @@ pub(super) fn credential_prefix(server: &str) -> String {
     format!("mcp_{server}__")
 }
 
-impl Imported {
-    fn keep(&mut self, label: &str, credential: Value) -> anyhow::Result<Name> {
+impl ImportedServer {
+    fn add_credential(&mut self, label: &str, credential: Value) -> anyhow::Result<Name> {
         let credential: NewCredential = serde_json::from_value(credential)?;
         Credential::try_from(credential.clone()).with_context(|| format!("its {label} cannot be stored"))?;
         // The name is unique to this import, so that a failed import overwrites no existing credential.
@@ -178,7 +178,7 @@ impl Imported {
     }
 
     /// Parses the arguments of `mcp-remote`, and returns the URL of the server that it would connect to.
-    fn bridge(&mut self, arguments: &[String], headers: &mut Vec<(String, String)>) -> anyhow::Result<String> {
+    fn parse_mcp_remote(&mut self, arguments: &[String], headers: &mut Vec<(String, String)>) -> anyhow::Result<String> {
         let mut url = None;
         let mut words = arguments.iter().map(String::as_str);
         while let Some(word) = words.next() {
@@ -193,7 +193,7 @@ impl Imported {
                     let (name, value) = value()?.split_once(':').context("its --header must be NAME:VALUE")?;
                     headers.push((name.trim().to_owned(), value.trim().to_owned()));
                 }
-                "--ignore-tool" => narrowing::switch_off(&mut self.server, value()?)?,
+                "--ignore-tool" => narrowing::disable_tool(&mut self.server, value()?)?,
                 "--transport" => check_transport(value()?)?,
                 "--allow-http" | "--debug" | "--silent" => {}
                 _ => bail!("the option {flag} of mcp-remote has no counterpart here: remove it, or use `mcp add`"),
@@ -202,14 +202,14 @@ impl Imported {
         url.map(str::to_owned).context("its mcp-remote names no address")
     }
 
-    fn remote(&mut self, url: &str, headers: Vec<(String, String)>, known: &[String]) -> anyhow::Result<()> {
+    fn configure_remote(&mut self, url: &str, headers: Vec<(String, String)>, known: &[String]) -> anyhow::Result<()> {
         let mut url = Url::parse(url).context("its `url` is no URL")?;
         let host = network::target(&url).context("its `url` must be http:// or https://, without a user")?.to_string();
         ensure!(
-            !has_token_in_path(&url) && !holds_any(url.path(), known),
+            !has_token_in_path(&url) && !contains_secret(url.path(), known),
             "its address seems to hold a secret, which no credential can stand for. `mcp add` stores it as it is"
         );
-        let is_secret = |name: &str, value: &str| is_secret(name, value) || holds_any(value, known);
+        let is_secret = |name: &str, value: &str| is_secret(name, value) || contains_secret(value, known);
         let (secret_pairs, plain): (Vec<_>, Vec<_>) =
             url.query_pairs().into_owned().partition(|(name, value)| is_secret(name, value));
         if !secret_pairs.is_empty() {
@@ -221,7 +221,7 @@ impl Imported {
             values.push((name.clone(), json!({"kind": "query", "name": name, "value": value})));
         }
         for (name, value) in
-            headers.into_iter().filter(|(name, _)| !OWN_HEADERS.contains(&name.to_lowercase().as_str()))
+            headers.into_iter().filter(|(name, _)| !TRANSPORT_HEADERS.contains(&name.to_lowercase().as_str()))
         {
             let credential = match value.strip_prefix("Bearer ").filter(|_| name.eq_ignore_ascii_case("authorization"))
             {
@@ -236,7 +236,7 @@ impl Imported {
         for (label, mut credential) in values {
             credential["hosts"] = json!([host]);
             let is_secret = credential["setting"] != true;
-            let name = self.keep(&label, credential)?;
+            let name = self.add_credential(&label, credential)?;
             if is_secret && self.server.credential.is_none() {
                 self.server.credential = Some(name);
             } else {
@@ -248,14 +248,14 @@ impl Imported {
     }
 
     /// Configures a server that runs as a command. We cannot know where the program sends a value, so it gets the real value and not a placeholder. In return, its network is limited to the hosts that the values are for.
-    fn program(
+    fn configure_command(
         &mut self,
         mut command: Vec<String>,
         env: BTreeMap<String, String>,
         filled_in: &[String],
     ) -> anyhow::Result<()> {
         let network = &mut self.server.permissions.network;
-        let usual = USUAL_HOSTS
+        let usual = HOSTS_BY_VARIABLE_PREFIX
             .iter()
             .filter(|(start, _)| env.keys().any(|name| name.starts_with(start)))
             .map(|(_, host)| (*host).to_owned());
@@ -272,7 +272,7 @@ impl Imported {
         // A credential must have a host, so use one that never resolves.
         hosts.extend(hosts.is_empty().then(|| "nowhere.invalid".to_owned()));
 
-        let is_masked = |name: &str, value: &str| is_secret(name, value) || holds_any(value, filled_in);
+        let is_masked = |name: &str, value: &str| is_secret(name, value) || contains_secret(value, filled_in);
         let secrets = env.iter().filter(|(name, value)| is_masked(name, value)).map(|(_, value)| value);
         let known: Vec<_> = secrets.chain(filled_in).cloned().collect();
         let is_hidden = |index: usize| {
@@ -280,7 +280,7 @@ impl Imported {
                 .strip_prefix('-')
                 .filter(|flag| !flag.contains('=') && !command[index].starts_with('-'));
             let inline = command[index].split_once('=').filter(|(name, _)| !name.contains(':'));
-            holds_any(&command[index], &known)
+            contains_secret(&command[index], &known)
                 || inline.map_or_else(
                     || is_secret(flag.unwrap_or_default(), &command[index]),
                     |(name, value)| is_secret(name, value),
@@ -301,14 +301,14 @@ impl Imported {
         for (variable, value, is_setting) in variables {
             let credential =
                 json!({"kind": "env", "name": variable, "hosts": hosts, "value": value, "setting": is_setting});
-            let name = self.keep(&variable, credential)?;
+            let name = self.add_credential(&variable, credential)?;
             self.server.permissions.credentials.push(CredentialUse::Detailed {
                 name,
                 env: Some(variable),
                 expose: true,
             });
         }
-        self.mount(command.iter().skip(1).map(PathBuf::from));
+        self.add_mounts(command.iter().skip(1).map(PathBuf::from));
         if !hidden.is_empty() {
             // A shell puts the secret arguments back from the environment. Its script contains only positions and our own variable names, so no part of the command can be injected into it.
             let word = |index| {
@@ -323,7 +323,7 @@ impl Imported {
         Ok(())
     }
 
-    fn mount(&mut self, paths: impl Iterator<Item = PathBuf>) {
+    fn add_mounts(&mut self, paths: impl Iterator<Item = PathBuf>) {
         for path in paths.filter(|path| path.is_absolute() || path.starts_with("~")) {
             if !path.exists() {
                 self.notes.push(format!("it does not see {}, which is no path of this machine", path.display()));

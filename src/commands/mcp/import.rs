@@ -9,9 +9,9 @@ use serde_json::json;
 use toolbus_cli_support::output::{Printer, exit_code, note, say};
 use toolbus_client::{Error, Http};
 
-use super::config::{self, Imported};
-use super::settings::Settings;
-use super::{add, describe, forget_credentials, narrowing, register};
+use super::config::{self, ImportedServer};
+use super::settings::ClientSettings;
+use super::{add, print_server, remove_imported_credentials, narrowing, register};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "SERVER")]
     only: Vec<String>,
     /// Let a server reach a host; repeat it for more
-    #[arg(long = "host", value_name = "SERVER=HOST", value_parser = add::pair)]
+    #[arg(long = "host", value_name = "SERVER=HOST", value_parser = add::parse_key_value)]
     hosts: Vec<(String, String)>,
     /// Give each session of this server a process of its own; repeat it for more
     #[arg(long, value_name = "SERVER")]
@@ -38,17 +38,17 @@ pub(super) async fn run(
     http: impl Fn() -> anyhow::Result<Http>,
     printer: Printer,
 ) -> anyhow::Result<ExitCode> {
-    let read = std::fs::read(&args.file).map_err(Into::into).and_then(|bytes| Settings::read(&bytes));
+    let read = std::fs::read(&args.file).map_err(Into::into).and_then(|bytes| ClientSettings::read(&bytes));
     let settings = read.with_context(|| format!("cannot read {}", args.file.display()))?;
     for name in args.only.iter().chain(&args.stateful).chain(args.hosts.iter().map(|(name, _)| name)) {
         let known: Vec<_> = settings.servers.iter().map(|entry| entry.name.as_str()).collect();
         ensure!(known.contains(&name.as_str()), "the file has no server {name}, but: {}", known.join(", "));
     }
-    let (workspace, mut names) = (workspace(&std::path::absolute(&args.file)?), HashSet::new());
+    let (workspace, mut names) = (workspace_folder(&std::path::absolute(&args.file)?), HashSet::new());
     let (mut items, mut errors) = (Vec::new(), Vec::new());
     for entry in settings.servers.iter().filter(|entry| args.only.is_empty() || args.only.contains(&entry.name)) {
         let name = entry.name.clone();
-        if narrowing::is_switched_off(&settings, entry) {
+        if narrowing::is_server_disabled(&settings, entry) {
             note!("{name}: left out, since it is switched off");
             continue;
         }
@@ -62,7 +62,7 @@ pub(super) async fn run(
                 .iter()
                 .filter(|(server, _)| *server == name)
                 .map(|(_, host)| host.parse().map_err(anyhow::Error::msg));
-            let Imported { mut server, credentials, notes } =
+            let ImportedServer { mut server, credentials, notes } =
                 config::convert(&settings, entry, hosts.collect::<Result<_, _>>()?, &workspace)?;
             server.stateful = args.stateful.contains(&name);
             toolbus_core::mcp::server_manifest(&server)?;
@@ -79,10 +79,10 @@ pub(super) async fn run(
                 register(&http, &server, args.replace).await
             };
             let registered = registered.await;
-            forget_credentials(&http, &name, |credential| is_new(credential) != registered.is_ok()).await?;
+            remove_imported_credentials(&http, &name, |credential| is_new(credential) != registered.is_ok()).await?;
             let registered = registered?;
             credentials.iter().for_each(|(credential, _)| note!("{name}: stored the credential {credential}"));
-            (!printer.json).then(|| describe(&registered));
+            (!printer.json).then(|| print_server(&registered));
             anyhow::Ok(json!(registered))
         };
         match import.await {
@@ -99,7 +99,7 @@ pub(super) async fn run(
 }
 
 /// Returns the workspace that a settings file belongs to. Editors keep the file in a hidden folder of the workspace.
-fn workspace(file: &Path) -> PathBuf {
+fn workspace_folder(file: &Path) -> PathBuf {
     let folder = file.parent().unwrap_or(file);
     folder.parent().filter(|_| folder.ends_with(".vscode") || folder.ends_with(".cursor")).unwrap_or(folder).to_owned()
 }

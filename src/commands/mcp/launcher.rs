@@ -3,11 +3,11 @@
 use anyhow::{Context, bail};
 
 /// If `command` starts with a launcher such as `npx`, replaces it with the command that the launcher would run, and returns the packages that it needs.
-pub(super) fn unwrap(command: &mut Vec<String>) -> anyhow::Result<Vec<String>> {
-    if command.len() > 2 && stem(&command[0]) == "cmd" && command[1].eq_ignore_ascii_case("/c") {
+pub(super) fn extract_packages(command: &mut Vec<String>) -> anyhow::Result<Vec<String>> {
+    if command.len() > 2 && program_name(&command[0]) == "cmd" && command[1].eq_ignore_ascii_case("/c") {
         command.drain(..2);
     }
-    let (is_npm, skipped) = match (command.first().map(|word| stem(word)).as_deref(), command.get(1..3)) {
+    let (is_npm, skipped) = match (command.first().map(|word| program_name(word)).as_deref(), command.get(1..3)) {
         (Some("npx" | "bunx"), _) => (true, 1),
         (Some("uvx"), _) => (false, 1),
         (Some("uv"), Some(words)) if words == ["tool", "run"] => (false, 3),
@@ -51,7 +51,7 @@ pub(super) fn unwrap(command: &mut Vec<String>) -> anyhow::Result<Vec<String>> {
 }
 
 /// Returns a program's name in lower case, without its folder or a Windows extension.
-fn stem(program: &str) -> String {
+fn program_name(program: &str) -> String {
     program
         .rsplit(['/', '\\'])
         .next()
@@ -75,7 +75,7 @@ mod tests {
         ] {
             let mut words = given.split(' ').map(String::from).collect();
             assert_eq!(
-                (super::unwrap(&mut words).unwrap().join(" "), words.join(" ")),
+                (super::extract_packages(&mut words).unwrap().join(" "), words.join(" ")),
                 (packages.into(), command.into())
             );
         }

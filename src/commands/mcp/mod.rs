@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, say, table};
+use toolbus_cli_support::output::{Printer, note, say, print_table};
 use toolbus_client::Http;
 use toolbus_schemas::mcp::{Acceptance, Change, NewServer, ServerInfo};
 
@@ -55,9 +55,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = || args.client.http();
     match args.action {
         Action::Add(add) => {
-            let (may_replace, server) = (add.replace, add.server()?);
+            let (may_replace, server) = (add.replace, add.into_server()?);
             toolbus_core::mcp::server_manifest(&server)?;
-            printer.show(&register(&http()?, &server, may_replace).await?, describe)
+            printer.show(&register(&http()?, &server, may_replace).await?, print_server)
         }
         Action::Import(import) => import::run(&import, http, printer).await,
         Action::List => {
@@ -71,18 +71,18 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 ]
             })
         }
-        Action::Show { name } => printer.show(&http()?.mcp_server(&name).await?, describe),
+        Action::Show { name } => printer.show(&http()?.mcp_server(&name).await?, print_server),
         Action::Accept { name, tool_id, digest } => {
             let digest = match digest {
                 Some(digest) => digest,
-                None => ask(&http()?, &name, &tool_id).await?,
+                None => confirm_change(&http()?, &name, &tool_id).await?,
             };
-            printer.show(&http()?.accept_change(&name, &Acceptance { tool_id, digest }).await?, describe)
+            printer.show(&http()?.accept_change(&name, &Acceptance { tool_id, digest }).await?, print_server)
         }
         Action::Remove { name } => {
             let removed = http()?.remove_mcp_server(&name).await?;
-            forget_credentials(&http()?, &name, |_| true).await?;
-            printer.removed(&removed)
+            remove_imported_credentials(&http()?, &name, |_| true).await?;
+            printer.show_removed(&removed)
         }
         Action::Serve(serve) => serve::run(serve, http()?).await,
     }
@@ -99,7 +99,7 @@ async fn register(http: &Http, server: &NewServer, may_replace: bool) -> anyhow:
 }
 
 /// Removes those of the credentials that an import created for `server` whose name matches the predicate.
-async fn forget_credentials(http: &Http, server: &str, is_meant: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+async fn remove_imported_credentials(http: &Http, server: &str, is_meant: impl Fn(&str) -> bool) -> anyhow::Result<()> {
     for each in http
         .credentials()
         .await?
@@ -111,12 +111,12 @@ async fn forget_credentials(http: &Http, server: &str, is_meant: impl Fn(&str) -
     Ok(())
 }
 
-async fn ask(http: &Http, name: &str, tool_id: &str) -> anyhow::Result<String> {
+async fn confirm_change(http: &Http, name: &str, tool_id: &str) -> anyhow::Result<String> {
     let tool = http.mcp_server(name).await?.tools.into_iter().find(|tool| tool.tool_id == tool_id);
     let change = tool.and_then(|tool| tool.change).with_context(|| {
         format!("{name} has no held tool {tool_id}: `toolbus mcp show {name}` names those that are")
     })?;
-    note!("{}", differences(&change));
+    note!("{}", format_differences(&change));
     ensure!(std::io::stdin().is_terminal(), "to accept this, add --digest {}", change.digest);
     note!("Accept it? Type yes.");
     let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
@@ -124,7 +124,7 @@ async fn ask(http: &Http, name: &str, tool_id: &str) -> anyhow::Result<String> {
     Ok(change.digest)
 }
 
-fn differences(Change { differences, .. }: &Change) -> String {
+fn format_differences(Change { differences, .. }: &Change) -> String {
     let lines = differences.iter().map(|each| match each.now.is_null() && each.at.is_empty() {
         true => "  The server no longer lists it, and accepting that removes it.".to_owned(),
         false => format!("  {}\n    - {}\n    + {}", each.at, each.pinned, each.now),
@@ -140,7 +140,7 @@ fn differences(Change { differences, .. }: &Change) -> String {
     lines.collect::<Vec<_>>().join("\n").chars().map(visible).collect()
 }
 
-fn describe(server: &ServerInfo) {
+fn print_server(server: &ServerInfo) {
     let rows = server.tools.iter().map(|tool| {
         [
             tool.tool_id.clone(),
@@ -151,7 +151,7 @@ fn describe(server: &ServerInfo) {
             if tool.requires_approval { "required" } else { "-" }.to_owned(),
         ]
     });
-    table(["TOOL", "VERSION", "STATUS", "SIDE EFFECTS", "THE SERVER CLAIMS", "APPROVAL"], rows);
+    print_table(["TOOL", "VERSION", "STATUS", "SIDE EFFECTS", "THE SERVER CLAIMS", "APPROVAL"], rows);
     server.skipped.iter().for_each(|each| say!("left out {}: {}", each.tool, each.reason));
     if server.partial_listing {
         say!("The server's list broke off or went in a circle, so tools may be missing.");
@@ -159,7 +159,7 @@ fn describe(server: &ServerInfo) {
     for (tool_id, change) in server.tools.iter().filter_map(|tool| Some((&tool.tool_id, tool.change.as_ref()?))) {
         say!(
             "\n{tool_id} is held:\n{}\n  toolbus mcp accept {} {tool_id} --digest {}",
-            differences(change),
+            format_differences(change),
             server.name,
             change.digest
         );

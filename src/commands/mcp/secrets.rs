@@ -5,16 +5,16 @@ use std::path::Path;
 use toolbus_core::redaction::masking;
 use url::Url;
 
-const PASSWORDS: [&str; 8] = ["pw", "pwd", "pass", "passwd", "password", "passphrase", "pin", "secret"];
-const WORDS: [&str; 11] =
+const PASSWORD_WORDS: [&str; 8] = ["pw", "pwd", "pass", "passwd", "password", "passphrase", "pin", "secret"];
+const SECRET_WORDS: [&str; 11] =
     ["key", "keys", "pat", "dsn", "auth", "authorization", "bearer", "jwt", "cookie", "creds", "salt"];
 /// These are matched anywhere in a name, to cover camel case and words that are run together.
-const PARTS: [&str; 7] = ["apikey", "accesskey", "privatekey", "token", "secret", "passw", "credential"];
+const SECRET_SUBSTRINGS: [&str; 7] = ["apikey", "accesskey", "privatekey", "token", "secret", "passw", "credential"];
 /// A name that ends in one of these words describes a secret, and its value is not the secret itself: `AUTH_MODE`, `KEY_FILE`.
-const DESCRIBING: &str = "algorithm dir directory domain email endpoint file format header host id level method mode model \
+const NON_SECRET_SUFFIXES: &str = "algorithm dir directory domain email endpoint file format header host id level method mode model \
     name path prefix provider region scheme scope scopes strategy tokenizer type uri url user username version";
 /// A random-looking run of characters counts as a token from this length on.
-const TOKEN_LETTERS: usize = 20;
+const MIN_TOKEN_LENGTH: usize = 20;
 
 pub(super) fn is_secret(name: &str, value: &str) -> bool {
     let name = name.to_lowercase();
@@ -23,31 +23,31 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
         return false;
     }
     // A number such as `MAX_TOKENS=4096` is a count. The only secret that can be a short number is a password.
-    if value.parse::<f64>().is_ok() && value.len() <= TOKEN_LETTERS {
-        return PASSWORDS.contains(&last_word) || last_word.ends_with("password");
+    if value.parse::<f64>().is_ok() && value.len() <= MIN_TOKEN_LENGTH {
+        return PASSWORD_WORDS.contains(&last_word) || last_word.ends_with("password");
     }
     let is_path =
         value.starts_with('/') && Path::new(value).parent().is_some_and(|folder| folder != "/" && folder.exists());
-    let describes = DESCRIBING.split(' ').any(|word| word == last_word) && !name.contains("session");
+    let describes = NON_SECRET_SUFFIXES.split(' ').any(|word| word == last_word) && !name.contains("session");
     // Find the names inside the value, as in a connection string, a query string or JSON.
     let mut labels = value
         .match_indices(['=', ':'])
         .filter_map(|(end, _)| value[..end].trim_end_matches('"').rsplit(['"', ';', '?', '&', ' ', '/']).next());
     let is_telling_url = Url::parse(value).is_ok_and(|url| {
         let is_webhook = name.contains("webhook");
-        is_webhook || url.password().is_some() || url.username().len() >= TOKEN_LETTERS || has_token_in_path(&url)
+        is_webhook || url.password().is_some() || url.username().len() >= MIN_TOKEN_LENGTH || has_token_in_path(&url)
     });
-    (!is_path && !describes && (is_called_so(&name) || looks_random(value)))
-        || labels.any(is_called_so)
+    (!is_path && !describes && (has_secret_name(&name) || looks_random(value)))
+        || labels.any(has_secret_name)
         || is_telling_url
         || value.contains("Bearer ")
-        || masking::keys(value) != value
+        || masking::mask_api_keys(value) != value
 }
 
-fn is_called_so(name: &str) -> bool {
+fn has_secret_name(name: &str) -> bool {
     let name = name.to_lowercase();
-    name.split(['_', '-', '.']).any(|word| WORDS.contains(&word) || PASSWORDS.contains(&word))
-        || PARTS.iter().any(|part| name.contains(part))
+    name.split(['_', '-', '.']).any(|word| SECRET_WORDS.contains(&word) || PASSWORD_WORDS.contains(&word))
+        || SECRET_SUBSTRINGS.iter().any(|part| name.contains(part))
 }
 
 /// Returns whether the value is one long run of mixed-case letters and digits, or of hexadecimal digits.
@@ -56,12 +56,12 @@ fn looks_random(value: &str) -> bool {
     let has = |is_kind: fn(&u8) -> bool| run.bytes().any(|byte| is_kind(&byte));
     let is_mixed = has(u8::is_ascii_digit) && has(u8::is_ascii_uppercase) && has(u8::is_ascii_lowercase);
     let is_hexadecimal = run.len() >= 32 && run.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_hexadecimal || (is_mixed && run.len() >= TOKEN_LETTERS && run.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+    is_hexadecimal || (is_mixed && run.len() >= MIN_TOKEN_LENGTH && run.bytes().all(|byte| byte.is_ascii_alphanumeric()))
 }
 
 pub(super) fn has_token_in_path(url: &Url) -> bool {
     let is_token = |run: &str| {
-        run.len() >= TOKEN_LETTERS && run.contains(|c: char| c.is_ascii_digit()) && run.contains(char::is_uppercase)
+        run.len() >= MIN_TOKEN_LENGTH && run.contains(|c: char| c.is_ascii_digit()) && run.contains(char::is_uppercase)
     };
     url.path().split(|letter: char| !letter.is_ascii_alphanumeric()).any(is_token)
 }

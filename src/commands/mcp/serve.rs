@@ -11,17 +11,17 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::task::JoinSet;
 use toolbus_client::{Error, Http};
-use toolbus_core::mcp::framing::{self, Events};
+use toolbus_core::mcp::framing::{self, SseDecoder};
 use toolbus_schemas::Json;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::mcp::{INVOCATION_KEY, SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
 use uuid::Uuid;
 
-const MOST_AT_ONCE: usize = 256;
+const MAX_CONCURRENT_MESSAGES: usize = 256;
 /// How long to keep retrying while no coordinator can be reached.
-const PATIENCE: Duration = Duration::from_secs(20);
-const PAUSE: Duration = Duration::from_millis(500);
+const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(20);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,11 +40,11 @@ pub struct Args {
     search: bool,
 }
 
-struct Bridge {
+struct StdioBridge {
     http: Http,
     query: Vec<(&'static str, String)>,
     /// The session id and protocol version that `initialize` negotiated, for the clients that send it.
-    settled: Mutex<HashMap<String, String>>,
+    session_headers: Mutex<HashMap<String, String>>,
     /// Each tool's input schema, which says which arguments must be mirrored in HTTP headers.
     schemas: Mutex<HashMap<String, Value>>,
     /// The invocation id of each call in flight, by its JSON-RPC request id.
@@ -61,35 +61,35 @@ pub(super) async fn run(args: Args, http: Http) -> anyhow::Result<ExitCode> {
         .filter_map(|(name, value)| Some((name, value?)))
         .collect();
     let bridge =
-        Arc::new(Bridge { http, query, settled: Mutex::default(), schemas: Mutex::default(), calls: Mutex::default() });
+        Arc::new(StdioBridge { http, query, session_headers: Mutex::default(), schemas: Mutex::default(), calls: Mutex::default() });
     let (mut stdin, mut line, mut tasks, mut is_too_long) =
         (BufReader::new(tokio::io::stdin()), Vec::new(), JoinSet::new(), false);
-    while (&mut stdin).take(REQUEST_BYTES as u64).read_until(b'\n', &mut line).await? > 0 {
-        let is_cut = line.len() == REQUEST_BYTES && !line.ends_with(b"\n");
+    while (&mut stdin).take(MAX_REQUEST_BYTES as u64).read_until(b'\n', &mut line).await? > 0 {
+        let is_cut = line.len() == MAX_REQUEST_BYTES && !line.ends_with(b"\n");
         let message = serde_json::from_slice(&line).ok().and_then(|json: Json| json.lenient_tree().ok());
         match message.filter(|message| matches!(message, Tree::Object(_))) {
             _ if is_too_long => {}
-            _ if is_cut => refuse(&Tree::Null, -32600, "E3404: the message is too large"),
+            _ if is_cut => write_error(&Tree::Null, -32600, "E3404: the message is too large"),
             // Finish the handshake before reading on, since later messages need its session headers.
-            Some(message) if message.get("method").as_str() == Some("initialize") => bridge.pass(message).await,
+            Some(message) if message.get("method").as_str() == Some("initialize") => bridge.forward(message).await,
             Some(message) => {
                 let bridge = Arc::clone(&bridge);
-                tasks.spawn(async move { bridge.pass(message).await });
+                tasks.spawn(async move { bridge.forward(message).await });
             }
             None if line.trim_ascii().is_empty() => {}
-            None => refuse(&Tree::Null, -32700, "the line is not a JSON object"),
+            None => write_error(&Tree::Null, -32700, "the line is not a JSON object"),
         }
         (is_too_long, line) = (is_cut, Vec::new());
-        while tasks.try_join_next().is_some() || tasks.len() >= MOST_AT_ONCE && tasks.join_next().await.is_some() {}
+        while tasks.try_join_next().is_some() || tasks.len() >= MAX_CONCURRENT_MESSAGES && tasks.join_next().await.is_some() {}
     }
     // Wait for the responses, for a user who pipes requests in. The calls themselves continue even if this process exits.
-    let _ = tokio::time::timeout(PATIENCE, tasks.join_all()).await;
+    let _ = tokio::time::timeout(COORDINATOR_TIMEOUT, tasks.join_all()).await;
     Ok(ExitCode::SUCCESS)
 }
 
-impl Bridge {
+impl StdioBridge {
     /// Forwards one message to the coordinator, with retries. A call gets its invocation id here, so resending it after a coordinator restarts cannot run it twice.
-    async fn pass(&self, mut message: Tree) {
+    async fn forward(&self, mut message: Tree) {
         let (id, method) = (message.get("id").clone(), message.get("method").text());
         if method == "notifications/cancelled" {
             let invocation_id = self.calls.lock().remove(message.get("params").get("requestId").to_json().as_str());
@@ -111,46 +111,46 @@ impl Bridge {
         }
         let is_wanted = || !is_call || self.calls.lock().contains_key(&key) || message.get("params") == &Tree::Null;
         let mut away_since = None;
-        while let Err((problem, was_reached)) = self.exchange(&message, &is_wanted).await {
+        while let Err((problem, was_reached)) = self.post_once(&message, &is_wanted).await {
             away_since = away_since.filter(|_| !was_reached).or(Some(Instant::now()));
             if id == Tree::Null || !is_wanted() {
                 break;
-            } else if away_since.is_some_and(|since| since.elapsed() > PATIENCE) {
-                refuse(
+            } else if away_since.is_some_and(|since| since.elapsed() > COORDINATOR_TIMEOUT) {
+                write_error(
                     &id,
                     -32603,
                     &format!("E3901: no coordinator answers ({problem}): start `toolbus dev`, or set TOOLBUS_URL"),
                 );
                 break;
             }
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
         self.calls.lock().remove(&key);
     }
 
     /// Posts the message once, and relays the reply. An error means that a retry may succeed, and says whether a coordinator had accepted the message.
-    async fn exchange(&self, message: &Tree, is_wanted: &impl Fn() -> bool) -> Result<(), (String, bool)> {
+    async fn post_once(&self, message: &Tree, is_wanted: &impl Fn() -> bool) -> Result<(), (String, bool)> {
         let (id, method, params) = (message.get("id"), message.get("method").text(), message.get("params"));
-        let mut headers: Vec<_> = self.settled.lock().clone().into_iter().filter(|_| method != "initialize").collect();
+        let mut headers: Vec<_> = self.session_headers.lock().clone().into_iter().filter(|_| method != "initialize").collect();
         if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
-            headers = framing::mirrored(&method, params, self.schemas.lock().get(&params.get("name").text()));
+            headers = framing::mirrored_headers(&method, params, self.schemas.lock().get(&params.get("name").text()));
             headers.push((VERSION_HEADER.to_owned(), version.to_owned()));
         }
         let sent = self.http.post_mcp(&self.query, &headers, message.to_json().as_str().to_owned()).await;
         let mut response = sent.map_err(|error: Error| (error.to_string(), false))?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::to_owned);
-        self.settled.lock().extend(header(SESSION_HEADER).map(|session| (SESSION_HEADER.to_owned(), session)));
+        self.session_headers.lock().extend(header(SESSION_HEADER).map(|session| (SESSION_HEADER.to_owned(), session)));
         let (status, is_stream) =
             (response.status(), header("content-type").is_some_and(|kind| kind.starts_with("text/event-stream")));
-        let (mut events, mut body, mut is_answered) = (Events::default(), Vec::new(), false);
+        let (mut events, mut body, mut is_answered) = (SseDecoder::default(), Vec::new(), false);
         while let Some(chunk) = response.chunk().await.map_err(|error| (error.without_url().to_string(), true))? {
             if is_stream {
-                is_answered |= events.feed(&chunk).iter().filter(|event| is_wanted() && self.relay(event)).count() > 0;
+                is_answered |= events.feed(&chunk).iter().filter(|event| is_wanted() && self.relay_to_client(event)).count() > 0;
             } else {
                 body.extend(chunk);
             }
         }
-        if is_answered || *id == Tree::Null || !is_wanted() || self.relay(&body) {
+        if is_answered || *id == Tree::Null || !is_wanted() || self.relay_to_client(&body) {
             return Ok(());
         }
         let refusal: Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -162,35 +162,35 @@ impl Bridge {
         if !status.is_client_error() {
             return Err((problem, status.is_success()));
         }
-        refuse(id, -32600, &problem);
+        write_error(id, -32600, &problem);
         Ok(())
     }
 
     /// Writes one of the coordinator's messages to stdout, and returns whether it was a response. An error that asks for the call to be resent is not written, and does not count as a response.
-    fn relay(&self, bytes: &[u8]) -> bool {
+    fn relay_to_client(&self, bytes: &[u8]) -> bool {
         let message = serde_json::from_slice(bytes).ok().and_then(|json: Json| json.lenient_tree().ok());
         let Some(message) = message.filter(|message| message.get("jsonrpc").as_str().is_some()) else { return false };
         if message.get("error").get("data").get(INVOCATION_KEY) != &Tree::Null {
             return false;
         }
         let result = message.get("result");
-        self.settled.lock().extend(
+        self.session_headers.lock().extend(
             result.get("protocolVersion").as_str().map(|version| (VERSION_HEADER.to_owned(), version.to_owned())),
         );
         let schemas =
             result.get("tools").items().iter().map(|tool| (tool.get("name").text(), json!(tool.get("inputSchema"))));
         self.schemas.lock().extend(schemas);
-        print(&message);
+        write_message(&message);
         message.get("method") == &Tree::Null
     }
 }
 
-fn refuse(id: &Tree, code: i32, message: &str) {
+fn write_error(id: &Tree, code: i32, message: &str) {
     let error = Tree::from(&json!({"code": code, "message": message}));
-    print(&Tree::object([("jsonrpc", "2.0".into()), ("id", id.clone()), ("error", error)]));
+    write_message(&Tree::object([("jsonrpc", "2.0".into()), ("id", id.clone()), ("error", error)]));
 }
 
 /// Writes a message to stdout. Errors are ignored, since a client that has exited also closes stdin, which ends the main loop.
-fn print(message: &Tree) {
+fn write_message(message: &Tree) {
     let _ = writeln!(std::io::stdout().lock(), "{}", message.to_json().as_str());
 }

@@ -6,22 +6,22 @@ use serde_json::{Map, Value};
 use toolbus_core::manifest::decode;
 
 /// The JSON pointers at which the various clients list their servers.
-const PLACES: [&str; 3] = ["/mcpServers", "/servers", "/mcp/servers"];
+const SERVER_LIST_POINTERS: [&str; 3] = ["/mcpServers", "/servers", "/mcp/servers"];
 
-pub(super) struct Settings {
+pub(super) struct ClientSettings {
     /// The parts of the file that concern MCP. Numbers are kept as strings, so that no digit is lost.
     pub file: Value,
-    pub servers: Vec<Entry>,
+    pub servers: Vec<ServerEntry>,
 }
 
-pub(super) struct Entry {
+pub(super) struct ServerEntry {
     /// The name from the file, converted to a valid toolbus server name.
     pub name: String,
     pub name_in_file: String,
     pub fields: Value,
 }
 
-impl Settings {
+impl ClientSettings {
     pub(super) fn read(bytes: &[u8]) -> anyhow::Result<Self> {
         let text = decode(bytes)?;
         let parsed = jsonc_parser::parse_to_ast(&text, &Default::default(), &Default::default())?;
@@ -32,9 +32,9 @@ impl Settings {
             ["mcp", "server", "tools", "inputs", "permissions"].iter().any(|word| name.contains(word))
         });
         let file = to_value(ast::Value::Object(root), &text)?;
-        let places: Vec<_> = PLACES.iter().filter_map(|place| file.pointer(place)?.as_object()).collect();
+        let places: Vec<_> = SERVER_LIST_POINTERS.iter().filter_map(|place| file.pointer(place)?.as_object()).collect();
         ensure!(!places.is_empty(), "it has no `mcpServers` and no `servers`");
-        let entry = |(name, fields): (&String, &Value)| Entry {
+        let entry = |(name, fields): (&String, &Value)| ServerEntry {
             name: slug(name, 40),
             name_in_file: name.clone(),
             fields: fields.clone(),

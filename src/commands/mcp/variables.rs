@@ -7,10 +7,10 @@ use anyhow::{Context, anyhow, bail, ensure};
 use toolbus_core::manifest::decode;
 
 use super::secrets::is_secret;
-use super::settings::{Settings, slug};
+use super::settings::{ClientSettings, slug};
 
-pub(super) struct Variables<'a> {
-    settings: &'a Settings,
+pub(super) struct ServerVariables<'a> {
+    settings: &'a ClientSettings,
     /// The value of `${workspaceFolder}`.
     workspace: &'a Path,
     /// The server's environment variables.
@@ -19,12 +19,12 @@ pub(super) struct Variables<'a> {
     pub secrets: Vec<String>,
 }
 
-impl<'a> Variables<'a> {
-    pub(super) fn new(settings: &'a Settings, workspace: &'a Path) -> Self {
+impl<'a> ServerVariables<'a> {
+    pub(super) fn new(settings: &'a ClientSettings, workspace: &'a Path) -> Self {
         Self { settings, workspace, env: BTreeMap::new(), secrets: Vec::new() }
     }
 
-    pub(super) fn read_file(&mut self, file: &str) -> anyhow::Result<()> {
+    pub(super) fn load_env_file(&mut self, file: &str) -> anyhow::Result<()> {
         let file = self.workspace.join(self.expand(file)?);
         let read = std::fs::read(&file).map_err(Into::into).and_then(|bytes| read_dotenv(&decode(&bytes)?));
         self.env.extend(read.with_context(|| format!("cannot read {}", file.display()))?);
@@ -88,7 +88,7 @@ fn read_dotenv(text: &str) -> anyhow::Result<Vec<(String, String)>> {
             anyhow!("{place} is not NAME=VALUE. A value with a space or a backslash needs single quotes")
         })?;
         ensure!(
-            is_written_as(&text, &name, &value),
+            is_written_literally(&text, &name, &value),
             "{name} holds a `$`, a backslash or quotes, which clients read in different ways: put its value in single quotes"
         );
         variables.push((name, value));
@@ -97,7 +97,7 @@ fn read_dotenv(text: &str) -> anyhow::Result<Vec<(String, String)>> {
 }
 
 /// Returns whether `value` appears unchanged in the file. `dotenvy` reads a value as a shell would, while most clients take it literally, so it is unambiguous only if the two agree.
-fn is_written_as(text: &str, name: &str, value: &str) -> bool {
+fn is_written_literally(text: &str, name: &str, value: &str) -> bool {
     let escaped = value.replace('\n', "\\n");
     let spellings = [value.to_owned(), format!("'{value}'"), format!("\"{value}\""), format!("\"{escaped}\"")];
     let ends_value = |rest: &str| rest.trim_start_matches([' ', '\t']).starts_with(['\n', '#']);

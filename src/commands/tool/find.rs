@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use toolbus_cli_support::output::{Printer, note, or_dash, say, table};
+use toolbus_cli_support::output::{Printer, note, or_dash, say, print_table};
 use toolbus_client::Http;
 use toolbus_schemas::api::{Occasion, Ranking, Search};
 use toolbus_schemas::excerpt;
@@ -23,7 +23,7 @@ pub enum Action {
         #[arg(long, value_delimiter = ',')]
         side_effects: Vec<SideEffects>,
         #[command(flatten)]
-        asker: Asker,
+        asker: CallerArgs,
     },
     /// Recommend tools, each with its reason. With no flag, those that the tenant uses most
     Recommend {
@@ -39,7 +39,7 @@ pub enum Action {
         #[arg(long)]
         ranking: Option<Ranking>,
         #[command(flatten)]
-        asker: Asker,
+        asker: CallerArgs,
     },
     /// Show a tool's calls by day and version, its agents and its related tools
     Usage { tool: String },
@@ -53,7 +53,7 @@ pub enum Action {
 }
 
 #[derive(clap::Args)]
-pub struct Asker {
+pub struct CallerArgs {
     /// [default: 5]
     #[arg(long)]
     limit: Option<u32>,
@@ -65,7 +65,7 @@ pub struct Asker {
     project: Option<String>,
 }
 
-impl Asker {
+impl CallerArgs {
     fn query(&self) -> Vec<(&'static str, String)> {
         let named = [("agent_did", &self.agent), ("project_id", &self.project)];
         named.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))).collect()
@@ -82,7 +82,7 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
                 let rows = hits.items.iter().map(|hit| {
                     [hit.tool_id.clone(), format!("{:.2}", hit.score), excerpt(hit.description.trim(), 80).into()]
                 });
-                table(["TOOL", "SCORE", "DESCRIPTION"], rows);
+                print_table(["TOOL", "SCORE", "DESCRIPTION"], rows);
                 hits.notice.iter().for_each(|notice| note!("note: {notice}"));
             })
         }
@@ -100,7 +100,7 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
                         each.reason.clone(),
                     ]
                 });
-                table(["TOOL", "SCORE", "SUCCESS", "MEAN MS", "REASON"], rows);
+                print_table(["TOOL", "SCORE", "SUCCESS", "MEAN MS", "REASON"], rows);
             })
         }
         Action::Usage { tool } => printer.show(&http.tool_usage(tool).await?, |usage| {
@@ -108,7 +108,7 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
                 let mean_ms = or_dash(day.duration_ms.checked_div(day.runs));
                 [day.day.to_string(), day.version.clone(), day.calls.to_string(), day.failures.to_string(), mean_ms]
             });
-            table(["DAY", "VERSION", "CALLS", "FAILURES", "MEAN MS"], days);
+            print_table(["DAY", "VERSION", "CALLS", "FAILURES", "MEAN MS"], days);
             say!("");
             let edges = usage.edges.iter().map(|edge| {
                 [
@@ -119,7 +119,7 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
                     format!("{:.2}", edge.weight),
                 ]
             });
-            table(["FROM", "RELATION", "TO", "CALLS", "WEIGHT"], edges);
+            print_table(["FROM", "RELATION", "TO", "CALLS", "WEIGHT"], edges);
         }),
         Action::Advice => printer.list(http.advice().await?, ["TOOL", "KIND", "ADVICE"], |advice| {
             [advice.tool_id.clone(), advice.kind.to_string(), advice.message.clone()]

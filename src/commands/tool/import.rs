@@ -9,17 +9,17 @@ use std::process::ExitCode;
 use anyhow::{Context, bail, ensure};
 use futures::StreamExt;
 use serde_json::json;
-use toolbus_cli_support::dev_folder::quote;
-use toolbus_cli_support::options::base_url;
+use toolbus_cli_support::dev_folder::shell_quote;
+use toolbus_cli_support::options::parse_base_url;
 use toolbus_cli_support::output::{Printer, exit_code, note, say};
 use toolbus_client::{Error, Http};
-use toolbus_core::openapi::{self, Credential, DESCRIPTION_BYTES, Import, Options};
+use toolbus_core::openapi::{self, Credential, MAX_DESCRIPTION_BYTES, Import, Options};
 use toolbus_schemas::api::Registered;
 use toolbus_schemas::credential::Kind;
 use toolbus_schemas::{Manifest, Name};
 
 const REGISTRATION_CONCURRENCY: usize = 8;
-const EDITS_SHOWN: usize = 10;
+const MAX_EDITS_SHOWN: usize = 10;
 
 #[derive(clap::Subcommand)]
 pub enum Source {
@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
     /// The API's address, in place of the description's server
-    #[arg(long, value_parser = base_url)]
+    #[arg(long, value_parser = parse_base_url)]
     base_url: Option<String>,
     /// The credential of every tool [default: from the security scheme]
     #[arg(long)]
@@ -70,11 +70,11 @@ pub async fn run(
     let folder = args.out.clone().unwrap_or_else(|| import.prefix.clone().into());
     let http = (!args.no_register && !import.tools.is_empty()).then(http).transpose()?;
     if !args.replace {
-        refuse_edits(&edits::find(&import.tools, &folder, http.as_ref()).await?)?;
+        fail_if_edited(&edits::find(&import.tools, &folder, http.as_ref()).await?)?;
     }
     for (manifest, text) in &import.tools {
         let written = std::fs::create_dir_all(&folder)
-            .and_then(|()| std::fs::write(edits::path_of(&folder, manifest), edits::stamped(text)));
+            .and_then(|()| std::fs::write(edits::manifest_path(&folder, manifest), edits::with_checksum(text)));
         written.with_context(|| format!("cannot write to {}", folder.display()))?;
     }
     let registered = match &http {
@@ -83,7 +83,7 @@ pub async fn run(
             .with_context(|| format!("the manifests are in {}, and not all are registered", folder.display()))?,
         None => Vec::new(),
     };
-    report(&import, &folder, &registered, printer)?;
+    print_report(&import, &folder, &registered, printer)?;
     Ok(exit_code(if args.no_register { !import.tools.is_empty() } else { !registered.is_empty() }))
 }
 
@@ -94,7 +94,7 @@ fn convert(args: &Args) -> anyhow::Result<Import> {
     );
     let is_piped = args.file.as_os_str() == "-";
     let path = if is_piped { Path::new("/dev/stdin") } else { &args.file };
-    let bytes = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let bytes = read_bounded(path).with_context(|| format!("cannot read {}", path.display()))?;
     let real_path = path.canonicalize().ok().filter(|real| !is_piped && real.is_file());
     let folder = real_path.as_deref().and_then(Path::parent);
     let options = Options {
@@ -105,17 +105,17 @@ fn convert(args: &Args) -> anyhow::Result<Import> {
         paths: args.paths.clone(),
         operations: args.operations.clone(),
     };
-    Ok(openapi::import(&bytes, &|file| read_beneath(folder, file), &options)?)
+    Ok(openapi::import(&bytes, &|file| read_within_folder(folder, file), &options)?)
 }
 
-fn read(path: &Path) -> std::io::Result<Vec<u8>> {
+fn read_bounded(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(DESCRIPTION_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > DESCRIPTION_BYTES { Err(std::io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
+    std::fs::File::open(path)?.take(MAX_DESCRIPTION_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_DESCRIPTION_BYTES { Err(std::io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }
 
 /// Reads a file that the description refers to. A description is untrusted, so neither its references nor a symbolic link may lead outside its folder.
-fn read_beneath(folder: Option<&Path>, file: &str) -> Result<Vec<u8>, String> {
+fn read_within_folder(folder: Option<&Path>, file: &str) -> Result<Vec<u8>, String> {
     let unreadable = |error| format!("cannot be read: {error}");
     let folder = folder.ok_or("cannot be found from a pipe: give the description as a file")?;
     let path = folder.join(file).canonicalize().map_err(unreadable)?;
@@ -125,16 +125,16 @@ fn read_beneath(folder: Option<&Path>, file: &str) -> Result<Vec<u8>, String> {
     if !path.is_file() {
         return Err("is not a file".to_owned());
     }
-    read(&path).map_err(unreadable)
+    read_bounded(&path).map_err(unreadable)
 }
 
-fn refuse_edits(edits: &[String]) -> anyhow::Result<()> {
+fn fail_if_edited(edits: &[String]) -> anyhow::Result<()> {
     if edits.is_empty() {
         return Ok(());
     }
-    let mut listed = edits[..edits.len().min(EDITS_SHOWN)].join("\n  ");
-    if edits.len() > EDITS_SHOWN {
-        listed.push_str(&format!("\n  and {} more", edits.len() - EDITS_SHOWN));
+    let mut listed = edits[..edits.len().min(MAX_EDITS_SHOWN)].join("\n  ");
+    if edits.len() > MAX_EDITS_SHOWN {
+        listed.push_str(&format!("\n  and {} more", edits.len() - MAX_EDITS_SHOWN));
     }
     bail!(
         "nothing was imported, since these were edited or came from elsewhere:\n  {listed}\n\
@@ -159,7 +159,7 @@ async fn register(http: &Http, import: &mut Import) -> Result<Vec<Registered>, E
     Ok(registered)
 }
 
-fn report(import: &Import, folder: &Path, registered: &[Registered], printer: Printer) -> anyhow::Result<()> {
+fn print_report(import: &Import, folder: &Path, registered: &[Registered], printer: Printer) -> anyhow::Result<()> {
     let skipped = import.skipped.iter().map(|(operation, reason)| json!({"operation": operation, "reason": reason}));
     let notes = import.notes.iter().map(|(note, tools)| json!({"note": note, "tools": tools}));
     let report = json!({
@@ -185,13 +185,13 @@ fn report(import: &Import, folder: &Path, registered: &[Registered], printer: Pr
             import.skipped.len()
         );
         for (name, credential) in &import.credentials {
-            note!("They need a credential: {}", command_for(name, credential));
+            note!("They need a credential: {}", credential_set_command(name, credential));
         }
     })?;
     Ok(())
 }
 
-fn command_for(name: &str, credential: &Credential) -> String {
+fn credential_set_command(name: &str, credential: &Credential) -> String {
     let mut command = format!("toolbus credential set {name} --kind {}", credential.kind);
     let given = [
         ("name", &credential.name),
@@ -201,7 +201,7 @@ fn command_for(name: &str, credential: &Credential) -> String {
     ];
     let given = given.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
     for (flag, value) in given.chain(credential.hosts.iter().map(|host| ("host", host))) {
-        command.push_str(&format!(" --{flag} {}", quote(value)));
+        command.push_str(&format!(" --{flag} {}", shell_quote(value)));
     }
     match credential.kind {
         Kind::Oauth2 => command.push_str(" --client-id ID"),

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use toolbus_cli_support::dev_folder::quote;
+use toolbus_cli_support::dev_folder::shell_quote;
 use toolbus_cli_support::output::{Printer, note, say};
-use toolbus_schemas::manifest::Entry;
+use toolbus_schemas::manifest::EntryPoint;
 use toolbus_schemas::{Manifest, Name};
 
 use crate::python;
@@ -30,16 +30,16 @@ pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
         Some((file, function)) => {
             let installed = Vec::from_iter(python::install_if_missing(&[]).await?);
             let python = python::find(&installed).context("there is no Python")?;
-            vec![(folder.join("tool.yaml"), describe(&python, file.as_ref(), function, &tool_id).await?)]
+            vec![(folder.join("tool.yaml"), infer_manifest(&python, file.as_ref(), function, &tool_id).await?)]
         }
         None => vec![
             (folder.join("tool.yaml"), include_str!("../../../tools/template/tool.yaml").replace("TOOL_ID", &tool_id)),
             (folder.join("main.py"), include_str!("../../../tools/template/main.py").to_owned()),
         ],
     };
-    write(folder, &files)?;
+    write_new_files(folder, &files)?;
     printer.show(&json!({"tool_id": tool_id, "folder": folder.to_string_lossy()}), |_| {
-        let folder = quote(&folder.to_string_lossy());
+        let folder = shell_quote(&folder.to_string_lossy());
         match handler {
             Some(_) => say!("Wrote tool.yaml. Check its `side_effects`, `packages` and example. Next:"),
             None => say!("Made {folder} with tool.yaml and main.py. Next:"),
@@ -49,7 +49,7 @@ pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn write(folder: &Path, files: &[(PathBuf, String)]) -> anyhow::Result<()> {
+fn write_new_files(folder: &Path, files: &[(PathBuf, String)]) -> anyhow::Result<()> {
     for (path, _) in files {
         ensure!(!path.exists(), "{} already exists: edit it, or delete it to have a new one written", path.display());
     }
@@ -60,10 +60,10 @@ fn write(folder: &Path, files: &[(PathBuf, String)]) -> anyhow::Result<()> {
 
 /// Warns if a handler's file cannot be parsed, or its function takes a parameter that the manifest refuses. Does nothing if no Python is installed.
 pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<()> {
-    let Entry::Handler(handler) = &manifest.run.program()?.entry else { return None };
+    let EntryPoint::Handler(handler) = &manifest.run.program()?.entry else { return None };
     let (file, function) = handler.split_once(':')?;
     let file = Some(source.with_file_name(file)).filter(|file| file.is_file())?;
-    match describe(&python::find(&[])?, &file, function, &manifest.tool_id).await {
+    match infer_manifest(&python::find(&[])?, &file, function, &manifest.tool_id).await {
         // Do not warn of a missing function: it may be imported or assigned, which parsing the file does not show.
         Err(error) => error.to_string().starts_with("cannot read").then(|| note!("warning: {error}")),
         Ok(text) => {
@@ -82,7 +82,7 @@ pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<
 }
 
 /// Writes a manifest from a Python function's signature. The file is parsed and never run.
-async fn describe(python: &Path, file: &Path, function: &str, tool_id: &str) -> anyhow::Result<String> {
+async fn infer_manifest(python: &Path, file: &Path, function: &str, tool_id: &str) -> anyhow::Result<String> {
     let mut python = tokio::process::Command::new(python);
     python.args(["-I", "-X", "utf8", "-c", include_str!("describe.py")]).arg(file).args([function, tool_id]);
     let output = python.output().await?;

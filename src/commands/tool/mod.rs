@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde_json::json;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, pretty, say, table};
+use toolbus_cli_support::output::{Printer, exit_code, note, pretty_json, say, print_table};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::api::Registered;
 use toolbus_schemas::version::ToolStatus;
@@ -54,32 +54,32 @@ enum Action {
     #[command(flatten)]
     Find(find::Action),
     /// Print a tool's manifest and versions
-    Show(Which),
+    Show(ToolSelector),
     /// Keep it running, but prefer any other version that a range allows
-    Deprecate(Which),
+    Deprecate(ToolSelector),
     /// Refuse its calls, including those that are waiting
-    Disable(Which),
+    Disable(ToolSelector),
     /// Undo `deprecate` or `disable`
-    Enable(Which),
+    Enable(ToolSelector),
     /// Refuse its calls for good, and delete its files
-    Remove(Which),
+    Remove(ToolSelector),
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct ToolSelector {
     /// NAME for the whole tool, or NAME@VERSION
     tool: String,
 }
 
-impl Which {
-    fn parts(&self) -> (&str, Option<&str>) {
+impl ToolSelector {
+    fn id_and_version(&self) -> (&str, Option<&str>) {
         self.tool.split_once('@').map_or((&self.tool, None), |(id, version)| (id, Some(version)))
     }
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = || match args.shared {
-        true => args.client.http_with(args.operator.find(&args.client).context("--shared needs TOOLBUS_ADMIN_KEY")?),
+        true => args.client.http_with(args.operator.key(&args.client).context("--shared needs TOOLBUS_ADMIN_KEY")?),
         false => args.client.http(),
     };
     let (which, status) = match &args.action {
@@ -90,15 +90,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::List => return list(&http()?, printer).await,
         Action::Find(action) => return find::run(action, &http()?, printer).await,
         Action::Show(which) => {
-            let (tool_id, version) = which.parts();
-            return printer.show(&http()?.tool(tool_id, version).await?, |tool| say!("{}", pretty(tool)));
+            let (tool_id, version) = which.id_and_version();
+            return printer.show(&http()?.tool(tool_id, version).await?, |tool| say!("{}", pretty_json(tool)));
         }
         Action::Deprecate(which) => (which, ToolStatus::Deprecated),
         Action::Disable(which) => (which, ToolStatus::Disabled),
         Action::Enable(which) => (which, ToolStatus::Active),
         Action::Remove(which) => (which, ToolStatus::Removed),
     };
-    let (tool_id, version) = which.parts();
+    let (tool_id, version) = which.id_and_version();
     printer.show(&http()?.set_tool_status(tool_id, version, status).await?, |changed| {
         changed.versions.iter().for_each(|each| say!("{} {} is {}", changed.tool_id, each.version, each.status));
     })
@@ -107,7 +107,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 /// Registers every manifest under `paths`. A bad manifest is reported, and the others are still registered.
 async fn add(http: &Http, paths: &[PathBuf], printer: Printer) -> anyhow::Result<ExitCode> {
     let (mut items, mut errors) = (Vec::new(), Vec::new());
-    for source in paths.iter().map(|path| tool_files::find(path)).collect::<Result<Vec<_>, _>>()?.concat() {
+    for source in paths.iter().map(|path| tool_files::find_manifests(path)).collect::<Result<Vec<_>, _>>()?.concat() {
         match register(http, &source).await {
             Ok(registered) => items.push(registered),
             Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => return Err(error),
@@ -133,7 +133,7 @@ async fn add(http: &Http, paths: &[PathBuf], printer: Printer) -> anyhow::Result
 }
 
 async fn register(http: &Http, source: &Path) -> anyhow::Result<Registered> {
-    let manifest = tool_files::load(source)?;
+    let manifest = tool_files::load_manifest(source)?;
     init::warn_of_drift(source, &manifest).await;
     http.register(&manifest).await.map_err(|error| match error {
         Error::Refused(refusal) => refusal.into(),
@@ -148,6 +148,6 @@ async fn list(http: &Http, printer: Printer) -> anyhow::Result<ExitCode> {
             let description = excerpt(tool.description.trim(), 70).into_owned();
             [tool.tool_id.clone(), tool.version.to_string(), tool.status.to_string(), tool.kind.clone(), description]
         });
-        table(["TOOL", "VERSION", "STATUS", "KIND", "DESCRIPTION"], rows);
+        print_table(["TOOL", "VERSION", "STATUS", "KIND", "DESCRIPTION"], rows);
     })
 }

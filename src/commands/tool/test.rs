@@ -9,13 +9,13 @@ use anyhow::{Context as _, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use toolbus_cli_support::output::{Printer, exit_code, note, say};
-use toolbus_core::lifecycle::Ending;
-use toolbus_core::manifest::Compiled;
-use toolbus_core::resource_limits::nest;
+use toolbus_core::lifecycle::AttemptEnd;
+use toolbus_core::manifest::CompiledManifest;
+use toolbus_core::resource_limits::resolve_limits;
 use toolbus_schemas::manifest::{Example, Program};
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest, Outcome, excerpt};
-use toolbus_worker::sandbox::{Context, Job, Leash, Sandbox, Stage};
+use toolbus_worker::sandbox::{ToolContext, Job, StopSignal, Sandbox, StagedTool};
 
 use crate::commands::tool_files;
 use crate::settings::SandboxArgs;
@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Trial {
+struct ExampleResult {
     tool_id: String,
     example: usize,
     ok: bool,
@@ -40,35 +40,35 @@ struct Trial {
     files: Vec<String>,
 }
 
-struct Subject<'a> {
+struct ToolUnderTest<'a> {
     sandbox: &'a Sandbox,
     manifest: &'a Manifest,
-    compiled: Compiled,
+    compiled: CompiledManifest,
     program: &'a Program,
-    stage: Arc<Stage>,
+    stage: Arc<StagedTool>,
 }
 
 pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let sandbox = Sandbox::start(&std::env::current_exe()?, args.sandbox.for_development().await?.config());
     let mut trials = Vec::new();
-    for source in tool_files::find(&args.path)? {
-        let tried = async { try_tool(&sandbox, &tool_files::load(&source)?).await };
+    for source in tool_files::find_manifests(&args.path)? {
+        let tried = async { run_examples(&sandbox, &tool_files::load_manifest(&source)?).await };
         trials.extend(tried.await.with_context(|| source.display().to_string())?);
     }
     let passed = trials.iter().filter(|trial| trial.ok).count();
     #[derive(Serialize)]
     struct Report<'a> {
         ok: bool,
-        items: &'a [Trial],
+        items: &'a [ExampleResult],
     }
     printer.show(&Report { ok: passed == trials.len(), items: &trials }, |_| {
-        trials.iter().for_each(describe);
+        trials.iter().for_each(print_example_result);
         say!("\n{passed} of {} passed", trials.len());
     })?;
     Ok(exit_code(passed == trials.len()))
 }
 
-async fn try_tool(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<Trial>> {
+async fn run_examples(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<ExampleResult>> {
     let program = manifest.run.program().context("only a sandboxed tool can be tested")?;
     let examples: Vec<_> = (1..).zip(&manifest.examples).filter(|(_, example)| example.parameters.is_some()).collect();
     ensure!(!examples.is_empty(), "it has no example to run: add `examples: [{{parameters: {{...}}, result: ...}}]`");
@@ -79,13 +79,13 @@ async fn try_tool(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<
     let pinned = sandbox.environments.pin(Some(program)).await?;
     let stage = sandbox.stage(program, program.files.clone(), pinned.as_ref()).await?.into();
     let (subject, mut trials) = (
-        Subject { sandbox, manifest, compiled: toolbus_core::manifest::compile(&manifest)?, program, stage },
+        ToolUnderTest { sandbox, manifest, compiled: toolbus_core::manifest::compile(&manifest)?, program, stage },
         Vec::new(),
     );
     for (number, example) in examples {
         let (outcome, files) = subject.call(example).await?;
-        let problem = judge(example, &outcome);
-        trials.push(Trial {
+        let problem = find_mismatch(example, &outcome);
+        trials.push(ExampleResult {
             tool_id: manifest.tool_id.to_string(),
             example: number,
             ok: problem.is_none(),
@@ -97,12 +97,12 @@ async fn try_tool(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<
     Ok(trials)
 }
 
-impl Subject<'_> {
+impl ToolUnderTest<'_> {
     async fn call(&self, example: &Example) -> anyhow::Result<(Outcome, Vec<String>)> {
         let Self { sandbox, manifest, compiled, program, stage } = self;
         let (mut parameters, unbound) = (Json::of(&example.parameters)?.tree()?, Bounds::default());
         let admitted = compiled.parameters.accept(&mut parameters);
-        let grant = match admitted.and_then(|_| nest(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound)) {
+        let grant = match admitted.and_then(|_| resolve_limits(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound)) {
             Ok(grant) => grant,
             Err(refusal) => return Ok((refusal.into(), Vec::new())),
         };
@@ -112,29 +112,29 @@ impl Subject<'_> {
             manifest,
             compiled,
             program,
-            stage,
+            staged: stage,
             grant: &grant,
             parameters: &parameters.to_json(),
             credentials: &[],
             has_sensitive_parameters: false,
             inputs_dir: None,
-            context: Context {
+            context: ToolContext {
                 invocation_id: "test",
                 tenant_id: "test",
                 tool_id,
                 attempt: 1,
                 deadline,
-                ..Context::default()
+                ..ToolContext::default()
             },
-            leash: Leash::slack(timeout + Duration::from_secs(60)),
+            stop_signal: StopSignal::without_lease(timeout + Duration::from_secs(60)),
             progress: tokio::sync::watch::channel(None).0,
-            errands: None,
+            tool_requests: None,
         };
         let ran = sandbox.run(&job).await;
-        let (Ending::Succeeded(mut outcome)
-        | Ending::Faulted(mut outcome)
-        | Ending::Rejected(mut outcome)
-        | Ending::NotStarted(mut outcome)) = ran.ending
+        let (AttemptEnd::Succeeded(mut outcome)
+        | AttemptEnd::Faulted(mut outcome)
+        | AttemptEnd::Rejected(mut outcome)
+        | AttemptEnd::NotStarted(mut outcome)) = ran.ending
         else {
             anyhow::bail!("the sandbox runner gave no report");
         };
@@ -148,13 +148,13 @@ impl Subject<'_> {
     }
 }
 
-fn judge(example: &Example, outcome: &Outcome) -> Option<String> {
+fn find_mismatch(example: &Example, outcome: &Outcome) -> Option<String> {
     let result = outcome.result.as_ref().and_then(|result| result.parse().ok()).unwrap_or(json!(null));
     match (example.error, &outcome.error, &example.result) {
         (Some(expected), Some(error), _) if error.code == expected => None,
         (Some(expected), None, _) => Some(format!("expected {expected}, and it succeeded")),
         (_, Some(error), _) => Some(error.to_string()),
-        (None, None, Some(expected)) if !fits(expected, &result) => {
+        (None, None, Some(expected)) if !matches_expected(expected, &result) => {
             Some(format!("expected {expected}, and got {}", excerpt(&result.to_string(), 2000)))
         }
         (None, None, _) => None,
@@ -162,20 +162,20 @@ fn judge(example: &Example, outcome: &Outcome) -> Option<String> {
 }
 
 /// Compares a result with the expected one. An object may have more fields than were expected, and `2` equals `2.0`.
-fn fits(expected: &Value, found: &Value) -> bool {
+fn matches_expected(expected: &Value, found: &Value) -> bool {
     match (expected, found) {
         (Value::Object(expected), Value::Object(found)) => {
-            expected.iter().all(|(name, expected)| found.get(name).is_some_and(|found| fits(expected, found)))
+            expected.iter().all(|(name, expected)| found.get(name).is_some_and(|found| matches_expected(expected, found)))
         }
         (Value::Array(expected), Value::Array(found)) => {
-            expected.len() == found.len() && expected.iter().zip(found).all(|(expected, found)| fits(expected, found))
+            expected.len() == found.len() && expected.iter().zip(found).all(|(expected, found)| matches_expected(expected, found))
         }
         (Value::Number(one), Value::Number(other)) if one.is_f64() || other.is_f64() => one.as_f64() == other.as_f64(),
         _ => expected == found,
     }
 }
 
-fn describe(Trial { tool_id, example, ok, problem, outcome, files }: &Trial) {
+fn print_example_result(ExampleResult { tool_id, example, ok, problem, outcome, files }: &ExampleResult) {
     let used = &outcome.execution_metadata;
     let notes = [format!("{} ms", used.duration_ms), format!("{} MB", used.memory_peak_mb)];
     let notes: Vec<_> = notes.into_iter().chain(used.isolation.clone()).chain(used.start.clone()).collect();

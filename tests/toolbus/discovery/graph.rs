@@ -4,7 +4,7 @@ use lapin::BasicProperties;
 use serde_json::{Value, json};
 
 use super::{echoing, ids, with_ollama};
-use crate::support::{Stack, code};
+use crate::support::{Stack, code_or_status};
 
 impl Stack {
     /// Each as `SOURCE KIND TARGET CALLS`.
@@ -14,14 +14,14 @@ impl Stack {
     }
 
     async fn recommended(&self, key: &str, query: &str) -> Value {
-        self.route(key, "GET", &format!("/v1/recommendations?{query}"), "").await.1
+        self.http_request(key, "GET", &format!("/v1/recommendations?{query}"), "").await.1
     }
 }
 
 #[tokio::test]
 async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
     let stack = Stack::start().await;
-    let second = stack.add("coordinator", &[]).await;
+    let second = stack.add_node("coordinator", &[]).await;
     stack.describe(&[("a", "First."), ("b", "Second.")]).await;
     stack.session("ann", "s1", &["a", "b", "b", "a"]).await;
     stack.until_counted().await;
@@ -29,12 +29,12 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
     stack.session("bob", "s2", &["b"]).await;
     let steps = json!({"x": {"tool_id": "a"}, "y": {"tool_id": "b", "depends_on": "x"}, "z": {"tool_id": "echo", "depends_on": "y", "when": false}});
     let workflow = json!({"invocation_id": "w", "parameters": {"steps": steps}, "agent_context": {"session_id": "s3"}});
-    assert_eq!(code(&stack.call_as(&stack.key, "workflow", workflow.clone()).await), "success");
-    assert_eq!(code(&stack.call("b", json!(7)).await), "E3401");
-    stack.tool("fails", "exit 1", json!({"side_effects": "pure", "fallback": "echo"})).await;
+    assert_eq!(code_or_status(&stack.call_as(&stack.key, "workflow", workflow.clone()).await), "success");
+    assert_eq!(code_or_status(&stack.call("b", json!(7)).await), "E3401");
+    stack.add_shell_tool("fails", "exit 1", json!({"side_effects": "pure", "fallback": "echo"})).await;
     for id in ["first", "second"] {
         let repeated = json!({"invocation_id": id, "idempotency_key": "k"});
-        assert_eq!(code(&stack.call_as(&stack.key, "fails", repeated).await), "success");
+        assert_eq!(code_or_status(&stack.call_as(&stack.key, "fails", repeated).await), "success");
     }
     stack.until_counted().await;
     assert_eq!(
@@ -48,13 +48,13 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
     let before = stack.http.tool_usage("b").await.unwrap();
     assert_eq!(before.days.iter().map(|day| day.calls).sum::<i64>(), 5);
 
-    for event in stack.events.all() {
+    for event in stack.events.distinct_events() {
         let (key, body) = (event["type"].as_str().unwrap(), event.to_string());
         stack.amqp.publish_to(&stack.topology.events_exchange, key, body.as_bytes(), BasicProperties::default()).await;
     }
     stack.call_as(&stack.key, "workflow", workflow).await;
-    stack.sql("UPDATE executions SET due_at = now()").await;
-    crate::support::eventually("announcing again", async || stack.count("due_at IS NOT NULL").await == 0).await;
+    stack.execute_sql("UPDATE executions SET due_at = now()").await;
+    crate::support::eventually("announcing again", async || stack.count_executions("due_at IS NOT NULL").await == 0).await;
     second.kill().await;
     stack.until_counted().await;
     assert_eq!(stack.http.tool_usage("b").await.unwrap(), before);
@@ -65,7 +65,7 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
     let (stack, _ollama) = with_ollama().await;
     stack.describe(&[("open", "Opens a file."), ("good", "Sends mail."), ("twin", "Also sends mail.")]).await;
     stack.register(echoing("close", "Stops the clock.", json!({"requires": ["open"]}))).await;
-    stack.tool("flaky", "exit 1", json!({})).await;
+    stack.add_shell_tool("flaky", "exit 1", json!({})).await;
     for (number, next) in ["flaky", "flaky", "flaky", "good", "good"].into_iter().enumerate() {
         stack.session("ann", &format!("s{number}"), &["open", next]).await;
     }
@@ -96,9 +96,9 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
     stack.run_job("relate").await;
     assert!(stack.edges("twin").await.contains(&"twin similar_to good 0".to_owned()));
     stack.register(echoing("close", "Needs no other tool.", json!({}))).await;
-    stack.admin("DELETE", "/v1/tools/twin", json!({})).await;
+    stack.admin_request("DELETE", "/v1/tools/twin", json!({})).await;
     stack.until_indexed().await;
-    stack.sql("UPDATE edges SET weighed_at = now() - CASE WHEN target = 'flaky' THEN interval '100 d' ELSE interval '14 d' END").await;
+    stack.execute_sql("UPDATE edges SET weighed_at = now() - CASE WHEN target = 'flaky' THEN interval '100 d' ELSE interval '14 d' END").await;
     stack.run_job("decay").await;
     let left = stack.http.tool_usage("good").await.unwrap().edges;
     assert_eq!(
@@ -148,13 +148,13 @@ async fn a_project_sees_which_of_two_rankings_is_followed_more() {
 #[tokio::test]
 async fn one_coordinator_at_a_time_draws_advice_from_the_calls() {
     let stack = Stack::start().await;
-    let _second = stack.add("coordinator", &[]).await;
-    stack.quick_tool("same", json!({"side_effects": "pure"})).await;
-    stack.tool("slow", "sleep 60", json!({"limits": {"timeout_seconds": 0.2}})).await;
+    let _second = stack.add_node("coordinator", &[]).await;
+    stack.add_logging_tool("same", json!({"side_effects": "pure"})).await;
+    stack.add_shell_tool("slow", "sleep 60", json!({"limits": {"timeout_seconds": 0.2}})).await;
     stack.describe(&[("idle", "Never called.")]).await;
     stack.session("ann", "s", &[&["same"; 10][..], &["slow"; 3]].concat()).await;
     stack.until_counted().await;
-    stack.sql("UPDATE search_entries SET since = now() - interval '31 d'").await;
+    stack.execute_sql("UPDATE search_entries SET since = now() - interval '31 d'").await;
     stack.run_job("advise").await;
     let advice = stack.command_json(&["tool", "advice"]).await;
     let kinds: Vec<_> = advice["items"].as_array().unwrap().iter().map(|item| &item["kind"]).collect();
@@ -169,7 +169,7 @@ async fn one_coordinator_at_a_time_draws_advice_from_the_calls() {
     let before = runs().await;
     // As a holder that died would leave it.
     stack
-        .sql("UPDATE jobs SET holder = gen_random_uuid(), held_until = now() + interval '1 s' WHERE name = 'advise'")
+        .execute_sql("UPDATE jobs SET holder = gen_random_uuid(), held_until = now() + interval '1 s' WHERE name = 'advise'")
         .await;
     stack.run_job("advise").await;
     assert_eq!(runs().await, before + 1);

@@ -6,13 +6,13 @@ mod search;
 
 use serde_json::{Value, json};
 
-use crate::support::{OPERATOR_KEY, Seen, Stack, Upstream, code, eventually, merge, ok};
+use crate::support::{OPERATOR_KEY, RecordedRequest, Stack, MockUpstream, code_or_status, eventually, merge, json_ok};
 
 /// The mock's dimensions. A text has 1 in each whose word it holds.
 const TOPICS: [&str; 8] = ["mail", "weather", "money", "file", "music", "map", "photo", "clock"];
 
 /// Ollama's answer, with the first `size` of the topics.
-fn embeddings(seen: &Seen, size: usize) -> axum::response::Response {
+fn embeddings(seen: &RecordedRequest, size: usize) -> axum::response::Response {
     assert_eq!(seen.uri.path(), "/api/embed");
     let vector = |text: &Value| {
         let text = text.as_str().unwrap();
@@ -23,12 +23,12 @@ fn embeddings(seen: &Seen, size: usize) -> axum::response::Response {
         };
         TOPICS[..size].iter().map(part).collect::<Value>()
     };
-    ok(json!({"embeddings": seen.json()["input"].as_array().unwrap().iter().map(vector).collect::<Value>()}))
+    json_ok(json!({"embeddings": seen.json()["input"].as_array().unwrap().iter().map(vector).collect::<Value>()}))
 }
 
-async fn with_ollama() -> (Stack, Upstream) {
-    let ollama = Upstream::start(|seen| embeddings(seen, 8)).await;
-    (Stack::with().set("OLLAMA_URL", &ollama.url).set("TOOLBUS_OLLAMA_MODEL", "topics").start().await, ollama)
+async fn with_ollama() -> (Stack, MockUpstream) {
+    let ollama = MockUpstream::start(|seen| embeddings(seen, 8)).await;
+    (Stack::builder().set("OLLAMA_URL", &ollama.url).set("TOOLBUS_OLLAMA_MODEL", "topics").start().await, ollama)
 }
 
 fn ids(answer: &Value) -> Vec<&str> {
@@ -52,7 +52,7 @@ impl Stack {
     }
 
     async fn search(&self, key: &str, query: &str, more: Value) -> Value {
-        self.route(key, "POST", "/v1/tools/search", merge(json!({"query": query}), more)).await.1
+        self.http_request(key, "POST", "/v1/tools/search", merge(json!({"query": query}), more)).await.1
     }
 
     /// Until every finished call has been counted.
@@ -74,16 +74,16 @@ impl Stack {
             let response = self
                 .call_as(&self.key, tool_id, json!({"agent_context": {"agent_did": agent, "session_id": session}}))
                 .await;
-            assert!(response.attempts > 0, "{}", code(&response));
+            assert!(response.attempts > 0, "{}", code_or_status(&response));
         }
     }
 
     /// Returns once a run that began after this was called has ended.
     pub async fn run_job(&self, name: &str) {
-        let (_, asked) = self.route(OPERATOR_KEY, "POST", &format!("/v1/jobs/{name}/run"), "").await;
+        let (_, asked) = self.http_request(OPERATOR_KEY, "POST", &format!("/v1/jobs/{name}/run"), "").await;
         let wanted = asked["runs"].as_i64().unwrap() + 1;
         let has_run = async || {
-            let (_, jobs) = self.route(OPERATOR_KEY, "GET", "/v1/jobs", "").await;
+            let (_, jobs) = self.http_request(OPERATOR_KEY, "GET", "/v1/jobs", "").await;
             let job = jobs["items"].as_array().unwrap().iter().find(|job| job["name"] == name).unwrap().clone();
             let due_at: chrono::DateTime<chrono::Utc> = job["due_at"].as_str().unwrap().parse().unwrap();
             job["runs"].as_i64().unwrap() >= wanted && due_at > chrono::Utc::now() + chrono::TimeDelta::minutes(1)

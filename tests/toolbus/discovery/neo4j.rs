@@ -8,7 +8,7 @@ use tokio::process::{Child, Command};
 use toolbus_devstack::Port;
 
 use super::{echoing, embeddings};
-use crate::support::{Stack, Upstream, eventually, python_with, web};
+use crate::support::{Stack, MockUpstream, eventually, python_with_wheels, http_client};
 
 const PASSWORD: &str = "long-enough";
 
@@ -22,7 +22,7 @@ impl Arcade {
     async fn install() -> Self {
         let find =
             "from importlib.util import find_spec; print(find_spec('arcadedb_embedded').submodule_search_locations[0])";
-        let found = python_with(&["arcadedb-embedded==26.10.2.post1"]).await.args(["-c", find]).output().await.unwrap();
+        let found = python_with_wheels(&["arcadedb-embedded==26.10.2.post1"]).await.args(["-c", find]).output().await.unwrap();
         let package = String::from_utf8(found.stdout).unwrap().trim().into();
         Self { package, bolt: Port::reserve().unwrap(), http: Port::reserve().unwrap() }
     }
@@ -47,7 +47,7 @@ impl Arcade {
 
     /// The rows, or null while it does not answer.
     async fn ask(&self, cypher: &str) -> Value {
-        let post = web().post(format!("http://127.0.0.1:{}/api/v1/query/graph", self.http.number()));
+        let post = http_client().post(format!("http://127.0.0.1:{}/api/v1/query/graph", self.http.number()));
         let sent =
             post.basic_auth("root", Some(PASSWORD)).json(&json!({"language": "opencypher", "command": cypher})).send();
         let Ok(response) = sent.await else { return Value::Null };
@@ -64,9 +64,9 @@ impl Arcade {
 
 #[tokio::test]
 async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
-    let (arcade, ollama) = (Arcade::install().await, Upstream::start(|seen| embeddings(seen, 8)).await);
+    let (arcade, ollama) = (Arcade::install().await, MockUpstream::start(|seen| embeddings(seen, 8)).await);
     let url = format!("bolt://root:{PASSWORD}@127.0.0.1:{}/graph", arcade.bolt.number());
-    let stack = Stack::with().set("NEO4J_URL", url).set("OLLAMA_URL", &ollama.url).start().await;
+    let stack = Stack::builder().set("NEO4J_URL", url).set("OLLAMA_URL", &ollama.url).start().await;
     stack.describe(&[("a", "Sends mail."), ("b", "Reads mail.")]).await;
     stack.register(echoing("c", "Plays music.", json!({"replaces": ["a"]}))).await;
     stack.session("ann", "s", &["a", "b"]).await;

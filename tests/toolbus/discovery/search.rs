@@ -3,13 +3,13 @@
 use serde_json::json;
 
 use super::{echoing, embeddings, ids, with_ollama};
-use crate::support::{OPERATOR_KEY, Speaker, Stack, answer, code, eventually, result};
+use crate::support::{OPERATOR_KEY, McpClient, Stack, http_response, code_or_status, eventually, result};
 
 #[tokio::test]
 async fn the_default_model_finds_by_meaning_and_is_read_from_a_folder_too() {
     let name = "sentence-transformers/all-MiniLM-L6-v2";
     let folder = toolbus_packages::Cache::per_user().path().join("models").join(name);
-    let mut stack = Stack::with().set("TOOLBUS_EMBEDDING_MODEL", name).start().await;
+    let mut stack = Stack::builder().set("TOOLBUS_EMBEDDING_MODEL", name).start().await;
     let tools = json!({"forecast": "Tells the weather in a city.", "Pay & Go": "Transfers money between bank accounts.", "zq": "Does task 41."});
     let lines = |pairs: &[(&str, &str)]| {
         pairs.iter().map(|(query, tool)| format!("{}\r\n", json!({"query": query, "tool": tool}))).collect::<String>()
@@ -32,9 +32,9 @@ async fn the_default_model_finds_by_meaning_and_is_read_from_a_folder_too() {
 
     stack.describe(&[("forecast", "Tells the weather in a city.")]).await;
     stack.coordinator.signal(rustix::process::Signal::TERM);
-    stack.coordinator.exit().await;
+    stack.coordinator.wait_for_exit().await;
     stack.coordinator = stack
-        .add(
+        .add_node(
             "coordinator",
             &[("TOOLBUS_EMBEDDING_MODEL", folder.to_str().unwrap()), ("HF_ENDPOINT", "http://127.0.0.1:1")],
         )
@@ -47,7 +47,7 @@ async fn the_default_model_finds_by_meaning_and_is_read_from_a_folder_too() {
 
 #[tokio::test]
 async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_caller_may_call() {
-    let stack = Stack::with().set("TOOLBUS_EMBEDDING_MODEL", "/no/such/folder").start().await;
+    let stack = Stack::builder().set("TOOLBUS_EMBEDDING_MODEL", "/no/such/folder").start().await;
     stack
         .describe(&[
             ("mail", "Posts a letter."),
@@ -70,8 +70,8 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
             json!({"version": "2.0.0", "tags": ["new"]}),
         ))
         .await;
-    stack.route(OPERATOR_KEY, "POST", "/v1/tools", echoing("mail", "A shared one that is hidden.", json!({}))).await;
-    stack.admin("POST", "/v1/tools/off/disable", json!({})).await;
+    stack.http_request(OPERATOR_KEY, "POST", "/v1/tools", echoing("mail", "A shared one that is hidden.", json!({}))).await;
+    stack.admin_request("POST", "/v1/tools/off/disable", json!({})).await;
 
     let found = stack.search(&stack.key, "mail", json!({"limit": 100})).await;
     assert!(found["mode"] == "text" && found["notice"].as_str().unwrap().contains("words alone"), "{found}");
@@ -102,17 +102,17 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         (vec!["old", "mail_merge", "search_tools"], &json!("1.0.0"))
     );
     assert_eq!(ids(&stack.search(&narrow, "old", json!({"tag": "new"})).await), [""; 0]);
-    stack.admin("PUT", "/v1/projects/p", json!({})).await;
-    stack.admin("POST", "/v1/projects/p/tools", json!({"tool_id": "ma*"})).await;
+    stack.admin_request("PUT", "/v1/projects/p", json!({})).await;
+    stack.admin_request("POST", "/v1/projects/p/tools", json!({"tool_id": "ma*"})).await;
     let in_project = stack.new_key(json!({"tools": ["mail_*", "old"], "project_id": "p"})).await;
     assert_eq!(ids(&stack.search(&in_project, "mail", json!({})).await), ["mail_merge"]);
 
-    stack.admin("DELETE", "/v1/tools/mail", json!({})).await;
+    stack.admin_request("DELETE", "/v1/tools/mail", json!({})).await;
     assert_eq!(
         stack.search(&stack.key, "mail", json!({})).await["items"][0]["description"],
         "A shared one that is hidden."
     );
-    assert_eq!(code(&stack.call("inbox", json!({})).await), "success");
+    assert_eq!(code_or_status(&stack.call("inbox", json!({})).await), "success");
     assert!(stack.coordinator.log().contains("cannot load a BERT model"));
 }
 
@@ -123,8 +123,8 @@ async fn two_tools_stand_for_the_catalogue_over_mcp() {
     stack.until_indexed().await;
     let http = stack.http_as(&stack.new_key(json!({"tools": ["send"]})).await);
     for session in [None, Some("s")] {
-        let speaker = Speaker { query: vec![("tools", "search".into())], session, ..Speaker::new(&http) };
-        let listed = speaker.ask("tools/list", json!({})).await;
+        let speaker = McpClient { query: vec![("tools", "search".into())], session, ..McpClient::new(&http) };
+        let listed = speaker.request("tools/list", json!({})).await;
         assert_eq!(
             Vec::from_iter(listed["tools"].as_array().unwrap().iter().map(|tool| &tool["name"])),
             ["call_tool", "search_tools"]
@@ -155,11 +155,11 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
     let (far, other) =
         (["c0", "c1", "c2", "c3", "c4"], stack.new_key(json!({"tenant_id": "b", "role": "admin"})).await);
     for tool_id in far {
-        stack.route(&other, "POST", "/v1/tools", echoing(tool_id, "A clock.", json!({"tags": ["far"]}))).await;
+        stack.http_request(&other, "POST", "/v1/tools", echoing(tool_id, "A clock.", json!({"tags": ["far"]}))).await;
         stack.register(echoing(tool_id, "A clock.", json!({"tags": ["far"]}))).await;
     }
     stack.describe(&[("near", "Sends mail.")]).await;
-    stack.sql("INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash)
+    stack.execute_sql("INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash)
         SELECT gen_random_uuid(), owner, 'near' || n, version, replace(definition, '\"near\"', '\"near' || n || '\"'), files, files_hash
         FROM tools, generate_series(1, 2000) n WHERE tool_id = 'near'").await;
     stack.until_indexed().await;
@@ -183,7 +183,7 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
 async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
     let (stack, ollama) = with_ollama().await;
     ollama.answer_with(|seen| {
-        if seen.json().to_string().contains("poison") { answer(500, &[], "") } else { embeddings(seen, 8) }
+        if seen.json().to_string().contains("poison") { http_response(500, &[], "") } else { embeddings(seen, 8) }
     });
     stack
         .describe(&[
@@ -195,7 +195,7 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
         ])
         .await;
     stack.until_indexed().await;
-    assert_eq!(ollama.take()[0].json()["model"], "topics");
+    assert_eq!(ollama.take_requests()[0].json()["model"], "topics");
     let found = stack.search(&stack.key, "email", json!({"limit": 9})).await;
     assert!(found["items"].as_array().unwrap().iter().all(|item| item["score"].is_f64()), "{found}");
     assert_eq!((ids(&found).len(), ids(&found)[0], &found["mode"]), (9, "send", &json!("semantic")));
@@ -203,12 +203,12 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
     assert_eq!((ids(&found)[0], &found["mode"]), ("zero", &json!("text")));
 
     ollama.answer_with(|seen| embeddings(seen, 4));
-    ollama.hold(true);
+    ollama.hold_responses(true);
     stack.describe(&[("late", "Plays music.")]).await;
-    assert_eq!(code(&stack.call("late", json!({})).await), "success");
+    assert_eq!(code_or_status(&stack.call("late", json!({})).await), "success");
     let found = stack.search(&stack.key, "plays", json!({})).await;
     assert_eq!((ids(&found)[0], &found["mode"]), ("late", &json!("text")));
-    ollama.hold(false);
+    ollama.hold_responses(false);
     let is_back = async || {
         let found = stack.search(&stack.key, "email", json!({})).await;
         assert_eq!(ids(&found).len(), 5);
@@ -225,9 +225,9 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
     let (stack, ollama) = with_ollama().await;
     let other = stack.new_key(json!({"tenant_id": "b", "role": "admin"})).await;
     for (tool_id, description) in [("send", "Sends mail."), ("pay", "Moves money."), ("play", "Plays music.")] {
-        stack.route(OPERATOR_KEY, "POST", "/v1/tools", echoing(tool_id, description, json!({}))).await;
+        stack.http_request(OPERATOR_KEY, "POST", "/v1/tools", echoing(tool_id, description, json!({}))).await;
     }
-    stack.tool("fails", "exit 1", json!({})).await;
+    stack.add_shell_tool("fails", "exit 1", json!({})).await;
     stack.until_indexed().await;
     let score = async |key: &str, query: &str, tool_id: &str| {
         let found = stack.search(key, query, json!({"limit": 100})).await;
@@ -248,7 +248,7 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
     assert!(score(&stack.key, "photo", "pay").await > cold + 0.2);
     assert_eq!((score(&other, "photo", "pay").await, score(&stack.key, "photo", "fails").await), (cold, cold_failure));
     assert_eq!(ids(&stack.search(&stack.key, "email", json!({})).await)[0], "send");
-    assert!(!ollama.take().iter().any(|seen| seen.json().to_string().contains("ada@")));
+    assert!(!ollama.take_requests().iter().any(|seen| seen.json().to_string().contains("ada@")));
     let readable = "SELECT array_agg(table_name::text) FROM information_schema.columns WHERE udt_name = 'vector'";
     let readable: Vec<String> = sqlx::query_scalar(readable).fetch_one(&mut stack.database().await).await.unwrap();
     assert_eq!(readable, ["search_vectors"], "only the tools' own texts have vectors in the clear");
@@ -267,7 +267,7 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
 
     stack.call_as(&stack.key, "pay", json!({"intent": "a photo"})).await;
     stack.until_indexed().await;
-    stack.sql("UPDATE intents SET at = at - interval '91 d'").await;
+    stack.execute_sql("UPDATE intents SET at = at - interval '91 d'").await;
     stack.run_job("decay").await;
     assert_eq!(score(&stack.key, "photo", "pay").await, cold);
 }

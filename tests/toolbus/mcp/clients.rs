@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
-use crate::support::{BINARY, Stack, eventually, installed, node, python_with};
+use crate::support::{BINARY, Stack, eventually, npm_packages_dir, node_command, python_with_wheels};
 
 #[tokio::test]
 async fn the_python_and_typescript_clients_list_and_call_in_both_eras_over_http_and_stdio() {
     let stack = Stack::start().await;
-    stack.tool("failing", "exit 1", json!({})).await;
-    let (mut typescript, mut python) = (node("node").await, python_with(&["mcp==2.4.1"]).await);
-    for client in [typescript.arg(installed().await.join("client.mjs")), python.arg("tests/partners/client.py")] {
+    stack.add_shell_tool("failing", "exit 1", json!({})).await;
+    let (mut typescript, mut python) = (node_command("node").await, python_with_wheels(&["mcp==2.4.1"]).await);
+    for client in [typescript.arg(npm_packages_dir().await.join("client.mjs")), python.arg("tests/partners/client.py")] {
         let output = client
             .arg(BINARY)
             .env("TOOLBUS_URL", &stack.coordinator.url)
@@ -31,7 +31,7 @@ async fn the_python_and_typescript_clients_list_and_call_in_both_eras_over_http_
 #[tokio::test]
 async fn the_bridge_rides_out_a_coordinators_death_and_passes_cancels_on() {
     let stack = Stack::start().await;
-    stack.gated_tool("slow", json!({})).await;
+    stack.add_gated_tool("slow", json!({})).await;
     let mut command = Command::new(BINARY);
     command.args(["mcp", "serve"]).env("TOOLBUS_URL", &stack.coordinator.url).env("TOOLBUS_KEY", &stack.key);
     let mut bridge = command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
@@ -40,10 +40,10 @@ async fn the_bridge_rides_out_a_coordinators_death_and_passes_cancels_on() {
     let call = |id| json!({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": {"name": "slow", "arguments": {"n": id}}});
     stdin.write_all(format!("not JSON\n{}\n{}\n", call(1), call(2)).as_bytes()).await.unwrap();
     assert_eq!(next().await["error"]["code"], -32700);
-    stack.until_effects(2).await;
+    stack.wait_for_effects(2).await;
     let cancel = json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}});
     stdin.write_all(format!("{cancel}\n").as_bytes()).await.unwrap();
-    eventually("the cancel", async || stack.count("status = 'cancelled'").await == 1).await;
+    eventually("the cancel", async || stack.count_executions("status = 'cancelled'").await == 1).await;
 
     stack.coordinator.kill().await;
     let mut successor = Command::new(BINARY);

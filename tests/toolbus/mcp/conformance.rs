@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Partner, Stack, installed, listed, node};
+use crate::support::{ThirdPartyServer, Stack, npm_packages_dir, tool_listing, node_command};
 
 const BOTH: &str = "tools-list tools-call-simple-text tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content \
     tools-call-error tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams dns-rebinding-protection resources-list";
@@ -21,9 +21,9 @@ fn fixtures() -> Vec<(Value, &'static str)> {
         (json!({"type": "text", "text": "A text."}), json!({"type": "image", "mimeType": "image/png", "data": "AAAA"}));
     let resource =
         json!({"type": "resource", "resource": {"uri": "test://one", "mimeType": "text/plain", "text": "A resource."}});
-    let gives = |name, content| listed(name, json!({"steps": [["result", {"content": content}]]}));
-    let does = |name, steps| listed(name, json!({"steps": steps}));
-    let takes = |name, schema| listed(name, json!({"inputSchema": schema}));
+    let gives = |name, content| tool_listing(name, json!({"steps": [["result", {"content": content}]]}));
+    let does = |name, steps| tool_listing(name, json!({"steps": steps}));
+    let takes = |name, schema| tool_listing(name, json!({"inputSchema": schema}));
     let reports: Value = (1..=3).flat_map(|step| [json!(["progress", step]), json!(["sleep", 2])]).collect();
     let failure = json!([["result", {"isError": true, "content": [text]}]]);
     let needs_sampling =
@@ -85,23 +85,23 @@ fn fixtures() -> Vec<(Value, &'static str)> {
 #[tokio::test]
 async fn every_scenario_on_lifecycle_transport_tools_and_tasks_passes_in_both_revisions() {
     // The suite leaves questions unanswered, and each holds a slot.
-    let stack = Stack::with().set("TOOLBUS_CONCURRENCY", 128).start().await;
-    stack.list_tools(&fixtures().into_iter().map(|(tool, _)| tool).collect::<Vec<_>>());
+    let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 128).start().await;
+    stack.set_listed_tools(&fixtures().into_iter().map(|(tool, _)| tool).collect::<Vec<_>>());
     let settings = |(tool, tasks): (Value, _)| {
         (tool["name"].as_str().unwrap().to_owned(), json!({"tool_id": tool["name"], "mcp_tasks": tasks}))
     };
-    let mut server = stack.scripted(
+    let mut server = stack.scripted_server(
         "fixtures",
         json!({"may_ask": true, "tools": fixtures().into_iter().map(settings).collect::<Value>()}),
     );
     server["env"]["IS_MODERN"] = "1".into();
     stack.add_server(server).await;
-    let mut keyed = Partner::reserve();
+    let mut keyed = ThirdPartyServer::reserve();
     keyed.start("keyed.mjs", &format!("{} {}", stack.coordinator.url, stack.key)).await;
 
     let run = async |revision: &str, scenario: &str| {
-        let mut suite = node("node").await;
-        suite.arg(installed().await.join("node_modules/.bin/conformance")).current_dir(stack.dir.path());
+        let mut suite = node_command("node").await;
+        suite.arg(npm_packages_dir().await.join("node_modules/.bin/conformance")).current_dir(stack.dir.path());
         suite.args([
             "server",
             "--url",

@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use super::pins::each;
 use super::stdio::said;
-use crate::support::{Stack, listed};
+use crate::support::{Stack, tool_listing};
 
 const SECRETS: [&str; 5] =
     ["first-secret-value", "second-secret-value", "third-secret-value", "fourth-secret-value", "fifth-secret-value"];
 
 #[tokio::test]
 async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
-    let stack = Stack::with().set("TOOLBUS_INPUT_API_TOKEN", SECRETS[2]).start().await;
+    let stack = Stack::builder().set("TOOLBUS_INPUT_API_TOKEN", SECRETS[2]).start().await;
     let text = r#"{
       // As VS Code writes it.
       "inputs": [{"id": "api-token", "password": true}],
@@ -48,7 +48,7 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
     }
     assert!(stack.http.credentials().await.unwrap().is_empty());
 
-    stack.list_tools(&[listed("t", json!({}))]);
+    stack.set_listed_tools(&[tool_listing("t", json!({}))]);
     let dir = stack.effects.path();
     std::fs::write(dir.join("server.py"), include_str!("../../partners/scripted.py")).unwrap();
     let arguments = json!([
@@ -81,7 +81,7 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
 #[tokio::test]
 async fn every_value_is_sealed_only_secrets_are_masked_and_switched_off_tools_stay_out() {
     let stack = Stack::start().await;
-    stack.list_tools(&["t", "drop", "other"].map(|name| listed(name, json!({}))));
+    stack.set_listed_tools(&["t", "drop", "other"].map(|name| tool_listing(name, json!({}))));
     let dir = stack.effects.path();
     std::fs::write(dir.join("server.py"), include_str!("../../partners/scripted.py")).unwrap();
     let dotenv = "\u{feff}MODE=read-only-mode # or write\r\nexport PEM=\"line one\r\nline two\"\r\n";

@@ -4,7 +4,7 @@ use futures::future::join_all;
 use serde_json::json;
 
 use super::stdio::said;
-use crate::support::{Stack, code, result};
+use crate::support::{Stack, code_or_status, result};
 
 pub fn package(name: &str) -> String {
     format!("@modelcontextprotocol/server-{name}@2026.8.31")
@@ -12,7 +12,7 @@ pub fn package(name: &str) -> String {
 
 #[tokio::test]
 async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers() {
-    let stack = Stack::with().workers(3).set("WORKERS_OWN", "the worker's secret").start().await;
+    let stack = Stack::builder().workers(3).set("WORKERS_OWN", "the worker's secret").start().await;
     let dir = stack.effects.path().display().to_string();
     let mount = format!("{dir}:rw");
     stack.command_json(&["mcp", "add", "everything", "--", "npx", "-y", &package("everything")]).await;
@@ -41,7 +41,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
     result(&stack.call("files__write_file", json!({"path": path, "content": "kept"})).await);
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "kept");
     assert_eq!(said(&stack.call("files__read_text_file", json!({"path": path})).await)["content"], "kept");
-    assert_eq!(code(&stack.call("files__read_text_file", json!({"path": "/etc/passwd"})).await), "E3108");
+    assert_eq!(code_or_status(&stack.call("files__read_text_file", json!({"path": "/etc/passwd"})).await), "E3108");
 
     let call = async |session: &str, tool, parameters| {
         said(&stack.call_as(&stack.key, tool, json!({"session_id": session, "parameters": parameters})).await)
@@ -75,12 +75,12 @@ async fn a_tools_own_module_imports_from_npm_and_an_unknown_package_is_refused()
     stack.register(tool("npm:ms@2.1.3")).await;
     assert_eq!(result(&stack.call("t", json!({})).await), 2000);
     assert!(
-        stack.admin("GET", "/v1/tools/t", json!({})).await["locked"]
+        stack.admin_request("GET", "/v1/tools/t", json!({})).await["locked"]
             .as_array()
             .unwrap()
             .contains(&json!("npm:ms@2.1.3"))
     );
     for package in ["npm:ms@999", "npm:ms@github:a/b"] {
-        assert_eq!(stack.route(&stack.key, "POST", "/v1/tools", tool(package)).await.0, 422);
+        assert_eq!(stack.http_request(&stack.key, "POST", "/v1/tools", tool(package)).await.0, 422);
     }
 }

@@ -7,52 +7,52 @@ use serde_json::{Value, json};
 
 use super::pins::each;
 use super::stdio::said;
-use crate::support::{Seen, Stack, Upstream, answer, code, listed, ok};
+use crate::support::{RecordedRequest, Stack, MockUpstream, http_response, code_or_status, tool_listing, json_ok};
 
 const TOKEN: &str = "the remote server's token";
 const EVENTS: [(&str, &str); 1] = [("content-type", "text/event-stream")];
 
-fn reply(seen: &Seen, result: Value) -> Value {
+fn reply(seen: &RecordedRequest, result: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": seen.json()["id"], "result": result})
 }
 
 /// A server of 2025 that knows one session, and gives `pages` by their cursors.
-fn older(session: &'static str, pages: Value) -> impl FnMut(&Seen) -> Response {
+fn older(session: &'static str, pages: Value) -> impl FnMut(&RecordedRequest) -> Response {
     move |seen| {
         let (method, params) = (seen.json()["method"].clone(), seen.json()["params"].clone());
         let greeting = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "mock", "version": "1"}});
         match (method.as_str().unwrap_or_default(), seen.header("mcp-session-id")) {
-            ("initialize", "") => answer(200, &[("mcp-session-id", session)], axum::Json(reply(seen, greeting))),
-            (_, "") => answer(400, &[], "no session"),
-            (_, given) if given != session => answer(404, &[], ""),
-            _ if seen.header("mcp-protocol-version") != "2025-11-25" => answer(400, &[], "no version"),
-            ("tools/list", _) => ok(reply(seen, pages[params["cursor"].as_str().unwrap_or("first")].clone())),
+            ("initialize", "") => http_response(200, &[("mcp-session-id", session)], axum::Json(reply(seen, greeting))),
+            (_, "") => http_response(400, &[], "no session"),
+            (_, given) if given != session => http_response(404, &[], ""),
+            _ if seen.header("mcp-protocol-version") != "2025-11-25" => http_response(400, &[], "no version"),
+            ("tools/list", _) => json_ok(reply(seen, pages[params["cursor"].as_str().unwrap_or("first")].clone())),
             ("tools/call", _) => match params["arguments"]["status"].as_u64() {
-                Some(200) => answer(
+                Some(200) => http_response(
                     200,
                     &EVENTS,
                     Body::from_stream(futures::stream::repeat_with(|| std::io::Result::Ok(vec![b'x'; 1 << 20]))),
                 ),
-                Some(status) => answer(status as u16, &[("retry-after", "600")], ""),
+                Some(status) => http_response(status as u16, &[("retry-after", "600")], ""),
                 None => {
                     let long = "x".repeat(params["arguments"]["long"].as_u64().unwrap_or(0) as usize);
                     let result = json!({"content": [], "structuredContent": {"long": long, "key": seen.header("authorization")}});
-                    answer(200, &EVENTS, format!("id: 1\r\ndata:\r\n\r\ndata: {}\r\n\r\n", reply(seen, result)))
+                    http_response(200, &EVENTS, format!("id: 1\r\ndata:\r\n\r\ndata: {}\r\n\r\n", reply(seen, result)))
                 }
             },
-            _ => answer(202, &[], ""),
+            _ => http_response(202, &[], ""),
         }
     }
 }
 
 fn page(names: &[&str], next: Option<&str>) -> Value {
-    json!({"tools": names.iter().map(|name| listed(name, json!({}))).collect::<Value>(), "nextCursor": next})
+    json!({"tools": names.iter().map(|name| tool_listing(name, json!({}))).collect::<Value>(), "nextCursor": next})
 }
 
-async fn with_older() -> (Stack, Upstream) {
-    let upstream = Upstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
-    let stack = upstream.setup().start().await;
-    stack.credential(&upstream.host, json!({"token": TOKEN})).await;
+async fn with_older() -> (Stack, MockUpstream) {
+    let upstream = MockUpstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
+    let stack = upstream.stack_builder().start().await;
+    stack.put_api_credential(&upstream.host, json!({"token": TOKEN})).await;
     stack.command_json(&["mcp", "add", "r", &upstream.url, "--credential", "api"]).await;
     (stack, upstream)
 }
@@ -84,13 +84,13 @@ async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again
     let (stack, upstream) = with_older().await;
     let first = said(&stack.call("r__t", json!({})).await);
     assert!(first["key"].as_str().is_some_and(|key| key.starts_with("Bearer ") && !key.contains(TOKEN)));
-    assert!(upstream.take().iter().all(|seen| seen.header("authorization") == format!("Bearer {TOKEN}")));
+    assert!(upstream.take_requests().iter().all(|seen| seen.header("authorization") == format!("Bearer {TOKEN}")));
 
     upstream.answer_with(older("two", json!({"first": page(&["t"], None)})));
     for response in join_all((0..10).map(|_| stack.call("r__t", json!({})))).await {
-        assert_eq!(code(&response), "success");
+        assert_eq!(code_or_status(&response), "success");
     }
-    let seen = upstream.take();
+    let seen = upstream.take_requests();
     let count = |method, session| {
         seen.iter().filter(|seen| seen.json()["method"] == method && seen.header("mcp-session-id") == session).count()
     };
@@ -104,24 +104,24 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
     for (status, expected, may_have_acted) in
         [(200, "E3404", true), (401, "E3307", false), (500, "E3308", true), (307, "E3308", true), (429, "E3302", false)]
     {
-        upstream.take();
+        upstream.take_requests();
         let error = stack.call("r__t", json!({"status": status})).await.error.unwrap();
         assert_eq!(
             (error.code.to_string().as_str(), error.details.contains_key("may_have_acted")),
             (expected, may_have_acted)
         );
-        assert_eq!(upstream.take().iter().filter(|seen| seen.json()["method"] == "tools/call").count(), 1);
+        assert_eq!(upstream.take_requests().iter().filter(|seen| seen.json()["method"] == "tools/call").count(), 1);
     }
-    assert_eq!((code(&stack.call("r__t", json!({})).await), upstream.count()), ("E3302".into(), 0));
+    assert_eq!((code_or_status(&stack.call("r__t", json!({})).await), upstream.request_count()), ("E3302".into(), 0));
     assert_eq!(
-        code(&stack.amqp.ask("sandbox.execute.tool", json!({"tool_id": "r__t", "capability_token": stack.key})).await),
+        code_or_status(&stack.amqp.request("sandbox.execute.tool", json!({"tool_id": "r__t", "capability_token": stack.key})).await),
         "E3101"
     );
 
-    let unlisted = Upstream::start(|_| answer(200, &[], "")).await;
+    let unlisted = MockUpstream::start(|_| http_response(200, &[], "")).await;
     let (status, refusal) =
-        stack.route(&stack.key, "POST", "/v1/mcp-servers", json!({"name": "private", "url": unlisted.url})).await;
-    assert_eq!((status, &refusal["error"]["code"], unlisted.count()), (403, &json!("E3204"), 0));
+        stack.http_request(&stack.key, "POST", "/v1/mcp-servers", json!({"name": "private", "url": unlisted.url})).await;
+    assert_eq!((status, &refusal["error"]["code"], unlisted.request_count()), (403, &json!("E3204"), 0));
 }
 
 #[tokio::test]
@@ -130,19 +130,19 @@ async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
     let schema = json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}});
     far.register(json!({"tool_id": "routed", "description": "x", "parameters_schema": schema, "run": {"kind": "builtin", "name": "echo"}})).await;
     let host = far.coordinator.url.trim_start_matches("http://");
-    let near = Stack::with().set("TOOLBUS_ALLOW_PRIVATE", host).start().await;
-    near.credential(host, json!({"token": far.key})).await;
+    let near = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", host).start().await;
+    near.put_api_credential(host, json!({"token": far.key})).await;
     near.add_server(json!({"name": "far", "url": format!("{}/mcp", far.coordinator.url), "credential": "api"})).await;
     let parameters = json!({"region": " süd "});
     assert_eq!(said(&near.call("far__routed", parameters.clone()).await), parameters);
     // A client of 2025 would have had a session.
-    assert_eq!(far.count("session_id IS NULL").await, 1);
+    assert_eq!(far.count_executions("session_id IS NULL").await, 1);
 }
 
 #[tokio::test]
 async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
     let (stack, upstream) = with_older().await;
-    stack.credential(&upstream.host, json!({"token": "a user's own token", "user_id": "u"})).await;
+    stack.put_api_credential(&upstream.host, json!({"token": "a user's own token", "user_id": "u"})).await;
     let (mut whole, mut narrow) =
         (older("one", json!({"first": page(&["t"], None)})), older("one", json!({"first": page(&[], None)})));
     upstream.answer_with(
@@ -150,22 +150,22 @@ async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
     );
     let key = stack.new_key(json!({"user_id": "u"})).await;
     assert_eq!(
-        [code(&stack.call_as(&key, "r__t", json!({})).await), code(&stack.call("r__t", json!({})).await)],
+        [code_or_status(&stack.call_as(&key, "r__t", json!({})).await), code_or_status(&stack.call("r__t", json!({})).await)],
         ["E3009", "success"]
     );
 }
 
 #[tokio::test]
 async fn an_imported_server_gets_every_one_of_its_headers() {
-    let upstream = Upstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
-    let stack = upstream.setup().start().await;
+    let upstream = MockUpstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
+    let stack = upstream.stack_builder().start().await;
     let headers = json!({"Authorization": format!("Bearer {TOKEN}"), "X-MCP-Readonly": true, "X-Toolsets": "issues,repositories"});
     let settings = json!({"mcpServers": {"r": {"url": upstream.url, "headers": headers}}});
     std::fs::write(stack.dir.path().join("mcp.json"), settings.to_string()).unwrap();
     let imported = stack.command_json(&["mcp", "import", "mcp.json"]).await;
     assert!(!imported.to_string().contains("issues,repositories"), "{imported}");
-    assert_eq!(code(&stack.call("r__t", json!({})).await), "success");
-    let requests = upstream.take();
+    assert_eq!(code_or_status(&stack.call("r__t", json!({})).await), "success");
+    let requests = upstream.take_requests();
     assert!(requests.iter().any(|seen| seen.json()["method"] == "tools/call"));
     for seen in requests {
         let sent = ["authorization", "x-mcp-readonly", "x-toolsets"].map(|name| seen.header(name));

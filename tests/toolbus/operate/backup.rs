@@ -7,25 +7,25 @@ use tokio::process::Command;
 use toolbus_client::Request;
 
 use super::succeeds;
-use crate::support::{OPERATOR_KEY, PATIENCE, Upstream, code, ok, result};
+use crate::support::{OPERATOR_KEY, TEST_TIMEOUT, MockUpstream, code_or_status, json_ok, result};
 
 #[tokio::test]
 async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     let api =
-        Upstream::start(|seen| ok(json!({"is_signed_in": seen.header("authorization").starts_with("Bearer ")}))).await;
-    let mut stack = api.setup().set("TOOLBUS_LEASE_SECONDS", 3).start().await;
+        MockUpstream::start(|seen| json_ok(json!({"is_signed_in": seen.header("authorization").starts_with("Bearer ")}))).await;
+    let mut stack = api.stack_builder().set("TOOLBUS_LEASE_SECONDS", 3).start().await;
     stack
-        .admin(
+        .admin_request(
             "PUT",
             "/v1/credentials/c",
             json!({"kind": "bearer", "token": "a-token-of-ours", "hosts": [api.host], "allow_http": true}),
         )
         .await;
-    stack.api_tool("api", &api.url, json!({"method": "GET", "credential": "c"}), json!({})).await;
-    stack.gated_tool("writes", json!({})).await;
-    stack.gated_tool("reads", json!({"side_effects": "read"})).await;
-    stack.quick_tool("waits", json!({"pool": "later"})).await;
-    stack.quick_tool("asks", json!({"requires_approval": true})).await;
+    stack.add_http_tool("api", &api.url, json!({"method": "GET", "credential": "c"}), json!({})).await;
+    stack.add_gated_tool("writes", json!({})).await;
+    stack.add_gated_tool("reads", json!({"side_effects": "read"})).await;
+    stack.add_logging_tool("waits", json!({"pool": "later"})).await;
+    stack.add_logging_tool("asks", json!({"requires_approval": true})).await;
     stack.send(Request::new("echo", json!({"a": 1})).with_id("done")).await;
     let steps = json!({"steps": {"a": {"tool_id": "waits"}, "b": {"tool_id": "writes", "depends_on": "a"}}});
     for (tool_id, parameters) in [
@@ -35,9 +35,9 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         ("asks", json!({})),
         ("workflow", steps),
     ] {
-        stack.begin(Request::new(tool_id, parameters).with_id(tool_id)).await;
+        stack.submit(Request::new(tool_id, parameters).with_id(tool_id)).await;
     }
-    stack.until_effects(2).await;
+    stack.wait_for_effects(2).await;
     let (head, file, bin) =
         (stack.http.verify_audit(None).await.unwrap().head, stack.dir.path().join("dump"), stack.services.bin_dir());
     succeeds(
@@ -48,7 +48,7 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     .await;
     stack.open_gate();
     for id in ["writes", "reads"] {
-        assert_eq!(code(&stack.outcome(id).await), "success");
+        assert_eq!(code_or_status(&stack.wait_for_outcome(id).await), "success");
     }
     stack.workers.clear();
     stack.coordinator.kill().await;
@@ -59,8 +59,8 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     )
     .await;
     let settings = [("POSTGRES_URL", &*url), ("TOOLBUS_NAMESPACE", &namespace), ("TOOLBUS_POOLS", "default,later")];
-    stack.workers.push(stack.add("worker", &settings).await);
-    stack.coordinator = stack.add("coordinator", &settings[..2]).await;
+    stack.workers.push(stack.add_node("worker", &settings).await);
+    stack.coordinator = stack.add_node("coordinator", &settings[..2]).await;
     (stack.http, stack.operator) = (stack.http_as(&stack.key), stack.http_as(OPERATOR_KEY));
     for (id, expected) in [
         ("writes", "E3109"),
@@ -70,22 +70,22 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         ("reads", "success"),
         ("done", "success"),
     ] {
-        assert_eq!(code(&stack.outcome(id).await), expected, "{id}");
+        assert_eq!(code_or_status(&stack.wait_for_outcome(id).await), expected, "{id}");
     }
     let mut effects = stack.effects();
     effects.sort();
     assert_eq!(effects, [r#"{"is":"read"}"#, r#"{"is":"read"}"#, "{}"]);
-    assert_eq!(result(&stack.outcome("done").await), json!({"a": 1}));
+    assert_eq!(result(&stack.wait_for_outcome("done").await), json!({"a": 1}));
     assert_eq!(
-        result(&stack.http.invoke(Request::new("api", json!({})), PATIENCE).await.unwrap()),
+        result(&stack.http.invoke(Request::new("api", json!({})), TEST_TIMEOUT).await.unwrap()),
         json!({"is_signed_in": true})
     );
     assert!(stack.http.verify_audit(head.as_deref()).await.unwrap().ok);
 
     // The next start is no restore.
     stack.http.submit(&Request::new("asks", json!({})).with_id("later"), Duration::ZERO).await.unwrap();
-    let _second = stack.add("coordinator", &settings[..2]).await;
+    let _second = stack.add_node("coordinator", &settings[..2]).await;
     let approver = stack.new_key(json!({"role": "approver"})).await;
     stack.http_as(&approver).approve("later", &Default::default()).await.unwrap();
-    assert_eq!(code(&stack.outcome("later").await), "success");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("later").await), "success");
 }

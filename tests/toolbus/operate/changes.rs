@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::support::{Stack, code};
+use crate::support::{Stack, code_or_status};
 
 impl Stack {
     fn write(&self, path: &str, content: impl AsRef<[u8]>) {
@@ -42,9 +42,9 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     stack.describe(&[("stray", "Not in git.")]).await;
     let all = json!(["set policy small", "register tool t@1.0.0", "set project ../é", "set project p"]);
     assert_eq!(stack.applied(&["git", "--dry-run"]).await, all);
-    assert_eq!(code(&stack.call("t", json!({})).await), "E3001");
+    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3001");
     assert_eq!((stack.applied(&["git"]).await, stack.applied(&["git"]).await), (all, json!([])));
-    assert_eq!(code(&stack.call("t", json!({"n": 10})).await), "E3209");
+    assert_eq!(code_or_status(&stack.call("t", json!({"n": 10})).await), "E3209");
     assert_eq!(stack.applied(&["git", "--prune"]).await, json!(["make tool stray disabled"]));
 
     stack.command_json(&["export", "copy"]).await;
@@ -87,7 +87,7 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
     {
         assert_eq!(stack.version_for("t", more).await, expected);
     }
-    assert_eq!(stack.admin("POST", "/v1/tools/search", json!({"query": "t"})).await["items"][0]["version"], "1.0.0");
+    assert_eq!(stack.admin_request("POST", "/v1/tools/search", json!({"query": "t"})).await["items"][0]["version"], "1.0.0");
     let mut reached = Vec::new();
     for percent in ["20", "60"] {
         stack.command_json(&["rollout", "start", "t@2.0.0", "--percent", percent]).await;
@@ -134,7 +134,7 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
 #[tokio::test]
 async fn a_project_overrides_its_tenants_features() {
     let stack = Stack::start().await;
-    stack.quick_tool("t", json!({"side_effects": "pure", "cache": {"ttl_seconds": 600, "scope": "tenant"}})).await;
+    stack.add_logging_tool("t", json!({"side_effects": "pure", "cache": {"ttl_seconds": 600, "scope": "tenant"}})).await;
     stack.command_json(&["project", "set", "p", "--on", "result_cache"]).await;
     stack.command_json(&["project", "allow", "p", "t"]).await;
     let is_cached = async |more: Value| stack.call_as(&stack.key, "t", more).await.cached;

@@ -9,7 +9,7 @@ use tokio::process::Command;
 use toolbus_devstack::{Cache, Progress};
 
 use super::{in_repository, succeeds};
-use crate::support::{Stack, code, eventually, python_with};
+use crate::support::{Stack, code_or_status, eventually, python_with_wheels};
 
 /// The Compose file as Compose reads it, with every profile.
 async fn compose(dir: &std::path::Path) -> Value {
@@ -31,35 +31,35 @@ async fn the_kubernetes_manifests_build_and_match_their_schemas() {
     std::fs::write(dir.path().join("all.yaml"), usual.join("\n---\n")).unwrap();
     let validate = "import sys, yaml, kubernetes_validate as k; [k.validate(each, '1.33', True) for each in yaml.safe_load_all(open(sys.argv[1]))]";
     succeeds(
-        python_with(&["kubernetes-validate==1.37.0"]).await.args(["-c", validate]).arg(dir.path().join("all.yaml")),
+        python_with_wheels(&["kubernetes-validate==1.37.0"]).await.args(["-c", validate]).arg(dir.path().join("all.yaml")),
     )
     .await;
 }
 
 #[tokio::test]
 async fn several_coordinators_migrate_an_empty_database_at_once() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::builder().workers(0).start().await;
     let (url, namespace) = (stack.another_database().await, format!("{}-2", stack.topology.namespace));
     let all =
-        [(); 4].map(|()| stack.spawn("coordinator", &[("POSTGRES_URL", &url), ("TOOLBUS_NAMESPACE", &namespace)]));
+        [(); 4].map(|()| stack.spawn_node("coordinator", &[("POSTGRES_URL", &url), ("TOOLBUS_NAMESPACE", &namespace)]));
     for coordinator in &all {
-        coordinator.until_ready().await;
+        coordinator.wait_until_ready().await;
         assert!(!["\"ERROR\"", "already exists", "from a backup"].iter().any(|word| coordinator.log().contains(word)));
     }
 }
 
 #[tokio::test]
 async fn composes_workers_go_from_2_to_20_and_back_under_load_within_a_default_postgresql() {
-    let stack = Stack::with().workers(0).start().await;
+    let stack = Stack::builder().workers(0).start().await;
     let file = compose(stack.dir.path()).await;
     assert!(file["services"].as_object().unwrap().values().all(|service| service["privileged"].is_null()));
     assert!(file["services"]["postgres"]["command"].is_null());
-    stack.tool("works", &format!("{} sleep 0.3; echo 1", crate::support::LOG), json!({})).await;
+    stack.add_shell_tool("works", &format!("{} sleep 0.3; echo 1", crate::support::LOG_CALL), json!({})).await;
     stack.coordinator.kill().await;
     // The default allows 100 connections, and keeps 3 of them for superusers.
     let name = &stack.topology.namespace;
     stack
-        .sql(&format!(
+        .execute_sql(&format!(
             "CREATE ROLE {name} LOGIN PASSWORD 'p' CONNECTION LIMIT 97 IN ROLE pg_read_all_data, pg_write_all_data;
         GRANT CREATE ON SCHEMA public TO {name}"
         ))
@@ -77,13 +77,13 @@ async fn composes_workers_go_from_2_to_20_and_back_under_load_within_a_default_p
             .map(|(name, value)| (name.as_str(), value.as_str().unwrap()))
             .chain([("POSTGRES_URL", &*url)])
             .collect();
-        stack.spawn(role, &settings)
+        stack.spawn_node(role, &settings)
     };
     let (mut nodes, is_over, calls) =
         (vec![start("coordinator"), start("worker"), start("worker")], Cell::new(false), Cell::new(0));
     let caller = async |number: usize| {
         while !is_over.get() {
-            assert_eq!(code(&stack.call("works", json!({"caller": number})).await), "success");
+            assert_eq!(code_or_status(&stack.call("works", json!({"caller": number})).await), "success");
             calls.set(calls.get() + 1);
         }
     };
@@ -94,14 +94,14 @@ async fn composes_workers_go_from_2_to_20_and_back_under_load_within_a_default_p
     let scale = async {
         more_calls().await;
         nodes.extend((2..20).map(|_| start("worker")));
-        join_all(nodes.iter().map(|node| node.until_ready())).await;
+        join_all(nodes.iter().map(|node| node.wait_until_ready())).await;
         more_calls().await;
         assert_eq!(
             toolbus_client::Http::new(&nodes[0].url, &stack.key).unwrap().overview(1).await.unwrap().workers.len(),
             20
         );
         nodes[3..].iter().for_each(|node| node.signal(Signal::TERM));
-        assert!(join_all(nodes[3..].iter().map(|node| node.exit())).await.iter().all(|status| status.success()));
+        assert!(join_all(nodes[3..].iter().map(|node| node.wait_for_exit())).await.iter().all(|status| status.success()));
         more_calls().await;
         is_over.set(true);
     };

@@ -2,17 +2,17 @@
 
 use serde_json::json;
 use tokio::time::timeout;
-use toolbus_client::{Events, Heard, Request};
+use toolbus_client::{Events, EventStreamItem, Request};
 
-use crate::support::{PATIENCE, Stack, code, eventually, web};
+use crate::support::{TEST_TIMEOUT, Stack, code_or_status, eventually, http_client};
 
 /// The invocation of each of the next `count` final events, and `gap` for a gap.
 async fn finals(events: &mut Events, count: usize) -> Vec<String> {
     let mut heard = Vec::new();
     while heard.len() < count {
-        match timeout(PATIENCE, events.next()).await.unwrap().unwrap() {
-            Heard::Gap => heard.push("gap".to_owned()),
-            Heard::Event(event) => heard.extend(event.data.status.is_final().then_some(event.subject)),
+        match timeout(TEST_TIMEOUT, events.next()).await.unwrap().unwrap() {
+            EventStreamItem::Gap => heard.push("gap".to_owned()),
+            EventStreamItem::Event(event) => heard.extend(event.data.status.is_final().then_some(event.subject)),
         }
     }
     heard
@@ -34,7 +34,7 @@ async fn a_reader_resumes_on_any_coordinator_and_sees_only_what_it_may() {
     assert_eq!(finals(&mut own, 1).await, ["b"]);
     call(&stack.key, "c").await;
 
-    let second = stack.add("coordinator", &[]).await;
+    let second = stack.add_node("coordinator", &[]).await;
     let http = toolbus_client::Http::new(&second.url, &stack.key).unwrap();
     let mut resumed = http.events(last.clone()).await.unwrap();
     assert_eq!(finals(&mut resumed, 2).await, ["b", "c"]);
@@ -43,13 +43,13 @@ async fn a_reader_resumes_on_any_coordinator_and_sees_only_what_it_may() {
         assert!(http.events(Some(id.to_owned())).await.is_err_and(|error| error.to_string().contains("E3405")), "{id}");
     }
     second.signal(rustix::process::Signal::TERM);
-    assert!(second.exit().await.success() && !second.log().contains("deadline has passed"));
+    assert!(second.wait_for_exit().await.success() && !second.log().contains("deadline has passed"));
 
     let id = stack.http.keys().await.unwrap().into_iter().find(|key| key.role.as_str() == "agent").unwrap().id;
     stack.http.revoke_key(&id).await.unwrap();
-    assert!(timeout(PATIENCE, own.next()).await.unwrap().is_err_and(|error| error.to_string().contains("E3201")));
+    assert!(timeout(TEST_TIMEOUT, own.next()).await.unwrap().is_err_and(|error| error.to_string().contains("E3201")));
     eventually("no reader is left", async || stack.coordinator.metric("toolbus_event_readers").await == 0.0).await;
-    stack.sql("UPDATE event_streams SET read_at = now() - interval '2 d'").await;
+    stack.execute_sql("UPDATE event_streams SET read_at = now() - interval '2 d'").await;
     stack.run_job("retire").await;
     let mut anew = stack.http.events(last).await.unwrap();
     call(&stack.key, "d").await;
@@ -63,7 +63,7 @@ async fn a_reader_that_reads_nothing_holds_up_nobody_and_loses_nothing() {
     let mut calls = json!({"agent_context": {"session_id": "s".repeat(250), "agent_did": "a".repeat(250), "project_id": "p".repeat(250)}});
     calls["parameters"] = json!({"calls": vec![json!({"tool_id": "echo"}); 1000]});
     for _ in 0..3 {
-        assert_eq!(code(&stack.call_as(&stack.key, "batch", calls.clone()).await), "success");
+        assert_eq!(code_or_status(&stack.call_as(&stack.key, "batch", calls.clone()).await), "success");
     }
     let heard = finals(&mut brisk, 3003).await;
     assert_eq!(finals(&mut stalled, 3003).await, heard);
@@ -73,8 +73,8 @@ async fn a_reader_that_reads_nothing_holds_up_nobody_and_loses_nothing() {
 #[tokio::test]
 async fn the_terminal_says_what_is_wrong_and_why() {
     let stack = Stack::start().await;
-    stack.tool("fails", "echo broken >&2; exit 3", json!({})).await;
-    stack.quick_tool("elsewhere", json!({"pool": "gpu"})).await;
+    stack.add_shell_tool("fails", "echo broken >&2; exit 3", json!({})).await;
+    stack.add_logging_tool("elsewhere", json!({"pool": "gpu"})).await;
     let follow = stack.printed(&["--json", "events", "--type", "failed", "--tool", "fails", "--count", "1"]);
     let fail = async {
         eventually("it follows", async || stack.coordinator.metric("toolbus_event_readers").await == 1.0).await;
@@ -89,7 +89,7 @@ async fn the_terminal_says_what_is_wrong_and_why() {
     assert!(stack.printed(&["explain", "f"]).await.starts_with("It failed with E3108"));
     assert!(stack.command(&["status"]).await.status.success());
 
-    let waiting = stack.begin(Request::new("elsewhere", json!({}))).await;
+    let waiting = stack.submit(Request::new("elsewhere", json!({}))).await;
     assert!(stack.printed(&["explain", &waiting]).await.contains("toolbus worker --pool gpu"));
     eventually("the status fails", async || !stack.command(&["status", "--all"]).await.status.success()).await;
     stack.until_counted().await;
@@ -100,7 +100,7 @@ async fn the_terminal_says_what_is_wrong_and_why() {
         ("id_prefix=f", "f"),
         ("status=pending", &waiting),
     ] {
-        let found = stack.admin("GET", &format!("/v1/executions?{filter}"), json!({})).await;
+        let found = stack.admin_request("GET", &format!("/v1/executions?{filter}"), json!({})).await;
         assert_eq!(
             Vec::from_iter(found["items"].as_array().unwrap().iter().map(|item| &item["invocation_id"])),
             [expected],
@@ -114,14 +114,14 @@ async fn the_terminal_says_what_is_wrong_and_why() {
 async fn a_call_is_run_again_with_its_makers_rights_and_shows_no_more_than_before() {
     let stack = Stack::start().await;
     let schema = json!({"type": "object", "properties": {"pin": {"type": "string", "x-sensitive": true}}});
-    stack.quick_tool("t", json!({"parameters_schema": schema})).await;
+    stack.add_logging_tool("t", json!({"parameters_schema": schema})).await;
     let agent = stack.new_key(json!({"agent_did": "ann"})).await;
     stack.call_as(&agent, "t", json!({"invocation_id": "first", "parameters": {"pin": "very-secret"}})).await;
     stack.describe(&[("t", "A later version, which logs nothing.")]).await;
     let again =
         stack.command_json(&["executions", "rerun", "first"]).await["invocation_id"].as_str().unwrap().to_owned();
-    assert_eq!(code(&stack.outcome(&again).await), "success");
-    let shown = stack.admin("GET", &format!("/v1/executions/{again}"), json!({})).await;
+    assert_eq!(code_or_status(&stack.wait_for_outcome(&again).await), "success");
+    let shown = stack.admin_request("GET", &format!("/v1/executions/{again}"), json!({})).await;
     assert!(shown["agent_did"] == "ann" && !shown.to_string().contains("very-secret"), "{shown}");
     assert_eq!(stack.effects(), [r#"{"pin":"very-secret"}"#; 2]);
 
@@ -139,8 +139,8 @@ async fn a_sign_in_link_holds_no_key_and_works_once() {
     let url = stack.command_json(&["console"]).await["url"].as_str().unwrap().to_owned();
     assert!(url.starts_with(&stack.coordinator.url) && !url.contains(&stack.key));
     let body = json!({"ticket": url.split_once("ticket=").unwrap().1});
-    assert_eq!(stack.route("", "POST", "/v1/console/sign-in", &body).await.1["key"], stack.key);
-    assert_eq!(stack.route("", "POST", "/v1/console/sign-in", &body).await.0, 404);
-    let page = web().get(&stack.coordinator.url).send().await.unwrap();
+    assert_eq!(stack.http_request("", "POST", "/v1/console/sign-in", &body).await.1["key"], stack.key);
+    assert_eq!(stack.http_request("", "POST", "/v1/console/sign-in", &body).await.0, 404);
+    let page = http_client().get(&stack.coordinator.url).send().await.unwrap();
     assert!(page.headers()["content-security-policy"].to_str().unwrap().starts_with("default-src 'none'"));
 }

@@ -36,7 +36,7 @@ async fn succeeds(command: &mut Command) -> String {
 impl Stack {
     /// The URL of a new and empty one.
     async fn another_database(&self) -> String {
-        self.sql(&format!("CREATE DATABASE {}_2", self.topology.namespace)).await;
+        self.execute_sql(&format!("CREATE DATABASE {}_2", self.topology.namespace)).await;
         format!("{}_2", self.postgres_url)
     }
 

@@ -8,7 +8,7 @@ use toolbus_devstack::Port;
 
 use super::metrics::{METRICS_KEY, scrape};
 use super::{in_repository, succeeds};
-use crate::support::{Stack, eventually, web};
+use crate::support::{Stack, eventually, http_client};
 
 #[tokio::test]
 async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of_the_dashboard() {
@@ -20,10 +20,10 @@ async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of
     .await;
     succeeds(Command::new("promtool").args(["test", "rules", "alerts.test.yml"]).current_dir(&folder)).await;
 
-    let stack = Stack::with().workers(2).set("TOOLBUS_METRICS_KEY", METRICS_KEY).start().await;
+    let stack = Stack::builder().workers(2).set("TOOLBUS_METRICS_KEY", METRICS_KEY).start().await;
     let port = Port::reserve().unwrap();
-    stack.quick_tool("cached", json!({"side_effects": "pure", "cache": {"ttl_seconds": 600}})).await;
-    stack.tool("fails", "exit 1", json!({})).await;
+    stack.add_logging_tool("cached", json!({"side_effects": "pure", "cache": {"ttl_seconds": 600}})).await;
+    stack.add_shell_tool("fails", "exit 1", json!({})).await;
     let nodes: Vec<_> = stack.workers.iter().chain([&stack.coordinator]).collect();
     let config = json!({
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
@@ -53,7 +53,7 @@ async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of
     assert!(queries.len() > 20);
     for query in queries {
         let has_data = async || {
-            let ask = web().get(format!("http://127.0.0.1:{}/api/v1/query", port.number())).query(&[("query", &query)]);
+            let ask = http_client().get(format!("http://127.0.0.1:{}/api/v1/query", port.number())).query(&[("query", &query)]);
             let answer = async { ask.send().await.ok()?.json::<Value>().await.ok() }.await.unwrap_or_default();
             let has_data = answer["data"]["result"]
                 .as_array()
@@ -62,7 +62,7 @@ async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of
                 for tool_id in ["cached", "fails", "search_tools"] {
                     stack.call(tool_id, json!({"query": "a"})).await;
                 }
-                stack.admin("GET", "/v1/recommendations", json!({})).await;
+                stack.admin_request("GET", "/v1/recommendations", json!({})).await;
             }
             has_data
         };

@@ -15,7 +15,7 @@ async fn age(stack: &Stack, count: i64) {
     );
     for (seq, mut entry) in rows.fetch_all(&mut database).await.unwrap() {
         if seq <= count {
-            entry["sealed_at"] = toolbus_schemas::audit::time(chrono::Utc::now() - chrono::Days::new(730)).into();
+            entry["sealed_at"] = toolbus_schemas::audit::format_time(chrono::Utc::now() - chrono::Days::new(730)).into();
         }
         entry.sort_all_objects();
         let hash = vault.hash("audit", &[b"acme", &seq.to_be_bytes(), &link, &to_bytes(&entry)]);
@@ -35,23 +35,23 @@ async fn old_entries_go_and_the_rest_still_shows_tampering() {
     let verified =
         async || stack.http.verify_audit(None).await.map(|found| (found.ok, found.retired, found.entries)).unwrap();
     assert_eq!(verified().await, (true, 0, 10));
-    stack.sql("UPDATE audit_heads SET floor_seq = 9").await;
-    assert_eq!(stack.admin("GET", "/v1/audit", json!({})).await["items"].as_array().unwrap().len(), 10);
-    stack.sql("UPDATE audit_heads SET floor_seq = 0").await;
+    stack.execute_sql("UPDATE audit_heads SET floor_seq = 9").await;
+    assert_eq!(stack.admin_request("GET", "/v1/audit", json!({})).await["items"].as_array().unwrap().len(), 10);
+    stack.execute_sql("UPDATE audit_heads SET floor_seq = 0").await;
     age(&stack, 4).await;
-    stack.sql("UPDATE audit SET entry = entry || '{\"x\": 1}' WHERE tenant_id = 'acme' AND seq = 3").await;
+    stack.execute_sql("UPDATE audit SET entry = entry || '{\"x\": 1}' WHERE tenant_id = 'acme' AND seq = 3").await;
     stack.run_job("retire").await;
     assert_eq!(verified().await, (false, 0, 2));
-    stack.sql("UPDATE audit SET entry = entry - 'x'; UPDATE pulse SET at = at - interval '2 d'").await;
+    stack.execute_sql("UPDATE audit SET entry = entry - 'x'; UPDATE pulse SET at = at - interval '2 d'").await;
     stack.run_job("retire").await;
     stack.call("echo", json!({})).await;
     assert_eq!(verified().await, (true, 4, 7));
-    assert_eq!(stack.admin("GET", "/v1/audit", json!({})).await["items"].as_array().unwrap().len(), 7);
+    assert_eq!(stack.admin_request("GET", "/v1/audit", json!({})).await["items"].as_array().unwrap().len(), 7);
 
-    stack.sql("DELETE FROM audit WHERE tenant_id = 'acme' AND seq = 5").await;
+    stack.execute_sql("DELETE FROM audit WHERE tenant_id = 'acme' AND seq = 5").await;
     assert!(!verified().await.0);
     stack
-        .sql("DELETE FROM audit WHERE tenant_id = 'acme'; UPDATE audit_heads SET floor_seq = seq, floor_link = link")
+        .execute_sql("DELETE FROM audit WHERE tenant_id = 'acme'; UPDATE audit_heads SET floor_seq = seq, floor_link = link")
         .await;
     assert!(!verified().await.0);
 }

@@ -7,7 +7,7 @@ use sqlx::{Connection, PgConnection};
 use toolbus_client::Request;
 use toolbus_devstack::{PostgresCopy, Service, Services};
 
-use crate::support::{Stack, blocking, code, eventually};
+use crate::support::{Stack, blocking, code_or_status, eventually};
 
 impl Stack {
     async fn copy_postgres(&self, make: fn(&Services) -> toolbus_devstack::Result<PostgresCopy>) -> PostgresCopy {
@@ -22,9 +22,9 @@ impl Stack {
 
     /// Starts a new coordinator and a new worker, which remember nothing.
     async fn start_processes(&mut self, settings: &[(&str, &str)]) {
-        let worker = self.spawn("worker", settings);
-        self.coordinator = self.add("coordinator", settings).await;
-        worker.until_ready().await;
+        let worker = self.spawn_node("worker", settings);
+        self.coordinator = self.add_node("coordinator", settings).await;
+        worker.wait_until_ready().await;
         self.workers = vec![worker];
         self.http = self.http_as(&self.key);
     }
@@ -32,22 +32,22 @@ impl Stack {
     /// Every connection from now on leads to `copy`.
     fn switch_to(&self, copy: &PostgresCopy) {
         let wire = self.wire(Service::Postgres);
-        wire.repoint(&[copy.port()]);
+        wire.set_targets(&[copy.port()]);
         wire.cut();
-        wire.mend();
+        wire.restore();
     }
 
     /// Leaves an unrepeatable call waiting in a pool without workers.
     async fn queue_payment(&mut self, id: &str) {
         self.workers.clear();
-        self.begin(Request::new("pays", json!({"for": id})).with_id(id)).await;
+        self.submit(Request::new("pays", json!({"for": id})).with_id(id)).await;
     }
 }
 
 #[tokio::test]
 async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_failover_is_none() {
-    let mut stack = Stack::with().own_services().workers(0).set("TOOLBUS_LEASE_SECONDS", 3).start().await;
-    stack.quick_tool("pays", json!({})).await;
+    let mut stack = Stack::builder().own_services().workers(0).set("TOOLBUS_LEASE_SECONDS", 3).start().await;
+    stack.add_logging_tool("pays", json!({})).await;
 
     // Everything crashes at once but the broker, and Redis comes back empty.
     stack.queue_payment("crash").await;
@@ -65,17 +65,17 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     .await;
     // Until the broker has answered, nothing says that this is no restore.
     stack.wire(Service::RabbitMq).cut();
-    let waiting = stack.spawn("coordinator", &[]);
-    waiting.until_unready("only the broker can tell").await;
+    let waiting = stack.spawn_node("coordinator", &[]);
+    waiting.wait_until_unready("only the broker can tell").await;
     waiting.kill().await;
-    stack.wire(Service::RabbitMq).mend();
+    stack.wire(Service::RabbitMq).restore();
     stack.start_processes(&[]).await;
-    assert_eq!(code(&stack.outcome("crash").await), "success");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "success");
 
     // A synchronous standby takes over, on a new timeline.
     let standby = stack.copy_postgres(PostgresCopy::standby).await;
-    stack.sql("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
-    stack.sql("SELECT pg_reload_conf()").await;
+    stack.execute_sql("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
+    stack.execute_sql("SELECT pg_reload_conf()").await;
     eventually("the standby is synchronous", async || {
         let query = sqlx::query("SELECT FROM pg_stat_replication WHERE sync_state = 'sync'");
         query.fetch_optional(&mut stack.database().await).await.unwrap().is_some()
@@ -89,26 +89,26 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     assert!(sqlx::query_scalar::<_, bool>("SELECT pg_promote()").fetch_one(&mut promoted).await.unwrap());
     stack.switch_to(&standby);
     stack.start_processes(&[]).await;
-    assert_eq!(code(&stack.outcome("failover").await), "success");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("failover").await), "success");
 
     // In each snapshot the first call still waits. The first is put beneath processes that go on running.
     stack.switch_to(&snapshots[0]);
-    assert_eq!(code(&stack.outcome("crash").await), "E3109");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "E3109");
 
     // The second gets new processes, and the broker as it was.
     stack.kill_processes().await;
     stack.switch_to(&snapshots[1]);
     stack.start_processes(&[]).await;
-    assert_eq!(code(&stack.outcome("crash").await), "E3109");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "E3109");
 
     // With the third, Redis and the broker are empty too.
     stack.kill_processes().await;
     stack.switch_to(&snapshots[2]);
     let namespace = format!("{}-2", stack.topology.namespace);
     stack.start_processes(&[("TOOLBUS_NAMESPACE", &namespace)]).await;
-    assert_eq!(code(&stack.outcome("crash").await), "E3109");
-    stack.begin(Request::new("pays", json!({"for": "later"})).with_id("later")).await;
-    assert_eq!(code(&stack.outcome("later").await), "success");
+    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "E3109");
+    stack.submit(Request::new("pays", json!({"for": "later"})).with_id("later")).await;
+    assert_eq!(code_or_status(&stack.wait_for_outcome("later").await), "success");
 
     assert_eq!(stack.effects(), ["crash", "failover", "later"].map(|id| json!({"for": id}).to_string()));
 }

@@ -7,12 +7,12 @@ use serde_json::json;
 use toolbus_client::{Http, Request};
 use toolbus_devstack::{Port, Service};
 
-use crate::support::{PATIENCE, Stack, blocking, code};
+use crate::support::{TEST_TIMEOUT, Stack, blocking, code_or_status};
 
 #[tokio::test]
 async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate() {
-    let stack = Stack::with().own_services().workers(0).start().await;
-    stack.quick_tool("locked", json!({"lock": "l"})).await;
+    let stack = Stack::builder().own_services().workers(0).start().await;
+    stack.add_logging_tool("locked", json!({"lock": "l"})).await;
     stack.coordinator.kill().await;
     let mut authority = CertificateParams::new([]).unwrap();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -30,11 +30,11 @@ async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate()
     // PostgreSQL must own its key, so it writes the files itself.
     for (name, pem) in [("server.crt", certificate), ("server.key", key.serialize_pem())] {
         stack
-            .sql(&format!("COPY (SELECT string_to_table('{pem}', E'\\n')) TO PROGRAM 'umask 077; /bin/cat > {name}'"))
+            .execute_sql(&format!("COPY (SELECT string_to_table('{pem}', E'\\n')) TO PROGRAM 'umask 077; /bin/cat > {name}'"))
             .await;
     }
-    stack.sql("ALTER SYSTEM SET ssl = on").await;
-    stack.sql("SELECT pg_reload_conf()").await;
+    stack.execute_sql("ALTER SYSTEM SET ssl = on").await;
+    stack.execute_sql("SELECT pg_reload_conf()").await;
     let [redis_port, amqp_port] = [(); 2].map(|()| Port::reserve().unwrap());
     let settings =
         ["tls-cert-file", &certificate_file, "tls-key-file", &key_file, "tls-auth-clients", "no", "tls-port"];
@@ -64,11 +64,11 @@ async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate()
     let postgres = format!("{}?sslmode=verify-full", stack.postgres_url);
     let settings =
         [("AMQP_URL", &*amqp), ("POSTGRES_URL", &postgres), ("REDIS_URL", &redis), ("TOOLBUS_CA_FILE", &roots)];
-    let (coordinator, _worker) = (stack.add("coordinator", &settings).await, stack.add("worker", &settings).await);
+    let (coordinator, _worker) = (stack.add_node("coordinator", &settings).await, stack.add_node("worker", &settings).await);
     let http = Http::new(&coordinator.url, &stack.key).unwrap();
-    assert_eq!(code(&http.invoke(Request::new("locked", json!({})), PATIENCE).await.unwrap()), "success");
+    assert_eq!(code_or_status(&http.invoke(Request::new("locked", json!({})), TEST_TIMEOUT).await.unwrap()), "success");
 
-    let untrusting = stack.spawn("worker", &settings[..3]);
+    let untrusting = stack.spawn_node("worker", &settings[..3]);
     for check in ["postgres", "redis", "publishing"] {
         let is_refused = async || {
             let readiness = Http::new(&untrusting.url, "").unwrap().readiness().await;

@@ -6,7 +6,7 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::{Value, json};
 
-use crate::support::{Stack, Upstream, answer, code, eventually, ok, web};
+use crate::support::{Stack, MockUpstream, http_response, code_or_status, eventually, json_ok, http_client};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const PUBLISHER: &str = "b7ad6b7169203331";
@@ -16,10 +16,10 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 /// Waits for `count` spans, and gives them in the order of their starts, with all that was sent as text.
-async fn received(collector: &Upstream, count: usize) -> (Vec<Span>, String) {
+async fn received(collector: &MockUpstream, count: usize) -> (Vec<Span>, String) {
     let (mut spans, mut text) = (Vec::new(), String::new());
     let has_all = async || {
-        for seen in collector.take() {
+        for seen in collector.take_requests() {
             assert_eq!(seen.uri.path(), "/v1/traces");
             text.push_str(&String::from_utf8_lossy(&seen.body));
             let sent = ExportTraceServiceRequest::decode(seen.body).unwrap().resource_spans;
@@ -42,17 +42,17 @@ fn tree(spans: &[Span]) -> Vec<(&str, Option<usize>)> {
 
 #[tokio::test]
 async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_parameter() {
-    let (collector, mut answers) = (Upstream::start(|_| answer(200, &[], "")).await, 0);
-    let api = Upstream::start(move |_| {
+    let (collector, mut answers) = (MockUpstream::start(|_| http_response(200, &[], "")).await, 0);
+    let api = MockUpstream::start(move |_| {
         answers += 1;
-        if answers == 1 { answer(503, &[], "the-reply") } else { ok(json!({"said": "the-reply"})) }
+        if answers == 1 { http_response(503, &[], "the-reply") } else { json_ok(json!({"said": "the-reply"})) }
     })
     .await;
     let stack =
-        api.setup().set("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url).set("OTEL_BSP_SCHEDULE_DELAY", 50).start().await;
+        api.stack_builder().set("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url).set("OTEL_BSP_SCHEDULE_DELAY", 50).start().await;
     let more = json!({"side_effects": "read", "retry": {"max_retries": 1, "backoff_base": 0.01}});
     stack
-        .api_tool(
+        .add_http_tool(
             "lookup",
             &format!("{}/${{parameters.word}}", api.url),
             json!({"method": "GET", "query": {"q": "${parameters.word}"}}),
@@ -61,11 +61,11 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
         .await;
 
     let (inbox, header, mut headers) =
-        (stack.amqp.inbox().await, format!("00-{TRACE}-{PUBLISHER}-01"), FieldTable::default());
+        (stack.amqp.reply_queue().await, format!("00-{TRACE}-{PUBLISHER}-01"), FieldTable::default());
     headers.insert("traceparent".into(), AMQPValue::LongString(header.as_str().into()));
     let request = json!({"invocation_id": "i", "tool_id": "lookup", "parameters": {"word": "the-parameter"}, "capability_token": stack.key});
-    stack.amqp.publish("tool.execute.request", request, inbox.address().with_headers(headers)).await;
-    assert_eq!(code(&inbox.responses(1).await[0]), "success");
+    stack.amqp.publish("tool.execute.request", request, inbox.reply_properties().with_headers(headers)).await;
+    assert_eq!(code_or_status(&inbox.responses(1).await[0]), "success");
     let (spans, text) = received(&collector, 5).await;
     let process = format!("process {}:tool.execute.request", stack.topology.requests_exchange);
     let attempt = ("execute_tool lookup", Some(0));
@@ -74,7 +74,7 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
         Vec::from_iter(spans.iter().map(|span| span.attributes.iter().any(|each| each.key == "error.type"))),
         [false, true, true, false, false]
     );
-    let sent: Vec<_> = api.take().iter().map(|seen| seen.header("traceparent").to_owned()).collect();
+    let sent: Vec<_> = api.take_requests().iter().map(|seen| seen.header("traceparent").to_owned()).collect();
     assert_eq!(sent, [2, 4].map(|at| format!("00-{TRACE}-{}-01", hex(&spans[at].span_id))));
     assert!(["toolbus-worker", "gen_ai.tool.call.id", "messaging.system"].iter().all(|word| text.contains(word)));
     assert!(!["the-parameter", "the-reply", &stack.key].iter().any(|secret| text.contains(secret)));
@@ -85,7 +85,7 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
     assert_eq!(stack.http.execution("i").await.unwrap().history.trace_id.as_deref(), Some(TRACE));
 
     let workflow = json!({"tool_id": "workflow", "parameters": {"steps": {"a": {"tool_id": "echo"}}}});
-    let post = web().post(format!("{}/v1/executions", stack.coordinator.url)).bearer_auth(&stack.key);
+    let post = http_client().post(format!("{}/v1/executions", stack.coordinator.url)).bearer_auth(&stack.key);
     post.header("traceparent", &header).json(&workflow).send().await.unwrap();
     let (spans, _) = received(&collector, 3).await;
     assert_eq!(
@@ -97,9 +97,9 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
 #[tokio::test]
 async fn with_no_collector_a_trace_still_reaches_the_tool() {
     let (stack, header) = (Stack::start().await, format!("00-{TRACE}-{PUBLISHER}-01"));
-    stack.tool("t", r#"cat "$TOOLBUS_CONTEXT""#, json!({})).await;
+    stack.add_shell_tool("t", r#"cat "$TOOLBUS_CONTEXT""#, json!({})).await;
     for (sent, expected) in [(&*header, json!(header)), ("nonsense", Value::Null)] {
-        let post = web()
+        let post = http_client()
             .post(format!("{}/v1/executions", stack.coordinator.url))
             .bearer_auth(&stack.key)
             .header("traceparent", sent);

@@ -12,7 +12,7 @@ use tokio::process::Command;
 use toolbus_client::{Request, Topology};
 
 use super::{in_repository, succeeds};
-use crate::support::{OPERATOR_KEY, PATIENCE, Setup, Stack, code, eventually, result};
+use crate::support::{OPERATOR_KEY, TEST_TIMEOUT, StackBuilder, Stack, code_or_status, eventually, result};
 
 /// Its keys belong to that database alone.
 #[derive(Serialize, Deserialize)]
@@ -25,9 +25,9 @@ struct Stored {
     messages: BTreeMap<String, Vec<u8>>,
 }
 
-fn keeping_everything() -> Setup {
+fn keeping_everything() -> StackBuilder {
     let settings = ["TOOLBUS_RETENTION_DAYS", "TOOLBUS_AUDIT_DAYS", "TOOLBUS_ARTIFACT_DAYS"];
-    settings.into_iter().fold(Stack::with(), |setup, name| setup.set(name, u16::MAX))
+    settings.into_iter().fold(Stack::builder(), |setup, name| setup.set(name, u16::MAX))
 }
 
 async fn store(folder: &Path) {
@@ -39,19 +39,19 @@ async fn store(folder: &Path) {
     stack.register(tool("repeats", false)).await;
     stack.register(tool("asks", true)).await;
     stack
-        .admin("PUT", "/v1/credentials/c", json!({"kind": "bearer", "token": "a-token", "hosts": ["example.com"]}))
+        .admin_request("PUT", "/v1/credentials/c", json!({"kind": "bearer", "token": "a-token", "hosts": ["example.com"]}))
         .await;
-    stack.admin("PUT", "/v1/projects/p", json!({"daily_quota": 5})).await;
+    stack.admin_request("PUT", "/v1/projects/p", json!({"daily_quota": 5})).await;
     stack.put_policy("rules", r#"deny contains "no" if input.parameters.forbidden"#).await;
-    let artifact = stack.route(&stack.key, "POST", "/v1/artifacts?name=a.txt", "Köln").await.1;
+    let artifact = stack.http_request(&stack.key, "POST", "/v1/artifacts?name=a.txt", "Köln").await.1;
     result(&stack.send(Request::new("repeats", json!({"was": "done"})).with_id("done")).await);
     let steps =
         json!({"a": {"tool_id": "echo"}, "b": {"tool_id": "asks", "depends_on": "a", "parameters": {"step": 2}}});
-    stack.begin(Request::new("workflow", json!({"steps": steps})).with_id("workflow")).await;
-    eventually("its second step waits", async || stack.count("wait = 'approval'").await == 1).await;
-    stack.amqp.ask("tool.execute.request", "unreadable").await;
+    stack.submit(Request::new("workflow", json!({"steps": steps})).with_id("workflow")).await;
+    eventually("its second step waits", async || stack.count_executions("wait = 'approval'").await == 1).await;
+    stack.amqp.request("tool.execute.request", "unreadable").await;
     stack.workers[0].kill().await;
-    stack.begin(Request::new("repeats", json!({"was": "queued"})).with_id("queued")).await;
+    stack.submit(Request::new("repeats", json!({"was": "queued"})).with_id("queued")).await;
     let audit_head = stack.http.verify_audit(None).await.unwrap().head;
     stack.coordinator.kill().await;
     let request = json!({"invocation_id": "sent", "tool_id": "repeats", "parameters": {"was": "sent"},
@@ -70,7 +70,7 @@ async fn store(folder: &Path) {
         eventually(&format!("{name} gives its message"), take).await;
     }
     // It will be opened beside another broker, which must not make a restore of it.
-    stack.sql("UPDATE high_water_mark SET mark = 0").await;
+    stack.execute_sql("UPDATE high_water_mark SET mark = 0").await;
     let mut dump = Command::new(stack.services.bin_dir().join("pg_dump"));
     let dump = succeeds(dump.args(["--no-owner", "--dbname", &stack.postgres_url])).await;
     let statements = dump.lines().filter(|line| !line.is_empty() && !line.starts_with("--"));
@@ -99,30 +99,30 @@ async fn open(folder: &Path) {
     let settings = [("POSTGRES_URL", url), ("TOOLBUS_NAMESPACE", topology.namespace.clone())];
     stack.env.extend(settings.map(|(name, value)| (name.to_owned(), value)));
     stack.env.insert("TOOLBUS_MASTER_KEY".to_owned(), stored.master_key);
-    stack.coordinator = stack.add("coordinator", &[]).await;
-    let _worker = stack.add("worker", &[]).await;
+    stack.coordinator = stack.add_node("coordinator", &[]).await;
+    let _worker = stack.add_node("worker", &[]).await;
     (stack.http, stack.operator, stack.key) = (stack.http_as(&stored.key), stack.http_as(OPERATOR_KEY), stored.key);
     for (queue, body) in &stored.messages {
         stack.amqp.publish_to("", &format!("{}{queue}", topology.namespace), body, BasicProperties::default()).await;
     }
 
     for id in ["done", "queued", "sent"] {
-        assert_eq!(result(&stack.outcome(id).await), json!({"was": id}));
+        assert_eq!(result(&stack.wait_for_outcome(id).await), json!({"was": id}));
     }
-    let waiting = stack.admin("GET", "/v1/approvals", json!({})).await;
+    let waiting = stack.admin_request("GET", "/v1/approvals", json!({})).await;
     let approver = stack.http_as(&stack.new_key(json!({"role": "approver"})).await);
     approver.approve(waiting["items"][0]["invocation_id"].as_str().unwrap(), &Default::default()).await.unwrap();
-    assert!(result(&stack.outcome("workflow").await).to_string().contains(r#"{"step":2}"#));
-    let forbidden = stack.http.invoke(Request::new("repeats", json!({"forbidden": true})), PATIENCE).await.unwrap();
-    assert_eq!(code(&forbidden), "E3209");
-    assert_eq!(stack.admin("GET", "/v1/projects/p", json!({})).await["daily_quota"], 5);
-    assert_eq!(stack.admin("GET", "/v1/credentials", json!({})).await["items"][0]["name"], "c");
-    assert_eq!(stack.admin("GET", &format!("/v1/artifacts/{}", stored.artifact), json!({})).await, "Köln");
+    assert!(result(&stack.wait_for_outcome("workflow").await).to_string().contains(r#"{"step":2}"#));
+    let forbidden = stack.http.invoke(Request::new("repeats", json!({"forbidden": true})), TEST_TIMEOUT).await.unwrap();
+    assert_eq!(code_or_status(&forbidden), "E3209");
+    assert_eq!(stack.admin_request("GET", "/v1/projects/p", json!({})).await["daily_quota"], 5);
+    assert_eq!(stack.admin_request("GET", "/v1/credentials", json!({})).await["items"][0]["name"], "c");
+    assert_eq!(stack.admin_request("GET", &format!("/v1/artifacts/{}", stored.artifact), json!({})).await, "Köln");
     let letter = stack.command_json(&["dead", "list"]).await["items"][0]["id"].take();
     assert!(stack.printed(&["dead", "show", letter.as_str().unwrap(), "--reveal"]).await.contains("unreadable"));
     // A call that the release recorded is still found by its id.
     let resent = Request::new("repeats", json!({"was": "done"})).with_id("done");
-    assert_eq!(result(&stack.http.invoke(resent, PATIENCE).await.unwrap()), json!({"was": "done"}));
+    assert_eq!(result(&stack.http.invoke(resent, TEST_TIMEOUT).await.unwrap()), json!({"was": "done"}));
     assert!(stack.http.verify_audit(stored.audit_head.as_deref()).await.unwrap().ok);
 }
 

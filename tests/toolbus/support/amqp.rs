@@ -19,7 +19,7 @@ pub struct Amqp {
 }
 
 /// Records every message that reaches its own exclusive queue.
-pub struct Tap {
+pub struct QueueRecorder {
     pub queue: String,
     channel: Channel,
     deliveries: Arc<Mutex<Vec<Delivery>>>,
@@ -38,7 +38,7 @@ impl Amqp {
     }
 
     /// Declares a queue to use as `reply_to`, and records what reaches it.
-    pub async fn inbox(&self) -> Tap {
+    pub async fn reply_queue(&self) -> QueueRecorder {
         let channel = self.channel().await;
         let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
         let queue = channel.queue_declare("".into(), exclusive, FieldTable::default()).await.unwrap().name().clone();
@@ -52,11 +52,11 @@ impl Amqp {
                 kept.lock().push(delivery);
             }
         });
-        Tap { queue: queue.to_string(), channel, deliveries }
+        QueueRecorder { queue: queue.to_string(), channel, deliveries }
     }
 
-    pub async fn tap(&self, exchange: &str, key: &str) -> Tap {
-        let tap = self.inbox().await;
+    pub async fn record_exchange(&self, exchange: &str, key: &str) -> QueueRecorder {
+        let tap = self.reply_queue().await;
         let queue = tap.queue.as_str().into();
         tap.channel
             .queue_bind(queue, exchange.into(), key.into(), Default::default(), FieldTable::default())
@@ -76,22 +76,22 @@ impl Amqp {
     }
 
     /// Publishes a raw body, and waits for the response.
-    pub async fn ask(&self, key: &str, body: impl ToString) -> Response {
-        let inbox = self.inbox().await;
-        self.publish(key, body, inbox.address()).await;
+    pub async fn request(&self, key: &str, body: impl ToString) -> Response {
+        let inbox = self.reply_queue().await;
+        self.publish(key, body, inbox.reply_properties()).await;
         inbox.responses(1).await.remove(0)
     }
 
     /// Returns the number of a queue's waiting messages and of its consumers. Both are 0 if it does not exist.
-    pub async fn inspect(&self, queue: &str) -> (u32, u32) {
+    pub async fn message_and_consumer_counts(&self, queue: &str) -> (u32, u32) {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
         let found = self.channel().await.queue_declare(queue.into(), passive, FieldTable::default()).await;
         found.map_or((0, 0), |queue| (queue.message_count(), queue.consumer_count()))
     }
 }
 
-impl Tap {
-    pub fn address(&self) -> BasicProperties {
+impl QueueRecorder {
+    pub fn reply_properties(&self) -> BasicProperties {
         BasicProperties::default().with_reply_to(self.queue.as_str().into())
     }
 
@@ -108,7 +108,7 @@ impl Tap {
     }
 
     /// Returns the events received so far, without duplicates.
-    pub fn all(&self) -> Vec<Value> {
+    pub fn distinct_events(&self) -> Vec<Value> {
         let mut events: Vec<Value> = Vec::new();
         for event in self.deliveries.lock().iter().map(|delivery| serde_json::from_slice(&delivery.data).unwrap()) {
             if !events.contains(&event) {
@@ -118,17 +118,17 @@ impl Tap {
         events
     }
 
-    pub async fn until(&self, kind: &str, id: &str) -> Value {
+    pub async fn wait_for_event(&self, kind: &str, id: &str) -> Value {
         let find =
-            || self.all().into_iter().find(|event| event["type"] == kind && event["data"]["invocation_id"] == id);
+            || self.distinct_events().into_iter().find(|event| event["type"] == kind && event["data"]["invocation_id"] == id);
         eventually(&format!("{kind} of {id}"), async || find().is_some()).await;
         find().unwrap()
     }
 
     /// Waits for a call's events, and asserts that their kinds are `expected`, in any order. A kind is the last part of an event's type, such as `started`.
-    pub async fn expect(&self, id: &str, expected: &[&str]) {
+    pub async fn assert_event_kinds(&self, id: &str, expected: &[&str]) {
         let kinds = || {
-            let own = self.all().into_iter().filter(|event| event["data"]["invocation_id"] == id);
+            let own = self.distinct_events().into_iter().filter(|event| event["data"]["invocation_id"] == id);
             let mut kinds: Vec<_> =
                 own.map(|event| event["type"].as_str().unwrap().rsplit('.').next().unwrap().to_owned()).collect();
             kinds.sort();

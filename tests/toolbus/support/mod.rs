@@ -20,31 +20,31 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 use toolbus_client::schemas::api::Readiness;
 use toolbus_client::{Bus, Http, Request, Response, Topology};
-use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, Supervised, Wire};
+use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, SupervisedProcess, FaultProxy};
 
-pub use amqp::{Amqp, Tap};
-pub use mcp::{Speaker, listed};
-pub use partners::{Partner, github_description, installed, node, python_with};
-pub use tools::{GATE, LOG, merge, processes_named};
-pub use upstream::{Seen, Upstream, answer, ok};
-pub use vendor::Vendor;
+pub use amqp::{Amqp, QueueRecorder};
+pub use mcp::{McpClient, tool_listing};
+pub use partners::{ThirdPartyServer, github_openapi_path, npm_packages_dir, node_command, python_with_wheels};
+pub use tools::{WAIT_FOR_GATE, LOG_CALL, merge, count_processes_with};
+pub use upstream::{RecordedRequest, MockUpstream, http_response, json_ok};
+pub use vendor::TlsEchoServer;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
 pub const OPERATOR_KEY: &str = "the operator's key, long enough";
 /// The deadline for anything that must happen. No test uses it to measure speed.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A shell script that runs its arguments with at most 1,024 descriptors and 1 GiB of writable memory. Thread stacks count towards that in full.
-pub const CAPS: &str = r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
-const UNCAPPED: &str = r#"exec "$@""#;
+pub const RESOURCE_LIMITED_LAUNCHER: &str = r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
+const PLAIN_LAUNCHER: &str = r#"exec "$@""#;
 
 /// After this many stacks the shared services are replaced, since each stack leaves its queues and database behind, which slows them down.
-const STACKS_ON_ONE_SET: u32 = 40;
+const MAX_STACKS_PER_SERVICE_SET: u32 = 40;
 
 fn shared_services() -> Arc<Services> {
     static SHARED: Mutex<Option<(Arc<Services>, u32)>> = Mutex::new(None);
     let mut shared = SHARED.lock();
-    shared.take_if(|(_, stacks)| *stacks == STACKS_ON_ONE_SET);
+    shared.take_if(|(_, stacks)| *stacks == MAX_STACKS_PER_SERVICE_SET);
     let (services, stacks) = shared.get_or_insert_with(|| (start_services(), 0));
     *stacks += 1;
     Arc::clone(services)
@@ -66,13 +66,13 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !holds().await {
-        assert!(began.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(began.elapsed() < TEST_TIMEOUT, "never happened: {what}");
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
 }
 
 /// Returns the response's error code, or its status if it has no error.
-pub fn code(response: &Response) -> String {
+pub fn code_or_status(response: &Response) -> String {
     response.error.as_ref().map_or_else(|| response.status.to_string(), |error| error.code.to_string())
 }
 
@@ -84,26 +84,26 @@ pub fn result(response: &Response) -> Value {
 }
 
 /// Installs a Python with `pika`, at the same version on every machine, and returns its prefix.
-pub async fn python() -> PathBuf {
+pub async fn python_prefix() -> PathBuf {
     static PREFIX: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
     let install = async || Cache::per_user().ensure(&["python=3.12", "pika"], Progress::Silent).await.unwrap();
     PREFIX.get_or_init(install).await.clone()
 }
 
 /// Installs curl, Python and Node, and returns their prefix.
-pub async fn clients() -> PathBuf {
+pub async fn client_tools_prefix() -> PathBuf {
     Cache::per_user().ensure(&["python=3.12", "numpy", "nodejs=22", "curl"], Progress::Silent).await.unwrap()
 }
 
 #[derive(Default)]
-pub struct Setup {
+pub struct StackBuilder {
     settings: Vec<(&'static str, String)>,
     has_own_services: bool,
     workers: Option<usize>,
     is_capped: bool,
 }
 
-impl Setup {
+impl StackBuilder {
     pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
         self.settings.push((name, value.to_string()));
         self
@@ -115,7 +115,7 @@ impl Setup {
     }
 
     /// Runs the coordinator and the workers under [`RESOURCE_LIMITED_LAUNCHER`].
-    pub fn capped(self) -> Self {
+    pub fn resource_limited(self) -> Self {
         Self { is_capped: true, ..self }
     }
 
@@ -130,7 +130,7 @@ impl Setup {
         let mut admin = PgConnection::connect(&urls.postgres).await.unwrap();
         sqlx::query(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut admin).await.unwrap();
         let postgres_url = format!("{}{name}", urls.postgres.strip_suffix("toolbus").unwrap());
-        let [amqp, postgres, redis] = Service::ALL.map(|service| Wire::to(services.port(service)));
+        let [amqp, postgres, redis] = Service::ALL.map(|service| FaultProxy::start(services.port(service)));
         let wires = [amqp.await.unwrap(), postgres.await.unwrap(), redis.await.unwrap()];
         let (dir, effects) = (tempfile::tempdir().unwrap(), tools::effects_dir());
         let usual = [
@@ -146,16 +146,16 @@ impl Setup {
             ("TOOLBUS_DIR", dir.path().display().to_string()),
         ];
         let env = usual.into_iter().chain(self.settings).map(|(name, value)| (name.to_owned(), value)).collect();
-        let script = if self.is_capped { CAPS } else { UNCAPPED };
+        let script = if self.is_capped { RESOURCE_LIMITED_LAUNCHER } else { PLAIN_LAUNCHER };
         let coordinator = Node::start("coordinator", &env, dir.path(), script);
         let workers = (0..self.workers.unwrap_or(1)).map(|_| Node::start("worker", &env, dir.path(), script)).collect();
-        coordinator.until_ready().await;
+        coordinator.wait_until_ready().await;
         let (topology, operator) = (Topology::new(&name), Http::new(&coordinator.url, OPERATOR_KEY).unwrap());
         let new_key = serde_json::from_value(json!({"tenant_id": "acme", "role": "admin"})).unwrap();
         let key = operator.create_key(&new_key).await.unwrap().key.unwrap();
         let amqp = Amqp::new(&urls.amqp, &topology);
         let stack = Stack {
-            events: amqp.tap(&topology.events_exchange, "tool.#").await,
+            events: amqp.record_exchange(&topology.events_exchange, "tool.#").await,
             http: Http::new(&coordinator.url, &key).unwrap(),
             bus: Bus::new(&urls.amqp, topology.clone()).unwrap().with_key(&key).into(),
             coordinator,
@@ -171,7 +171,7 @@ impl Setup {
             dir,
             effects,
         };
-        stack.until_ready().await;
+        stack.wait_until_ready().await;
         stack
     }
 }
@@ -181,7 +181,7 @@ pub struct Stack {
     pub workers: Vec<Node>,
     pub amqp: Amqp,
     /// Every lifecycle event since the start.
-    pub events: Tap,
+    pub events: QueueRecorder,
     /// An admin key of the tenant `acme`, which `http` and `bus` use.
     pub key: String,
     pub http: Http,
@@ -190,47 +190,47 @@ pub struct Stack {
     pub topology: Topology,
     pub env: BTreeMap<String, String>,
     pub postgres_url: String,
-    wires: [Wire; 3],
+    wires: [FaultProxy; 3],
     pub services: Arc<Services>,
     pub dir: TempDir,
     pub effects: TempDir,
 }
 
 impl Stack {
-    pub fn with() -> Setup {
-        Setup::default()
+    pub fn builder() -> StackBuilder {
+        StackBuilder::default()
     }
 
     pub async fn start() -> Self {
-        Self::with().start().await
+        Self::builder().start().await
     }
 
     /// Starts another coordinator or worker, and waits until it is ready. `settings` override the stack's own.
-    pub async fn add(&self, role: &str, settings: &[(&str, &str)]) -> Node {
-        let node = self.spawn(role, settings);
-        node.until_ready().await;
+    pub async fn add_node(&self, role: &str, settings: &[(&str, &str)]) -> Node {
+        let node = self.spawn_node(role, settings);
+        node.wait_until_ready().await;
         node
     }
 
-    pub fn spawn(&self, role: &str, settings: &[(&str, &str)]) -> Node {
-        self.spawn_through(UNCAPPED, role, settings)
+    pub fn spawn_node(&self, role: &str, settings: &[(&str, &str)]) -> Node {
+        self.spawn_node_with_launcher(PLAIN_LAUNCHER, role, settings)
     }
 
     /// Starts a process through `script`, which is run by `sh` and must end by running its arguments.
-    pub fn spawn_through(&self, script: &str, role: &str, settings: &[(&str, &str)]) -> Node {
+    pub fn spawn_node_with_launcher(&self, script: &str, role: &str, settings: &[(&str, &str)]) -> Node {
         let mut env = self.env.clone();
         env.extend(settings.iter().map(|(name, value)| (name.to_string(), value.to_string())));
         Node::start(role, &env, self.dir.path(), script)
     }
 
-    pub async fn until_ready(&self) {
+    pub async fn wait_until_ready(&self) {
         for node in std::iter::once(&self.coordinator).chain(&self.workers) {
-            node.until_ready().await;
+            node.wait_until_ready().await;
         }
     }
 
     /// Returns the proxy through which every coordinator and worker reaches `service`. The test's own connections bypass it.
-    pub fn wire(&self, service: Service) -> &Wire {
+    pub fn wire(&self, service: Service) -> &FaultProxy {
         &self.wires[service as usize]
     }
 
@@ -239,23 +239,23 @@ impl Stack {
     }
 
     pub async fn send(&self, request: Request) -> Response {
-        self.bus.invoke(request, PATIENCE).await.unwrap()
+        self.bus.invoke(request, TEST_TIMEOUT).await.unwrap()
     }
 
     /// Submits a call, and returns its invocation id once it is recorded.
-    pub async fn begin(&self, request: Request) -> String {
+    pub async fn submit(&self, request: Request) -> String {
         let response = self.http.submit(&request, Duration::ZERO).await.unwrap();
         assert_eq!(response.error, None);
         response.invocation_id.unwrap()
     }
 
-    pub async fn outcome(&self, id: &str) -> Response {
+    pub async fn wait_for_outcome(&self, id: &str) -> Response {
         let is_final = async || self.http.execution(id).await.is_ok_and(|found| found.response.status.is_final());
         eventually(&format!("{id} ends"), is_final).await;
         self.http.execution(id).await.unwrap().response
     }
 
-    pub async fn until_waiting_for(&self, id: &str, reason: &str) {
+    pub async fn wait_until_waiting_for(&self, id: &str, reason: &str) {
         let waits = async || {
             self.http.execution(id).await.unwrap().history.waiting_for.is_some_and(|wait| wait.as_str() == reason)
         };
@@ -272,8 +272,8 @@ impl Stack {
     }
 
     /// Sends an HTTP request with `key`, and returns the status and the JSON body.
-    pub async fn route(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
-        let request = web().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
+    pub async fn http_request(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
+        let request = http_client().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
         let request =
             request.header("content-type", "application/json").header("accept", "application/json, text/event-stream");
         let response = request.bearer_auth(key).body(body.to_string()).send().await.unwrap();
@@ -286,8 +286,8 @@ impl Stack {
     }
 
     /// Sends an HTTP request as the tenant's admin, asserts that it succeeded, and returns the body.
-    pub async fn admin(&self, method: &str, path: &str, body: Value) -> Value {
-        let (status, answer) = self.route(&self.key, method, path, body).await;
+    pub async fn admin_request(&self, method: &str, path: &str, body: Value) -> Value {
+        let (status, answer) = self.http_request(&self.key, method, path, body).await;
         assert!(status < 300, "{method} {path}: {answer}");
         answer
     }
@@ -302,7 +302,7 @@ impl Stack {
         self.http.put_policy(name, format!("package toolbus\n{rules}")).await.unwrap();
     }
 
-    pub async fn sql(&self, statements: &str) {
+    pub async fn execute_sql(&self, statements: &str) {
         sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.database().await).await.unwrap();
     }
 
@@ -323,7 +323,7 @@ impl Stack {
         PgConnection::connect(&self.postgres_url).await.unwrap()
     }
 
-    pub async fn count(&self, condition: &str) -> i64 {
+    pub async fn count_executions(&self, condition: &str) -> i64 {
         let query = AssertSqlSafe(format!("SELECT count(*) FROM executions WHERE {condition}"));
         sqlx::query_scalar(query).fetch_one(&mut self.database().await).await.unwrap()
     }
@@ -346,18 +346,18 @@ impl Stack {
 
 pub async fn redis_at(url: &str) -> redis::aio::MultiplexedConnection {
     let config =
-        redis::AsyncConnectionConfig::new().set_response_timeout(Some(PATIENCE)).set_connection_timeout(Some(PATIENCE));
+        redis::AsyncConnectionConfig::new().set_response_timeout(Some(TEST_TIMEOUT)).set_connection_timeout(Some(TEST_TIMEOUT));
     redis::Client::open(url).unwrap().get_multiplexed_async_connection_with_config(&config).await.unwrap()
 }
 
-pub fn web() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+pub fn http_client() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TEST_TIMEOUT).build().unwrap()
 }
 
 /// A coordinator or a worker. Its log is printed if the test fails.
 pub struct Node {
     pub url: String,
-    pub process: Supervised,
+    pub process: SupervisedProcess,
     log: PathBuf,
     _port: Port,
 }
@@ -369,7 +369,7 @@ impl Node {
             (format!("127.0.0.1:{}", port.number()), dir.join(format!("{role}-{}.log", uuid::Uuid::new_v4())));
         let (arguments, env) =
             (["-c", script, "sh", BINARY, role, "--listen", &listen].map(str::to_owned), Vec::from_iter(env.clone()));
-        let process = Supervised::spawn(binary, Path::new("/bin/sh"), &arguments, &env, &log).unwrap();
+        let process = SupervisedProcess::spawn(binary, Path::new("/bin/sh"), &arguments, &env, &log).unwrap();
         Self { url: format!("http://{listen}"), process, log, _port: port }
     }
 
@@ -379,22 +379,22 @@ impl Node {
 
     pub async fn kill(&self) {
         self.signal(Signal::KILL);
-        self.exit().await;
+        self.wait_for_exit().await;
     }
 
-    pub async fn exit(&self) -> std::process::ExitStatus {
+    pub async fn wait_for_exit(&self) -> std::process::ExitStatus {
         eventually("the process ends", async || self.process.try_wait().is_some()).await;
         self.process.try_wait().unwrap()
     }
 
     /// Returns the body of a route that needs no key, or an empty string if the process does not answer.
     pub async fn get(&self, path: &str) -> String {
-        let Ok(response) = web().get(format!("{}{path}", self.url)).send().await else { return String::new() };
+        let Ok(response) = http_client().get(format!("{}{path}", self.url)).send().await else { return String::new() };
         response.text().await.unwrap_or_default()
     }
 
     /// Waits until the process is connected to all of its services. Checks of its own machine or of a service's settings may still be failing.
-    pub async fn until_ready(&self) {
+    pub async fn wait_until_ready(&self) {
         let has_everything = async || {
             let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
                 return false;
@@ -406,7 +406,7 @@ impl Node {
     }
 
     /// Waits until a failing check mentions `naming`, and returns whether the process is ready in spite of it.
-    pub async fn until_failing(&self, naming: &str) -> bool {
+    pub async fn wait_for_failing_check(&self, naming: &str) -> bool {
         let mut is_ready = false;
         let fails = async || {
             let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
@@ -427,7 +427,7 @@ impl Node {
         peak.unwrap().parse::<u64>().unwrap() * 1024 / 1_000_000
     }
 
-    pub async fn until_unready(&self, naming: &str) {
+    pub async fn wait_until_unready(&self, naming: &str) {
         let is_unready = |body: String| body.contains(r#""ready":false"#) && body.contains(naming);
         eventually(&format!("not ready for {naming}"), async || is_unready(self.get("/readyz").await)).await;
     }

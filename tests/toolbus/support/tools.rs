@@ -9,9 +9,9 @@ use tempfile::TempDir;
 use super::{Stack, eventually};
 
 /// A shell fragment that reads the parameters into `$call`, and logs them as the tool's side effect.
-pub const LOG: &str = r#"read -r call; printf '%s\n' "$call" >> "$DIR/log";"#;
+pub const LOG_CALL: &str = r#"read -r call; printf '%s\n' "$call" >> "$DIR/log";"#;
 /// A shell fragment that waits for [`Stack::open_gate`], and then returns the parameters.
-pub const GATE: &str = r#"until [ -e "$DIR/gate" ]; do sleep 0.05; done; printf '%s' "$call""#;
+pub const WAIT_FOR_GATE: &str = r#"until [ -e "$DIR/gate" ]; do sleep 0.05; done; printf '%s' "$call""#;
 
 /// Creates the folder for tools' side effects. It is world-writable, since a worker that runs as root runs its tools as another user.
 pub(super) fn effects_dir() -> TempDir {
@@ -27,20 +27,20 @@ pub fn merge(mut base: Value, more: Value) -> Value {
 }
 
 /// Counts this machine's processes that have `marker` in their command line.
-pub fn processes_named(marker: &str) -> usize {
+pub fn count_processes_with(marker: &str) -> usize {
     let lines = fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read(entry.ok()?.path().join("cmdline")).ok());
     lines.filter(|line| String::from_utf8_lossy(line).contains(marker)).count()
 }
 
 impl Stack {
-    pub fn manifest(&self, tool_id: &str, script: &str, more: Value) -> Value {
+    pub fn shell_manifest(&self, tool_id: &str, script: &str, more: Value) -> Value {
         let dir = self.effects.path();
         let usual = json!({
             "tool_id": tool_id,
             "description": "For a test.",
             "limits": {"timeout_seconds": 300},
             "permissions": {"filesystem": [{"path": dir, "mode": "rw"}]},
-            "run": {"kind": "process", "command": ["sh", "-c", script, self.marker()], "env": {"DIR": dir}},
+            "run": {"kind": "process", "command": ["sh", "-c", script, self.process_marker()], "env": {"DIR": dir}},
         });
         merge(usual, more)
     }
@@ -50,18 +50,18 @@ impl Stack {
     }
 
     /// Registers a tool that runs `script`. It is unrepeatable, unless `more` says otherwise.
-    pub async fn tool(&self, tool_id: &str, script: &str, more: Value) {
-        self.register(self.manifest(tool_id, script, more)).await;
+    pub async fn add_shell_tool(&self, tool_id: &str, script: &str, more: Value) {
+        self.register(self.shell_manifest(tool_id, script, more)).await;
     }
 
     /// Registers a tool that logs its parameters and returns them.
-    pub async fn quick_tool(&self, tool_id: &str, more: Value) {
-        self.tool(tool_id, &format!(r#"{LOG} printf '%s' "$call""#), more).await;
+    pub async fn add_logging_tool(&self, tool_id: &str, more: Value) {
+        self.add_shell_tool(tool_id, &format!(r#"{LOG_CALL} printf '%s' "$call""#), more).await;
     }
 
     /// Registers a tool that logs its parameters, and returns them only once the gate is open.
-    pub async fn gated_tool(&self, tool_id: &str, more: Value) {
-        self.tool(tool_id, &format!("{LOG} {GATE}"), more).await;
+    pub async fn add_gated_tool(&self, tool_id: &str, more: Value) {
+        self.add_shell_tool(tool_id, &format!("{LOG_CALL} {WAIT_FOR_GATE}"), more).await;
     }
 
     pub fn open_gate(&self) {
@@ -77,16 +77,16 @@ impl Stack {
         fs::read_to_string(self.effects.path().join("log")).unwrap_or_default().lines().map(str::to_owned).collect()
     }
 
-    pub async fn until_effects(&self, count: usize) {
+    pub async fn wait_for_effects(&self, count: usize) {
         eventually(&format!("{count} effects"), async || self.effects().len() >= count).await;
     }
 
     /// Returns a unique string that is in the command line of each of this stack's tools.
-    pub fn marker(&self) -> String {
+    pub fn process_marker(&self) -> String {
         format!("tool-of-{}", self.topology.namespace)
     }
 
-    pub async fn until_no_tool_runs(&self) {
-        eventually("every tool is gone", async || processes_named(&self.marker()) == 0).await;
+    pub async fn wait_until_no_tool_runs(&self) {
+        eventually("every tool is gone", async || count_processes_with(&self.process_marker()) == 0).await;
     }
 }

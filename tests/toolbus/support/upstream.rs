@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Setup, Stack, merge};
+use super::{StackBuilder, Stack, merge};
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct RecordedRequest {
     pub method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
@@ -24,7 +24,7 @@ pub struct Seen {
     pub at: Instant,
 }
 
-impl Seen {
+impl RecordedRequest {
     /// Returns a header's value, or an empty string if it is absent.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
@@ -36,19 +36,19 @@ impl Seen {
     }
 
     pub fn query(&self) -> Value {
-        fields(self.uri.query().unwrap_or_default().as_bytes())
+        parse_form(self.uri.query().unwrap_or_default().as_bytes())
     }
 
     pub fn form(&self) -> Value {
-        fields(&self.body)
+        parse_form(&self.body)
     }
 }
 
-fn fields(form: &[u8]) -> Value {
+fn parse_form(form: &[u8]) -> Value {
     url::form_urlencoded::parse(form).map(|(name, value)| (name, value.into_owned())).collect()
 }
 
-pub fn answer(status: u16, headers: &[(&str, &str)], body: impl IntoResponse) -> Response {
+pub fn http_response(status: u16, headers: &[(&str, &str)], body: impl IntoResponse) -> Response {
     let mut response = (StatusCode::from_u16(status).unwrap(), body).into_response();
     for (name, value) in headers {
         response.headers_mut().insert(name.parse::<axum::http::HeaderName>().unwrap(), value.parse().unwrap());
@@ -56,22 +56,22 @@ pub fn answer(status: u16, headers: &[(&str, &str)], body: impl IntoResponse) ->
     response
 }
 
-pub fn ok(body: Value) -> Response {
-    answer(200, &[], axum::Json(body))
+pub fn json_ok(body: Value) -> Response {
+    http_response(200, &[], axum::Json(body))
 }
 
-type Handler = Box<dyn FnMut(&Seen) -> Response + Send>;
+type Handler = Box<dyn FnMut(&RecordedRequest) -> Response + Send>;
 
-pub struct Upstream {
+pub struct MockUpstream {
     pub host: String,
     pub url: String,
-    seen: Arc<Mutex<Vec<Seen>>>,
+    seen: Arc<Mutex<Vec<RecordedRequest>>>,
     handler: Arc<Mutex<Handler>>,
     is_held: watch::Sender<bool>,
 }
 
-impl Upstream {
-    pub async fn start(handler: impl FnMut(&Seen) -> Response + Send + 'static) -> Self {
+impl MockUpstream {
+    pub async fn start(handler: impl FnMut(&RecordedRequest) -> Response + Send + 'static) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (host, is_held) = (listener.local_addr().unwrap().to_string(), watch::Sender::new(false));
         let handler = Arc::new(Mutex::new(Box::new(handler) as Handler));
@@ -79,7 +79,7 @@ impl Upstream {
         let (all, handler) = (Arc::clone(&upstream.seen), Arc::clone(&upstream.handler));
         let mut is_held = upstream.is_held.subscribe();
         let serve = move |ConnectInfo(peer), method, uri, headers, body| async move {
-            let seen = Seen { method, uri, headers, body, peer, at: Instant::now() };
+            let seen = RecordedRequest { method, uri, headers, body, peer, at: Instant::now() };
             all.lock().push(seen.clone());
             drop(is_held.wait_for(|is_held| !is_held).await);
             handler.lock()(&seen)
@@ -90,38 +90,38 @@ impl Upstream {
     }
 
     /// Returns a builder for a stack that may reach this server.
-    pub fn setup(&self) -> Setup {
-        Stack::with().set("TOOLBUS_ALLOW_PRIVATE", &self.host)
+    pub fn stack_builder(&self) -> StackBuilder {
+        Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", &self.host)
     }
 
-    pub fn answer_with(&self, handler: impl FnMut(&Seen) -> Response + Send + 'static) {
+    pub fn answer_with(&self, handler: impl FnMut(&RecordedRequest) -> Response + Send + 'static) {
         *self.handler.lock() = Box::new(handler);
     }
 
     /// While `is_held` is true, requests are recorded but their responses are held back.
-    pub fn hold(&self, is_held: bool) {
+    pub fn hold_responses(&self, is_held: bool) {
         self.is_held.send_replace(is_held);
     }
 
-    pub fn count(&self) -> usize {
+    pub fn request_count(&self) -> usize {
         self.seen.lock().len()
     }
 
     /// Removes and returns the requests recorded so far.
-    pub fn take(&self) -> Vec<Seen> {
+    pub fn take_requests(&self) -> Vec<RecordedRequest> {
         std::mem::take(&mut *self.seen.lock())
     }
 
     #[track_caller]
-    pub fn take_one(&self) -> Seen {
-        let [seen] = self.take().try_into().unwrap();
+    pub fn take_only_request(&self) -> RecordedRequest {
+        let [seen] = self.take_requests().try_into().unwrap();
         seen
     }
 }
 
 impl Stack {
     /// Registers an `http` tool. It is unrepeatable, unless `run` or `more` says otherwise.
-    pub async fn api_tool(&self, tool_id: &str, url: &str, run: Value, more: Value) {
+    pub async fn add_http_tool(&self, tool_id: &str, url: &str, run: Value, more: Value) {
         let run = merge(json!({"kind": "http", "url": url}), run);
         let usual =
             json!({"tool_id": tool_id, "description": "For a test.", "limits": {"timeout_seconds": 300}, "run": run});
@@ -129,7 +129,7 @@ impl Stack {
     }
 
     /// Stores a credential called `api` for `host`.
-    pub async fn credential(&self, host: &str, fields: Value) {
-        self.admin("PUT", "/v1/credentials/api", merge(json!({"kind": "bearer", "hosts": [host]}), fields)).await;
+    pub async fn put_api_credential(&self, host: &str, fields: Value) {
+        self.admin_request("PUT", "/v1/credentials/api", merge(json!({"kind": "bearer", "hosts": [host]}), fields)).await;
     }
 }

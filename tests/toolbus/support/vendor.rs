@@ -9,9 +9,9 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use tempfile::NamedTempFile;
 
-use super::{Setup, Stack};
+use super::{StackBuilder, Stack};
 
-pub struct Vendor {
+pub struct TlsEchoServer {
     pub port: u16,
     seen: Arc<Mutex<Vec<String>>>,
     /// The body that `/jwks` returns.
@@ -19,7 +19,7 @@ pub struct Vendor {
     root: NamedTempFile,
 }
 
-impl Vendor {
+impl TlsEchoServer {
     pub fn start() -> Self {
         let mut root = CertificateParams::default();
         root.distinguished_name.push(DnType::CommonName, "a vendor's root");
@@ -55,14 +55,14 @@ impl Vendor {
     }
 
     /// Returns a builder for a stack that may reach this server and trusts its certificate.
-    pub fn setup(&self) -> Setup {
-        Stack::with()
+    pub fn stack_builder(&self) -> StackBuilder {
+        Stack::builder()
             .set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", self.port))
             .set("TOOLBUS_CA_FILE", self.root.path().display())
     }
 
     /// Removes and returns the request heads recorded so far, in lower case.
-    pub fn take(&self) -> String {
+    pub fn take_request_heads(&self) -> String {
         std::mem::take(&mut *self.seen.lock()).concat().to_lowercase()
     }
 }

@@ -5,52 +5,52 @@ use std::time::{Duration, Instant};
 use axum::body::Bytes;
 use futures::TryStreamExt;
 use tokio::io::AsyncWriteExt;
-use toolbus_core::lifecycle::Ending;
-use toolbus_infra::artifacts::{ArtifactError, Origin, Reader, ResultFile};
+use toolbus_core::lifecycle::AttemptEnd;
+use toolbus_infra::artifacts::{ArtifactError, ArtifactOrigin, ArtifactReader, ResultFile};
 use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
 use crate::Worker;
-use crate::executors::Input;
-use crate::sandbox::{Folder, Ran};
+use crate::executors::AttemptInput;
+use crate::sandbox::{TempFolder, RunOutput};
 
 /// How long to retry while the artifact store is unavailable. PostgreSQL's outages do not count, since nothing can be recorded then.
-const PATIENCE: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_millis(500);
-pub(crate) const BINARY: &str = "application/octet-stream";
+const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+const STORE_RETRY_DELAY: Duration = Duration::from_millis(500);
+pub(crate) const BINARY_MEDIA_TYPE: &str = "application/octet-stream";
 
 /// Downloads a call's input files. Returns their folder, and the parameters with the files' paths filled in.
-pub(crate) async fn fetch(
+pub(crate) async fn fetch_inputs(
     worker: &Worker,
-    Input { execution, call, .. }: &Input<'_>,
-) -> Result<(Folder, Json), CallError> {
+    AttemptInput { execution, call, .. }: &AttemptInput<'_>,
+) -> Result<(TempFolder, Json), CallError> {
     let folder = worker.sandbox.new_folder()?;
     for input in &call.inputs {
-        patiently(worker, || download(worker, Reader::maker_of(execution, call), input, &folder)).await??;
+        with_retries(worker, || download(worker, ArtifactReader::caller_of(execution, call), input, &folder)).await??;
     }
     let with_paths = async {
         let mut parameters =
-            call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+            call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
         let path =
-            |input: &artifact::Input| Tree::String(folder.0.join(&input.file_name).to_string_lossy().into_owned());
-        artifact::put_inputs(&mut parameters, &call.inputs, path);
+            |input: &artifact::ArtifactInput| Tree::String(folder.0.join(&input.file_name).to_string_lossy().into_owned());
+        artifact::substitute_inputs(&mut parameters, &call.inputs, path);
         Ok::<_, CallError>(parameters.to_json())
     };
-    let size = Size::of(call.parameters.as_str());
-    let parameters = worker.backplane.budget.parse(&execution.tenant_id, size, with_paths).await?;
+    let size = JsonSize::of(call.parameters.as_str());
+    let parameters = worker.infra.budget.parse(&execution.tenant_id, size, with_paths).await?;
     Ok((folder, parameters))
 }
 
 /// The outer error is worth retrying, and the inner one is not.
 async fn download(
     worker: &Worker,
-    reader: Reader<'_>,
-    input: &artifact::Input,
-    folder: &Folder,
+    reader: ArtifactReader<'_>,
+    input: &artifact::ArtifactInput,
+    folder: &TempFolder,
 ) -> Result<Result<(), CallError>, ArtifactError> {
-    let (artifacts, path) = (&worker.backplane.artifacts, folder.0.join(&input.file_name));
+    let (artifacts, path) = (&worker.infra.artifacts, folder.0.join(&input.file_name));
     let Some(stored) = artifacts.find(reader, &input.id).await?.filter(|stored| stored.is_usable) else {
         return Ok(Err(artifact::not_found(&input.id)));
     };
@@ -62,35 +62,35 @@ async fn download(
             written = Err(error);
         }
     }
-    Ok(written.and_then(|_| Folder::open_up(&path)).map_err(Folder::unwritable))
+    Ok(written.and_then(|_| TempFolder::make_world_readable(&path)).map_err(TempFolder::write_error))
 }
 
 /// Stores a successful call's files, and also its result if that is over the inline limit or is not text.
-pub(crate) async fn keep(
+pub(crate) async fn store_outputs(
     worker: &Worker,
-    Input { execution, call, .. }: &Input<'_>,
-    Ran { ending, mut files }: Ran,
-) -> Ending {
-    let Ending::Succeeded(mut outcome) = ending else { return ending };
+    AttemptInput { execution, call, .. }: &AttemptInput<'_>,
+    RunOutput { ending, mut files }: RunOutput,
+) -> AttemptEnd {
+    let AttemptEnd::Succeeded(mut outcome) = ending else { return ending };
     let binary_result = files.pop_if(|_| outcome.result.is_none());
     let stored = async {
         for file in files {
-            let media_type = mime_guess::from_path(&file.name).first_raw().unwrap_or(BINARY);
+            let media_type = mime_guess::from_path(&file.name).first_raw().unwrap_or(BINARY_MEDIA_TYPE);
             outcome
                 .artifacts
-                .push(put(worker, Origin::File(execution, call), (file.name, media_type), file.content).await?);
+                .push(put(worker, ArtifactOrigin::File(execution, call), (file.name, media_type), file.content).await?);
         }
-        let origin = Origin::Result(execution, call);
+        let origin = ArtifactOrigin::Result(execution, call);
         if let Some(file) = binary_result {
-            outcome.refer_to_result(put(worker, origin, (file.name, BINARY), file.content).await?);
+            outcome.set_result_artifact(put(worker, origin, (file.name, BINARY_MEDIA_TYPE), file.content).await?);
         } else if let Some(result) = outcome.take_large_result() {
-            let ResultFile { name, media_type, content } = ResultFile::of(&result);
-            outcome.refer_to_result(put(worker, origin, (name.to_owned(), media_type), content).await?);
+            let ResultFile { name, media_type, content } = ResultFile::from_result(&result);
+            outcome.set_result_artifact(put(worker, origin, (name.to_owned(), media_type), content).await?);
         }
         Ok::<_, CallError>(())
     };
     match stored.await {
-        Ok(()) => Ending::Succeeded(outcome),
+        Ok(()) => AttemptEnd::Succeeded(outcome),
         Err(mut error) => {
             error.message = match error.code {
                 Code::OVER_STORAGE_QUOTA => {
@@ -99,7 +99,7 @@ pub(crate) async fn keep(
                 _ => "the tool succeeded, but the artifact store did not take its files".to_owned(),
             };
             // A full quota is not the tool's fault, and another attempt would hit it again.
-            let kind = if error.code == Code::OVER_STORAGE_QUOTA { Ending::Rejected } else { Ending::Faulted };
+            let kind = if error.code == Code::OVER_STORAGE_QUOTA { AttemptEnd::Rejected } else { AttemptEnd::Faulted };
             kind(Outcome { result: None, error: Some(error), artifacts: Vec::new(), ..outcome })
         }
     }
@@ -107,37 +107,37 @@ pub(crate) async fn keep(
 
 pub(crate) async fn put(
     worker: &Worker,
-    origin: Origin<'_>,
+    origin: ArtifactOrigin<'_>,
     (name, media_type): (String, &str),
     content: Vec<u8>,
 ) -> Result<Artifact, CallError> {
     let content = Bytes::from(content);
-    let stored = patiently(worker, || worker.backplane.artifacts.put(origin, media_type, content.clone())).await?;
+    let stored = with_retries(worker, || worker.infra.artifacts.put(origin, media_type, content.clone())).await?;
     Ok(Artifact { name: Some(name), ..stored })
 }
 
 /// Reads a whole artifact. Returns its media type and its content.
-pub(crate) async fn read(worker: &Worker, input: &Input<'_>, id: &str) -> Result<(String, Vec<u8>), CallError> {
-    let read = || worker.backplane.artifacts.content(Reader::maker_of(input.execution, input.call), id);
-    let found = if artifact::is_id(id) { patiently(worker, read).await? } else { None };
+pub(crate) async fn read(worker: &Worker, input: &AttemptInput<'_>, id: &str) -> Result<(String, Vec<u8>), CallError> {
+    let read = || worker.infra.artifacts.read_whole(ArtifactReader::caller_of(input.execution, input.call), id);
+    let found = if artifact::is_id(id) { with_retries(worker, read).await? } else { None };
     found.ok_or_else(|| artifact::not_found(id))
 }
 
-async fn patiently<T, F>(worker: &Worker, mut operation: impl FnMut() -> F) -> Result<T, CallError>
+async fn with_retries<T, F>(worker: &Worker, mut operation: impl FnMut() -> F) -> Result<T, CallError>
 where
     F: Future<Output = Result<T, ArtifactError>>,
 {
-    let (store, mut since) = (&worker.backplane.store, Instant::now());
+    let (store, mut since) = (&worker.infra.store, Instant::now());
     loop {
         match operation().await {
             Ok(done) => return Ok(done),
             Err(error)
-                if since.elapsed() > PATIENCE
+                if since.elapsed() > STORE_RETRY_TIMEOUT
                     || matches!(error, ArtifactError::NoBucket | ArtifactError::OverQuota(_)) =>
             {
                 return Err(error.into());
             }
-            Err(_) => tokio::time::sleep(PAUSE).await,
+            Err(_) => tokio::time::sleep(STORE_RETRY_DELAY).await,
         }
         if !store.is_up() {
             store.until_up().await;

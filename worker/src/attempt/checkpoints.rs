@@ -6,37 +6,37 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tokio::time::timeout;
-use toolbus_core::channel::Checkpoint;
-use toolbus_infra::delta::Chain;
-use toolbus_infra::postgres::asks::{self, Question};
-use toolbus_infra::postgres::{Resume, StoreError, checkpoints};
+use toolbus_core::channel::CheckpointRequest;
+use toolbus_infra::delta::DeltaChain;
+use toolbus_infra::postgres::asks::{self, WorkerRequestKind};
+use toolbus_infra::postgres::{ResumePoint, StoreError, checkpoints};
 use toolbus_schemas::api::StorageKind;
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
 use super::bridges;
 use crate::Worker;
-use crate::executors::Input;
+use crate::executors::AttemptInput;
 
-const MOST_NAMES: usize = 32;
-const LIFETIME_SECONDS: f64 = 7.0 * 86_400.0;
-const LONGEST_LIFETIME_SECONDS: f64 = 366.0 * 86_400.0;
+const MAX_NAMES: usize = 32;
+const DEFAULT_LIFETIME_SECONDS: f64 = 7.0 * 86_400.0;
+const MAX_LIFETIME_SECONDS: f64 = 366.0 * 86_400.0;
 /// A tool waits this long for PostgreSQL to come back.
-const PATIENCE: Duration = Duration::from_secs(20);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns the call's own last checkpoint, or else the one that it resumes from.
 pub(crate) async fn restore(
     worker: &Arc<Worker>,
-    Input { execution, call, .. }: &Input<'_>,
+    AttemptInput { execution, call, .. }: &AttemptInput<'_>,
 ) -> Result<Option<Json>, CallError> {
-    let store = &worker.backplane.store;
+    let store = &worker.infra.store;
     let failed = |error: StoreError| CallError::new(Code::RESTORE_FAILED, error.to_string());
     let load = async |id: Uuid, name: Option<&str>| match store
-        .persist(|| checkpoints::find(store, id, &execution.tool_id, name))
+        .retry_until_available(|| checkpoints::find(store, id, &execution.tool_id, name))
         .await
         .map_err(failed)?
     {
-        Some(number) => store.persist(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some),
+        Some(number) => store.retry_until_available(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some),
         None => Ok(None),
     };
     if execution.attempts > 1
@@ -45,7 +45,7 @@ pub(crate) async fn restore(
         return Ok(Some(state));
     }
     // A fallback is another tool, so the first tool's state is not passed to it.
-    let Some(Resume { execution_id, name, .. }) = call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())
+    let Some(ResumePoint { execution_id, name, .. }) = call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())
     else {
         return Ok(None);
     };
@@ -55,50 +55,50 @@ pub(crate) async fn restore(
         return Ok(Some(state));
     }
     if name.is_some() {
-        return Err(CallError::at(Code::CHECKPOINT_NOT_FOUND, "resume_from", "names a checkpoint that has expired"));
+        return Err(CallError::for_field(Code::CHECKPOINT_NOT_FOUND, "resume_from", "names a checkpoint that has expired"));
     }
-    bridges::ask(worker, execution, Question::Restore, Code::RESTORE_FAILED).await.map(Some)
+    bridges::ask_coordinator(worker, execution, WorkerRequestKind::Restore, Code::RESTORE_FAILED).await.map(Some)
 }
 
-pub(crate) struct Saver<'a> {
+pub(crate) struct CheckpointSaver<'a> {
     worker: &'a Worker,
-    input: &'a Input<'a>,
-    chain: Chain,
+    input: &'a AttemptInput<'a>,
+    chain: DeltaChain,
     names: HashSet<String>,
 }
 
-impl<'a> Saver<'a> {
-    pub(crate) fn new(worker: &'a Worker, input: &'a Input<'a>) -> Self {
-        Self { worker, input, chain: Chain::new(input.execution.attempts), names: HashSet::new() }
+impl<'a> CheckpointSaver<'a> {
+    pub(crate) fn new(worker: &'a Worker, input: &'a AttemptInput<'a>) -> Self {
+        Self { worker, input, chain: DeltaChain::new(input.execution.attempts), names: HashSet::new() }
     }
 
     /// Returns once the checkpoint is durable.
     pub(crate) async fn save(
         &mut self,
-        Checkpoint { state, name, expires_in_seconds }: Checkpoint,
+        CheckpointRequest { state, name, expires_in_seconds }: CheckpointRequest,
     ) -> Result<(), CallError> {
-        let (store, Input { execution, call, .. }) = (&self.worker.backplane.store, self.input);
+        let (store, AttemptInput { execution, call, .. }) = (&self.worker.infra.store, self.input);
         let not_saved =
             |why: &str| CallError::new(Code::CHECKPOINT_NOT_SAVED, format!("the checkpoint was not saved: {why}"));
         let name = name.as_deref();
-        if name.is_some_and(|name| !self.names.contains(name)) && self.names.len() >= MOST_NAMES {
+        if name.is_some_and(|name| !self.names.contains(name)) && self.names.len() >= MAX_NAMES {
             return Err(CallError::new(
                 Code::TOO_LARGE,
-                format!("an attempt may use {MOST_NAMES} names for checkpoints"),
+                format!("an attempt may use {MAX_NAMES} names for checkpoints"),
             ));
         }
         self.names.extend(name.map(str::to_owned));
-        let lifetime = expires_in_seconds.unwrap_or(LIFETIME_SECONDS).clamp(0.0, LONGEST_LIFETIME_SECONDS);
-        let link = block_in_place(|| self.chain.extend(state.as_str().into()))
+        let lifetime = expires_in_seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS).clamp(0.0, MAX_LIFETIME_SECONDS);
+        let link = block_in_place(|| self.chain.push(state.as_str().into()))
             .map_err(|error| not_saved(&error.to_string()))?;
-        let quotas = &self.worker.backplane.quotas;
+        let quotas = &self.worker.infra.quotas;
         let put = || async {
             match quotas.check(&execution.tenant_id, StorageKind::Checkpoints, link.content.len()).await? {
                 Ok(()) => checkpoints::put(store, execution, &link, name, lifetime).await.map(Ok),
                 Err(refusal) => Ok(Err(refusal)),
             }
         };
-        let written = timeout(PATIENCE, store.persist(put)).await;
+        let written = timeout(SAVE_TIMEOUT, store.retry_until_available(put)).await;
         let refusal = match written {
             Ok(Ok(Ok(true))) => None,
             Ok(Ok(Ok(false))) => Some(not_saved("this attempt no longer holds the call")),
@@ -112,7 +112,7 @@ impl<'a> Saver<'a> {
         metrics::counter!("toolbus_checkpoints_total").increment(1);
         if call.ties.is_mirrored && !call.is_sensitive() {
             // If this fails, the next checkpoint asks again.
-            let _ = asks::put(store, execution.id, execution.id, &Question::Mirror).await;
+            let _ = asks::put(store, execution.id, execution.id, &WorkerRequestKind::Mirror).await;
         }
         Ok(())
     }

@@ -2,30 +2,30 @@
 
 use std::time::Duration;
 
-use toolbus_core::lifecycle::Ending;
+use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::telemetry::metrics::tool_label;
-use toolbus_infra::telemetry::traces::{Parent, Span};
+use toolbus_infra::telemetry::traces::{TraceParent, Span};
 use toolbus_schemas::limits::MIB;
 
-use crate::executors::Input;
+use crate::executors::AttemptInput;
 
 /// Puts the call's ids on whatever is logged during its run.
-pub(crate) fn log_span(Input { execution, trace, .. }: &Input) -> tracing::Span {
-    tracing::info_span!("attempt", invocation_id = execution.invocation_id, trace_id = trace.map(Parent::trace_id))
+pub(crate) fn log_span(AttemptInput { execution, trace, .. }: &AttemptInput) -> tracing::Span {
+    tracing::info_span!("attempt", invocation_id = execution.invocation_id, trace_id = trace.map(TraceParent::trace_id))
 }
 
-pub(crate) fn attempt(
+pub(crate) fn record_attempt(
     tool: &Definition,
-    input: &Input,
+    input: &AttemptInput,
     mut span: Span,
     [waited, took]: [Duration; 2],
-    ending: &mut Ending,
+    ending: &mut AttemptEnd,
 ) {
-    let (Input { execution, trace, .. }, label) = (input, tool_label(&tool.manifest.tool_id));
+    let (AttemptInput { execution, trace, .. }, label) = (input, tool_label(&tool.manifest.tool_id));
     metrics::histogram!("toolbus_run_seconds", "kind" => tool.manifest.run.kind()).record(took);
     metrics::histogram!("toolbus_queue_wait_seconds", "pool" => tool.manifest.pool.to_string()).record(waited);
-    let Some(outcome) = ending.outcome_mut() else { return span.fail("stopped") };
+    let Some(outcome) = ending.outcome_mut() else { return span.set_error("stopped") };
     let (about, code) = (&outcome.execution_metadata, outcome.error.as_ref().map(|error| error.code));
     if about.limits_enforced_by.is_some() {
         metrics::histogram!("toolbus_tool_cpu_seconds", "tool" => label.clone())
@@ -39,12 +39,12 @@ pub(crate) fn attempt(
         (&execution.invocation_id, &execution.tenant_id, &execution.tool_id, execution.attempts);
     match code {
         Some(code) => {
-            span.fail(code);
-            tracing::info!(invocation_id, trace_id = trace.map(Parent::trace_id), tenant, tool, attempt, %code, "an attempt failed");
+            span.set_error(code);
+            tracing::info!(invocation_id, trace_id = trace.map(TraceParent::trace_id), tenant, tool, attempt, %code, "an attempt failed");
         }
         None => tracing::debug!(
             invocation_id,
-            trace_id = trace.map(Parent::trace_id),
+            trace_id = trace.map(TraceParent::trace_id),
             tenant,
             tool,
             attempt,

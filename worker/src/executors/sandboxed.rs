@@ -7,8 +7,8 @@ use chrono::Utc;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use toolbus_core::channel::Want;
-use toolbus_core::lifecycle::Ending;
+use toolbus_core::channel::ChannelRequest;
+use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::Execution;
 use toolbus_infra::redis::status;
@@ -17,38 +17,38 @@ use toolbus_schemas::bridge::Document;
 use toolbus_schemas::manifest::Program;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 
-use super::Input;
+use super::AttemptInput;
 use crate::Worker;
-use crate::attempt::checkpoints::{self, Saver};
-use crate::attempt::masking::Masks;
+use crate::attempt::checkpoints::{self, CheckpointSaver};
+use crate::attempt::masking::OutputMasker;
 use crate::attempt::{artifacts, bridges, credentials};
-use crate::sandbox::{Context, Errand, Job, Leash, Stage};
+use crate::sandbox::{ToolContext, ToolRequest, Job, StopSignal, StagedTool};
 
 /// A tool may report progress as often as it likes. Its latest report is published this often.
-const PROGRESS_EVERY: Duration = Duration::from_millis(250);
-const MESSAGE_BYTES: usize = 1024;
-const MOST_DOCUMENT_ASKS: usize = 100;
-const PROGRESS_DEADLINE: Duration = Duration::from_secs(1);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_PROGRESS_MESSAGE_BYTES: usize = 1024;
+const MAX_DOCUMENT_REQUESTS: usize = 100;
+const PROGRESS_PUBLISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(
     worker: &Arc<Worker>,
     tool: &Definition,
-    (program, stage): (&Program, &Arc<Stage>),
-    input: &Input<'_>,
-    leash: Leash,
-) -> Ending {
-    let Input { execution, call, grant, fencing_token, trace } = input;
-    let leash = Leash { interrupt: leash.interrupt.child_token(), ..leash };
+    (program, stage): (&Program, &Arc<StagedTool>),
+    input: &AttemptInput<'_>,
+    leash: StopSignal,
+) -> AttemptEnd {
+    let AttemptInput { execution, call, grant, fencing_token, trace } = input;
+    let leash = StopSignal { interrupt: leash.interrupt.child_token(), ..leash };
     let hand_on = leash.interrupt.clone();
     let fetch = async {
         let credentials: Vec<_> =
-            credentials::borrow(worker, tool, input).await?.into_iter().map(|(lent, _)| lent).collect();
+            credentials::load(worker, tool, input).await?.into_iter().map(|(lent, _)| lent).collect();
         let (checkpoint, mut documents, mut inputs) = (checkpoints::restore(worker, input).await?, Vec::new(), None);
         if let Some(wanted) = &call.ties.documents {
-            documents = bridges::documents(worker, execution, wanted.clone()).await?;
+            documents = bridges::fetch_documents(worker, execution, wanted.clone()).await?;
         }
         if !call.inputs.is_empty() {
-            inputs = Some(artifacts::fetch(worker, input).await?);
+            inputs = Some(artifacts::fetch_inputs(worker, input).await?);
         }
         Ok::<_, CallError>((credentials, inputs, checkpoint, documents))
     };
@@ -56,11 +56,11 @@ pub(super) async fn run(
         biased;
         fetched = Box::pin(fetch) => match fetched {
             Ok(fetched) => fetched,
-            Err(error) => return Ending::NotStarted(error.into()),
+            Err(error) => return AttemptEnd::NotStarted(error.into()),
         },
-        () = leash.clone().pulled() => return Ending::HandedBack,
+        () = leash.clone().stop_requested() => return AttemptEnd::HandedBack,
     };
-    let context = Context {
+    let context = ToolContext {
         invocation_id: &execution.invocation_id,
         tenant_id: &execution.tenant_id,
         agent_did: execution.agent_did.as_deref(),
@@ -84,28 +84,28 @@ pub(super) async fn run(
         manifest: &tool.manifest,
         compiled: &tool.compiled,
         program,
-        stage,
+        staged: stage,
         grant,
         parameters: inputs.as_ref().map_or(&call.parameters, |(_, parameters)| parameters),
         credentials: &credentials,
         has_sensitive_parameters: !call.sensitive.is_empty(),
         inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
         context,
-        leash,
+        stop_signal: leash,
         progress,
-        errands: Some(errands),
+        tool_requests: Some(errands),
     };
     let run = async {
         let (job, _ends_the_pauses) = (job, over.clone().drop_guard());
         worker.sandbox.run(&job).await
     };
-    let masks = Masks::new(call, &credentials);
+    let masks = OutputMasker::new(call, &credentials);
     let (has_checkpoint, mut sources) = (CancellationToken::new(), documents.iter().map(Document::source).collect());
     if checkpoint.is_some() {
         has_checkpoint.cancel();
     }
     let serve = async {
-        let serve = Box::pin(serve(worker, input, asked, &has_checkpoint, &mut sources));
+        let serve = Box::pin(serve_tool_requests(worker, input, asked, &has_checkpoint, &mut sources));
         let move_on_a_drain = async {
             tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
             if tool.manifest.is_repeatable() {
@@ -115,35 +115,35 @@ pub(super) async fn run(
         tokio::join!(serve, move_on_a_drain)
     };
     let (mut ran, (), _) =
-        tokio::join!(run, pass_on(worker, execution, &masks, reported, &over), over.run_until_cancelled(serve));
+        tokio::join!(run, publish_progress(worker, execution, &masks, reported, &over), over.run_until_cancelled(serve));
     ran.ending = super::check_result(worker, tool, input, ran.ending).await;
     if let Some(outcome) = ran.ending.outcome_mut() {
         outcome.sources.splice(..0, sources);
     }
-    masks.apply_to_references(artifacts::keep(worker, input, masks.apply(ran)).await)
+    masks.apply_to_references(artifacts::store_outputs(worker, input, masks.apply(ran)).await)
 }
 
 /// Serves the checkpoint and document requests that the tool sends on its channel.
-async fn serve(
+async fn serve_tool_requests(
     worker: &Arc<Worker>,
-    input: &Input<'_>,
-    mut asked: mpsc::Receiver<Errand>,
+    input: &AttemptInput<'_>,
+    mut asked: mpsc::Receiver<ToolRequest>,
     has_checkpoint: &CancellationToken,
     sources: &mut Vec<Source>,
 ) {
-    let (mut saver, mut document_asks) = (Saver::new(worker, input), 0);
+    let (mut saver, mut document_asks) = (CheckpointSaver::new(worker, input), 0);
     while let Some((want, answer)) = asked.recv().await {
         let done = match want {
-            Want::Checkpoint(checkpoint) => {
+            ChannelRequest::Checkpoint(checkpoint) => {
                 saver.save(checkpoint).await.inspect(|()| has_checkpoint.cancel()).map(|()| None)
             }
-            Want::Documents(_) if document_asks == MOST_DOCUMENT_ASKS => Err(CallError::new(
+            ChannelRequest::Documents(_) if document_asks == MAX_DOCUMENT_REQUESTS => Err(CallError::new(
                 Code::TOO_LARGE,
-                format!("an attempt may ask for documents {MOST_DOCUMENT_ASKS} times"),
+                format!("an attempt may ask for documents {MAX_DOCUMENT_REQUESTS} times"),
             )),
-            Want::Documents(wanted) => {
+            ChannelRequest::Documents(wanted) => {
                 document_asks += 1;
-                bridges::documents(worker, input.execution, wanted).await.map(|documents| {
+                bridges::fetch_documents(worker, input.execution, wanted).await.map(|documents| {
                     let new: Vec<_> =
                         documents.iter().map(Document::source).filter(|each| !sources.contains(each)).collect();
                     sources.extend(new);
@@ -157,24 +157,24 @@ async fn serve(
 }
 
 /// Publishes the tool's progress. Progress is not stored in the database, so an outage loses it.
-pub(super) async fn pass_on(
+pub(super) async fn publish_progress(
     worker: &Worker,
     execution: &Execution,
-    masks: &Masks<'_>,
+    masks: &OutputMasker<'_>,
     mut reported: watch::Receiver<Option<Progress>>,
     over: &CancellationToken,
 ) {
-    let (backplane, mut number) = (&worker.backplane, 0);
+    let (backplane, mut number) = (&worker.infra, 0);
     while reported.changed().await.is_ok() {
         let Some(mut progress) = reported.borrow_and_update().clone() else { continue };
-        progress.message = progress.message.map(|message| excerpt(&masks.fully(&message), MESSAGE_BYTES).into_owned());
+        progress.message = progress.message.map(|message| excerpt(&masks.mask_for_others(&message), MAX_PROGRESS_MESSAGE_BYTES).into_owned());
         number += 1;
         let events = [backplane.announcer.progress_event(execution, number, progress.progress)];
         let tell = async {
-            let _ = status::put_progress(&backplane.state, &backplane.vault, execution, &progress).await;
+            let _ = status::put_progress(&backplane.redis, &backplane.vault, execution, &progress).await;
             backplane.publisher.publish(&events).await
         };
-        let _ = timeout(PROGRESS_DEADLINE, tell).await;
-        over.run_until_cancelled(sleep(PROGRESS_EVERY)).await;
+        let _ = timeout(PROGRESS_PUBLISH_TIMEOUT, tell).await;
+        over.run_until_cancelled(sleep(PROGRESS_INTERVAL)).await;
     }
 }

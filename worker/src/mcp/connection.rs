@@ -16,183 +16,183 @@ use serde_json::{Value, json};
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Semaphore, oneshot};
 use tokio::time::timeout;
-use toolbus_core::mcp::{Listed, Listing};
+use toolbus_core::mcp::{ListedTool, ToolListing};
 use toolbus_core::redaction::masking::{self, Secrets};
 use toolbus_schemas::json::{Tree, TreeError};
-use toolbus_schemas::limits::{MIB, RESULT_BYTES};
+use toolbus_schemas::limits::{MIB, MAX_RESULT_BYTES};
 use toolbus_schemas::manifest::Isolation;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 use uuid::Uuid;
 
-use super::http::Remote;
-use super::pending_requests::{Board, Closure, Errand, Fault, QUICK_BYTES, Reach};
-use super::stdio::Process;
-use super::transport::{Way, Wire};
-use crate::sandbox::{Lent, Resident};
+use super::http::RemoteServer;
+use super::pending_requests::{PendingRequests, CloseReason, RequestState, RequestFailure, MAX_INLINE_PARSE_BYTES, FailureKind};
+use super::stdio::StdioServer;
+use super::transport::{ServerLink, RmcpTransport};
+use crate::sandbox::{CallCredential, ResidentProcess};
 
-const START_DEADLINE: Duration = Duration::from_secs(60);
-const CANCEL_DEADLINE: Duration = Duration::from_secs(10);
-const MOST_PAGES: usize = 200;
-const MOST_TOOLS: usize = 2000;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_PAGES: usize = 200;
+const MAX_TOOLS: usize = 2000;
 /// A listing must fit in an inline result.
-const LISTING_BYTES: usize = RESULT_BYTES - MIB / 16;
+const MAX_LISTING_BYTES: usize = MAX_RESULT_BYTES - MIB / 16;
 /// How long a listing is trusted, since not every server says when its tools change.
 const LISTING_LIFETIME: Duration = Duration::from_secs(5);
 
-pub(crate) enum Opening {
-    Stdio((Resident, pipe::Sender, pipe::Receiver)),
-    Http(Arc<Remote>),
+pub(crate) enum Endpoint {
+    Stdio((ResidentProcess, pipe::Sender, pipe::Receiver)),
+    Http(Arc<RemoteServer>),
 }
 
 /// A connection to an MCP server. Dropping it ends the server's process or its session.
 pub(crate) struct Connection {
     pub id: Uuid,
     /// The credentials that the connection was opened with. They are masked in whatever the server says later.
-    pub first_lent: Vec<Lent>,
+    pub initial_credentials: Vec<CallCredential>,
     /// Limits how many calls use the connection at once.
-    pub turns: Semaphore,
+    pub call_slots: Semaphore,
     /// Whether the database records this connection as its session's.
     pub is_bound: AtomicBool,
-    opened: Instant,
+    opened_at: Instant,
     session: RunningService<RoleClient, InitializeRequestParams>,
-    way: Way,
-    board: Arc<Board>,
-    known: Mutex<Option<Arc<Known>>>,
+    link: ServerLink,
+    pending: Arc<PendingRequests>,
+    cached_listing: Mutex<Option<Arc<CachedListing>>>,
 }
 
 /// The tools that the server last listed, by name.
-pub(crate) struct Known {
-    pub at: Instant,
+pub(crate) struct CachedListing {
+    pub listed_at: Instant,
     pub is_complete: bool,
-    pub tools: HashMap<String, (Json, Option<Listed>)>,
+    pub tools: HashMap<String, (Json, Option<ListedTool>)>,
 }
 
 impl Connection {
     /// Connects and shakes hands. A failure means that no tool has been called.
     pub(crate) async fn open(
         name: String,
-        opening: Opening,
+        opening: Endpoint,
         may_ask: bool,
-        lent: Vec<Lent>,
+        lent: Vec<CallCredential>,
         turns: usize,
         is_shared: bool,
     ) -> Result<Arc<Self>, CallError> {
-        let board = Board::new(&name);
+        let board = PendingRequests::new(&name);
         let way = match opening {
-            Opening::Stdio(parts) => Way::Stdio(Process::attach(parts, Arc::clone(&board))),
-            Opening::Http(remote) => {
-                remote.lend(&lent);
-                Way::Http(remote)
+            Endpoint::Stdio(parts) => ServerLink::Stdio(StdioServer::attach(parts, Arc::clone(&board))),
+            Endpoint::Http(remote) => {
+                remote.set_credentials(&lent);
+                ServerLink::Http(remote)
             }
         };
-        let greeted = timeout(START_DEADLINE, greet(&way, &board, may_ask)).await;
+        let greeted = timeout(HANDSHAKE_TIMEOUT, handshake(&way, &board, may_ask)).await;
         let result = if matches!(greeted, Ok(Ok(_))) { "started" } else { "failed" };
         metrics::counter!("toolbus_mcp_connections_total", "result" => result).increment(1);
         let Ok(greeted) = greeted else {
             let mut message =
-                format!("the server did not answer the MCP handshake within {} s", START_DEADLINE.as_secs());
-            if let Way::Stdio(process) = &way {
-                message = format!("{message}. {}", process.resident.autopsy().await.1);
+                format!("the server did not answer the MCP handshake within {} s", HANDSHAKE_TIMEOUT.as_secs());
+            if let ServerLink::Stdio(process) = &way {
+                message = format!("{message}. {}", process.resident.diagnose_exit().await.1);
             }
             return Err(CallError::new(Code::CONNECTION_FAILED, message));
         };
         let session = greeted?;
-        if let Way::Stdio(process) = &way {
+        if let ServerLink::Stdio(process) = &way {
             process.is_shared.store(is_shared, Ordering::Relaxed);
         }
         let (id, turns, known) = (Uuid::new_v4(), Semaphore::new(turns), Mutex::default());
         Ok(Self {
             id,
-            first_lent: lent,
-            turns,
+            initial_credentials: lent,
+            call_slots: turns,
             is_bound: false.into(),
-            opened: Instant::now(),
+            opened_at: Instant::now(),
             session,
-            way,
-            board,
-            known,
+            link: way,
+            pending: board,
+            cached_listing: known,
         }
         .into())
     }
 
     /// Sets the credentials that the connection uses from now on.
-    pub(crate) fn lend(&self, lent: &[Lent]) {
-        match &self.way {
-            Way::Stdio(process) => process.resident.lend(lent),
-            Way::Http(remote) => remote.lend(lent),
+    pub(crate) fn set_credentials(&self, lent: &[CallCredential]) {
+        match &self.link {
+            ServerLink::Stdio(process) => process.resident.set_credentials(lent),
+            ServerLink::Http(remote) => remote.set_credentials(lent),
         }
     }
 
     /// Returns how often the proxy has scrubbed a credential from a response to the server's process.
-    pub(crate) fn overwrites(&self) -> u64 {
-        if let Way::Stdio(process) = &self.way { process.resident.overwrites() } else { 0 }
+    pub(crate) fn scrub_count(&self) -> u64 {
+        if let ServerLink::Stdio(process) = &self.link { process.resident.scrub_count() } else { 0 }
     }
 
     pub(crate) fn isolation(&self) -> Option<Isolation> {
-        if let Way::Stdio(process) = &self.way { Some(process.resident.isolation) } else { None }
+        if let ServerLink::Stdio(process) = &self.link { Some(process.resident.isolation) } else { None }
     }
 
     pub(super) fn is_unused_and_new(&self) -> bool {
-        self.opened.elapsed() < LISTING_LIFETIME && self.known.try_lock().is_ok_and(|known| known.is_none())
+        self.opened_at.elapsed() < LISTING_LIFETIME && self.cached_listing.try_lock().is_ok_and(|known| known.is_none())
     }
 
-    pub(super) fn closure(&self) -> Option<Closure> {
-        self.board.closure.lock().clone()
+    pub(super) fn close_reason(&self) -> Option<CloseReason> {
+        self.pending.close_reason.lock().clone()
     }
 
     /// Stops the connection from being given new calls. It ends when its current calls have.
     pub(crate) fn retire(&self) {
-        self.board.retire();
+        self.pending.retire();
     }
 
     pub(crate) fn kill(&self) {
-        if let Way::Stdio(process) = &self.way {
+        if let ServerLink::Stdio(process) = &self.link {
             process.resident.kill();
         }
     }
 
     /// Sends a request. Returns the result, and whether it had to be repaired. Dropping the future cancels the request.
-    pub(crate) async fn ask(&self, method: &str, params: Value, errand: Arc<Errand>) -> Result<(Tree, bool), Fault> {
+    pub(crate) async fn request(&self, method: &str, params: Value, errand: Arc<RequestState>) -> Result<(Tree, bool), RequestFailure> {
         let (mut request, (sender, answer)) = (CustomRequest::new(method, Some(params)), oneshot::channel());
         *errand.answer.lock() = Some(sender);
         request.extensions.insert(Arc::clone(&errand));
-        let mut asking = Asking { board: &self.board, errand, unanswered: None };
+        let mut asking = CancelOnDrop { pending: &self.pending, state: errand, unanswered: None };
         let sent = self
             .session
             .send_request_with_option(ClientRequest::CustomRequest(request), PeerRequestOptions::no_options());
         let over = |reach| {
             self.retire();
-            Fault(reach, CallError::new(Code::CONNECTION_FAILED, "the session with the server has ended"))
+            RequestFailure(reach, CallError::new(Code::CONNECTION_FAILED, "the session with the server has ended"))
         };
-        asking.unanswered = Some(sent.await.map_err(|_| over(Reach::Stale))?);
-        let answer = answer.await.map_err(|_| over(Reach::Broken))?;
+        asking.unanswered = Some(sent.await.map_err(|_| over(FailureKind::StaleConnection))?);
+        let answer = answer.await.map_err(|_| over(FailureKind::OutcomeUnknown))?;
         asking.unanswered = None;
         let (result, was_repaired) = answer?;
-        Size::of(result.as_str()).check("the server's result").map_err(|error| Fault(Reach::Refused, error))?;
+        JsonSize::of(result.as_str()).check_value_count("the server's result").map_err(|error| RequestFailure(FailureKind::Rejected, error))?;
         let read = || match result.tree() {
             Err(error) if error != TreeError::TooDeep => {
                 Ok((result.lenient_tree()?, was_repaired || error == TreeError::LoneSurrogate))
             }
             tree => tree.map(|tree| (tree, was_repaired)),
         };
-        let read = if result.as_str().len() > QUICK_BYTES { tokio::task::block_in_place(read) } else { read() };
+        let read = if result.as_str().len() > MAX_INLINE_PARSE_BYTES { tokio::task::block_in_place(read) } else { read() };
         read.map_err(|error| {
-            Fault(Reach::Refused, CallError::new(Code::TOO_LARGE, format!("the server's result {error}")))
+            RequestFailure(FailureKind::Rejected, CallError::new(Code::TOO_LARGE, format!("the server's result {error}")))
         })
     }
 
     /// Lists the server's tools. Only a failure on the first page is an error: a later one gives an incomplete listing.
-    pub(crate) async fn list(&self) -> Result<Listing, Fault> {
-        let secrets: Secrets = self.first_lent.iter().flat_map(|each| each.credential.spellings()).collect();
-        let (mut listing, mut params) = (Listing::default(), json!({}));
+    pub(crate) async fn list(&self) -> Result<ToolListing, RequestFailure> {
+        let secrets: Secrets = self.initial_credentials.iter().flat_map(|each| each.credential.masked_spellings()).collect();
+        let (mut listing, mut params) = (ToolListing::default(), json!({}));
         let (mut names, mut cursors, mut bytes) = (HashSet::new(), HashSet::new(), 0);
-        for number in 0..MOST_PAGES {
-            let page = match self.ask("tools/list", params, Arc::default()).await {
+        for number in 0..MAX_PAGES {
+            let page = match self.request("tools/list", params, Arc::default()).await {
                 Ok((page, _)) if matches!(page.get("tools"), Tree::Array(_)) => page,
                 Ok(_) if number == 0 => {
-                    return Err(Fault(
-                        Reach::Refused,
+                    return Err(RequestFailure(
+                        FailureKind::Rejected,
                         CallError::new(Code::UPSTREAM_ERROR, "the server's list has no `tools`"),
                     ));
                 }
@@ -202,65 +202,65 @@ impl Connection {
             for tool in page.get("tools").items().iter().filter(|tool| names.insert(tool.get("name").text())) {
                 let mut tool = tool.to_json();
                 if !secrets.is_empty() {
-                    masking::json(&mut tool, &|text| secrets.hide(text));
+                    masking::mask_json(&mut tool, &|text| secrets.hide(text));
                 }
                 bytes += tool.as_str().len();
-                if bytes > LISTING_BYTES || listing.tools.len() == MOST_TOOLS {
+                if bytes > MAX_LISTING_BYTES || listing.tools.len() == MAX_TOOLS {
                     return Ok(listing);
                 }
                 listing.tools.push(tool);
             }
             match page.get("nextCursor") {
-                Tree::String(cursor) if cursor.len() <= QUICK_BYTES && cursors.insert(cursor.clone()) => {
+                Tree::String(cursor) if cursor.len() <= MAX_INLINE_PARSE_BYTES && cursors.insert(cursor.clone()) => {
                     params = json!({"cursor": cursor})
                 }
-                other => return Ok(Listing { is_complete: *other == Tree::Null, ..listing }),
+                other => return Ok(ToolListing { is_complete: *other == Tree::Null, ..listing }),
             }
         }
         Ok(listing)
     }
 
     /// Returns the cached listing, and fetches a new one if it is stale or older than `since`.
-    pub(crate) async fn known(&self, since: Option<Instant>) -> Result<Arc<Known>, Fault> {
-        let mut kept = self.known.lock().await;
-        let has_changed = self.board.has_new_tools.swap(false, Ordering::Relaxed);
+    pub(crate) async fn cached_listing(&self, since: Option<Instant>) -> Result<Arc<CachedListing>, RequestFailure> {
+        let mut kept = self.cached_listing.lock().await;
+        let has_changed = self.pending.has_new_tools.swap(false, Ordering::Relaxed);
         kept.take_if(|known| {
-            has_changed || known.at.elapsed() > LISTING_LIFETIME || since.is_some_and(|since| known.at < since)
+            has_changed || known.listed_at.elapsed() > LISTING_LIFETIME || since.is_some_and(|since| known.listed_at < since)
         });
         if let Some(known) = &*kept {
             return Ok(Arc::clone(known));
         }
         let at = Instant::now();
-        let Listing { tools, is_complete } = self.list().await?;
+        let ToolListing { tools, is_complete } = self.list().await?;
         let tools = tools
             .into_iter()
-            .filter_map(|tool| Some((Listed::name_of(&tool)?, (tool.clone(), Listed::read(&tool).ok()))));
-        Ok(Arc::clone(kept.insert(Known { at, is_complete, tools: tools.collect() }.into())))
+            .filter_map(|tool| Some((ListedTool::name_of(&tool)?, (tool.clone(), ListedTool::read(&tool).ok()))));
+        Ok(Arc::clone(kept.insert(CachedListing { listed_at: at, is_complete, tools: tools.collect() }.into())))
     }
 }
 
 /// Cancels a request that is dropped before its answer arrives.
-struct Asking<'a> {
-    board: &'a Board,
-    errand: Arc<Errand>,
+struct CancelOnDrop<'a> {
+    pending: &'a PendingRequests,
+    state: Arc<RequestState>,
     unanswered: Option<RequestHandle<RoleClient>>,
 }
 
-impl Drop for Asking<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        self.errand.was_sent();
-        self.errand.over.cancel();
+        self.state.was_sent();
+        self.state.finished.cancel();
         if let Some(handle) = self.unanswered.take() {
-            self.board.forget(&handle.id);
-            tokio::spawn(timeout(CANCEL_DEADLINE, handle.cancel(Some("the call was cancelled or timed out".into()))));
+            self.pending.forget(&handle.id);
+            tokio::spawn(timeout(CANCEL_TIMEOUT, handle.cancel(Some("the call was cancelled or timed out".into()))));
         }
     }
 }
 
 /// Tries both handshakes: `initialize`, and the newer discovery. A local program gets `initialize` first, since some old servers crash on a request that they do not know, unless it needs the newer protocol to ask for input.
-async fn greet(
-    way: &Way,
-    board: &Arc<Board>,
+async fn handshake(
+    way: &ServerLink,
+    board: &Arc<PendingRequests>,
     may_ask: bool,
 ) -> Result<RunningService<RoleClient, InitializeRequestParams>, CallError> {
     let mut us = InitializeRequestParams::new(
@@ -272,20 +272,20 @@ async fn greet(
         ClientLifecycleMode::Initialize,
         ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::V_2026_07_28] },
     ];
-    if may_ask || matches!(way, Way::Http(_)) {
+    if may_ask || matches!(way, ServerLink::Http(_)) {
         eras.reverse();
     }
     let mut problems = Vec::new();
     for era in eras {
-        let wire = Wire { way: way.clone(), board: Arc::clone(board), inbox: board.inbox() };
+        let wire = RmcpTransport { link: way.clone(), pending: Arc::clone(board), inbox: board.open_inbox() };
         let refusal = match serve_client_with_lifecycle(us.clone(), wire, era).await {
             Ok(session) => return Ok(session),
             Err(refusal) => refusal,
         };
-        let has_ended = board.closure.lock().is_some();
-        match board.handshake_fault.lock().take() {
-            Some(Fault(reach, error)) if has_ended || reach == Reach::Unheard => return Err(error),
-            Some(Fault(_, error)) => problems.push(error.message),
+        let has_ended = board.close_reason.lock().is_some();
+        match board.handshake_failure.lock().take() {
+            Some(RequestFailure(reach, error)) if has_ended || reach == FailureKind::NotProcessed => return Err(error),
+            Some(RequestFailure(_, error)) => problems.push(error.message),
             None => problems.push(excerpt(&refusal.to_string(), 500).into_owned()),
         }
     }

@@ -7,88 +7,88 @@ use parking_lot::Mutex;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Method, RequestBuilder, Response};
 use toolbus_core::http_tool::retry_after;
-use toolbus_core::mcp::framing::{self, Events};
-use toolbus_infra::egress::{self, Outside, Trouble};
+use toolbus_core::mcp::framing::{self, SseDecoder};
+use toolbus_infra::egress::{self, EgressClient, EgressError};
 use toolbus_schemas::credential::Kind;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::mcp::{SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::pending_requests::{Board, Fault, MOST_BYTES, Reach};
+use super::pending_requests::{PendingRequests, RequestFailure, MAX_MESSAGE_BYTES, FailureKind};
 use super::transport::Outgoing;
-use crate::sandbox::Lent;
+use crate::sandbox::CallCredential;
 
-const REFUSAL_BYTES: usize = 16 * 1024;
+const MAX_ERROR_BODY_BYTES: usize = 16 * 1024;
 /// The timeout for a message that no call waits on.
-const DEADLINE: Duration = Duration::from_secs(60);
+const BACKGROUND_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// After its answer a stream has this long to end, which lets its connection be used again.
-const LAST_BYTES: Duration = Duration::from_secs(1);
+const STREAM_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Remote {
-    outside: Outside,
+pub(crate) struct RemoteServer {
+    egress: EgressClient,
     url: Url,
     /// The credentials that are sent with every request.
-    lent: Mutex<Vec<Lent>>,
+    credentials: Mutex<Vec<CallCredential>>,
     session: Mutex<Option<HeaderValue>>,
     /// The protocol version that the handshake agreed on.
     pub(super) version: Mutex<Option<String>>,
 }
 
-impl Remote {
-    pub(crate) fn new(outside: Outside, url: Url) -> Self {
-        Self { outside, url, lent: Mutex::default(), session: Mutex::default(), version: Mutex::default() }
+impl RemoteServer {
+    pub(crate) fn new(outside: EgressClient, url: Url) -> Self {
+        Self { egress: outside, url, credentials: Mutex::default(), session: Mutex::default(), version: Mutex::default() }
     }
 
     /// Keeps the last credential of each name, because a renewed token comes after the one that it replaces.
-    pub(super) fn lend(&self, lent: &[Lent]) {
-        let mut current: Vec<Lent> = Vec::new();
+    pub(super) fn set_credentials(&self, lent: &[CallCredential]) {
+        let mut current: Vec<CallCredential> = Vec::new();
         for each in lent {
-            current.retain(|earlier| earlier.asked.name() != each.asked.name());
+            current.retain(|earlier| earlier.declared.name() != each.declared.name());
             current.push(each.clone());
         }
-        *self.lent.lock() = current;
+        *self.credentials.lock() = current;
     }
 
     /// Sends a message. A request is sent in the background. Any other message is awaited, since it must arrive before the next one.
-    pub(super) async fn send(self: Arc<Self>, board: Arc<Board>, outgoing: Outgoing) {
+    pub(super) async fn send(self: Arc<Self>, board: Arc<PendingRequests>, outgoing: Outgoing) {
         let Some(id) = outgoing.id.clone() else {
             // Without sessions, closing a request's stream is what cancels it.
             if self.version.lock().is_some()
                 || outgoing.message.get("method").as_str() != Some("notifications/cancelled")
             {
-                let _ = tokio::time::timeout(DEADLINE, self.exchange(&board, &outgoing)).await;
+                let _ = tokio::time::timeout(BACKGROUND_REQUEST_TIMEOUT, self.post(&board, &outgoing)).await;
             }
             return;
         };
         tokio::spawn(async move {
             let given_up = async {
-                match &outgoing.errand {
-                    Some(errand) => errand.over.cancelled().await,
-                    None => tokio::time::sleep(DEADLINE).await,
+                match &outgoing.state {
+                    Some(errand) => errand.finished.cancelled().await,
+                    None => tokio::time::sleep(BACKGROUND_REQUEST_TIMEOUT).await,
                 }
-                tokio::time::sleep(LAST_BYTES).await;
+                tokio::time::sleep(STREAM_DRAIN_TIMEOUT).await;
             };
             let ended = tokio::select! {
-                ended = self.exchange(&board, &outgoing) => ended,
+                ended = self.post(&board, &outgoing) => ended,
                 () = given_up => Ok(()),
             };
-            if board.awaits(&id) {
+            if board.is_pending(&id) {
                 board.fail(
                     &id,
-                    ended.err().unwrap_or_else(|| self.fault(Trouble::Broken("its reply held no answer".into()))),
+                    ended.err().unwrap_or_else(|| self.failure_from_egress(EgressError::Interrupted("its reply held no answer".into()))),
                 );
             }
         });
     }
 
-    async fn exchange(&self, board: &Board, outgoing: &Outgoing) -> Result<(), Fault> {
+    async fn post(&self, board: &PendingRequests, outgoing: &Outgoing) -> Result<(), RequestFailure> {
         let (method, params) =
             (outgoing.message.get("method").as_str().unwrap_or_default(), outgoing.message.get("params"));
         let mut request = self.request(Method::POST)?.header(ACCEPT, "application/json, text/event-stream");
         if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
             let mirrored =
-                framing::mirrored(method, params, outgoing.errand.as_ref().and_then(|errand| errand.schema.as_ref()));
+                framing::mirrored_headers(method, params, outgoing.state.as_ref().and_then(|errand| errand.schema.as_ref()));
             let valid =
                 mirrored.into_iter().filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value)));
             request = valid
@@ -100,9 +100,9 @@ impl Remote {
         }
         let request =
             request.header(CONTENT_TYPE, "application/json").body(outgoing.message.to_json().as_str().to_owned());
-        let mut response = request.send().await.map_err(|error| self.fault(error.into()))?;
+        let mut response = request.send().await.map_err(|error| self.failure_from_egress(error.into()))?;
         if !response.status().is_success() {
-            return Err(self.refusal(board, response, had_session).await);
+            return Err(self.failure_from_status(board, response, had_session).await);
         }
         if method == "initialize" {
             *self.session.lock() = response.headers().get(SESSION_HEADER).cloned();
@@ -112,23 +112,23 @@ impl Remote {
             if method == "initialize" {
                 self.note_version(message);
             }
-            board.hear(message).await;
+            board.receive(message).await;
         };
         if !response
             .headers()
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"))
         {
-            hear(&egress::read(response, MOST_BYTES).await.map_err(|trouble| self.fault(trouble))?).await;
+            hear(&egress::read_body(response, MAX_MESSAGE_BYTES).await.map_err(|trouble| self.failure_from_egress(trouble))?).await;
             return Ok(());
         }
-        let mut events = Events::default();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.fault(error.into()))? {
+        let mut events = SseDecoder::default();
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure_from_egress(error.into()))? {
             for event in events.feed(&chunk) {
                 hear(&event).await;
             }
-            if events.held() > MOST_BYTES {
-                return Err(Fault::too_large());
+            if events.buffered_bytes() > MAX_MESSAGE_BYTES {
+                return Err(RequestFailure::too_large());
             }
         }
         Ok(())
@@ -142,12 +142,12 @@ impl Remote {
         }
     }
 
-    fn request(&self, method: Method) -> Result<RequestBuilder, Fault> {
-        let mut request = self.outside.request(method, &self.url).map_err(|trouble| self.fault(trouble))?;
-        for Lent { credential, .. } in self.lent.lock().iter() {
+    fn request(&self, method: Method) -> Result<RequestBuilder, RequestFailure> {
+        let mut request = self.egress.request(method, &self.url).map_err(|trouble| self.failure_from_egress(trouble))?;
+        for CallCredential { credential, .. } in self.credentials.lock().iter() {
             request = match credential.kind {
                 Kind::Query => request.query(&[(&credential.place, credential.value.reveal())]),
-                _ => request.header(&credential.place, credential.as_sent()),
+                _ => request.header(&credential.place, credential.wire_value()),
             };
         }
         if let Some(session) = &*self.session.lock() {
@@ -156,63 +156,63 @@ impl Remote {
         Ok(self.version.lock().iter().fold(request, |request, version| request.header(VERSION_HEADER, version)))
     }
 
-    async fn refusal(&self, board: &Board, response: Response, had_session: bool) -> Fault {
+    async fn failure_from_status(&self, board: &PendingRequests, response: Response, had_session: bool) -> RequestFailure {
         let status = response.status().as_u16();
         let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()).map(Tree::from);
-        let body = egress::read(response, REFUSAL_BYTES).await.unwrap_or_default();
+        let body = egress::read_body(response, MAX_ERROR_BODY_BYTES).await.unwrap_or_default();
         let text = String::from_utf8_lossy(&body);
         let hint = match status {
             300..=399 => " (no redirect is followed: register the address that it leads to)",
-            401 if self.lent.lock().is_empty() => " (it needs a `credential`)",
+            401 if self.credentials.lock().is_empty() => " (it needs a `credential`)",
             404 | 405 if !had_session => " (an MCP address often ends in /mcp)",
             _ => "",
         };
         let error = |code| {
             CallError::new(code, format!("the server answered {status}{hint}: {}", text.trim()))
-                .with("http_status", status)
+                .with_detail("http_status", status)
         };
         match status {
             // The specification says 404 for an expired session, but the official example servers answer 400.
             400 | 404 if had_session && (status == 404 || text.to_lowercase().contains("session id")) => {
                 board.retire();
-                Fault(Reach::Stale, error(Code::UPSTREAM_ERROR))
+                RequestFailure(FailureKind::StaleConnection, error(Code::UPSTREAM_ERROR))
             }
-            401 => Fault(Reach::Unheard, error(Code::CREDENTIAL_REFUSED)),
-            403 => Fault(Reach::Refused, error(Code::CREDENTIAL_REFUSED)),
+            401 => RequestFailure(FailureKind::NotProcessed, error(Code::CREDENTIAL_REFUSED)),
+            403 => RequestFailure(FailureKind::Rejected, error(Code::CREDENTIAL_REFUSED)),
             429 => {
                 let pause = retry_after(&Tree::object(asked.map(|value| ("retry-after", value))), chrono::Utc::now());
                 let pause = pause.unwrap_or(Duration::from_secs(1));
-                Fault(Reach::Unheard, error(Code::RATE_LIMITED).with("retry_after_ms", pause.as_millis() as u64))
+                RequestFailure(FailureKind::NotProcessed, error(Code::RATE_LIMITED).with_detail("retry_after_ms", pause.as_millis() as u64))
             }
-            500.. => Fault(Reach::Broken, error(Code::UPSTREAM_ERROR)),
+            500.. => RequestFailure(FailureKind::OutcomeUnknown, error(Code::UPSTREAM_ERROR)),
             _ => {
                 // The body may be a JSON-RPC error that lists the protocol versions which the server supports.
                 if body.starts_with(b"{") {
-                    board.hear(&body).await;
+                    board.receive(&body).await;
                 }
-                Fault(Reach::Refused, error(Code::UPSTREAM_ERROR))
+                RequestFailure(FailureKind::Rejected, error(Code::UPSTREAM_ERROR))
             }
         }
     }
 
-    fn fault(&self, trouble: Trouble) -> Fault {
+    fn failure_from_egress(&self, trouble: EgressError) -> RequestFailure {
         let error = |code| CallError::new(code, format!("{} {trouble}", self.url.authority()));
         match trouble {
-            Trouble::NotPublic => Fault(Reach::Unheard, error(Code::NETWORK_DENIED)),
-            Trouble::Unreached(_) => Fault(Reach::Unheard, error(Code::CONNECTION_FAILED)),
-            Trouble::Broken(_) => Fault(Reach::Broken, error(Code::CONNECTION_FAILED)),
-            Trouble::TooLarge(_) => Fault::too_large(),
+            EgressError::NotPublic => RequestFailure(FailureKind::NotProcessed, error(Code::NETWORK_DENIED)),
+            EgressError::Unreachable(_) => RequestFailure(FailureKind::NotProcessed, error(Code::CONNECTION_FAILED)),
+            EgressError::Interrupted(_) => RequestFailure(FailureKind::OutcomeUnknown, error(Code::CONNECTION_FAILED)),
+            EgressError::TooLarge(_) => RequestFailure::too_large(),
         }
     }
 }
 
 /// Tells the server that its session is over.
-impl Drop for Remote {
+impl Drop for RemoteServer {
     fn drop(&mut self) {
         if self.session.get_mut().is_some()
             && let (Ok(request), Ok(runtime)) = (self.request(Method::DELETE), tokio::runtime::Handle::try_current())
         {
-            runtime.spawn(request.timeout(DEADLINE).send());
+            runtime.spawn(request.timeout(BACKGROUND_REQUEST_TIMEOUT).send());
         }
     }
 }

@@ -10,8 +10,8 @@ mod sessions;
 mod stdio;
 pub(crate) mod transport;
 
-pub(crate) use connection::{Connection, Opening};
-pub(crate) use http::Remote;
-pub(crate) use pending_requests::{Errand, Fault, Reach};
-pub(crate) use pool::{Key, Servers};
-pub(crate) use sessions::{Session, pass_to_its_session};
+pub(crate) use connection::{Connection, Endpoint};
+pub(crate) use http::RemoteServer;
+pub(crate) use pending_requests::{RequestState, RequestFailure, FailureKind};
+pub(crate) use pool::{ConnectionKey, ConnectionPool};
+pub(crate) use sessions::{Session, forward_to_session_owner};

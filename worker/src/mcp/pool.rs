@@ -17,21 +17,21 @@ use uuid::Uuid;
 use super::Connection;
 
 /// How long a call holds its slot while its server is starting or busy. After that it waits in the database.
-const PATIENCE: Duration = Duration::from_secs(1);
-const COME_BACK: Duration = Duration::from_millis(500);
+const SLOT_HOLD_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// How long the error of a slow start is kept, so that the calls which wait in the database also learn of it.
-const SLOW_FAILURE_KEPT: Duration = Duration::from_secs(5);
+const SLOW_FAILURE_RETENTION: Duration = Duration::from_secs(5);
 /// A connection that lasted this long resets the count of consecutive failures.
-const SETTLED: Duration = Duration::from_secs(60);
-const MOST_REMOTE: usize = 1024;
+const STABLE_AFTER: Duration = Duration::from_secs(60);
+const MAX_REMOTE_CONNECTIONS: usize = 1024;
 /// A stateful session may stay idle this many times longer, because losing its state costs more than a restart.
-const SESSIONS_LAST_LONGER: u32 = 6;
+const SESSION_IDLE_MULTIPLIER: u32 = 6;
 
 /// Calls share a connection only if all of these fields are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
+pub(crate) struct ConnectionKey {
     pub tenant_id: String,
     pub server_ref: Uuid,
     pub is_remote: bool,
@@ -47,59 +47,59 @@ pub(crate) struct Key {
 }
 
 /// A connection, or the error from starting it and the time at which it may be tried again.
-type Born = Result<Arc<Connection>, (CallError, Instant)>;
+type StartResult = Result<Arc<Connection>, (CallError, Instant)>;
 
-struct Place {
-    born: watch::Receiver<Option<Born>>,
-    began: Instant,
-    used: Instant,
-    failures: u32,
+struct PoolEntry {
+    start_result: watch::Receiver<Option<StartResult>>,
+    started_at: Instant,
+    last_used: Instant,
+    consecutive_failures: u32,
 }
 
-pub(crate) struct Servers {
-    places: Mutex<HashMap<Key, Place>>,
-    most_processes: usize,
-    idle: Duration,
+pub(crate) struct ConnectionPool {
+    entries: Mutex<HashMap<ConnectionKey, PoolEntry>>,
+    max_processes: usize,
+    idle_timeout: Duration,
 }
 
-impl Servers {
-    pub(crate) const PATIENCE: Duration = PATIENCE;
+impl ConnectionPool {
+    pub(crate) const SLOT_HOLD_TIMEOUT: Duration = SLOT_HOLD_TIMEOUT;
 
     pub(crate) fn new(most_processes: u16, idle: Duration) -> Self {
-        Self { places: Mutex::default(), most_processes: most_processes.into(), idle }
+        Self { entries: Mutex::default(), max_processes: most_processes.into(), idle_timeout: idle }
     }
 
     /// Returns the connection for `key`, and starts it if necessary. The outer error says how long to wait before asking again.
     pub(crate) async fn get<F>(
         &self,
-        key: &Key,
+        key: &ConnectionKey,
         start: impl Fn() -> F,
     ) -> Result<Result<Arc<Connection>, CallError>, Duration>
     where
         F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
     {
-        let mut born = match self.enter(key, &start) {
-            Err(wait) if wait <= COME_BACK => {
+        let mut born = match self.find_or_start(key, &start) {
+            Err(wait) if wait <= RETRY_DELAY => {
                 tokio::time::sleep(wait).await;
-                self.enter(key, &start)?
+                self.find_or_start(key, &start)?
             }
             entered => entered?,
         };
-        let born = tokio::time::timeout(PATIENCE, born.wait_for(Option::is_some)).await;
-        Ok(born.ok().and_then(|born| born.ok()?.clone()).ok_or(COME_BACK)?.map_err(|(error, _)| error))
+        let born = tokio::time::timeout(SLOT_HOLD_TIMEOUT, born.wait_for(Option::is_some)).await;
+        Ok(born.ok().and_then(|born| born.ok()?.clone()).ok_or(RETRY_DELAY)?.map_err(|(error, _)| error))
     }
 
-    fn enter<F>(&self, key: &Key, start: impl Fn() -> F) -> Result<watch::Receiver<Option<Born>>, Duration>
+    fn find_or_start<F>(&self, key: &ConnectionKey, start: impl Fn() -> F) -> Result<watch::Receiver<Option<StartResult>>, Duration>
     where
         F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
     {
-        let (mut places, now) = (self.places.lock(), Instant::now());
+        let (mut places, now) = (self.entries.lock(), Instant::now());
         let failures = match places.get_mut(key) {
             Some(place) => {
-                place.used = now;
-                match place.failures_if_over(now)? {
+                place.last_used = now;
+                match place.failures_if_restart_due(now)? {
                     Some(failures) => failures,
-                    None => return Ok(place.born.clone()),
+                    None => return Ok(place.start_result.clone()),
                 }
             }
             None => self.make_room(&mut places, key).map(|()| 0)?,
@@ -111,96 +111,96 @@ impl Servers {
                 started = starting => started,
                 () = tell.closed() => return,
             };
-            let least = if now.elapsed() >= PATIENCE / 2 { SLOW_FAILURE_KEPT } else { Duration::ZERO };
+            let least = if now.elapsed() >= SLOT_HOLD_TIMEOUT / 2 { SLOW_FAILURE_RETENTION } else { Duration::ZERO };
             tell.send_replace(Some(started.map_err(|error| (error, Instant::now() + backoff(failures).max(least)))));
         });
-        places.insert(key.clone(), Place { born: born.clone(), began: now, used: now, failures });
+        places.insert(key.clone(), PoolEntry { start_result: born.clone(), started_at: now, last_used: now, consecutive_failures: failures });
         Ok(born)
     }
 
     /// Evicts an entry if the pool is full. Connections that have ended go first, and sessions last. Another tenant's live session, or a start in progress, is evicted only for a tenant that has fewer entries.
-    fn make_room(&self, places: &mut HashMap<Key, Place>, newcomer: &Key) -> Result<(), Duration> {
+    fn make_room(&self, places: &mut HashMap<ConnectionKey, PoolEntry>, newcomer: &ConnectionKey) -> Result<(), Duration> {
         let rivals = || places.iter().filter(|(key, _)| key.is_remote == newcomer.is_remote);
-        if rivals().count() >= if newcomer.is_remote { MOST_REMOTE } else { self.most_processes } {
+        if rivals().count() >= if newcomer.is_remote { MAX_REMOTE_CONNECTIONS } else { self.max_processes } {
             let mut held = HashMap::<&str, usize>::new();
             rivals().for_each(|(key, _)| *held.entry(&key.tenant_id).or_default() += 1);
             let own = held.get(newcomer.tenant_id.as_str()).copied().unwrap_or(0);
-            let may_go = |(key, place): &(&Key, &Place)| match (held[key.tenant_id.as_str()], place.is_idle()) {
+            let may_go = |(key, place): &(&ConnectionKey, &PoolEntry)| match (held[key.tenant_id.as_str()], place.is_idle()) {
                 (_, true) if key.session.is_none() || place.live().is_none() => true,
                 (theirs, true) => key.tenant_id == newcomer.tenant_id || theirs > own,
-                (theirs, false) => place.born.borrow().is_none() && theirs > own + 1,
+                (theirs, false) => place.start_result.borrow().is_none() && theirs > own + 1,
             };
-            let rank = |(key, place): &(&Key, &Place)| {
-                (place.live().is_some(), key.session.is_some(), Reverse(held[key.tenant_id.as_str()]), place.used)
+            let rank = |(key, place): &(&ConnectionKey, &PoolEntry)| {
+                (place.live().is_some(), key.session.is_some(), Reverse(held[key.tenant_id.as_str()]), place.last_used)
             };
             let least_needed = rivals().filter(may_go).min_by_key(rank);
-            let key = least_needed.ok_or(COME_BACK)?.0.clone();
+            let key = least_needed.ok_or(RETRY_DELAY)?.0.clone();
             places.remove(&key);
         }
         Ok(())
     }
 
-    pub(crate) fn live(&self, key: &Key) -> Option<Arc<Connection>> {
-        self.places.lock().get(key)?.live()
+    pub(crate) fn live(&self, key: &ConnectionKey) -> Option<Arc<Connection>> {
+        self.entries.lock().get(key)?.live()
     }
 
     /// Forgets a failed start whose cause has been fixed, so that the next call tries again at once.
-    pub(crate) fn forgive(&self, key: &Key) {
-        self.places.lock().retain(|each, place| each != key || !matches!(*place.born.borrow(), Some(Err(_))));
+    pub(crate) fn clear_start_failure(&self, key: &ConnectionKey) {
+        self.entries.lock().retain(|each, place| each != key || !matches!(*place.start_result.borrow(), Some(Err(_))));
     }
 
-    pub(crate) async fn keep_tidy(&self) -> Infallible {
+    pub(crate) async fn run_eviction_loop(&self) -> Infallible {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let mut places = self.places.lock();
+            let mut places = self.entries.lock();
             places.retain(|key, place| {
                 if !place.is_idle() {
-                    place.used = Instant::now();
+                    place.last_used = Instant::now();
                 }
                 let is_retired = place
                     .connection()
-                    .and_then(|each| each.closure())
-                    .is_some_and(|end| end.fault.is_none() && end.at.elapsed() > SLOW_FAILURE_KEPT);
+                    .and_then(|each| each.close_reason())
+                    .is_some_and(|end| end.failure.is_none() && end.at.elapsed() > SLOW_FAILURE_RETENTION);
                 !is_retired
-                    && place.used.elapsed() < self.idle * if key.session.is_some() { SESSIONS_LAST_LONGER } else { 1 }
+                    && place.last_used.elapsed() < self.idle_timeout * if key.session.is_some() { SESSION_IDLE_MULTIPLIER } else { 1 }
             });
-            metrics::gauge!("toolbus_mcp_connections").set(places.values().filter_map(Place::live).count() as f64);
+            metrics::gauge!("toolbus_mcp_connections").set(places.values().filter_map(PoolEntry::live).count() as f64);
         }
     }
 
     pub(crate) fn stop_all(&self) {
-        self.places.lock().clear();
+        self.entries.lock().clear();
     }
 }
 
-impl Place {
+impl PoolEntry {
     fn connection(&self) -> Option<Arc<Connection>> {
-        self.born.borrow().as_ref()?.as_ref().ok().cloned()
+        self.start_result.borrow().as_ref()?.as_ref().ok().cloned()
     }
 
     fn live(&self) -> Option<Arc<Connection>> {
-        self.connection().filter(|connection| connection.closure().is_none())
+        self.connection().filter(|connection| connection.close_reason().is_none())
     }
 
     /// A connection that has just started is not idle: it is about to get the call that it was started for.
     fn is_idle(&self) -> bool {
-        match &*self.born.borrow() {
+        match &*self.start_result.borrow() {
             Some(Ok(connection)) => Arc::strong_count(connection) == 1 && !connection.is_unused_and_new(),
             born => born.is_some(),
         }
     }
 
     /// Returns the number of consecutive failures if it is time to start a new connection, and `None` if the entry still stands. The error is the remaining backoff after a crash.
-    fn failures_if_over(&self, now: Instant) -> Result<Option<u32>, Duration> {
-        let closure = match &*self.born.borrow() {
+    fn failures_if_restart_due(&self, now: Instant) -> Result<Option<u32>, Duration> {
+        let closure = match &*self.start_result.borrow() {
             None => return Ok(None),
-            Some(Err((_, until))) => return Ok((now >= *until).then_some(self.failures + 1)),
-            Some(Ok(connection)) => connection.closure(),
+            Some(Err((_, until))) => return Ok((now >= *until).then_some(self.consecutive_failures + 1)),
+            Some(Ok(connection)) => connection.close_reason(),
         };
         match closure {
-            Some(closure) if closure.fault.is_some() && closure.at.duration_since(self.began) < SETTLED => {
-                let left = (closure.at + backoff(self.failures)).saturating_duration_since(now);
-                if left.is_zero() { Ok(Some(self.failures + 1)) } else { Err(left) }
+            Some(closure) if closure.failure.is_some() && closure.at.duration_since(self.started_at) < STABLE_AFTER => {
+                let left = (closure.at + backoff(self.consecutive_failures)).saturating_duration_since(now);
+                if left.is_zero() { Ok(Some(self.consecutive_failures + 1)) } else { Err(left) }
             }
             closure => Ok(closure.map(|_| 0)),
         }
@@ -208,5 +208,5 @@ impl Place {
 }
 
 fn backoff(failures: u32) -> Duration {
-    (FIRST_BACKOFF * (1 << failures.min(10))).min(LONGEST_BACKOFF)
+    (FIRST_BACKOFF * (1 << failures.min(10))).min(MAX_BACKOFF)
 }

@@ -8,25 +8,25 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 use toolbus_schemas::Code;
 
-use super::pending_requests::{Board, Fault, MOST_BYTES, QUICK_BYTES, Reach};
+use super::pending_requests::{PendingRequests, RequestFailure, MAX_MESSAGE_BYTES, MAX_INLINE_PARSE_BYTES, FailureKind};
 use super::transport::Outgoing;
-use crate::sandbox::Resident;
+use crate::sandbox::ResidentProcess;
 
-const QUEUED: usize = 16;
+const OUTBOX_CAPACITY: usize = 16;
 
-pub(super) struct Process {
-    pub resident: Resident,
+pub(super) struct StdioServer {
+    pub resident: ResidentProcess,
     outbox: mpsc::Sender<Outgoing>,
     /// Set if several callers may use the process. Its stderr is then shown to none of them.
     pub is_shared: AtomicBool,
 }
 
-impl Process {
+impl StdioServer {
     pub(super) fn attach(
-        (resident, stdin, stdout): (Resident, pipe::Sender, pipe::Receiver),
-        board: Arc<Board>,
+        (resident, stdin, stdout): (ResidentProcess, pipe::Sender, pipe::Receiver),
+        board: Arc<PendingRequests>,
     ) -> Arc<Self> {
-        let (outbox, queued) = mpsc::channel(QUEUED);
+        let (outbox, queued) = mpsc::channel(OUTBOX_CAPACITY);
         let process = Arc::new(Self { resident, outbox, is_shared: false.into() });
         let watched = Arc::downgrade(&process);
         tokio::spawn(async move {
@@ -39,7 +39,7 @@ impl Process {
             board.retire();
             board.close(&match fault {
                 Some(fault) => fault,
-                None => process.autopsy().await,
+                None => process.diagnose_exit().await,
             });
             process.resident.kill();
         });
@@ -51,13 +51,13 @@ impl Process {
         let _ = self.outbox.send(outgoing).await;
     }
 
-    pub(super) async fn autopsy(&self) -> Fault {
-        let (mut error, log) = self.resident.autopsy().await;
+    pub(super) async fn diagnose_exit(&self) -> RequestFailure {
+        let (mut error, log) = self.resident.diagnose_exit().await;
         tracing::debug!(%error, "an MCP server has ended");
         if !log.is_empty() && !self.is_shared.load(Ordering::Relaxed) {
             error.message = format!("{}: {log}", error.message);
         }
-        Fault(if error.code == Code::RESOURCE_LIMIT { Reach::Refused } else { Reach::Broken }, error)
+        RequestFailure(if error.code == Code::RESOURCE_LIMIT { FailureKind::Rejected } else { FailureKind::OutcomeUnknown }, error)
     }
 }
 
@@ -72,15 +72,15 @@ async fn write(mut stdin: pipe::Sender, mut queued: mpsc::Receiver<Outgoing>) {
 }
 
 /// Reads messages until that fails. Returns `None` if the server closed its stdout.
-async fn read(stdout: pipe::Receiver, board: &Board) -> Option<Fault> {
+async fn read(stdout: pipe::Receiver, board: &PendingRequests) -> Option<RequestFailure> {
     let (mut stdout, mut line) = (BufReader::with_capacity(64 * 1024, stdout), Vec::new());
-    while let Ok(1..) = (&mut stdout).take(MOST_BYTES as u64 + 1).read_until(b'\n', &mut line).await {
-        if line.len() > MOST_BYTES {
-            return Some(Fault::too_large());
+    while let Ok(1..) = (&mut stdout).take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut line).await {
+        if line.len() > MAX_MESSAGE_BYTES {
+            return Some(RequestFailure::too_large());
         }
-        board.hear(&line).await;
+        board.receive(&line).await;
         line.clear();
-        line.shrink_to(QUICK_BYTES);
+        line.shrink_to(MAX_INLINE_PARSE_BYTES);
     }
     None
 }

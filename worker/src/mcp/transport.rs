@@ -11,56 +11,56 @@ use tokio::sync::mpsc;
 use toolbus_infra::telemetry::traces;
 use toolbus_schemas::json::Tree;
 
-use super::http::Remote;
-use super::pending_requests::{Board, Errand, Waiting};
-use super::stdio::Process;
+use super::http::RemoteServer;
+use super::pending_requests::{PendingRequests, RequestState, PendingRequest};
+use super::stdio::StdioServer;
 
-const CAPABILITIES: &str = "/_meta/io.modelcontextprotocol~1clientCapabilities";
+const CAPABILITIES_POINTER: &str = "/_meta/io.modelcontextprotocol~1clientCapabilities";
 
 #[derive(Clone)]
-pub(super) enum Way {
-    Stdio(Arc<Process>),
-    Http(Arc<Remote>),
+pub(super) enum ServerLink {
+    Stdio(Arc<StdioServer>),
+    Http(Arc<RemoteServer>),
 }
 
 pub(super) struct Outgoing {
     pub message: Tree,
     /// Set if the message is a request.
     pub id: Option<RequestId>,
-    pub errand: Option<Arc<Errand>>,
+    pub state: Option<Arc<RequestState>>,
 }
 
 impl Outgoing {
     pub(super) fn may_send(&self) -> bool {
-        self.errand.as_ref().is_none_or(|errand| errand.may_send())
+        self.state.as_ref().is_none_or(|errand| errand.may_send())
     }
 }
 
-pub(super) struct Wire {
-    pub way: Way,
-    pub board: Arc<Board>,
+pub(super) struct RmcpTransport {
+    pub link: ServerLink,
+    pub pending: Arc<PendingRequests>,
     pub inbox: mpsc::Receiver<ServerJsonRpcMessage>,
 }
 
-impl Transport<RoleClient> for Wire {
+impl Transport<RoleClient> for RmcpTransport {
     /// Failures go to [`PendingRequests`] instead, which ends the requests that they concern.
     type Error = Infallible;
 
     fn send(&mut self, item: ClientJsonRpcMessage) -> impl Future<Output = Result<(), Infallible>> + Send + 'static {
-        let (way, board) = (self.way.clone(), Arc::clone(&self.board));
-        let mut outgoing = Outgoing { message: Tree::from(&serde_json::json!(item)), id: None, errand: None };
+        let (way, board) = (self.link.clone(), Arc::clone(&self.pending));
+        let mut outgoing = Outgoing { message: Tree::from(&serde_json::json!(item)), id: None, state: None };
         if let JsonRpcMessage::Request(request) = &item {
-            (outgoing.id, outgoing.errand) = (Some(request.id.clone()), request.request.extensions().get().cloned());
+            (outgoing.id, outgoing.state) = (Some(request.id.clone()), request.request.extensions().get().cloned());
         }
-        if let Some((params, errand)) = outgoing.message.at_mut("/params").zip(outgoing.errand.as_ref()) {
-            for (name, value) in &errand.raw {
+        if let Some((params, errand)) = outgoing.message.at_mut("/params").zip(outgoing.state.as_ref()) {
+            for (name, value) in &errand.raw_params {
                 match params.at_mut("/_meta") {
                     Some(meta) if *name == traces::HEADER => meta.set(name, value.clone()),
                     None if *name == traces::HEADER => params.set("_meta", Tree::object([(*name, value.clone())])),
                     _ => params.set(name, value.clone()),
                 }
             }
-            if let Some((declared, own)) = params.at_mut(CAPABILITIES).zip(errand.capabilities.clone()) {
+            if let Some((declared, own)) = params.at_mut(CAPABILITIES_POINTER).zip(errand.capabilities.clone()) {
                 *declared = own;
             }
         }
@@ -68,16 +68,16 @@ impl Transport<RoleClient> for Wire {
         let is_due = outgoing
             .id
             .as_ref()
-            .is_none_or(|id| board.expect(id, Waiting { errand: outgoing.errand.clone(), progress_token }));
+            .is_none_or(|id| board.register(id, PendingRequest { state: outgoing.state.clone(), progress_token }));
         let is_answer = matches!(item, JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_));
         async move {
             match way {
                 _ if !is_due => {}
-                Way::Stdio(process) => process.send(outgoing).await,
-                Way::Http(remote) => remote.send(Arc::clone(&board), outgoing).await,
+                ServerLink::Stdio(process) => process.send(outgoing).await,
+                ServerLink::Http(remote) => remote.send(Arc::clone(&board), outgoing).await,
             }
             if is_answer {
-                let _ = board.owed.try_update(Ordering::Relaxed, Ordering::Relaxed, |owed| owed.checked_sub(1));
+                let _ = board.open_server_requests.try_update(Ordering::Relaxed, Ordering::Relaxed, |owed| owed.checked_sub(1));
             }
             Ok(())
         }

@@ -7,31 +7,31 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::task::block_in_place;
-use toolbus_core::channel::{LINE_BYTES, Line, Want, too_long};
+use toolbus_core::channel::{MAX_LINE_BYTES, ChannelMessage, ChannelRequest, line_too_long_error};
 use toolbus_schemas::artifact::Source;
-use toolbus_schemas::bridge::CHECKPOINT_BYTES;
+use toolbus_schemas::bridge::MAX_CHECKPOINT_BYTES;
 use toolbus_schemas::{CallError, Code, Json};
 
 use super::Job;
 
-const MOST_SOURCES: usize = 100;
+const MAX_SOURCES: usize = 100;
 const LINES_PER_PAUSE: u64 = 100;
-const PAUSE: Duration = Duration::from_millis(10);
+const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 
 /// A tool's request, and the sender for its answer. The answer holds the documents, if the tool asked for any.
-pub type Errand = (Want, oneshot::Sender<Result<Option<Json>, CallError>>);
+pub type ToolRequest = (ChannelRequest, oneshot::Sender<Result<Option<Json>, CallError>>);
 
 /// Serves the channel until the tool's end closes.
 pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut Vec<Source>) {
     let (from_tool, mut to_tool) = channel.split();
     let (mut from_tool, mut line, mut is_too_long) = (BufReader::new(from_tool), Vec::new(), false);
     let mut lines = 0_u64;
-    while let Ok(1..) = (&mut from_tool).take(CHECKPOINT_BYTES as u64).read_until(b'\n', &mut line).await {
-        if line.len() == CHECKPOINT_BYTES && !line.ends_with(b"\n") {
+    while let Ok(1..) = (&mut from_tool).take(MAX_CHECKPOINT_BYTES as u64).read_until(b'\n', &mut line).await {
+        if line.len() == MAX_CHECKPOINT_BYTES && !line.ends_with(b"\n") {
             is_too_long = true;
         } else {
             let taken =
-                if std::mem::take(&mut is_too_long) { Err(too_long()) } else { take(&line, job, sources).await };
+                if std::mem::take(&mut is_too_long) { Err(line_too_long_error()) } else { handle_line(&line, job, sources).await };
             let answer = match taken {
                 Ok(Some(documents)) => {
                     let _ = to_tool
@@ -47,33 +47,33 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
         }
         // Reading uses the worker's CPU, which none of the tool's limits covers, so a flood is throttled.
         lines += 1;
-        if lines.is_multiple_of(LINES_PER_PAUSE) || line.len() > LINE_BYTES {
-            tokio::time::sleep(PAUSE).await;
+        if lines.is_multiple_of(LINES_PER_PAUSE) || line.len() > MAX_LINE_BYTES {
+            tokio::time::sleep(THROTTLE_PAUSE).await;
         }
         line.clear();
     }
 }
 
-async fn take(line: &[u8], job: &Job<'_>, sources: &mut Vec<Source>) -> Result<Option<Json>, CallError> {
-    let read = || Line::read(line);
-    let want = match if line.len() > LINE_BYTES { block_in_place(read) } else { read() }? {
-        Line::Progress(progress) => {
+async fn handle_line(line: &[u8], job: &Job<'_>, sources: &mut Vec<Source>) -> Result<Option<Json>, CallError> {
+    let read = || ChannelMessage::read(line);
+    let want = match if line.len() > MAX_LINE_BYTES { block_in_place(read) } else { read() }? {
+        ChannelMessage::Progress(progress) => {
             job.progress.send_replace(Some(progress));
             return Ok(None);
         }
-        Line::Source(source) if sources.contains(&source) => return Ok(None),
-        Line::Source(source) if sources.len() < MOST_SOURCES => {
+        ChannelMessage::Source(source) if sources.contains(&source) => return Ok(None),
+        ChannelMessage::Source(source) if sources.len() < MAX_SOURCES => {
             sources.push(source);
             return Ok(None);
         }
-        Line::Source(_) => {
-            return Err(CallError::new(Code::MALFORMED, format!("a call may have at most {MOST_SOURCES} of `source`")));
+        ChannelMessage::Source(_) => {
+            return Err(CallError::new(Code::MALFORMED, format!("a call may have at most {MAX_SOURCES} of `source`")));
         }
-        Line::Want(want) => want,
+        ChannelMessage::Request(want) => want,
     };
-    let Some(errands) = &job.errands else {
+    let Some(errands) = &job.tool_requests else {
         let none = CallError::new(Code::DOCUMENT_NOT_FOUND, "there is no document bridge outside a worker");
-        return if let Want::Checkpoint(_) = want { Ok(None) } else { Err(none) };
+        return if let ChannelRequest::Checkpoint(_) = want { Ok(None) } else { Err(none) };
     };
     let (sender, answer) = oneshot::channel();
     let _ = errands.send((want, sender)).await;

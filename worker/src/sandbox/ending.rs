@@ -3,36 +3,36 @@
 use std::borrow::Cow;
 
 use tokio::task::block_in_place;
-use toolbus_core::lifecycle::Ending;
+use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner::protocol::{
-    End, Enforcement, Limit, MOST_OUT_FILES, OutFile, Report, STDERR_TAIL_BYTES, SetupFailure,
+    RunEnd, Enforcement, Limit, MAX_OUT_FILES, OutFile, Report, STDERR_TAIL_BYTES, SetupFailure,
 };
 use toolbus_schemas::json::TreeError;
-use toolbus_schemas::limits::{ARTIFACT_BYTES, MIB, RESULT_BYTES};
-use toolbus_schemas::manifest::{Entry, Isolation, Output};
+use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MIB, MAX_RESULT_BYTES};
+use toolbus_schemas::manifest::{EntryPoint, Isolation, Output};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
-use super::exchange::Exchanged;
-use super::{Job, Ran};
+use super::exchange::FinishedRun;
+use super::{Job, RunOutput};
 
 /// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count against the breaker.
 const BAD_INPUT_EXIT: i32 = 64;
 /// Parsing more than this on one of the runtime's own threads could hold up the renewal of leases.
-const QUICK_BYTES: usize = 256 * 1024;
+const MAX_INLINE_PARSE_BYTES: usize = 256 * 1024;
 /// What programs print when they are refused `/dev/shm`.
 const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
 /// The name of the artifact that holds a tool's stdout if that should be text but is not valid UTF-8.
 const STDOUT_FILE: &str = "stdout.bin";
 
-pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, exchanged: Exchanged) -> Ran {
+pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, exchanged: FinishedRun) -> RunOutput {
     let decide = || decide(job, isolation, &exchanged);
-    let mut ending = if exchanged.report.stdout.len() > QUICK_BYTES { block_in_place(decide) } else { decide() };
-    let Exchanged { mut report, sources, denials, was_masked } = exchanged;
-    if matches!(ending, Ending::Succeeded(Outcome { result: None, .. })) {
+    let mut ending = if exchanged.report.stdout.len() > MAX_INLINE_PARSE_BYTES { block_in_place(decide) } else { decide() };
+    let FinishedRun { mut report, sources, denials, was_masked } = exchanged;
+    if matches!(ending, AttemptEnd::Succeeded(Outcome { result: None, .. })) {
         report.out_files.push(OutFile { name: STDOUT_FILE.to_owned(), content: std::mem::take(&mut report.stdout) });
     }
-    if let Ending::Succeeded(outcome) | Ending::Faulted(outcome) | Ending::Rejected(outcome) = &mut ending {
+    if let AttemptEnd::Succeeded(outcome) | AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) = &mut ending {
         let enforced_by = match report.enforcement {
             Enforcement::Cgroup => "cgroup",
             Enforcement::Polled => "polled",
@@ -49,13 +49,13 @@ pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, 
             ..ExecutionMetadata::default()
         };
         outcome.sources = sources;
-        outcome.log = Some(log(job.has_secrets(), &report).into_owned()).filter(|log| !log.is_empty());
+        outcome.log = Some(stderr_log(job.has_secrets(), &report).into_owned()).filter(|log| !log.is_empty());
     }
-    Ran { ending, files: report.out_files }
+    RunOutput { ending, files: report.out_files }
 }
 
 /// Returns the end of the tool's stderr. If that was truncated, its first line may hold the tail of a secret, which no mask would find, so that line is dropped.
-pub(super) fn log(has_secrets: bool, Report { stderr_tail: tail, .. }: &Report) -> Cow<'_, str> {
+pub(super) fn stderr_log(has_secrets: bool, Report { stderr_tail: tail, .. }: &Report) -> Cow<'_, str> {
     let is_risky = tail.len() >= STDERR_TAIL_BYTES && has_secrets;
     String::from_utf8_lossy(if is_risky {
         tail.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default()
@@ -64,83 +64,83 @@ pub(super) fn log(has_secrets: bool, Report { stderr_tail: tail, .. }: &Report) 
     })
 }
 
-fn decide(job: &Job, isolation: Isolation, exchanged: &Exchanged) -> Ending {
-    let (Exchanged { report, denials, .. }, grant) = (exchanged, job.grant);
-    let log = log(job.has_secrets(), report);
+fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEnd {
+    let (FinishedRun { report, denials, .. }, grant) = (exchanged, job.grant);
+    let log = stderr_log(job.has_secrets(), report);
     let failure = |code, what: String| match log.trim() {
         "" => CallError::new(code, what),
         log => CallError::new(code, format!("{what}: {log}")),
     };
     let over = |limit: &str, value: u32| {
         let error = CallError::new(Code::RESOURCE_LIMIT, format!("the tool went over its `{limit}` of {value}"));
-        Ending::Rejected(error.with("limit", limit).with("value", value).into())
+        AttemptEnd::Rejected(error.with_detail("limit", limit).with_detail("value", value).into())
     };
     match report.end {
-        End::Exited(0) if matches!(job.program.entry, Entry::Command { output: Output::Text, .. }) => {
+        RunEnd::Exited(0) if matches!(job.program.entry, EntryPoint::Command { output: Output::Text, .. }) => {
             match std::str::from_utf8(&report.stdout) {
-                Ok(text) => accept(Json::of(&text).expect("a string always serialises")),
+                Ok(text) => accept_result(Json::of(&text).expect("a string always serialises")),
                 Err(_) if job.compiled.result.is_some() => {
                     let what = "the tool's output is not UTF-8, so it cannot match its `result_schema`".to_owned();
-                    Ending::Faulted(failure(Code::TOOL_FAILED, what).into())
+                    AttemptEnd::Faulted(failure(Code::TOOL_FAILED, what).into())
                 }
                 // The result will be a reference to a file that holds those bytes.
-                Err(_) => Ending::Succeeded(Outcome::default()),
+                Err(_) => AttemptEnd::Succeeded(Outcome::default()),
             }
         }
-        End::Exited(0) => read_json(&report.stdout).map_or_else(
+        RunEnd::Exited(0) => read_json(&report.stdout).map_or_else(
             |error| {
                 let what = format!("the tool's output is not JSON ({error}), and it has no `output: text`");
-                Ending::Faulted(failure(Code::TOOL_FAILED, what).into())
+                AttemptEnd::Faulted(failure(Code::TOOL_FAILED, what).into())
             },
-            accept,
+            accept_result,
         ),
-        End::Exited(code) => {
+        RunEnd::Exited(code) => {
             let exited = |kind, after: &str| {
-                failure(kind, format!("{after}the tool exited with code {code}")).with("exit_code", code)
+                failure(kind, format!("{after}the tool exited with code {code}")).with_detail("exit_code", code)
             };
             let wants_memory =
                 || log.contains("Permission") && SHARED_MEMORY_SIGNS.iter().any(|sign| log.contains(sign));
             if let Some(denial) = denials.last() {
                 let error = exited(denial.code, &format!("{}. After that refusal ", denial.reason));
-                Ending::Rejected(error.with("host", denial.target.as_str()).into())
+                AttemptEnd::Rejected(error.with_detail("host", denial.target.as_str()).into())
             } else if isolation == Isolation::Landlock && wants_memory() {
                 let why =
                     "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to get `namespaces`. Without it ";
-                Ending::Rejected(exited(Code::NO_SANDBOX, why).into())
+                AttemptEnd::Rejected(exited(Code::NO_SANDBOX, why).into())
             } else if code == BAD_INPUT_EXIT {
-                Ending::Rejected(exited(Code::TOOL_FAILED, "").into())
+                AttemptEnd::Rejected(exited(Code::TOOL_FAILED, "").into())
             } else {
-                Ending::Faulted(exited(Code::TOOL_FAILED, "").into())
+                AttemptEnd::Faulted(exited(Code::TOOL_FAILED, "").into())
             }
         }
-        End::Signalled(signal) => Ending::Faulted(
-            failure(Code::SIGNALLED, format!("the tool was killed by signal {signal}")).with("signal", signal).into(),
+        RunEnd::Signalled(signal) => AttemptEnd::Faulted(
+            failure(Code::SIGNALLED, format!("the tool was killed by signal {signal}")).with_detail("signal", signal).into(),
         ),
-        End::TimedOut => timed_out(job, failure),
-        End::OverLimit(Limit::Stdout) => {
-            too_large(format!("the tool's result is over {} MiB", ARTIFACT_BYTES / MIB), "result")
+        RunEnd::TimedOut => timed_out(job, failure),
+        RunEnd::OverLimit(Limit::Stdout) => {
+            too_large(format!("the tool's result is over {} MiB", MAX_ARTIFACT_BYTES / MIB), "result")
         }
-        End::OverLimit(Limit::OutFiles) => too_large(
+        RunEnd::OverLimit(Limit::OutFiles) => too_large(
             format!(
-                "$TOOLBUS_OUT must hold at most {MOST_OUT_FILES} readable files of {} MiB in all",
-                ARTIFACT_BYTES / MIB
+                "$TOOLBUS_OUT must hold at most {MAX_OUT_FILES} readable files of {} MiB in all",
+                MAX_ARTIFACT_BYTES / MIB
             ),
             "artifacts",
         ),
-        End::OverLimit(Limit::Memory) => over("memory_mb", grant.memory_mb),
-        End::OverLimit(Limit::Cpu) => over("cpu_millicores", grant.cpu_millicores),
-        End::OverLimit(Limit::Processes) => over("processes", grant.processes),
-        End::OverLimit(Limit::Scratch) => over("scratch_mb", grant.scratch_mb),
-        End::Killed | End::LeaseLapsed => job.leash.why_stopped(),
-        End::NotStarted(SetupFailure::LeaseLapsed) => Ending::HandedBack,
-        End::NotStarted(ref failure) => Ending::NotStarted(refusal(failure.clone()).into()),
+        RunEnd::OverLimit(Limit::Memory) => over("memory_mb", grant.memory_mb),
+        RunEnd::OverLimit(Limit::Cpu) => over("cpu_millicores", grant.cpu_millicores),
+        RunEnd::OverLimit(Limit::Processes) => over("processes", grant.processes),
+        RunEnd::OverLimit(Limit::Scratch) => over("scratch_mb", grant.scratch_mb),
+        RunEnd::Killed | RunEnd::LeaseLapsed => job.stop_signal.stop_reason(),
+        RunEnd::NotStarted(SetupFailure::LeaseLapsed) => AttemptEnd::HandedBack,
+        RunEnd::NotStarted(ref failure) => AttemptEnd::NotStarted(setup_error(failure.clone()).into()),
     }
 }
 
-pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) -> Ending {
+pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) -> AttemptEnd {
     let seconds = job.grant.timeout_seconds;
     let error = failure(Code::TIMEOUT, format!("the tool did not finish within {seconds} s"));
-    Ending::Faulted(error.with("timeout_seconds", seconds).into())
+    AttemptEnd::Faulted(error.with_detail("timeout_seconds", seconds).into())
 }
 
 fn read_json(stdout: &[u8]) -> serde_json::Result<Json> {
@@ -151,43 +151,43 @@ fn read_json(stdout: &[u8]) -> serde_json::Result<Json> {
 }
 
 /// Accepts a tool's result if it is within the limits. Its schema is checked afterwards, by the evaluator.
-pub(crate) fn accept(result: Json) -> Ending {
+pub(crate) fn accept_result(result: Json) -> AttemptEnd {
     let check = || match result.check() {
         Ok(()) => Ok(()),
         Err(error @ TreeError::TooDeep) => Err(CallError::new(Code::TOO_LARGE, format!("the tool's result {error}"))),
         Err(error) => Err(CallError::new(Code::TOOL_FAILED, format!("the tool's result {error}"))),
     };
     let checked = match result.as_str().len() {
-        bytes if bytes > ARTIFACT_BYTES => {
-            return too_large(format!("the tool's result is over {} MiB as JSON", ARTIFACT_BYTES / MIB), "result");
+        bytes if bytes > MAX_ARTIFACT_BYTES => {
+            return too_large(format!("the tool's result is over {} MiB as JSON", MAX_ARTIFACT_BYTES / MIB), "result");
         }
-        bytes if bytes <= QUICK_BYTES => check(),
-        bytes if bytes <= RESULT_BYTES => block_in_place(check),
+        bytes if bytes <= MAX_INLINE_PARSE_BYTES => check(),
+        bytes if bytes <= MAX_RESULT_BYTES => block_in_place(check),
         // A larger result will be stored as a file.
         _ => Ok(()),
     };
-    checked.map_or_else(|error| Ending::Faulted(error.into()), |()| Ending::Succeeded(Outcome::success(result)))
+    checked.map_or_else(|error| AttemptEnd::Faulted(error.into()), |()| AttemptEnd::Succeeded(Outcome::success(result)))
 }
 
-fn too_large(what: String, side: &str) -> Ending {
-    Ending::Rejected(CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less")).with("side", side).into())
+fn too_large(what: String, side: &str) -> AttemptEnd {
+    AttemptEnd::Rejected(CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less")).with_detail("side", side).into())
 }
 
 /// Returns the error for a tool that provably never started.
-pub(super) fn refusal(failure: SetupFailure) -> CallError {
+pub(super) fn setup_error(failure: SetupFailure) -> CallError {
     match failure {
         SetupFailure::Sandbox { cause, remedy } => {
             CallError::new(Code::NO_SANDBOX, format!("the worker cannot build a sandbox: {cause}. Remedy: {remedy}"))
-                .with("cause", cause)
-                .with("remedy", remedy)
+                .with_detail("cause", cause)
+                .with_detail("remedy", remedy)
         }
-        SetupFailure::Mount { path, reason } => CallError::at(
+        SetupFailure::Mount { path, reason } => CallError::for_field(
             Code::FILESYSTEM_DENIED,
             "permissions.filesystem",
             format!("asks for {}: {reason} (see the worker's TOOLBUS_ALLOW_PATHS)", path.display()),
         ),
         SetupFailure::Command { reason } => {
-            CallError::at(Code::TOOL_FAILED, "run.command", format!("did not start: {reason}"))
+            CallError::for_field(Code::TOOL_FAILED, "run.command", format!("did not start: {reason}"))
         }
         SetupFailure::LeaseLapsed | SetupFailure::ParentGone => {
             CallError::new(Code::NO_SANDBOX, "the sandbox was not ready in time")

@@ -10,26 +10,26 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use toolbus_core::lifecycle::Ending;
+use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner as runner;
 use toolbus_sandbox_runner::Runner;
 use toolbus_sandbox_runner::protocol::{Control, Report, SetupFailure, Spec, Tier};
 use toolbus_schemas::CallError;
 use toolbus_schemas::artifact::Source;
 
-use super::ending::refusal;
+use super::ending::setup_error;
 use super::proxy::{Denial, Proxy};
-use super::{Job, Leash, Sandbox, channel};
+use super::{Job, StopSignal, Sandbox, channel};
 
 /// How long past the tool's timeout the runner has to report.
 const REPORT_GRACE: Duration = Duration::from_secs(30);
 /// How long after the report the channel has to close.
-const LAST_LINES: Duration = Duration::from_secs(1);
+const CHANNEL_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A run's socket and its channel. Dropping the socket kills the run.
-pub(super) type Opened = (UnixStream, UnixStream);
+pub(super) type AsyncRunSockets = (UnixStream, UnixStream);
 
-pub(super) struct Exchanged {
+pub(super) struct FinishedRun {
     pub report: Report,
     pub sources: Vec<Source>,
     pub denials: Vec<Denial>,
@@ -39,72 +39,72 @@ pub(super) struct Exchanged {
 
 impl Sandbox {
     /// Runs `spec` on the given sockets. Fails if no report arrives.
-    pub(super) async fn exchange(
+    pub(super) async fn drive_run(
         &self,
         job: &Job<'_>,
         mut spec: Spec,
-        opened: Result<Opened, CallError>,
-    ) -> Result<Exchanged, Ending> {
-        let mut leash = job.leash.clone();
-        spec.lease_until = leash.until().ok_or(Ending::HandedBack)?;
-        let (socket, channel) = opened.map_err(|error| Ending::NotStarted(error.into()))?;
+        opened: Result<AsyncRunSockets, CallError>,
+    ) -> Result<FinishedRun, AttemptEnd> {
+        let mut leash = job.stop_signal.clone();
+        spec.lease_until = leash.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
+        let (socket, channel) = opened.map_err(|error| AttemptEnd::NotStarted(error.into()))?;
         let proxy =
             Proxy::new(&job.grant.network, &self.config.allow_private, job.credentials, self.authority.lock().clone());
         let mut sources = Vec::new();
         let over = CancellationToken::new();
         let run = async {
             let _ends_the_rest = over.clone().drop_guard();
-            timeout(spec.limits.wall_time + REPORT_GRACE, converse(socket, &spec, leash)).await
+            timeout(spec.limits.wall_time + REPORT_GRACE, control_until_report(socket, &spec, leash)).await
         };
         let serve = async {
             let listeners =
-                if spec.doors.is_empty() { Vec::new() } else { descriptors(&channel).await.unwrap_or_default() };
+                if spec.doors.is_empty() { Vec::new() } else { receive_descriptors(&channel).await.unwrap_or_default() };
             let listen = channel::listen(channel, job, &mut sources);
             tokio::join!(listen, over.run_until_cancelled(proxy.serve(listeners)))
         };
         let serve = async {
             tokio::select! {
                 _ = serve => {}
-                () = async { over.cancelled().await; sleep(LAST_LINES).await } => {}
+                () = async { over.cancelled().await; sleep(CHANNEL_DRAIN_TIMEOUT).await } => {}
             }
         };
         let (Ok(Ok(report)), ()) = tokio::join!(run, serve) else {
             tracing::error!(invocation_id = job.context.invocation_id, "the sandbox runner gave no report");
-            return Err(Ending::Lost);
+            return Err(AttemptEnd::Lost);
         };
-        Ok(Exchanged { report, sources, denials: proxy.denials(), was_masked: proxy.overwrites() > 0 })
+        Ok(FinishedRun { report, sources, denials: proxy.denials(), was_masked: proxy.scrub_count() > 0 })
     }
 
     /// Runs the spec's command in a newly built sandbox.
-    pub(super) async fn start_cold(&self, job: &Job<'_>, spec: Spec) -> Result<Exchanged, Ending> {
-        let kin = (job.context.tenant_id, &job.stage.folder.0, &job.grant.mounts, &job.grant.network);
+    pub(super) async fn start_cold(&self, job: &Job<'_>, spec: Spec) -> Result<FinishedRun, AttemptEnd> {
+        let kin = (job.context.tenant_id, &job.staged.folder.0, &job.grant.mounts, &job.grant.network);
         let run = async {
-            let opened = self.open_for(job, kin, &spec.tier, &[]);
-            self.exchange(job, spec, opened).await
+            let opened = self.open_for_job(job, kin, &spec.tier, &[]);
+            self.drive_run(job, spec, opened).await
         };
-        self.turns.take(run).await
+        self.start_limiter.run_limited(run).await
     }
 
     /// Opens a run that may share a supervisor with others of the same `reuse_key`, unless the call has secrets.
-    pub(super) fn open_for(
+    pub(super) fn open_for_job(
         &self,
         job: &Job,
         kin: impl Hash,
         tier: &Tier,
         parent: &[BorrowedFd],
-    ) -> Result<Opened, CallError> {
+    ) -> Result<AsyncRunSockets, CallError> {
         if job.has_secrets() {
             self.open(tier, parent)
         } else {
-            self.adopt(|runner| runner.open_among(tier, parent, kin))
+            self.open_async(|runner| runner.open_reusable(tier, parent, kin))
         }
     }
 
-    pub(super) fn open(&self, tier: &Tier, parent: &[BorrowedFd]) -> Result<Opened, CallError> {
-        self.adopt(|runner| runner.open(tier, parent))
+    pub(super) fn open(&self, tier: &Tier, parent: &[BorrowedFd]) -> Result<AsyncRunSockets, CallError> {
+        self.open_async(|runner| runner.open(tier, parent))
     }
 
-    fn adopt(&self, open: impl FnOnce(&Runner) -> io::Result<runner::Opened>) -> Result<Opened, CallError> {
+    fn open_async(&self, open: impl FnOnce(&Runner) -> io::Result<runner::RunSockets>) -> Result<AsyncRunSockets, CallError> {
         let adopt = |socket: std::os::unix::net::UnixStream| {
             socket.set_nonblocking(true)?;
             UnixStream::from_std(socket)
@@ -112,20 +112,20 @@ impl Sandbox {
         let opened = open(self.tiers.runner()?);
         opened.and_then(|opened| Ok((adopt(opened.socket)?, adopt(opened.channel)?))).map_err(|error| {
             let remedy = "Check the worker's limits on processes and open files.".to_owned();
-            refusal(SetupFailure::Sandbox { cause: format!("the sandbox runner cannot be reached: {error}"), remedy })
+            setup_error(SetupFailure::Sandbox { cause: format!("the sandbox runner cannot be reached: {error}"), remedy })
         })
     }
 }
 
-pub(super) async fn descriptors(channel: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+pub(super) async fn receive_descriptors(channel: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     channel.async_io(Interest::READABLE, || runner::receive_descriptors(channel.as_fd())).await
 }
 
-pub(super) async fn converse(mut socket: UnixStream, spec: &Spec, mut leash: Leash) -> io::Result<Report> {
+pub(super) async fn control_until_report(mut socket: UnixStream, spec: &Spec, mut leash: StopSignal) -> io::Result<Report> {
     let (mut from_runner, mut to_runner) = socket.split();
     let control = async {
         to_runner.write_all(&spec.encode()).await?;
-        while let Some(moment) = leash.next().await {
+        while let Some(moment) = leash.next_lease_deadline().await {
             to_runner.write_all(&Control::ExtendLease(moment).encode()).await?;
         }
         to_runner.write_all(&Control::Kill.encode()).await

@@ -22,26 +22,26 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
-use toolbus_core::lifecycle::Ending;
-use toolbus_core::manifest::Compiled;
-use toolbus_core::resource_limits::Grant;
+use toolbus_core::lifecycle::AttemptEnd;
+use toolbus_core::manifest::CompiledManifest;
+use toolbus_core::resource_limits::ResolvedLimits;
 use toolbus_packages::tool_environments::Environments;
-use toolbus_sandbox_runner::protocol::{Moment, OutFile};
+use toolbus_sandbox_runner::protocol::{BootInstant, OutFile};
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::bridge::Document;
-use toolbus_schemas::manifest::{Entry, Isolation, Program};
+use toolbus_schemas::manifest::{EntryPoint, Isolation, Program};
 use toolbus_schemas::network::PrivateRule;
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest};
 
-pub use channel::Errand;
-pub(crate) use ending::accept;
-pub use proxy::Lent;
+pub use channel::ToolRequest;
+pub(crate) use ending::accept_result;
+pub use proxy::CallCredential;
 pub(crate) use proxy::Scrubber;
-pub(crate) use resident::Resident;
-pub(crate) use stage::Folder;
-pub use stage::Stage;
-pub use tiers::{Offer, Tiers};
+pub(crate) use resident::ResidentProcess;
+pub(crate) use stage::TempFolder;
+pub use stage::StagedTool;
+pub use tiers::{AvailableTier, Tiers};
 
 #[derive(Clone, Debug)]
 pub struct SandboxConfig {
@@ -55,7 +55,7 @@ pub struct SandboxConfig {
     pub allow_private: Vec<PrivateRule>,
     /// Folders that are mounted read-only in every sandbox without an image, with their `bin` first on the PATH.
     pub runtime_dirs: Vec<PathBuf>,
-    pub warm_parents: u16,
+    pub max_warm_parents: u16,
     /// Extra root certificates for verifying a credential's hosts, as PEM.
     pub trusted_roots: Option<String>,
 }
@@ -64,30 +64,30 @@ pub struct SandboxConfig {
 pub struct Sandbox {
     pub config: SandboxConfig,
     pub environments: Environments,
-    authority: Mutex<Option<Arc<proxy::authority::Authority>>>,
+    authority: Mutex<Option<Arc<proxy::authority::CertificateAuthority>>>,
     // Declared before `tiers`, so that the parents end before their runner.
-    parents: warm::Parents,
+    warm_parents: warm::WarmParents,
     pub tiers: Tiers,
-    pub(crate) turns: start_limiter::Turns,
+    pub(crate) start_limiter: start_limiter::StartLimiter,
 }
 
 /// One call of a tool.
 pub struct Job<'a> {
     pub manifest: &'a Manifest,
-    pub compiled: &'a Compiled,
+    pub compiled: &'a CompiledManifest,
     pub program: &'a Program,
-    pub stage: &'a Arc<Stage>,
-    pub grant: &'a Grant,
+    pub staged: &'a Arc<StagedTool>,
+    pub grant: &'a ResolvedLimits,
     pub parameters: &'a Json,
-    pub credentials: &'a [Lent],
+    pub credentials: &'a [CallCredential],
     pub has_sensitive_parameters: bool,
     /// Holds the files that the parameters name.
     pub inputs_dir: Option<&'a Path>,
-    pub context: Context<'a>,
-    pub leash: Leash,
+    pub context: ToolContext<'a>,
+    pub stop_signal: StopSignal,
     pub progress: watch::Sender<Option<Progress>>,
     /// Receives the tool's requests. If it is `None`, checkpoints are discarded and there are no documents.
-    pub errands: Option<mpsc::Sender<Errand>>,
+    pub tool_requests: Option<mpsc::Sender<ToolRequest>>,
 }
 
 impl Job<'_> {
@@ -98,7 +98,7 @@ impl Job<'_> {
 
 /// The contents of the file that `$TOOLBUS_CONTEXT` names.
 #[derive(Default, Serialize)]
-pub struct Context<'a> {
+pub struct ToolContext<'a> {
     pub invocation_id: &'a str,
     pub tenant_id: &'a str,
     pub agent_did: Option<&'a str>,
@@ -121,9 +121,9 @@ pub struct Context<'a> {
 
 /// The state of a running call's lease.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum LeaseState {
     /// The tool may run until then.
-    Until(Moment),
+    HeldUntil(BootInstant),
     Cancelled,
     /// The database has given the call to another claim.
     Lost,
@@ -131,20 +131,20 @@ pub enum Standing {
 
 /// The two ways in which a call is stopped from outside: through its lease, or by the worker's shutdown.
 #[derive(Clone)]
-pub struct Leash {
-    pub standing: watch::Receiver<Standing>,
+pub struct StopSignal {
+    pub lease_state: watch::Receiver<LeaseState>,
     pub interrupt: CancellationToken,
 }
 
 /// How a run ended, and the files that it produced.
-pub struct Ran {
+pub struct RunOutput {
     /// A successful result may be over the inline limit. If a success has no result, the last of `files` is its result.
-    pub ending: Ending,
+    pub ending: AttemptEnd,
     pub files: Vec<OutFile>,
 }
 
-impl From<Ending> for Ran {
-    fn from(ending: Ending) -> Self {
+impl From<AttemptEnd> for RunOutput {
+    fn from(ending: AttemptEnd) -> Self {
         Self { ending, files: Vec::new() }
     }
 }
@@ -155,75 +155,75 @@ impl Sandbox {
         Self {
             environments: Environments::new(config.allow_paths.clone(), config.allow_private.clone()),
             authority: Mutex::default(),
-            parents: warm::Parents::new(config.warm_parents),
+            warm_parents: warm::WarmParents::new(config.max_warm_parents),
             tiers: Tiers::probe(executable, &config),
-            turns: start_limiter::Turns::for_this_machine(),
+            start_limiter: start_limiter::StartLimiter::for_this_machine(),
             config,
         }
     }
 
-    pub async fn run(&self, job: &Job<'_>) -> Ran {
+    pub async fn run(&self, job: &Job<'_>) -> RunOutput {
         let ready = self.tiers.choose(job.manifest.isolation).and_then(|offer| Ok((self.spec(job, &offer)?, offer)));
         let (spec, offer) = match ready {
             Ok(ready) => ready,
-            Err(error) => return Ending::NotStarted(error.into()).into(),
+            Err(error) => return AttemptEnd::NotStarted(error.into()).into(),
         };
         let (exchanged, start) = match &job.program.entry {
-            Entry::Command { .. } => (self.start_cold(job, spec).await, None),
-            Entry::Handler(handler) => self.run_handler(job, &offer, handler, spec).await,
+            EntryPoint::Command { .. } => (self.start_cold(job, spec).await, None),
+            EntryPoint::Handler(handler) => self.run_handler(job, &offer, handler, spec).await,
         };
-        exchanged.map_or_else(Ran::from, |exchanged| ending::interpret(job, offer.isolation, start, exchanged))
+        exchanged.map_or_else(RunOutput::from, |exchanged| ending::interpret(job, offer.isolation, start, exchanged))
     }
 
     /// Stops the warm parents that have been idle.
-    pub(crate) fn tidy(&self) {
-        self.parents.tidy();
+    pub(crate) fn evict_idle_parents(&self) {
+        self.warm_parents.evict_idle();
     }
 }
 
-impl Leash {
+impl StopSignal {
     /// Returns a signal for a call that has no lease, and that ends within `time`.
-    pub fn slack(time: Duration) -> Self {
-        Self { standing: watch::channel(Standing::Until(Moment::now() + time)).1, interrupt: CancellationToken::new() }
+    pub fn without_lease(time: Duration) -> Self {
+        Self { lease_state: watch::channel(LeaseState::HeldUntil(BootInstant::now() + time)).1, interrupt: CancellationToken::new() }
     }
 
     /// Returns when the lease ends, or `None` if the tool must not start or go on.
-    fn until(&mut self) -> Option<Moment> {
-        match *self.standing.borrow_and_update() {
-            Standing::Until(moment) if !self.interrupt.is_cancelled() => Some(moment),
-            Standing::Until(_) | Standing::Cancelled | Standing::Lost => None,
+    fn lease_deadline(&mut self) -> Option<BootInstant> {
+        match *self.lease_state.borrow_and_update() {
+            LeaseState::HeldUntil(moment) if !self.interrupt.is_cancelled() => Some(moment),
+            LeaseState::HeldUntil(_) | LeaseState::Cancelled | LeaseState::Lost => None,
         }
     }
 
     /// Waits for a renewal or a stop.
-    async fn next(&mut self) -> Option<Moment> {
-        if let Some(Err(_)) = self.interrupt.run_until_cancelled(self.standing.changed()).await {
+    async fn next_lease_deadline(&mut self) -> Option<BootInstant> {
+        if let Some(Err(_)) = self.interrupt.run_until_cancelled(self.lease_state.changed()).await {
             self.interrupt.cancelled().await;
         }
-        self.until()
+        self.lease_deadline()
     }
 
-    pub(crate) async fn pulled(mut self) {
-        let mut until = self.until();
+    pub(crate) async fn stop_requested(mut self) {
+        let mut until = self.lease_deadline();
         while until.is_some() {
-            until = self.next().await;
+            until = self.next_lease_deadline().await;
         }
     }
 
     /// Returns as soon as the call must stop, including when its lease runs out. It is for calls that no runner watches.
-    pub(crate) async fn ends(mut self) -> Ending {
-        while let Some(left) = self.until().map(Moment::remaining).filter(|left| !left.is_zero()) {
-            let _ = tokio::time::timeout(left, self.next()).await;
+    pub(crate) async fn stopped_or_expired(mut self) -> AttemptEnd {
+        while let Some(left) = self.lease_deadline().map(BootInstant::remaining).filter(|left| !left.is_zero()) {
+            let _ = tokio::time::timeout(left, self.next_lease_deadline()).await;
         }
-        self.why_stopped()
+        self.stop_reason()
     }
 
     /// Returns how the attempt ends, given that its tool was stopped.
-    fn why_stopped(&self) -> Ending {
-        match *self.standing.borrow() {
-            Standing::Cancelled => Ending::Cancelled,
-            Standing::Until(_) if self.interrupt.is_cancelled() => Ending::Interrupted,
-            Standing::Until(_) | Standing::Lost => Ending::Lost,
+    fn stop_reason(&self) -> AttemptEnd {
+        match *self.lease_state.borrow() {
+            LeaseState::Cancelled => AttemptEnd::Cancelled,
+            LeaseState::HeldUntil(_) if self.interrupt.is_cancelled() => AttemptEnd::Interrupted,
+            LeaseState::HeldUntil(_) | LeaseState::Lost => AttemptEnd::Lost,
         }
     }
 }

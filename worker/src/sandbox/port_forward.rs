@@ -2,16 +2,16 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
-use toolbus_sandbox_runner::protocol::Door;
+use toolbus_sandbox_runner::protocol::PortForward;
 use toolbus_schemas::network::{Host, HostRule};
 
-const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 77, 0, 1), 3128);
+const PROXY_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 77, 0, 1), 3128);
 /// The ports that are forwarded for a rule that names none.
-const USUAL_PORTS: [u16; 2] = [80, 443];
+const DEFAULT_PORTS: [u16; 2] = [80, 443];
 
 /// Returns each port forward with the host that it leads to. The proxy's own port has no host.
-pub(super) fn of(rules: &[HostRule]) -> Vec<(Door, Option<Host>)> {
-    let mut doors = Vec::from_iter(rules.first().map(|_| (Door { address: PROXY, name: None }, None)));
+pub(super) fn for_rules(rules: &[HostRule]) -> Vec<(PortForward, Option<Host>)> {
+    let mut doors = Vec::from_iter(rules.first().map(|_| (PortForward { address: PROXY_ADDRESS, name: None }, None)));
     for HostRule { host, port } in rules.iter().filter(|rule| !rule.host.is_pattern()) {
         let number = rules.iter().take_while(|rule| rule.host != *host).count() as u8;
         let (address, name) = match host.address() {
@@ -20,8 +20,8 @@ pub(super) fn of(rules: &[HostRule]) -> Vec<(Door, Option<Host>)> {
             None if host.as_str() == "localhost" => (Ipv4Addr::LOCALHOST, None),
             None => (Ipv4Addr::new(127, 77, 1, number + 1), Some(host.as_str().to_owned())),
         };
-        for port in port.as_ref().map_or(&USUAL_PORTS[..], std::slice::from_ref) {
-            let door = Door { address: SocketAddrV4::new(address, *port), name: name.clone() };
+        for port in port.as_ref().map_or(&DEFAULT_PORTS[..], std::slice::from_ref) {
+            let door = PortForward { address: SocketAddrV4::new(address, *port), name: name.clone() };
             if doors.iter().all(|(other, _)| other.address != door.address) {
                 doors.push((door, Some(host.clone())));
             }
@@ -30,9 +30,9 @@ pub(super) fn of(rules: &[HostRule]) -> Vec<(Door, Option<Host>)> {
     doors
 }
 
-pub(super) fn variables() -> impl Iterator<Item = (String, String)> {
+pub(super) fn proxy_variables() -> impl Iterator<Item = (String, String)> {
     let proxies =
-        ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|name| (name, format!("http://{PROXY}")));
+        ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|name| (name, format!("http://{PROXY_ADDRESS}")));
     proxies.into_iter().chain([("NODE_USE_ENV_PROXY", "1".to_owned())]).map(|(name, value)| (name.to_owned(), value))
 }
 
@@ -44,8 +44,8 @@ mod tests {
     fn a_name_has_one_address_and_no_port_opens_twice() {
         let rules = "a.example a.example:443 *.example 1.1.1.1 localhost:81 127.0.0.1:81 127.77.0.1:3128 b.example:22";
         let rules: Vec<HostRule> = rules.split(' ').map(|rule| rule.parse().unwrap()).collect();
-        let opened: Vec<_> = of(&rules).iter().map(|(door, _)| door.address.to_string()).collect();
+        let opened: Vec<_> = for_rules(&rules).iter().map(|(door, _)| door.address.to_string()).collect();
         assert_eq!(opened, ["127.77.0.1:3128", "127.77.1.1:80", "127.77.1.1:443", "127.0.0.1:81", "127.77.1.8:22"]);
-        assert!(of(&[]).is_empty());
+        assert!(for_rules(&[]).is_empty());
     }
 }

@@ -8,21 +8,21 @@ use std::time::Duration;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use toolbus_sandbox_runner::protocol::{End, Limit, Moment, Report, Role};
+use toolbus_sandbox_runner::protocol::{RunEnd, Limit, BootInstant, Report, Role};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::{CallError, Code};
 
-use super::exchange::{converse, descriptors};
+use super::exchange::{control_until_report, receive_descriptors};
 use super::proxy::Proxy;
-use super::{Job, Leash, Lent, Sandbox, Standing, ending};
+use super::{Job, StopSignal, CallCredential, Sandbox, LeaseState, ending};
 
 const WALL_TIME: Duration = Duration::from_hours(24 * 365);
 /// How long to wait for a program to exit by itself, since its stdout closes a moment before its exit is reported.
-const LAST_BREATH: Duration = Duration::from_millis(200);
-const REPORT_DEADLINE: Duration = Duration::from_secs(5);
+const EXIT_GRACE: Duration = Duration::from_millis(200);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A long-lived program in a sandbox. Dropping this kills the program.
-pub(crate) struct Resident {
+pub(crate) struct ResidentProcess {
     pub isolation: Isolation,
     stop: CancellationToken,
     proxy: Arc<Proxy>,
@@ -32,14 +32,14 @@ pub(crate) struct Resident {
 
 impl Sandbox {
     /// Starts a long-lived program, and returns it with its stdin and stdout. As with a call, the runner ends it if this worker is silent for `lease`.
-    pub(crate) fn reside(
+    pub(crate) fn start_resident(
         &self,
         job: &Job,
         lease: Duration,
-    ) -> Result<(Resident, pipe::Sender, pipe::Receiver), CallError> {
+    ) -> Result<(ResidentProcess, pipe::Sender, pipe::Receiver), CallError> {
         let offer = self.tiers.choose(job.manifest.isolation)?;
         let mut spec = self.spec(job, &offer)?;
-        (spec.role, spec.stdin, spec.lease_until) = (Role::Server, Vec::new(), Moment::now() + lease);
+        (spec.role, spec.stdin, spec.lease_until) = (Role::Server, Vec::new(), BootInstant::now() + lease);
         spec.limits.wall_time = WALL_TIME;
         let pipes = || {
             let ((its_stdin, stdin), (stdout, its_stdout)) = (io::pipe()?, io::pipe()?);
@@ -53,26 +53,26 @@ impl Sandbox {
             Proxy::new(&job.grant.network, &self.config.allow_private, job.credentials, self.authority.lock().clone());
 
         let ((renew, standing), (tell, report)) =
-            (watch::channel(Standing::Until(spec.lease_until)), watch::channel(None));
-        let leash = Leash { standing, interrupt: CancellationToken::new() };
+            (watch::channel(LeaseState::HeldUntil(spec.lease_until)), watch::channel(None));
+        let leash = StopSignal { lease_state: standing, interrupt: CancellationToken::new() };
         let (stop, has_secrets) = (leash.interrupt.clone(), job.has_secrets());
-        let resident = Resident { isolation: offer.isolation, stop, proxy: Arc::clone(&proxy), report, has_secrets };
-        let stage = Arc::clone(job.stage);
+        let resident = ResidentProcess { isolation: offer.isolation, stop, proxy: Arc::clone(&proxy), report, has_secrets };
+        let stage = Arc::clone(job.staged);
         tokio::spawn(async move {
             let serve = async {
                 let listeners =
-                    if spec.doors.is_empty() { Vec::new() } else { descriptors(&channel).await.unwrap_or_default() };
+                    if spec.doors.is_empty() { Vec::new() } else { receive_descriptors(&channel).await.unwrap_or_default() };
                 drop(channel);
                 proxy.serve(listeners).await
             };
             let keep_leased = async {
                 loop {
                     tokio::time::sleep(lease / 4).await;
-                    renew.send_replace(Standing::Until(Moment::now() + lease));
+                    renew.send_replace(LeaseState::HeldUntil(BootInstant::now() + lease));
                 }
             };
             tokio::select! {
-                report = converse(socket, &spec, leash) => drop(tell.send_replace(report.ok())),
+                report = control_until_report(socket, &spec, leash) => drop(tell.send_replace(report.ok())),
                 never = serve => match never {},
                 never = keep_leased => never,
             }
@@ -82,14 +82,14 @@ impl Sandbox {
     }
 }
 
-impl Resident {
-    pub(crate) fn lend(&self, lent: &[Lent]) {
-        self.proxy.lend(lent);
+impl ResidentProcess {
+    pub(crate) fn set_credentials(&self, lent: &[CallCredential]) {
+        self.proxy.set_credentials(lent);
     }
 
     /// Returns how often the program's proxy has scrubbed a credential from a host's response.
-    pub(crate) fn overwrites(&self) -> u64 {
-        self.proxy.overwrites()
+    pub(crate) fn scrub_count(&self) -> u64 {
+        self.proxy.scrub_count()
     }
 
     pub(crate) fn kill(&self) {
@@ -97,39 +97,39 @@ impl Resident {
     }
 
     /// Ends a program that has stopped responding. Returns the reason, and separately the end of its stderr.
-    pub(crate) async fn autopsy(&self) -> (CallError, String) {
+    pub(crate) async fn diagnose_exit(&self) -> (CallError, String) {
         let mut told = self.report.clone();
-        let _ = tokio::time::timeout(LAST_BREATH, told.wait_for(Option::is_some)).await.is_ok();
+        let _ = tokio::time::timeout(EXIT_GRACE, told.wait_for(Option::is_some)).await.is_ok();
         self.kill();
-        let _ = tokio::time::timeout(REPORT_DEADLINE, told.wait_for(Option::is_some)).await.is_ok();
+        let _ = tokio::time::timeout(REPORT_TIMEOUT, told.wait_for(Option::is_some)).await.is_ok();
         let report = told.borrow();
         let over = |limit| {
-            CallError::new(Code::RESOURCE_LIMIT, format!("the server went over its `{limit}`")).with("limit", limit)
+            CallError::new(Code::RESOURCE_LIMIT, format!("the server went over its `{limit}`")).with_detail("limit", limit)
         };
         let error = match report.as_ref().map(|report| &report.end) {
-            Some(End::NotStarted(failure)) => ending::refusal(failure.clone()),
-            Some(End::Exited(code)) => {
+            Some(RunEnd::NotStarted(failure)) => ending::setup_error(failure.clone()),
+            Some(RunEnd::Exited(code)) => {
                 CallError::new(Code::CONNECTION_FAILED, format!("the server exited with code {code}"))
             }
-            Some(End::Signalled(signal)) => {
+            Some(RunEnd::Signalled(signal)) => {
                 CallError::new(Code::CONNECTION_FAILED, format!("the server was killed by signal {signal}"))
             }
-            Some(End::OverLimit(Limit::Memory)) => over("memory_mb"),
-            Some(End::OverLimit(Limit::Processes)) => over("processes"),
-            Some(End::OverLimit(Limit::Cpu)) => over("cpu_millicores"),
-            Some(End::OverLimit(_)) => over("scratch_mb"),
-            Some(End::Killed | End::TimedOut | End::LeaseLapsed) | None => {
+            Some(RunEnd::OverLimit(Limit::Memory)) => over("memory_mb"),
+            Some(RunEnd::OverLimit(Limit::Processes)) => over("processes"),
+            Some(RunEnd::OverLimit(Limit::Cpu)) => over("cpu_millicores"),
+            Some(RunEnd::OverLimit(_)) => over("scratch_mb"),
+            Some(RunEnd::Killed | RunEnd::TimedOut | RunEnd::LeaseLapsed) | None => {
                 CallError::new(Code::CONNECTION_FAILED, "the server stopped talking, and was ended")
             }
         };
         (
             error,
-            report.as_ref().map(|report| ending::log(self.has_secrets, report).trim().to_owned()).unwrap_or_default(),
+            report.as_ref().map(|report| ending::stderr_log(self.has_secrets, report).trim().to_owned()).unwrap_or_default(),
         )
     }
 }
 
-impl Drop for Resident {
+impl Drop for ResidentProcess {
     fn drop(&mut self) {
         self.kill();
     }

@@ -12,45 +12,45 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 /// A program that is still running after this long gives its permit to the next, unless the cores are full.
-const TURN: Duration = Duration::from_millis(8);
-const MOST_TURNS_IN_A_ROW: u32 = 5;
+const TIME_SLICE: Duration = Duration::from_millis(8);
+const MAX_TIME_SLICES: u32 = 5;
 /// After waiting this long a program starts without a permit, since the queue may be another pool's or tenant's.
-const LONGEST_WAIT: Duration = Duration::from_millis(250);
+const MAX_WAIT: Duration = Duration::from_millis(250);
 /// Putting more writes than this in one commit saves little.
-const GROUP: usize = 12;
+const FULL_BATCH_SIZE: usize = 12;
 
 #[derive(Clone)]
-pub(crate) struct Turns {
-    free: Arc<Semaphore>,
+pub(crate) struct StartLimiter {
+    permits: Arc<Semaphore>,
     waiting: Arc<AtomicUsize>,
-    at_once: usize,
+    concurrency: usize,
 }
 
-struct InLine<'a>(&'a AtomicUsize);
+struct WaitingGuard<'a>(&'a AtomicUsize);
 
-impl Drop for InLine<'_> {
+impl Drop for WaitingGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-impl Turns {
+impl StartLimiter {
     pub(super) fn for_this_machine() -> Self {
         Self::new(std::thread::available_parallelism().map_or(1, usize::from))
     }
 
     fn new(at_once: usize) -> Self {
-        Self { free: Semaphore::new(at_once).into(), waiting: Arc::default(), at_once }
+        Self { permits: Semaphore::new(at_once).into(), waiting: Arc::default(), concurrency: at_once }
     }
 
-    pub(super) async fn take<T>(&self, run: impl Future<Output = T>) -> T {
+    pub(super) async fn run_limited<T>(&self, run: impl Future<Output = T>) -> T {
         self.waiting.fetch_add(1, Ordering::Relaxed);
-        let in_line = InLine(&self.waiting);
-        let turn = timeout(LONGEST_WAIT, self.free.acquire()).await;
+        let in_line = WaitingGuard(&self.waiting);
+        let turn = timeout(MAX_WAIT, self.permits.acquire()).await;
         drop(in_line);
         let mut run = pin!(run);
-        for _ in 0..MOST_TURNS_IN_A_ROW {
-            match timeout(TURN, &mut run).await {
+        for _ in 0..MAX_TIME_SLICES {
+            match timeout(TIME_SLICE, &mut run).await {
                 Ok(ended) => return ended,
                 Err(_) if cores_are_full() == Some(true) => {}
                 Err(_) => break,
@@ -61,14 +61,14 @@ impl Turns {
     }
 
     /// Returns whether the queue is long enough to keep the cores full for a while.
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > self.at_once
+    pub(crate) fn is_saturated(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) > self.concurrency
     }
 
     /// Returns a function that tells a batcher how long to wait, given the size of its batch: `longest` while this limiter is saturated and the batch is small, and otherwise zero.
-    pub(crate) fn patience(&self, longest: Duration) -> impl Fn(usize) -> Duration + Clone + use<> {
+    pub(crate) fn batch_delay(&self, longest: Duration) -> impl Fn(usize) -> Duration + Clone + use<> {
         let turns = self.clone();
-        move |gathered| if turns.is_crowded() && gathered < GROUP { longest } else { Duration::ZERO }
+        move |gathered| if turns.is_saturated() && gathered < FULL_BATCH_SIZE { longest } else { Duration::ZERO }
     }
 }
 
@@ -91,26 +91,26 @@ mod tests {
 
     #[tokio::test]
     async fn writes_wait_only_behind_a_line_and_no_program_keeps_its_turn() {
-        let turns = Turns::new(1);
-        let patience = turns.patience(TURN);
+        let turns = StartLimiter::new(1);
+        let patience = turns.batch_delay(TIME_SLICE);
         let mut endless = Vec::new();
-        for expected in [Duration::ZERO, Duration::ZERO, TURN] {
-            let mut run = Box::pin(turns.take(pending::<()>()));
+        for expected in [Duration::ZERO, Duration::ZERO, TIME_SLICE] {
+            let mut run = Box::pin(turns.run_limited(pending::<()>()));
             assert_eq!((&mut run).now_or_never(), None);
             endless.push(run);
-            assert_eq!((patience(1), patience(GROUP)), (expected, Duration::ZERO));
+            assert_eq!((patience(1), patience(FULL_BATCH_SIZE)), (expected, Duration::ZERO));
         }
         endless.pop();
         assert_eq!(patience(1), Duration::ZERO, "one that gave up has left the line");
         let freed = async {
             tokio::select! {
                 _ = futures::future::join_all(endless) => false,
-                turn = turns.free.acquire() => turn.is_ok(),
+                turn = turns.permits.acquire() => turn.is_ok(),
             }
         };
         assert_eq!(timeout(Duration::from_mins(1), freed).await, Ok(true));
-        let _kept = turns.free.acquire().await;
-        assert_eq!(timeout(Duration::from_mins(1), turns.take(async {})).await, Ok(()), "nobody waits for ever");
+        let _kept = turns.permits.acquire().await;
+        assert_eq!(timeout(Duration::from_mins(1), turns.run_limited(async {})).await, Ok(()), "nobody waits for ever");
         assert_eq!(cores_are_full().is_some(), cfg!(target_os = "linux"));
     }
 }

@@ -9,24 +9,24 @@ use toolbus_schemas::CallError;
 use toolbus_schemas::manifest::Isolation;
 
 use super::SandboxConfig;
-use super::ending::refusal;
+use super::ending::setup_error;
 
 /// A tier that works here.
 #[derive(Clone, Debug)]
-pub struct Offer {
+pub struct AvailableTier {
     pub isolation: Isolation,
-    pub limits: Enforcement,
+    pub enforcement: Enforcement,
     pub(super) tier: Tier,
 }
 
-type Probed = Result<Offer, SetupFailure>;
+type ProbeResult = Result<AvailableTier, SetupFailure>;
 
 pub struct Tiers {
-    least: Isolation,
+    min_isolation: Isolation,
     runsc: PathBuf,
     runner: Result<Runner, SetupFailure>,
     /// The probe result for each tier, weakest first. A tier is probed when it is first needed.
-    probed: [OnceLock<Probed>; 4],
+    probed: [OnceLock<ProbeResult>; 4],
 }
 
 impl Tiers {
@@ -36,7 +36,7 @@ impl Tiers {
             remedy: "Make $TMPDIR writable.".into(),
         });
         let tiers =
-            Self { least: config.min_isolation, runsc: config.runsc.clone(), runner, probed: Default::default() };
+            Self { min_isolation: config.min_isolation, runsc: config.runsc.clone(), runner, probed: Default::default() };
         match (tiers.choose(None), tiers.probed[Isolation::Namespaces as usize].get()) {
             (Err(error), _) => tracing::error!(%error, "sandboxed tools will be refused"),
             (Ok(offer), Some(Err(why))) => tracing::warn!(%why, "falling back to the tier `{}`", offer.isolation),
@@ -46,16 +46,16 @@ impl Tiers {
     }
 
     /// Returns the tier for a tool that asks for at least `asked`. That is `gvisor` only if the tool or the operator asks for it.
-    pub fn choose(&self, asked: Option<Isolation>) -> Result<Offer, CallError> {
-        let least = asked.unwrap_or(Isolation::None).max(self.least);
-        let best = self.offer(least.max(Isolation::Namespaces));
+    pub fn choose(&self, asked: Option<Isolation>) -> Result<AvailableTier, CallError> {
+        let least = asked.unwrap_or(Isolation::None).max(self.min_isolation);
+        let best = self.availability(least.max(Isolation::Namespaces));
         let weaker = [Isolation::Landlock, Isolation::None].into_iter().filter(|tier| *tier >= least);
-        best.or_else(|why| weaker.into_iter().find_map(|tier| self.offer(tier).ok()).ok_or(why))
-            .map_err(|why| refusal(why).with("isolation", least.as_str()))
+        best.or_else(|why| weaker.into_iter().find_map(|tier| self.availability(tier).ok()).ok_or(why))
+            .map_err(|why| setup_error(why).with_detail("isolation", least.as_str()))
     }
 
     /// Returns whether a tier works on this host, whether or not the settings allow its use.
-    pub fn offer(&self, isolation: Isolation) -> Probed {
+    pub fn availability(&self, isolation: Isolation) -> ProbeResult {
         let probe = || {
             let tier = match isolation {
                 Isolation::None => Tier::None,
@@ -67,15 +67,15 @@ impl Tiers {
                 Isolation::Namespaces => Tier::Namespaces,
                 Isolation::Gvisor => Tier::Gvisor { runsc: find_runsc(&self.runsc)? },
             };
-            let limits = self.runner.as_ref().map_err(Clone::clone)?.probe(&tier)?.limits;
-            Ok(Offer { isolation, limits, tier })
+            let limits = self.runner.as_ref().map_err(Clone::clone)?.probe(&tier)?.enforcement;
+            Ok(AvailableTier { isolation, enforcement: limits, tier })
         };
         let known = &self.probed[isolation as usize];
         known.get().unwrap_or_else(|| tokio::task::block_in_place(|| known.get_or_init(probe))).clone()
     }
 
     pub(super) fn runner(&self) -> Result<&Runner, CallError> {
-        self.runner.as_ref().map_err(|why| refusal(why.clone()))
+        self.runner.as_ref().map_err(|why| setup_error(why.clone()))
     }
 }
 

@@ -12,61 +12,61 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
-use toolbus_core::lifecycle::Ending;
-use toolbus_core::resource_limits::{GrantedMount, nest};
-use toolbus_sandbox_runner::protocol::{End, Limits, Moment, Role, SetupFailure, Spec};
+use toolbus_core::lifecycle::AttemptEnd;
+use toolbus_core::resource_limits::{GrantedMount, resolve_limits};
+use toolbus_sandbox_runner::protocol::{RunEnd, Limits, BootInstant, Role, SetupFailure, Spec};
 use toolbus_schemas::CallError;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::Bounds;
 use uuid::Uuid;
 
-use super::exchange::{Exchanged, Opened, descriptors};
-use super::{Job, Offer, Sandbox, Stage, ending, python, spec};
+use super::exchange::{FinishedRun, AsyncRunSockets, receive_descriptors};
+use super::{Job, AvailableTier, Sandbox, StagedTool, ending, python, spec};
 
-const IDLE: Duration = Duration::from_mins(10);
+const IDLE_TIMEOUT: Duration = Duration::from_mins(10);
 /// How long a sandbox that was built in advance waits for a call.
-const STANDBY: Duration = Duration::from_mins(2);
+const STANDBY_TIMEOUT: Duration = Duration::from_mins(2);
 /// A parent is replaced at this age, and a tool that started cold gets another try.
-const AGE: Duration = Duration::from_hours(1);
+const MAX_PARENT_AGE: Duration = Duration::from_hours(1);
 /// Longer than a parent's age and its last child's run together.
 const WALL_TIME: Duration = Duration::from_hours(24 * 30);
 /// A child counts against its parent's process limit until it has entered its own sandbox, so that limit is raised by this much.
-const CHILDREN_ON_THE_WAY: u32 = 256;
+const MAX_STARTING_CHILDREN: u32 = 256;
 
 /// The tenant, the folder of the tool's files, its mounts and its network rules.
-type Key = (String, std::path::PathBuf, Vec<GrantedMount>, Vec<HostRule>);
+type ParentKey = (String, std::path::PathBuf, Vec<GrantedMount>, Vec<HostRule>);
 /// Resolves to a parent, or to the reason why there is none.
-type Birth = Shared<BoxFuture<'static, Result<Arc<Parent>, String>>>;
+type ParentFuture = Shared<BoxFuture<'static, Result<Arc<WarmParent>, String>>>;
 
-pub(super) struct Parents(Cache<Key, Birth>);
+pub(super) struct WarmParents(Cache<ParentKey, ParentFuture>);
 
 /// A process that has imported a tool. It ends once the cache and its last running child have dropped it.
-struct Parent {
+struct WarmParent {
     id: Uuid,
     _run: UnixStream,
     channel: UnixStream,
     namespaces: Vec<OwnedFd>,
-    born_at: Moment,
+    started_at: BootInstant,
     /// A sandbox built in advance, with a child in it that has seen nothing of any call.
-    spare: Mutex<Option<(Shape, Opened)>>,
-    _stage: Arc<Stage>,
+    spare: Mutex<Option<(SandboxTemplate, AsyncRunSockets)>>,
+    _stage: Arc<StagedTool>,
 }
 
 /// What a sandbox is built from before its call is known.
 #[derive(PartialEq)]
-struct Shape {
+struct SandboxTemplate {
     spec: Spec,
     has_secrets: bool,
 }
 
-impl Parents {
-    pub(super) fn new(most: u16) -> Self {
-        let cache = Cache::builder().max_capacity(most.into()).eviction_policy(EvictionPolicy::lru());
-        Self(cache.time_to_idle(IDLE).time_to_live(AGE).build())
+impl WarmParents {
+    pub(super) fn new(capacity: u16) -> Self {
+        let cache = Cache::builder().max_capacity(capacity.into()).eviction_policy(EvictionPolicy::lru());
+        Self(cache.time_to_idle(IDLE_TIMEOUT).time_to_live(MAX_PARENT_AGE).build())
     }
 
-    pub(super) fn tidy(&self) {
+    pub(super) fn evict_idle(&self) {
         self.0.run_pending_tasks();
     }
 }
@@ -76,30 +76,30 @@ impl Sandbox {
     pub(super) async fn run_handler(
         &self,
         job: &Job<'_>,
-        offer: &Offer,
+        offer: &AvailableTier,
         handler: &str,
         mut spec: Spec,
-    ) -> (Result<Exchanged, Ending>, Option<String>) {
+    ) -> (Result<FinishedRun, AttemptEnd>, Option<String>) {
         let (began, wall_time) = (Instant::now(), spec.limits.wall_time);
         let key = (
             job.context.tenant_id.to_owned(),
-            job.stage.folder.0.clone(),
+            job.staged.folder.0.clone(),
             job.grant.mounts.clone(),
             job.grant.network.clone(),
         );
         let born = async {
-            match (offer.isolation, self.config.warm_parents) {
+            match (offer.isolation, self.config.max_warm_parents) {
                 (_, 0) => Err("TOOLBUS_WARM_PARENTS is 0".to_owned()),
-                _ if job.credentials.iter().any(|lent| lent.asked.is_exposed()) => {
+                _ if job.credentials.iter().any(|lent| lent.declared.is_exposed()) => {
                     Err("it is given a credential's value".to_owned())
                 }
-                (Isolation::Namespaces, _) => self.parent(&key, job, handler, &spec).await,
+                (Isolation::Namespaces, _) => self.get_or_start_parent(&key, job, handler, &spec).await,
                 (other, _) => Err(format!("the tier `{other}` has no warm starts")),
             }
         };
         let born = tokio::select! {
             born = timeout(wall_time, born) => born,
-            () = job.leash.clone().pulled() => return (Err(Ending::HandedBack), None),
+            () = job.stop_signal.clone().stop_requested() => return (Err(AttemptEnd::HandedBack), None),
         };
         let Ok(born) = born else {
             return (
@@ -115,85 +115,85 @@ impl Sandbox {
             Ok(parent) => {
                 let exchanged = self.run_child(job, &parent, &spec).await;
                 let is_gone =
-                    exchanged.as_ref().is_ok_and(|done| done.report.end == End::NotStarted(SetupFailure::ParentGone));
-                if is_gone || matches!(exchanged, Err(Ending::Lost)) {
-                    self.parents.0.invalidate(&key);
+                    exchanged.as_ref().is_ok_and(|done| done.report.end == RunEnd::NotStarted(SetupFailure::ParentGone));
+                if is_gone || matches!(exchanged, Err(AttemptEnd::Lost)) {
+                    self.warm_parents.0.invalidate(&key);
                 }
                 if !is_gone {
-                    count("warm");
+                    count_start("warm");
                     return (exchanged, Some("warm".to_owned()));
                 }
                 "its parent had ended".to_owned()
             }
         };
-        count("cold");
+        count_start("cold");
         spec.limits.wall_time = wall_time.saturating_sub(began.elapsed());
         (self.start_cold(job, spec).await, Some(format!("cold: {why_cold}")))
     }
 
     /// Runs the call in the spare sandbox if that matches, or else in a new one. A spare is then built for the next call.
-    async fn run_child(&self, job: &Job<'_>, parent: &Parent, spec: &Spec) -> Result<Exchanged, Ending> {
+    async fn run_child(&self, job: &Job<'_>, parent: &WarmParent, spec: &Spec) -> Result<FinishedRun, AttemptEnd> {
         let mut call = Spec { role: Role::Child, command: Vec::new(), env: Vec::new(), ..spec.clone() };
         let payload = (std::mem::take(&mut call.context), std::mem::take(&mut call.stdin));
-        let shape = Shape {
-            spec: Spec { limits: spec::limits(job.grant), lease_until: parent.born_at, ..call.clone() },
+        let shape = SandboxTemplate {
+            spec: Spec { limits: spec::limits(job.grant), lease_until: parent.started_at, ..call.clone() },
             has_secrets: job.has_secrets(),
         };
         (call.context, call.stdin) = payload;
         let (spare, mut exchanged) = (parent.spare.lock().take_if(|(built, _)| *built == shape), None);
         if let Some((_, opened)) = spare {
-            let tried = self.exchange(job, call.clone(), Ok(opened)).await;
+            let tried = self.drive_run(job, call.clone(), Ok(opened)).await;
             exchanged = Some(tried)
-                .filter(|tried| !tried.as_ref().is_ok_and(|done| matches!(done.report.end, End::NotStarted(_))));
+                .filter(|tried| !tried.as_ref().is_ok_and(|done| matches!(done.report.end, RunEnd::NotStarted(_))));
         }
         let exchanged = match exchanged {
             Some(exchanged) => exchanged,
-            None => self.exchange(job, call, self.build(job, parent, &shape.spec).await).await,
+            None => self.drive_run(job, call, self.build_child_sandbox(job, parent, &shape.spec).await).await,
         };
         // A sandbox with mounts or inputs is never built in advance, because a call must see them as they are when it arrives.
         if shape.spec.mounts.is_empty()
             && shape.spec.inputs_dir.is_none()
             && parent.spare.lock().as_ref().is_none_or(|(built, _)| *built != shape)
-            && let Ok(opened) = self.build(job, parent, &shape.spec).await
+            && let Ok(opened) = self.build_child_sandbox(job, parent, &shape.spec).await
         {
             *parent.spare.lock() = Some((shape, opened));
         }
         exchanged
     }
 
-    async fn build(&self, job: &Job<'_>, parent: &Parent, shape: &Spec) -> Result<Opened, CallError> {
+    async fn build_child_sandbox(&self, job: &Job<'_>, parent: &WarmParent, shape: &Spec) -> Result<AsyncRunSockets, CallError> {
         let handed: Vec<_> = parent.namespaces.iter().map(AsFd::as_fd).chain([parent.channel.as_fd()]).collect();
-        let (mut run, channel) = self.open_for(job, parent.id, &shape.tier, &handed)?;
+        let (mut run, channel) = self.open_for_job(job, parent.id, &shape.tier, &handed)?;
         // A failed write means that the run is over, which its report tells.
-        let _ = run.write_all(&Spec { lease_until: Moment::now() + STANDBY, ..shape.clone() }.encode()).await;
+        let _ = run.write_all(&Spec { lease_until: BootInstant::now() + STANDBY_TIMEOUT, ..shape.clone() }.encode()).await;
         Ok((run, channel))
     }
 
-    fn parent(&self, key: &Key, job: &Job, handler: &str, call: &Spec) -> Birth {
+    fn get_or_start_parent(&self, key: &ParentKey, job: &Job, handler: &str, call: &Spec) -> ParentFuture {
         let mut is_new = false;
-        let birth = self.parents.0.get_with_by_ref(key, || {
+        let birth = self.warm_parents.0.get_with_by_ref(key, || {
             is_new = true;
             let (spec, import_time) = self.parent_spec(job, handler, call);
-            let (opened, stage) = (self.open(&spec.tier, &[]), Arc::clone(job.stage));
+            let (opened, stage) = (self.open(&spec.tier, &[]), Arc::clone(job.staged));
             // The parent starts in a task of its own, so that it goes on if the first caller gives up.
             let task = tokio::spawn(async move {
                 let opened = opened.map_err(|error| error.message)?;
                 let late = "its import took longer than its timeout".to_owned();
-                timeout(import_time, Parent::start(opened, spec, stage)).await.unwrap_or(Err(late))
+                timeout(import_time, WarmParent::start(opened, spec, stage)).await.unwrap_or(Err(late))
             });
             task.map(|joined| joined.unwrap_or_else(|error| Err(error.to_string()))).boxed().shared()
         });
         if is_new {
-            self.parents.tidy();
+            self.warm_parents.evict_idle();
         }
         birth
     }
 
     /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no parameters, no context, no network, and the tool's limits in place of the caller's.
     fn parent_spec(&self, job: &Job, handler: &str, call: &Spec) -> (Spec, Duration) {
-        let own = nest(&self.config.bounds, [&Bounds::default(); 2], job.manifest, &Bounds::default());
+        let own = resolve_limits(&self.config.bounds, [&Bounds::default(); 2], job.manifest, &Bounds::default());
         let limits = spec::limits(own.as_ref().unwrap_or(job.grant));
-        let command = python::parent(handler, job.manifest);
+        let command = python::parent_command(handler, job.manifest);
         let spec = Spec {
             role: Role::Parent,
             env: self.variables(job, limits.cpu_millicores),
@@ -202,20 +202,20 @@ impl Sandbox {
             runtime_dirs: call.runtime_dirs.clone(),
             mounts: call.mounts.clone(),
             allow_paths: call.allow_paths.clone(),
-            limits: Limits { wall_time: WALL_TIME, processes: limits.processes + CHILDREN_ON_THE_WAY, ..limits },
+            limits: Limits { wall_time: WALL_TIME, processes: limits.processes + MAX_STARTING_CHILDREN, ..limits },
             ..Spec::new(call.tier.clone(), command, WALL_TIME)
         };
         (spec, limits.wall_time)
     }
 }
 
-impl Parent {
+impl WarmParent {
     /// After its import a parent writes one line, which is either empty or the reason why it must not be forked.
-    async fn start((mut run, mut channel): Opened, spec: Spec, stage: Arc<Stage>) -> Result<Arc<Self>, String> {
+    async fn start((mut run, mut channel): AsyncRunSockets, spec: Spec, stage: Arc<StagedTool>) -> Result<Arc<Self>, String> {
         let mut line = String::new();
         let greeted = async {
             run.write_all(&spec.encode()).await?;
-            let namespaces = descriptors(&channel).await?;
+            let namespaces = receive_descriptors(&channel).await?;
             BufReader::new((&mut channel).take(256)).read_line(&mut line).await?;
             std::io::Result::Ok(namespaces)
         };
@@ -225,7 +225,7 @@ impl Parent {
                 _run: run,
                 channel,
                 namespaces,
-                born_at: Moment::now(),
+                started_at: BootInstant::now(),
                 spare: Mutex::default(),
                 _stage: stage,
             }
@@ -236,6 +236,6 @@ impl Parent {
     }
 }
 
-fn count(start: &'static str) {
+fn count_start(start: &'static str) {
     metrics::counter!("toolbus_python_starts_total", "start" => start).increment(1);
 }

@@ -11,30 +11,30 @@ use toolbus_schemas::{CallError, Code, Name, check_id};
 use uuid::Uuid;
 
 use crate::access::Principal;
-use crate::access::sql::keys::{self, Key};
-use crate::ingress::http::authorize::{Changed, changed};
-use crate::ingress::http::extract::{Given, Id, Query};
-use crate::ingress::http::{Answer, App, no_such, page, page_size};
+use crate::access::sql::keys::{self, ApiKey};
+use crate::ingress::http::authorize::{Audited, with_audit};
+use crate::ingress::http::extract::{JsonBody, PathId, Query};
+use crate::ingress::http::{ApiResult, App, no_such, page, page_size};
 
 /// Creates a key. An admin can change any tool and key of its tenant, so the new key is restricted only to that tenant.
 pub(crate) async fn create(
     State(app): State<App>,
     admin: Principal,
-    Given(new): Given<NewKey>,
-) -> Answer<(StatusCode, Changed<KeyInfo>)> {
+    JsonBody(new): JsonBody<NewKey>,
+) -> ApiResult<(StatusCode, Audited<KeyInfo>)> {
     check(&new)?;
     let tenant_id = match (admin.tenant_id(), new.tenant_id.as_deref()) {
         (Some(own), Some(named)) if own != named => {
-            Err(CallError::at(Code::NOT_ALLOWED, "tenant_id", "names another tenant, which takes the operator's key"))
+            Err(CallError::for_field(Code::NOT_ALLOWED, "tenant_id", "names another tenant, which takes the operator's key"))
         }
         (own, named) => own
             .or(named)
-            .ok_or_else(|| CallError::at(Code::MALFORMED, "tenant_id", "is required with the operator's key")),
+            .ok_or_else(|| CallError::for_field(Code::MALFORMED, "tenant_id", "is required with the operator's key")),
     }?;
-    let secret = vault::new_key();
+    let secret = vault::new_api_key();
     let key =
-        keys::create(&app.coordinator.backplane.store, tenant_id, &vault::sha256(secret.as_bytes()), &new).await?;
-    let (change, Json(made)) = audited(key);
+        keys::create(&app.coordinator.infra.store, tenant_id, &vault::sha256(secret.as_bytes()), &new).await?;
+    let (change, Json(made)) = audited_key(key);
     Ok((StatusCode::CREATED, (change, Json(KeyInfo { key: Some(secret), ..made }))))
 }
 
@@ -45,17 +45,17 @@ fn check(new: &NewKey) -> Result<(), CallError> {
         check_id(field, id.as_deref())?;
     }
     if new.expires_in_seconds == Some(0) {
-        return Err(CallError::at(Code::MALFORMED, "expires_in_seconds", "must be 1 or more"));
+        return Err(CallError::for_field(Code::MALFORMED, "expires_in_seconds", "must be 1 or more"));
     }
     match new.tools.iter().flatten().find_map(|rule| rule.parse::<ToolRule>().err()) {
-        Some(problem) => Err(CallError::at(Code::MALFORMED, "tools", format!("is wrong: {problem}"))),
+        Some(problem) => Err(CallError::for_field(Code::MALFORMED, "tools", format!("is wrong: {problem}"))),
         None => Ok(()),
     }
 }
 
 /// Audits the change in the key's own tenant, whoever made it.
-fn audited(key: Key) -> Changed<KeyInfo> {
-    let (mut change, key) = changed(format!("key:{}", key.id), KeyInfo::from(key));
+fn audited_key(key: ApiKey) -> Audited<KeyInfo> {
+    let (mut change, key) = with_audit(format!("key:{}", key.id), KeyInfo::from(key));
     change.tenant_id = Some(key.tenant_id.clone());
     (change, key)
 }
@@ -71,13 +71,13 @@ pub(crate) async fn list(
     State(app): State<App>,
     admin: Principal,
     Query(query): Query<ListQuery>,
-) -> Answer<Json<Page<KeyInfo>>> {
+) -> ApiResult<Json<Page<KeyInfo>>> {
     let (tenant_id, size) = (admin.tenant_id().or(query.tenant_id.as_deref()), page_size(query.limit));
-    let keys = keys::list(&app.coordinator.backplane.store, tenant_id, query.cursor, size + 1).await?;
+    let keys = keys::list(&app.coordinator.infra.store, tenant_id, query.cursor, size + 1).await?;
     Ok(Json(page(keys.into_iter().map(KeyInfo::from).collect(), size, |key| key.id.clone())))
 }
 
-pub(crate) async fn revoke(State(app): State<App>, admin: Principal, Id(id): Id) -> Answer<Changed<KeyInfo>> {
-    let key = keys::revoke(&app.coordinator.backplane.store, admin.tenant_id(), id.parse().unwrap_or_default()).await?;
-    key.map(audited).ok_or_else(|| no_such("key"))
+pub(crate) async fn revoke(State(app): State<App>, admin: Principal, PathId(id): PathId) -> ApiResult<Audited<KeyInfo>> {
+    let key = keys::revoke(&app.coordinator.infra.store, admin.tenant_id(), id.parse().unwrap_or_default()).await?;
+    key.map(audited_key).ok_or_else(|| no_such("key"))
 }

@@ -2,22 +2,22 @@
 
 use axum::Json;
 use axum::extract::State;
-use toolbus_schemas::api::{Decision, DryRun, Judgement, NewPolicy, Page, PolicyInfo, Removed};
+use toolbus_schemas::api::{Decision, DryRun, DryRunResult, NewPolicy, Page, PolicyInfo, Removed};
 use toolbus_schemas::{CallError, Code, Request};
 
-use crate::access::policy::{self, MOST_POLICIES};
+use crate::access::policy::{self, MAX_POLICIES};
 use crate::access::sql::tenants;
-use crate::admission::{self, Proposal};
-use crate::ingress::http::authorize::{Changed, changed};
-use crate::ingress::http::body::{CALL, Unread};
-use crate::ingress::http::extract::{Given, Id, Member, Named, parse};
-use crate::ingress::http::{Answer, App, no_such, removed, whole};
+use crate::admission::{self, ProposedCall};
+use crate::ingress::http::authorize::{Audited, with_audit};
+use crate::ingress::http::body::{CALL_BODY, UnreadBody};
+use crate::ingress::http::extract::{JsonBody, PathId, TenantMember, PathName, parse};
+use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 
-pub(crate) async fn list(State(app): State<App>, Member(reader): Member) -> Answer<Json<Page<PolicyInfo>>> {
-    Ok(whole(tenants::policies(&app.coordinator.backplane.store, &reader.tenant_id).await?))
+pub(crate) async fn list(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<Page<PolicyInfo>>> {
+    Ok(single_page(tenants::policies(&app.coordinator.infra.store, &reader.tenant_id).await?))
 }
 
-pub(crate) async fn show(app: State<App>, reader: Member, Id(name): Id) -> Answer<Json<PolicyInfo>> {
+pub(crate) async fn show(app: State<App>, reader: TenantMember, PathId(name): PathId) -> ApiResult<Json<PolicyInfo>> {
     list(app, reader)
         .await?
         .0
@@ -30,57 +30,57 @@ pub(crate) async fn show(app: State<App>, reader: Member, Id(name): Id) -> Answe
 
 pub(crate) async fn put(
     State(app): State<App>,
-    Member(admin): Member,
-    Named(name): Named,
-    Given(NewPolicy { rego }): Given<NewPolicy>,
-) -> Answer<Changed<PolicyInfo>> {
-    app.coordinator.backplane.budget.evaluator.check_policy(&admin.tenant_id, &name, &rego).await?;
+    TenantMember(admin): TenantMember,
+    PathName(name): PathName,
+    JsonBody(NewPolicy { rego }): JsonBody<NewPolicy>,
+) -> ApiResult<Audited<PolicyInfo>> {
+    app.coordinator.infra.budget.evaluator.check_policy(&admin.tenant_id, &name, &rego).await?;
     let stored =
-        tenants::put_policy(&app.coordinator.backplane.store, &admin.tenant_id, (&name, &rego), MOST_POLICIES).await?;
-    Ok(changed(name.clone(), PolicyInfo { name, rego, updated_at: stored.ok_or_else(too_many)? }))
+        tenants::put_policy(&app.coordinator.infra.store, &admin.tenant_id, (&name, &rego), MAX_POLICIES).await?;
+    Ok(with_audit(name.clone(), PolicyInfo { name, rego, updated_at: stored.ok_or_else(too_many)? }))
 }
 
-pub(crate) async fn remove(State(app): State<App>, Member(admin): Member, Id(name): Id) -> Answer<Changed<Removed>> {
-    removed(tenants::remove_policy(&app.coordinator.backplane.store, &admin.tenant_id, &name).await?, "policy", name)
+pub(crate) async fn remove(State(app): State<App>, TenantMember(admin): TenantMember, PathId(name): PathId) -> ApiResult<Audited<Removed>> {
+    removed(tenants::remove_policy(&app.coordinator.infra.store, &admin.tenant_id, &name).await?, "policy", name)
 }
 
 /// Makes every check of a call, without recording or counting it.
-pub(crate) async fn dry_run(State(app): State<App>, Member(admin): Member, body: Unread) -> Answer<Json<Judgement>> {
-    let body = body.read_to_keep_parsed(CALL).await?;
+pub(crate) async fn dry_run(State(app): State<App>, TenantMember(admin): TenantMember, body: UnreadBody) -> ApiResult<Json<DryRunResult>> {
+    let body = body.read_and_reserve_for_parsing(CALL_BODY).await?;
     let (coordinator, DryRun { request, policies: drafts }) = (&app.coordinator, parse(&body.bytes)?);
     let request = Request::read(request.as_str().as_bytes()).map_err(|malformed| malformed.error)?;
-    if drafts.len() > MOST_POLICIES as usize {
+    if drafts.len() > MAX_POLICIES as usize {
         return Err(too_many().into());
     }
     let mut policies = coordinator.rules.tenant(&admin.tenant_id).await?.policies.clone();
     for (name, rego) in &drafts {
         policies.retain(|stored| stored.name != **name);
-        coordinator.backplane.budget.evaluator.check_policy(&admin.tenant_id, name, rego).await?;
-        policies.push(policy::of(name.to_string(), rego.clone()));
+        coordinator.infra.budget.evaluator.check_policy(&admin.tenant_id, name, rego).await?;
+        policies.push(policy::from_rego(name.to_string(), rego.clone()));
     }
     let checked = async {
         let asker = request.agent_context.capability_token.is_none().then_some(&admin);
         let caller = coordinator.access.identify(&request.agent_context, asker).await?;
         if caller.tenant_id != admin.tenant_id {
             return Err(
-                CallError::at(Code::INVALID_TOKEN, "agent_context.capability_token", "is another tenant's").into()
+                CallError::for_field(Code::INVALID_TOKEN, "agent_context.capability_token", "is another tenant's").into()
             );
         }
         let proposal =
-            Proposal { policies: Some(&policies), ..Proposal::of(&request, admission::read_parameters(&request)?) };
+            ProposedCall { policies: Some(&policies), ..ProposedCall::from_request(&request, admission::read_parameters(&request)?) };
         admission::check(coordinator, &caller, proposal).await
     };
     Ok(Json(match checked.await {
         Ok(cleared) => {
             let reasons = cleared.call.approval_reasons;
             let decision = if reasons.is_empty() { Decision::Allow } else { Decision::RequireApproval };
-            Judgement { decision, reasons, tool_version: Some(cleared.tool.version.to_string()), error: None }
+            DryRunResult { decision, reasons, tool_version: Some(cleared.tool.version.to_string()), error: None }
         }
         Err(refusal) if refusal.error.retryable => return Err(refusal.error.into()),
         Err(refusal) => {
             let listed =
                 refusal.error.details.get("reasons").and_then(|reasons| serde_json::from_value(reasons.clone()).ok());
-            Judgement {
+            DryRunResult {
                 decision: Decision::Deny,
                 reasons: listed.unwrap_or_else(|| vec![refusal.error.message.clone()]),
                 tool_version: refusal.tool.map(|tool| tool.version.to_string()),
@@ -91,5 +91,5 @@ pub(crate) async fn dry_run(State(app): State<App>, Member(admin): Member, body:
 }
 
 fn too_many() -> CallError {
-    CallError::new(Code::TOO_LARGE, format!("a tenant may have {MOST_POLICIES} policies"))
+    CallError::new(Code::TOO_LARGE, format!("a tenant may have {MAX_POLICIES} policies"))
 }

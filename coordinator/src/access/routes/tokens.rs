@@ -5,32 +5,32 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde_json::json;
 use toolbus_core::redaction::masking;
-use toolbus_schemas::api::{IssuerInfo, Minted, NewIssuer, NewToken, Page, Removed, Revoked};
+use toolbus_schemas::api::{IssuerInfo, MintedToken, NewIssuer, NewToken, Page, Removed, RevokedToken};
 use toolbus_schemas::{CallError, Code};
 
 use crate::access::issuers::info;
 use crate::access::sql::issuers;
 use crate::access::tokens;
-use crate::ingress::http::authorize::{Changed, changed};
-use crate::ingress::http::extract::{Given, Id, Member, Named};
-use crate::ingress::http::{Answer, App, no_such, removed, whole};
+use crate::ingress::http::authorize::{Audited, with_audit};
+use crate::ingress::http::extract::{JsonBody, PathId, TenantMember, PathName};
+use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 
 pub(crate) async fn mint(
     State(app): State<App>,
-    Member(bearer): Member,
-    Given(new): Given<NewToken>,
-) -> Answer<(StatusCode, Changed<Minted>)> {
-    let minted = tokens::mint(&app.coordinator.backplane.vault, &bearer, new.clone())?;
-    let (change, _) = changed(format!("token:{}", minted.id), json!({"expires_at": minted.expires_at, "asked": new}));
+    TenantMember(bearer): TenantMember,
+    JsonBody(new): JsonBody<NewToken>,
+) -> ApiResult<(StatusCode, Audited<MintedToken>)> {
+    let minted = tokens::mint(&app.coordinator.infra.vault, &bearer, new.clone())?;
+    let (change, _) = with_audit(format!("token:{}", minted.id), json!({"expires_at": minted.expires_at, "asked": new}));
     Ok((StatusCode::CREATED, (change, Json(minted))))
 }
 
 /// Revokes a token. An issuer's tokens are not known until they are used, so their ids cannot be checked.
-pub(crate) async fn revoke(State(app): State<App>, Member(admin): Member, Id(id): Id) -> Answer<Changed<Revoked>> {
-    if masking::keys(&id) != id {
-        return Err(CallError::at(Code::MALFORMED, "id", "must be the token's id, its `jti`, and not the token").into());
+pub(crate) async fn revoke(State(app): State<App>, TenantMember(admin): TenantMember, PathId(id): PathId) -> ApiResult<Audited<RevokedToken>> {
+    if masking::mask_api_keys(&id) != id {
+        return Err(CallError::for_field(Code::MALFORMED, "id", "must be the token's id, its `jti`, and not the token").into());
     }
-    let backplane = &app.coordinator.backplane;
+    let backplane = &app.coordinator.infra;
     // The audit trail writes `token:ID`, and an issuer's `jti` may itself begin so.
     let bare = id.strip_prefix("token:");
     let was_minted = tokens::was_minted(&backplane.vault, &admin.tenant_id, bare.unwrap_or(&id));
@@ -40,32 +40,32 @@ pub(crate) async fn revoke(State(app): State<App>, Member(admin): Member, Id(id)
     }
     let may_exist = match was_minted {
         Some(was_minted) => was_minted,
-        None => !issuers::all(&backplane.store, &admin.tenant_id).await?.is_empty(),
+        None => !issuers::list(&backplane.store, &admin.tenant_id).await?.is_empty(),
     };
     if !may_exist {
         return Err(no_such("token of this tenant: check its spelling"));
     }
     let subject = format!("token:{}", bare.unwrap_or(&id));
-    Ok(changed(subject, Revoked { removed: id, checked: was_minted.is_some() }))
+    Ok(with_audit(subject, RevokedToken { removed: id, checked: was_minted.is_some() }))
 }
 
-pub(crate) async fn issuers(State(app): State<App>, Member(admin): Member) -> Answer<Json<Page<IssuerInfo>>> {
-    Ok(whole(issuers::all(&app.coordinator.backplane.store, &admin.tenant_id).await?.into_iter().map(info)))
+pub(crate) async fn issuers(State(app): State<App>, TenantMember(admin): TenantMember) -> ApiResult<Json<Page<IssuerInfo>>> {
+    Ok(single_page(issuers::list(&app.coordinator.infra.store, &admin.tenant_id).await?.into_iter().map(info)))
 }
 
 pub(crate) async fn put_issuer(
     State(app): State<App>,
-    Member(admin): Member,
-    Named(name): Named,
-    Given(new): Given<NewIssuer>,
-) -> Answer<Changed<IssuerInfo>> {
-    Ok(changed(name.clone(), app.coordinator.access.issuers.register(&admin.tenant_id, name, new).await?))
+    TenantMember(admin): TenantMember,
+    PathName(name): PathName,
+    JsonBody(new): JsonBody<NewIssuer>,
+) -> ApiResult<Audited<IssuerInfo>> {
+    Ok(with_audit(name.clone(), app.coordinator.access.issuers.register(&admin.tenant_id, name, new).await?))
 }
 
 pub(crate) async fn remove_issuer(
     State(app): State<App>,
-    Member(admin): Member,
-    Id(name): Id,
-) -> Answer<Changed<Removed>> {
-    removed(issuers::remove(&app.coordinator.backplane.store, &admin.tenant_id, &name).await?, "issuer", name)
+    TenantMember(admin): TenantMember,
+    PathId(name): PathId,
+) -> ApiResult<Audited<Removed>> {
+    removed(issuers::remove(&app.coordinator.infra.store, &admin.tenant_id, &name).await?, "issuer", name)
 }

@@ -16,7 +16,7 @@ macro_rules! columns {
 }
 
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub(crate) struct Key {
+pub(crate) struct ApiKey {
     pub id: Uuid,
     pub tenant_id: String,
     #[sqlx(try_from = "String")]
@@ -34,9 +34,9 @@ pub(crate) struct Key {
     pub revoked_at: Option<DateTime<Utc>>,
 }
 
-impl From<Key> for KeyInfo {
-    fn from(key: Key) -> Self {
-        let Key {
+impl From<ApiKey> for KeyInfo {
+    fn from(key: ApiKey) -> Self {
+        let ApiKey {
             id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at, ..
         } = key;
         Self {
@@ -59,7 +59,7 @@ impl From<Key> for KeyInfo {
 }
 
 /// Creates a key, and its tenant if that is new.
-pub(crate) async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<Key, StoreError> {
+pub(crate) async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<ApiKey, StoreError> {
     const CREATE: &str = concat!(
         "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
         INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds, user_id, act_for_users)
@@ -71,15 +71,15 @@ pub(crate) async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &Ne
     let bounds =
         Bounds { limits: key.limits.unwrap_or_default(), permissions: key.permissions.clone().unwrap_or_default() };
     let query = query.bind(key.expires_in_seconds.map(f64::from)).bind(sqlx::types::Json(bounds));
-    store.first(query.bind(&key.user_id).bind(key.act_for_users)).await?.ok_or(sqlx::Error::RowNotFound.into())
+    store.fetch_optional(query.bind(&key.user_id).bind(key.act_for_users)).await?.ok_or(sqlx::Error::RowNotFound.into())
 }
 
-pub(crate) async fn by_hash(store: &Store, hash: &Hash) -> Result<Option<Key>, StoreError> {
-    store.first(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE hash = $1")).bind(hash)).await
+pub(crate) async fn by_hash(store: &Store, hash: &Hash) -> Result<Option<ApiKey>, StoreError> {
+    store.fetch_optional(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE hash = $1")).bind(hash)).await
 }
 
-pub(crate) async fn by_id(store: &Store, id: Uuid) -> Result<Option<Key>, StoreError> {
-    store.first(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE id = $1")).bind(id)).await
+pub(crate) async fn by_id(store: &Store, id: Uuid) -> Result<Option<ApiKey>, StoreError> {
+    store.fetch_optional(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE id = $1")).bind(id)).await
 }
 
 /// Lists keys, oldest first. Without a tenant, it lists every tenant's.
@@ -88,19 +88,19 @@ pub(crate) async fn list(
     tenant_id: Option<&str>,
     after: Option<Uuid>,
     limit: u32,
-) -> Result<Vec<Key>, StoreError> {
+) -> Result<Vec<ApiKey>, StoreError> {
     const LIST: &str = concat!(
         "SELECT ",
         columns!(),
         " FROM keys WHERE ($1::text IS NULL OR tenant_id = $1) AND id > $2 ORDER BY id LIMIT $3"
     );
-    store.all(sqlx::query_as(LIST).bind(tenant_id).bind(after.unwrap_or_default()).bind(i64::from(limit))).await
+    store.fetch_all(sqlx::query_as(LIST).bind(tenant_id).bind(after.unwrap_or_default()).bind(i64::from(limit))).await
 }
 
-pub(crate) async fn revoke(store: &Store, tenant_id: Option<&str>, id: Uuid) -> Result<Option<Key>, StoreError> {
+pub(crate) async fn revoke(store: &Store, tenant_id: Option<&str>, id: Uuid) -> Result<Option<ApiKey>, StoreError> {
     const REVOKE: &str = concat!(
         "UPDATE keys SET revoked_at = coalesce(revoked_at, now()) WHERE ($1::text IS NULL OR tenant_id = $1) AND id = $2
         RETURNING ", columns!(), ", pg_notify('toolbus_changes', '')::text"
     );
-    store.first(sqlx::query_as(REVOKE).bind(tenant_id).bind(id)).await
+    store.fetch_optional(sqlx::query_as(REVOKE).bind(tenant_id).bind(id)).await
 }

@@ -9,7 +9,7 @@ pub(crate) const UNUSED_DAYS: i32 = 30;
 
 /// Statistics of one tool version's runs among a tenant's last 5,000 calls.
 #[derive(Debug, Default, sqlx::FromRow)]
-pub(crate) struct Sample {
+pub(crate) struct VersionSample {
     pub tool_ref: Uuid,
     pub runs: i64,
     /// The successful calls that had the same caller and parameters as an earlier one.
@@ -19,7 +19,7 @@ pub(crate) struct Sample {
     pub p95_seconds: Option<f64>,
 }
 
-pub(crate) async fn samples(store: &Store, tenant_id: &str) -> Result<Vec<Sample>, StoreError> {
+pub(crate) async fn samples(store: &Store, tenant_id: &str) -> Result<Vec<VersionSample>, StoreError> {
     const SAMPLES: &str = "
         SELECT tool_ref, count(*) AS runs, count(*) FILTER (WHERE status = 'timeout') AS timeouts,
             count(*) FILTER (WHERE status = 'success') - count(DISTINCT fingerprint) FILTER (WHERE status = 'success') AS repeats,
@@ -28,17 +28,17 @@ pub(crate) async fn samples(store: &Store, tenant_id: &str) -> Result<Vec<Sample
         FROM (SELECT tool_ref, status, attempts, fingerprint, started_at, finished_at FROM executions
             WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1 ORDER BY tenant_id DESC, id DESC LIMIT 5000) recent
         WHERE attempts > 0 AND status IS NOT NULL GROUP BY tool_ref ORDER BY runs DESC LIMIT 200";
-    store.aside(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max())).await
+    store.fetch_all_reporting(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max())).await
 }
 
 /// Returns the first 100 of the tenant's own tools that have existed for [`UNUSED_DAYS`] without a call.
-pub(crate) async fn unused(store: &Store, tenant_id: &str) -> Result<Vec<String>, StoreError> {
+pub(crate) async fn unused_tools(store: &Store, tenant_id: &str) -> Result<Vec<String>, StoreError> {
     const UNUSED: &str = "
         SELECT tool_id FROM search_entries e WHERE owner = $1 AND is_callable AND since < now() - $2 * interval '1 d'
             AND NOT EXISTS (SELECT FROM tool_days d WHERE tenant_id = $1 AND d.tool_id = e.tool_id AND day >= current_date - $2)
         ORDER BY tool_id LIMIT 100";
     Ok(store
-        .aside(sqlx::query_as(UNUSED).bind(tenant_id).bind(UNUSED_DAYS))
+        .fetch_all_reporting(sqlx::query_as(UNUSED).bind(tenant_id).bind(UNUSED_DAYS))
         .await?
         .into_iter()
         .map(|(id,)| id)
@@ -47,10 +47,10 @@ pub(crate) async fn unused(store: &Store, tenant_id: &str) -> Result<Vec<String>
 
 pub(crate) async fn put(store: &Store, tenant_id: &str, advice: &[Advice]) -> Result<(), StoreError> {
     const PUT: &str = "INSERT INTO advice VALUES ($1, $2) ON CONFLICT (tenant_id) DO UPDATE SET items = $2";
-    store.run_aside(sqlx::query_as(PUT).bind(tenant_id).bind(Json(advice))).await
+    store.execute_reporting(sqlx::query_as(PUT).bind(tenant_id).bind(Json(advice))).await
 }
 
 pub(crate) async fn get(store: &Store, tenant_id: &str) -> Result<Vec<Advice>, StoreError> {
     let query = sqlx::query_as("SELECT items FROM advice WHERE tenant_id = $1").bind(tenant_id);
-    Ok(store.aside(query).await?.pop().map(|(Json(items),)| items).unwrap_or_default())
+    Ok(store.fetch_all_reporting(query).await?.pop().map(|(Json(items),)| items).unwrap_or_default())
 }

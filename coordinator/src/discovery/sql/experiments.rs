@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::projects::sql::ProjectId;
 
 #[derive(Clone, Debug, sqlx::FromRow)]
-pub(crate) struct Arm {
+pub(crate) struct ExperimentArm {
     pub experiment: Uuid,
     arm: i32,
     #[sqlx(try_from = "String")]
@@ -18,9 +18,9 @@ pub(crate) struct Arm {
     pub started_at: DateTime<Utc>,
 }
 
-pub(crate) async fn get(store: &Store, project: &ProjectId) -> Result<Option<[Arm; 2]>, StoreError> {
+pub(crate) async fn get(store: &Store, project: &ProjectId) -> Result<Option<[ExperimentArm; 2]>, StoreError> {
     let query = sqlx::query_as("SELECT * FROM experiment_arms WHERE tenant_id = $1 AND project_id = $2 ORDER BY arm");
-    Ok(store.aside(query.bind(&project.tenant_id).bind(&project.id)).await?.try_into().ok())
+    Ok(store.fetch_all_reporting(query.bind(&project.tenant_id).bind(&project.id)).await?.try_into().ok())
 }
 
 /// Starts an experiment, which replaces any earlier one. It does nothing if there is no such project.
@@ -32,19 +32,19 @@ pub(crate) async fn start(store: &Store, project: &ProjectId, rankings: [Ranking
         ON CONFLICT (tenant_id, project_id, arm) DO UPDATE
         SET experiment = $3, ranking = excluded.ranking, offered = 0, followed = 0, started_at = now()";
     let query = sqlx::query_as(START).bind(&project.tenant_id).bind(&project.id).bind(Uuid::new_v4());
-    store.run_aside(query.bind(rankings.map(Ranking::as_str))).await
+    store.execute_reporting(query.bind(rankings.map(Ranking::as_str))).await
 }
 
 pub(crate) async fn end(store: &Store, project: &ProjectId) -> Result<bool, StoreError> {
     let query = sqlx::query_as("DELETE FROM experiment_arms WHERE tenant_id = $1 AND project_id = $2 RETURNING 1");
-    Ok(!store.aside::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_empty())
+    Ok(!store.fetch_all_reporting::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_empty())
 }
 
 /// Records that `tools` were recommended to an agent. The commit does not wait for the disk: a lost offer only shrinks the sample by one.
-pub(crate) async fn offer(
+pub(crate) async fn record_offer(
     store: &Store,
     project: &ProjectId,
-    arm: &Arm,
+    arm: &ExperimentArm,
     agent_did: &str,
     tools: &[&str],
 ) -> Result<(), StoreError> {
@@ -54,5 +54,5 @@ pub(crate) async fn offer(
                 AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL RETURNING 1)
         INSERT INTO offers (tenant_id, project_id, experiment, arm, agent_did, tools) SELECT $1, $2, $3, $4, $5, $6 FROM counted";
     let query = sqlx::query_as(OFFER).bind(&project.tenant_id).bind(&project.id).bind(arm.experiment).bind(arm.arm);
-    store.run_aside(query.bind(agent_did).bind(tools)).await
+    store.execute_reporting(query.bind(agent_did).bind(tools)).await
 }

@@ -6,11 +6,11 @@ use chrono::{DateTime, Utc};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{Store, StoreError, column};
 
-use super::search::learned::{self, Learned};
+use super::search::learned::{self, LearnedVector};
 
 /// How many of a tool's newest intents are kept: for each caller, and in total.
-const OF_A_CALLER: i64 = 50;
-const OF_A_TOOL: i64 = 500;
+const MAX_INTENTS_PER_CALLER: i64 = 50;
+const MAX_INTENTS_PER_TOOL: i64 = 500;
 
 pub(crate) struct Intent {
     pub tenant_id: String,
@@ -41,17 +41,17 @@ pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreEr
     let (tenants, tools) = (column(&rows, |row| row.tenant_id.as_str()), column(&rows, |row| row.tool_id.as_str()));
     let query = sqlx::query_as(ADD).bind(&tenants).bind(&tools);
     let query = query.bind(column(&keys, |key| key.1.as_slice())).bind(column(&keys, |key| key.2.as_slice()));
-    let sealed = column(&rows, |row| store.vault.seal(&context(&row.tenant_id), row.text.clone().into_bytes()));
-    store.run_aside(query.bind(column(&rows, |row| row.at)).bind(sealed)).await?;
-    store.run_aside(sqlx::query_as(TRIM).bind(&tenants).bind(&tools).bind(OF_A_CALLER).bind(OF_A_TOOL)).await
+    let sealed = column(&rows, |row| store.vault.seal(&encryption_context(&row.tenant_id), row.text.clone().into_bytes()));
+    store.execute_reporting(query.bind(column(&rows, |row| row.at)).bind(sealed)).await?;
+    store.execute_reporting(sqlx::query_as(TRIM).bind(&tenants).bind(&tools).bind(MAX_INTENTS_PER_CALLER).bind(MAX_INTENTS_PER_TOOL)).await
 }
 
-fn context(tenant_id: &str) -> Vec<u8> {
+fn encryption_context(tenant_id: &str) -> Vec<u8> {
     format!("intent {tenant_id}").into_bytes()
 }
 
 #[derive(sqlx::FromRow)]
-pub(crate) struct Due {
+pub(crate) struct UnembeddedIntent {
     tenant_id: String,
     tool_id: String,
     caller: Hash,
@@ -59,27 +59,27 @@ pub(crate) struct Due {
     sealed: Vec<u8>,
 }
 
-impl Due {
+impl UnembeddedIntent {
     /// Decrypts the text. Returns an empty string if it is damaged.
     pub fn text(&self, store: &Store) -> String {
-        let plain = store.vault.open(&context(&self.tenant_id), self.sealed.clone());
+        let plain = store.vault.open(&encryption_context(&self.tenant_id), self.sealed.clone());
         plain.ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
     }
 }
 
 /// Returns the oldest intents that `model` has not embedded, with tenants taking turns.
-pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due>, StoreError> {
+pub(crate) async fn unembedded(store: &Store, model: i32, limit: i64) -> Result<Vec<UnembeddedIntent>, StoreError> {
     const DUE: &str = "
         SELECT * FROM (SELECT tenant_id, tool_id, caller, digest, sealed FROM intents WHERE model < $1 ORDER BY model, at LIMIT 5000) oldest
         ORDER BY row_number() OVER (PARTITION BY tenant_id) LIMIT $2";
-    store.aside(sqlx::query_as(DUE).bind(model).bind(limit)).await
+    store.fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit)).await
 }
 
 /// Stores the intents' vectors, and sets each tool's learned vector to the mean of the vectors that it now has.
-pub(crate) async fn teach(
+pub(crate) async fn put_embeddings(
     store: &Store,
     model: i32,
-    intents: &[Due],
+    intents: &[UnembeddedIntent],
     vectors: Vec<Option<Vec<f32>>>,
 ) -> Result<(), StoreError> {
     let mut by_tool: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -87,17 +87,17 @@ pub(crate) async fn teach(
         by_tool.entry((intent.tenant_id.as_str(), intent.tool_id.as_str())).or_default().push((intent, vector));
     }
     for ((tenant_id, tool_id), taught) in by_tool {
-        teach_tool(store, model, tenant_id, tool_id, &taught).await?;
+        put_tool_embeddings(store, model, tenant_id, tool_id, &taught).await?;
     }
     Ok(())
 }
 
-async fn teach_tool(
+async fn put_tool_embeddings(
     store: &Store,
     model: i32,
     tenant_id: &str,
     tool_id: &str,
-    taught: &[(&Due, Option<Vec<f32>>)],
+    taught: &[(&UnembeddedIntent, Option<Vec<f32>>)],
 ) -> Result<(), StoreError> {
     const KNOWN: &str = "SELECT sealed_embedding FROM intents
         WHERE tenant_id = $1 AND tool_id = $2 AND model = $3 AND sealed_embedding IS NOT NULL";
@@ -110,7 +110,7 @@ async fn teach_tool(
         INSERT INTO learned_vectors (tenant_id, tool_id, model, sealed)
         SELECT $1, $2, $3, $7 WHERE $7::bytea IS NOT NULL AND EXISTS (SELECT FROM taught)
         ON CONFLICT (tenant_id, tool_id) DO UPDATE SET model = $3, revision = excluded.revision, sealed = excluded.sealed";
-    let known: Vec<(Vec<u8>,)> = store.aside(sqlx::query_as(KNOWN).bind(tenant_id).bind(tool_id).bind(model)).await?;
+    let known: Vec<(Vec<u8>,)> = store.fetch_all_reporting(sqlx::query_as(KNOWN).bind(tenant_id).bind(tool_id).bind(model)).await?;
     let known = known.into_iter().filter_map(|(sealed,)| learned::open(store, tenant_id, sealed));
     let vectors: Vec<_> = known.chain(taught.iter().filter_map(|(_, vector)| vector.clone())).collect();
     let seal = |vector: &[f32]| learned::seal(store, tenant_id, vector);
@@ -122,8 +122,8 @@ async fn teach_tool(
         .bind(column(&rows, |(intent, _)| intent.caller.as_slice()))
         .bind(column(&rows, |(intent, _)| intent.digest.as_slice()))
         .bind(column(&rows, |(_, vector)| vector.as_deref().map(seal)))
-        .bind(Learned::from_intents(&vectors).map(|learned| seal(&learned.0)));
-    store.run_aside(query).await
+        .bind(LearnedVector::from_intents(&vectors).map(|learned| seal(&learned.0)));
+    store.execute_reporting(query).await
 }
 
 /// Deletes the tenant's intents and learned vectors, for one tool or for all. Returns how many intents it deleted.
@@ -134,11 +134,11 @@ pub(crate) async fn forget(store: &Store, tenant_id: &str, tool_id: Option<&str>
         SELECT count(*) FROM gone";
     const VECTORS: &str = "DELETE FROM learned_vectors WHERE tenant_id = $1 AND ($2::text IS NULL OR tool_id = $2)";
     let mut total = 0;
-    while let gone @ 1.. = store.count_aside(sqlx::query_as(INTENTS).bind(tenant_id).bind(tool_id)).await? {
+    while let gone @ 1.. = store.fetch_number_reporting(sqlx::query_as(INTENTS).bind(tenant_id).bind(tool_id)).await? {
         total += gone;
     }
     // Delete the vectors last, since an embedding that was under way may have created one.
-    store.run_aside(sqlx::query_as(VECTORS).bind(tenant_id).bind(tool_id)).await.map(|()| total)
+    store.execute_reporting(sqlx::query_as(VECTORS).bind(tenant_id).bind(tool_id)).await.map(|()| total)
 }
 
 /// Deletes one batch of intents that are over 90 days old, and has their tools' vectors recomputed from the rest.
@@ -152,5 +152,5 @@ pub(crate) async fn expire(store: &Store) -> Result<i64, StoreError> {
         unlearned AS (DELETE FROM learned_vectors v USING tools t
             WHERE (v.tenant_id, v.tool_id) = (t.tenant_id, t.tool_id) AND survivor IS NULL)
         SELECT count(*) FROM gone";
-    store.count_aside(sqlx::query_as(EXPIRE)).await
+    store.fetch_number_reporting(sqlx::query_as(EXPIRE)).await
 }

@@ -9,7 +9,7 @@ use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
 use crate::Coordinator;
-use crate::access::{CALLERS, Caller, unavailable};
+use crate::access::{CALLER_ROLES, Caller, unavailable};
 
 pub(crate) async fn from_bus(coordinator: &Coordinator, cancel: &Cancel) -> Result<(), CallError> {
     let caller = coordinator.access.identify(&cancel.agent_context, None).await?;
@@ -27,24 +27,24 @@ pub(crate) async fn request(
     invocation_id: &str,
     is_also_own: impl Fn(&Execution) -> bool,
 ) -> Result<Uuid, CallError> {
-    let (store, tenant_id) = (&coordinator.backplane.store, &caller.tenant_id);
-    caller.bearer.as_ref().map(|bearer| bearer.require_role(CALLERS, "cancel calls")).transpose()?;
+    let (store, tenant_id) = (&coordinator.infra.store, &caller.tenant_id);
+    caller.bearer.as_ref().map(|bearer| bearer.require_role(CALLER_ROLES, "cancel calls")).transpose()?;
     let find = async || executions::by_invocation(store, tenant_id, invocation_id).await.map_err(unavailable);
     let mut found = find().await?;
     if found.is_none() {
         let identity = (caller.agent_did.as_deref(), caller.user_id.as_deref());
-        sql::remember(store, tenant_id, invocation_id, identity).await.map_err(unavailable)?;
+        sql::record_early_cancel(store, tenant_id, invocation_id, identity).await.map_err(unavailable)?;
         found = find().await?;
     }
     let is_admin = caller.bearer.as_ref().is_some_and(|bearer| bearer.role() == Role::Admin);
-    let own = found.map(|found| found.execution).filter(|call| is_admin || caller.made(call) || is_also_own(call));
+    let own = found.map(|found| found.execution).filter(|call| is_admin || caller.is_maker_of(call) || is_also_own(call));
     let Some(execution) = own else {
         let problem = "names no call of yours; if you send one under this id within a day, it is cancelled";
-        return Err(CallError::at(Code::NOT_FOUND, "invocation_id", problem));
+        return Err(CallError::for_field(Code::NOT_FOUND, "invocation_id", problem));
     };
     if !sql::request(store, execution.id).await.map_err(unavailable)? {
-        return Err(CallError::at(Code::ALREADY_FINISHED, "invocation_id", "names a call that has already finished"));
+        return Err(CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", "names a call that has already finished"));
     }
-    coordinator.upkeep.nudge();
+    coordinator.reconciler_poll.wake();
     Ok(execution.id)
 }

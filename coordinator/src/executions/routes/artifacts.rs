@@ -10,20 +10,20 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use toolbus_core::redaction::masking;
-use toolbus_infra::artifacts::{Origin, Stored};
+use toolbus_infra::artifacts::{ArtifactOrigin, StoredArtifact};
 use toolbus_infra::postgres::executions;
 use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::{AgentContext, CallError, Code};
 
 use crate::access::Bearer;
-use crate::ingress::http::body::{Kind, Received, Unread};
-use crate::ingress::http::extract::{Id, Member, Query};
-use crate::ingress::http::{Answer, App};
+use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
+use crate::ingress::http::extract::{PathId, TenantMember, Query};
+use crate::ingress::http::{ApiResult, App};
 use crate::memory;
 
-const LABEL_BYTES: usize = 255;
+const MAX_LABEL_BYTES: usize = 255;
 /// A download holds a part or two at a time.
-const DOWNLOAD_BYTES: usize = 2 << 20;
+const DOWNLOAD_BUFFER_BYTES: usize = 2 << 20;
 
 #[derive(Deserialize)]
 pub(crate) struct UploadQuery {
@@ -32,25 +32,25 @@ pub(crate) struct UploadQuery {
 
 pub(crate) async fn upload(
     State(app): State<App>,
-    Member(key): Member,
+    TenantMember(key): TenantMember,
     Query(UploadQuery { name }): Query<UploadQuery>,
     headers: HeaderMap,
-    body: Unread,
-) -> Answer<(StatusCode, Json<Artifact>)> {
+    body: UnreadBody,
+) -> ApiResult<(StatusCode, Json<Artifact>)> {
     let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let media_type = media_type.unwrap_or("application/octet-stream");
     for (field, text) in [("name", name.as_deref().unwrap_or_default()), ("Content-Type", media_type)] {
-        if text.len() > LABEL_BYTES {
-            return Err(CallError::at(Code::MALFORMED, field, format!("may have {LABEL_BYTES} bytes")).into());
+        if text.len() > MAX_LABEL_BYTES {
+            return Err(CallError::for_field(Code::MALFORMED, field, format!("may have {MAX_LABEL_BYTES} bytes")).into());
         }
     }
-    let Received { bytes: content, room: _room } = body.read(Kind::Artifact).await?;
-    let stored = app.coordinator.backplane.artifacts.put(Origin::Upload(&key.tenant_id), media_type, content).await;
+    let ReceivedBody { bytes: content, reservation: _room } = body.read(BodyKind::Artifact).await?;
+    let stored = app.coordinator.infra.artifacts.put(ArtifactOrigin::Upload(&key.tenant_id), media_type, content).await;
     Ok((StatusCode::CREATED, Json(Artifact { name, ..stored.map_err(CallError::from)? })))
 }
 
-pub(crate) async fn download(State(app): State<App>, Member(key): Member, Id(id): Id) -> Answer<Response> {
-    let artifacts = &app.coordinator.backplane.artifacts;
+pub(crate) async fn download(State(app): State<App>, TenantMember(key): TenantMember, PathId(id): PathId) -> ApiResult<Response> {
+    let artifacts = &app.coordinator.infra.artifacts;
     let stored = find(&app, &key, &id).await?;
     let headers = [
         (header::CONTENT_TYPE, stored.media_type.clone()),
@@ -60,8 +60,8 @@ pub(crate) async fn download(State(app): State<App>, Member(key): Member, Id(id)
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
         (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'".to_owned()),
     ];
-    let budget = &app.coordinator.backplane.budget;
-    let room = memory::reserve_reply(budget, &key.tenant_id, (stored.bytes as usize).min(DOWNLOAD_BYTES)).await?;
+    let budget = &app.coordinator.infra.budget;
+    let room = memory::reserve_reply(budget, &key.tenant_id, (stored.bytes as usize).min(DOWNLOAD_BUFFER_BYTES)).await?;
     // The first part is read now, so that an unavailable store gives an error response and not a truncated body.
     let mut parts = artifacts.read(stored).boxed();
     let first = parts.next().await.transpose().map_err(CallError::from)?;
@@ -72,28 +72,28 @@ pub(crate) async fn download(State(app): State<App>, Member(key): Member, Id(id)
 }
 
 /// Finds an artifact that `reader` may fetch. One that belongs to a call is as visible as that call's result. It cannot be masked, since its id is its hash, so if it would need masking only the call's maker gets it.
-pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> Answer<Stored> {
-    let backplane = &app.coordinator.backplane;
-    let caller = reader.caller(&AgentContext::default())?;
+pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> ApiResult<StoredArtifact> {
+    let backplane = &app.coordinator.infra;
+    let caller = reader.to_caller(&AgentContext::default())?;
     let stored = backplane.artifacts.find(caller.as_reader(), id).await.map_err(CallError::from)?;
     let stored = stored.ok_or_else(|| artifact::not_found(id))?;
     let Some(execution_id) = stored.execution_id else { return Ok(stored) };
     let owner = executions::by_id(&backplane.store, execution_id).await?.map(|found| found.execution);
-    let owner = owner.filter(|owner| reader.sees(owner)).ok_or_else(|| artifact::not_found(id))?;
-    if !reader.made(&owner) && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?) {
+    let owner = owner.filter(|owner| reader.can_see(owner)).ok_or_else(|| artifact::not_found(id))?;
+    if !reader.can_read_unmasked(&owner) && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?) {
         let message = "the artifact holds sensitive or personal data, so only the maker of its call may fetch it";
         return Err(CallError::new(Code::NOT_ALLOWED, message).into());
     }
     Ok(stored)
 }
 
-async fn holds_personal_data(app: &App, reader: &Bearer, stored: Stored) -> Answer<bool> {
+async fn holds_personal_data(app: &App, reader: &Bearer, stored: StoredArtifact) -> ApiResult<bool> {
     let _room =
-        memory::reserve_reply(&app.coordinator.backplane.budget, &reader.tenant_id, stored.bytes as usize).await?;
-    let parts = app.coordinator.backplane.artifacts.read(stored).try_collect::<Vec<_>>();
+        memory::reserve_reply(&app.coordinator.infra.budget, &reader.tenant_id, stored.bytes as usize).await?;
+    let parts = app.coordinator.infra.artifacts.read(stored).try_collect::<Vec<_>>();
     let content = parts.await.map_err(CallError::from)?.concat();
     Ok(tokio::task::block_in_place(|| match serde_json::from_slice::<toolbus_schemas::Json>(&content) {
-        Ok(mut json) => masking::json(&mut json, &masking::personal),
-        Err(_) => content.utf8_chunks().any(|chunk| masking::personal(chunk.valid()) != chunk.valid()),
+        Ok(mut json) => masking::mask_json(&mut json, &masking::mask_personal_data),
+        Err(_) => content.utf8_chunks().any(|chunk| masking::mask_personal_data(chunk.valid()) != chunk.valid()),
     }))
 }

@@ -9,9 +9,9 @@ use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::bridge::CheckpointInfo;
 
 use super::history;
-use crate::ingress::http::authorize::Changed;
-use crate::ingress::http::extract::{Id, Member, Query};
-use crate::ingress::http::{Answer, App, removed, whole};
+use crate::ingress::http::authorize::Audited;
+use crate::ingress::http::extract::{PathId, TenantMember, Query};
+use crate::ingress::http::{ApiResult, App, removed, single_page};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,22 +21,22 @@ pub(crate) struct NameQuery {
 
 pub(crate) async fn list(
     State(app): State<App>,
-    Member(reader): Member,
-    Id(id): Id,
-) -> Answer<Json<Page<CheckpointInfo>>> {
+    TenantMember(reader): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<Page<CheckpointInfo>>> {
     let execution = history::find(&app, &reader, &id).await?.execution;
-    Ok(whole(checkpoints::list(&app.coordinator.backplane.store, execution.id).await?))
+    Ok(single_page(checkpoints::list(&app.coordinator.infra.store, execution.id).await?))
 }
 
 pub(crate) async fn expire(
     State(app): State<App>,
-    Member(member): Member,
-    Id(id): Id,
+    TenantMember(member): TenantMember,
+    PathId(id): PathId,
     Query(NameQuery { name }): Query<NameQuery>,
-) -> Answer<Changed<Removed>> {
+) -> ApiResult<Audited<Removed>> {
     let execution = history::find(&app, &member, &id).await?.execution;
     removed(
-        checkpoints::expire(&app.coordinator.backplane.store, execution.id, name.as_deref()).await?,
+        checkpoints::expire(&app.coordinator.infra.store, execution.id, name.as_deref()).await?,
         "checkpoint",
         id,
     )

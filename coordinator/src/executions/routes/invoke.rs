@@ -8,21 +8,21 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
-use toolbus_infra::postgres::{Ties, executions};
+use toolbus_infra::postgres::{CallRelations, executions};
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, artifact};
 
 use super::history::{self, not_found};
-use crate::admission::{Lineage, Submission};
-use crate::ingress::http::authorize::Change;
-use crate::ingress::http::body::{CALL, Unread};
-use crate::ingress::http::extract::{Entrance, Id, Member, Query};
-use crate::ingress::http::{Answer, App, call, refusal};
+use crate::admission::{ChildOrigin, Submission};
+use crate::ingress::http::authorize::AuditDetails;
+use crate::ingress::http::body::{CALL_BODY, UnreadBody};
+use crate::ingress::http::extract::{RequestOrigin, PathId, TenantMember, Query};
+use crate::ingress::http::{ApiResult, App, call, error_response};
 use crate::intake::unrecorded;
 
 const DEFAULT_WAIT_SECONDS: f64 = 30.0;
 const IDEMPOTENCY_HEADERS: [&str; 2] = ["idempotency-key", "x-idempotency-key"];
 const CANCEL_WAIT: Duration = Duration::from_secs(2);
-const CANCEL_POLL: Duration = Duration::from_millis(50);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Deserialize)]
 pub(crate) struct WaitQuery {
@@ -31,56 +31,56 @@ pub(crate) struct WaitQuery {
 
 pub(crate) async fn submit(
     State(app): State<App>,
-    Member(key): Member,
+    TenantMember(key): TenantMember,
     Query(query): Query<WaitQuery>,
-    entrance: Entrance,
+    entrance: RequestOrigin,
     headers: HeaderMap,
-    body: Unread,
-) -> Answer<axum::response::Response> {
-    let wait = call::patience(query.wait, DEFAULT_WAIT_SECONDS)?;
-    let body = match body.read(CALL).await {
+    body: UnreadBody,
+) -> ApiResult<axum::response::Response> {
+    let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
+    let body = match body.read(CALL_BODY).await {
         Ok(body) => body,
-        Err(error) => return Ok(answer(unrecorded(None, error))),
+        Err(error) => return Ok(http_response(unrecorded(None, error))),
     };
     let mut request = match Request::read(&body.bytes) {
         Ok(request) => request,
-        Err(malformed) => return Ok(answer(unrecorded(malformed.invocation_id, malformed.error))),
+        Err(malformed) => return Ok(http_response(unrecorded(malformed.invocation_id, malformed.error))),
     };
     if let Err(error) = take_idempotency_key(&mut request, &headers) {
-        return Ok(answer(unrecorded(request.invocation_id, error)));
+        return Ok(http_response(unrecorded(request.invocation_id, error)));
     }
     let bytes = body.bytes.len();
-    let submission = Submission { bearer: Some(key), room: body.into_room(), ..Submission::of(request, bytes) };
-    Ok(answer(app.submit(submission, entrance).await.wait(wait).await))
+    let submission = Submission { bearer: Some(key), reservation: body.into_reservation(), ..Submission::new(request, bytes) };
+    Ok(http_response(app.submit(submission, entrance).await.wait(wait).await))
 }
 
 fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<(), CallError> {
     let mut values = IDEMPOTENCY_HEADERS.iter().flat_map(|name| headers.get_all(*name));
-    values.try_for_each(|value| request.take_idempotency_header(value.as_bytes()))
+    values.try_for_each(|value| request.apply_idempotency_header(value.as_bytes()))
 }
 
 /// Runs a finished call again under a new id, with the rights that its maker has now. The admin who asks sees no more of the new call than of the old.
 pub(crate) async fn rerun(
     State(app): State<App>,
-    Member(admin): Member,
-    Id(id): Id,
-    entrance: Entrance,
+    TenantMember(admin): TenantMember,
+    PathId(id): PathId,
+    entrance: RequestOrigin,
     headers: HeaderMap,
-) -> Answer<axum::response::Response> {
+) -> ApiResult<axum::response::Response> {
     let (coordinator, old) = (&app.coordinator, history::find(&app, &admin, &id).await?.execution);
-    let refuse = |problem| CallError::at(Code::ALREADY_FINISHED, "invocation_id", problem);
-    let call = executions::call(&coordinator.backplane.store, old.id).await?;
+    let refuse = |problem| CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", problem);
+    let call = executions::stored_call(&coordinator.infra.store, old.id).await?;
     let call = call.ok_or_else(|| {
         refuse("names a call that was refused, or that shared another's outcome, so its parameters were not kept")
     })?;
     old.finished_at.ok_or_else(|| refuse("names a call that has not finished"))?;
     let restore = || {
         let mut parameters =
-            call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+            call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
         artifact::restore_references(&mut parameters, &call.inputs);
         Ok::<_, CallError>(parameters.to_json())
     };
-    let parameters = app.parsing(&old.tenant_id, &call, restore).await?;
+    let parameters = app.with_parse_budget(&old.tenant_id, &call, restore).await?;
     let mut request = Request {
         // The parameters were made for this version. If the call fell back, the first tool's version is no longer known.
         tool_version: old.tool_version.clone().filter(|_| call.fallback_from.is_none()),
@@ -93,32 +93,32 @@ pub(crate) async fn rerun(
     take_idempotency_key(&mut request, &headers)?;
     let (caller, ties) = (
         coordinator.access.caller_of(&old, call.token).await,
-        Ties { documents: call.ties.documents, inherits_secrets: call.ties.inherits_secrets, ..Ties::default() },
+        CallRelations { documents: call.ties.documents, inherits_secrets: call.ties.inherits_secrets, ..CallRelations::default() },
     );
     let caller = caller.map_err(|error| match error.code {
         Code::UNAVAILABLE => error,
         _ => CallError::new(Code::NOT_ALLOWED, format!("the call's maker may no longer call: {}", error.message)),
     })?;
-    let lineage = Some(Lineage { caller, parent_id: None, ties, sensitive: call.sensitive, is_compensation: false });
-    let submission = Submission { lineage, reply_to: old.reply_to(), ..Submission::of(request, 0) };
-    let new = app.submit(submission, entrance).await.so_far;
-    let Some(new_id) = new.invocation_id.as_ref().filter(|_| new.recorded) else { return Ok(answer(new)) };
-    let change = Change {
+    let lineage = Some(ChildOrigin { caller, parent_id: None, ties, sensitive: call.sensitive, is_compensation: false });
+    let submission = Submission { child_origin: lineage, reply_to: old.reply_to(), ..Submission::new(request, 0) };
+    let new = app.submit(submission, entrance).await.response_so_far;
+    let Some(new_id) = new.invocation_id.as_ref().filter(|_| new.recorded) else { return Ok(http_response(new)) };
+    let change = AuditDetails {
         subject: Some(old.tool_id),
         invocation_id: Some(id),
         details: Some(new_id.clone()),
-        ..Change::default()
+        ..AuditDetails::default()
     };
     let response = history::response_for(&app, &admin, &history::find(&app, &admin, new_id).await?).await?;
     Ok((StatusCode::ACCEPTED, Extension(change), Json(response)).into_response())
 }
 
 /// Chooses the HTTP status. A call that was refused at admission gets the status of its error code. Any other gets 200 however it ended, or 202 while it is unfinished.
-fn answer(response: Response) -> axum::response::Response {
+fn http_response(response: Response) -> axum::response::Response {
     let never_ran = response.attempts == 0 && response.execution_metadata.isolation.is_none();
     let refused = response.error.clone().filter(|error| never_ran && error.code.is_refusal());
     match refused {
-        Some(error) => refusal(&error, Json(response)),
+        Some(error) => error_response(&error, Json(response)),
         None if response.status.is_final() => Json(response).into_response(),
         None => (StatusCode::ACCEPTED, Json(response)).into_response(),
     }
@@ -133,10 +133,10 @@ pub(crate) struct CallerQuery {
 
 pub(crate) async fn cancel(
     State(app): State<App>,
-    Member(key): Member,
-    Id(id): Id,
+    TenantMember(key): TenantMember,
+    PathId(id): PathId,
     Query(query): Query<CallerQuery>,
-) -> Answer<axum::response::Response> {
+) -> ApiResult<axum::response::Response> {
     let coordinator = &app.coordinator;
     let is_short = |text: &Option<String>| text.as_ref().is_none_or(|text| text.len() <= 512);
     if !toolbus_schemas::request::is_invocation_id(&id) || !is_short(&query.agent_did) || !is_short(&query.user_id) {
@@ -144,15 +144,15 @@ pub(crate) async fn cancel(
     }
     let context = AgentContext { agent_did: query.agent_did, user_id: query.user_id, ..AgentContext::default() };
     let caller = coordinator.access.identify(&context, Some(&key)).await?;
-    let execution = crate::executions::cancel::request(coordinator, &caller, &id, |call| key.sees(call)).await?;
+    let execution = crate::executions::cancel::request(coordinator, &caller, &id, |call| key.can_see(call)).await?;
     let deadline = Instant::now() + CANCEL_WAIT;
     loop {
-        sleep(CANCEL_POLL).await;
-        let found = executions::by_id(&coordinator.backplane.store, execution).await?.ok_or_else(not_found)?;
+        sleep(CANCEL_POLL_INTERVAL).await;
+        let found = executions::by_id(&coordinator.infra.store, execution).await?.ok_or_else(not_found)?;
         if found.execution.finished_at.is_some() || Instant::now() >= deadline {
             let change =
-                Change { subject: Some(found.execution.tool_id.clone()), invocation_id: Some(id), ..Change::default() };
-            return Ok((Extension(change), answer(history::response_for(&app, &key, &found).await?)).into_response());
+                AuditDetails { subject: Some(found.execution.tool_id.clone()), invocation_id: Some(id), ..AuditDetails::default() };
+            return Ok((Extension(change), http_response(history::response_for(&app, &key, &found).await?)).into_response());
         }
     }
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use toolbus_budget::Reservation;
-use toolbus_core::workflow::{Flow, Launch, MayStart};
+use toolbus_core::workflow::{WorkflowRun, StepCall, MayStart};
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::CallError;
 use uuid::Uuid;
 
-use super::Children;
+use super::ChildCalls;
 use crate::access::unavailable;
 use crate::{Coordinator, memory};
 
@@ -18,9 +18,9 @@ const BYTES_PER_RUN: usize = 32 << 10;
 /// How long a run waits for memory. It is shorter than the time until the run is due again.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a shortage is remembered. It is longer than the time until the run is due again.
-const SHORTAGE_LASTS: Duration = Duration::from_secs(10);
+const SHORTAGE_DURATION: Duration = Duration::from_secs(10);
 /// A run that holds less than this gives way only to runs of its own tenant.
-const MODEST_BYTES: usize = 4 << 20;
+const SMALL_RUN_BYTES: usize = 4 << 20;
 
 /// The runs that have recently failed to get memory.
 pub(super) struct Shortages {
@@ -33,8 +33,8 @@ pub(super) struct Shortages {
 impl Default for Shortages {
     fn default() -> Self {
         Self {
-            runs: Cache::builder().time_to_live(6 * SHORTAGE_LASTS).build(),
-            tenants: Cache::builder().time_to_live(SHORTAGE_LASTS).build(),
+            runs: Cache::builder().time_to_live(6 * SHORTAGE_DURATION).build(),
+            tenants: Cache::builder().time_to_live(SHORTAGE_DURATION).build(),
             last: Mutex::default(),
         }
     }
@@ -42,7 +42,7 @@ impl Default for Shortages {
 
 impl Shortages {
     /// Records a shortage. The returned error suspends the run, just as an outage does.
-    fn note(&self, run: Uuid, tenant_id: &str, bytes: usize) -> CallError {
+    fn record(&self, run: Uuid, tenant_id: &str, bytes: usize) -> CallError {
         self.runs.insert(run, bytes);
         self.tenants.insert(tenant_id.to_owned(), ());
         *self.last.lock() = Some(Instant::now());
@@ -50,19 +50,19 @@ impl Shortages {
     }
 }
 
-pub(super) struct Allowance<'a> {
+pub(super) struct MemoryAllowance<'a> {
     pub coordinator: &'a Coordinator,
     run: Uuid,
     tenant_id: String,
-    room: Reservation,
+    reservation: Reservation,
     /// The memory for the run's own call and its plan.
     pub base_bytes: usize,
 }
 
-impl<'a> Allowance<'a> {
+impl<'a> MemoryAllowance<'a> {
     /// Reserves enough memory to read the run's call. A run that was suspended for lack of memory waits for twice what it needed then.
-    pub(super) async fn take(coordinator: &'a Coordinator, workflow: &Execution) -> Result<Self, CallError> {
-        let (backplane, shortages) = (&coordinator.backplane, &coordinator.composer.shortages);
+    pub(super) async fn reserve(coordinator: &'a Coordinator, workflow: &Execution) -> Result<Self, CallError> {
+        let (backplane, shortages) = (&coordinator.infra, &coordinator.workflows.shortages);
         let (run, tenant_id) = (workflow.id, workflow.tenant_id.clone());
         let stored = postgres::executions::stored_bytes(&backplane.store, &tenant_id, &workflow.invocation_id).await;
         let base_bytes = BYTES_PER_RUN + 2 * stored.map_err(unavailable)?;
@@ -70,39 +70,39 @@ impl<'a> Allowance<'a> {
         let bytes = lacked.map_or(base_bytes, |lacked| 2 * lacked);
         let (pool, account) = (&backplane.budget.requests, memory::workflows_account(&tenant_id));
         let room = pool.reserve_within(&account, bytes, pool.total(), WAIT_TIMEOUT).await;
-        let room = room.ok_or_else(|| shortages.note(run, &tenant_id, bytes / 2))?;
-        Ok(Self { coordinator, run, tenant_id, room, base_bytes })
+        let room = room.ok_or_else(|| shortages.record(run, &tenant_id, bytes / 2))?;
+        Ok(Self { coordinator, run, tenant_id, reservation: room, base_bytes })
     }
 
     /// Grows the reservation to `base_bytes` plus `more_bytes`.
-    pub(super) fn hold(&mut self, more_bytes: usize) -> Result<(), CallError> {
+    pub(super) fn grow_to(&mut self, more_bytes: usize) -> Result<(), CallError> {
         let bytes = self.base_bytes + more_bytes;
-        if self.room.try_grow_to(bytes) {
+        if self.reservation.try_grow_to(bytes) {
             return Ok(());
         }
-        Err(self.coordinator.composer.shortages.note(self.run, &self.tenant_id, bytes))
+        Err(self.coordinator.workflows.shortages.record(self.run, &self.tenant_id, bytes))
     }
 
     /// Whether the run should give up its memory while it only waits.
     pub(super) fn is_needed_by_others(&self) -> bool {
-        let shortages = &self.coordinator.composer.shortages;
-        let has_shortage = shortages.last.lock().is_some_and(|at| at.elapsed() < SHORTAGE_LASTS);
-        has_shortage && (self.room.amount() > MODEST_BYTES || shortages.tenants.contains_key(&self.tenant_id))
+        let shortages = &self.coordinator.workflows.shortages;
+        let has_shortage = shortages.last.lock().is_some_and(|at| at.elapsed() < SHORTAGE_DURATION);
+        has_shortage && (self.reservation.amount() > SMALL_RUN_BYTES || shortages.tenants.contains_key(&self.tenant_id))
     }
 
     pub(super) async fn compute<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.coordinator.backplane.budget.compute(&self.tenant_id, work).await
+        self.coordinator.infra.budget.compute(&self.tenant_id, work).await
     }
 
     pub(super) async fn next_launches(
         &mut self,
-        flow: &mut Flow<'_>,
-        children: &Children<'_>,
+        flow: &mut WorkflowRun<'_>,
+        children: &ChildCalls<'_>,
         may_start: MayStart,
-    ) -> Result<Vec<Launch>, CallError> {
-        let launches = self.compute(|| flow.next(|key| children.was_made_earlier(key), may_start)).await;
+    ) -> Result<Vec<StepCall>, CallError> {
+        let launches = self.compute(|| flow.next_calls(|key| children.was_made_earlier(key), may_start)).await;
         let parameter_bytes: usize = launches.iter().map(|launch| launch.parameters.as_str().len()).sum();
-        let launched_bytes = parameter_bytes + launches.len().min(children.calls_at_once()) * children.context_bytes();
-        self.hold(flow.weight() + memory::for_request(launched_bytes)).map(|()| launches)
+        let launched_bytes = parameter_bytes + launches.len().min(children.batch_size()) * children.context_bytes();
+        self.grow_to(flow.weight() + memory::for_request(launched_bytes)).map(|()| launches)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
-use toolbus_core::workflow::Plan;
+use toolbus_core::workflow::WorkflowPlan;
 use toolbus_infra::postgres::Execution;
 use toolbus_schemas::CallError;
 use toolbus_schemas::json::Tree;
@@ -16,45 +16,45 @@ use toolbus_schemas::manifest::{Builtin, Run};
 
 use crate::Coordinator;
 
-pub(crate) use super::children::{Children, Secrecy};
+pub(crate) use super::children::{ChildCalls, Secrecy};
 
-const HELD_AT_ONCE: usize = 2048;
+const MAX_ACTIVE_RUNS: usize = 2048;
 
-type Offer = (Execution, OwnedSemaphorePermit);
+type QueuedRun = (Execution, OwnedSemaphorePermit);
 
-pub(crate) struct Composer {
-    places: Arc<Semaphore>,
-    offers: mpsc::Sender<Offer>,
-    offered: Mutex<mpsc::Receiver<Offer>>,
+pub(crate) struct WorkflowRunner {
+    slots: Arc<Semaphore>,
+    sender: mpsc::Sender<QueuedRun>,
+    receiver: Mutex<mpsc::Receiver<QueuedRun>>,
     shortages: memory_share::Shortages,
 }
 
-impl Composer {
+impl WorkflowRunner {
     pub(crate) fn new() -> Self {
-        let (offers, offered) = mpsc::channel(HELD_AT_ONCE);
+        let (offers, offered) = mpsc::channel(MAX_ACTIVE_RUNS);
         Self {
-            places: Semaphore::new(HELD_AT_ONCE).into(),
-            offers,
-            offered: offered.into(),
+            slots: Semaphore::new(MAX_ACTIVE_RUNS).into(),
+            sender: offers,
+            receiver: offered.into(),
             shortages: Default::default(),
         }
     }
 
     /// Queues the workflow if a slot is free. Otherwise it stays in PostgreSQL, and is due again shortly.
-    pub(crate) fn offer(&self, workflow: Execution) {
-        if let Ok(place) = Arc::clone(&self.places).try_acquire_owned() {
-            let _ = self.offers.try_send((workflow, place));
+    pub(crate) fn try_enqueue(&self, workflow: Execution) {
+        if let Ok(place) = Arc::clone(&self.slots).try_acquire_owned() {
+            let _ = self.sender.try_send((workflow, place));
         }
     }
 
     /// Whether slots are scarce, in which case runs that only wait release theirs.
     fn is_crowded(&self) -> bool {
-        self.places.available_permits() < HELD_AT_ONCE / 8
+        self.slots.available_permits() < MAX_ACTIVE_RUNS / 8
     }
 }
 
-pub(crate) async fn keep_composing(coordinator: &Arc<Coordinator>) -> Infallible {
-    let (mut offered, mut runs) = (coordinator.composer.offered.lock().await, JoinSet::new());
+pub(crate) async fn run_workflow_loop(coordinator: &Arc<Coordinator>) -> Infallible {
+    let (mut offered, mut runs) = (coordinator.workflows.receiver.lock().await, JoinSet::new());
     loop {
         let Some((workflow, place)) = offered.recv().await else { return std::future::pending().await };
         while runs.try_join_next().is_some() {}
@@ -69,10 +69,10 @@ pub(crate) async fn keep_composing(coordinator: &Arc<Coordinator>) -> Infallible
 }
 
 /// Parses the plan of a built-in tool that takes it as its parameters. Returns `None` for any other tool.
-pub(crate) fn inline_plan(run: &Run, parameters: &Tree) -> Result<Option<Plan>, CallError> {
+pub(crate) fn inline_plan(run: &Run, parameters: &Tree) -> Result<Option<WorkflowPlan>, CallError> {
     match run {
-        Run::Builtin(Builtin::Workflow) => Plan::inline(parameters).map(Some),
-        Run::Builtin(Builtin::Batch) => Plan::batch(parameters).map(Some),
+        Run::Builtin(Builtin::Workflow) => WorkflowPlan::compile_inline(parameters).map(Some),
+        Run::Builtin(Builtin::Batch) => WorkflowPlan::compile_batch(parameters).map(Some),
         _ => Ok(None),
     }
 }

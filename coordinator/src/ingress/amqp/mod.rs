@@ -10,27 +10,27 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use toolbus_budget::{Reservation, off_thread};
-use toolbus_infra::Pacer;
+use toolbus_budget::{Reservation, run_blocking};
+use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::dead_letters::DeadLetter;
-use toolbus_infra::amqp::{self, BusError, Delivery, Link, Message, ReplyTo};
+use toolbus_infra::amqp::{self, BusError, Delivery, BrokerConnection, Message, ReplyTo};
 use toolbus_infra::crypto::vault::Hash;
-use toolbus_infra::health::{Check, Health};
+use toolbus_infra::health::{HealthCheck, Health};
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::request::{Cancel, Malformed};
 use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
 use toolbus_schemas::{CallError, Code, Request, Response};
 
-use self::tenant_queues::{Batch, Lanes, PREFETCH, Receipt, Waiting};
+use self::tenant_queues::{Batch, Lanes, PREFETCH, Receipt, WaitingDelivery};
 use crate::admission::{self, Admitted, Submission};
 use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded};
 use crate::{Coordinator, memory};
 
 /// A suspect is consumed alone, so one that has been redelivered this often is itself what breaks its consumer.
-const DELIVERIES_BEFORE_DOOM: i64 = 10;
+const MAX_SUSPECT_DELIVERIES: i64 = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
@@ -41,7 +41,7 @@ enum Source {
 }
 
 /// The queues that a coordinator consumes, each with its health check. HTTP needs none of them.
-pub(crate) struct Sources([(Check, Source); 3]);
+pub(crate) struct Sources([(HealthCheck, Source); 3]);
 
 impl Sources {
     pub(crate) fn new(health: &Health) -> Self {
@@ -51,13 +51,13 @@ impl Sources {
 }
 
 pub(crate) async fn serve(coordinator: &Arc<Coordinator>, Sources(sources): Sources, stop: &CancellationToken) {
-    let backplane = &coordinator.backplane;
-    let prepared = stop.run_until_cancelled(through_outage(coordinator, || coordinator.registry.prepare())).await;
+    let backplane = &coordinator.infra;
+    let prepared = stop.run_until_cancelled(retry_through_outage(coordinator, || coordinator.registry.prepare())).await;
     if let Some(Err(error)) = prepared {
         tracing::error!(%error, "the registry could not be prepared");
     }
     let consumers = sources.iter().map(|(check, source)| {
-        backplane.keep_consuming(check, stop, |link| consume(coordinator, *source, link, check, stop))
+        backplane.run_consumer_loop(check, stop, |link| consume(coordinator, *source, link, check, stop))
     });
     join_all(consumers).await;
 }
@@ -65,15 +65,15 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, Sources(sources): Sour
 async fn consume(
     coordinator: &Arc<Coordinator>,
     source: Source,
-    link: Link,
-    check: &Check,
+    link: BrokerConnection,
+    check: &HealthCheck,
     stop: &CancellationToken,
 ) -> Result<(), BusError> {
-    let topology = coordinator.backplane.topology();
+    let topology = coordinator.infra.topology();
     let mut inbox = match source {
-        Source::Requests => link.consume_alone(&topology.requests_queue(), PREFETCH).await?,
-        Source::Cancels => link.consume_alone(&topology.cancels_queue(), PREFETCH).await?,
-        Source::Suspects => link.consume_alone(&topology.suspects(), 1).await?,
+        Source::Requests => link.consume_with_byte_limit(&topology.requests_queue(), PREFETCH).await?,
+        Source::Cancels => link.consume_with_byte_limit(&topology.cancels_queue(), PREFETCH).await?,
+        Source::Suspects => link.consume_with_byte_limit(&topology.suspects_queue(), 1).await?,
     };
     check.pass();
     let recorder = Recorder::new(coordinator);
@@ -94,7 +94,7 @@ async fn consume(
                 while let Some(delivery) = next {
                     let is_small = delivery.data.len() <= memory::SMALL_BYTES;
                     lanes.add(delivery).await;
-                    next = if is_small { inbox.ready()? } else { None };
+                    next = if is_small { inbox.try_next()? } else { None };
                 }
             }
             () = sleep_until(flood_ends.unwrap_or_else(Instant::now)), if flood_ends.is_some() => {}
@@ -102,18 +102,18 @@ async fn consume(
         }
         for batch in lanes.next_batches(stop.is_cancelled()) {
             // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
-            under_way.push(tokio::spawn(take(Arc::clone(coordinator), recorder.clone(), source, batch)));
+            under_way.push(tokio::spawn(process_batch(Arc::clone(coordinator), recorder.clone(), source, batch)));
         }
     }
     Ok(())
 }
 
 /// Processes a batch, and returns its receipt if it may be acknowledged.
-async fn take(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source, batch: Batch) -> Option<Receipt> {
+async fn process_batch(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source, batch: Batch) -> Option<Receipt> {
     let Batch { mut waiting, receipt } = batch;
-    let backplane = &coordinator.backplane;
+    let backplane = &coordinator.infra;
     if !receipt.lane.is_large {
-        return handle(&coordinator, &recorder, source, waiting, None).await.then_some(receipt);
+        return handle_deliveries(&coordinator, &recorder, source, waiting, None).await.then_some(receipt);
     }
     let large = waiting.first_mut()?;
     let account = memory::messages_account(&receipt.lane.tenant_id);
@@ -123,7 +123,7 @@ async fn take(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source,
         large.delivery.data =
             read.inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR")).ok()?;
     }
-    off_thread(Box::pin(handle(&coordinator, &recorder, source, waiting, Some(room.into())))).await.then_some(receipt)
+    run_blocking(Box::pin(handle_deliveries(&coordinator, &recorder, source, waiting, Some(room.into())))).await.then_some(receipt)
 }
 
 #[derive(Default)]
@@ -133,16 +133,16 @@ struct Outbox {
 }
 
 /// Admits, records and answers the deliveries. Returns whether they may be acknowledged.
-async fn handle(
+async fn handle_deliveries(
     coordinator: &Coordinator,
     recorder: &Recorder,
     source: Source,
-    mut batch: Vec<Waiting>,
+    mut batch: Vec<WaitingDelivery>,
     room: Option<Arc<Reservation>>,
 ) -> bool {
     let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
-    for Waiting { delivery, read, .. } in &mut batch {
-        let mut sender = Sender::of(coordinator, delivery);
+    for WaitingDelivery { delivery, parsed: read, .. } in &mut batch {
+        let mut sender = IncomingMessage::new(coordinator, delivery);
         if delivery.routing_key.as_str() == CANCEL_KEY {
             sender.cancel(&mut outbox).await;
             continue;
@@ -163,13 +163,13 @@ async fn handle(
         }
     }
     // A reply queue that refuses its answer is the sender's own problem, and must not hold up the others.
-    let publisher = &coordinator.backplane.publisher;
-    publisher.publish_patiently(&outbox.answers).await;
-    outbox.dead.is_empty() || publisher.deliver_patiently(&outbox.dead).await
+    let publisher = &coordinator.infra.publisher;
+    publisher.publish_with_retries(&outbox.answers).await;
+    outbox.dead.is_empty() || publisher.publish_mandatory_with_retries(&outbox.dead).await
 }
 
 /// One delivery, and where its answer goes.
-struct Sender<'a> {
+struct IncomingMessage<'a> {
     coordinator: &'a Coordinator,
     delivery: &'a Delivery,
     reply_to: ReplyTo,
@@ -177,8 +177,8 @@ struct Sender<'a> {
     span: Span,
 }
 
-impl<'a> Sender<'a> {
-    fn of(coordinator: &'a Coordinator, delivery: &'a Delivery) -> Self {
+impl<'a> IncomingMessage<'a> {
+    fn new(coordinator: &'a Coordinator, delivery: &'a Delivery) -> Self {
         let properties = &delivery.properties;
         let reply_to = ReplyTo {
             queue: properties.reply_to().as_ref().map(ToString::to_string).filter(|queue| !queue.is_empty()),
@@ -188,7 +188,7 @@ impl<'a> Sender<'a> {
         };
         let span = Span::start(amqp::traceparent(delivery), SpanKind::Consumer, || {
             let destination =
-                format!("{}:{}", coordinator.backplane.topology().requests_exchange, delivery.routing_key);
+                format!("{}:{}", coordinator.infra.topology().requests_exchange, delivery.routing_key);
             let attributes = vec![
                 KeyValue::new("messaging.system", "rabbitmq"),
                 KeyValue::new("messaging.operation.name", "process"),
@@ -210,74 +210,74 @@ impl<'a> Sender<'a> {
         outbox: &mut Outbox,
     ) -> Option<Admitted> {
         let (coordinator, delivery) = (self.coordinator, self.delivery);
-        if let Some(error) = self.mend_address() {
+        if let Some(error) = self.sanitize_reply_address() {
             let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
-            outbox.dead.push(self.bury(error.clone()));
+            outbox.dead.push(self.dead_letter(error.clone()));
             outbox.answers.push(self.answer(&unrecorded(invocation_id, error)));
             return None;
         }
-        let request = read.map_err(|malformed| self.unreadable(malformed, outbox)).ok()?;
-        let is_doomed = source == Source::Suspects && amqp::delivery_count(delivery) >= DELIVERIES_BEFORE_DOOM;
+        let request = read.map_err(|malformed| self.reject_malformed(malformed, outbox)).ok()?;
+        let is_doomed = source == Source::Suspects && amqp::delivery_count(delivery) >= MAX_SUSPECT_DELIVERIES;
         let doom = is_doomed
             .then(|| CallError::new(Code::LOST_TOO_OFTEN, "every coordinator that took this request was lost"));
-        outbox.dead.extend(doom.clone().map(|error| self.bury(error)));
+        outbox.dead.extend(doom.clone().map(|error| self.dead_letter(error)));
         let submission = Submission {
             trace: self.span.context,
             reply_to: self.reply_to.clone(),
             delivery_hash: request.invocation_id.is_none().then(|| self.hash()),
             is_redelivered: delivery.redelivered || source == Source::Suspects,
-            doom,
-            room,
-            ..Submission::of(request, delivery.data.len())
+            poison_error: doom,
+            reservation: room,
+            ..Submission::new(request, delivery.data.len())
         };
-        let admitted = through_outage(coordinator, || admission::admit(coordinator, &submission)).await;
-        crate::intake::note(&mut self.span, &admitted);
+        let admitted = retry_through_outage(coordinator, || admission::admit(coordinator, &submission)).await;
+        crate::intake::trace_admission(&mut self.span, &admitted);
         let error = match admitted {
             Ok(admitted) => return Some(admitted),
             Err(error) => error,
         };
         let Request { invocation_id, tool_id, .. } = submission.request;
-        outbox.dead.extend((error.code == Code::MALFORMED).then(|| self.bury(error.clone())));
+        outbox.dead.extend((error.code == Code::MALFORMED).then(|| self.dead_letter(error.clone())));
         outbox.answers.push(self.answer(&Response { tool_id: Some(tool_id), ..unrecorded(invocation_id, error) }));
         None
     }
 
     /// Handles a cancel message. If it works, the call's own response says so. A refusal goes only to the cancel's own `reply_to`, where it cannot be mistaken for that response.
     async fn cancel(&mut self, outbox: &mut Outbox) {
-        self.mend_address();
-        let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.unreadable(malformed, outbox))
+        self.sanitize_reply_address();
+        let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.reject_malformed(malformed, outbox))
         else {
             return;
         };
-        let cancelled = through_outage(self.coordinator, || cancel::from_bus(self.coordinator, &cancel)).await;
+        let cancelled = retry_through_outage(self.coordinator, || cancel::from_bus(self.coordinator, &cancel)).await;
         if let (Err(error), Some(_)) = (cancelled, &self.reply_to.queue) {
             outbox.answers.push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
         }
     }
 
     /// Drops whatever part of the reply address no answer can be sent to, and says what was wrong with it.
-    fn mend_address(&mut self) -> Option<CallError> {
-        let topology = self.coordinator.backplane.topology();
+    fn sanitize_reply_address(&mut self) -> Option<CallError> {
+        let topology = self.coordinator.infra.topology();
         let id = self.reply_to.correlation_id.take_if(|id| id.contains('\0'));
         let queue = self.reply_to.queue.take_if(|queue| queue.contains('\0') || topology.is_system_queue(queue));
         let problem = "holds a NUL or names one of the system's own queues: use a queue of your own";
-        let refusal = queue.map(|_| CallError::at(Code::MALFORMED, "reply_to", problem));
-        refusal.or(id.map(|_| CallError::at(Code::MALFORMED, "correlation_id", "must hold no NUL")))
+        let refusal = queue.map(|_| CallError::for_field(Code::MALFORMED, "reply_to", problem));
+        refusal.or(id.map(|_| CallError::for_field(Code::MALFORMED, "correlation_id", "must hold no NUL")))
     }
 
-    fn unreadable(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Outbox) {
-        let error = if self.delivery.data.len() > REQUEST_BYTES { admission::request_too_large() } else { error };
-        outbox.dead.push(self.bury(error.clone()));
+    fn reject_malformed(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Outbox) {
+        let error = if self.delivery.data.len() > MAX_REQUEST_BYTES { admission::request_too_large() } else { error };
+        outbox.dead.push(self.dead_letter(error.clone()));
         let refusal = unrecorded(invocation_id, error);
         outbox.answers.extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
     }
 
     fn answer(&self, response: &Response) -> Message {
-        self.coordinator.backplane.announcer.response(&self.reply_to, response)
+        self.coordinator.infra.announcer.response_message(&self.reply_to, response)
     }
 
-    fn bury(&self, error: CallError) -> Message {
-        let backplane = &self.coordinator.backplane;
+    fn dead_letter(&self, error: CallError) -> Message {
+        let backplane = &self.coordinator.infra;
         let letter = DeadLetter::new(self.delivery.routing_key.as_str(), &self.reply_to, &self.delivery.data, error);
         tracing::warn!(letter = %letter.id, code = %letter.error.code, bytes = letter.bytes, "keeping a message in the dead queue");
         metrics::counter!("toolbus_dead_letters_total").increment(1);
@@ -289,21 +289,21 @@ impl<'a> Sender<'a> {
         let properties = &self.delivery.properties;
         let names = [properties.message_id(), properties.app_id()].map(|name| name.as_ref().map(|name| name.as_str()));
         let named = to_bytes(&(names, properties.timestamp(), &self.reply_to));
-        self.coordinator.backplane.vault.hash("delivery", &[&named, &self.delivery.data])
+        self.coordinator.infra.vault.hash("delivery", &[&named, &self.delivery.data])
     }
 }
 
 /// Retries `operation` while PostgreSQL is unavailable. Handing the delivery back instead would use up its delivery limit.
-async fn through_outage<T, F>(coordinator: &Coordinator, mut operation: impl FnMut() -> F) -> Result<T, CallError>
+async fn retry_through_outage<T, F>(coordinator: &Coordinator, mut operation: impl FnMut() -> F) -> Result<T, CallError>
 where
     F: Future<Output = Result<T, CallError>>,
 {
-    let mut pacer = Pacer::default();
+    let mut pacer = ReconnectBackoff::default();
     loop {
         match operation().await {
             Err(error) if error.code == Code::UNAVAILABLE => {
-                pacer.pause().await;
-                coordinator.backplane.store.until_up().await;
+                pacer.wait().await;
+                coordinator.infra.store.until_up().await;
             }
             done => return done,
         }

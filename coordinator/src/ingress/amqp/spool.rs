@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use toolbus_infra::crypto::vault::Vault;
 
-const FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
 #[derive(Default)]
 pub(crate) struct Spool {
@@ -25,7 +25,7 @@ pub(crate) struct Spooled {
 
 impl Spool {
     pub(crate) fn put(&mut self, vault: &Vault, body: &[u8]) -> io::Result<Spooled> {
-        let file = match self.file.upgrade().filter(|_| self.end < FILE_BYTES) {
+        let file = match self.file.upgrade().filter(|_| self.end < MAX_FILE_BYTES) {
             Some(file) => file,
             None => {
                 let file = Arc::new(tempfile::tempfile()?);

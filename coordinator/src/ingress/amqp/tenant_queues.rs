@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tokio::time::Instant;
-use toolbus_infra::amqp::{BusError, Delivery, Inbox};
+use toolbus_infra::amqp::{BusError, Delivery, QueueConsumer};
 use toolbus_schemas::Request;
 use toolbus_schemas::request::Malformed;
 
@@ -14,8 +14,8 @@ use crate::Coordinator;
 use crate::memory::SMALL_BYTES;
 
 pub(crate) const PREFETCH: u16 = 512;
-const BATCHES_AT_ONCE: usize = 2;
-const BATCH_DELIVERIES: usize = 256;
+const BATCH_CONCURRENCY: usize = 2;
+const MAX_BATCH_DELIVERIES: usize = 256;
 /// While large bodies keep being spooled to disk within this gap, none of them is processed. Other tenants' messages lie between them in the queue, and are reached sooner that way.
 const FLOOD_GAP: Duration = Duration::from_millis(250);
 
@@ -26,19 +26,19 @@ pub(crate) struct LaneKey {
 }
 
 /// A delivery that waits in a lane.
-pub(crate) struct Waiting {
+pub(crate) struct WaitingDelivery {
     pub delivery: Delivery,
     /// The size of the body, whether it is in memory or spooled.
     pub bytes: usize,
     /// The parsed request, which is kept only for a small delivery.
-    pub read: Option<Result<Request, Malformed>>,
+    pub parsed: Option<Result<Request, Malformed>>,
     /// The body on disk, if it has been moved out of `delivery`.
     pub spooled: Option<Spooled>,
 }
 
 /// Deliveries of one lane. A large one comes alone.
 pub(crate) struct Batch {
-    pub waiting: Vec<Waiting>,
+    pub waiting: Vec<WaitingDelivery>,
     pub receipt: Receipt,
 }
 
@@ -51,8 +51,8 @@ pub(crate) struct Receipt {
 
 #[derive(Default)]
 struct Lane {
-    waiting: VecDeque<Waiting>,
-    batches_under_way: usize,
+    waiting: VecDeque<WaitingDelivery>,
+    batches_in_flight: usize,
 }
 
 pub(crate) struct Lanes<'a> {
@@ -80,7 +80,7 @@ impl<'a> Lanes<'a> {
 
     /// Whether another delivery can be taken. It is false only if spooling to disk has failed, and the rest then wait in the broker.
     pub(crate) fn has_room(&self) -> bool {
-        self.bytes_in_memory <= self.coordinator.backplane.budget.prefetch_bytes()
+        self.bytes_in_memory <= self.coordinator.infra.budget.prefetch_bytes()
     }
 
     pub(crate) async fn add(&mut self, delivery: Delivery) {
@@ -92,16 +92,16 @@ impl<'a> Lanes<'a> {
             Ok(request) => self.coordinator.access.tenant_of(&request.agent_context).await,
             Err(_) => String::new(),
         };
-        let mut waiting = Waiting { delivery, bytes, read: Some(read).filter(|_| !is_large), spooled: None };
+        let mut waiting = WaitingDelivery { delivery, bytes, parsed: Some(read).filter(|_| !is_large), spooled: None };
         if is_large {
-            self.put_away(&mut waiting);
+            self.spool_if_over_budget(&mut waiting);
         }
         self.unacknowledged.insert(waiting.delivery.delivery_tag);
         self.lanes.entry(LaneKey { tenant_id, is_large }).or_default().waiting.push_back(waiting);
     }
 
-    fn put_away(&mut self, waiting: &mut Waiting) {
-        let backplane = &self.coordinator.backplane;
+    fn spool_if_over_budget(&mut self, waiting: &mut WaitingDelivery) {
+        let backplane = &self.coordinator.infra;
         if self.bytes_in_memory + waiting.bytes > backplane.budget.prefetch_bytes() {
             match block_in_place(|| self.spool.put(&backplane.vault, &waiting.delivery.data)) {
                 Ok(spooled) => (waiting.spooled, waiting.delivery.data) = (Some(spooled), Vec::new()),
@@ -125,25 +125,25 @@ impl<'a> Lanes<'a> {
         self.flood_ends.take_if(|ends| *ends <= Instant::now());
         for (key, lane) in &mut self.lanes {
             let at_once =
-                if key.is_large { usize::from(self.flood_ends.is_none() && !is_stopping) } else { BATCHES_AT_ONCE };
-            while lane.batches_under_way < at_once && !lane.waiting.is_empty() {
-                let count = if key.is_large { 1 } else { lane.waiting.len().min(BATCH_DELIVERIES) };
+                if key.is_large { usize::from(self.flood_ends.is_none() && !is_stopping) } else { BATCH_CONCURRENCY };
+            while lane.batches_in_flight < at_once && !lane.waiting.is_empty() {
+                let count = if key.is_large { 1 } else { lane.waiting.len().min(MAX_BATCH_DELIVERIES) };
                 let waiting: Vec<_> = lane.waiting.drain(..count).collect();
                 let tags = waiting.iter().map(|each| each.delivery.delivery_tag).collect();
                 let bytes_in_memory = if key.is_large { waiting[0].delivery.data.len() } else { 0 };
                 batches.push(Batch { waiting, receipt: Receipt { lane: key.clone(), tags, bytes_in_memory } });
-                lane.batches_under_way += 1;
+                lane.batches_in_flight += 1;
             }
         }
         batches
     }
 
     /// Acknowledges a batch. One cumulative acknowledgement covers the deliveries that have no unacknowledged one before them.
-    pub(crate) async fn acknowledge(&mut self, receipt: Receipt, inbox: &Inbox) -> Result<(), BusError> {
+    pub(crate) async fn acknowledge(&mut self, receipt: Receipt, inbox: &QueueConsumer) -> Result<(), BusError> {
         self.bytes_in_memory -= receipt.bytes_in_memory;
         if let Some(lane) = self.lanes.get_mut(&receipt.lane) {
-            lane.batches_under_way -= 1;
-            if lane.batches_under_way == 0 && lane.waiting.is_empty() {
+            lane.batches_in_flight -= 1;
+            if lane.batches_in_flight == 0 && lane.waiting.is_empty() {
                 self.lanes.remove(&receipt.lane);
             }
         }

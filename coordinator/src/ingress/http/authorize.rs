@@ -8,20 +8,20 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Serialize;
 use serde_json::json;
-use toolbus_budget::off_thread;
+use toolbus_budget::run_blocking;
 use toolbus_infra::telemetry::bearer_key;
 use toolbus_schemas::api::Role;
-use toolbus_schemas::audit::{Entry, time};
+use toolbus_schemas::audit::{AuditEntry, format_time};
 use toolbus_schemas::{CallError, Code};
 
 use super::routes::Route;
-use super::{Answer, App, query_names, tenant_share};
-use crate::access::{CALLERS, Principal};
+use super::{ApiResult, App, query_names, tenant_share};
+use crate::access::{CALLER_ROLES, Principal};
 use crate::audit::{self, OPERATOR_CHAIN};
 
 /// What a handler adds to the audit entry of the change that it made.
 #[derive(Clone, Default)]
-pub(crate) struct Change {
+pub(crate) struct AuditDetails {
     /// The tenant whose chain gets the entry, when the operator changes a tenant's data.
     pub tenant_id: Option<String>,
     pub subject: Option<String>,
@@ -30,11 +30,11 @@ pub(crate) struct Change {
     pub details: Option<String>,
 }
 
-pub(crate) type Changed<T> = (Extension<Change>, Json<T>);
+pub(crate) type Audited<T> = (Extension<AuditDetails>, Json<T>);
 
 /// Attaches audit details to a response. The whole response goes into the audit trail, so it must hold no secret.
-pub(crate) fn changed<T: Serialize>(subject: String, answer: T) -> Changed<T> {
-    let change = Change { subject: Some(subject), details: Some(json!(answer).to_string()), ..Change::default() };
+pub(crate) fn with_audit<T: Serialize>(subject: String, answer: T) -> Audited<T> {
+    let change = AuditDetails { subject: Some(subject), details: Some(json!(answer).to_string()), ..AuditDetails::default() };
     (Extension(change), Json(answer))
 }
 
@@ -42,18 +42,18 @@ pub(crate) async fn guard(
     State((app, route)): State<(App, Route)>,
     mut request: Request,
     next: Next,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     if route.is_open() {
         return Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], next.run(request).await).into_response());
     }
-    let principal = app.coordinator.access.authenticate(secret(request.headers())?).await.inspect_err(|error| {
+    let principal = app.coordinator.access.authenticate(bearer_secret(request.headers())?).await.inspect_err(|error| {
         // In an outage a call gets no further than this, so its refusal is counted here.
-        if error.code == Code::UNAVAILABLE && route.roles == CALLERS {
+        if error.code == Code::UNAVAILABLE && route.roles == CALLER_ROLES {
             metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
         }
     })?;
-    if let Err(error) = permit(&principal, &route).and_then(|()| query_names::check(&route, request.uri())) {
-        app.coordinator.auditor.refusal(chain(&principal), begin(&principal, &route, request.uri().path()), &error);
+    if let Err(error) = authorize(&principal, &route).and_then(|()| query_names::check(&route, request.uri())) {
+        app.coordinator.auditor.record_refusal(audit_chain(&principal), request_entry(&principal, &route, request.uri().path()), &error);
         return Err(error.into());
     }
     request.extensions_mut().insert(principal.clone());
@@ -64,46 +64,46 @@ pub(crate) async fn guard(
             return Ok(next.run(request).await);
         }
         // The change runs in its own task, so that a disconnect cannot keep it out of the audit trail.
-        let changing = tokio::spawn(off_thread(audited(app, principal, route, request, next)));
+        let changing = tokio::spawn(run_blocking(run_audited(app, principal, route, request, next)));
         changing.await.map_err(|_| CallError::unavailable("the coordinator"))?
     };
     let response = tenant_share::within_share(sharer, tenant_id, shared_route, request, handle).await?;
     Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response())
 }
 
-async fn audited(app: App, principal: Principal, route: Route, request: Request, next: Next) -> Answer<Response> {
-    let (auditor, entry) = (&app.coordinator.auditor, begin(&principal, &route, request.uri().path()));
-    let foretold = auditor.foretell(chain(&principal), entry.clone()).await?;
+async fn run_audited(app: App, principal: Principal, route: Route, request: Request, next: Next) -> ApiResult<Response> {
+    let (auditor, entry) = (&app.coordinator.auditor, request_entry(&principal, &route, request.uri().path()));
+    let foretold = auditor.begin_change(audit_chain(&principal), entry.clone()).await?;
     let mut response = next.run(request).await;
     if route.roles == [Role::Admin] {
         // An admin's change must take effect here before the response is sent. Other coordinators hear of it from the database.
         app.coordinator.epoch.advance();
     }
-    let Change { tenant_id, subject, invocation_id, reason, details } =
+    let AuditDetails { tenant_id, subject, invocation_id, reason, details } =
         response.extensions_mut().remove().unwrap_or_default();
-    let entry = Entry { at: time(chrono::Utc::now()), ..entry };
+    let entry = AuditEntry { at: format_time(chrono::Utc::now()), ..entry };
     let entry = match response.extensions().get::<CallError>() {
-        Some(error) if error.code == Code::UNAVAILABLE => Entry { outcome: "unknown".to_owned(), ..entry },
+        Some(error) if error.code == Code::UNAVAILABLE => AuditEntry { outcome: "unknown".to_owned(), ..entry },
         Some(error) => audit::refused(entry, error),
-        None => Entry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
+        None => AuditEntry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
     };
-    auditor.conclude(foretold, tenant_id.as_deref().unwrap_or(chain(&principal)), entry).await;
+    auditor.finish_change(foretold, tenant_id.as_deref().unwrap_or(audit_chain(&principal)), entry).await;
     Ok(response)
 }
 
 /// The audit chain that records this principal's actions, and that it may read.
-pub(crate) fn chain(principal: &Principal) -> &str {
+pub(crate) fn audit_chain(principal: &Principal) -> &str {
     match principal {
         Principal::Operator => OPERATOR_CHAIN,
         Principal::Member(bearer) => &bearer.tenant_id,
     }
 }
 
-pub(crate) fn secret(headers: &HeaderMap) -> Result<&str, CallError> {
+pub(crate) fn bearer_secret(headers: &HeaderMap) -> Result<&str, CallError> {
     bearer_key(headers).ok_or_else(|| CallError::new(Code::INVALID_TOKEN, "send a key as `Authorization: Bearer KEY`"))
 }
 
-fn permit(principal: &Principal, route: &Route) -> Result<(), CallError> {
+fn authorize(principal: &Principal, route: &Route) -> Result<(), CallError> {
     match principal {
         Principal::Operator if route.is_for_operator => Ok(()),
         Principal::Operator => {
@@ -113,12 +113,12 @@ fn permit(principal: &Principal, route: &Route) -> Result<(), CallError> {
     }
 }
 
-fn begin(principal: &Principal, route: &Route, path: &str) -> Entry {
+fn request_entry(principal: &Principal, route: &Route, path: &str) -> AuditEntry {
     // The path is decoded so that masking finds any personal data in it.
     let subject = Some(percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned());
-    let entry = Entry { subject, ..audit::entry(route.action.unwrap_or("request")) };
-    let Principal::Member(bearer) = principal else { return Entry { actor: Some("operator".to_owned()), ..entry } };
-    Entry {
+    let entry = AuditEntry { subject, ..audit::entry(route.action.unwrap_or("request")) };
+    let Principal::Member(bearer) = principal else { return AuditEntry { actor: Some("operator".to_owned()), ..entry } };
+    AuditEntry {
         actor: Some(bearer.actor()),
         agent_did: bearer.agent_did().cloned(),
         user_id: bearer.user_id().cloned(),

@@ -10,61 +10,61 @@ use futures::StreamExt;
 use tokio::time::timeout;
 use toolbus_budget::Reservation;
 use toolbus_infra::http_server::PROGRESS_TIMEOUT;
-use toolbus_schemas::limits::{ARTIFACT_BYTES, MANIFEST_BYTES, REQUEST_BYTES};
-use toolbus_schemas::size::Size;
+use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES, MAX_REQUEST_BYTES};
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code};
 
-use super::{Answer, App, Failure};
+use super::{ApiResult, App, ApiError};
 use crate::access::Principal;
 use crate::memory::{self, SMALL_BYTES};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 /// This much of a refused body is read and dropped, so that its sender gets to read the refusal.
-const BYTES_DRAINED: usize = 128 << 20;
-const BETWEEN_DRAINS: Duration = Duration::from_millis(10);
+const MAX_DRAINED_BYTES: usize = 128 << 20;
+const DRAIN_STAGGER: Duration = Duration::from_millis(10);
 
 /// A body that has not been read yet.
-pub(crate) struct Unread {
+pub(crate) struct UnreadBody {
     app: App,
     /// The memory account to charge: the tenant's id, or empty for the operator and for a route that needs no key.
     account: String,
     body: Body,
     /// Whether the client sent `Expect`, and so waits to be asked for the body.
-    is_held_back: bool,
+    expects_continue: bool,
 }
 
 /// The kind of body that a route takes, which sets its size limit and its memory reservation.
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum BodyKind {
     /// JSON of at most this many bytes.
     Json(usize),
     Artifact,
     Manifest,
 }
 
-pub(crate) const CALL: Kind = Kind::Json(REQUEST_BYTES);
+pub(crate) const CALL_BODY: BodyKind = BodyKind::Json(MAX_REQUEST_BYTES);
 
-pub(crate) struct Received {
+pub(crate) struct ReceivedBody {
     pub bytes: Bytes,
-    pub room: Reservation,
+    pub reservation: Reservation,
 }
 
-impl FromRequest<App> for Unread {
-    type Rejection = Failure;
+impl FromRequest<App> for UnreadBody {
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &App) -> Answer<Self> {
+    async fn from_request(request: Request, app: &App) -> ApiResult<Self> {
         let account = request.extensions().get().and_then(Principal::tenant_id).unwrap_or_default().to_owned();
         let is_held_back = request.headers().contains_key(EXPECT);
-        Ok(Self { app: app.clone(), account, is_held_back, body: request.into_body() })
+        Ok(Self { app: app.clone(), account, expects_continue: is_held_back, body: request.into_body() })
     }
 }
 
-impl Kind {
+impl BodyKind {
     fn limit(self) -> usize {
         match self {
             Self::Json(limit) => limit,
-            Self::Artifact => ARTIFACT_BYTES,
-            Self::Manifest => MANIFEST_BYTES,
+            Self::Artifact => MAX_ARTIFACT_BYTES,
+            Self::Manifest => MAX_MANIFEST_BYTES,
         }
     }
 
@@ -76,14 +76,14 @@ impl Kind {
     }
 }
 
-impl Unread {
-    pub(crate) async fn read(self, kind: Kind) -> Result<Received, CallError> {
+impl UnreadBody {
+    pub(crate) async fn read(self, kind: BodyKind) -> Result<ReceivedBody, CallError> {
         let declared = self.body.size_hint().exact().map(|bytes| bytes as usize);
-        let Self { app, account, body, is_held_back } = self;
+        let Self { app, account, body, expects_continue: is_held_back } = self;
         let mut chunks = body.into_data_stream();
-        let pool = &app.coordinator.backplane.budget.requests;
+        let pool = &app.coordinator.infra.budget.requests;
         // A caller whose calls pile up is refused at once. Uploads come in bursts and have nowhere else to wait, so more of them may queue.
-        let max_waiting = if let Kind::Json(_) = kind { pool.total() } else { 16 * pool.total() };
+        let max_waiting = if let BodyKind::Json(_) = kind { pool.total() } else { 16 * pool.total() };
         let reserve = async |bytes| memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await;
         let mut was_asked_for = !is_held_back;
         let read = async {
@@ -105,7 +105,7 @@ impl Unread {
                 }
                 bytes.extend_from_slice(&chunk);
             }
-            Ok(Received { bytes: bytes.into(), room })
+            Ok(ReceivedBody { bytes: bytes.into(), reservation: room })
         };
         let received = timeout(BODY_TIMEOUT, read).await.unwrap_or_else(|_| Err(too_slow()));
         if was_asked_for && received.as_ref().is_err_and(|error| error.code != Code::MALFORMED) {
@@ -115,24 +115,24 @@ impl Unread {
     }
 
     /// Reads the body, and also reserves the memory for keeping its parsed form while its calls run.
-    pub(crate) async fn read_to_keep_parsed(self, kind: Kind) -> Result<Received, CallError> {
+    pub(crate) async fn read_and_reserve_for_parsing(self, kind: BodyKind) -> Result<ReceivedBody, CallError> {
         let (app, account) = (self.app.clone(), self.account.clone());
         let mut received = self.read(kind).await?;
-        let size = Size::of(&received.bytes).check("the body")?;
+        let size = JsonSize::of(&received.bytes).check_value_count("the body")?;
         let needed = kind.memory_for(size.bytes) + size.weight();
-        if !received.room.try_grow_to(needed) {
-            let pool = &app.coordinator.backplane.budget.requests;
-            let Received { bytes, room } = received;
+        if !received.reservation.try_grow_to(needed) {
+            let pool = &app.coordinator.infra.budget.requests;
+            let ReceivedBody { bytes, reservation: room } = received;
             drop(room);
-            received = Received { bytes, room: memory::reserve(pool, &account, needed, pool.total()).await? };
+            received = ReceivedBody { bytes, reservation: memory::reserve(pool, &account, needed, pool.total()).await? };
         }
         Ok(received)
     }
 }
 
-impl Received {
-    pub(crate) fn into_room(self) -> Option<Arc<Reservation>> {
-        Some(self.room.into())
+impl ReceivedBody {
+    pub(crate) fn into_reservation(self) -> Option<Arc<Reservation>> {
+        Some(self.reservation.into())
     }
 }
 
@@ -143,23 +143,23 @@ async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>, CallEr
 
 /// Reads and discards a refused body. In a flood the drains are staggered, so that they do not delay the other refusals.
 async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
-    tokio::time::sleep((BETWEEN_DRAINS * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
+    tokio::time::sleep((DRAIN_STAGGER * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
     let mut total = 0;
-    while total <= BYTES_DRAINED
+    while total <= MAX_DRAINED_BYTES
         && let Ok(Some(chunk)) = next_chunk(&mut chunks).await
     {
         total += chunk.len();
     }
 }
 
-fn too_large(kind: Kind) -> CallError {
+fn too_large(kind: BodyKind) -> CallError {
     let limit = kind.limit();
     let error = CallError::new(Code::TOO_LARGE, format!("the body is over its limit of {limit} bytes"));
-    error.with("limit", "body_bytes").with("value", limit)
+    error.with_detail("limit", "body_bytes").with_detail("value", limit)
 }
 
 fn too_slow() -> CallError {
     let (pause, whole) = (PROGRESS_TIMEOUT.as_secs(), BODY_TIMEOUT.as_secs());
     let message = format!("the body did not arrive in time: it may pause for {pause} s, and take {whole} s in all");
-    CallError::new(Code::MALFORMED, message).with("limit", "body_time")
+    CallError::new(Code::MALFORMED, message).with_detail("limit", "body_time")
 }

@@ -4,53 +4,53 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::timeout;
-use toolbus_core::mcp::Presented;
+use toolbus_core::mcp::ModelContent;
 use toolbus_infra::amqp::ReplyTo;
 use toolbus_infra::postgres;
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Request, Response, Status};
 use uuid::Uuid;
 
 use super::App;
-use super::extract::Entrance;
+use super::extract::RequestOrigin;
 use crate::access::Bearer;
 use crate::admission::{self, Submission};
 use crate::executions::waiters::Waiter;
 use crate::intake::{self, Recorded, unrecorded};
 use crate::memory::SMALL_BYTES;
 
-pub(crate) const LONGEST_WAIT: Duration = Duration::from_hours(1);
-const RECORD_DEADLINE: Duration = Duration::from_secs(15);
+pub(crate) const MAX_WAIT: Duration = Duration::from_hours(1);
+const RECORD_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A call that has been recorded or refused.
-pub(crate) struct Begun<'a> {
+pub(crate) struct SubmittedCall<'a> {
     app: &'a App,
     tenant_id: String,
-    pub so_far: Response,
+    pub response_so_far: Response,
     /// The execution's id and its waiter, while the call has no outcome.
     pending: Option<(Uuid, Waiter<'a>)>,
 }
 
 /// Converts the query's `wait` to a duration.
-pub(crate) fn patience(seconds: Option<f64>, default: f64) -> Result<Duration, CallError> {
-    let wait = Duration::try_from_secs_f64(seconds.unwrap_or(default).min(LONGEST_WAIT.as_secs_f64()));
-    wait.map_err(|_| CallError::at(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))
+pub(crate) fn wait_duration(seconds: Option<f64>, default: f64) -> Result<Duration, CallError> {
+    let wait = Duration::try_from_secs_f64(seconds.unwrap_or(default).min(MAX_WAIT.as_secs_f64()));
+    wait.map_err(|_| CallError::for_field(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))
 }
 
 impl App {
     /// Submits a request as `bearer`. `bytes` is the size of the request as it was received.
-    pub(crate) async fn begin(
+    pub(crate) async fn submit_request(
         &self,
         bearer: &Arc<Bearer>,
         request: Request,
         bytes: usize,
-        entrance: Entrance,
-    ) -> Begun<'_> {
-        self.submit(Submission { bearer: Some(Arc::clone(bearer)), ..Submission::of(request, bytes) }, entrance).await
+        entrance: RequestOrigin,
+    ) -> SubmittedCall<'_> {
+        self.submit(Submission { bearer: Some(Arc::clone(bearer)), ..Submission::new(request, bytes) }, entrance).await
     }
 
-    pub(crate) async fn submit(&self, mut submission: Submission, Entrance { route, trace }: Entrance) -> Begun<'_> {
+    pub(crate) async fn submit(&self, mut submission: Submission, RequestOrigin { route, trace }: RequestOrigin) -> SubmittedCall<'_> {
         let coordinator = &self.coordinator;
         // The id is generated here, so that an error which asks the caller to resend can include it.
         let invocation_id = submission.request.invocation_id.get_or_insert_with(|| Uuid::now_v7().to_string()).clone();
@@ -60,65 +60,65 @@ impl App {
                 vec![KeyValue::new("http.request.method", "POST"), KeyValue::new("http.route", route)],
             )
         });
-        let maker = submission.lineage.as_ref().map(|lineage| &lineage.caller.tenant_id);
+        let maker = submission.child_origin.as_ref().map(|lineage| &lineage.caller.tenant_id);
         let tenant_id =
             maker.or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id)).cloned().unwrap_or_default();
-        let waiter = coordinator.waiters.register(&coordinator.backplane, &tenant_id);
+        let waiter = coordinator.waiters.register(&coordinator.infra, &tenant_id);
         submission.reply_to = ReplyTo { sandbox: submission.reply_to.sandbox, ..waiter.reply_to.clone() };
         submission.trace = span.context;
         // The row may still get written, so resending under another id could run the call twice.
         let away = || {
             let message =
                 "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
-            CallError::new(Code::UNAVAILABLE, message).with("service", "PostgreSQL")
+            CallError::new(Code::UNAVAILABLE, message).with_detail("service", "PostgreSQL")
         };
         let record = async {
             let admitted = admission::admit(coordinator, &submission).await;
-            intake::note(&mut span, &admitted);
+            intake::trace_admission(&mut span, &admitted);
             let admitted = admitted?;
             let status = admitted.row.execution.status().unwrap_or(Status::Pending);
             let so_far = Response { status, ..admitted.row.execution.response(None) };
-            let recorded = if coordinator.backplane.store.is_up() {
+            let recorded = if coordinator.infra.store.is_up() {
                 self.recorder.record(vec![admitted]).await.pop()
             } else {
                 None
             };
             Ok((recorded.ok_or_else(away)?, so_far))
         };
-        let (so_far, pending) = match timeout(RECORD_DEADLINE, record).await.unwrap_or_else(|_| Err(away())) {
+        let (so_far, pending) = match timeout(RECORD_TIMEOUT, record).await.unwrap_or_else(|_| Err(away())) {
             Ok((Recorded::Pending(id), so_far)) => (so_far, Some((id, waiter))),
             Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => (*response, None),
             Err(error) => (unrecorded(Some(invocation_id), error), None),
         };
-        Begun { app: self, tenant_id, so_far, pending }
+        SubmittedCall { app: self, tenant_id, response_so_far: so_far, pending }
     }
 
     /// Converts one of the tenant's responses to the form that a model reads.
-    pub(crate) async fn present(&self, tenant_id: &str, response: &Response) -> Presented {
+    pub(crate) async fn present(&self, tenant_id: &str, response: &Response) -> ModelContent {
         let (registry, mut is_mcp) = (&self.coordinator.registry, false);
         if let Some(tool_id) = response.tool_id.as_ref().filter(|_| response.result.is_some())
             && let Ok(version) = registry.find(tenant_id, tool_id, response.tool_version.as_deref()).await
         {
             is_mcp = registry.definition(&version).await.is_ok_and(|tool| tool.manifest.run.mcp().is_some());
         }
-        let size = Size::of(response.result.as_ref().map_or("", |result| result.as_str()));
-        self.coordinator.backplane.budget.parse(tenant_id, size, async { Presented::of(response, is_mcp) }).await
+        let size = JsonSize::of(response.result.as_ref().map_or("", |result| result.as_str()));
+        self.coordinator.infra.budget.parse(tenant_id, size, async { ModelContent::of(response, is_mcp) }).await
     }
 }
 
-impl Begun<'_> {
+impl SubmittedCall<'_> {
     pub(crate) fn execution(&self) -> Option<Uuid> {
         self.pending.as_ref().map(|(id, _)| *id)
     }
 
     /// Waits for the outcome. The response is not final if the time runs out, or the coordinator is stopping.
     pub(crate) async fn wait(self, patience: Duration) -> Response {
-        let (coordinator, store) = (&self.app.coordinator, &self.app.coordinator.backplane.store);
+        let (coordinator, store) = (&self.app.coordinator, &self.app.coordinator.infra.store);
         // Only PostgreSQL knows whether a call that needs approval duplicates one that is already approved.
-        let must_look = !patience.is_zero() || self.so_far.status == Status::PendingApproval;
-        let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.so_far };
-        let outcome = waiter.outcome(&coordinator.backplane, &self.tenant_id, id);
-        match coordinator.hurry.run_until_cancelled(timeout(patience, outcome)).await {
+        let must_look = !patience.is_zero() || self.response_so_far.status == Status::PendingApproval;
+        let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.response_so_far };
+        let outcome = waiter.outcome(&coordinator.infra, &self.tenant_id, id);
+        match coordinator.drain_expired.run_until_cancelled(timeout(patience, outcome)).await {
             Some(Ok(response)) => response,
             // A large outcome may be read only within the tenant's memory share, which the wait did not obtain.
             _ => match postgres::executions::outcome_bytes(store, id).await {
@@ -126,8 +126,8 @@ impl Begun<'_> {
                     .await
                     .ok()
                     .flatten()
-                    .map_or(self.so_far, |found| found.response()),
-                _ => self.so_far,
+                    .map_or(self.response_so_far, |found| found.response()),
+                _ => self.response_so_far,
             },
         }
     }

@@ -16,17 +16,17 @@ use toolbus_schemas::api::{ConsoleKeys, SignIn, SignInLink};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code};
 
-use super::extract::{Given, Presented};
-use super::{Answer, App, misrouted};
+use super::extract::{JsonBody, BearerSecret};
+use super::{ApiResult, App, routing_error};
 use crate::access::Principal;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
 
 /// Allows no inline script or style, nothing from another origin, and no way to turn text into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 const LINK_LIFETIME: Duration = Duration::from_hours(1);
-const PURPOSE: &str = "sign-in";
+const TICKET_HASH_PURPOSE: &str = "sign-in";
 
 pub(crate) fn files() -> Router {
     Router::new()
@@ -43,25 +43,25 @@ fn file(path: &str) -> Response {
     };
     let headers = [
         (header::CONTENT_TYPE, media_type),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "no-referrer"),
         (header::CACHE_CONTROL, "no-cache"),
     ];
     match FILES.get_file(path) {
         Some(file) => (headers, file.contents()).into_response(),
-        None => misrouted(StatusCode::NOT_FOUND, "there is no such file"),
+        None => routing_error(StatusCode::NOT_FOUND, "there is no such file"),
     }
 }
 
 /// The link holds a single-use ticket and no key, so a copy in a terminal or a browser's history is of no lasting use.
-pub(crate) async fn link(
+pub(crate) async fn create_sign_in_link(
     State(app): State<App>,
     asker: Principal,
-    Presented(secret): Presented,
-    Given(more): Given<ConsoleKeys>,
-) -> Answer<Json<SignInLink>> {
-    let (backplane, ticket) = (&app.coordinator.backplane, vault::new_key().replace('_', "-"));
+    BearerSecret(secret): BearerSecret,
+    JsonBody(more): JsonBody<ConsoleKeys>,
+) -> ApiResult<Json<SignInLink>> {
+    let (backplane, ticket) = (&app.coordinator.infra, vault::new_api_key().replace('_', "-"));
     let keys = match asker {
         Principal::Operator => ConsoleKeys { operator_key: Some(secret), ..more },
         Principal::Member(_) => ConsoleKeys { key: Some(secret), ..more },
@@ -69,25 +69,25 @@ pub(crate) async fn link(
     for secret in keys.key.iter().chain(&keys.operator_key) {
         app.coordinator.access.authenticate(secret).await?;
     }
-    let place = backplane.vault.hash(PURPOSE, &[ticket.as_bytes()]);
+    let place = backplane.vault.hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
     notes::put(
-        &backplane.state,
+        &backplane.redis,
         &place,
         &BASE64_STANDARD.encode(backplane.vault.seal(&place, to_bytes(&keys))),
         LINK_LIFETIME,
     )
     .await;
-    notes::get(&backplane.state, &place).await.ok_or_else(|| CallError::unavailable("Redis"))?;
+    notes::get(&backplane.redis, &place).await.ok_or_else(|| CallError::unavailable("Redis"))?;
     Ok(Json(SignInLink { url: format!("{}/#/sign-in?ticket={ticket}", app.coordinator.config.public_url) }))
 }
 
 pub(crate) async fn sign_in(
     State(app): State<App>,
-    Given(SignIn { ticket }): Given<SignIn>,
-) -> Answer<Json<ConsoleKeys>> {
-    let backplane = &app.coordinator.backplane;
-    let place = backplane.vault.hash(PURPOSE, &[ticket.as_bytes()]);
-    let sealed = notes::take(&backplane.state, &place).await.and_then(|text| BASE64_STANDARD.decode(text).ok());
+    JsonBody(SignIn { ticket }): JsonBody<SignIn>,
+) -> ApiResult<Json<ConsoleKeys>> {
+    let backplane = &app.coordinator.infra;
+    let place = backplane.vault.hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
+    let sealed = notes::take(&backplane.redis, &place).await.and_then(|text| BASE64_STANDARD.decode(text).ok());
     let keys = sealed.and_then(|sealed| serde_json::from_slice(&backplane.vault.open(&place, sealed).ok()?).ok());
     let spent =
         || CallError::new(Code::NOT_FOUND, "this link has been used or has expired: `toolbus console` prints another");

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
-use toolbus_infra::postgres::tools::SHARED;
-use toolbus_infra::telemetry::traces::{self, Parent};
+use toolbus_infra::postgres::tools::SHARED_OWNER;
+use toolbus_infra::telemetry::traces::{self, TraceParent};
 use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
 
-use super::body::{Kind, Unread};
+use super::body::{BodyKind, UnreadBody};
 use super::routes::Route;
-use super::{Answer, App, Failure};
+use super::{ApiResult, App, ApiError};
 use crate::access::{Bearer, Principal};
 
-const JSON_BYTES: usize = 256 * 1024;
+const MAX_JSON_BYTES: usize = 256 * 1024;
 
 /// Only the guard inserts a principal, so a route without the guard refuses everybody.
 impl FromRequestParts<App> for Principal {
-    type Rejection = Failure;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> ApiResult<Self> {
         Ok(parts
             .extensions
             .get()
@@ -36,17 +36,17 @@ impl Principal {
 
     /// The owner of the tools that this principal reads and manages.
     pub(crate) fn owner(&self) -> &str {
-        self.tenant_id().unwrap_or(SHARED)
+        self.tenant_id().unwrap_or(SHARED_OWNER)
     }
 }
 
 /// The key or token of a tenant. It rejects the operator's key.
-pub(crate) struct Member(pub Arc<Bearer>);
+pub(crate) struct TenantMember(pub Arc<Bearer>);
 
-impl FromRequestParts<App> for Member {
-    type Rejection = Failure;
+impl FromRequestParts<App> for TenantMember {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         match Principal::from_request_parts(parts, app).await? {
             Principal::Member(bearer) => Ok(Self(bearer)),
             Principal::Operator => Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant").into()),
@@ -55,55 +55,55 @@ impl FromRequestParts<App> for Member {
 }
 
 /// The one parameter of the path.
-pub(crate) struct Id(pub String);
+pub(crate) struct PathId(pub String);
 
 /// The one parameter of the path, which must be a valid [`Name`].
-pub(crate) struct Named(pub String);
+pub(crate) struct PathName(pub String);
 
 /// The two parameters of the path.
-pub(crate) struct Ids(pub String, pub String);
+pub(crate) struct PathIds(pub String, pub String);
 
-async fn path<const N: usize>(parts: &mut Parts, app: &App) -> Answer<[String; N]> {
+async fn path<const N: usize>(parts: &mut Parts, app: &App) -> ApiResult<[String; N]> {
     let ids = axum::extract::Path::<Vec<String>>::from_request_parts(parts, app).await.ok();
     let ids: Option<[String; N]> = ids.and_then(|path| path.0.try_into().ok());
-    let ids = ids.ok_or_else(|| CallError::at(Code::MALFORMED, "id", "in the path must be UTF-8"))?;
+    let ids = ids.ok_or_else(|| CallError::for_field(Code::MALFORMED, "id", "in the path must be UTF-8"))?;
     ids.iter().try_for_each(|id| check_id("id", Some(id)))?;
     Ok(ids)
 }
 
-impl FromRequestParts<App> for Id {
-    type Rejection = Failure;
+impl FromRequestParts<App> for PathId {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         path(parts, app).await.map(|[id]| Self(id))
     }
 }
 
-impl FromRequestParts<App> for Named {
-    type Rejection = Failure;
+impl FromRequestParts<App> for PathName {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         let [name] = path(parts, app).await?;
         Ok(Self(Name::try_from(name).map_err(|problem| CallError::new(Code::MALFORMED, problem))?.to_string()))
     }
 }
 
-impl FromRequestParts<App> for Ids {
-    type Rejection = Failure;
+impl FromRequestParts<App> for PathIds {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         path(parts, app).await.map(|[first, second]| Self(first, second))
     }
 }
 
 /// A small JSON body. An empty one is `{}`.
-pub(crate) struct Given<T>(pub T);
+pub(crate) struct JsonBody<T>(pub T);
 
-impl<T: DeserializeOwned> axum::extract::FromRequest<App> for Given<T> {
-    type Rejection = Failure;
+impl<T: DeserializeOwned> axum::extract::FromRequest<App> for JsonBody<T> {
+    type Rejection = ApiError;
 
-    async fn from_request(request: axum::extract::Request, app: &App) -> Answer<Self> {
-        let body = Unread::from_request(request, app).await?.read_to_keep_parsed(Kind::Json(JSON_BYTES)).await?;
+    async fn from_request(request: axum::extract::Request, app: &App) -> ApiResult<Self> {
+        let body = UnreadBody::from_request(request, app).await?.read_and_reserve_for_parsing(BodyKind::Json(MAX_JSON_BYTES)).await?;
         Ok(Self(parse(&body.bytes)?))
     }
 }
@@ -119,9 +119,9 @@ pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, CallError> {
 pub(crate) struct Query<T>(pub T);
 
 impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
-    type Rejection = Failure;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> ApiResult<Self> {
         let malformed = |cause: &str| CallError::new(Code::MALFORMED, excerpt(cause, 400));
         if parts.uri.query().is_some_and(|query| query.contains("%00")) {
             return Err(malformed("the query holds a NUL").into());
@@ -133,12 +133,12 @@ impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
 }
 
 /// The caller's identity from the query string, for routes whose body has no place for it.
-pub(crate) struct Context(pub AgentContext);
+pub(crate) struct CallerContext(pub AgentContext);
 
-impl FromRequestParts<App> for Context {
-    type Rejection = Failure;
+impl FromRequestParts<App> for CallerContext {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         let Query(context) = Query::<AgentContext>::from_request_parts(parts, app).await?;
         let AgentContext { agent_did, session_id, project_id, user_id, .. } = &context;
         for (field, id) in
@@ -160,27 +160,27 @@ pub(crate) struct PageQuery {
 
 /// The route that a call came by, and the trace that it continues.
 #[derive(Clone, Copy)]
-pub(crate) struct Entrance {
+pub(crate) struct RequestOrigin {
     pub route: &'static str,
-    pub trace: Option<Parent>,
+    pub trace: Option<TraceParent>,
 }
 
-impl FromRequestParts<App> for Entrance {
-    type Rejection = Failure;
+impl FromRequestParts<App> for RequestOrigin {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
-        let trace = parts.headers.get(traces::HEADER).and_then(|value| Parent::read(value.to_str().ok()?));
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> ApiResult<Self> {
+        let trace = parts.headers.get(traces::HEADER).and_then(|value| TraceParent::parse(value.to_str().ok()?));
         Ok(Self { route: parts.extensions.get::<Route>().map_or("", |route| route.path), trace })
     }
 }
 
 /// The key or token as it was sent.
-pub(crate) struct Presented(pub String);
+pub(crate) struct BearerSecret(pub String);
 
-impl FromRequestParts<App> for Presented {
-    type Rejection = Failure;
+impl FromRequestParts<App> for BearerSecret {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
-        Ok(Self(super::authorize::secret(&parts.headers)?.to_owned()))
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> ApiResult<Self> {
+        Ok(Self(super::authorize::bearer_secret(&parts.headers)?.to_owned()))
     }
 }

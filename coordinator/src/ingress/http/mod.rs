@@ -19,29 +19,29 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use toolbus_budget::Pool;
+use toolbus_budget::FairPool;
 use toolbus_infra::postgres::{StoreError, StoredCall};
 use toolbus_infra::{http_server, telemetry};
 use toolbus_schemas::api::{ErrorBody, Page, Removed};
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code};
 
-use self::authorize::{Changed, changed};
+use self::authorize::{Audited, with_audit};
 use crate::intake::Recorder;
 use crate::{Coordinator, access, events};
 
-pub(crate) const LISTINGS_AT_ONCE: usize = 2;
-pub(crate) const TENANTS_REMEMBERED: u64 = 10_000;
-pub(crate) const TURN_DEADLINE: std::time::Duration = std::time::Duration::from_secs(15);
-pub(crate) const DEFAULT_PAGE: u32 = 100;
-pub(crate) const LARGEST_PAGE: u32 = 1000;
+pub(crate) const LISTING_CONCURRENCY: usize = 2;
+pub(crate) const MAX_TRACKED_TENANTS: u64 = 10_000;
+pub(crate) const PERMIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
+pub(crate) const DEFAULT_PAGE_SIZE: u32 = 100;
+pub(crate) const MAX_PAGE_SIZE: u32 = 1000;
 
 #[derive(Clone)]
 pub(crate) struct App {
     pub coordinator: Arc<Coordinator>,
     pub recorder: Recorder,
     /// One unit is reserved for each request in progress, so that tenants share the connections.
-    pub connections: Pool,
+    pub connections: FairPool,
     /// The tasks that read refused bodies to their end.
     pub drains: TaskTracker,
     /// Limits concurrent listings. A filtered list may scan a long history, and must leave database connections for the calls.
@@ -49,69 +49,69 @@ pub(crate) struct App {
     /// Limits concurrent verifications, each of which reads a whole audit trail.
     pub verifications: Arc<Semaphore>,
     pub dead_queue: Arc<Semaphore>,
-    pub readers: Arc<events::Readers>,
+    pub event_readers: Arc<events::EventReaders>,
     /// Ends the streams of events.
     pub stop: CancellationToken,
 }
 
 pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener, stop: CancellationToken) {
-    let max_connections = http_server::max_connections(coordinator.backplane.budget.bytes());
+    let max_connections = http_server::max_connections(coordinator.infra.budget.bytes());
     let app = App {
         coordinator: Arc::clone(coordinator),
         recorder: Recorder::new(coordinator),
         drains: TaskTracker::new(),
-        connections: Pool::new(max_connections),
-        listings: Semaphore::new(LISTINGS_AT_ONCE).into(),
-        verifications: Semaphore::new(LISTINGS_AT_ONCE).into(),
+        connections: FairPool::new(max_connections),
+        listings: Semaphore::new(LISTING_CONCURRENCY).into(),
+        verifications: Semaphore::new(LISTING_CONCURRENCY).into(),
         dead_queue: Semaphore::new(1).into(),
-        readers: Arc::default(),
+        event_readers: Arc::default(),
         stop: stop.clone(),
     };
     let routes = routes::router(app)
         .merge(console::files())
-        .merge(telemetry::routes(Arc::clone(&coordinator.backplane)))
-        .fallback(async || misrouted(StatusCode::NOT_FOUND, "there is no such route: /openapi.json lists them"))
+        .merge(telemetry::routes(Arc::clone(&coordinator.infra)))
+        .fallback(async || routing_error(StatusCode::NOT_FOUND, "there is no such route: /openapi.json lists them"))
         .method_not_allowed_fallback(async || {
-            misrouted(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
+            routing_error(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
         });
     http_server::serve(listener, routes, max_connections, stop).await;
 }
 
 impl App {
     /// Runs `work`, which parses the call's parameters, within its tenant's share of the memory.
-    pub(crate) async fn parsing<T>(&self, tenant_id: &str, call: &StoredCall, work: impl FnOnce() -> T) -> T {
-        let size = Size::of(call.parameters.as_str());
-        self.coordinator.backplane.budget.parse(tenant_id, size, async { work() }).await
+    pub(crate) async fn with_parse_budget<T>(&self, tenant_id: &str, call: &StoredCall, work: impl FnOnce() -> T) -> T {
+        let size = JsonSize::of(call.parameters.as_str());
+        self.coordinator.infra.budget.parse(tenant_id, size, async { work() }).await
     }
 }
 
-pub(crate) fn misrouted(status: StatusCode, message: &str) -> Response {
+pub(crate) fn routing_error(status: StatusCode, message: &str) -> Response {
     (status, Json(ErrorBody { error: CallError::new(Code::MALFORMED, message) })).into_response()
 }
 
-pub(crate) struct Failure(pub CallError);
+pub(crate) struct ApiError(pub CallError);
 
-pub(crate) type Answer<T> = Result<T, Failure>;
+pub(crate) type ApiResult<T> = Result<T, ApiError>;
 
-impl From<CallError> for Failure {
+impl From<CallError> for ApiError {
     fn from(error: CallError) -> Self {
         Self(error)
     }
 }
 
-impl From<StoreError> for Failure {
+impl From<StoreError> for ApiError {
     fn from(error: StoreError) -> Self {
         Self(access::unavailable(error))
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        refusal(&self.0, (axum::Extension(self.0.clone()), Json(ErrorBody { error: self.0.clone() })))
+        error_response(&self.0, (axum::Extension(self.0.clone()), Json(ErrorBody { error: self.0.clone() })))
     }
 }
 
-pub(crate) fn refusal(error: &CallError, body: impl IntoResponse) -> Response {
+pub(crate) fn error_response(error: &CallError, body: impl IntoResponse) -> Response {
     let status = StatusCode::from_u16(error.code.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
     let mut response = (status, body).into_response();
     let retry_after_ms = error.details.get("retry_after_ms").and_then(|ms| ms.as_u64()).unwrap_or(1);
@@ -125,26 +125,26 @@ pub(crate) fn refusal(error: &CallError, body: impl IntoResponse) -> Response {
     response
 }
 
-pub(crate) async fn turn(turns: &Semaphore) -> Answer<SemaphorePermit<'_>> {
-    let turn = tokio::time::timeout(TURN_DEADLINE, turns.acquire()).await.ok().and_then(Result::ok);
+pub(crate) async fn acquire_permit(turns: &Semaphore) -> ApiResult<SemaphorePermit<'_>> {
+    let turn = tokio::time::timeout(PERMIT_TIMEOUT, turns.acquire()).await.ok().and_then(Result::ok);
     Ok(turn.ok_or_else(|| CallError::unavailable("the list"))?)
 }
 
-pub(crate) fn no_such(thing: &str) -> Failure {
-    CallError::at(Code::NOT_FOUND, "id", format!("names no {thing}")).into()
+pub(crate) fn no_such(thing: &str) -> ApiError {
+    CallError::for_field(Code::NOT_FOUND, "id", format!("names no {thing}")).into()
 }
 
-pub(crate) fn removed(was_there: bool, thing: &str, name: String) -> Answer<Changed<Removed>> {
-    if was_there { Ok(changed(name.clone(), Removed { removed: name })) } else { Err(no_such(thing)) }
+pub(crate) fn removed(was_there: bool, thing: &str, name: String) -> ApiResult<Audited<Removed>> {
+    if was_there { Ok(with_audit(name.clone(), Removed { removed: name })) } else { Err(no_such(thing)) }
 }
 
 /// Wraps a list that is too short to need paging.
-pub(crate) fn whole<T>(items: impl IntoIterator<Item = T>) -> Json<Page<T>> {
+pub(crate) fn single_page<T>(items: impl IntoIterator<Item = T>) -> Json<Page<T>> {
     Json(Page { items: items.into_iter().collect(), next_cursor: None })
 }
 
 pub(crate) fn page_size(limit: Option<u32>) -> u32 {
-    limit.unwrap_or(DEFAULT_PAGE).clamp(1, LARGEST_PAGE)
+    limit.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE)
 }
 
 /// `rows` were read with a limit of one more than `size`, which shows whether another page follows.

@@ -16,12 +16,12 @@ pub(crate) fn check(route: &Route, uri: &Uri) -> Result<(), CallError> {
         let is_meant = |name: &&&str| is_misspelling(&typed, name) || name.strip_suffix("_id") == Some(&typed);
         if let Some(meant) = known.iter().find(is_meant) {
             let problem = format!("is probably what {typed:?} in the query means: use this name");
-            return Err(CallError::at(Code::MALFORMED, meant, problem));
+            return Err(CallError::for_field(Code::MALFORMED, meant, problem));
         }
         if is_strict {
             let takes = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
             let problem = format!("is no field of this route's query, which takes: {takes}");
-            return Err(CallError::at(Code::MALFORMED, &excerpt(&typed, 80), problem));
+            return Err(CallError::for_field(Code::MALFORMED, &excerpt(&typed, 80), problem));
         }
     }
     Ok(())

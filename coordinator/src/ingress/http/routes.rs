@@ -8,9 +8,9 @@ use axum::routing::{MethodFilter, MethodRouter, on};
 use toolbus_schemas::api::Role;
 use toolbus_schemas::version::ToolStatus;
 
-use super::extract::{Id, Ids};
+use super::extract::{PathId, PathIds};
 use super::{App, authorize, console, openapi};
-use crate::access::CALLERS;
+use crate::access::CALLER_ROLES;
 use crate::access::routes::{credentials, keys, policies, tenant, tokens};
 use crate::executions::routes::{artifacts, checkpoints, history, invoke};
 use crate::ingress::{mcp, model_api};
@@ -40,7 +40,7 @@ type Who = (&'static [Role], bool);
 
 const OPEN: Who = (&[], false);
 const ANY_MEMBER: Who = (&[Role::Agent, Role::Viewer, Role::Approver, Role::Admin], false);
-const CALLER: Who = (CALLERS, false);
+const CALLER: Who = (CALLER_ROLES, false);
 const READER: Who = (&[Role::Viewer, Role::Approver, Role::Admin], false);
 const APPROVER: Who = (&[Role::Approver, Role::Admin], false);
 const ADMIN: Who = (&[Role::Admin], false);
@@ -53,9 +53,9 @@ const fn or_operator(who: Who) -> Who {
 #[rustfmt::skip]
 fn table() -> Vec<(Route, MethodRouter<App>)> {
     let to = |status| move |app, admin, id, query| tools::set_status(app, admin, id, query, status);
-    let remove_the_tool_usage = |app, member, Id(id)| projects::remove_tool(app, member, Ids(id, "usage".into()));
-    let show_the_tool_search = |app, reader, query| tools::show(app, reader, Id("search".into()), query);
-    let remove_the_tool_search = |app, admin, query| tools::set_status(app, admin, Id("search".into()), query, ToolStatus::Removed);
+    let remove_the_tool_usage = |app, member, PathId(id)| projects::remove_tool(app, member, PathIds(id, "usage".into()));
+    let show_the_tool_search = |app, reader, query| tools::show(app, reader, PathId("search".into()), query);
+    let remove_the_tool_search = |app, admin, query| tools::set_status(app, admin, PathId("search".into()), query, ToolStatus::Removed);
     let manager = or_operator(ADMIN);
     vec![
         row("POST /v1/keys", manager, Some("key.create"), keys::create),
@@ -145,15 +145,15 @@ fn table() -> Vec<(Route, MethodRouter<App>)> {
         row("GET /v1/breakers", READER, None, breakers::list),
         row("DELETE /v1/breakers/{name}", ADMIN, Some("breaker.close"), breakers::close),
         row("GET /v1/dead", OPERATOR, None, dead_letters::list),
-        row("POST /v1/dead/{id}/replay", OPERATOR, Some("dead.replay"), |app, id| dead_letters::remove(app, id, dead_letters::Fate::Replay)),
-        row("DELETE /v1/dead/{id}", OPERATOR, Some("dead.drop"), |app, id| dead_letters::remove(app, id, dead_letters::Fate::Drop)),
+        row("POST /v1/dead/{id}/replay", OPERATOR, Some("dead.replay"), |app, id| dead_letters::remove(app, id, dead_letters::Disposition::Replay)),
+        row("DELETE /v1/dead/{id}", OPERATOR, Some("dead.drop"), |app, id| dead_letters::remove(app, id, dead_letters::Disposition::Drop)),
         row("POST /v1/executions/{id}/rerun", ADMIN, Some("call.rerun"), invoke::rerun),
         row("GET /v1/tools/{id}/manifest", manager, None, tools::manifest),
         row("GET /v1/rollouts", READER, None, rollouts::list),
         row("PUT /v1/tools/{id}/rollout", ADMIN, Some("rollout.put"), rollouts::put),
         row("DELETE /v1/tools/{id}/rollout", ADMIN, Some("rollout.finish"), rollouts::finish),
         row("POST /v1/tools/{id}/rollback", ADMIN, Some("tool.roll_back"), rollouts::roll_back),
-        row("POST /v1/console/links", or_operator(READER), None, console::link),
+        row("POST /v1/console/links", or_operator(READER), None, console::create_sign_in_link),
         row("POST /v1/console/sign-in", OPEN, None, console::sign_in),
 
         row("GET /openapi.json", OPEN, None, openapi::serve),

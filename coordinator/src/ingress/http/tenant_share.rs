@@ -6,47 +6,47 @@ use axum::http::Method;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::Response;
 use http_body_util::BodyExt;
-use toolbus_budget::{Reservation, off_thread};
+use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::http_server::Connection;
 use toolbus_infra::postgres;
-use toolbus_schemas::limits::RESULT_BYTES;
+use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code};
 
 use super::routes::Route;
-use super::{Answer, App};
+use super::{ApiResult, App};
 use crate::memory::{self, SMALL_BYTES};
 
 /// Serves a request of this tenant's with `handle`.
-pub(crate) async fn within_share<F: Future<Output = Answer<Response>>>(
+pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     app: App,
     tenant_id: String,
     route: Route,
     request: Request,
     handle: impl FnOnce(Request) -> F,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let place = app.connections.try_reserve(&tenant_id, 1).ok_or_else(too_many_connections)?;
     let (mut parts, body) = request.into_parts();
-    let in_use = parts.extensions.remove().map(Connection::into_use);
+    let in_use = parts.extensions.remove().map(Connection::mark_in_use);
     let stored_bytes = match RawPathParams::from_request_parts(&mut parts, &()).await {
         Ok(path) => stored_bytes(&app, &tenant_id, &route, path.iter().next().map(|(_, id)| id)).await?,
         Err(_) => 0,
     };
-    let pool = app.coordinator.backplane.budget.requests.clone();
+    let pool = app.coordinator.infra.budget.requests.clone();
     let account = memory::replies_account(&tenant_id);
     // Even where nothing is needed, a tenant that does not read its replies waits here.
     let room = memory::reserve(&pool, &account, stored_bytes, usize::MAX).await?;
     let is_large = stored_bytes > 0 || body.size_hint().upper().is_none_or(|bytes| bytes as usize > SMALL_BYTES);
     let handled = handle(Request::from_parts(parts, body));
-    let mut response = if is_large { off_thread(handled).await } else { handled.await }?;
+    let mut response = if is_large { run_blocking(handled).await } else { handled.await }?;
     if let Some(length) = response.body().size_hint().exact() {
         response.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
     }
     let mut room = Some(room);
     let charge = move |bytes: Bytes| {
         let _kept_until_the_body_ends = (&place, &in_use);
-        let charged = (bytes.len() > SMALL_BYTES).then(|| pool.charge(&account, bytes.len()));
+        let charged = (bytes.len() > SMALL_BYTES).then(|| pool.force_reserve(&account, bytes.len()));
         room.take();
-        charged.map_or_else(|| bytes.clone(), |_room| Bytes::from_owner(Charged { bytes: bytes.clone(), _room }))
+        charged.map_or_else(|| bytes.clone(), |_room| Bytes::from_owner(ChargedBytes { bytes: bytes.clone(), _reservation: _room }))
     };
     Ok(response.map(|body| {
         let mut charge = charge;
@@ -55,27 +55,27 @@ pub(crate) async fn within_share<F: Future<Output = Answer<Response>>>(
 }
 
 /// The memory that a route needs for what it reads from PostgreSQL. It is zero for the routes that read little.
-async fn stored_bytes(app: &App, tenant_id: &str, route: &Route, id: Option<&str>) -> Answer<usize> {
+async fn stored_bytes(app: &App, tenant_id: &str, route: &Route, id: Option<&str>) -> ApiResult<usize> {
     let of_a_call = route.path.starts_with("/v1/executions/{id}") && !route.path.ends_with("/status");
     Ok(match (route.path, id) {
         (_, Some(id)) if of_a_call && !id.contains('\0') => {
-            match postgres::executions::stored_bytes(&app.coordinator.backplane.store, tenant_id, id).await? {
+            match postgres::executions::stored_bytes(&app.coordinator.infra.store, tenant_id, id).await? {
                 bytes if bytes <= SMALL_BYTES => 0,
                 bytes => memory::for_reply(bytes),
             }
         }
-        ("/v1/tools" | "/v1/approvals", _) if route.method == Method::GET => memory::for_reply(RESULT_BYTES),
+        ("/v1/tools" | "/v1/approvals", _) if route.method == Method::GET => memory::for_reply(MAX_RESULT_BYTES),
         _ => 0,
     })
 }
 
 /// Bytes that count against their tenant until they have been written.
-struct Charged {
+struct ChargedBytes {
     bytes: Bytes,
-    _room: Reservation,
+    _reservation: Reservation,
 }
 
-impl AsRef<[u8]> for Charged {
+impl AsRef<[u8]> for ChargedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -85,6 +85,6 @@ fn too_many_connections() -> CallError {
     metrics::counter!("toolbus_limits_reached_total", "limit" => "connection_share").increment(1);
     let message = "the tenant has its share of this coordinator's connections: send the same request again shortly";
     CallError::new(Code::TOO_MANY_CALLS, message)
-        .with("limit", "connection_share")
-        .with("retry_after_ms", memory::RETRY_AFTER_MS)
+        .with_detail("limit", "connection_share")
+        .with_detail("retry_after_ms", memory::RETRY_AFTER_MS)
 }

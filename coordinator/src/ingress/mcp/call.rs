@@ -8,9 +8,9 @@ use rmcp::model::{
     TASKS_EXTENSION_ID,
 };
 use serde_json::{Map, Value, json};
-use toolbus_core::mcp::Presented;
-use toolbus_infra::telemetry::traces::{self, Parent};
-use toolbus_schemas::audit::Entry;
+use toolbus_core::mcp::ModelContent;
+use toolbus_infra::telemetry::traces::{self, TraceParent};
+use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::McpTasks;
 use toolbus_schemas::mcp::INVOCATION_KEY;
@@ -18,25 +18,25 @@ use toolbus_schemas::request::is_invocation_id;
 use toolbus_schemas::{CallError, Code, Json, Request, Response, Status, excerpt};
 use uuid::Uuid;
 
-use super::Asked;
-use super::handler::{Context, refusal, typed};
+use super::McpRequest;
+use super::handler::{McpContext, rpc_error, from_json};
 use crate::audit;
 use crate::executions::cancel;
-use crate::ingress::http::call::LONGEST_WAIT;
-use crate::ingress::http::extract::Entrance;
-use crate::ingress::search_and_call::{self, Listing};
+use crate::ingress::http::call::MAX_WAIT;
+use crate::ingress::http::extract::RequestOrigin;
+use crate::ingress::search_and_call::{self, ListingMode};
 
 /// A call that takes longer than this becomes a task, if the client supports tasks.
-const SLOW: Duration = Duration::from_secs(3);
+const TASK_THRESHOLD: Duration = Duration::from_secs(3);
 
-impl Asked {
+impl McpRequest {
     pub(super) async fn call(
         &self,
         asked: CallToolRequestParams,
-        context: &Context,
+        context: &McpContext,
     ) -> Result<CallToolResponse, ErrorData> {
         let target = match &self.target {
-            Ok(target) if self.listing == Listing::Search && target.tool_id == search_and_call::SEARCH => {
+            Ok(target) if self.listing == ListingMode::Search && target.tool_id == search_and_call::SEARCH => {
                 let found =
                     search_and_call::search(&self.app.coordinator, &self.caller, target.parameters.as_ref()).await;
                 return Ok(self.result(&found).await.into());
@@ -46,12 +46,12 @@ impl Asked {
         };
         let has_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
         let tasks = match self.tool.as_ref().map(|tool| tool.manifest.mcp_tasks).unwrap_or_default() {
-            McpTasks::Required if !has_tasks => return Err(missing(&json!({"extensions": {TASKS_EXTENSION_ID: {}}}))),
+            McpTasks::Required if !has_tasks => return Err(missing_capability_error(&json!({"extensions": {TASKS_EXTENSION_ID: {}}}))),
             // A token without a user could never read the task of a call that merely names one.
             _ if !has_tasks
                 || self
                     .bearer
-                    .sight()
+                    .visibility()
                     .user_id
                     .is_some_and(|own| own != self.caller.user_id.as_deref().unwrap_or_default()) =>
             {
@@ -63,7 +63,7 @@ impl Asked {
             match context.meta.get(INVOCATION_KEY).map(|id| id.as_str().filter(|id| is_invocation_id(id))) {
                 Some(id) => id
                     .ok_or_else(|| {
-                        refusal(CallError::at(Code::MALFORMED, INVOCATION_KEY, "must be 1 to 128 characters"))
+                        rpc_error(CallError::for_field(Code::MALFORMED, INVOCATION_KEY, "must be 1 to 128 characters"))
                     })?
                     .to_owned(),
                 None => Uuid::now_v7().to_string(),
@@ -72,7 +72,7 @@ impl Asked {
             Some(state) => self.resume(state, asked.input_responses).await?,
             None => invocation_id,
         };
-        let tool_context = self.answerable(context).await;
+        let tool_context = self.capabilities_context(context).await;
         let may_be_asked = tool_context.is_some();
         let request = Request {
             tool_context,
@@ -84,25 +84,25 @@ impl Asked {
         };
         let request_id = json!(context.id);
         let trace =
-            context.meta.get(traces::HEADER).and_then(|header| Parent::read(header.as_str()?)).or(self.entrance.trace);
+            context.meta.get(traces::HEADER).and_then(|header| TraceParent::parse(header.as_str()?)).or(self.origin.trace);
         let ((), begun) = tokio::join!(
-            self.note(&request_id, &invocation_id),
-            self.app.begin(
+            self.put_session_note(&request_id, &invocation_id),
+            self.app.submit_request(
                 &self.bearer,
                 request.with_id(&invocation_id),
                 self.bytes,
-                Entrance { trace, ..self.entrance }
+                RequestOrigin { trace, ..self.origin }
             )
         );
         let patience = match tasks {
-            McpTasks::Never => LONGEST_WAIT,
-            McpTasks::WhenSlow if begun.so_far.status != Status::PendingApproval => SLOW,
+            McpTasks::Never => MAX_WAIT,
+            McpTasks::WhenSlow if begun.response_so_far.status != Status::PendingApproval => TASK_THRESHOLD,
             McpTasks::WhenSlow | McpTasks::Always | McpTasks::Required => Duration::ZERO,
         };
         // Closing the stream cancels only since 2026-07-28, and not for a client that can send the id again.
         let is_bound_to_stream =
             context.meta.protocol_version().is_some() && !context.meta.contains_key(INVOCATION_KEY);
-        let (execution, status) = (begun.execution(), begun.so_far.status);
+        let (execution, status) = (begun.execution(), begun.response_so_far.status);
         let response = tokio::select! {
             biased;
             response = begun.wait(patience) => response,
@@ -112,56 +112,56 @@ impl Asked {
                 }
                 return Err(ErrorData::internal_error("the client has gone", None));
             }
-            questions = self.until_asked(execution.filter(|_| may_be_asked)) => return Ok(CallToolResponse::InputRequired(questions)),
-            never = self.tell_progress(execution, status, context) => match never {},
+            questions = self.wait_for_questions(execution.filter(|_| may_be_asked)) => return Ok(CallToolResponse::InputRequired(questions)),
+            never = self.report_progress(execution, status, context) => match never {},
         };
-        if let Some(needed) = response.error.as_ref().and_then(|error| lacking(error, context)) {
-            return Err(missing(needed));
+        if let Some(needed) = response.error.as_ref().and_then(|error| undeclared_capabilities(error, context)) {
+            return Err(missing_capability_error(needed));
         }
         match &response.error {
             Some(error) if error.code == Code::TOOL_NOT_FOUND && target.tool_id == asked.name => {
-                Err(refusal(error.clone()))
+                Err(rpc_error(error.clone()))
             }
-            Some(error) if error.code == Code::UNAVAILABLE && !response.recorded => Err(unsettled(&invocation_id)),
+            Some(error) if error.code == Code::UNAVAILABLE && !response.recorded => Err(no_outcome_error(&invocation_id)),
             None if tasks != McpTasks::Never && (!response.status.is_final() || patience.is_zero()) => {
-                let task = self.task(&invocation_id).await.map_err(|_| unsettled(&invocation_id))?.task;
+                let task = self.task(&invocation_id).await.map_err(|_| no_outcome_error(&invocation_id))?.task;
                 Ok(CallToolResponse::Task(CreateTaskResult::new(task)))
             }
-            None if !response.status.is_final() => Err(unsettled(&invocation_id)),
+            None if !response.status.is_final() => Err(no_outcome_error(&invocation_id)),
             _ => Ok(self.result(&response).await.into()),
         }
     }
 
     pub(super) async fn result(&self, response: &Response) -> CallToolResult {
-        let Presented { content, structured, is_error } = self.app.present(&self.caller.tenant_id, response).await;
+        let ModelContent { content, structured, is_error } = self.app.present(&self.caller.tenant_id, response).await;
         // A block that this revision does not know is still something that a model can read.
         let blocks = content
             .iter()
-            .map(|block| block.to_json().parse().unwrap_or_else(|_| ContentBlock::text(Presented::text_of(block))))
+            .map(|block| block.to_json().parse().unwrap_or_else(|_| ContentBlock::text(ModelContent::text_of(block))))
             .collect();
         let mut result = if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) };
         result.structured_content =
             structured.and_then(|json| self.structured.set(json).ok()).map(|()| self.marker.clone());
-        result.meta = meta(response).and_then(|meta| typed(meta).ok());
+        result.meta = meta(response).and_then(|meta| from_json(meta).ok());
         result
     }
 
     /// Cancels the call. Returns the error if it could not.
     pub(super) async fn cancel(&self, invocation_id: &str) -> Option<CallError> {
         let (coordinator, caller) = (&self.app.coordinator, &self.caller);
-        let entry = Entry {
+        let entry = AuditEntry {
             actor: Some(self.bearer.actor()),
             agent_did: caller.agent_did.clone(),
             user_id: caller.user_id.clone(),
             invocation_id: Some(invocation_id.to_owned()),
             ..audit::entry("call.cancel")
         };
-        let foretold = match coordinator.auditor.foretell(&caller.tenant_id, entry.clone()).await {
+        let foretold = match coordinator.auditor.begin_change(&caller.tenant_id, entry.clone()).await {
             Ok(foretold) => foretold,
             Err(_) => return Some(CallError::unavailable("PostgreSQL")),
         };
-        let refusal = cancel::request(coordinator, caller, invocation_id, |call| self.bearer.sees(call)).await.err();
-        coordinator.auditor.conclude(foretold, &caller.tenant_id, refusal.iter().fold(entry, audit::refused)).await;
+        let refusal = cancel::request(coordinator, caller, invocation_id, |call| self.bearer.can_see(call)).await.err();
+        coordinator.auditor.finish_change(foretold, &caller.tenant_id, refusal.iter().fold(entry, audit::refused)).await;
         refusal
     }
 }
@@ -187,12 +187,12 @@ fn exact_value(json: &Json) -> Value {
 }
 
 /// Returns the capabilities that the tool's own server required, if this client has not declared them either.
-fn lacking<'a>(error: &'a CallError, context: &Context) -> Option<&'a Value> {
+fn undeclared_capabilities<'a>(error: &'a CallError, context: &McpContext) -> Option<&'a Value> {
     let (needed, declared) = (error.details.get("required_capabilities")?, json!(context.meta.client_capabilities()?));
     needed.as_object()?.keys().any(|name| declared.get(name).is_none()).then_some(needed)
 }
 
-fn missing(capabilities: &Value) -> ErrorData {
+fn missing_capability_error(capabilities: &Value) -> ErrorData {
     let data = Some(json!({"requiredCapabilities": capabilities}));
     ErrorData::new(
         ErrorCode::MISSING_REQUIRED_CLIENT_CAPABILITY,
@@ -202,7 +202,7 @@ fn missing(capabilities: &Value) -> ErrorData {
 }
 
 /// The error for a call without an outcome. It is not a tool result, since a model would take that as permission to call again.
-fn unsettled(invocation_id: &str) -> ErrorData {
+fn no_outcome_error(invocation_id: &str) -> ErrorData {
     let message = format!(
         "the call has no outcome yet, and may still act. Do not make it again: send it with {invocation_id} as {INVOCATION_KEY} in `_meta`"
     );

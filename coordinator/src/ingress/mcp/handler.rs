@@ -20,99 +20,99 @@ use toolbus_schemas::manifest::SideEffects;
 use toolbus_schemas::{CallError, Code, artifact};
 
 use super::{Handler, progress};
-use crate::admission::callable_tools::Offer;
-use crate::ingress::http::LARGEST_PAGE;
-use crate::ingress::search_and_call::{self, Listing};
+use crate::admission::callable_tools::CallableTools;
+use crate::ingress::http::MAX_PAGE_SIZE;
+use crate::ingress::search_and_call::{self, ListingMode};
 
 /// How long a client may keep a list. A call is checked whatever the list said.
 const LIST_TTL_MS: u32 = 10_000;
 
-pub(super) type Context = RequestContext<RoleServer>;
+pub(super) type McpContext = RequestContext<RoleServer>;
 
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
         let capabilities = json!({"tools": {}, "resources": {}, "logging": {}, "extensions": HashMap::from([(TASKS_EXTENSION_ID, json!({}))])});
-        ServerConfig::new(typed(capabilities).unwrap_or_default())
+        ServerConfig::new(from_json(capabilities).unwrap_or_default())
             .with_server_info(rmcp::model::Implementation::new("toolbus", env!("CARGO_PKG_VERSION")))
     }
 
     fn get_tool(&self, name: &str) -> Option<Tool> {
-        typed(describe(self.0.tool.as_ref().filter(|tool| *tool.manifest.tool_id == *name)?)?).ok()
+        from_json(describe(self.0.tool.as_ref().filter(|tool| *tool.manifest.tool_id == *name)?)?).ok()
     }
 
     async fn list_tools(
         &self,
         request: Option<PaginatedRequestParams>,
-        _: Context,
+        _: McpContext,
     ) -> Result<ListToolsResult, ErrorData> {
         let after = request.and_then(|request| request.cursor).unwrap_or_default();
         if !after.is_empty() && !toolbus_schemas::Name::is_valid(&after) {
             return Err(ErrorData::invalid_params("the cursor is not one of this server's", None));
         }
-        let offer = Offer::to(&self.0.app.coordinator, &self.0.caller).await.map_err(refusal)?;
-        let (tools, next_cursor) = if self.0.listing == Listing::Search {
-            (search_and_call::list().map_err(refusal)?, None)
+        let offer = CallableTools::for_caller(&self.0.app.coordinator, &self.0.caller).await.map_err(rpc_error)?;
+        let (tools, next_cursor) = if self.0.listing == ListingMode::Search {
+            (search_and_call::list().map_err(rpc_error)?, None)
         } else {
-            let page = offer.page(&after, LARGEST_PAGE).await.map_err(refusal)?;
+            let page = offer.page(&after, MAX_PAGE_SIZE).await.map_err(rpc_error)?;
             (page.items.iter().filter_map(|tool| describe(tool)).collect(), page.next_cursor)
         };
-        typed(
+        from_json(
             json!({"resultType": "complete", "tools": tools, "nextCursor": next_cursor, "ttlMs": LIST_TTL_MS, "cacheScope": "private"}),
         )
     }
 
-    async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
+    async fn call_tool(&self, request: CallToolRequestParams, context: McpContext) -> Result<CallToolResponse, ErrorData> {
         self.0.call(request, &context).await
     }
 
-    async fn get_task(&self, request: GetTaskParams, _: Context) -> Result<GetTaskResult, ErrorData> {
+    async fn get_task(&self, request: GetTaskParams, _: McpContext) -> Result<GetTaskResult, ErrorData> {
         self.0.task(&request.task_id).await.map(GetTaskResult::new)
     }
 
-    async fn update_task(&self, request: UpdateTaskParams, _: Context) -> Result<(), ErrorData> {
+    async fn update_task(&self, request: UpdateTaskParams, _: McpContext) -> Result<(), ErrorData> {
         self.0.answer(&request.task_id, request.input_responses).await
     }
 
-    async fn cancel_task(&self, request: CancelTaskParams, _: Context) -> Result<(), ErrorData> {
+    async fn cancel_task(&self, request: CancelTaskParams, _: McpContext) -> Result<(), ErrorData> {
         self.0.find(&request.task_id).await?;
         self.0
             .cancel(&request.task_id)
             .await
             .filter(|error| error.code == Code::UNAVAILABLE)
-            .map_or(Ok(()), |error| Err(refusal(error)))
+            .map_or(Ok(()), |error| Err(rpc_error(error)))
     }
 
     #[expect(deprecated, reason = "clients of the 2025 revisions still ask for logs")]
-    async fn set_level(&self, request: rmcp::model::SetLevelRequestParams, _: Context) -> Result<(), ErrorData> {
-        self.0.note(&progress::LEVEL_NOTE, json!(request.level).as_str().unwrap_or_default()).await;
+    async fn set_level(&self, request: rmcp::model::SetLevelRequestParams, _: McpContext) -> Result<(), ErrorData> {
+        self.0.put_session_note(&progress::LEVEL_NOTE, json!(request.level).as_str().unwrap_or_default()).await;
         Ok(())
     }
 
     async fn read_resource(
         &self,
         request: ReadResourceRequestParams,
-        _: Context,
+        _: McpContext,
     ) -> Result<ReadResourceResponse, ErrorData> {
         let (app, uri) = (&self.0.app, request.uri);
-        let (artifacts, unknown) = (&app.coordinator.backplane.artifacts, || {
+        let (artifacts, unknown) = (&app.coordinator.infra.artifacts, || {
             ErrorData::resource_not_found("no such artifact", Some(json!({"uri": uri})))
         });
         let id = uri.strip_prefix(ARTIFACT_URI).filter(|id| artifact::is_id(id)).ok_or_else(unknown)?;
         let stored = match crate::executions::routes::artifacts::find(app, &self.0.bearer, id).await {
             Err(failure) if failure.0.code == Code::ARTIFACT_NOT_FOUND => return Err(unknown()),
-            found => found.map_err(|failure| refusal(failure.0))?,
+            found => found.map_err(|failure| rpc_error(failure.0))?,
         };
-        let budget = &app.coordinator.backplane.budget;
+        let budget = &app.coordinator.infra.budget;
         let room = crate::memory::reserve_reply(budget, &self.0.bearer.tenant_id, stored.bytes as usize);
-        let _room = room.await.map_err(refusal)?;
+        let _room = room.await.map_err(rpc_error)?;
         let mut content = json!({"uri": uri, "mimeType": stored.media_type});
         let bytes =
-            artifacts.read(stored).try_collect::<Vec<_>>().await.map_err(|error| refusal(error.into()))?.concat();
+            artifacts.read(stored).try_collect::<Vec<_>>().await.map_err(|error| rpc_error(error.into()))?.concat();
         match std::str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')) {
             Some(text) => content["text"] = text.into(),
             None => content["blob"] = BASE64_STANDARD.encode(bytes).into(),
         }
-        typed(json!({"resultType": "complete", "contents": [content], "ttlMs": LIST_TTL_MS, "cacheScope": "private"}))
+        from_json(json!({"resultType": "complete", "contents": [content], "ttlMs": LIST_TTL_MS, "cacheScope": "private"}))
             .map(ReadResourceResponse::Complete)
     }
 }
@@ -137,12 +137,12 @@ fn describe(Definition { manifest, compiled, .. }: &Definition) -> Option<Value>
     }))
 }
 
-pub(super) fn typed<T: DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
+pub(super) fn from_json<T: DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
     serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))
 }
 
 /// The JSON-RPC error for a request that is wrong or cannot be served. A tool's own failure is a result instead.
-pub(super) fn refusal(error: CallError) -> ErrorData {
+pub(super) fn rpc_error(error: CallError) -> ErrorData {
     let (message, data) = (error.to_string(), Some(json!(error)));
     if error.code == Code::UNAVAILABLE {
         ErrorData::internal_error(message, data)

@@ -25,25 +25,25 @@ use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::redis::notes;
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::limits::REQUEST_BYTES;
+use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::mcp::SESSION_HEADER;
 use toolbus_schemas::{AgentContext, CallError, Json, check_id};
 use uuid::Uuid;
 
-use super::http::body::{CALL, Received, Unread};
-use super::http::extract::{Context, Entrance, Member, Query};
-use super::http::{Answer, App};
-use super::search_and_call::{self, Listing, Target};
+use super::http::body::{CALL_BODY, ReceivedBody, UnreadBody};
+use super::http::extract::{CallerContext, RequestOrigin, TenantMember, Query};
+use super::http::{ApiResult, App};
+use super::search_and_call::{self, ListingMode, CallTarget};
 use crate::access::{Bearer, Caller};
 
 const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
-const NOTE_LIFETIME: Duration = Duration::from_hours(24);
+const SESSION_NOTE_TTL: Duration = Duration::from_hours(24);
 
 /// Handles one request.
 #[derive(Clone)]
-struct Handler(Arc<Asked>);
+struct Handler(Arc<McpRequest>);
 
-struct Asked {
+struct McpRequest {
     app: App,
     bearer: Arc<Bearer>,
     caller: Caller,
@@ -51,65 +51,65 @@ struct Asked {
     /// The session id of a client from before 2026-07-28. It is only a name, and nothing is stored for it.
     session: Option<String>,
     bytes: usize,
-    entrance: Entrance,
-    listing: Listing,
+    origin: RequestOrigin,
+    listing: ListingMode,
     /// The tool and the arguments, if the request is a `tools/call`.
-    target: Result<Target, CallError>,
+    target: Result<CallTarget, CallError>,
     /// The definition of the called tool, if the caller may call it.
     tool: Option<Arc<Definition>>,
     /// A unique placeholder in the response, which is replaced with `structured`.
     marker: Value,
     structured: OnceLock<Json>,
-    _room: Reservation,
+    _reservation: Reservation,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Peeked {
+struct PeekedMessage {
     method: String,
-    params: Params,
+    params: PeekedParams,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Params {
+struct PeekedParams {
     name: Option<String>,
     arguments: Option<Json>,
     request_id: Value,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Mode {
+pub(crate) struct ModeQuery {
     #[serde(default)]
-    tools: Listing,
+    tools: ListingMode,
 }
 
 pub(crate) async fn serve(
     State(app): State<App>,
-    Member(bearer): Member,
-    entrance: Entrance,
-    Context(mut context): Context,
-    Query(Mode { tools: listing }): Query<Mode>,
+    TenantMember(bearer): TenantMember,
+    entrance: RequestOrigin,
+    CallerContext(mut context): CallerContext,
+    Query(ModeQuery { tools: listing }): Query<ModeQuery>,
     request: Request,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let (parts, body) = request.into_parts();
-    let unread = Unread::from_request(Request::from_parts(parts.clone(), body), &app).await?;
-    let Received { bytes: body, room } = unread.read_to_keep_parsed(CALL).await?;
+    let unread = UnreadBody::from_request(Request::from_parts(parts.clone(), body), &app).await?;
+    let ReceivedBody { bytes: body, reservation: room } = unread.read_and_reserve_for_parsing(CALL_BODY).await?;
     let coordinator = Arc::clone(&app.coordinator);
-    let Peeked { method, params } = serde_json::from_slice(&body).unwrap_or_default();
+    let PeekedMessage { method, params } = serde_json::from_slice(&body).unwrap_or_default();
     let session = parts.headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()).map(str::to_owned);
     check_id("Mcp-Session-Id", session.as_deref())?;
     context.session_id = context.session_id.or(session.clone());
     let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
 
     let target = match params.name.unwrap_or_default() {
-        name if listing == Listing::Search && name == search_and_call::CALL => {
-            Target::within(params.arguments.as_ref())
+        name if listing == ListingMode::Search && name == search_and_call::CALL => {
+            CallTarget::from_call_tool_arguments(params.arguments.as_ref())
         }
-        tool_id => Ok(Target { tool_id, parameters: params.arguments, intent: None }),
+        tool_id => Ok(CallTarget { tool_id, parameters: params.arguments, intent: None }),
     };
     let mut tool = None;
-    if let Ok(Target { tool_id, .. }) = &target
+    if let Ok(CallTarget { tool_id, .. }) = &target
         && method == "tools/call"
         && caller.may_call(tool_id).is_ok()
         && let Ok(version) = coordinator.registry.find(&caller.tenant_id, tool_id, None).await
@@ -117,29 +117,29 @@ pub(crate) async fn serve(
         tool = coordinator.registry.definition(&version).await.ok();
     }
     let (bytes, marker) = (body.len(), json!({"marker": Uuid::new_v4()}));
-    let asked = Arc::new(Asked {
+    let asked = Arc::new(McpRequest {
         app,
         bearer,
         caller,
         context,
         session,
         bytes,
-        entrance,
+        origin: entrance,
         listing,
         target,
         tool,
         marker,
         structured: OnceLock::new(),
-        _room: room,
+        _reservation: room,
     });
 
     // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left to the proxies.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_json_response(method != "tools/call")
-        .with_max_request_body_bytes(REQUEST_BYTES)
+        .with_max_request_body_bytes(MAX_REQUEST_BYTES)
         .disable_allowed_hosts()
-        .with_allowed_origins(origins(&coordinator.config.public_url));
+        .with_allowed_origins(allowed_origins(&coordinator.config.public_url));
     let handler = Handler(Arc::clone(&asked));
     let service =
         StreamableHttpService::new(move || Ok(handler.clone()), Arc::new(NeverSessionManager::default()), config);
@@ -151,48 +151,48 @@ pub(crate) async fn serve(
                 .map(|id| response.headers_mut().insert(SESSION_HEADER, id)),
         ),
         "notifications/cancelled" => {
-            if let Some(invocation_id) = asked.noted(&params.request_id).await {
+            if let Some(invocation_id) = asked.get_session_note(&params.request_id).await {
                 asked.cancel(&invocation_id).await;
             }
         }
         "tools/call" | "tasks/get" => {
             response = response
-                .map(|body| Body::from_stream(body.into_data_stream().map_ok(move |frame| asked.splice(frame))));
+                .map(|body| Body::from_stream(body.into_data_stream().map_ok(move |frame| asked.splice_structured_result(frame))));
         }
         _ => {}
     }
     Ok(response)
 }
 
-fn origins(public_url: &str) -> Vec<String> {
+fn allowed_origins(public_url: &str) -> Vec<String> {
     let own = url::Url::parse(public_url).ok();
     let own =
         own.and_then(|url| Some(format!("{}://{}:{}", url.scheme(), url.host_str()?, url.port_or_known_default()?)));
     LOCAL_HOSTS.iter().map(|host| format!("http://{host}:*")).chain(own).collect()
 }
 
-impl Asked {
+impl McpRequest {
     /// Replaces the marker with the structured result. Each frame is one whole message, so the marker is never split.
-    fn splice(&self, frame: Bytes) -> Bytes {
+    fn splice_structured_result(&self, frame: Bytes) -> Bytes {
         match self.structured.get().zip(std::str::from_utf8(&frame).ok()) {
             Some((structured, text)) => text.replacen(&self.marker.to_string(), structured.as_str(), 1).into(),
             None => frame,
         }
     }
 
-    fn note_key(&self, about: &Value) -> Option<Hash> {
+    fn session_note_key(&self, about: &Value) -> Option<Hash> {
         let whose = (&self.caller.tenant_id, self.bearer.key_id(), self.caller.identity(), self.session.as_ref()?);
-        Some(self.app.coordinator.backplane.vault.hash("mcp", &[&to_bytes(&(whose, about))]))
+        Some(self.app.coordinator.infra.vault.hash("mcp", &[&to_bytes(&(whose, about))]))
     }
 
     /// Stores a value in Redis for a later request of this session, on any coordinator.
-    async fn note(&self, about: &Value, text: &str) {
-        if let Some(key) = self.note_key(about) {
-            notes::put(&self.app.coordinator.backplane.state, &key, text, NOTE_LIFETIME).await;
+    async fn put_session_note(&self, about: &Value, text: &str) {
+        if let Some(key) = self.session_note_key(about) {
+            notes::put(&self.app.coordinator.infra.redis, &key, text, SESSION_NOTE_TTL).await;
         }
     }
 
-    async fn noted(&self, about: &Value) -> Option<String> {
-        notes::get(&self.app.coordinator.backplane.state, &self.note_key(about)?).await
+    async fn get_session_note(&self, about: &Value) -> Option<String> {
+        notes::get(&self.app.coordinator.infra.redis, &self.session_note_key(about)?).await
     }
 }

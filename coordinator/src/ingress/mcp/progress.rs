@@ -11,29 +11,29 @@ use toolbus_infra::redis::status;
 use toolbus_schemas::Status;
 use uuid::Uuid;
 
-use super::Asked;
-use super::handler::Context;
+use super::McpRequest;
+use super::handler::McpContext;
 
 /// The key of the session note that holds the log level. It cannot equal any request's id.
 pub(super) const LEVEL_NOTE: Value = Value::Bool(true);
 const LEVEL_KEY: &str = "io.modelcontextprotocol/logLevel";
-const QUICK_LOOKS: Duration = Duration::from_millis(200);
-const SLOW_LOOKS: Duration = Duration::from_secs(1);
-const QUICK_FOR: Duration = Duration::from_secs(10);
+const FAST_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const SLOW_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const FAST_POLL_PERIOD: Duration = Duration::from_secs(10);
 /// Clients give up on a call that has been silent for long.
-const HEARTBEAT: Duration = Duration::from_secs(5);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// Progress must rise with every notification.
-const NUDGE: f64 = 0.0001;
-const UNDECIDED: &str = "waiting for approval";
+const MIN_PROGRESS_STEP: f64 = 0.0001;
+const AWAITING_APPROVAL: &str = "waiting for approval";
 
-impl Asked {
+impl McpRequest {
     /// Returns the progress that the tool last reported, if any, and a line that describes the call's state.
-    pub(super) async fn standing(&self, execution: &Execution) -> (Option<f64>, String) {
-        let backplane = &self.app.coordinator.backplane;
+    pub(super) async fn progress_of(&self, execution: &Execution) -> (Option<f64>, String) {
+        let backplane = &self.app.coordinator.infra;
         match execution.status() {
-            Some(Status::PendingApproval) => (None, UNDECIDED.to_owned()),
+            Some(Status::PendingApproval) => (None, AWAITING_APPROVAL.to_owned()),
             Some(Status::Running) => {
-                let (progress, message) = status::progress(&backplane.state, &backplane.vault, execution)
+                let (progress, message) = status::progress(&backplane.redis, &backplane.vault, execution)
                     .await
                     .map(|told| (told.progress, told.message))
                     .unzip();
@@ -48,26 +48,26 @@ impl Asked {
         }
     }
 
-    pub(super) async fn tell_progress(&self, execution: Option<Uuid>, status: Status, context: &Context) -> Infallible {
+    pub(super) async fn report_progress(&self, execution: Option<Uuid>, status: Status, context: &McpContext) -> Infallible {
         let (began, token) = (Instant::now(), context.meta.get_progress_token());
-        tokio::time::sleep(QUICK_LOOKS).await;
+        tokio::time::sleep(FAST_POLL_INTERVAL).await;
         let level = match context.meta.get(LEVEL_KEY).and_then(Value::as_str) {
             Some(level) => Some(level.to_owned()),
-            None => self.noted(&LEVEL_NOTE).await,
+            None => self.get_session_note(&LEVEL_NOTE).await,
         };
         let wants_logs = matches!(level.as_deref(), Some("debug" | "info"));
         let Some(id) = execution.filter(|_| token.is_some() || wants_logs) else { return pending().await };
-        let (mut last, mut told_at, mut sent) = (None, began, -NUDGE);
+        let (mut last, mut told_at, mut sent) = (None, began, -MIN_PROGRESS_STEP);
         loop {
-            let found = postgres::executions::by_id(&self.app.coordinator.backplane.store, id).await.ok().flatten();
+            let found = postgres::executions::by_id(&self.app.coordinator.infra.store, id).await.ok().flatten();
             let now = match found.filter(|found| found.execution.finished_at.is_none()) {
-                Some(found) => Some(self.standing(&found.execution).await),
+                Some(found) => Some(self.progress_of(&found.execution).await),
                 None => None,
             };
             let is_news = now != last
                 && now.as_ref().is_some_and(|(progress, _)| progress.is_some() || status == Status::PendingApproval);
-            if let Some((progress, message)) = now.clone().filter(|_| is_news || told_at.elapsed() >= HEARTBEAT) {
-                (told_at, sent, last) = (Instant::now(), progress.unwrap_or_default().max(sent + NUDGE), now);
+            if let Some((progress, message)) = now.clone().filter(|_| is_news || told_at.elapsed() >= HEARTBEAT_INTERVAL) {
+                (told_at, sent, last) = (Instant::now(), progress.unwrap_or_default().max(sent + MIN_PROGRESS_STEP), now);
                 // A client that has gone is noticed by the call itself.
                 if let Some(token) = token.clone() {
                     let _ = context
@@ -87,7 +87,7 @@ impl Asked {
                     let _ = context.peer.send_notification(ServerNotification::CustomNotification(log)).await;
                 }
             }
-            tokio::time::sleep(if began.elapsed() < QUICK_FOR { QUICK_LOOKS } else { SLOW_LOOKS }).await;
+            tokio::time::sleep(if began.elapsed() < FAST_POLL_PERIOD { FAST_POLL_INTERVAL } else { SLOW_POLL_INTERVAL }).await;
         }
     }
 }

@@ -4,29 +4,29 @@ use chrono::SecondsFormat;
 use rmcp::ErrorData;
 use rmcp::model::{DetailedTask, Task, TaskPayload, TaskStatus};
 use serde_json::json;
-use toolbus_infra::postgres::executions::Found;
+use toolbus_infra::postgres::executions::ExecutionRecord;
 use toolbus_schemas::Status;
 use toolbus_schemas::request::is_invocation_id;
 
-use super::Asked;
-use super::handler::{refusal, typed};
+use super::McpRequest;
+use super::handler::{rpc_error, from_json};
 use crate::executions::routes::history;
 
 const POLL_MS: u64 = 500;
 const POLL_FOR_APPROVAL_MS: u64 = 2000;
 
-impl Asked {
-    pub(super) async fn find(&self, task_id: &str) -> Result<Found, ErrorData> {
+impl McpRequest {
+    pub(super) async fn find(&self, task_id: &str) -> Result<ExecutionRecord, ErrorData> {
         if !is_invocation_id(task_id) {
-            return Err(refusal(history::not_found()));
+            return Err(rpc_error(history::not_found()));
         }
-        history::find(&self.app, &self.bearer, task_id).await.map_err(|failure| refusal(failure.0))
+        history::find(&self.app, &self.bearer, task_id).await.map_err(|failure| rpc_error(failure.0))
     }
 
     pub(super) async fn task(&self, task_id: &str) -> Result<DetailedTask, ErrorData> {
         let found = self.find(task_id).await?;
         let response =
-            history::response_for(&self.app, &self.bearer, &found).await.map_err(|failure| refusal(failure.0))?;
+            history::response_for(&self.app, &self.bearer, &found).await.map_err(|failure| rpc_error(failure.0))?;
         let execution = &found.execution;
         let changed_at = execution.finished_at.or(execution.started_at).unwrap_or(execution.created_at);
         let [created_at, changed_at] =
@@ -45,12 +45,12 @@ impl Asked {
         let payload = match (response.status, rpc_error) {
             (Status::Cancelled, _) => TaskPayload::Cancelled,
             // The state `failed` is for JSON-RPC errors alone. Any other failure is a result.
-            (_, Some(error)) => TaskPayload::Failed { error: typed(error)? },
+            (_, Some(error)) => TaskPayload::Failed { error: from_json(error)? },
             (status, None) if status.is_final() => {
-                TaskPayload::Completed { result: typed(json!(self.result(&response).await))? }
+                TaskPayload::Completed { result: from_json(json!(self.result(&response).await))? }
             }
             (_, None) => {
-                task = task.with_status_message(self.standing(execution).await.1);
+                task = task.with_status_message(self.progress_of(execution).await.1);
                 self.unanswered(execution)
                     .await
                     .map_or(TaskPayload::Working, |input_requests| TaskPayload::InputRequired { input_requests })

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::{Extension, Json};
 use serde_json::json;
-use toolbus_core::mcp::Listing;
+use toolbus_core::mcp::ToolListing;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::{servers, workers};
 use toolbus_schemas::api::{Page, Removed};
@@ -16,37 +16,37 @@ use toolbus_schemas::{CallError, Code, Request};
 
 use crate::access::Bearer;
 use crate::admission::Submission;
-use crate::ingress::http::authorize::{Change, Changed};
-use crate::ingress::http::body::{Kind, Received, Unread};
-use crate::ingress::http::extract::{Entrance, Given, Member, Named, PageQuery, Query};
-use crate::ingress::http::{Answer, App, page, page_size, removed};
-use crate::registry::mcp_servers::Registered;
+use crate::ingress::http::authorize::{AuditDetails, Audited};
+use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
+use crate::ingress::http::extract::{RequestOrigin, JsonBody, TenantMember, PathName, PageQuery, Query};
+use crate::ingress::http::{ApiResult, App, page, page_size, removed};
+use crate::registry::mcp_servers::RegisteredServer;
 
 /// A worker may first have to install the server's packages.
-const LISTING_DEADLINE: Duration = Duration::from_mins(10);
+const LISTING_TIMEOUT: Duration = Duration::from_mins(10);
 
 pub(crate) async fn register(
     State(app): State<App>,
-    Member(admin): Member,
-    body: Unread,
-) -> Answer<Changed<ServerInfo>> {
-    let Received { bytes, room } = body.read(Kind::Manifest).await?;
-    let manifest = app.coordinator.backplane.budget.evaluator.read_server(&admin.tenant_id, &bytes).await?;
+    TenantMember(admin): TenantMember,
+    body: UnreadBody,
+) -> ApiResult<Audited<ServerInfo>> {
+    let ReceivedBody { bytes, reservation: room } = body.read(BodyKind::Manifest).await?;
+    let manifest = app.coordinator.infra.budget.evaluator.read_server(&admin.tenant_id, &bytes).await?;
     drop(bytes);
     let (coordinator, registry, owner) = (&app.coordinator, &app.coordinator.registry, &admin.tenant_id);
     let (id, name) = (manifest.tool_id.to_string(), manifest.server_name().unwrap_or_default().to_owned());
-    if !workers::capacity(&coordinator.backplane.store)
+    if !workers::capacity(&coordinator.infra.store)
         .await?
         .iter()
         .any(|pool| pool.pool == *manifest.pool && pool.workers > 0)
     {
         let problem =
             format!("has no worker, and only a worker can list the server's tools: start one for `{}`", manifest.pool);
-        return Err(CallError::at(Code::UNAVAILABLE, "pool", problem).into());
+        return Err(CallError::for_field(Code::UNAVAILABLE, "pool", problem).into());
     }
     for other in registry.versions(owner, &id).await?.iter().filter(|other| other.status != ToolStatus::Removed) {
         if registry.definition(other).await?.manifest.run.server().is_none() {
-            return Err(CallError::at(Code::VERSION_EXISTS, "name", format!("is taken by the tool {id}")).into());
+            return Err(CallError::for_field(Code::VERSION_EXISTS, "name", format!("is taken by the tool {id}")).into());
         }
     }
     let registered = registry.register(owner, manifest).await?;
@@ -54,7 +54,7 @@ pub(crate) async fn register(
     let server = registry.definition(&registry.find(owner, &id, Some(&registered.version.to_string())).await?).await?;
     let listing = async {
         let (listing, known) =
-            (list_tools(&app, &admin, &server).await?, Registered::read(coordinator, owner, &name).await?);
+            (list_tools(&app, &admin, &server).await?, RegisteredServer::read(coordinator, owner, &name).await?);
         known.check_names(&server, &listing).map(|()| (listing, known))
     };
     let listing = listing.await;
@@ -66,27 +66,27 @@ pub(crate) async fn register(
     let info = ServerInfo {
         skipped,
         partial_listing: !listing.is_complete,
-        ..Registered::read(coordinator, owner, &name).await?.info()
+        ..RegisteredServer::read(coordinator, owner, &name).await?.info()
     };
     let details = json!({"version": registered.version, "tools": info.tools.len(), "skipped": info.skipped.len()});
-    Ok((Extension(Change { subject: Some(name), details: Some(details.to_string()), ..Change::default() }), Json(info)))
+    Ok((Extension(AuditDetails { subject: Some(name), details: Some(details.to_string()), ..AuditDetails::default() }), Json(info)))
 }
 
-async fn list_tools(app: &App, admin: &Arc<Bearer>, server: &Definition) -> Result<Listing, CallError> {
+async fn list_tools(app: &App, admin: &Arc<Bearer>, server: &Definition) -> Result<ToolListing, CallError> {
     let request = Request {
         tool_id: server.manifest.tool_id.to_string(),
         tool_version: Some(server.version.to_string()),
-        expires_in_seconds: Some(LISTING_DEADLINE.as_secs_f64()),
+        expires_in_seconds: Some(LISTING_TIMEOUT.as_secs_f64()),
         priority: Some(10),
         ..Request::default()
     };
     let response = app
         .submit(
-            Submission { bearer: Some(Arc::clone(admin)), is_listing: true, ..Submission::of(request, 0) },
-            Entrance { route: "/v1/mcp-servers", trace: None },
+            Submission { bearer: Some(Arc::clone(admin)), is_server_listing: true, ..Submission::new(request, 0) },
+            RequestOrigin { route: "/v1/mcp-servers", trace: None },
         )
         .await
-        .wait(LISTING_DEADLINE)
+        .wait(LISTING_TIMEOUT)
         .await;
     if let Some(error) = response.error {
         return Err(CallError { message: format!("the server's tools cannot be listed: {}", error.message), ..error });
@@ -99,18 +99,18 @@ async fn list_tools(app: &App, admin: &Arc<Bearer>, server: &Definition) -> Resu
 
 pub(crate) async fn list(
     State(app): State<App>,
-    Member(admin): Member,
+    TenantMember(admin): TenantMember,
     Query(query): Query<PageQuery>,
-) -> Answer<Json<Page<ServerInfo>>> {
+) -> ApiResult<Json<Page<ServerInfo>>> {
     let size = page_size(query.limit);
     let names = page(
-        servers::names(&app.coordinator.backplane.store, &admin.tenant_id, &query.cursor, size + 1).await?,
+        servers::names(&app.coordinator.infra.store, &admin.tenant_id, &query.cursor, size + 1).await?,
         size,
         String::clone,
     );
     let mut items = Vec::new();
     for name in &names.items {
-        match Registered::read(&app.coordinator, &admin.tenant_id, name).await {
+        match RegisteredServer::read(&app.coordinator, &admin.tenant_id, name).await {
             Err(error) if error.code == Code::NOT_FOUND => {}
             read => items.push(read?.info()),
         }
@@ -120,30 +120,30 @@ pub(crate) async fn list(
 
 pub(crate) async fn show(
     State(app): State<App>,
-    Member(admin): Member,
-    Named(name): Named,
-) -> Answer<Json<ServerInfo>> {
-    Ok(Json(Registered::read(&app.coordinator, &admin.tenant_id, &name).await?.info()))
+    TenantMember(admin): TenantMember,
+    PathName(name): PathName,
+) -> ApiResult<Json<ServerInfo>> {
+    Ok(Json(RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name).await?.info()))
 }
 
 pub(crate) async fn accept(
     State(app): State<App>,
-    Member(admin): Member,
-    Named(name): Named,
-    Given(acceptance): Given<Acceptance>,
-) -> Answer<Changed<ServerInfo>> {
-    let read = || Registered::read(&app.coordinator, &admin.tenant_id, &name);
+    TenantMember(admin): TenantMember,
+    PathName(name): PathName,
+    JsonBody(acceptance): JsonBody<Acceptance>,
+) -> ApiResult<Audited<ServerInfo>> {
+    let read = || RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name);
     let accepted = read().await?.accept(&acceptance).await?;
     let change =
-        Change { subject: Some(acceptance.tool_id), details: Some(json!(accepted).to_string()), ..Change::default() };
+        AuditDetails { subject: Some(acceptance.tool_id), details: Some(json!(accepted).to_string()), ..AuditDetails::default() };
     Ok((Extension(change), Json(read().await?.info())))
 }
 
 pub(crate) async fn remove(
     State(app): State<App>,
-    Member(admin): Member,
-    Named(name): Named,
-) -> Answer<Changed<Removed>> {
-    Registered::read(&app.coordinator, &admin.tenant_id, &name).await?.remove_where(|_| true).await?;
+    TenantMember(admin): TenantMember,
+    PathName(name): PathName,
+) -> ApiResult<Audited<Removed>> {
+    RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name).await?.remove_where(|_| true).await?;
     removed(true, "MCP server", name)
 }

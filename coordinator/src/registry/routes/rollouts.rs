@@ -5,64 +5,64 @@ use axum::extract::State;
 use toolbus_schemas::api::{Page, Removed, RolledBack, RolloutChange, RolloutStatus};
 use toolbus_schemas::{CallError, Code, check_id};
 
-use crate::ingress::http::authorize::{Changed, changed};
-use crate::ingress::http::extract::{Given, Id, Member};
-use crate::ingress::http::{Answer, App, removed, whole};
+use crate::ingress::http::authorize::{Audited, with_audit};
+use crate::ingress::http::extract::{JsonBody, PathId, TenantMember};
+use crate::ingress::http::{ApiResult, App, removed, single_page};
 use crate::registry::rollouts;
-use crate::registry::sql::{self as stored, MOST};
+use crate::registry::sql::{self as stored, MAX_ROLLOUTS};
 
-const MOST_PROJECTS: usize = 100;
+const MAX_PROJECTS: usize = 100;
 
-pub(crate) async fn list(State(app): State<App>, Member(reader): Member) -> Answer<Json<Page<RolloutStatus>>> {
-    let (store, mut all) = (&app.coordinator.backplane.store, Vec::new());
+pub(crate) async fn list(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<Page<RolloutStatus>>> {
+    let (store, mut all) = (&app.coordinator.infra.store, Vec::new());
     for each in
         stored::list(store, &reader.tenant_id).await?.into_iter().filter(|each| reader.lists_tool(&each.tool_id))
     {
         all.push(rollouts::status(store, &reader.tenant_id, each).await?);
     }
-    Ok(whole(all))
+    Ok(single_page(all))
 }
 
 pub(crate) async fn put(
     State(app): State<App>,
-    Member(admin): Member,
-    Id(id): Id,
-    Given(rollout): Given<RolloutChange>,
-) -> Answer<Changed<RolloutStatus>> {
-    let (store, tenant_id) = (&app.coordinator.backplane.store, &admin.tenant_id);
+    TenantMember(admin): TenantMember,
+    PathId(id): PathId,
+    JsonBody(rollout): JsonBody<RolloutChange>,
+) -> ApiResult<Audited<RolloutStatus>> {
+    let (store, tenant_id) = (&app.coordinator.infra.store, &admin.tenant_id);
     app.coordinator.registry.find(tenant_id, &id, None).await?;
     let projects = rollout.projects.clone().flatten().unwrap_or_default();
-    if rollout.percent.flatten() > Some(100) || projects.len() > MOST_PROJECTS {
+    if rollout.percent.flatten() > Some(100) || projects.len() > MAX_PROJECTS {
         return Err(CallError::new(
             Code::MALFORMED,
-            format!("`percent` is at most 100, and `projects` names at most {MOST_PROJECTS}"),
+            format!("`percent` is at most 100, and `projects` names at most {MAX_PROJECTS}"),
         )
         .into());
     }
     projects.iter().try_for_each(|project| check_id("projects", Some(project)))?;
     let is_stored = stored::put(store, tenant_id, &id, &rollout).await?;
     match stored::list(store, tenant_id).await?.into_iter().find(|each| each.tool_id == id) {
-        Some(now) if is_stored => Ok(changed(id, rollouts::status(store, tenant_id, now).await?)),
+        Some(now) if is_stored => Ok(with_audit(id, rollouts::status(store, tenant_id, now).await?)),
         Some(other) => {
             let problem = format!(
                 "differs from {}, which is being rolled out: finish that, or roll it back",
                 other.definition.version
             );
-            Err(CallError::at(Code::VERSION_EXISTS, "version", problem).into())
+            Err(CallError::for_field(Code::VERSION_EXISTS, "version", problem).into())
         }
-        None => Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MOST} rollouts")).into()),
+        None => Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MAX_ROLLOUTS} rollouts")).into()),
     }
 }
 
 /// Ends the rollout, so that every caller gets the newest version.
-pub(crate) async fn finish(State(app): State<App>, Member(admin): Member, Id(id): Id) -> Answer<Changed<Removed>> {
-    removed(stored::remove(&app.coordinator.backplane.store, &admin.tenant_id, &id).await?, "tool with a rollout", id)
+pub(crate) async fn finish(State(app): State<App>, TenantMember(admin): TenantMember, PathId(id): PathId) -> ApiResult<Audited<Removed>> {
+    removed(stored::remove(&app.coordinator.infra.store, &admin.tenant_id, &id).await?, "tool with a rollout", id)
 }
 
 pub(crate) async fn roll_back(
     State(app): State<App>,
-    Member(admin): Member,
-    Id(id): Id,
-) -> Answer<Changed<RolledBack>> {
-    Ok(changed(id.clone(), rollouts::roll_back(&app.coordinator, &admin.tenant_id, &id).await?))
+    TenantMember(admin): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Audited<RolledBack>> {
+    Ok(with_audit(id.clone(), rollouts::roll_back(&app.coordinator, &admin.tenant_id, &id).await?))
 }

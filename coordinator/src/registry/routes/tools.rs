@@ -7,8 +7,8 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use toolbus_budget::off_thread;
-use toolbus_infra::Backplane;
+use toolbus_budget::run_blocking;
+use toolbus_infra::Infra;
 use toolbus_infra::postgres::tools;
 use toolbus_infra::redis::results;
 use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
@@ -17,29 +17,29 @@ use toolbus_schemas::version::{self, ToolStatus};
 use toolbus_schemas::{CallError, Code};
 
 use crate::access::Principal;
-use crate::admission::callable_tools::{Offer, PAGE_WEIGHT};
-use crate::ingress::http::authorize::{Changed, changed};
-use crate::ingress::http::body::{Kind, Received, Unread};
-use crate::ingress::http::extract::{Context, Id, Member, Query};
-use crate::ingress::http::{Answer, App, page, page_size};
+use crate::admission::callable_tools::{CallableTools, MAX_PAGE_WEIGHT};
+use crate::ingress::http::authorize::{Audited, with_audit};
+use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
+use crate::ingress::http::extract::{CallerContext, PathId, TenantMember, Query};
+use crate::ingress::http::{ApiResult, App, page, page_size};
 use crate::ingress::model_api;
-use crate::ingress::search_and_call::Listing;
+use crate::ingress::search_and_call::ListingMode;
 use crate::memory;
 
-const LOADED_AT_ONCE: usize = 3;
+const LOAD_CONCURRENCY: usize = 3;
 
 pub(crate) async fn register(
     State(app): State<App>,
     admin: Principal,
-    body: Unread,
-) -> Answer<(StatusCode, Changed<Registered>)> {
-    let Received { bytes, room: _room } = body.read(Kind::Manifest).await?;
-    let manifest = app.coordinator.backplane.budget.evaluator.read_manifest(admin.owner(), &bytes).await?;
+    body: UnreadBody,
+) -> ApiResult<(StatusCode, Audited<Registered>)> {
+    let ReceivedBody { bytes, reservation: _room } = body.read(BodyKind::Manifest).await?;
+    let manifest = app.coordinator.infra.budget.evaluator.read_manifest(admin.owner(), &bytes).await?;
     drop(bytes);
     let registered = app.coordinator.registry.register(admin.owner(), manifest).await?;
     Ok((
         if registered.created { StatusCode::CREATED } else { StatusCode::OK },
-        changed(registered.tool_id.clone(), registered),
+        with_audit(registered.tool_id.clone(), registered),
     ))
 }
 
@@ -49,24 +49,24 @@ pub(crate) struct ListQuery {
     cursor: String,
     limit: Option<u32>,
     format: Option<Format>,
-    tools: Option<Listing>,
+    tools: Option<ListingMode>,
 }
 
 /// A page may be short where the key lists only some tools, or where they are huge.
 pub(crate) async fn list(
     State(app): State<App>,
     reader: Principal,
-    Context(context): Context,
+    CallerContext(context): CallerContext,
     Query(query): Query<ListQuery>,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     if let Some(format) = query.format {
         let Principal::Member(bearer) = &reader else {
             return Err(
-                CallError::at(Code::NOT_ALLOWED, "format", "lists what a tenant's key may call: use one").into()
+                CallError::for_field(Code::NOT_ALLOWED, "format", "lists what a tenant's key may call: use one").into()
             );
         };
         let caller = app.coordinator.access.identify(&context, Some(bearer)).await?;
-        let offer = Offer::to(&app.coordinator, &caller).await?;
+        let offer = CallableTools::for_caller(&app.coordinator, &caller).await?;
         let page = model_api::list(&offer, format, query.tools, &query.cursor, query.limit).await?;
         return Ok(Json(page).into_response());
     }
@@ -75,16 +75,16 @@ pub(crate) async fn list(
     let mut items = Vec::new();
     let visible: Vec<_> = found.items.iter().filter(|tool| may_see(&reader, &tool.tool_id)).collect();
     let loading: Vec<_> = visible.iter().map(|found| registry.definition(found)).collect();
-    let mut tools = futures::stream::iter(loading).buffered(LOADED_AT_ONCE);
+    let mut tools = futures::stream::iter(loading).buffered(LOAD_CONCURRENCY);
     let mut weight = 0;
     let mut cut_after = None;
     for found in visible {
-        if weight > PAGE_WEIGHT {
+        if weight > MAX_PAGE_WEIGHT {
             cut_after = items.last().map(|last: &ToolSummary| last.tool_id.clone());
             break;
         }
         let Some(tool) = tools.try_next().await? else { break };
-        weight += tool.weight;
+        weight += tool.memory_bytes;
         let manifest = tool.manifest.clone();
         items.push(ToolSummary {
             tool_id: found.tool_id.clone(),
@@ -112,11 +112,11 @@ pub(crate) struct VersionQuery {
 pub(crate) async fn show(
     State(app): State<App>,
     reader: Principal,
-    Id(id): Id,
+    PathId(id): PathId,
     Query(query): Query<VersionQuery>,
-) -> Answer<Json<Value>> {
+) -> ApiResult<Json<Value>> {
     if !may_see(&reader, &id) {
-        return Err(CallError::at(Code::NOT_ALLOWED, "tool_id", "is not among this key's tools").into());
+        return Err(CallError::for_field(Code::NOT_ALLOWED, "tool_id", "is not among this key's tools").into());
     }
     let registry = &app.coordinator.registry;
     let found = registry.find(reader.owner(), &id, query.version.as_deref()).await?;
@@ -130,7 +130,7 @@ pub(crate) async fn show(
     if matches!(&reader, Principal::Member(bearer) if bearer.role() != Role::Admin || found.is_shared) {
         shown["run"] = json!({"kind": tool.manifest.run.kind()});
     } else if let Some(pinned) =
-        toolbus_infra::postgres::tools::pinned::<toolbus_packages::Pinned>(&app.coordinator.backplane.store, found.id)
+        toolbus_infra::postgres::tools::pinned::<toolbus_packages::PinnedEnvironment>(&app.coordinator.infra.store, found.id)
             .await?
     {
         shown["locked"] = json!(pinned.summary());
@@ -144,19 +144,19 @@ pub(crate) async fn show(
 pub(crate) async fn manifest(
     State(app): State<App>,
     admin: Principal,
-    Id(id): Id,
+    PathId(id): PathId,
     Query(query): Query<VersionQuery>,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let registry = &app.coordinator.registry;
     let found = registry.find(admin.owner(), &id, query.version.as_deref()).await?;
     if found.is_shared && admin.tenant_id().is_some() || !may_see(&admin, &id) {
         return Err(CallError::new(Code::NOT_ALLOWED, "only a key that manages this tool may read it whole").into());
     }
     let mut manifest = registry.definition(&found).await?.manifest.clone();
-    let Backplane { store, budget, .. } = &*app.coordinator.backplane;
+    let Infra { store, budget, .. } = &*app.coordinator.infra;
     let _room = memory::reserve_reply(budget, admin.owner(), tools::files_bytes(store, found.id).await?).await?;
     if let Some(files) = manifest.run.files_mut() {
-        *files = off_thread(tools::files(store, found.id)).await?.unwrap_or_default();
+        *files = run_blocking(tools::files(store, found.id)).await?.unwrap_or_default();
     }
     Ok(tokio::task::block_in_place(|| Json(manifest).into_response()))
 }
@@ -164,28 +164,28 @@ pub(crate) async fn manifest(
 pub(crate) async fn set_status(
     State(app): State<App>,
     admin: Principal,
-    Id(tool_id): Id,
+    PathId(tool_id): PathId,
     Query(query): Query<VersionQuery>,
     status: ToolStatus,
-) -> Answer<Changed<StatusChanged>> {
+) -> ApiResult<Audited<StatusChanged>> {
     let only = query.version.as_deref().map(version::parse).transpose();
-    let only = only.map_err(|problem| CallError::at(Code::MALFORMED, "version", format!("is wrong: {problem}")))?;
+    let only = only.map_err(|problem| CallError::for_field(Code::MALFORMED, "version", format!("is wrong: {problem}")))?;
     let versions = app.coordinator.registry.set_status(admin.owner(), &tool_id, only.as_ref(), status).await?;
-    Ok(changed(tool_id.clone(), StatusChanged { tool_id, versions }))
+    Ok(with_audit(tool_id.clone(), StatusChanged { tool_id, versions }))
 }
 
 pub(crate) async fn clear_cache(
     State(app): State<App>,
-    Member(key): Member,
-    Id(id): Id,
-) -> Answer<Changed<CacheCleared>> {
+    TenantMember(key): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Audited<CacheCleared>> {
     app.coordinator.registry.find(&key.tenant_id, &id, None).await?;
-    let removed = results::clear(&app.coordinator.backplane.state, &key.tenant_id, &id).await;
-    Ok(changed(id, CacheCleared { removed: removed.map_err(|_| CallError::unavailable("Redis"))? }))
+    let removed = results::clear(&app.coordinator.infra.redis, &key.tenant_id, &id).await;
+    Ok(with_audit(id, CacheCleared { removed: removed.map_err(|_| CallError::unavailable("Redis"))? }))
 }
 
-pub(crate) async fn cache_stats(State(app): State<App>, Member(key): Member) -> Answer<Json<CacheStats>> {
-    let stats = results::stats(&app.coordinator.backplane.state, &key.tenant_id).await;
+pub(crate) async fn cache_stats(State(app): State<App>, TenantMember(key): TenantMember) -> ApiResult<Json<CacheStats>> {
+    let stats = results::stats(&app.coordinator.infra.redis, &key.tenant_id).await;
     Ok(Json(stats.map_err(|_| CallError::unavailable("Redis"))?))
 }
 

@@ -12,57 +12,57 @@ use toolbus_schemas::manifest::{Encoding, Paginate, Paging};
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::body_use::BodyUse;
-use super::position::{self, Position, SignLink, without_query_field};
-use super::reply::{gist, is_something, next_link, unexpected};
-use super::{OF_REQUEST, Outgoing, Plan, Remainder};
-use crate::expression::{Expression, Shape, Unfilled};
+use super::body_use::BodyUsage;
+use super::position::{self, PagePosition, SignLink, without_query_field};
+use super::reply::{body_summary, is_truthy, next_link, unexpected_reply_error};
+use super::{REQUEST_VARIABLES, OutgoingRequest, ApiPlan, Continuation};
+use crate::expression::{Expression, JsonTemplate, TemplateError};
 
-const DEFAULT_PAGES: u32 = 10;
+const DEFAULT_MAX_PAGES: u32 = 10;
 const MAX_PAGES: u32 = 1000;
-const OF_PAGE: &[&str] = &["body", "status", "headers", "parameters", "context", "cursor"];
+const PAGE_VARIABLES: &[&str] = &["body", "status", "headers", "parameters", "context", "cursor"];
 
 /// A manifest's `paginate`, compiled.
 #[derive(Debug)]
-pub(super) struct Pager {
-    given: Paginate,
+pub(super) struct PagingPlan {
+    settings: Paginate,
     items: Expression,
-    items_use: BodyUse,
+    items_body_usage: BodyUsage,
     rows: Option<Expression>,
     next: Option<Expression>,
     start: Option<Expression>,
     incomplete_when: Option<Expression>,
-    max_items: Option<Shape>,
+    max_items: Option<JsonTemplate>,
 }
 
 /// The items that one call has fetched so far, and its position in the list.
-pub struct Pages<'a> {
-    plan: &'a Plan,
-    pager: &'a Pager,
+pub struct Paginator<'a> {
+    plan: &'a ApiPlan,
+    pager: &'a PagingPlan,
     sign: SignLink<'a>,
     /// The address of the request that the parameters make.
     first_url: String,
     /// A query field that holds a secret, and must be removed from every link.
     secret_field: Option<String>,
     items: Vec<Tree>,
-    count: u32,
+    page_count: u32,
     /// The position of the first item that is not in `items`. It is `None` once paging cannot continue.
-    position: Option<Position>,
+    position: Option<PagePosition>,
     /// Set where the API has items that `position` does not lead to.
     is_incomplete: bool,
-    followed: HashSet<String>,
+    followed_cursors: HashSet<String>,
     last_page_hash: Option<u64>,
 }
 
 /// What follows a page.
-enum After {
+enum NextPage {
     End,
     Page(Tree),
     /// There is more, and no way to ask for it.
     Unreachable,
 }
 
-impl Pager {
+impl PagingPlan {
     pub(super) fn compile(given: &Paginate) -> Result<Self, String> {
         if given.by != Paging::Link && given.parameter.is_none() || given.by == Paging::Cursor && given.next.is_none() {
             return Err("needs `parameter` and `next` for a cursor, and `parameter` for an offset".into());
@@ -73,42 +73,42 @@ impl Pager {
         if given.rows.is_some() && given.by != Paging::Offset {
             return Err("takes `rows` only for an offset".into());
         }
-        if !(1..=MAX_PAGES).contains(&given.max_pages.unwrap_or(DEFAULT_PAGES)) {
+        if !(1..=MAX_PAGES).contains(&given.max_pages.unwrap_or(DEFAULT_MAX_PAGES)) {
             return Err(format!("may have a `max_pages` from 1 to {MAX_PAGES}"));
         }
         let optional =
             |source: &Option<String>, names| source.as_deref().map(|it| Expression::compile(it, names)).transpose();
-        let items = Expression::compile(given.items.as_deref().unwrap_or("body"), OF_PAGE)?;
+        let items = Expression::compile(given.items.as_deref().unwrap_or("body"), PAGE_VARIABLES)?;
         Ok(Self {
-            items_use: BodyUse::of([&items]),
+            items_body_usage: BodyUsage::of([&items]),
             items,
-            rows: optional(&given.rows, OF_PAGE)?,
-            next: optional(&given.next, OF_PAGE)?,
-            start: optional(&given.start, OF_REQUEST)?,
-            incomplete_when: optional(&given.incomplete_when, OF_PAGE)?,
-            max_items: given.max_items.as_ref().map(|most| Shape::compile(most, OF_PAGE)).transpose()?,
-            given: given.clone(),
+            rows: optional(&given.rows, PAGE_VARIABLES)?,
+            next: optional(&given.next, PAGE_VARIABLES)?,
+            start: optional(&given.start, REQUEST_VARIABLES)?,
+            incomplete_when: optional(&given.incomplete_when, PAGE_VARIABLES)?,
+            max_items: given.max_items.as_ref().map(|most| JsonTemplate::compile(most, PAGE_VARIABLES)).transpose()?,
+            settings: given.clone(),
         })
     }
 
     /// Whether the pages must be JSON: `items` looks inside the body, or takes the body itself for the list.
     pub(super) fn expects_json(&self) -> bool {
-        self.items_use.looks_inside() || matches!(self.items.syntax(), Ast::Field { .. })
+        self.items_body_usage.looks_inside() || matches!(self.items.syntax(), Ast::Field { .. })
     }
 
     /// Returns the value of the request's field `name`, or null.
-    fn cursor_in(&self, request: &Outgoing, name: &str) -> Tree {
+    fn cursor_in(&self, request: &OutgoingRequest, name: &str) -> Tree {
         match &request.body {
-            Some((_, body)) if self.given.in_body => body.get(name).clone(),
+            Some((_, body)) if self.settings.in_body => body.get(name).clone(),
             _ => query_field(&request.url, name).unwrap_or(Tree::Null),
         }
     }
 
     /// Makes `request` ask for the page at `cursor`. Returns `None` if the cursor must be a link and is not a valid one.
-    fn aim(&self, request: &mut Outgoing, cursor: &Tree) -> Option<()> {
-        match (&self.given.parameter, cursor) {
+    fn set_cursor(&self, request: &mut OutgoingRequest, cursor: &Tree) -> Option<()> {
+        match (&self.settings.parameter, cursor) {
             (None, link) => request.url = Url::parse(link.as_str()?).ok()?,
-            (Some(name), Tree::Null) if self.given.in_body => {
+            (Some(name), Tree::Null) if self.settings.in_body => {
                 if let Some((_, Tree::Object(fields))) = &mut request.body {
                     fields.shift_remove(name);
                 }
@@ -116,7 +116,7 @@ impl Pager {
             (Some(name), Tree::Null) => {
                 request.url = Url::parse(&without_query_field(request.url.as_str(), name)).ok()?;
             }
-            (Some(name), cursor) if self.given.in_body => {
+            (Some(name), cursor) if self.settings.in_body => {
                 request.body.get_or_insert((Encoding::Json, Tree::Null)).1.set(name, cursor.clone());
             }
             (Some(name), cursor) => request.set_in_query(name, &cursor.text()),
@@ -126,16 +126,16 @@ impl Pager {
 
     /// Returns how many rows of the page in `scope` count towards the offset, and whether those rows are exactly `items`.
     fn count_rows(&self, scope: &Tree, items: &[Tree]) -> Result<(usize, bool), CallError> {
-        let declared = self.rows.as_ref().map(|rows| rows.value(scope)).transpose().map_err(|why| unexpected(&why))?;
+        let declared = self.rows.as_ref().map(|rows| rows.value(scope)).transpose().map_err(|why| unexpected_reply_error(&why))?;
         let rows = match &declared {
             Some(Tree::Array(rows)) => Some(&rows[..]),
             Some(_) => None,
-            None => self.items_use.source_list(scope.get("body")),
+            None => self.items_body_usage.source_list(scope.get("body")),
         };
         match rows {
             Some(rows) => Ok((rows.len(), rows == items)),
             // This happens when the last page omits the list and `items` has an empty list as its default.
-            None if items.is_empty() && !self.items_use.finds_any(scope.get("body")) => Ok((0, true)),
+            None if items.is_empty() && !self.items_body_usage.finds_any(scope.get("body")) => Ok((0, true)),
             None => Err(CallError::new(
                 Code::UPSTREAM_ERROR,
                 "it is not clear which rows of the reply the offset counts: `paginate.rows` must find that list",
@@ -150,42 +150,42 @@ impl Pager {
     }
 }
 
-impl Plan {
+impl ApiPlan {
     /// Returns `None` for a tool that has no `paginate`. If the parameters hold an earlier call's `next`, `request` is changed to ask for that page.
-    pub fn pages<'a>(
+    pub fn start_paging<'a>(
         &'a self,
-        request: &mut Outgoing,
+        request: &mut OutgoingRequest,
         scope: &Tree,
         sign: SignLink<'a>,
-    ) -> Result<Option<Pages<'a>>, CallError> {
+    ) -> Result<Option<Paginator<'a>>, CallError> {
         let Some(pager) = &self.pager else { return Ok(None) };
         let first_url = request.url.to_string();
         let unknown = || {
             let problem = "it must be the `next` that this tool gave for the same parameters, unchanged";
-            CallError::from(Unfilled::Failed(pager.given.start.clone().unwrap_or_default(), problem.to_owned()))
+            CallError::from(TemplateError::Failed(pager.settings.start.clone().unwrap_or_default(), problem.to_owned()))
         };
-        let start = pager.start.as_ref().map(|start| start.value(scope)).transpose()?.filter(is_something);
-        let given = match (&pager.given.parameter, start) {
+        let start = pager.start.as_ref().map(|start| start.value(scope)).transpose()?.filter(is_truthy);
+        let given = match (&pager.settings.parameter, start) {
             (Some(name), _) => pager.cursor_in(request, name),
-            (None, Some(start)) => position::verified(&start.text(), &first_url, sign).ok_or_else(unknown)?.into(),
+            (None, Some(start)) => position::verify_link(&start.text(), &first_url, sign).ok_or_else(unknown)?.into(),
             (None, None) => first_url.as_str().into(),
         };
-        let position = Position::read(given.clone());
-        if position.cursor != given || pager.given.parameter.is_none() {
-            pager.aim(request, &position.cursor).ok_or_else(unknown)?;
+        let position = PagePosition::read(given.clone());
+        if position.cursor != given || pager.settings.parameter.is_none() {
+            pager.set_cursor(request, &position.cursor).ok_or_else(unknown)?;
         }
-        if pager.given.by == Paging::Offset {
+        if pager.settings.by == Paging::Offset {
             offset_of(&position.cursor)?;
         }
-        Ok(Some(Pages {
+        Ok(Some(Paginator {
             plan: self,
             pager,
             sign,
             first_url,
             secret_field: None,
             items: Vec::new(),
-            count: 0,
-            followed: HashSet::from([position.cursor.text()]),
+            page_count: 0,
+            followed_cursors: HashSet::from([position.cursor.text()]),
             position: Some(position),
             is_incomplete: false,
             last_page_hash: None,
@@ -193,37 +193,37 @@ impl Plan {
     }
 }
 
-impl Pages<'_> {
+impl Paginator<'_> {
     /// Removes this query field from each link that is followed or returned.
-    pub fn leave_out_of_links(&mut self, name: &str) {
+    pub fn strip_from_links(&mut self, name: &str) {
         self.secret_field = Some(name.to_owned());
     }
 
     /// Adds the page in `scope`, which is the reply to `last`. Returns the request for the next page, if one should be fetched.
-    pub fn turn(
+    pub fn add_page(
         &mut self,
-        last: &Outgoing,
+        last: &OutgoingRequest,
         redirected_to: Option<&Url>,
         scope: &mut Tree,
-    ) -> Result<Option<Outgoing>, CallError> {
+    ) -> Result<Option<OutgoingRequest>, CallError> {
         let pager = self.pager;
-        let Some(Position { cursor, skip }) = self.position.take() else { return Ok(None) };
+        let Some(PagePosition { cursor, skip }) = self.position.take() else { return Ok(None) };
         scope.set("cursor", cursor.clone());
-        let Tree::Array(page) = pager.items.value(scope).map_err(|why| unexpected(&why))? else {
+        let Tree::Array(page) = pager.items.value(scope).map_err(|why| unexpected_reply_error(&why))? else {
             let what = "answered with no list where `paginate.items` looks for one";
-            return Err(self.plan.failure(scope, Code::UPSTREAM_ERROR, what, gist(scope.get("body"))));
+            return Err(self.plan.failure(scope, Code::UPSTREAM_ERROR, what, body_summary(scope.get("body"))));
         };
         let is_incomplete = pager.incomplete_when.as_ref().map_or(Ok(false), |when| when.holds(scope));
-        self.is_incomplete |= is_incomplete.map_err(|why| unexpected(&why))?;
-        let (after, items_are_rows) = match pager.given.by {
-            Paging::Offset => self.after_offset(scope, &cursor, &page)?,
-            Paging::Cursor | Paging::Link => (self.after_cursor(scope, redirected_to.unwrap_or(&last.url))?, false),
+        self.is_incomplete |= is_incomplete.map_err(|why| unexpected_reply_error(&why))?;
+        let (after, items_are_rows) = match pager.settings.by {
+            Paging::Offset => self.next_page_by_offset(scope, &cursor, &page)?,
+            Paging::Cursor | Paging::Link => (self.next_page_by_cursor(scope, redirected_to.unwrap_or(&last.url))?, false),
         };
-        let goes_round = matches!(&after, After::Page(next) if !self.followed.insert(next.text()));
+        let goes_round = matches!(&after, NextPage::Page(next) if !self.followed_cursors.insert(next.text()));
         // An API that ignores the parameter gives the same page again.
-        if self.repeats_last_page(&page) && (goes_round || items_are_records(pager.given.by, &page)) {
+        if self.repeats_last_page(&page) && (goes_round || items_are_records(pager.settings.by, &page)) {
             self.is_incomplete = true;
-            self.position = (!goes_round).then_some(Position { cursor, skip });
+            self.position = (!goes_round).then_some(PagePosition { cursor, skip });
             return Ok(None);
         }
 
@@ -231,72 +231,72 @@ impl Pages<'_> {
         let room = max_items.saturating_sub(self.items.len());
         let page_length = page.len();
         self.items.extend(page.into_iter().skip(skip).take(room));
-        self.count += 1;
+        self.page_count += 1;
         let given = skip.saturating_add(room);
         if given < page_length {
             self.position = Some(match items_are_rows {
-                true => Position { cursor: offset_after(&cursor, given)?, skip: 0 },
-                false => Position { cursor, skip: given },
+                true => PagePosition { cursor: offset_after(&cursor, given)?, skip: 0 },
+                false => PagePosition { cursor, skip: given },
             });
             return Ok(None);
         }
         let mut request = last.clone();
         match after {
-            After::End => self.is_incomplete |= self.plan.declared_next(scope)?.is_some(),
+            NextPage::End => self.is_incomplete |= self.plan.declared_next(scope)?.is_some(),
             // A feed that has been read to its end may answer with nothing but the cursor that it was given.
-            After::Page(next) if goes_round => self.is_incomplete |= page_length > 0 || next.text() != cursor.text(),
-            After::Page(next) if pager.aim(&mut request, &next).is_some() => {
-                self.position = Some(Position { cursor: next, skip: skip.saturating_sub(page_length) });
+            NextPage::Page(next) if goes_round => self.is_incomplete |= page_length > 0 || next.text() != cursor.text(),
+            NextPage::Page(next) if pager.set_cursor(&mut request, &next).is_some() => {
+                self.position = Some(PagePosition { cursor: next, skip: skip.saturating_sub(page_length) });
             }
-            After::Page(_) | After::Unreachable => self.is_incomplete = true,
+            NextPage::Page(_) | NextPage::Unreachable => self.is_incomplete = true,
         }
-        let has_room = self.items.len() < max_items && self.count < pager.given.max_pages.unwrap_or(DEFAULT_PAGES);
+        let has_room = self.items.len() < max_items && self.page_count < pager.settings.max_pages.unwrap_or(DEFAULT_MAX_PAGES);
         Ok((has_room && self.position.is_some()).then_some(request))
     }
 
     /// Puts the `items` of all pages in `scope`. It may be called while there are pages left.
-    pub fn finish(self, scope: &mut Tree) -> Remainder {
+    pub fn finish(self, scope: &mut Tree) -> Continuation {
         scope.set("items", Tree::Array(self.items));
-        let mut next = self.position.as_ref().and_then(Position::write);
+        let mut next = self.position.as_ref().and_then(PagePosition::write);
         if let (Some(Tree::String(link)), Some(_)) = (&mut next, &self.pager.start) {
-            *link = position::signed(link, &self.first_url, self.sign);
+            *link = position::sign_link(link, &self.first_url, self.sign);
         }
-        Remainder { is_truncated: self.is_incomplete || self.position.is_some(), next }
+        Continuation { is_truncated: self.is_incomplete || self.position.is_some(), next }
     }
 
     /// Returns the next page, and whether this page's items are the rows that the offset counts.
-    fn after_offset(&self, scope: &Tree, offset: &Tree, page: &[Tree]) -> Result<(After, bool), CallError> {
+    fn next_page_by_offset(&self, scope: &Tree, offset: &Tree, page: &[Tree]) -> Result<(NextPage, bool), CallError> {
         let (rows, items_are_rows) = self.pager.count_rows(scope, page)?;
-        let after = match self.found_next(scope)?.map(|has_more| is_something(&has_more)) {
-            Some(false) => After::End,
-            Some(true) if rows == 0 => After::Unreachable,
-            None if rows == 0 => After::End,
-            Some(true) | None => After::Page(offset_after(offset, rows)?),
+        let after = match self.evaluate_next(scope)?.map(|has_more| is_truthy(&has_more)) {
+            Some(false) => NextPage::End,
+            Some(true) if rows == 0 => NextPage::Unreachable,
+            None if rows == 0 => NextPage::End,
+            Some(true) | None => NextPage::Page(offset_after(offset, rows)?),
         };
         Ok((after, items_are_rows))
     }
 
     /// `base` is the URL that answered, against which a relative link is resolved.
-    fn after_cursor(&self, scope: &Tree, base: &Url) -> Result<After, CallError> {
-        let found = self.found_next(scope)?.or_else(|| next_link(scope.get("headers")).map(Tree::from));
-        let Some(next) = found.filter(is_something) else { return Ok(After::End) };
+    fn next_page_by_cursor(&self, scope: &Tree, base: &Url) -> Result<NextPage, CallError> {
+        let found = self.evaluate_next(scope)?.or_else(|| next_link(scope.get("headers")).map(Tree::from));
+        let Some(next) = found.filter(is_truthy) else { return Ok(NextPage::End) };
         if next == Tree::Bool(true) {
-            return Ok(After::Unreachable);
+            return Ok(NextPage::Unreachable);
         }
-        if self.pager.given.by == Paging::Cursor {
-            return Ok(After::Page(next));
+        if self.pager.settings.by == Paging::Cursor {
+            return Ok(NextPage::Page(next));
         }
         let cursor =
-            base.join(&next.text()).ok().and_then(|link| match (&self.pager.given.parameter, &self.secret_field) {
+            base.join(&next.text()).ok().and_then(|link| match (&self.pager.settings.parameter, &self.secret_field) {
                 (Some(name), _) => query_field(&link, name),
                 (None, Some(secret)) => Some(Tree::String(without_query_field(link.as_str(), secret))),
                 (None, None) => Some(link.as_str().into()),
             });
-        Ok(cursor.map_or(After::Unreachable, After::Page))
+        Ok(cursor.map_or(NextPage::Unreachable, NextPage::Page))
     }
 
-    fn found_next(&self, scope: &Tree) -> Result<Option<Tree>, CallError> {
-        self.pager.next.as_ref().map(|next| next.value(scope)).transpose().map_err(|why| unexpected(&why))
+    fn evaluate_next(&self, scope: &Tree) -> Result<Option<Tree>, CallError> {
+        self.pager.next.as_ref().map(|next| next.value(scope)).transpose().map_err(|why| unexpected_reply_error(&why))
     }
 
     fn repeats_last_page(&mut self, page: &[Tree]) -> bool {
@@ -320,7 +320,7 @@ fn query_field(url: &Url, name: &str) -> Option<Tree> {
 }
 
 fn offset_of(cursor: &Tree) -> Result<usize, CallError> {
-    if is_something(cursor) { whole_number(cursor, "run.paginate.parameter") } else { Ok(0) }
+    if is_truthy(cursor) { whole_number(cursor, "run.paginate.parameter") } else { Ok(0) }
 }
 
 fn offset_after(cursor: &Tree, rows: usize) -> Result<Tree, CallError> {
@@ -331,7 +331,7 @@ fn whole_number(value: &Tree, field: &str) -> Result<usize, CallError> {
     let text = value.text();
     let digits = text.split_once('.').filter(|(_, fraction)| fraction.bytes().all(|digit| digit == b'0'));
     digits.map_or(&*text, |(whole, _)| whole).parse().map_err(|_| {
-        Unfilled::Failed(field.to_owned(), format!("{} is not a whole number", toolbus_schemas::excerpt(&text, 64)))
+        TemplateError::Failed(field.to_owned(), format!("{} is not a whole number", toolbus_schemas::excerpt(&text, 64)))
             .into()
     })
 }

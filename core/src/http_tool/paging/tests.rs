@@ -13,15 +13,15 @@ fn sign(first_url: &str, link: &str) -> String {
 }
 
 /// One call, given `cursor`. `api` makes the body of the page at the `at` of a request's query or body.
-fn call(plan: &Plan, cursor: Option<Tree>, api: impl Fn(usize) -> Tree) -> Result<(Vec<Tree>, Remainder), CallError> {
+fn call(plan: &ApiPlan, cursor: Option<Tree>, api: impl Fn(usize) -> Tree) -> Result<(Vec<Tree>, Continuation), CallError> {
     let mut scope = Tree::object([("parameters", Tree::object(cursor.map(|cursor| ("cursor", cursor))))]);
     let mut request = plan.request(&scope)?;
-    let mut pages = plan.pages(&mut request, &scope, &sign)?.unwrap();
+    let mut pages = plan.start_paging(&mut request, &scope, &sign)?.unwrap();
     loop {
         let at = Some(pages.pager.cursor_in(&request, "at")).filter(|at| *at != Tree::Null);
         let body = api(at.map_or(0, |at| at.text().parse().unwrap()));
-        Reply { status: 200, headers: Tree::object([]), body }.enter(&mut scope);
-        match pages.turn(&request, None, &mut scope)? {
+        Reply { status: 200, headers: Tree::object([]), body }.add_to_scope(&mut scope);
+        match pages.add_page(&request, None, &mut scope)? {
             Some(next) => request = next,
             None => break,
         }
@@ -39,7 +39,7 @@ fn page_of(rows: &[Tree], at: usize, size: usize) -> Tree {
     page
 }
 
-fn offset_plan(paginate: Value) -> Plan {
+fn offset_plan(paginate: Value) -> ApiPlan {
     let mut whole = json!({"by": "offset", "parameter": "at"});
     whole.as_object_mut().unwrap().extend(paginate.as_object().unwrap().clone());
     plan(json!({"query": {"at": "${parameters.cursor}"}, "paginate": whole}))
@@ -58,7 +58,7 @@ fn ways_to_page() -> Vec<Value> {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(400))]
+    #![proptest_config(crate::testing::seeded_config(400))]
 
     #[test]
     fn following_next_gives_each_row_once_and_unchanged(
@@ -138,7 +138,7 @@ fn a_list_that_cannot_be_followed_to_its_end_is_truncated() {
         let first_page = json!({"rows": [1], "next": if *paginate == by_link { json!("?at=1") } else { json!(1) }});
         let api = |at| Tree::from(if at == 0 { &first_page } else { &second_page });
         let (_, remainder) = call(&offset_plan(paginate.clone()), None, api).unwrap();
-        assert_eq!(remainder, Remainder { is_truncated, next: None }, "{second_page}");
+        assert_eq!(remainder, Continuation { is_truncated, next: None }, "{second_page}");
     }
 }
 

@@ -8,18 +8,18 @@ use toolbus_schemas::Manifest;
 
 use super::*;
 
-fn plan(mut run: Value) -> Result<Plan, CallError> {
+fn plan(mut run: Value) -> Result<ApiPlan, CallError> {
     run["kind"] = "http".into();
     let manifest: Manifest = serde_json::from_value(json!({"tool_id": "t", "description": "d", "run": run})).unwrap();
-    Ok(crate::manifest::compile(&manifest)?.plan.unwrap())
+    Ok(crate::manifest::compile(&manifest)?.api_plan.unwrap())
 }
 
 /// `value` is the parameter `v`.
-fn request(run: Value, value: &Tree) -> Result<Outgoing, CallError> {
+fn request(run: Value, value: &Tree) -> Result<OutgoingRequest, CallError> {
     plan(run).unwrap().request(&Tree::object([("parameters", Tree::object([("v", value.clone())]))]))
 }
 
-fn body_of(request: &Outgoing) -> Result<Vec<u8>, CallError> {
+fn body_of(request: &OutgoingRequest) -> Result<Vec<u8>, CallError> {
     let Some(Payload::Bytes { bytes, .. }) = request.payload()? else { panic!("the body is not JSON or a form") };
     Ok(bytes)
 }
@@ -51,7 +51,7 @@ fn leaves(value: &Tree, keys: Vec<String>) -> Vec<(Vec<String>, Option<String>)>
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(300))]
+    #![proptest_config(crate::testing::seeded_config(300))]
 
     #[test]
     fn a_value_stays_where_it_was_put_in_a_url(value in scalar()) {
@@ -59,7 +59,7 @@ proptest! {
         let text = value.text();
         match request(json!({"url": url, "query": {"q": "${parameters.v}"}}), &value) {
             Err(_) => prop_assert!(["", ".", ".."].contains(&text.as_str())),
-            Ok(Outgoing { url, .. }) => {
+            Ok(OutgoingRequest { url, .. }) => {
                 let segments = url.path_segments().unwrap().map(|part| percent_decode_str(part).decode_utf8().unwrap());
                 prop_assert_eq!(segments.collect::<Vec<_>>(), ["x", &text, "y"]);
                 prop_assert_eq!(json!(url.query_pairs().collect::<Vec<_>>()), json!([["fixed", text], ["q", text]]));
@@ -88,7 +88,7 @@ proptest! {
         });
         match request(run, &Tree::Array(items)) {
             Err(_) => prop_assert!(texts.iter().any(|text| text.contains(separator))),
-            Ok(Outgoing { url, .. }) => {
+            Ok(OutgoingRequest { url, .. }) => {
                 let in_path = percent_decode_str(&url.path()[1..]).decode_utf8().unwrap();
                 for sent in [in_path, url.query_pairs().next().unwrap().1] {
                     prop_assert_eq!(&sent.split(separator).collect::<Vec<_>>(), &texts);

@@ -17,7 +17,7 @@ const FOREIGN_CALL_FIELDS: [&str; 3] = ["tooluse", "functioncalls", "invalidtool
 
 /// The tool calls of one reply of a model.
 #[derive(Debug)]
-pub struct Reply {
+pub struct ModelReply {
     pub format: Format,
     /// Distinguishes this reply from others. It is `None` if the reply has no id.
     pub identity: Option<String>,
@@ -39,7 +39,7 @@ impl ToolCall {
     }
 }
 
-impl Reply {
+impl ModelReply {
     /// Parses a whole reply from any of the APIs, or just the message, output or content within one.
     pub fn read(body: &Json) -> Result<Self, CallError> {
         let whole = Fields::of(body.as_str());
@@ -73,7 +73,7 @@ impl Message {
         };
         let is_gemini = whole.has("candidates");
         let mut messages = choices.iter().map(|choice| Self::of_choice(choice, is_gemini));
-        let first = messages.next().ok_or_else(unrecognised)??;
+        let first = messages.next().ok_or_else(unrecognised_reply_error)??;
         if messages.any(|other| other.is_ok_and(|other| !other.calls.is_empty())) {
             return Err(malformed("the reply has tool calls in a choice after its first: send only the one to run"));
         }
@@ -96,7 +96,7 @@ impl Message {
         let why_incomplete = choice.object("incompletedetails").string("reason");
         let why_stopped = ["finishreason", "stopreason", "donereason"].iter().find_map(|key| choice.string(key));
         if let Some(reason) = why_stopped.or(why_incomplete).or(status) {
-            message.stop_for(&reason)?;
+            message.apply_stop_reason(&reason)?;
         }
         Ok(message)
     }
@@ -104,7 +104,7 @@ impl Message {
     /// `format` is given if the object around the message has already revealed it.
     fn of_message(message: &Fields, format: Option<Format>) -> Result<Self, CallError> {
         if FOREIGN_CALL_FIELDS.iter().any(|key| message.has(key)) {
-            return Err(foreign("a call in a framework's own shape"));
+            return Err(foreign_call_error("a call in a framework's own shape"));
         }
         let mut format = format;
         let mut items = Vec::new();
@@ -118,7 +118,7 @@ impl Message {
         }
         let tool_calls = message.list("toolcalls");
         let is_chat = tool_calls.is_some() || message.has("functioncall") || message.is("role", "assistant");
-        let mut read = Self::of_items(format.or(is_chat.then_some(Format::Openai)).ok_or_else(unrecognised)?, &items)?;
+        let mut read = Self::of_items(format.or(is_chat.then_some(Format::Openai)).ok_or_else(unrecognised_reply_error)?, &items)?;
         if tool_calls.is_none() && message.has("toolcalls") {
             return Err(malformed("`tool_calls` must be a list"));
         }
@@ -126,7 +126,7 @@ impl Message {
             read.push(Format::Openai, chat_call(item)?)?;
         }
         if message.has("functioncall") {
-            let call = call(None, &message.object("functioncall"), "arguments")?;
+            let call = read_call(None, &message.object("functioncall"), "arguments")?;
             // Some gateways write one call in both ways.
             if !read.calls.iter().any(|other| other.name == call.name && other.arguments == call.arguments) {
                 read.push(Format::Openai, call)?;
@@ -143,7 +143,7 @@ impl Message {
         for item in items {
             message.ends_in_call = false;
             match item.string("type").as_deref() {
-                Some("tool_use") => message.push(Format::Anthropic, call(Some(id(item, "id")?), item, "input")?)?,
+                Some("tool_use") => message.push(Format::Anthropic, read_call(Some(required_id(item, "id")?), item, "input")?)?,
                 Some("function_call") => message.push(Format::OpenaiResponses, responses_call(item)?)?,
                 _ if item.has("function") => message.push(Format::Openai, chat_call(item)?)?,
                 None if item.has("functioncall") && !item.has("role") => {
@@ -151,7 +151,7 @@ impl Message {
                 }
                 kind if is_foreign_call(item, &answered) => {
                     let what = kind.map(|kind| format!("a call of the type {:?}", excerpt(kind, 64)));
-                    return Err(foreign(what.as_deref().unwrap_or("a call in an unknown shape")));
+                    return Err(foreign_call_error(what.as_deref().unwrap_or("a call in an unknown shape")));
                 }
                 _ => {}
             }
@@ -170,7 +170,7 @@ impl Message {
     }
 
     /// Replaces the arguments with an error in each call that may be incomplete, given the reason why the model stopped.
-    fn stop_for(&mut self, reason: &str) -> Result<(), CallError> {
+    fn apply_stop_reason(&mut self, reason: &str) -> Result<(), CallError> {
         match reason.to_lowercase().as_str() {
             "queued" | "in_progress" => {
                 return Err(malformed("the model is still writing this reply: send it once it has ended"));
@@ -192,7 +192,7 @@ impl Message {
             | "stop_sequence"
             | "continuation" => {
                 if let Some(last) = self.calls.last_mut().filter(|_| self.ends_in_call) {
-                    last.arguments = Err(cut_off());
+                    last.arguments = Err(cut_off_error());
                 }
             }
             word if self.is_failure(word) => {
@@ -218,32 +218,32 @@ impl Message {
 
 fn chat_call(item: &Fields) -> Result<ToolCall, CallError> {
     if !item.has("function") {
-        return Err(foreign("an entry of `tool_calls` that has no `function`"));
+        return Err(foreign_call_error("an entry of `tool_calls` that has no `function`"));
     }
-    call(Some(id(item, "id")?), &item.object("function"), "arguments")
+    read_call(Some(required_id(item, "id")?), &item.object("function"), "arguments")
 }
 
 fn responses_call(item: &Fields) -> Result<ToolCall, CallError> {
-    let mut call = call(Some(id(item, "callid")?), item, "arguments")?;
+    let mut call = read_call(Some(required_id(item, "callid")?), item, "arguments")?;
     if item.is("status", "incomplete") || item.is("status", "in_progress") {
-        call.arguments = Err(cut_off());
+        call.arguments = Err(cut_off_error());
     }
     Ok(call)
 }
 
 fn gemini_call(function: &Fields) -> Result<ToolCall, CallError> {
-    let mut call = call(function.string("id"), function, "args")?;
+    let mut call = read_call(function.string("id"), function, "args")?;
     if function.has("willcontinue") || function.has("partialargs") {
-        call.arguments = Err(cut_off());
+        call.arguments = Err(cut_off_error());
     }
     Ok(call)
 }
 
-fn id(item: &Fields, key: &str) -> Result<String, CallError> {
+fn required_id(item: &Fields, key: &str) -> Result<String, CallError> {
     item.string(key).ok_or_else(|| malformed("a tool call has no id"))
 }
 
-fn call(id: Option<String>, function: &Fields, key: &str) -> Result<ToolCall, CallError> {
+fn read_call(id: Option<String>, function: &Fields, key: &str) -> Result<ToolCall, CallError> {
     let name = function.string("name").ok_or_else(|| malformed("a tool call has no name"))?;
     let Some(given) = function.json(key) else {
         // Arguments under the wrong key are an error, since the tool would otherwise run without them.
@@ -286,16 +286,16 @@ fn malformed(problem: &str) -> CallError {
     CallError::new(Code::MALFORMED, problem)
 }
 
-fn unrecognised() -> CallError {
+fn unrecognised_reply_error() -> CallError {
     malformed("send the model's reply as its API returned it: it has `choices`, `output`, `content` or `candidates`")
 }
 
-fn foreign(what: &str) -> CallError {
+fn foreign_call_error(what: &str) -> CallError {
     malformed(&format!(
         "the reply holds {what}, which toolbus cannot run, so nothing ran: send the reply as its API returned it, without the calls that you answer yourself"
     ))
 }
 
-fn cut_off() -> CallError {
+fn cut_off_error() -> CallError {
     malformed("this call did not run, since the reply was cut off before its end: make it again, shorter if you can")
 }

@@ -5,8 +5,8 @@ use toolbus_schemas::json::Tree;
 
 use super::*;
 
-fn read(body: &Value) -> Result<Reply, CallError> {
-    Reply::read(&body.clone().into())
+fn read(body: &Value) -> Result<ModelReply, CallError> {
+    ModelReply::read(&body.clone().into())
 }
 
 /// A reply with two calls, which stopped for this reason.
@@ -108,12 +108,12 @@ fn what_the_vendor_ran_itself_is_no_call() {
 fn ambiguous_arguments_are_left_for_admission_to_refuse() {
     let input = r#"{"a": 1, "a": "\ud83c"}"#;
     let body = format!(r#"{{"content": [{{"type": "tool_use", "id": "c", "name": "t", "input": {input}}}]}}"#);
-    let reply = Reply::read(&body.parse().unwrap()).unwrap();
+    let reply = ModelReply::read(&body.parse().unwrap()).unwrap();
     assert_eq!(reply.calls[0].arguments.as_ref().unwrap().as_str(), input);
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(200))]
+    #![proptest_config(crate::testing::seeded_config(200))]
 
     #[test]
     fn every_shape_gives_the_same_arguments(value in any_tree(), noise in any_tree()) {
@@ -128,11 +128,11 @@ proptest! {
             (Format::Gemini, format!(r#"{{"parts":[{{"text":null,"function_call":{{"id":null,"name":"t","args":{raw}}}}}]}}"#), r#"{"content":INNER}"#),
         ] {
             for body in [around.replace("INNER", &inner), inner] {
-                let reply = Reply::read(&body.parse().unwrap()).unwrap();
+                let reply = ModelReply::read(&body.parse().unwrap()).unwrap();
                 prop_assert_eq!((reply.format, reply.calls.len()), (format, 1));
                 prop_assert_eq!(reply.calls[0].arguments.as_ref(), Ok(&arguments));
             }
         }
-        prop_assert!(Reply::read(&noise.to_json()).map_or(true, |reply| reply.calls.is_empty()));
+        prop_assert!(ModelReply::read(&noise.to_json()).map_or(true, |reply| reply.calls.is_empty()));
     }
 }

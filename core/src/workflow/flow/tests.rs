@@ -7,12 +7,12 @@ use toolbus_schemas::workflow::Workflow;
 use super::*;
 
 /// Every call made so far, with its response once it has finished.
-type Record = BTreeMap<String, (Launch, Option<Response>)>;
+type Record = BTreeMap<String, (StepCall, Option<Response>)>;
 
-fn due(flow: &mut Flow, record: &Record, may_start: MayStart) -> Vec<Launch> {
-    let mut launches = flow.next(|key| record.contains_key(key), may_start);
+fn all_due_calls(flow: &mut WorkflowRun, record: &Record, may_start: MayStart) -> Vec<StepCall> {
+    let mut launches = flow.next_calls(|key| record.contains_key(key), may_start);
     while flow.has_more() {
-        launches.extend(flow.next(|key| record.contains_key(key), may_start));
+        launches.extend(flow.next_calls(|key| record.contains_key(key), may_start));
     }
     launches
 }
@@ -21,25 +21,25 @@ fn due(flow: &mut Flow, record: &Record, may_start: MayStart) -> Vec<Launch> {
 fn items_count_towards_what_a_run_may_hold() {
     let step = json!({"tool_id": "t", "for_each": "parameters", "on_error": "continue"});
     let steps = (0..500).map(|at| (format!("s{at}"), step.clone())).collect();
-    let plan = Plan::of(&Workflow { steps, result: None }).unwrap();
-    let mut flow = Flow::new(&plan, String::new(), Tree::Array(vec![Tree::String("x".repeat(7 * MIB))]), &[]);
-    assert_eq!(due(&mut flow, &Record::new(), MayStart::Anything).len(), 4);
+    let plan = WorkflowPlan::compile(&Workflow { steps, result: None }).unwrap();
+    let mut flow = WorkflowRun::new(&plan, String::new(), Tree::Array(vec![Tree::String("x".repeat(7 * MIB))]), &[]);
+    assert_eq!(all_due_calls(&mut flow, &Record::new(), MayStart::Anything).len(), 4);
     assert_eq!(flow.finish(None).error.unwrap().code, Code::TOO_LARGE);
 }
 
-fn take_over<'a>(plan: &'a Plan, record: &Record) -> Flow<'a> {
-    let mut flow = Flow::new(plan, String::new(), Tree::Null, &[]);
-    while let launches @ [_, ..] = &due(&mut flow, record, MayStart::Nothing)[..] {
-        for Launch { key, parameters, .. } in launches {
+fn rebuild_from_record<'a>(plan: &'a WorkflowPlan, record: &Record) -> WorkflowRun<'a> {
+    let mut flow = WorkflowRun::new(plan, String::new(), Tree::Null, &[]);
+    while let launches @ [_, ..] = &all_due_calls(&mut flow, record, MayStart::Nothing)[..] {
+        for StepCall { key, parameters, .. } in launches {
             assert_eq!(*parameters, record[key].0.parameters);
-            record[key].1.clone().into_iter().for_each(|response| flow.note(key, response));
+            record[key].1.clone().into_iter().for_each(|response| flow.record_response(key, response));
         }
     }
     flow
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(400))]
+    #![proptest_config(crate::testing::seeded_config(400))]
 
     #[test]
     fn a_run_that_changes_hands_anywhere_makes_each_call_once_and_accounts_for_all(
@@ -57,11 +57,11 @@ proptest! {
                 "on_error": ([json!("fail"), json!("continue"), json!({"tool_id": "undo"})][*on_error]),
             });
         }
-        let plan = Plan::of(&Workflow { steps: source, result: None }).unwrap();
+        let plan = WorkflowPlan::compile(&Workflow { steps: source, result: None }).unwrap();
         let mut record = Record::new();
-        let mut flow = take_over(&plan, &record);
+        let mut flow = rebuild_from_record(&plan, &record);
         for (choice, changes_hands) in choices {
-            for launch in due(&mut flow, &record, MayStart::Anything) {
+            for launch in all_due_calls(&mut flow, &record, MayStart::Anything) {
                 prop_assert!(!launch.parameters.as_str().contains("null"), "it began before what it reads had ended");
                 prop_assert!(record.insert(launch.key.clone(), (launch, None)).is_none());
             }
@@ -70,12 +70,12 @@ proptest! {
             let (launch, response) = &mut *open[at];
             let fails = (launch.tool_id == "fails").then(|| CallError::new(Code::TOOL_FAILED, "no").into());
             let ended = response.insert(Response::new(fails.or(Some(Outcome::success(launch.parameters.clone())))));
-            flow.note(&launch.key, ended.clone());
+            flow.record_response(&launch.key, ended.clone());
             if changes_hands {
-                flow = take_over(&plan, &record);
+                flow = rebuild_from_record(&plan, &record);
             }
         }
-        prop_assert!(flow.open.is_empty() && flow.owed.is_empty());
+        prop_assert!(flow.in_flight.is_empty() && flow.pending_compensations.is_empty());
         let outcome = flow.finish(None);
         let must_fail = steps.iter().any(|(_, kind, on_error, luck)| *kind != 0 && *on_error != 1 && *luck == 0);
         prop_assert_eq!(outcome.error.is_some(), must_fail);

@@ -4,31 +4,31 @@ use std::path::{Component, Path, PathBuf};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Version {
-    One,
-    Two,
+    V1,
+    V2,
 }
 
 /// A cgroup's folder for each controller. In version 2 all three are the same.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Place {
+pub(crate) struct CgroupPaths {
     pub(super) version: Version,
     pub(super) memory: PathBuf,
     pub(super) pids: PathBuf,
     pub(super) cpu: PathBuf,
 }
 
-impl Place {
+impl CgroupPaths {
     /// Parses the contents of `/proc/self/cgroup` and `/proc/self/mountinfo`. Version 1 is tried first, because a controller that is bound to it is absent from version 2.
     pub(super) fn find(membership: &str, mounts: &str) -> Option<Self> {
         let folder = |controller| folder_of(controller, membership, mounts);
         match (folder(Some("memory")), folder(Some("pids")), folder(Some("cpu"))) {
-            (Some(memory), Some(pids), Some(cpu)) => Some(Self { version: Version::One, memory, pids, cpu }),
+            (Some(memory), Some(pids), Some(cpu)) => Some(Self { version: Version::V1, memory, pids, cpu }),
             _ => folder(None).map(Self::unified),
         }
     }
 
     pub(super) fn unified(folder: PathBuf) -> Self {
-        Self { version: Version::Two, memory: folder.clone(), pids: folder.clone(), cpu: folder }
+        Self { version: Version::V2, memory: folder.clone(), pids: folder.clone(), cpu: folder }
     }
 
     pub(super) fn child(&self, name: &str) -> Self {
@@ -72,13 +72,13 @@ mod tests {
 
     #[test]
     fn version_2_is_one_folder() {
-        let place = Place::find("0::/system.slice/toolbus.service\n", UNIFIED).unwrap();
+        let place = CgroupPaths::find("0::/system.slice/toolbus.service\n", UNIFIED).unwrap();
         assert_eq!(place.folders().collect::<Vec<_>>(), ["/sys/fs/cgroup/system.slice/toolbus.service"]);
     }
 
     #[test]
     fn a_cgroup_outside_what_is_mounted_has_no_folder() {
-        assert_eq!(Place::find("0::/../other\n", UNIFIED), None);
+        assert_eq!(CgroupPaths::find("0::/../other\n", UNIFIED), None);
     }
 
     #[test]
@@ -89,8 +89,8 @@ mod tests {
                       3 0 0:3 /box /cg/memory rw - cgroup cgroup rw,memory\n\
                       4 0 0:4 / /cg/pids rw - cgroup cgroup rw,pids\n\
                       5 0 0:5 / /cg/unified rw - cgroup2 cgroup2 rw\n";
-        let place = Place::find(membership, mounts).unwrap();
-        assert_eq!(place.version, Version::One);
+        let place = CgroupPaths::find(membership, mounts).unwrap();
+        assert_eq!(place.version, Version::V1);
         assert_eq!(place.folders().collect::<Vec<_>>(), ["/cg/memory/a", "/cg/pids/box", "/cg/cpu"].map(Path::new));
     }
 }

@@ -9,9 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-pub(crate) use location::Place;
+pub(crate) use location::CgroupPaths;
 use location::Version;
-pub(crate) use parent::Parent;
+pub(crate) use parent::ParentCgroup;
 
 use crate::protocol::{Enforcement, Limit, Limits};
 
@@ -20,68 +20,68 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 const CPU_QUOTA_MICROS: std::ops::RangeInclusive<u64> = 1_000..=1 << 40;
 const MAX_PIDS: u64 = 1 << 22;
 /// How much memory may still be charged to a cgroup that is reused. It is not zero, because the kernel frees a sandbox's own structures a moment after the sandbox has ended.
-const MOST_LEFT_BYTES: u64 = 2 << 20;
+const MAX_LEFTOVER_BYTES: u64 = 2 << 20;
 const REMOVAL_TRIES: u32 = 500;
 
-pub(crate) struct Cgroup(Place);
+pub(crate) struct Cgroup(CgroupPaths);
 
 /// How a sandbox's first process joins its cgroup. Both methods avoid migrating a whole process, which takes a lock that every fork on the host needs, and waits several milliseconds for it.
-pub(crate) enum Entrance {
+pub(crate) enum JoinMethod {
     /// Version 2: the process is created inside this cgroup folder, with `CLONE_INTO_CGROUP`.
-    Birth(File),
+    CloneInto(File),
     /// Version 1: the process writes `0` to each of these `tasks` files. The list is empty if the run has no cgroup.
-    Tasks(Vec<File>),
+    TasksFiles(Vec<File>),
 }
 
-impl Entrance {
-    pub(crate) fn birthplace(&self) -> Option<BorrowedFd<'_>> {
-        if let Self::Birth(folder) = self { Some(folder.as_fd()) } else { None }
+impl JoinMethod {
+    pub(crate) fn clone_target(&self) -> Option<BorrowedFd<'_>> {
+        if let Self::CloneInto(folder) = self { Some(folder.as_fd()) } else { None }
     }
 
-    pub(crate) fn tasks(&self) -> &[File] {
-        if let Self::Tasks(files) = self { files } else { &[] }
+    pub(crate) fn tasks_files(&self) -> &[File] {
+        if let Self::TasksFiles(files) = self { files } else { &[] }
     }
 
     /// Joins the cgroup. Call this from the new process.
-    pub(crate) fn pass(&self) -> io::Result<()> {
-        self.tasks().iter().try_for_each(|mut tasks| tasks.write_all(b"0"))
+    pub(crate) fn join(&self) -> io::Result<()> {
+        self.tasks_files().iter().try_for_each(|mut tasks| tasks.write_all(b"0"))
     }
 }
 
 impl Cgroup {
-    pub(crate) fn create(place: Place, limits: &Limits) -> io::Result<Self> {
+    pub(crate) fn create(place: CgroupPaths, limits: &Limits) -> io::Result<Self> {
         let cgroup = Self(place);
         cgroup.0.folders().try_for_each(fs::create_dir)?;
-        cgroup.limit(limits).map(|()| cgroup)
+        cgroup.apply_limits(limits).map(|()| cgroup)
     }
 
     /// Prepares the cgroup for another run, after a run that stayed within its limits.
     ///
     /// This is done only on version 1, where a new cgroup costs three folders and the memory peak can be reset, and only if the last run left almost no memory charged to it.
-    pub(crate) fn renew(self, limits: &Limits) -> Option<Self> {
-        let is_clean = self.0.version == Version::One && self.bytes("memory.usage_in_bytes")? <= MOST_LEFT_BYTES;
-        (is_clean && set(&self.0.memory, "memory.max_usage_in_bytes", 0).and_then(|()| self.limit(limits)).is_ok())
+    pub(crate) fn reuse(self, limits: &Limits) -> Option<Self> {
+        let is_clean = self.0.version == Version::V1 && self.read_memory_counter("memory.usage_in_bytes")? <= MAX_LEFTOVER_BYTES;
+        (is_clean && write_setting(&self.0.memory, "memory.max_usage_in_bytes", 0).and_then(|()| self.apply_limits(limits)).is_ok())
             .then_some(self)
     }
 
-    fn limit(&self, limits: &Limits) -> io::Result<()> {
-        let Place { version, memory, pids, cpu } = &self.0;
+    fn apply_limits(&self, limits: &Limits) -> io::Result<()> {
+        let CgroupPaths { version, memory, pids, cpu } = &self.0;
         let quota = u64::from(limits.cpu_millicores) * CPU_PERIOD_MICROS / 1000;
         let quota = quota.clamp(*CPU_QUOTA_MICROS.start(), *CPU_QUOTA_MICROS.end());
-        set(pids, "pids.max", (u64::from(limits.processes) + 1).min(MAX_PIDS))?; // One more, for init.
+        write_setting(pids, "pids.max", (u64::from(limits.processes) + 1).min(MAX_PIDS))?; // One more, for init.
         match version {
-            Version::Two => {
-                set(memory, "memory.max", limits.memory_bytes)?;
-                tolerate(ErrorKind::NotFound, set(memory, "memory.swap.max", 0))?;
-                set(cpu, "cpu.max", quota)?;
+            Version::V2 => {
+                write_setting(memory, "memory.max", limits.memory_bytes)?;
+                ignore_error_kind(ErrorKind::NotFound, write_setting(memory, "memory.swap.max", 0))?;
+                write_setting(cpu, "cpu.max", quota)?;
             }
-            Version::One => {
-                set(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
-                set(memory, "memory.memsw.limit_in_bytes", limits.memory_bytes)
-                    .or_else(|_| set(memory, "memory.swappiness", 0))?;
+            Version::V1 => {
+                write_setting(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
+                write_setting(memory, "memory.memsw.limit_in_bytes", limits.memory_bytes)
+                    .or_else(|_| write_setting(memory, "memory.swappiness", 0))?;
                 // The kernel refuses a quota above the worker's own, which then applies to the run anyway.
-                match set(cpu, "cpu.cfs_quota_us", quota) {
-                    Err(error) if error.kind() == ErrorKind::InvalidInput => set(cpu, "cpu.cfs_quota_us", -1)?,
+                match write_setting(cpu, "cpu.cfs_quota_us", quota) {
+                    Err(error) if error.kind() == ErrorKind::InvalidInput => write_setting(cpu, "cpu.cfs_quota_us", -1)?,
                     other => other?,
                 }
             }
@@ -89,25 +89,25 @@ impl Cgroup {
         Ok(())
     }
 
-    pub(crate) fn entrance(&self) -> io::Result<Entrance> {
+    pub(crate) fn join_method(&self) -> io::Result<JoinMethod> {
         Ok(match self.0.version {
-            Version::Two => Entrance::Birth(File::open(&self.0.memory)?),
-            Version::One => Entrance::Tasks(self.late_entrance()?),
+            Version::V2 => JoinMethod::CloneInto(File::open(&self.0.memory)?),
+            Version::V1 => JoinMethod::TasksFiles(self.open_join_files()?),
         })
     }
 
     /// Opens the files through which a running process joins the cgroup, by writing `0` to each.
-    pub(crate) fn late_entrance(&self) -> io::Result<Vec<File>> {
-        let name = self.pick("cgroup.procs", "tasks");
+    pub(crate) fn open_join_files(&self) -> io::Result<Vec<File>> {
+        let name = self.by_version("cgroup.procs", "tasks");
         self.0.folders().map(|folder| OpenOptions::new().write(true).open(folder.join(name))).collect()
     }
 
     /// Returns the limit for which the kernel has killed a process or refused a fork, if any.
-    pub(crate) fn breach(&self) -> Option<Limit> {
+    pub(crate) fn exceeded_limit(&self) -> Option<Limit> {
         let happened = |folder: &Path, file, key| {
-            fs::read_to_string(folder.join(file)).is_ok_and(|events| counter(&events, key) > Some(0))
+            fs::read_to_string(folder.join(file)).is_ok_and(|events| parse_counter(&events, key) > Some(0))
         };
-        if happened(&self.0.memory, self.pick("memory.events", "memory.oom_control"), "oom_kill") {
+        if happened(&self.0.memory, self.by_version("memory.events", "memory.oom_control"), "oom_kill") {
             Some(Limit::Memory)
         } else {
             happened(&self.0.pids, "pids.events", "max").then_some(Limit::Processes)
@@ -116,21 +116,21 @@ impl Cgroup {
 
     /// Returns `None` for version 2 before Linux 5.19, which does not record the peak.
     pub(crate) fn memory_peak_bytes(&self) -> Option<u64> {
-        self.bytes(self.pick("memory.peak", "memory.max_usage_in_bytes"))
+        self.read_memory_counter(self.by_version("memory.peak", "memory.max_usage_in_bytes"))
     }
 
-    fn bytes(&self, file: &str) -> Option<u64> {
+    fn read_memory_counter(&self, file: &str) -> Option<u64> {
         fs::read_to_string(self.0.memory.join(file)).ok()?.trim().parse().ok()
     }
 
     pub(crate) fn lift_cpu_limit(&self) {
-        let _ = set(&self.0.cpu, self.pick("cpu.max", "cpu.cfs_quota_us"), self.pick("max", "-1"));
+        let _ = write_setting(&self.0.cpu, self.by_version("cpu.max", "cpu.cfs_quota_us"), self.by_version("max", "-1"));
     }
 
-    fn pick(&self, two: &'static str, one: &'static str) -> &'static str {
+    fn by_version(&self, two: &'static str, one: &'static str) -> &'static str {
         match self.0.version {
-            Version::Two => two,
-            Version::One => one,
+            Version::V2 => two,
+            Version::V1 => one,
         }
     }
 }
@@ -156,14 +156,14 @@ pub(crate) fn enforcement(has_cgroup: bool) -> Enforcement {
 }
 
 /// Returns the number after `key` in a kernel file that has a key at the start of each line.
-pub(crate) fn counter(text: &str, key: &str) -> Option<u64> {
+pub(crate) fn parse_counter(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_ascii_whitespace();
         (words.next()? == key).then(|| words.next()?.parse().ok())?
     })
 }
 
-fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+fn write_setting(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     let written = OpenOptions::new()
         .write(true)
         .open(folder.join(file))
@@ -171,6 +171,6 @@ fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     written.map_err(|error| io::Error::new(error.kind(), format!("{file}: {error}")))
 }
 
-fn tolerate(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+fn ignore_error_kind(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
 }

@@ -9,87 +9,87 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::process::{Pid, getppid};
 
-use super::location::{Place, Version};
-use super::set;
-use crate::linux::usage::Stat;
+use super::location::{CgroupPaths, Version};
+use super::write_setting;
+use crate::linux::usage::ProcessStat;
 
 const RUNS_PREFIX: &str = "toolbus-runs-";
 /// Version 2 gives controllers only to the children of a cgroup without processes, so the worker moves into a child cgroup of this name.
 const WORKER_LEAF: &str = "toolbus-worker";
-const ENABLE: &str = "+memory +pids +cpu";
-const DISABLE: &str = "-memory -pids -cpu";
+const ENABLE_CONTROLLERS: &str = "+memory +pids +cpu";
+const DISABLE_CONTROLLERS: &str = "-memory -pids -cpu";
 
-pub(crate) struct Parent {
-    worker: Place,
-    runs: Place,
+pub(crate) struct ParentCgroup {
+    worker: CgroupPaths,
+    runs: CgroupPaths,
     locks: Vec<File>,
 }
 
-impl Parent {
+impl ParentCgroup {
     /// Returns `None` unless memory, processes and CPU can all be limited.
     pub(crate) fn create() -> Option<Self> {
         let read = |path| fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let mut worker = Place::find(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
-        if worker.version == Version::Two && worker.memory.ends_with(WORKER_LEAF) {
-            worker = Place::unified(worker.memory.parent()?.into());
+        let mut worker = CgroupPaths::find(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
+        if worker.version == Version::V2 && worker.memory.ends_with(WORKER_LEAF) {
+            worker = CgroupPaths::unified(worker.memory.parent()?.into());
         }
         // The name includes the time because runners in different PID namespaces can have the same process id.
         let started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let runs = worker.child(&format!("{RUNS_PREFIX}{}-{started:x}", std::process::id()));
         let mut parent = Self { worker, runs, locks: Vec::new() };
-        parent.claim().ok()?;
+        parent.create_and_lock().ok()?;
         Some(parent)
     }
 
     /// Creates the folders again if something has removed them. If that fails, the next run fails and reports why.
-    pub(crate) fn mend(&mut self) {
+    pub(crate) fn recreate_if_missing(&mut self) {
         if !self.runs.folders().all(Path::exists) {
             self.locks.clear();
-            let _ = self.claim();
+            let _ = self.create_and_lock();
         }
     }
 
-    pub(crate) fn place_for(&self, run: u64) -> Place {
+    pub(crate) fn paths_for_run(&self, run: u64) -> CgroupPaths {
         self.runs.child(&run.to_string())
     }
 
-    fn claim(&mut self) -> io::Result<()> {
-        let _turn = self.take_turn()?;
-        self.sweep();
+    fn create_and_lock(&mut self) -> io::Result<()> {
+        let _turn = self.lock_worker_cgroup()?;
+        self.remove_abandoned();
         self.runs.folders().try_for_each(fs::create_dir_all)?;
-        if self.worker.version == Version::Two {
+        if self.worker.version == Version::V2 {
             self.delegate()?;
-            set(&self.runs.memory, "cgroup.subtree_control", ENABLE)?;
+            write_setting(&self.runs.memory, "cgroup.subtree_control", ENABLE_CONTROLLERS)?;
         }
         self.locks = lock_all(&self.runs)?;
         Ok(())
     }
 
     /// While this lock is held, no other runner can remove a folder that has been created but not yet locked.
-    fn take_turn(&self) -> io::Result<Vec<File>> {
+    fn lock_worker_cgroup(&self) -> io::Result<Vec<File>> {
         lock_all(&self.worker)
     }
 
     fn delegate(&self) -> io::Result<()> {
         let own = &self.worker.memory;
-        match set(own, "cgroup.subtree_control", ENABLE) {
+        match write_setting(own, "cgroup.subtree_control", ENABLE_CONTROLLERS) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
             done => return done,
         }
         let members = members(own)?;
-        if !members.iter().all(|&pid| is_the_workers(pid)) {
+        if !members.iter().all(|&pid| belongs_to_worker(pid)) {
             return Err(io::Error::other("the worker shares its cgroup with processes that are not its own"));
         }
         fs::create_dir_all(own.join(WORKER_LEAF))?;
         move_all(&members, &own.join(WORKER_LEAF));
-        set(own, "cgroup.subtree_control", ENABLE)
+        write_setting(own, "cgroup.subtree_control", ENABLE_CONTROLLERS)
     }
 
     fn undelegate(&self) -> io::Result<()> {
         let (own, leaf) = (&self.worker.memory, self.worker.memory.join(WORKER_LEAF));
         let members = members(&leaf)?;
         if subfolders(own).all(|folder| folder == leaf) {
-            let _ = set(own, "cgroup.subtree_control", DISABLE);
+            let _ = write_setting(own, "cgroup.subtree_control", DISABLE_CONTROLLERS);
             move_all(&members, own);
             fs::remove_dir(leaf)?;
         }
@@ -97,7 +97,7 @@ impl Parent {
     }
 
     /// Removes the cgroups of dead runners. The kernel refuses to remove a cgroup that has a process in it, so this can never harm a run.
-    fn sweep(&self) {
+    fn remove_abandoned(&self) {
         for folder in self.worker.folders().flat_map(subfolders) {
             let Some(name) = folder.file_name().and_then(|name| name.to_str()) else { continue };
             let in_use = || File::open(&folder).is_ok_and(|lock| lock.try_lock().is_err());
@@ -109,18 +109,18 @@ impl Parent {
     }
 }
 
-impl Drop for Parent {
+impl Drop for ParentCgroup {
     fn drop(&mut self) {
-        let _turn = self.take_turn();
+        let _turn = self.lock_worker_cgroup();
         self.locks.clear();
-        self.sweep();
-        if self.worker.version == Version::Two {
+        self.remove_abandoned();
+        if self.worker.version == Version::V2 {
             let _ = self.undelegate();
         }
     }
 }
 
-fn lock_all(place: &Place) -> io::Result<Vec<File>> {
+fn lock_all(place: &CgroupPaths) -> io::Result<Vec<File>> {
     place.folders().map(|folder| File::open(folder).and_then(|file| file.lock().map(|()| file))).collect()
 }
 
@@ -136,16 +136,16 @@ fn members(cgroup: &Path) -> io::Result<Vec<u64>> {
 /// Errors are ignored: a process that cannot be moved has either exited or will make the caller's next step fail.
 fn move_all(pids: &[u64], cgroup: &Path) {
     for pid in pids {
-        let _ = set(cgroup, "cgroup.procs", pid);
+        let _ = write_setting(cgroup, "cgroup.procs", pid);
     }
 }
 
 /// Returns whether `pid` is the worker, descends from it, or has exited.
-fn is_the_workers(mut pid: u64) -> bool {
+fn belongs_to_worker(mut pid: u64) -> bool {
     let worker = Pid::as_raw(getppid()) as u64;
     while pid != 0 && pid != worker {
         let Ok(stat) = fs::read(format!("/proc/{pid}/stat")) else { return true };
-        pid = Stat::parse(&String::from_utf8_lossy(&stat)).map_or(0, |stat| stat.parent);
+        pid = ProcessStat::parse(&String::from_utf8_lossy(&stat)).map_or(0, |stat| stat.parent_pid);
     }
     pid != 0
 }

@@ -11,7 +11,7 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::NOBODY;
 
-pub(crate) const INSIDE: u32 = 1000;
+pub(crate) const SANDBOX_USER_ID: u32 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Identity {
@@ -33,7 +33,7 @@ impl Identity {
     }
 
     /// Lets the tool open its standard streams by name. Opening `/dev/stderr` opens the pipe anew, which checks the pipe's permissions. Widening them is safe, because no path outside the run leads to the pipe.
-    pub(crate) fn hand_over(self, pipes: &[OwnedFd]) -> io::Result<()> {
+    pub(crate) fn allow_reopening(self, pipes: &[OwnedFd]) -> io::Result<()> {
         if self == Self::Nobody {
             pipes.iter().try_for_each(|pipe| fchmod(pipe, Mode::from_raw_mode(0o666)))?;
         }
@@ -41,7 +41,7 @@ impl Identity {
     }
 
     /// Writes the user and group maps of a new user namespace. Call this from outside it, with the new process's folder in `/proc`.
-    pub(crate) fn map(self, process: &Path) -> io::Result<()> {
+    pub(crate) fn write_id_maps(self, process: &Path) -> io::Result<()> {
         let (uid, gid) = match self {
             Self::Nobody => (NOBODY, NOBODY),
             Self::Worker { uid, gid } => {
@@ -49,13 +49,13 @@ impl Identity {
                 (uid, gid)
             }
         };
-        fs::write(process.join("uid_map"), format!("{INSIDE} {uid} 1"))?;
-        fs::write(process.join("gid_map"), format!("{INSIDE} {gid} 1"))
+        fs::write(process.join("uid_map"), format!("{SANDBOX_USER_ID} {uid} 1"))?;
+        fs::write(process.join("gid_map"), format!("{SANDBOX_USER_ID} {gid} 1"))
     }
 
     /// Switches to the tool's user from inside the user namespace. Capabilities survive the switch, because the namespace has no user 0 to switch away from.
     pub(crate) fn assume(self) -> io::Result<()> {
-        self.switch_to(INSIDE)
+        self.switch_to(SANDBOX_USER_ID)
     }
 
     /// Switches to the tool's user in a tier that has no user namespace.

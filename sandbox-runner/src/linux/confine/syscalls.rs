@@ -40,24 +40,24 @@ const NAMESPACE_FLAGS: [c_int; 7] = [
 const SOCKET_FAMILIES: [c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
 /// The number of `setxattrat`. System calls from here on are newer than the lists above, and one of them changes mounts, so all are refused. This also covers the x32 system calls.
-const FIRST_UNKNOWN: u32 = 463;
+const FIRST_UNKNOWN_SYSCALL: u32 = 463;
 
 /// When a filter is installed, the kernel evaluates it once for every system call number. Searching group by group keeps that quick.
-const CALLS_PER_GROUP: usize = 6;
+const SYSCALLS_PER_GROUP: usize = 6;
 
-pub(crate) struct Filter(BpfProgram);
+pub(crate) struct SeccompProgram(BpfProgram);
 
-impl Filter {
+impl SeccompProgram {
     /// `may_enter_namespaces` allows `setns`, which a warm parent needs to enter the namespaces that it is handed.
     pub(crate) fn compile(may_enter_namespaces: bool) -> io::Result<Self> {
         let setns: &[_] = if may_enter_namespaces { &[] } else { &[libc::SYS_setns] };
         let parts = [
-            load_call(),
-            unknown_from(FIRST_UNKNOWN),
+            load_syscall_number(),
+            deny_unknown_from(FIRST_UNKNOWN_SYSCALL),
             // A filter cannot read the flags of `clone3`. When told that it does not exist, the C library falls back to `clone`.
-            answer(&[libc::SYS_clone3], fail(libc::ENOSYS)),
-            answer(&[REFUSED, setns].concat(), fail(libc::EPERM)),
-            by_argument().map_err(io::Error::other)?,
+            match_syscalls(&[libc::SYS_clone3], return_errno(libc::ENOSYS)),
+            match_syscalls(&[REFUSED, setns].concat(), return_errno(libc::EPERM)),
+            argument_rules().map_err(io::Error::other)?,
         ];
         Ok(Self(parts.concat()))
     }
@@ -67,48 +67,48 @@ impl Filter {
     }
 }
 
-fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code: code as u16, jt, jf, k }
 }
 
 /// Returns the action that fails a system call with `errno`. With 0, the call does nothing and succeeds.
-pub(crate) fn fail(errno: c_int) -> u32 {
+pub(crate) fn return_errno(errno: c_int) -> u32 {
     libc::SECCOMP_RET_ERRNO | errno as u32
 }
 
 /// Returns the instruction that every filter starts with.
-pub(crate) fn load_call() -> BpfProgram {
-    vec![op(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0)]
+pub(crate) fn load_syscall_number() -> BpfProgram {
+    vec![instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0)]
 }
 
 /// Returns instructions that fail every system call from `first` on with `ENOSYS`.
-fn unknown_from(first: u32) -> BpfProgram {
-    vec![op(BPF_JMP | BPF_JGE | BPF_K, first, 0, 1), op(BPF_RET | BPF_K, fail(libc::ENOSYS), 0, 0)]
+fn deny_unknown_from(first: u32) -> BpfProgram {
+    vec![instruction(BPF_JMP | BPF_JGE | BPF_K, first, 0, 1), instruction(BPF_RET | BPF_K, return_errno(libc::ENOSYS), 0, 0)]
 }
 
 /// Returns instructions that apply `action` to the listed system calls, and fall through for the rest.
 ///
 /// They are written by hand because `seccompiler` allows one action per filter and spends five instructions on each system call, and every run pays for the kernel to compile them.
-pub(crate) fn answer(calls: &[c_long], action: u32) -> BpfProgram {
+pub(crate) fn match_syscalls(calls: &[c_long], action: u32) -> BpfProgram {
     let mut calls = calls.to_vec();
     calls.sort_unstable();
     // The program is built backwards, so that each jump knows how far away the action is.
-    let mut reversed = Vec::from_iter((!calls.is_empty()).then(|| op(BPF_RET | BPF_K, action, 0, 0)));
-    for group in calls.chunks(CALLS_PER_GROUP) {
+    let mut reversed = Vec::from_iter((!calls.is_empty()).then(|| instruction(BPF_RET | BPF_K, action, 0, 0)));
+    for group in calls.chunks(SYSCALLS_PER_GROUP) {
         let lower_groups = reversed.len();
         for (index, &call) in group.iter().enumerate() {
             let to_answer = (reversed.len() - 1) as u8;
             let on_miss = if index == 0 { to_answer + 1 } else { 0 };
-            reversed.push(op(BPF_JMP | BPF_JEQ | BPF_K, call as u32, to_answer, on_miss));
+            reversed.push(instruction(BPF_JMP | BPF_JEQ | BPF_K, call as u32, to_answer, on_miss));
         }
         let to_lower = if lower_groups == 1 { group.len() + 1 } else { group.len() };
-        reversed.push(op(BPF_JMP | BPF_JGE | BPF_K, group[0] as u32, 0, to_lower as u8));
+        reversed.push(instruction(BPF_JMP | BPF_JGE | BPF_K, group[0] as u32, 0, to_lower as u8));
     }
     reversed.into_iter().rev().collect()
 }
 
 /// Returns the rules that depend on a system call's arguments. They also kill a process that makes the system calls of another architecture.
-fn by_argument() -> Result<BpfProgram, BackendError> {
+fn argument_rules() -> Result<BpfProgram, BackendError> {
     let first_argument = |op, value: c_int| SeccompCondition::new(0, SeccompCmpArgLen::Dword, op, value as u64);
     let has_flag = |flag: c_int| SeccompRule::new(vec![first_argument(SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
     let other_family = SOCKET_FAMILIES.into_iter().map(|family| first_argument(SeccompCmpOp::Ne, family));
@@ -128,7 +128,7 @@ mod tests {
     use super::*;
 
     /// Returns the program's action for `call`, or `None` if it falls through to whatever follows.
-    fn walk(program: &[sock_filter], call: u32) -> Option<u32> {
+    fn evaluate(program: &[sock_filter], call: u32) -> Option<u32> {
         let mut at = 0;
         while let Some(step) = program.get(at) {
             let holds = match u32::from(step.code) & !BPF_JMP {
@@ -145,10 +145,10 @@ mod tests {
     #[test]
     fn exactly_the_listed_calls_are_answered() {
         for length in 0..=REFUSED.len() {
-            let (calls, action) = (&REFUSED[..length], fail(libc::EPERM));
-            let program = answer(calls, action);
-            for call in 0..FIRST_UNKNOWN {
-                assert_eq!(walk(&program, call), calls.contains(&call.into()).then_some(action), "{call} of {calls:?}");
+            let (calls, action) = (&REFUSED[..length], return_errno(libc::EPERM));
+            let program = match_syscalls(calls, action);
+            for call in 0..FIRST_UNKNOWN_SYSCALL {
+                assert_eq!(evaluate(&program, call), calls.contains(&call.into()).then_some(action), "{call} of {calls:?}");
             }
         }
     }

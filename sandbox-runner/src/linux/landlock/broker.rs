@@ -15,25 +15,25 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timestamps, chmod, fstat,
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, wait};
 
-use super::filter::{SIGNALS, SYS_FCHMODAT2, old};
+use super::filter::{SIGNAL_SYSCALLS, SYS_FCHMODAT2, old};
 use super::session;
-use crate::linux::sandbox::{Event, end_of};
+use crate::linux::sandbox::{InitEvent, end_of};
 use crate::linux::{host, sys};
 
 /// The longest delay before an orphan is reaped, or before a `SIGTERM` that arrived between two waits is noticed.
-const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 pub(super) fn serve(tool: Pid, listener: OwnedFd, writable: &[PathBuf], events: BorrowedFd) {
     let (session, mut exit, mut has_relayed) = (getpid(), pidfd_open(tool, PidfdFlags::empty()).ok(), false);
     'run: loop {
         let mut interests = vec![PollFd::new(&listener, PollFlags::IN), PollFd::new(&events, PollFlags::empty())];
         interests.extend(exit.iter().map(|exit| PollFd::new(exit, PollFlags::IN)));
-        let _ = poll(&mut interests, Some(&LOOK_EVERY));
+        let _ = poll(&mut interests, Some(&POLL_INTERVAL));
         if !interests[1].revents().is_empty() {
             break; // The supervisor is dead.
         }
         if interests[0].revents().contains(PollFlags::IN) {
-            rule_on_one(listener.as_fd(), session, writable);
+            handle_notification(listener.as_fd(), session, writable);
         }
         if sys::is_terminating() && !std::mem::replace(&mut has_relayed, true) {
             session::signal(session, Signal::TERM);
@@ -41,7 +41,7 @@ pub(super) fn serve(tool: Pid, listener: OwnedFd, writable: &[PathBuf], events: 
         while let Some(reaped) = wait(WaitOptions::NOHANG).transpose() {
             let Ok((process, status)) = reaped else { break 'run };
             if let Some(end) = end_of(status).filter(|_| process == tool) {
-                let _ = Event::Ended(end).send(events, &[]);
+                let _ = InitEvent::Ended(end).send(events, &[]);
                 exit = None;
                 // A launcher that dies of SIGTERM must not cut short the grace period of the program that it launched.
                 if !has_relayed {
@@ -51,55 +51,55 @@ pub(super) fn serve(tool: Pid, listener: OwnedFd, writable: &[PathBuf], events: 
         }
     }
     drop(listener);
-    session::end(session);
+    session::kill_and_reap(session);
 }
 
-enum Ruling {
-    LetThrough,
-    Done,
+enum Decision {
+    Continue,
+    Emulated,
 }
 
-fn rule_on_one(listener: BorrowedFd, session: Pid, writable: &[PathBuf]) {
+fn handle_notification(listener: BorrowedFd, session: Pid, writable: &[PathBuf]) {
     let Ok(asked) = sys::receive_notification(listener) else { return };
-    let call = Call { caller: asked.pid, arguments: asked.data.args, writable };
-    let (error, flags) = match call.rule(asked.data.nr.into(), session) {
-        Ok(Ruling::LetThrough) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-        Ok(Ruling::Done) => (0, 0),
+    let call = InterceptedSyscall { caller_pid: asked.pid, arguments: asked.data.args, writable };
+    let (error, flags) = match call.decide(asked.data.nr.into(), session) {
+        Ok(Decision::Continue) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+        Ok(Decision::Emulated) => (0, 0),
         Err(errno) => (-errno.raw_os_error(), 0),
     };
     sys::answer_notification(listener, libc::seccomp_notif_resp { id: asked.id, val: 0, error, flags });
 }
 
-struct Call<'a> {
-    caller: u32,
+struct InterceptedSyscall<'a> {
+    caller_pid: u32,
     arguments: [u64; 6],
     writable: &'a [PathBuf],
 }
 
-impl Call<'_> {
-    fn rule(&self, number: c_long, session: Pid) -> Result<Ruling> {
+impl InterceptedSyscall<'_> {
+    fn decide(&self, number: c_long, session: Pid) -> Result<Decision> {
         let [first, second, third, fourth, ..] = self.arguments;
-        let through_if = |allowed: bool, errno| if allowed { Ok(Ruling::LetThrough) } else { Err(errno) };
+        let through_if = |allowed: bool, errno| if allowed { Ok(Decision::Continue) } else { Err(errno) };
         match number {
             libc::SYS_setpgid => through_if(second as i32 != session.as_raw_pid(), Errno::PERM),
             // As in a PID namespace, a process that is not the tool's own appears not to exist.
-            _ if SIGNALS.contains(&number) => through_if(may_signal(session, first as i32), Errno::SRCH),
-            _ if old::CHMOD.contains(&number) => set_mode(self.target(libc::AT_FDCWD as u64, first, 0)?, second),
-            libc::SYS_fchmod => set_mode(self.target(first, 0, 0)?, second),
-            libc::SYS_fchmodat => set_mode(self.target(first, second, 0)?, third),
-            SYS_FCHMODAT2 => set_mode(self.target(first, second, fourth)?, third),
+            _ if SIGNAL_SYSCALLS.contains(&number) => through_if(may_signal(session, first as i32), Errno::SRCH),
+            _ if old::CHMOD.contains(&number) => set_mode(self.open_writable_target(libc::AT_FDCWD as u64, first, 0)?, second),
+            libc::SYS_fchmod => set_mode(self.open_writable_target(first, 0, 0)?, second),
+            libc::SYS_fchmodat => set_mode(self.open_writable_target(first, second, 0)?, third),
+            SYS_FCHMODAT2 => set_mode(self.open_writable_target(first, second, fourth)?, third),
             libc::SYS_utimensat => {
-                let target = self.target(first, second, fourth)?;
-                utimensat(CWD, by_descriptor(&target), &self.times(third)?, AtFlags::empty()).map(|()| Ruling::Done)
+                let target = self.open_writable_target(first, second, fourth)?;
+                utimensat(CWD, descriptor_path(&target), &self.read_timestamps(third)?, AtFlags::empty()).map(|()| Decision::Emulated)
             }
             _ => Err(Errno::NOSYS),
         }
     }
 
     /// Opens the file named by a directory descriptor, the address of a path and `AT_*` flags. Fails unless the tool may write there.
-    fn target(&self, base: u64, address: u64, flags: u64) -> Result<OwnedFd> {
-        let (own, mut bytes) = (PathBuf::from(format!("/proc/{}", self.caller)), [0; libc::PATH_MAX as usize]);
-        let length = if address == 0 { 1 } else { self.read(address, &mut bytes)? };
+    fn open_writable_target(&self, base: u64, address: u64, flags: u64) -> Result<OwnedFd> {
+        let (own, mut bytes) = (PathBuf::from(format!("/proc/{}", self.caller_pid)), [0; libc::PATH_MAX as usize]);
+        let length = if address == 0 { 1 } else { self.read_memory(address, &mut bytes)? };
         let path = CStr::from_bytes_until_nul(&bytes[..length]).map_err(|_| Errno::NAMETOOLONG)?;
         let path = Path::new(OsStr::from_bytes(path.to_bytes()));
         let base = own.join(if base as i32 == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{}", base as i32) });
@@ -115,11 +115,11 @@ impl Call<'_> {
         if self.writable.iter().any(|root| real.starts_with(root)) { Ok(target) } else { Err(Errno::PERM) }
     }
 
-    fn times(&self, address: u64) -> Result<Timestamps> {
+    fn read_timestamps(&self, address: u64) -> Result<Timestamps> {
         let mut words = [0, libc::UTIME_NOW, 0, libc::UTIME_NOW];
         if address != 0 {
             let mut bytes = [0; 32];
-            if self.read(address, &mut bytes)? < bytes.len() {
+            if self.read_memory(address, &mut bytes)? < bytes.len() {
                 return Err(Errno::FAULT);
             }
             words = std::array::from_fn(|index| i64::from_ne_bytes(bytes.as_chunks().0[index]));
@@ -129,8 +129,8 @@ impl Call<'_> {
     }
 
     /// Reads as much of the caller's memory at `address` as is mapped.
-    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<usize> {
-        let memory = File::open(format!("/proc/{}/mem", self.caller)).map_err(|_| Errno::PERM)?;
+    fn read_memory(&self, address: u64, bytes: &mut [u8]) -> Result<usize> {
+        let memory = File::open(format!("/proc/{}/mem", self.caller_pid)).map_err(|_| Errno::PERM)?;
         memory.read_at(bytes, address).map_err(|_| Errno::FAULT)
     }
 }
@@ -138,19 +138,19 @@ impl Call<'_> {
 fn may_signal(session: Pid, target: i32) -> bool {
     match Pid::from_raw(target.saturating_abs()) {
         None => true, // The caller's own group.
-        Some(process) if target > 0 => process != session && session::holds(session, process),
+        Some(process) if target > 0 => process != session && session::contains(session, process),
         Some(group) => target != -1 && session::groups(session).contains(&group),
     }
 }
 
-fn set_mode(target: OwnedFd, mode: u64) -> Result<Ruling> {
+fn set_mode(target: OwnedFd, mode: u64) -> Result<Decision> {
     if FileType::from_raw_mode(fstat(&target)?.st_mode) == FileType::Symlink {
         return Err(Errno::OPNOTSUPP);
     }
     // The set-user-id and set-group-id bits are never set, because the file is on one of the host's file systems.
-    chmod(by_descriptor(&target), Mode::from_raw_mode(mode as u32 & 0o1777)).map(|()| Ruling::Done)
+    chmod(descriptor_path(&target), Mode::from_raw_mode(mode as u32 & 0o1777)).map(|()| Decision::Emulated)
 }
 
-fn by_descriptor(target: &OwnedFd) -> String {
+fn descriptor_path(target: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", target.as_raw_fd())
 }

@@ -11,7 +11,7 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::linux::confine::syscalls::{answer, fail, load_call};
+use crate::linux::confine::syscalls::{match_syscalls, return_errno, load_syscall_number};
 use crate::linux::sys;
 
 pub(super) const SYS_FCHMODAT2: c_long = 452;
@@ -33,22 +33,22 @@ const REFUSED: &[c_long] = &[
 
 /// These fail with `EOPNOTSUPP`, which programs take to mean that the file system has no extended attributes.
 #[rustfmt::skip]
-const ATTRIBUTES: &[c_long] = &[
+const XATTR_SYSCALLS: &[c_long] = &[
     libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, libc::SYS_removexattr, libc::SYS_lremovexattr,
     libc::SYS_fremovexattr, libc::SYS_getxattr, libc::SYS_lgetxattr, libc::SYS_listxattr, libc::SYS_llistxattr,
 ];
 
 /// These are allowed only if their first argument, a process id, is 0, which means the caller.
 #[rustfmt::skip]
-const ON_ITSELF_ONLY: [c_long; 5] = [
+const SELF_ONLY_SYSCALLS: [c_long; 5] = [
     libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setparam,
     libc::SYS_sched_setattr,
 ];
 
-const ASKED: &[c_long] = &[libc::SYS_setpgid, libc::SYS_fchmod, libc::SYS_fchmodat, SYS_FCHMODAT2, libc::SYS_utimensat];
+const BROKERED_SYSCALLS: &[c_long] = &[libc::SYS_setpgid, libc::SYS_fchmod, libc::SYS_fchmodat, SYS_FCHMODAT2, libc::SYS_utimensat];
 
 /// The first argument of these is the target process. From its sixth version, Landlock restricts them itself.
-pub(super) const SIGNALS: &[c_long] =
+pub(super) const SIGNAL_SYSCALLS: &[c_long] =
     &[libc::SYS_kill, libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
 
 /// The system calls that newer architectures have left out.
@@ -70,7 +70,7 @@ pub(super) mod old {
 }
 
 /// `FIONREAD`, `FIONBIO`, `FIONCLEX`, `FIOCLEX`, and the requests that query a terminal. Others can change a file that is open only for reading, or direct signals at another process.
-const IOCTLS: [u32; 8] = [0x541b, 0x5421, 0x5450, 0x5451, 0x5401, 0x802c_542a, 0x540f, 0x5413];
+const ALLOWED_IOCTLS: [u32; 8] = [0x541b, 0x5421, 0x5450, 0x5451, 0x5401, 0x802c_542a, 0x540f, 0x5413];
 const F_SETOWN_EX: c_int = 15;
 
 /// Installs the filter. Returns the descriptor on which init receives the system calls that it must decide.
@@ -80,16 +80,16 @@ pub(super) fn install(version: ABI) -> io::Result<OwnedFd> {
     let absent = [when(!has_scopes, &[libc::SYS_pidfd_send_signal]), when(!has_truncate, &[libc::SYS_openat2])];
     let refused = [REFUSED, old::REFUSED, when(!has_truncate, &[libc::SYS_truncate])];
     let parts = [
-        load_call(),
-        answer(&absent.concat(), fail(libc::ENOSYS)),
-        answer(&refused.concat(), fail(libc::EPERM)),
-        answer(ATTRIBUTES, fail(libc::EOPNOTSUPP)),
+        load_syscall_number(),
+        match_syscalls(&absent.concat(), return_errno(libc::ENOSYS)),
+        match_syscalls(&refused.concat(), return_errno(libc::EPERM)),
+        match_syscalls(XATTR_SYSCALLS, return_errno(libc::EOPNOTSUPP)),
         // The tool's processes are found by their session, so none may leave it. `setsid` does nothing and reports success.
-        answer(&[libc::SYS_setsid], fail(0)),
-        answer(&[ASKED, old::CHMOD, when(!has_scopes, SIGNALS)].concat(), libc::SECCOMP_RET_USER_NOTIF),
-        by_argument(has_truncate).map_err(io::Error::other)?,
+        match_syscalls(&[libc::SYS_setsid], return_errno(0)),
+        match_syscalls(&[BROKERED_SYSCALLS, old::CHMOD, when(!has_scopes, SIGNAL_SYSCALLS)].concat(), libc::SECCOMP_RET_USER_NOTIF),
+        argument_rules(has_truncate).map_err(io::Error::other)?,
     ];
-    seccompiler::apply_filter(&ioctls().map_err(io::Error::other)?).map_err(io::Error::other)?;
+    seccompiler::apply_filter(&ioctl_rules().map_err(io::Error::other)?).map_err(io::Error::other)?;
     sys::install_notifying_filter(&parts.concat())
 }
 
@@ -97,7 +97,7 @@ fn argument(index: u8, op: SeccompCmpOp, value: u32) -> Result<SeccompCondition,
     SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, value.into())
 }
 
-fn by_argument(has_truncate: bool) -> Result<BpfProgram, BackendError> {
+fn argument_rules(has_truncate: bool) -> Result<BpfProgram, BackendError> {
     let rule = |index, op, value: c_int| SeccompRule::new(vec![argument(index, op, value as u32)?]);
     let not_zero = |index| rule(index, SeccompCmpOp::Ne, 0);
     let mut rules = BTreeMap::from([
@@ -108,7 +108,7 @@ fn by_argument(has_truncate: bool) -> Result<BpfProgram, BackendError> {
     let kinds = [libc::SOCK_DGRAM, libc::SOCK_RAW].map(|kind| rule(1, SeccompCmpOp::MaskedEq(0xf), kind));
     let other_family = rule(0, SeccompCmpOp::Ne, libc::AF_UNIX);
     rules.insert(libc::SYS_socketpair, kinds.into_iter().chain([other_family]).collect::<Result<_, _>>()?);
-    for call in ON_ITSELF_ONLY {
+    for call in SELF_ONLY_SYSCALLS {
         rules.insert(call, vec![not_zero(0)?]);
     }
     let opens = old::OPEN.iter().map(|call| (*call, 1)).chain([(libc::SYS_openat, 2)]).filter(|_| !has_truncate);
@@ -120,8 +120,8 @@ fn by_argument(has_truncate: bool) -> Result<BpfProgram, BackendError> {
     compile(rules, libc::EPERM)
 }
 
-fn ioctls() -> Result<BpfProgram, BackendError> {
-    let is_none_of = IOCTLS.into_iter().map(|request| argument(1, SeccompCmpOp::Ne, request));
+fn ioctl_rules() -> Result<BpfProgram, BackendError> {
+    let is_none_of = ALLOWED_IOCTLS.into_iter().map(|request| argument(1, SeccompCmpOp::Ne, request));
     compile([(libc::SYS_ioctl, vec![SeccompRule::new(is_none_of.collect::<Result<_, _>>()?)?])].into(), libc::ENOTTY)
 }
 

@@ -18,43 +18,43 @@ use rustix::thread::CapabilitySet;
 
 use crate::command;
 use crate::folder::{self, RunFolder};
-use crate::linux::confine::files::{self, Grant, Rules};
+use crate::linux::confine::files::{self, PathAccess, LandlockRules};
 use crate::linux::confine::identity::Identity;
 use crate::linux::confine::privileges;
-use crate::linux::host::{self, DEVICES, locate, unusable};
+use crate::linux::host::{self, DEVICES, open_path, mount_failure};
 use crate::linux::packet;
-use crate::linux::sandbox::{Event, Order, Sandbox, Step, fork_ceiling};
-use crate::linux::sys::{self, Fork};
-use crate::protocol::{End, Moment, SetupFailure, Spec};
+use crate::linux::sandbox::{InitEvent, LaunchRequest, Sandbox, SetupStep, fork_ceiling};
+use crate::linux::sys::{self, ForkOptions};
+use crate::protocol::{RunEnd, BootInstant, SetupFailure, Spec};
 
 /// Files that programs read to learn about the machine and their user. The rest of `/proc` stays hidden, because it describes other processes.
-const ABOUT_THE_HOST: [&str; 6] =
+const HOST_INFO_PATHS: [&str; 6] =
     ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/sys/devices/system/cpu", "/etc/passwd", "/etc/group"];
 /// How many tasks the tool's user may gain elsewhere during a run before the tool's forks fail.
-const OTHERS_HEADROOM: u64 = 2048;
+const OTHER_TASKS_HEADROOM: u64 = 2048;
 
 /// Starts a sandbox. An error means that the tool never ran, and that no process is left.
-pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], newest_version: u8) -> Result<Sandbox, SetupFailure> {
-    let Order { host, spec, entrance, .. } = order;
+pub(crate) fn launch(order: &LaunchRequest, stdio: [OwnedFd; 3], newest_version: u8) -> Result<Sandbox, SetupFailure> {
+    let LaunchRequest { host, spec, cgroup_join: entrance, .. } = order;
     check_confinable(spec)?;
-    let version = ABI::from(sys::landlock_version().min(newest_version.into())).min(files::VERSION);
+    let version = ABI::from(sys::landlock_version().min(newest_version.into())).min(files::NEWEST_ABI);
     if version == ABI::Unsupported {
-        return Err(Step::Landlock.failed(files::not_offered()));
+        return Err(SetupStep::Landlock.failed(files::unsupported_error()));
     }
     let folder = RunFolder::create(&host.work_dir, spec, host.identity == Identity::Nobody);
-    let folder = folder.map_err(|error| Step::Scratch.failed(error))?;
+    let folder = folder.map_err(|error| SetupStep::Scratch.failed(error))?;
     let start = || {
         // We adopt whatever outlives init, so having no children means that the tool's whole process tree has ended.
         set_child_subreaper(Some(getpid()))?;
         let (events, inner) = packet::pair()?;
         let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
-        let keep = keep.chain(entrance.tasks().iter().map(AsRawFd::as_raw_fd)).collect();
-        let init = Init { order, folder: &folder, events: inner.as_fd(), version };
-        let init = sys::fork(Fork { namespaces: 0, cgroup: entrance.birthplace(), keep }, || init.run(stdio))?;
+        let keep = keep.chain(entrance.tasks_files().iter().map(AsRawFd::as_raw_fd)).collect();
+        let init = Init { request: order, folder: &folder, events: inner.as_fd(), version };
+        let init = sys::fork(ForkOptions { namespaces: 0, cgroup: entrance.clone_target(), keep }, || init.run(stdio))?;
         io::Result::Ok((init, events))
     };
-    let (init, events) = start().map_err(|error| Step::Start.failed(error))?;
-    Ok(Sandbox { init, events, on_host: Some(folder) })
+    let (init, events) = start().map_err(|error| SetupStep::Start.failed(error))?;
+    Ok(Sandbox { init, events, host_folder: Some(folder) })
 }
 
 fn check_confinable(spec: &Spec) -> Result<(), SetupFailure> {
@@ -78,7 +78,7 @@ fn needs_namespaces(cause: String, or_else: &str) -> SetupFailure {
 
 /// The leader of the tool's session. It runs as the tool's user, but without the tool's restrictions.
 struct Init<'a> {
-    order: &'a Order<'a>,
+    request: &'a LaunchRequest<'a>,
     folder: &'a RunFolder,
     events: BorrowedFd<'a>,
     version: ABI,
@@ -88,90 +88,90 @@ impl Init<'_> {
     fn run(&self, stdio: [OwnedFd; 3]) {
         match self.start(stdio) {
             Ok((tool, listener, writable)) => broker::serve(tool, listener, &writable, self.events),
-            Err(failure) => self.give_up(failure),
+            Err(failure) => self.report_failure(failure),
         }
     }
 
-    fn give_up(&self, failure: SetupFailure) {
-        let _ = Event::Ended(End::NotStarted(failure)).send(self.events, &[]);
+    fn report_failure(&self, failure: SetupFailure) {
+        let _ = InitEvent::Ended(RunEnd::NotStarted(failure)).send(self.events, &[]);
     }
 
     /// Starts the tool. Returns its process id, the descriptor for its seccomp notifications, and the real paths that it may write beneath.
     fn start(&self, stdio: [OwnedFd; 3]) -> Result<(Pid, OwnedFd, Vec<PathBuf>), SetupFailure> {
-        let Order { host, entrance, .. } = self.order;
-        entrance.pass().map_err(|error| Step::Cgroup.failed(error))?;
-        detach().map_err(|error| Step::Start.failed(error))?;
+        let LaunchRequest { host, cgroup_join: entrance, .. } = self.request;
+        entrance.join().map_err(|error| SetupStep::Cgroup.failed(error))?;
+        detach().map_err(|error| SetupStep::Start.failed(error))?;
         let grants = self.open_grants()?; // While we are still the worker's user, who can reach them.
-        let views = [Path::new("/proc"), &self.folder.writable(), &self.folder.layout().out]
+        let views = [Path::new("/proc"), &self.folder.writable(), &self.folder.tool_paths().out]
             .map(|path| folder::open(CWD, path));
-        let views = views.into_iter().collect::<Result<Vec<_>, _>>().map_err(|error| Step::Scratch.failed(error))?;
-        let writable = grants.iter().filter(|(_, grant)| matches!(grant, Grant::Write));
+        let views = views.into_iter().collect::<Result<Vec<_>, _>>().map_err(|error| SetupStep::Scratch.failed(error))?;
+        let writable = grants.iter().filter(|(_, grant)| matches!(grant, PathAccess::Write));
         let writable = writable.filter_map(|(located, _)| host::real_path(located).ok()).collect();
         let grants: Vec<_> = grants.iter().map(|(located, grant)| (located.as_fd(), *grant)).collect();
 
-        host.identity.assume_on_host().map_err(|error| Step::User.failed(error))?;
-        let dropped = self.limit().and_then(|()| privileges::drop_all_but(CapabilitySet::empty()));
-        dropped.map_err(|error| Step::Privileges.failed(error))?;
+        host.identity.assume_on_host().map_err(|error| SetupStep::User.failed(error))?;
+        let dropped = self.apply_rlimits().and_then(|()| privileges::drop_all_but(CapabilitySet::empty()));
+        dropped.map_err(|error| SetupStep::Privileges.failed(error))?;
         self.check_reachable()?;
 
-        let started = |error| Step::Start.failed(error);
+        let started = |error| SetupStep::Start.failed(error);
         sys::relay_termination().map_err(started)?;
         let (ours, theirs) = packet::pair().map_err(started)?;
         let keep = stdio.iter().chain(&views).chain([&theirs]).map(AsRawFd::as_raw_fd);
         let keep = keep.chain(grants.iter().map(|(located, _)| located.as_raw_fd())).chain([self.events.as_raw_fd()]);
-        let tool = sys::fork(Fork { keep: keep.collect(), ..Fork::default() }, || {
-            let Err(failure) = self.become_tool(&grants, &views, &theirs, stdio);
-            self.give_up(failure);
+        let tool = sys::fork(ForkOptions { keep: keep.collect(), ..ForkOptions::default() }, || {
+            let Err(failure) = self.exec_tool(&grants, &views, &theirs, stdio);
+            self.report_failure(failure);
         });
         drop(theirs);
         let tool = tool.map_err(started)?;
         // If no descriptor arrives, the tool's process has already reported what went wrong.
         let listener = packet::receive(&ours).and_then(|mut packet| packet.descriptors.pop());
-        Ok((tool, listener.ok_or_else(|| Step::Seccomp.failed("the tool's process gave no answer"))?, writable))
+        Ok((tool, listener.ok_or_else(|| SetupStep::Seccomp.failed("the tool's process gave no answer"))?, writable))
     }
 
-    fn become_tool(
+    fn exec_tool(
         &self,
-        grants: &[(BorrowedFd, Grant)],
+        grants: &[(BorrowedFd, PathAccess)],
         views: &[OwnedFd],
         to_init: &OwnedFd,
         [stdin, stdout, stderr]: [OwnedFd; 3],
     ) -> Result<std::convert::Infallible, SetupFailure> {
-        let Order { host, spec, .. } = self.order;
+        let LaunchRequest { host, spec, .. } = self.request;
         let start_in = spec.files_dir.as_ref().unwrap_or(&self.folder.path);
-        let mut tool = command::prepare(spec, &self.folder.layout(), start_in)?;
-        setpgid(None, None).map_err(|error| Step::Start.failed(error))?; // So that `kill(0, ..)` misses init.
-        Rules::new(grants, self.version).and_then(Rules::enforce).map_err(|error| Step::Landlock.failed(error))?;
+        let mut tool = command::prepare(spec, &self.folder.tool_paths(), start_in)?;
+        setpgid(None, None).map_err(|error| SetupStep::Start.failed(error))?; // So that `kill(0, ..)` misses init.
+        LandlockRules::new(grants, self.version).and_then(LandlockRules::enforce).map_err(|error| SetupStep::Landlock.failed(error))?;
         let listener = host.filter.install().and_then(|()| filter::install(self.version));
-        let listener = listener.map_err(|error| Step::Seccomp.failed(error))?;
-        packet::send(to_init, b"l", &[listener.as_fd()]).map_err(|error| Step::Start.failed(error))?;
-        if Moment::now() >= spec.lease_until {
+        let listener = listener.map_err(|error| SetupStep::Seccomp.failed(error))?;
+        packet::send(to_init, b"l", &[listener.as_fd()]).map_err(|error| SetupStep::Start.failed(error))?;
+        if BootInstant::now() >= spec.lease_until {
             return Err(SetupFailure::LeaseLapsed);
         }
         let views: Vec<_> = views.iter().map(AsFd::as_fd).collect();
-        Event::Starting.send(self.events, &views).map_err(|error| Step::Start.failed(error))?;
-        Err(command::explain(spec, tool.current_dir(start_in).stdin(stdin).stdout(stdout).stderr(stderr).exec()))
+        InitEvent::Starting.send(self.events, &views).map_err(|error| SetupStep::Start.failed(error))?;
+        Err(command::explain_spawn_error(spec, tool.current_dir(start_in).stdin(stdin).stdout(stdout).stderr(stderr).exec()))
     }
 
-    fn open_grants(&self) -> Result<Vec<(OwnedFd, Grant)>, SetupFailure> {
-        let Order { host, spec, .. } = self.order;
-        let system = host.system.parts.iter().map(|(path, _)| path.as_path()).chain(ABOUT_THE_HOST.map(Path::new));
+    fn open_grants(&self) -> Result<Vec<(OwnedFd, PathAccess)>, SetupFailure> {
+        let LaunchRequest { host, spec, .. } = self.request;
+        let system = host.system.mounts.iter().map(|(path, _)| path.as_path()).chain(HOST_INFO_PATHS.map(Path::new));
         let system =
-            system.map(|path| (path, Grant::Read)).chain(DEVICES.map(|path| (Path::new(path), Grant::Devices)));
-        let mut grants: Vec<_> = system.filter_map(|(path, grant)| Some((locate(path).ok()?, grant))).collect();
+            system.map(|path| (path, PathAccess::Read)).chain(DEVICES.map(|path| (Path::new(path), PathAccess::Devices)));
+        let mut grants: Vec<_> = system.filter_map(|(path, grant)| Some((open_path(path).ok()?, grant))).collect();
         let writable = self.folder.writable();
-        for (path, grant) in self.own_folders().map(|path| (path, Grant::Read)).chain([(&writable, Grant::Write)]) {
-            grants.push((locate(path).map_err(|error| unusable(path, error))?, grant));
+        for (path, grant) in self.own_folders().map(|path| (path, PathAccess::Read)).chain([(&writable, PathAccess::Write)]) {
+            grants.push((open_path(path).map_err(|error| mount_failure(path, error))?, grant));
         }
         for mount in &spec.mounts {
-            let located = host::locate_mount(mount, &spec.allow_paths).map_err(|error| unusable(&mount.path, error))?;
-            grants.push((located, if mount.writable { Grant::Write } else { Grant::Read }));
+            let located = host::open_mount(mount, &spec.allow_paths).map_err(|error| mount_failure(&mount.path, error))?;
+            grants.push((located, if mount.writable { PathAccess::Write } else { PathAccess::Read }));
         }
         Ok(grants)
     }
 
     fn own_folders(&self) -> impl Iterator<Item = &PathBuf> {
-        let spec = self.order.spec;
+        let spec = self.request.spec;
         [&self.folder.path].into_iter().chain(&spec.files_dir).chain(&spec.inputs_dir).chain(&spec.runtime_dirs)
     }
 
@@ -182,20 +182,20 @@ impl Init<'_> {
             let or_else = " Or run the worker as an ordinary user, or move its TMPDIR and TOOLBUS_CACHE_DIR.";
             return Err(needs_namespaces(cause, or_else));
         }
-        let mut mounts = self.order.spec.mounts.iter();
+        let mut mounts = self.request.spec.mounts.iter();
         mounts.try_for_each(|mount| host::check_usable(&mount.path, mount.path.is_dir(), mount.writable))
     }
 
     /// Sets resource limits that bound what a tool can do between two polls.
-    fn limit(&self) -> io::Result<()> {
-        let Order { spec, has_cgroup, .. } = self.order;
+    fn apply_rlimits(&self) -> io::Result<()> {
+        let LaunchRequest { spec, has_cgroup, .. } = self.request;
         if !spec.mounts.iter().any(|mount| mount.writable) {
             privileges::lower_limit(Resource::Fsize, spec.limits.scratch_bytes.saturating_add(4096))?;
         }
         // Without a user namespace the limit counts all of the user's tasks. The host's total is an upper bound on those.
         let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
         let tasks = load.split(['/', ' ']).nth(4).and_then(|tasks| tasks.parse::<u64>().ok()).filter(|_| !has_cgroup);
-        let ceiling = u64::from(fork_ceiling(spec.limits.processes)) + OTHERS_HEADROOM;
+        let ceiling = u64::from(fork_ceiling(spec.limits.processes)) + OTHER_TASKS_HEADROOM;
         tasks.map_or(Ok(()), |tasks| privileges::lower_limit(Resource::Nproc, tasks + ceiling))
     }
 }

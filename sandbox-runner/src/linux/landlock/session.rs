@@ -9,7 +9,7 @@ use rustix::process::{
 
 use crate::linux::sys;
 
-pub(crate) fn holds(session: Pid, process: Pid) -> bool {
+pub(crate) fn contains(session: Pid, process: Pid) -> bool {
     sys::session_of(process) == Some(session)
 }
 
@@ -17,7 +17,7 @@ pub(crate) fn holds(session: Pid, process: Pid) -> bool {
 pub(super) fn groups(session: Pid) -> HashSet<Pid> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let all = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-    let members = all.filter(|process| holds(session, *process));
+    let members = all.filter(|process| contains(session, *process));
     members.filter_map(|process| getpgid(Some(process)).ok()).filter(|group| *group != session).collect()
 }
 
@@ -26,7 +26,7 @@ pub(super) fn signal(session: Pid, signal: Signal) {
 }
 
 /// Kills the session's processes, and returns once the caller has no children. Call this from the process that adopts the session's orphans.
-pub(crate) fn end(session: Pid) {
+pub(crate) fn kill_and_reap(session: Pid) {
     // A child that has ended stays unreaped until its group has been signalled, because it may be the only process through which the group can be found.
     while waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_ok() {
         signal(session, Signal::KILL);

@@ -9,12 +9,12 @@ use std::process::Command;
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
-use super::root::{self, TOOL};
-use super::sources::{Kind, Source};
+use super::root::{self, TOOL_DIR};
+use super::sources::{MountKind, DetachedMount};
 use crate::command;
-use crate::linux::sandbox::{Step, fork_ceiling};
+use crate::linux::sandbox::{SetupStep, fork_ceiling};
 use crate::linux::sys;
-use crate::protocol::{End, Role, SetupFailure, Spec};
+use crate::protocol::{RunEnd, Role, SetupFailure, Spec};
 
 pub(super) const RUNSC: &str = "/run/tool/gvisor/runsc";
 const BUNDLE: &str = "/run/tool/gvisor";
@@ -30,14 +30,14 @@ pub(crate) fn host_tasks(processes: u32) -> u32 {
 }
 
 /// Writes the OCI bundle for `runsc`. Call this from inside the new root, before it is made read-only.
-pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), SetupFailure> {
-    let layout = root::layout();
+pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(), SetupFailure> {
+    let layout = root::tool_paths();
     let tool = command::prepare(spec, &layout, Path::new("."))?;
     let text = |word: &OsStr| word.to_string_lossy().into_owned();
     let variables = tool.get_envs().map(|(name, value)| format!("{}={}", text(name), text(value.unwrap_or_default())));
 
     let own = [&layout.home, Path::new("/dev/shm"), &layout.scratch, &layout.out];
-    let asked = requested.iter().filter(|source| source.kind == Kind::Writable).map(|source| source.target.as_path());
+    let asked = requested.iter().filter(|source| source.kind == MountKind::Writable).map(|source| source.target.as_path());
     let bind = |path: &Path| json!({"type": "bind", "source": path, "destination": path, "options": ["rbind", "rw"]});
     let mut mounts: Vec<Value> = own.into_iter().chain(asked).map(bind).collect();
     mounts.push(json!({"type": "tmpfs", "source": "tmpfs", "destination": BUNDLE, "options": ["ro"]}));
@@ -53,7 +53,7 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), Setu
             "user": {"uid": 0, "gid": 0},
             "capabilities": {},
             "noNewPrivileges": true,
-            "cwd": TOOL,
+            "cwd": TOOL_DIR,
             "args": command::with_channel_on_stdin(spec.role, &tool, Path::new(STDIN)).iter().map(|word| text(word)).collect::<Value>(),
             "env": variables.collect::<Value>(),
             "rlimits": [{"type": "RLIMIT_NPROC", "soft": forks, "hard": forks}],
@@ -67,13 +67,13 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[Source]) -> Result<(), Setu
         fs::write(STDIN, &spec.stdin)?;
         fs::write(Path::new(BUNDLE).join("config.json"), config.to_string())
     };
-    write().map_err(|error| Step::Gvisor.failed(error))
+    write().map_err(|error| SetupStep::Gvisor.failed(error))
 }
 
 pub(super) fn command(spec: &Spec, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Command, SetupFailure> {
     // To `runsc`, the host's network is the sandbox's own network namespace, where the port forwards listen.
     let network = if spec.doors.is_empty() { "--network=none" } else { "--network=host" };
-    let channel = sys::channel().try_clone_to_owned().map_err(|error| Step::Start.failed(error))?;
+    let channel = sys::channel().try_clone_to_owned().map_err(|error| SetupStep::Start.failed(error))?;
     let stdin = if spec.role == Role::Server { stdin } else { channel };
     let mut runsc = Command::new(RUNSC);
     // Newer releases would otherwise hide writes to the root in an overlay.
@@ -83,9 +83,9 @@ pub(super) fn command(spec: &Spec, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Res
 }
 
 /// `runsc` reports death by a signal as a shell would, with an exit code of 128 plus the signal.
-pub(super) fn translate(end: End) -> End {
+pub(super) fn decode_signal_exit(end: RunEnd) -> RunEnd {
     match end {
-        End::Exited(code @ 129..=192) => End::Signalled(code - 128),
+        RunEnd::Exited(code @ 129..=192) => RunEnd::Signalled(code - 128),
         end => end,
     }
 }

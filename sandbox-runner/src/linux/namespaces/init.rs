@@ -15,23 +15,23 @@ use rustix::process::{
 use rustix::system::{setdomainname, sethostname};
 use rustix::thread::CapabilitySet;
 
-use super::root::{self, Root, TOOL};
-use super::sources::{self, Source};
+use super::root::{self, Root, TOOL_DIR};
+use super::sources::{self, DetachedMount};
 use super::{gvisor, warm};
 use crate::command;
-use crate::linux::confine::files::{self, Rules};
+use crate::linux::confine::files::{self, LandlockRules};
 use crate::linux::confine::privileges;
-use crate::linux::confine::syscalls::Filter;
-use crate::linux::host::{System, unusable};
-use crate::linux::sandbox::{self, Event, Order, Step};
+use crate::linux::confine::syscalls::SeccompProgram;
+use crate::linux::host::{SystemFiles, mount_failure};
+use crate::linux::sandbox::{self, InitEvent, LaunchRequest, SetupStep};
 use crate::linux::{packet, sys};
-use crate::protocol::{Door, End, Moment, Role, SetupFailure, Tier};
+use crate::protocol::{PortForward, RunEnd, BootInstant, Role, SetupFailure, Tier};
 
 pub(super) struct Init<'a> {
-    pub(super) order: &'a Order<'a>,
+    pub(super) request: &'a LaunchRequest<'a>,
     pub(super) events: BorrowedFd<'a>,
     /// Set if the tool is forked from a warm parent.
-    pub(super) parent: Option<warm::Parent<'a>>,
+    pub(super) parent: Option<warm::WarmParent<'a>>,
     /// Whether the network namespace was created for this run, and not reused.
     pub(super) owns_network: bool,
 }
@@ -42,91 +42,91 @@ impl Init<'_> {
             return; // The supervisor died before it had mapped our user.
         }
         let end = self.build().and_then(|(root, requested)| self.run_tool(&root, &requested, stdio));
-        let _ = Event::Ended(end.unwrap_or_else(End::NotStarted)).send(self.events, &[]);
+        let _ = InitEvent::Ended(end.unwrap_or_else(RunEnd::NotStarted)).send(self.events, &[]);
         // A launcher that dies of SIGTERM must not cut short the grace period of the program that it launched.
         if !sys::is_terminating() {
             sys::signal_namespace(Signal::KILL);
             // Tearing down a fork of a large Python process takes longer than most calls, so the report does not wait for it.
-            if self.parent.is_some() && self.order.spec.mounts.is_empty() {
-                let _ = Event::Swept.send(self.events, &[]);
+            if self.parent.is_some() && self.request.spec.mounts.is_empty() {
+                let _ = InitEvent::Swept.send(self.events, &[]);
             }
         }
         while retry_on_intr(|| wait(WaitOptions::empty())).is_ok() {}
     }
 
     /// Builds the sandbox. On success this process is inside the new root, and runs as the tool's user.
-    fn build(&self) -> Result<(Root, Vec<Source>), SetupFailure> {
-        let Order { host, spec, entrance, .. } = self.order;
-        let refused = |step| move |error| host.obstacles.explain(step, error);
+    fn build(&self) -> Result<(Root, Vec<DetachedMount>), SetupFailure> {
+        let LaunchRequest { host, spec, cgroup_join: entrance, .. } = self.request;
+        let refused = |step| move |error| host.restrictions.explain(step, error);
 
-        entrance.pass().map_err(|error| Step::Cgroup.failed(error))?;
-        detach(spec.role).map_err(refused(Step::Root))?;
-        self.owns_network.then(sys::bring_up_loopback).transpose().map_err(refused(Step::Root))?;
-        open_doors(&spec.doors).map_err(|error| Step::Doors.failed(error))?;
-        let image = spec.image_dir.as_ref().map(|image| System::of_image(image).map_err(|why| unusable(image, why)));
+        entrance.join().map_err(|error| SetupStep::Cgroup.failed(error))?;
+        detach(spec.role).map_err(refused(SetupStep::Root))?;
+        self.owns_network.then(sys::bring_up_loopback).transpose().map_err(refused(SetupStep::Root))?;
+        bind_port_forwards(&spec.doors).map_err(|error| SetupStep::PortForwards.failed(error))?;
+        let image = spec.image_dir.as_ref().map(|image| SystemFiles::of_image(image).map_err(|why| mount_failure(image, why)));
         let image = image.transpose()?;
         let system = image.as_ref().unwrap_or(&host.system);
-        let parts = sources::open_system(system, &spec.tier).map_err(refused(Step::Root))?;
+        let parts = sources::open_system(system, &spec.tier).map_err(refused(SetupStep::Root))?;
         let requested = sources::open_requested(spec)?; // While we are still the worker's user, who can reach them.
-        host.identity.assume().map_err(refused(Step::User))?;
+        host.identity.assume().map_err(refused(SetupStep::User))?;
         // This must follow the change of user, which clears the signal. If the supervisor died before this point, sending `Starting` fails.
-        set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| Step::Start.failed(error))?;
+        set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| SetupStep::Start.failed(error))?;
 
-        let site = Root::furnish(system, &parts, spec).map_err(refused(Step::Root))?;
-        let root = site.mount_proc(&spec.tier).map_err(|error| Step::Proc.failed(error))?;
-        root.enter().map_err(refused(Step::Root))?;
-        requested.iter().try_for_each(|source| source.attach().map_err(|error| unusable(&source.target, error)))?;
-        chdir(TOOL).map_err(|error| unusable(Path::new(TOOL), error))?;
+        let site = Root::populate(system, &parts, spec).map_err(refused(SetupStep::Root))?;
+        let root = site.mount_proc(&spec.tier).map_err(|error| SetupStep::Proc.failed(error))?;
+        root.enter().map_err(refused(SetupStep::Root))?;
+        requested.iter().try_for_each(|source| source.attach().map_err(|error| mount_failure(&source.target, error)))?;
+        chdir(TOOL_DIR).map_err(|error| mount_failure(Path::new(TOOL_DIR), error))?;
         if let Tier::Gvisor { .. } = spec.tier {
             gvisor::write_bundle(spec, &requested)?;
         }
-        root.seal().map_err(refused(Step::Root))?;
+        root.make_read_only().map_err(refused(SetupStep::Root))?;
 
-        let kept = if spec.role == Role::Parent { warm::TO_ENTER_NAMESPACES } else { CapabilitySet::empty() };
+        let kept = if spec.role == Role::Parent { warm::SETNS_CAPABILITIES } else { CapabilitySet::empty() };
         let dropped = self.limit_processes().and_then(|()| privileges::drop_all_but(kept));
-        dropped.map_err(|error| Step::Privileges.failed(error))?;
-        requested.iter().try_for_each(Source::check_usable)?;
+        dropped.map_err(|error| SetupStep::Privileges.failed(error))?;
+        requested.iter().try_for_each(DetachedMount::check_usable)?;
         Ok((root, requested))
     }
 
-    fn run_tool(&self, root: &Root, requested: &[Source], stdio: [OwnedFd; 3]) -> Result<End, SetupFailure> {
-        let Order { host, spec, .. } = self.order;
-        let (landlock, seccomp) = (|error| Step::Landlock.failed(error), |error| Step::Seccomp.failed(error));
-        let rules = || Rules::new(&root.grants(requested), files::VERSION);
+    fn run_tool(&self, root: &Root, requested: &[DetachedMount], stdio: [OwnedFd; 3]) -> Result<RunEnd, SetupFailure> {
+        let LaunchRequest { host, spec, .. } = self.request;
+        let (landlock, seccomp) = (|error| SetupStep::Landlock.failed(error), |error| SetupStep::Seccomp.failed(error));
+        let rules = || LandlockRules::new(&root.grants(requested), files::NEWEST_ABI);
         if let Some(parent) = &self.parent {
-            let rules = rules().and_then(Rules::into_descriptor).map_err(landlock)?;
-            self.announce(root)?;
+            let rules = rules().and_then(LandlockRules::into_descriptor).map_err(landlock)?;
+            self.announce_start(root)?;
             return parent.run_child(rules, stdio, self.events);
         }
         if let Tier::Gvisor { .. } = spec.tier {
             // gVisor builds a sandbox of its own within this one, which Landlock and our seccomp filter would forbid.
-            self.announce(root)?;
-            return Ok(gvisor::translate(wait_for(self.spawn(gvisor::command(spec, stdio)?)?)));
+            self.announce_start(root)?;
+            return Ok(gvisor::decode_signal_exit(wait_for(self.spawn(gvisor::command(spec, stdio)?)?)));
         }
         if spec.role == Role::Parent {
             // Landlock's rules would follow the parent's children into their own roots, so each child applies its own.
-            warm::offer_namespaces().map_err(|error| Step::Start.failed(error))?;
-            Filter::compile(true).and_then(|filter| filter.install()).map_err(seccomp)?;
+            warm::send_namespaces().map_err(|error| SetupStep::Start.failed(error))?;
+            SeccompProgram::compile(true).and_then(|filter| filter.install()).map_err(seccomp)?;
         } else {
-            rules().and_then(Rules::enforce).map_err(landlock)?;
+            rules().and_then(LandlockRules::enforce).map_err(landlock)?;
             host.filter.install().map_err(seccomp)?; // Last: it forbids the calls above.
         }
-        let (mut tool, [stdin, stdout, stderr]) = (command::prepare(spec, &root::layout(), Path::new("."))?, stdio);
+        let (mut tool, [stdin, stdout, stderr]) = (command::prepare(spec, &root::tool_paths(), Path::new("."))?, stdio);
         tool.stdin(stdin).stdout(stdout).stderr(stderr);
-        self.announce(root)?;
+        self.announce_start(root)?;
         Ok(wait_for(self.spawn(tool)?))
     }
 
-    fn announce(&self, root: &Root) -> Result<(), SetupFailure> {
-        if Moment::now() >= self.order.spec.lease_until {
+    fn announce_start(&self, root: &Root) -> Result<(), SetupFailure> {
+        if BootInstant::now() >= self.request.spec.lease_until {
             return Err(SetupFailure::LeaseLapsed);
         }
-        let announced = sys::relay_termination().and_then(|()| Event::Starting.send(self.events, &root.views()));
-        announced.map_err(|error| Step::Start.failed(error))
+        let announced = sys::relay_termination().and_then(|()| InitEvent::Starting.send(self.events, &root.supervisor_descriptors()));
+        announced.map_err(|error| SetupStep::Start.failed(error))
     }
 
     fn spawn(&self, mut tool: std::process::Command) -> Result<Pid, SetupFailure> {
-        let tool = tool.spawn().map_err(|error| command::explain(self.order.spec, error))?;
+        let tool = tool.spawn().map_err(|error| command::explain_spawn_error(self.request.spec, error))?;
         if sys::is_terminating() {
             sys::signal_namespace(Signal::TERM); // It may have come when there was nobody to pass it to.
         }
@@ -136,12 +136,12 @@ impl Init<'_> {
     /// Keeps a fork bomb small between two polls, and is high enough for a poll to see the excess.
     /// Since Linux 5.14 this limit counts within the user namespace, so other runs do not use it up.
     fn limit_processes(&self) -> io::Result<()> {
-        let Order { spec, has_cgroup, .. } = self.order;
+        let LaunchRequest { spec, has_cgroup, .. } = self.request;
         let processes = spec.limits.processes;
         let most = match (&spec.tier, spec.role) {
             _ if *has_cgroup => return Ok(()),
             (Tier::Gvisor { .. }, _) => gvisor::host_tasks(processes),
-            (_, Role::Parent) => warm::SHARING_CHILDREN.saturating_mul(sandbox::fork_ceiling(processes)),
+            (_, Role::Parent) => warm::CHILDREN_PER_FORK_CEILING.saturating_mul(sandbox::fork_ceiling(processes)),
             (_, Role::Program | Role::Server | Role::Child) => sandbox::fork_ceiling(processes),
         };
         privileges::lower_limit(Resource::Nproc, most.into())
@@ -162,7 +162,7 @@ fn detach(role: Role) -> io::Result<()> {
 }
 
 /// Binds each port and sends the listeners to the worker. A socket stays in the network namespace where it was created, whichever process holds it.
-fn open_doors(doors: &[Door]) -> io::Result<()> {
+fn bind_port_forwards(doors: &[PortForward]) -> io::Result<()> {
     let listeners = doors.iter().map(|door| TcpListener::bind(door.address)).collect::<io::Result<Vec<_>>>()?;
     if listeners.is_empty() {
         return Ok(());
@@ -170,7 +170,7 @@ fn open_doors(doors: &[Door]) -> io::Result<()> {
     packet::send(sys::channel(), b"d", &listeners.iter().map(AsFd::as_fd).collect::<Vec<_>>())
 }
 
-fn wait_for(tool: Pid) -> End {
+fn wait_for(tool: Pid) -> RunEnd {
     loop {
         let reaped = retry_on_intr(|| wait(WaitOptions::empty())).expect("the tool is our child until it is reaped");
         if let Some(end) = reaped.filter(|(pid, _)| *pid == tool).and_then(|(_, how)| sandbox::end_of(how)) {

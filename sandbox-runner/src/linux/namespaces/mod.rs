@@ -12,49 +12,49 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
 pub(crate) use gvisor::{OWN_PROCESSES as GVISOR_PROCESSES, host_tasks as gvisor_host_tasks};
-pub(crate) use network::Network;
-pub(crate) use refusal::Obstacles;
+pub(crate) use network::NetworkReuse;
+pub(crate) use refusal::HostRestrictions;
 use rustix::process::Signal;
 pub(crate) use warm::launch_child;
 
 use crate::linux::packet;
-use crate::linux::sandbox::{Order, Sandbox, Step};
-use crate::linux::sys::{self, Fork};
+use crate::linux::sandbox::{LaunchRequest, Sandbox, SetupStep};
+use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::SetupFailure;
 
 /// Returns the flags for every new namespace but the user namespace, which a warm child shares with its parent.
-fn own_namespaces(with_network: bool) -> i32 {
+fn namespace_flags(with_network: bool) -> i32 {
     let network = if with_network { libc::CLONE_NEWNET } else { 0 };
     libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | network
 }
 
 /// Starts a sandbox. An error means that the tool never ran, and that no process is left.
-pub(crate) fn launch(order: &Order, stdio: [OwnedFd; 3], network: &mut Network) -> Result<Sandbox, SetupFailure> {
-    let Order { host, entrance, spec, .. } = order;
-    let (events, inner) = packet::pair().map_err(|error| Step::Start.failed(error))?;
+pub(crate) fn launch(order: &LaunchRequest, stdio: [OwnedFd; 3], network: &mut NetworkReuse) -> Result<Sandbox, SetupFailure> {
+    let LaunchRequest { host, cgroup_join: entrance, spec, .. } = order;
+    let (events, inner) = packet::pair().map_err(|error| SetupStep::Start.failed(error))?;
     let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
-    let keep = keep.chain(entrance.tasks().iter().map(AsRawFd::as_raw_fd)).collect();
-    let owns_network = !network.is_held() || !spec.doors.is_empty();
-    let namespaces = own_namespaces(owns_network) | libc::CLONE_NEWUSER;
-    let options = Fork { namespaces, cgroup: entrance.birthplace(), keep };
-    let init = init::Init { order, events: inner.as_fd(), parent: None, owns_network };
-    let init = sys::fork(options, || init.run(stdio)).map_err(|error| host.obstacles.explain(Step::Start, error))?;
+    let keep = keep.chain(entrance.tasks_files().iter().map(AsRawFd::as_raw_fd)).collect();
+    let owns_network = !network.is_entered() || !spec.doors.is_empty();
+    let namespaces = namespace_flags(owns_network) | libc::CLONE_NEWUSER;
+    let options = ForkOptions { namespaces, cgroup: entrance.clone_target(), keep };
+    let init = init::Init { request: order, events: inner.as_fd(), parent: None, owns_network };
+    let init = sys::fork(options, || init.run(stdio)).map_err(|error| host.restrictions.explain(SetupStep::Start, error))?;
 
-    let sandbox = Sandbox { init, events, on_host: None };
+    let sandbox = Sandbox { init, events, host_folder: None };
     let process = PathBuf::from(format!("/proc/{}", init.as_raw_pid()));
-    if let Err(error) = network.renumber(host.identity).map(&process) {
+    if let Err(error) = network.translate_identity(host.identity).write_id_maps(&process) {
         sandbox.signal(Signal::KILL);
         let _ = sys::reap(init);
-        return Err(host.obstacles.explain(Step::User, error));
+        return Err(host.restrictions.explain(SetupStep::User, error));
     }
     if spec.doors.is_empty() {
-        network.note(&process, host.identity);
+        network.record_candidate(&process, host.identity);
     }
-    Ok(release(sandbox))
+    Ok(unblock_init(sandbox))
 }
 
 /// Tells init to go on. If init has died, the supervisor finds out in the same way as at any later moment.
-fn release(sandbox: Sandbox) -> Sandbox {
+fn unblock_init(sandbox: Sandbox) -> Sandbox {
     let _ = packet::send(&sandbox.events, b"go", &[]);
     sandbox
 }

@@ -8,78 +8,78 @@ use std::path::Path;
 
 use rustix::thread::move_into_link_name_space;
 
-use crate::linux::confine::identity::{INSIDE, Identity};
+use crate::linux::confine::identity::{SANDBOX_USER_ID, Identity};
 use crate::linux::sys;
 
-pub(crate) enum Network {
+pub(crate) enum NetworkReuse {
     /// Every run gets a network namespace of its own.
-    Unwanted,
+    Disabled,
     /// The supervisor may serve more runs, and has no namespace to reuse yet.
-    Wanted,
+    Pending,
     /// The current run's namespace may be reused. The files are the namespaces that the supervisor must enter.
-    Seen(Counters, Vec<File>),
+    Candidate(TrafficCounters, Vec<File>),
     /// The supervisor is in the namespace, so its runs inherit it.
-    Held(Counters),
+    Entered(TrafficCounters),
 }
 
 /// Files in `/proc` that show whether a network namespace has been used. They stay readable after the process that they were opened through has gone.
-pub(crate) struct Counters {
+pub(crate) struct TrafficCounters {
     interfaces: File,
     sockets: File,
     /// IPv6 flow labels outlive their sockets. A kernel without IPv6 has no such file.
     flow_labels: Option<File>,
 }
 
-impl Network {
-    pub(super) fn is_held(&self) -> bool {
-        matches!(self, Self::Held(_))
+impl NetworkReuse {
+    pub(super) fn is_entered(&self) -> bool {
+        matches!(self, Self::Entered(_))
     }
 
     /// Returns `identity` as it is numbered in the supervisor's current user namespace.
-    pub(super) fn renumber(&self, identity: Identity) -> Identity {
+    pub(super) fn translate_identity(&self, identity: Identity) -> Identity {
         match identity {
-            Identity::Worker { .. } if self.is_held() => Identity::Worker { uid: INSIDE, gid: INSIDE },
+            Identity::Worker { .. } if self.is_entered() => Identity::Worker { uid: SANDBOX_USER_ID, gid: SANDBOX_USER_ID },
             unchanged => unchanged,
         }
     }
 
     /// Remembers a new run's namespace for reuse. `process` is the folder in `/proc` of an init that is still blocked.
-    pub(super) fn note(&mut self, process: &Path, identity: Identity) {
+    pub(super) fn record_candidate(&mut self, process: &Path, identity: Identity) {
         let open = |name: &&str| File::open(process.join(name));
         // Only root may enter a network namespace from outside the user namespace that owns it.
         let way_in: &[_] = if identity == Identity::Nobody { &["ns/net"] } else { &["ns/user", "ns/net"] };
         let see =
-            || io::Result::Ok(Self::Seen(Counters::of(process)?, way_in.iter().map(open).collect::<io::Result<_>>()?));
-        if let Self::Wanted = self {
-            *self = see().unwrap_or(Self::Unwanted);
+            || io::Result::Ok(Self::Candidate(TrafficCounters::open(process)?, way_in.iter().map(open).collect::<io::Result<_>>()?));
+        if let Self::Pending = self {
+            *self = see().unwrap_or(Self::Disabled);
         }
     }
 
     /// Creates a namespace to reuse, which a supervisor may do once it is in a warm parent's user namespace. Returns whether the supervisor is now in a reusable namespace.
-    pub(super) fn hold(&mut self) -> io::Result<bool> {
-        if let Self::Wanted = self {
-            sys::leave_network()?;
+    pub(super) fn create_and_enter(&mut self) -> io::Result<bool> {
+        if let Self::Pending = self {
+            sys::unshare_network()?;
             sys::bring_up_loopback()?;
-            *self = Self::Held(Counters::of(Path::new("/proc/self"))?);
+            *self = Self::Entered(TrafficCounters::open(Path::new("/proc/self"))?);
         }
-        Ok(self.is_held())
+        Ok(self.is_entered())
     }
 
     /// Decides the state for the next run. Call this once a run's processes are gone. Returns `None` if the supervisor must serve no further run.
-    pub(crate) fn carry_over(self) -> Option<Self> {
+    pub(crate) fn keep_if_unused(self) -> Option<Self> {
         match self {
-            Self::Seen(counters, way_in) if counters.show_no_use() => {
+            Self::Candidate(counters, way_in) if counters.are_zero() => {
                 way_in.iter().try_for_each(|namespace| move_into_link_name_space(namespace.as_fd(), None)).ok()?;
-                Some(Self::Held(counters))
+                Some(Self::Entered(counters))
             }
-            Self::Held(counters) => counters.show_no_use().then_some(Self::Held(counters)),
-            Self::Seen(..) | Self::Wanted | Self::Unwanted => Some(Self::Unwanted),
+            Self::Entered(counters) => counters.are_zero().then_some(Self::Entered(counters)),
+            Self::Candidate(..) | Self::Pending | Self::Disabled => Some(Self::Disabled),
         }
     }
 }
 
-impl Counters {
-    fn of(process: &Path) -> io::Result<Self> {
+impl TrafficCounters {
+    fn open(process: &Path) -> io::Result<Self> {
         Ok(Self {
             interfaces: File::open(process.join("net/dev"))?,
             sockets: File::open(process.join("net/sockstat"))?,
@@ -87,7 +87,7 @@ impl Counters {
         })
     }
 
-    fn show_no_use(&self) -> bool {
+    fn are_zero(&self) -> bool {
         let read = |file: &File| {
             let mut bytes = [0; 4096];
             let length = file.read_at(&mut bytes, 0).ok()?;

@@ -5,13 +5,13 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::linux::cgroup::counter;
-use crate::linux::sandbox::Step;
+use crate::linux::cgroup::parse_counter;
+use crate::linux::sandbox::SetupStep;
 use crate::protocol::SetupFailure;
 
 /// The host's settings that can forbid namespaces. They are read in advance, because a half-built sandbox cannot read them.
 #[derive(Default)]
-pub(crate) struct Obstacles {
+pub(crate) struct HostRestrictions {
     userns_disabled: bool,
     apparmor_restricts_userns: bool,
     /// This process's AppArmor profile, if it is being enforced.
@@ -19,7 +19,7 @@ pub(crate) struct Obstacles {
     has_seccomp_filter: bool,
 }
 
-impl Obstacles {
+impl HostRestrictions {
     pub(crate) fn read() -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default().trim_end_matches(['\n', '\0']).to_owned();
         let label = read("/proc/self/attr/apparmor/current");
@@ -29,19 +29,19 @@ impl Obstacles {
             apparmor_restricts_userns: read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
                 && label == "unconfined",
             apparmor_profile: label.strip_suffix(" (enforce)").map(Into::into),
-            has_seccomp_filter: counter(&read("/proc/self/status"), "Seccomp:") == Some(2),
+            has_seccomp_filter: parse_counter(&read("/proc/self/status"), "Seccomp:") == Some(2),
         }
     }
 
-    pub(super) fn explain(&self, step: Step, error: io::Error) -> SetupFailure {
-        let Some((why, remedy)) = Errno::from_io_error(&error).and_then(|errno| self.suspect(step, errno)) else {
+    pub(super) fn explain(&self, step: SetupStep, error: io::Error) -> SetupFailure {
+        let Some((why, remedy)) = Errno::from_io_error(&error).and_then(|errno| self.likely_cause(step, errno)) else {
             return step.failed(error);
         };
         SetupFailure::Sandbox { cause: format!("namespaces are refused ({error}): {why}"), remedy: remedy.into() }
     }
 
-    fn suspect(&self, step: Step, errno: Errno) -> Option<(String, &'static str)> {
-        let creating = matches!(step, Step::Start);
+    fn likely_cause(&self, step: SetupStep, errno: Errno) -> Option<(String, &'static str)> {
+        let creating = matches!(step, SetupStep::Start);
         if creating && (errno == Errno::NOSPC || (errno == Errno::PERM && self.userns_disabled)) {
             return Some((
                 "the kernel's settings allow no more of them".into(),
@@ -54,7 +54,7 @@ impl Obstacles {
         }
         // Seccomp refuses the creation of a namespace. AppArmor allows that, and refuses the steps that follow.
         if self.has_seccomp_filter && errno != Errno::ACCESS && (creating || !self.apparmor_restricts_userns) {
-            return matches!(step, Step::Start | Step::Root).then(|| {
+            return matches!(step, SetupStep::Start | SetupStep::Root).then(|| {
                 (
                     "the worker runs under a seccomp filter, such as Docker's default one".into(),
                     "Start the container with `--security-opt seccomp=deploy/seccomp.json --security-opt \
@@ -91,23 +91,23 @@ mod tests {
 
     #[test]
     fn each_kind_of_host_gets_its_own_remedy() {
-        let ubuntu = Obstacles { apparmor_restricts_userns: true, ..Obstacles::default() };
-        let docker = Obstacles {
+        let ubuntu = HostRestrictions { apparmor_restricts_userns: true, ..HostRestrictions::default() };
+        let docker = HostRestrictions {
             has_seccomp_filter: true,
             apparmor_profile: Some("docker-default".into()),
-            ..Obstacles::default()
+            ..HostRestrictions::default()
         };
-        let disabled = Obstacles { userns_disabled: true, ..Obstacles::default() };
+        let disabled = HostRestrictions { userns_disabled: true, ..HostRestrictions::default() };
         for (host, step, errno, remedy) in [
-            (&ubuntu, Step::User, Errno::PERM, "/etc/apparmor.d/toolbus"),
-            (&ubuntu, Step::Root, Errno::ACCESS, "/etc/apparmor.d/toolbus"),
-            (&ubuntu, Step::Start, Errno::AGAIN, "more memory, processes"),
-            (&docker, Step::Start, Errno::PERM, "seccomp=deploy/seccomp.json"),
-            (&docker, Step::Root, Errno::ACCESS, "apparmor=toolbus-container"),
-            (&docker, Step::User, Errno::PERM, "ordinary user"),
-            (&disabled, Step::Start, Errno::PERM, "unprivileged_userns_clone"),
-            (&Obstacles::default(), Step::Start, Errno::NOSPC, "max_user_namespaces"),
-            (&Obstacles::default(), Step::Start, Errno::PERM, "kernel's log"),
+            (&ubuntu, SetupStep::User, Errno::PERM, "/etc/apparmor.d/toolbus"),
+            (&ubuntu, SetupStep::Root, Errno::ACCESS, "/etc/apparmor.d/toolbus"),
+            (&ubuntu, SetupStep::Start, Errno::AGAIN, "more memory, processes"),
+            (&docker, SetupStep::Start, Errno::PERM, "seccomp=deploy/seccomp.json"),
+            (&docker, SetupStep::Root, Errno::ACCESS, "apparmor=toolbus-container"),
+            (&docker, SetupStep::User, Errno::PERM, "ordinary user"),
+            (&disabled, SetupStep::Start, Errno::PERM, "unprivileged_userns_clone"),
+            (&HostRestrictions::default(), SetupStep::Start, Errno::NOSPC, "max_user_namespaces"),
+            (&HostRestrictions::default(), SetupStep::Start, Errno::PERM, "kernel's log"),
         ] {
             let explained = host.explain(step, errno.into()).to_string();
             assert!(explained.contains(remedy), "{explained}");

@@ -9,69 +9,69 @@ use rustix::fs::CWD;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::gvisor::RUNSC;
-use super::root::TOOL;
-use crate::linux::host::{self, DEVICES, System, check_target, locate, locate_mount, unusable};
-use crate::linux::sys::{self, Depth};
+use super::root::TOOL_DIR;
+use crate::linux::host::{self, DEVICES, SystemFiles, check_target, open_path, open_mount, mount_failure};
+use crate::linux::sys::{self, MountScope};
 use crate::protocol::{SetupFailure, Spec, Tier};
 
 /// A clone of a part of the host's file tree, restricted but not yet attached anywhere.
-pub(super) struct Source {
+pub(super) struct DetachedMount {
     pub(super) target: PathBuf,
     pub(super) tree: OwnedFd,
-    pub(super) kind: Kind,
+    pub(super) kind: MountKind,
     is_folder: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum MountKind {
     ReadOnly,
     Writable,
     Device,
 }
 
-pub(super) fn open_system(system: &System, tier: &Tier) -> io::Result<Vec<Source>> {
+pub(super) fn open_system(system: &SystemFiles, tier: &Tier) -> io::Result<Vec<DetachedMount>> {
     let runsc = if let Tier::Gvisor { runsc } = tier { Some((runsc.as_path(), Path::new(RUNSC))) } else { None };
-    let parts = system.parts.iter().map(|(path, target)| (path.as_path(), target.as_path())).chain(runsc);
-    let devices = DEVICES.iter().map(|path| (Path::new(path), Path::new(path), Kind::Device));
-    let all = parts.map(|(path, target)| (path, target, Kind::ReadOnly)).chain(devices);
-    let opened = all.map(|(path, target, kind)| Source::copy(&locate(path)?, target, kind));
+    let parts = system.mounts.iter().map(|(path, target)| (path.as_path(), target.as_path())).chain(runsc);
+    let devices = DEVICES.iter().map(|path| (Path::new(path), Path::new(path), MountKind::Device));
+    let all = parts.map(|(path, target)| (path, target, MountKind::ReadOnly)).chain(devices);
+    let opened = all.map(|(path, target, kind)| DetachedMount::clone_tree(&open_path(path)?, target, kind));
     // A package may have been removed since the runner started.
     opened.filter(|source| !matches!(source, Err(error) if error.kind() == io::ErrorKind::NotFound)).collect()
 }
 
 /// Clones the tool's files, runtimes, inputs and mounts, in the order in which they must be attached.
-pub(super) fn open_requested(spec: &Spec) -> Result<Vec<Source>, SetupFailure> {
-    let read_only = |path, target| Source::copy(&locate(path)?, target, Kind::ReadOnly);
+pub(super) fn open_requested(spec: &Spec) -> Result<Vec<DetachedMount>, SetupFailure> {
+    let read_only = |path, target| DetachedMount::clone_tree(&open_path(path)?, target, MountKind::ReadOnly);
     let mut sources = Vec::new();
     if let Some(files) = &spec.files_dir {
-        sources.push(read_only(files, Path::new(TOOL)).map_err(|error| unusable(files, error))?);
+        sources.push(read_only(files, Path::new(TOOL_DIR)).map_err(|error| mount_failure(files, error))?);
     }
     for folder in spec.runtime_dirs.iter().chain(&spec.inputs_dir) {
         let source = check_target(folder).and_then(|()| read_only(folder, folder));
-        sources.push(source.map_err(|error| unusable(folder, error))?);
+        sources.push(source.map_err(|error| mount_failure(folder, error))?);
     }
     for mount in &spec.mounts {
-        let kind = if mount.writable { Kind::Writable } else { Kind::ReadOnly };
-        let source = locate_mount(mount, &spec.allow_paths).and_then(|found| Source::copy(&found, &mount.path, kind));
-        sources.push(source.map_err(|error| unusable(&mount.path, error))?);
+        let kind = if mount.writable { MountKind::Writable } else { MountKind::ReadOnly };
+        let source = open_mount(mount, &spec.allow_paths).and_then(|found| DetachedMount::clone_tree(&found, &mount.path, kind));
+        sources.push(source.map_err(|error| mount_failure(&mount.path, error))?);
     }
     // Parents come before children. Of two mounts at one path, the read-only one ends up on top.
-    sources.sort_by_cached_key(|source| (source.target.clone(), source.kind == Kind::ReadOnly));
+    sources.sort_by_cached_key(|source| (source.target.clone(), source.kind == MountKind::ReadOnly));
     Ok(sources)
 }
 
-impl Source {
-    fn copy(located: &OwnedFd, target: &Path, kind: Kind) -> io::Result<Self> {
-        let is_folder = kind != Kind::Device && host::is_folder(located)?;
+impl DetachedMount {
+    fn clone_tree(located: &OwnedFd, target: &Path, kind: MountKind) -> io::Result<Self> {
+        let is_folder = kind != MountKind::Device && host::is_folder(located)?;
         let how = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_EMPTY_PATH
             | OpenTreeFlags::AT_RECURSIVE;
         let tree = open_tree(located, "", how)?;
         let mut attributes = MountAttrFlags::MOUNT_ATTR_NOSUID;
-        attributes.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != Kind::Device);
-        attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, kind != Kind::Writable);
-        sys::restrict_mount(tree.as_fd(), attributes, Depth::WholeTree)?;
+        attributes.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != MountKind::Device);
+        attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, kind != MountKind::Writable);
+        sys::restrict_mount(tree.as_fd(), attributes, MountScope::WholeTree)?;
         Ok(Self { target: target.into(), tree, kind, is_folder })
     }
 
@@ -89,6 +89,6 @@ impl Source {
     }
 
     pub(super) fn check_usable(&self) -> Result<(), SetupFailure> {
-        host::check_usable(&self.target, self.is_folder, self.kind == Kind::Writable)
+        host::check_usable(&self.target, self.is_folder, self.kind == MountKind::Writable)
     }
 }

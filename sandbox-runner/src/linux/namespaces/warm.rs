@@ -19,27 +19,27 @@ use rustix::thread::{CapabilitySet, move_into_link_name_space};
 use serde::Deserialize;
 
 use super::init::Init;
-use super::{Network, own_namespaces, release};
+use super::{NetworkReuse, namespace_flags, unblock_init};
 use crate::linux::packet;
-use crate::linux::sandbox::{Event, Order, Sandbox};
-use crate::linux::sys::{self, Fork};
-use crate::protocol::{End, Moment, SetupFailure};
+use crate::linux::sandbox::{InitEvent, LaunchRequest, Sandbox};
+use crate::linux::sys::{self, ForkOptions};
+use crate::protocol::{RunEnd, BootInstant, SetupFailure};
 
 /// The capabilities that a warm parent keeps. They apply only in its own user namespace, where its seccomp filter refuses every other use of them that we know of.
-pub(super) const TO_ENTER_NAMESPACES: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
+pub(super) const SETNS_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
 /// Without a cgroup, children share their parent's limit on processes. That limit has room for this many children that each reach their own.
-pub(super) const SHARING_CHILDREN: u32 = 16;
+pub(super) const CHILDREN_PER_FORK_CEILING: u32 = 16;
 /// Bounds the wait for a call's init to start, because the parent can stop any process in its PID namespace.
-const BIRTH_TIMEOUT: Duration = Duration::from_secs(10);
+const FORK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Parent<'a> {
+pub(super) struct WarmParent<'a> {
     channel: BorrowedFd<'a>,
     cgroup: &'a [File],
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Reaped {
+enum ChildExit {
     /// The child could not enter the sandbox, and never read its parameters.
     Refused,
     /// `code` is negative for a signal.
@@ -47,18 +47,18 @@ enum Reaped {
 }
 
 /// Sends the worker the namespaces within which each child's sandbox is built. Call this from a warm parent's init.
-pub(super) fn offer_namespaces() -> io::Result<()> {
+pub(super) fn send_namespaces() -> io::Result<()> {
     let (user, pid) = (File::open("/proc/self/ns/user")?, File::open("/proc/self/ns/pid")?);
     packet::send(sys::channel(), b"p", &[user.as_fd(), pid.as_fd()])
 }
 
 /// Starts the sandbox for a warm parent's child. The supervisor stays in the parent's user namespace afterwards, where it has every capability.
 pub(crate) fn launch_child(
-    order: &Order,
+    order: &LaunchRequest,
     stdio: [OwnedFd; 3],
     parent: Vec<OwnedFd>,
     cgroup: &[File],
-    network: &mut Network,
+    network: &mut NetworkReuse,
 ) -> Result<Sandbox, SetupFailure> {
     let [user, pid, channel] = <[OwnedFd; 3]>::try_from(parent).map_err(|_| SetupFailure::ParentGone)?;
     let launch = || {
@@ -68,43 +68,43 @@ pub(crate) fn launch_child(
         move_into_link_name_space(pid.as_fd(), None)?;
         // The parent can see the processes that are forked from here on, and they can still see the host's files, so it must not be able to inspect them.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        let owns_network = !(order.spec.doors.is_empty() && network.hold()?);
+        let owns_network = !(order.spec.doors.is_empty() && network.create_and_enter()?);
         let (events, inner) = packet::pair()?;
         let keep = stdio.iter().chain([&inner, &channel]).map(AsRawFd::as_raw_fd);
-        let keep: Vec<_> = keep.chain(order.entrance.tasks().iter().chain(cgroup).map(AsRawFd::as_raw_fd)).collect();
-        let parent = Some(Parent { channel: channel.as_fd(), cgroup });
-        let init = Init { order, events: inner.as_fd(), parent, owns_network };
-        let options = Fork { namespaces: own_namespaces(owns_network), cgroup: order.entrance.birthplace(), keep };
-        let live = || _ = introduce(init.events).map(|()| init.run(stdio));
-        let deadline = Moment::now() + BIRTH_TIMEOUT;
-        sys::fork_through_go_between(options, events.as_fd(), BIRTH_TIMEOUT, live)?;
+        let keep: Vec<_> = keep.chain(order.cgroup_join.tasks_files().iter().chain(cgroup).map(AsRawFd::as_raw_fd)).collect();
+        let parent = Some(WarmParent { channel: channel.as_fd(), cgroup });
+        let init = Init { request: order, events: inner.as_fd(), parent, owns_network };
+        let options = ForkOptions { namespaces: namespace_flags(owns_network), cgroup: order.cgroup_join.clone_target(), keep };
+        let live = || _ = send_own_pid(init.events).map(|()| init.run(stdio));
+        let deadline = BootInstant::now() + FORK_TIMEOUT;
+        sys::fork_via_intermediate(options, events.as_fd(), FORK_TIMEOUT, live)?;
         drop(inner);
-        io::Result::Ok(Sandbox { init: meet(&events, deadline)?, events, on_host: None })
+        io::Result::Ok(Sandbox { init: receive_init_pid(&events, deadline)?, events, host_folder: None })
     };
-    launch().map(release).map_err(|_| SetupFailure::ParentGone)
+    launch().map(unblock_init).map_err(|_| SetupFailure::ParentGone)
 }
 
 /// Sends a new socket. The kernel tells the receiver which process created it, by that process's id in the receiver's PID namespace.
-fn introduce(events: BorrowedFd) -> io::Result<()> {
+fn send_own_pid(events: BorrowedFd) -> io::Result<()> {
     packet::send(events, b"i", &[packet::pair()?.0.as_fd()])
 }
 
-fn meet(events: &OwnedFd, deadline: Moment) -> io::Result<Pid> {
+fn receive_init_pid(events: &OwnedFd, deadline: BootInstant) -> io::Result<Pid> {
     set_socket_timeout(events, Timeout::Recv, Some(deadline.remaining().max(Duration::from_millis(1))))?;
     let (_, sockets) = packet::receive_into(events, &mut [0])?;
     Ok(socket_peercred(sockets.first().ok_or(Errno::PROTO)?)?.pid)
 }
 
-impl Parent<'_> {
+impl WarmParent<'_> {
     /// Has the parent fork a child into the sandbox, and waits for the child to end. Call this from the call's init, once the sandbox is built.
     pub(super) fn run_child(
         &self,
         rules: OwnedFd,
         stdio: [OwnedFd; 3],
         events: BorrowedFd,
-    ) -> Result<End, SetupFailure> {
-        sys::ignore(Signal::CHILD); // The kernel reaps the orphans.
-        let socket = self.invite(rules, stdio).map_err(|_| SetupFailure::ParentGone)?;
+    ) -> Result<RunEnd, SetupFailure> {
+        sys::ignore_signal(Signal::CHILD); // The kernel reaps the orphans.
+        let socket = self.request_fork(rules, stdio).map_err(|_| SetupFailure::ParentGone)?;
         let mut answer = Vec::new();
         // A reset means that the socket closed with the descriptors unread, so no child has had the parameters.
         if socket.take(1024).read_to_end(&mut answer).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
@@ -112,16 +112,16 @@ impl Parent<'_> {
             return Err(SetupFailure::ParentGone);
         }
         match serde_json::from_slice(&answer) {
-            Ok(Reaped::Refused) => Err(SetupFailure::ParentGone),
-            Ok(Reaped::Ended { code, cpu_micros, memory_bytes }) => {
-                let _ = Event::Used { cpu: Duration::from_micros(cpu_micros), memory_bytes }.send(events, &[]);
-                Ok(if code < 0 { End::Signalled(code.saturating_neg()) } else { End::Exited(code) })
+            Ok(ChildExit::Refused) => Err(SetupFailure::ParentGone),
+            Ok(ChildExit::Ended { code, cpu_micros, memory_bytes }) => {
+                let _ = InitEvent::Used { cpu: Duration::from_micros(cpu_micros), memory_bytes }.send(events, &[]);
+                Ok(if code < 0 { RunEnd::Signalled(code.saturating_neg()) } else { RunEnd::Exited(code) })
             }
-            Err(_) => Ok(End::Signalled(Signal::KILL.as_raw())),
+            Err(_) => Ok(RunEnd::Signalled(Signal::KILL.as_raw())),
         }
     }
 
-    fn invite(&self, rules: OwnedFd, stdio: [OwnedFd; 3]) -> io::Result<UnixStream> {
+    fn request_fork(&self, rules: OwnedFd, stdio: [OwnedFd; 3]) -> io::Result<UnixStream> {
         let open = |name| File::open(format!("/proc/self/ns/{name}"));
         let (pid, others) = (open("pid")?, [open("mnt")?, open("net")?, open("ipc")?, open("uts")?]);
         let (ours, theirs) = UnixStream::pair()?;

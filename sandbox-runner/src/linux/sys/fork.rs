@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 8 << 20;
 const GUARD_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub(crate) struct Fork<'a> {
+pub(crate) struct ForkOptions<'a> {
     /// `CLONE_NEW*` flags.
     pub(crate) namespaces: c_int,
     /// A version 2 cgroup in which to create the child.
@@ -30,8 +30,8 @@ pub(crate) struct Fork<'a> {
 }
 
 /// Runs `body` in a copy of this process, which must have one thread. `body` may use only the descriptors kept.
-pub(crate) fn fork(mut options: Fork, body: impl FnOnce()) -> io::Result<Pid> {
-    Ok(options.split(libc::SIGCHLD)?.unwrap_or_else(|| options.live(body)))
+pub(crate) fn fork(mut options: ForkOptions, body: impl FnOnce()) -> io::Result<Pid> {
+    Ok(options.clone_process(libc::SIGCHLD)?.unwrap_or_else(|| options.run_and_exit(body)))
 }
 
 /// Like [`fork`], for a process whose children are created in another PID namespace than its own.
@@ -39,10 +39,10 @@ pub(crate) fn fork(mut options: Fork, body: impl FnOnce()) -> io::Result<Pid> {
 /// A new PID namespace can be created only from within its parent namespace. So an intermediate process forks there, and makes the child ours with `CLONE_PARENT`. The intermediate shares our memory, which saves a second copy.
 ///
 /// Other processes in that namespace can stop or kill the intermediate, so the child must itself report that it has started, on the other end of `events`.
-pub(crate) fn fork_through_go_between(
-    options: Fork,
-    news: BorrowedFd,
-    patience: Duration,
+pub(crate) fn fork_via_intermediate(
+    options: ForkOptions,
+    events: BorrowedFd,
+    timeout: Duration,
     body: impl FnOnce(),
 ) -> io::Result<()> {
     // No signal handler may run in the intermediate, which shares our memory.
@@ -53,7 +53,7 @@ pub(crate) fn fork_through_go_between(
         block_signals(&usual);
         body();
     };
-    let sent = send_go_between((options, live), news, patience);
+    let sent = run_intermediate((options, live), events, timeout);
     block_signals(&usual);
     sent
 }
@@ -66,15 +66,15 @@ fn block_signals(signals: &sigset_t) -> sigset_t {
     before
 }
 
-fn send_go_between<F: FnOnce()>(mut errand: (Fork, F), news: BorrowedFd, patience: Duration) -> io::Result<()> {
+fn run_intermediate<F: FnOnce()>(mut errand: (ForkOptions, F), news: BorrowedFd, patience: Duration) -> io::Result<()> {
     /// The intermediate may die at any point, so it writes nothing but its own stack and `errno`.
-    extern "C" fn go_between<F: FnOnce()>(errand: *mut c_void) -> c_int {
-        let errand = errand.cast::<(Fork, F)>();
+    extern "C" fn intermediate_main<F: FnOnce()>(errand: *mut c_void) -> c_int {
+        let errand = errand.cast::<(ForkOptions, F)>();
         // SAFETY: the owner of the argument leaves it alone until this process is reaped.
-        if let Ok(None) = unsafe { &(*errand).0 }.split(libc::CLONE_PARENT) {
+        if let Ok(None) = unsafe { &(*errand).0 }.clone_process(libc::CLONE_PARENT) {
             // SAFETY: this is the child's copy, whose owner never runs again.
             let (mut options, body) = unsafe { errand.read() };
-            options.live(body);
+            options.run_and_exit(body);
         }
         0
     }
@@ -84,7 +84,7 @@ fn send_go_between<F: FnOnce()>(mut errand: (Fork, F), news: BorrowedFd, patienc
     let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_PIDFD | libc::SIGCHLD;
     // SAFETY: the stack and the argument outlive the intermediate. Until it is reaped this process only makes system calls, so no lock is held and no allocation is half made in the memory that the child gets a copy of.
     unsafe {
-        let pid = check(libc::clone(go_between::<F>, stack.top(), flags, (&raw mut errand).cast(), &raw mut handle))?;
+        let pid = check(libc::clone(intermediate_main::<F>, stack.top(), flags, (&raw mut errand).cast(), &raw mut handle))?;
         let (pid, handle) = (Pid::from_raw_unchecked(pid), OwnedFd::from_raw_fd(handle));
         let _ = poll(&mut [PollFd::new(&handle, PollFlags::IN), PollFd::new(&news, PollFlags::IN)], Some(&patience));
         let _ = kill_process(pid, Signal::KILL);
@@ -92,9 +92,9 @@ fn send_go_between<F: FnOnce()>(mut errand: (Fork, F), news: BorrowedFd, patienc
     }
 }
 
-impl Fork<'_> {
+impl ForkOptions<'_> {
     /// `relation` is `SIGCHLD` for a child, or `CLONE_PARENT` for a sibling. Returns `None` in the new process.
-    fn split(&self, tie: c_int) -> io::Result<Option<Pid>> {
+    fn clone_process(&self, tie: c_int) -> io::Result<Option<Pid>> {
         let flags = (self.namespaces | tie) as u64;
         let pid = check(match self.cgroup {
             Some(cgroup) => {
@@ -110,7 +110,7 @@ impl Fork<'_> {
         Ok(Pid::from_raw(pid as i32))
     }
 
-    fn live(&mut self, body: impl FnOnce()) -> ! {
+    fn run_and_exit(&mut self, body: impl FnOnce()) -> ! {
         let finished = close_all_except(&mut self.keep).is_ok() && catch_unwind(AssertUnwindSafe(body)).is_ok();
         // SAFETY: always sound. It keeps the child from returning into frames that own the descriptors just closed.
         unsafe { libc::_exit(c_int::from(!finished)) }

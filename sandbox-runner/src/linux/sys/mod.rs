@@ -12,7 +12,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub(crate) use fork::{Fork, fork, fork_through_go_between};
+pub(crate) use fork::{ForkOptions, fork, fork_via_intermediate};
 use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Pid, Signal};
@@ -20,7 +20,7 @@ use rustix::thread::CapabilitySet;
 
 const LAST_SIGNAL: c_int = 64;
 /// The descriptor of the tool's channel. It is always open in the runner's processes, so that nothing else is ever given this number.
-const CHANNEL: c_int = 3;
+const CHANNEL_FD: c_int = 3;
 
 static TERMINATING: AtomicBool = AtomicBool::new(false);
 
@@ -28,23 +28,23 @@ static TERMINATING: AtomicBool = AtomicBool::new(false);
 pub(crate) fn close_inherited() -> io::Result<()> {
     close_all_except(&mut [])?;
     // SAFETY: nothing owns the channel's number yet.
-    check(unsafe { libc::dup2(libc::STDOUT_FILENO, CHANNEL) }).map(drop)
+    check(unsafe { libc::dup2(libc::STDOUT_FILENO, CHANNEL_FD) }).map(drop)
 }
 
 /// Makes `socket` the descriptor 3 of this process and of every program that it starts.
 pub(crate) fn set_channel(socket: OwnedFd) -> io::Result<()> {
     // SAFETY: the number is reserved for this, and stays open.
-    check(unsafe { libc::dup2(socket.as_raw_fd(), CHANNEL) }).map(drop)
+    check(unsafe { libc::dup2(socket.as_raw_fd(), CHANNEL_FD) }).map(drop)
 }
 
 pub(crate) fn channel() -> BorrowedFd<'static> {
     // SAFETY: it is opened before anything else, and never closed.
-    unsafe { BorrowedFd::borrow_raw(CHANNEL) }
+    unsafe { BorrowedFd::borrow_raw(CHANNEL_FD) }
 }
 
 fn close_all_except(keep: &mut [c_int]) -> io::Result<()> {
     keep.sort_unstable();
-    let mut first = CHANNEL as c_uint + 1;
+    let mut first = CHANNEL_FD as c_uint + 1;
     for end in keep.iter().map(|&kept| kept as c_uint).chain([c_uint::MAX]) {
         if first < end {
             // SAFETY: both callers ensure that no owner of these descriptors is used or dropped afterwards.
@@ -55,12 +55,12 @@ fn close_all_except(keep: &mut [c_int]) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn ignore(signal: Signal) {
+pub(crate) fn ignore_signal(signal: Signal) {
     // SAFETY: no handler is installed.
     unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
 }
 
-pub(crate) fn restore(signal: Signal) {
+pub(crate) fn restore_signal(signal: Signal) {
     // SAFETY: no handler is installed.
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
 }
@@ -102,13 +102,13 @@ pub(crate) fn signal_namespace(signal: Signal) {
 }
 
 /// How a process ended, and what it and the descendants it waited for used.
-pub(crate) struct Reaped {
+pub(crate) struct ReapedProcess {
     pub(crate) status: ExitStatus,
     pub(crate) cpu: Duration,
     pub(crate) largest_process_bytes: u64,
 }
 
-pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
+pub(crate) fn reap(pid: Pid) -> io::Result<ReapedProcess> {
     let mut status = 0;
     // SAFETY: zeroes are a valid `rusage`, and both pointers outlive the call.
     let usage = unsafe {
@@ -117,7 +117,7 @@ pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
         usage
     };
     let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    Ok(Reaped {
+    Ok(ReapedProcess {
         status: ExitStatus::from_raw(status),
         cpu: duration(usage.ru_utime) + duration(usage.ru_stime),
         largest_process_bytes: usage.ru_maxrss as u64 * 1024,
@@ -125,17 +125,17 @@ pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Depth {
+pub(crate) enum MountScope {
     OneMount,
     WholeTree,
 }
 
 /// Adds restrictions to a mount, and lifts none.
-pub(crate) fn restrict_mount(mount: BorrowedFd, attributes: MountAttrFlags, depth: Depth) -> io::Result<()> {
+pub(crate) fn restrict_mount(mount: BorrowedFd, attributes: MountAttrFlags, depth: MountScope) -> io::Result<()> {
     let change = [u64::from(attributes.bits()), 0, 0, 0];
     let flags = match depth {
-        Depth::OneMount => libc::AT_EMPTY_PATH,
-        Depth::WholeTree => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+        MountScope::OneMount => libc::AT_EMPTY_PATH,
+        MountScope::WholeTree => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
     };
     let (fd, size) = (mount.as_raw_fd(), size_of_val(&change));
     // SAFETY: the array has the layout of `struct mount_attr`, and the kernel only reads it.
@@ -144,7 +144,7 @@ pub(crate) fn restrict_mount(mount: BorrowedFd, attributes: MountAttrFlags, dept
 }
 
 /// Moves this process into a new network namespace.
-pub(crate) fn leave_network() -> io::Result<()> {
+pub(crate) fn unshare_network() -> io::Result<()> {
     // SAFETY: with this flag no memory and no descriptor changes hands.
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }

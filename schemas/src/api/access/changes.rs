@@ -79,7 +79,7 @@ impl From<TenantSettings> for TenantChange {
             approval_seconds: Some(Some(settings.approval_seconds)),
             documents: Some(settings.documents),
             state: Some(settings.state),
-            features: replacing(&settings.features),
+            features: replace_all_features(&settings.features),
         }
     }
 }
@@ -92,7 +92,7 @@ impl From<ProjectSettings> for ProjectChange {
             daily_quota: Some(settings.daily_quota),
             mask_results: Some(Some(settings.mask_results)),
             members_only: settings.members_only.map(Some),
-            features: replacing(&settings.features),
+            features: replace_all_features(&settings.features),
         }
     }
 }
@@ -103,6 +103,6 @@ impl From<Rollout> for RolloutChange {
     }
 }
 
-fn replacing(features: &Features) -> Update<FeatureChanges> {
+fn replace_all_features(features: &Features) -> Update<FeatureChanges> {
     Some(Some(Feature::ALL.into_iter().map(|feature| (feature, features.get(&feature).copied())).collect()))
 }

@@ -94,7 +94,7 @@ pub struct NewToken {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Minted {
+pub struct MintedToken {
     pub id: String,
     pub token: String,
     pub agent_did: String,
@@ -102,7 +102,7 @@ pub struct Minted {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Revoked {
+pub struct RevokedToken {
     /// The token's id.
     pub removed: String,
     /// False if the id could not be checked, because only an outside issuer knows it. In that case a mistyped id has revoked nothing.
@@ -194,7 +194,7 @@ words! {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Judgement {
+pub struct DryRunResult {
     pub decision: Decision,
     pub reasons: Vec<String>,
     pub tool_version: Option<String>,

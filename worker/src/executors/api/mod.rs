@@ -9,53 +9,53 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use chrono::Utc;
 use toolbus_budget::{Reservation, SMALL_WEIGHT};
-use toolbus_core::http_tool::{Format, Meaning, Outgoing, Pages, Plan, Remainder, Reply, retry_after};
-use toolbus_core::lifecycle::Ending;
-use toolbus_core::resource_limits::Grant;
+use toolbus_core::http_tool::{BodyFormat, ResponseClass, OutgoingRequest, Paginator, ApiPlan, Continuation, Reply, retry_after};
+use toolbus_core::lifecycle::AttemptEnd;
+use toolbus_core::resource_limits::ResolvedLimits;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::webhook;
-use toolbus_infra::oauth::Client;
+use toolbus_infra::oauth::GrantClient;
 use toolbus_infra::postgres::StoredCall;
 use toolbus_infra::redis::pauses;
 use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::ARTIFACT_BYTES;
+use toolbus_schemas::limits::MAX_ARTIFACT_BYTES;
 use toolbus_schemas::manifest::Api;
-use toolbus_schemas::size::Size;
+use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Outcome, excerpt};
 use url::Url;
 
-use super::Input;
+use super::AttemptInput;
 use crate::Worker;
-use crate::attempt::masking::Masks;
+use crate::attempt::masking::OutputMasker;
 use crate::attempt::{artifacts, credentials};
-use crate::sandbox::{self, Leash, Lent};
+use crate::sandbox::{self, StopSignal, CallCredential};
 
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_hours(1);
-const MESSAGE_BYTES: usize = 2000;
+pub(super) const MAX_PAUSE: Duration = Duration::from_hours(1);
+const MAX_ERROR_MESSAGE_BYTES: usize = 2000;
 const SIGNATURE_BYTES: usize = 12;
 
 /// The constructor for the way the attempt ends, and the error to end it with.
-type Stop = (fn(Outcome) -> Ending, CallError);
+type CallFailure = (fn(Outcome) -> AttemptEnd, CallError);
 
-struct Exchange<'a> {
+struct ApiCall<'a> {
     worker: &'a Worker,
     tool: &'a Definition,
     api: &'a Api,
-    plan: &'a Plan,
-    input: &'a Input<'a>,
+    plan: &'a ApiPlan,
+    input: &'a AttemptInput<'a>,
     /// The last credential is the one in use. Earlier tokens are kept so that they are masked too.
-    lent: Vec<Lent>,
-    oauth: Option<Client>,
+    credentials: Vec<CallCredential>,
+    oauth: Option<GrantClient>,
     may_have_acted: bool,
     /// How many more bytes may be read, for the replies of all pages together.
     bytes_left: usize,
     /// Memory reserved for parsing the parameters and the replies, whose total weight is `parsed_weight`.
-    room: Reservation,
+    parse_reservation: Reservation,
     parsed_weight: usize,
     artifacts: Vec<Artifact>,
     /// The format of the last reply's body.
-    format: Format,
+    format: BodyFormat,
     /// Where the last reply came from, if its request was redirected.
     redirected_to: Option<Url>,
     /// Set where a reply's JSON could not be read as it was written.
@@ -73,36 +73,36 @@ fn pause_key(tool: &Definition, call: &StoredCall) -> Option<Vec<u8>> {
 }
 
 /// Returns how a call ends without starting, if its API has asked for a pause.
-pub(super) async fn keep_pause(worker: &Worker, tool: &Definition, call: &StoredCall, grant: &Grant) -> Option<Ending> {
-    let left = pauses::left(&worker.backplane.state, &pause_key(tool, call)?).await?;
+pub(super) async fn ending_if_paused(worker: &Worker, tool: &Definition, call: &StoredCall, grant: &ResolvedLimits) -> Option<AttemptEnd> {
+    let left = pauses::remaining(&worker.infra.redis, &pause_key(tool, call)?).await?;
     Some(match left.as_secs_f64() <= grant.timeout_seconds {
-        true => Ending::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
-        false => Ending::NotStarted(rate_limited(left).into()),
+        true => AttemptEnd::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
+        false => AttemptEnd::NotStarted(rate_limited(left).into()),
     })
 }
 
 pub(super) async fn run(
     worker: &Worker,
     tool: &Definition,
-    (api, plan): (&Api, &Plan),
-    input: &Input<'_>,
-    leash: Leash,
-) -> Ending {
+    (api, plan): (&Api, &ApiPlan),
+    input: &AttemptInput<'_>,
+    leash: StopSignal,
+) -> AttemptEnd {
     let (began, timeout) = (Instant::now(), Duration::from_secs_f64(input.grant.timeout_seconds));
-    let mut exchange = Exchange {
+    let mut exchange = ApiCall {
         worker,
         tool,
         api,
         plan,
         input,
-        lent: Vec::new(),
+        credentials: Vec::new(),
         oauth: None,
         may_have_acted: false,
-        bytes_left: ARTIFACT_BYTES,
-        room: worker.backplane.budget.parsing.charge(&input.execution.tenant_id, 0),
+        bytes_left: MAX_ARTIFACT_BYTES,
+        parse_reservation: worker.infra.budget.parsing.force_reserve(&input.execution.tenant_id, 0),
         parsed_weight: 0,
         artifacts: Vec::new(),
-        format: Format::Empty,
+        format: BodyFormat::Empty,
         redirected_to: None,
         was_repaired: false,
         has_broken_header: false,
@@ -110,34 +110,34 @@ pub(super) async fn run(
     };
     let ran = tokio::select! {
         biased;
-        stopped = leash.ends() => return if exchange.may_have_acted { stopped } else { Ending::HandedBack },
+        stopped = leash.stopped_or_expired() => return if exchange.may_have_acted { stopped } else { AttemptEnd::HandedBack },
         ran = tokio::time::timeout(timeout, exchange.run()) => ran,
     };
     let late = |_| {
         let message = format!("{} did not answer within {} s", plan.origin.host.as_str(), timeout.as_secs_f64());
-        let kind: fn(_) -> _ = if exchange.may_have_acted { Ending::Faulted } else { Ending::Unheard };
-        Err((kind, CallError::new(Code::UPSTREAM_TIMEOUT, message).with("timeout_seconds", timeout.as_secs_f64())))
+        let kind: fn(_) -> _ = if exchange.may_have_acted { AttemptEnd::Faulted } else { AttemptEnd::NoEffect };
+        Err((kind, CallError::new(Code::UPSTREAM_TIMEOUT, message).with_detail("timeout_seconds", timeout.as_secs_f64())))
     };
     let ending = match ran.unwrap_or_else(late) {
-        Ok(Ending::Succeeded(_)) if api.await_callback => {
-            return Ending::Delivered(timeout.saturating_sub(began.elapsed()));
+        Ok(AttemptEnd::Succeeded(_)) if api.await_callback => {
+            return AttemptEnd::AwaitingCallback(timeout.saturating_sub(began.elapsed()));
         }
-        Ok(Ending::Succeeded(outcome)) => {
-            Ending::Succeeded(Outcome { artifacts: std::mem::take(&mut exchange.artifacts), ..outcome })
+        Ok(AttemptEnd::Succeeded(outcome)) => {
+            AttemptEnd::Succeeded(Outcome { artifacts: std::mem::take(&mut exchange.artifacts), ..outcome })
         }
         Ok(other) => other,
         Err((kind, error)) => match kind(error.into()) {
             // An earlier request may have acted, as when a redirect after a POST cannot be followed.
-            Ending::Unheard(outcome) | Ending::NotStarted(outcome)
+            AttemptEnd::NoEffect(outcome) | AttemptEnd::NotStarted(outcome)
                 if exchange.may_have_acted && !tool.manifest.is_repeatable() =>
             {
-                Ending::Rejected(outcome)
+                AttemptEnd::Rejected(outcome)
             }
             ending => ending,
         },
     };
     let ending = super::check_result(worker, tool, input, ending).await;
-    let masks = Masks::new(input.call, &exchange.lent);
+    let masks = OutputMasker::new(input.call, &exchange.credentials);
     let mut ran = masks.apply(ending.into());
     if let Some(error) = ran
         .ending
@@ -145,36 +145,36 @@ pub(super) async fn run(
         .and_then(|outcome| outcome.error.as_mut())
         .filter(|error| error.code != Code::CREDENTIAL_MISSING)
     {
-        error.message = excerpt(&error.message, MESSAGE_BYTES).into_owned();
+        error.message = excerpt(&error.message, MAX_ERROR_MESSAGE_BYTES).into_owned();
     }
-    masks.apply_to_references(Box::pin(artifacts::keep(worker, input, ran)).await)
+    masks.apply_to_references(Box::pin(artifacts::store_outputs(worker, input, ran)).await)
 }
 
-impl Exchange<'_> {
-    async fn run(&mut self) -> Result<Ending, Stop> {
-        self.make_room(Size::of(self.input.call.parameters.as_str())).await;
-        let mut scope = self.computing(|| self.scope()).map_err(not_started)?;
-        let mut request = self.computing(|| self.plan.request(&scope)).map_err(not_started)?;
-        let (vault, tenant_id) = (&self.worker.backplane.vault, &self.input.execution.tenant_id);
+impl ApiCall<'_> {
+    async fn run(&mut self) -> Result<AttemptEnd, CallFailure> {
+        self.reserve_parse_memory(JsonSize::of(self.input.call.parameters.as_str())).await;
+        let mut scope = self.run_cpu_bound(|| self.scope()).map_err(not_started)?;
+        let mut request = self.run_cpu_bound(|| self.plan.request(&scope)).map_err(not_started)?;
+        let (vault, tenant_id) = (&self.worker.infra.vault, &self.input.execution.tenant_id);
         let sign = |first: &str, link: &str| {
             let hash = vault.hash("next link", &[tenant_id.as_bytes(), first.as_bytes(), link.as_bytes()]);
             BASE64_URL_SAFE_NO_PAD.encode(&hash[..SIGNATURE_BYTES])
         };
-        let pages = self.plan.pages(&mut request, &scope, &sign).map_err(not_started)?;
+        let pages = self.plan.start_paging(&mut request, &scope, &sign).map_err(not_started)?;
         for (lent, client) in
-            Box::pin(credentials::borrow(self.worker, self.tool, self.input)).await.map_err(without_token)?
+            Box::pin(credentials::load(self.worker, self.tool, self.input)).await.map_err(token_failure)?
         {
-            (self.lent, self.oauth) = (vec![lent], client);
+            (self.credentials, self.oauth) = (vec![lent], client);
         }
-        self.ask(&request, &mut scope).await?;
+        self.request_with_token_refresh(&request, &mut scope).await?;
         if self.api.await_callback {
-            return Ok(Ending::Succeeded(Outcome::default()));
+            return Ok(AttemptEnd::Succeeded(Outcome::default()));
         }
         let remainder = match pages {
-            None => self.computing(|| self.plan.remainder(&scope)).map_err(rejected)?,
+            None => self.run_cpu_bound(|| self.plan.continuation(&scope)).map_err(rejected)?,
             Some(mut pages) => {
                 if let Some(name) = self.credential_in_query() {
-                    pages.leave_out_of_links(name);
+                    pages.strip_from_links(name);
                 }
                 Box::pin(self.follow_pages(pages, request, &mut scope)).await?
             }
@@ -185,20 +185,20 @@ impl Exchange<'_> {
     /// Fetches the remaining pages. On entry `scope` holds the reply to `request`. On return it holds the last page that arrived, and all the `items`.
     async fn follow_pages(
         &mut self,
-        mut pages: Pages<'_>,
-        mut request: Outgoing,
+        mut pages: Paginator<'_>,
+        mut request: OutgoingRequest,
         scope: &mut Tree,
-    ) -> Result<Remainder, Stop> {
+    ) -> Result<Continuation, CallFailure> {
         while let Some(next) =
-            self.computing(|| pages.turn(&request, self.redirected_to.as_ref(), scope)).map_err(rejected)?
+            self.run_cpu_bound(|| pages.add_page(&request, self.redirected_to.as_ref(), scope)).map_err(rejected)?
         {
             request = next;
-            let (last_page, last_format) = (Reply::take(scope), self.format);
-            match (self.ask(&request, scope).await, last_page) {
+            let (last_page, last_format) = (Reply::take_from_scope(scope), self.format);
+            match (self.request_with_token_refresh(&request, scope).await, last_page) {
                 (Ok(()), _) => {}
                 // Failing would throw the pages away, and another attempt would spend the rate limit on them again.
                 (Err((_, error)), Some(last_page)) if error.code == Code::RATE_LIMITED => {
-                    last_page.enter(scope);
+                    last_page.add_to_scope(scope);
                     self.format = last_format;
                     break;
                 }
@@ -208,15 +208,15 @@ impl Exchange<'_> {
         Ok(pages.finish(scope))
     }
 
-    fn finish(&self, mut scope: Tree, mut remainder: Remainder) -> Result<Ending, CallError> {
+    fn finish(&self, mut scope: Tree, mut remainder: Continuation) -> Result<AttemptEnd, CallError> {
         if let Some(name) = self.credential_in_query() {
-            remainder.leave_out_of_link(name);
+            remainder.strip_from_link(name);
         }
-        remainder.enter(&mut scope);
-        let result = self.computing(|| self.plan.result(&scope, self.format))?;
+        remainder.add_to_scope(&mut scope);
+        let result = self.run_cpu_bound(|| self.plan.result(&scope, self.format))?;
         let shows_broken_header = self.has_broken_header && result.as_str().contains(char::REPLACEMENT_CHARACTER);
-        let mut ending = sandbox::accept(result);
-        if let Ending::Succeeded(Outcome { execution_metadata: metadata, .. }) = &mut ending {
+        let mut ending = sandbox::accept_result(result);
+        if let AttemptEnd::Succeeded(Outcome { execution_metadata: metadata, .. }) = &mut ending {
             metadata.truncated = remainder.is_truncated;
             metadata.next = remainder.next.map(|next| next.to_json());
             metadata.result_repaired = self.was_repaired || shows_broken_header;
@@ -227,14 +227,14 @@ impl Exchange<'_> {
 
     /// Returns the query parameter that carries the credential. An API's links tend to repeat it.
     fn credential_in_query(&self) -> Option<&str> {
-        let credential = &self.lent.last()?.credential;
+        let credential = &self.credentials.last()?.credential;
         (credential.kind == toolbus_schemas::credential::Kind::Query).then_some(&credential.place)
     }
 
     fn scope(&self) -> Result<Tree, CallError> {
-        let Input { execution, call, .. } = self.input;
+        let AttemptInput { execution, call, .. } = self.input;
         let callback_url = call.public_url.as_ref().filter(|_| self.api.await_callback).map(|public_url| {
-            format!("{public_url}/v1/callbacks/{}", webhook::callback_id(&self.worker.backplane.vault, execution.id))
+            format!("{public_url}/v1/callbacks/{}", webhook::callback_id(&self.worker.infra.vault, execution.id))
         });
         let mut context = Tree::from(&serde_json::json!({
             "invocation_id": execution.invocation_id,
@@ -253,42 +253,42 @@ impl Exchange<'_> {
         if let Tree::Object(fields) = &mut context {
             fields.retain(|_, field| *field != Tree::Null);
         }
-        let parameters = call.parameters.tree().map_err(|error| CallError::at(Code::TOO_LARGE, "parameters", error))?;
+        let parameters = call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
         Ok(Tree::object([("parameters", parameters), ("context", context)]))
     }
 
     /// Sends a request, and on success leaves the reply in `scope`. A refused OAuth token is renewed once.
-    async fn ask(&mut self, request: &Outgoing, scope: &mut Tree) -> Result<(), Stop> {
+    async fn request_with_token_refresh(&mut self, request: &OutgoingRequest, scope: &mut Tree) -> Result<(), CallFailure> {
         let mut has_renewed = false;
         loop {
-            let (reply, was_redirected) = self.follow(request).await?;
-            reply.enter(scope);
+            let (reply, was_redirected) = self.send_following_redirects(request).await?;
+            reply.add_to_scope(scope);
             let timeout_seconds = self.input.grant.timeout_seconds;
-            match self.computing(|| self.plan.judge(scope, Utc::now())) {
-                Meaning::Success => return Ok(()),
-                Meaning::RateLimited(asked) => {
+            match self.run_cpu_bound(|| self.plan.classify(scope, Utc::now())) {
+                ResponseClass::Success => return Ok(()),
+                ResponseClass::RateLimited(asked) => {
                     self.may_have_acted &= was_redirected;
                     let pause = asked.unwrap_or(Duration::from_secs(self.api.rate_limited_seconds.unwrap_or(1).into()));
                     if let Some(key) = pause_key(self.tool, self.input.call) {
                         // Without Redis each call finds out for itself.
-                        let _ = pauses::extend(&self.worker.backplane.state, &key, pause.min(LONGEST_PAUSE)).await;
+                        let _ = pauses::extend(&self.worker.infra.redis, &key, pause.min(MAX_PAUSE)).await;
                     }
                     let kind: fn(_) -> _ =
-                        if pause.as_secs_f64() <= timeout_seconds { Ending::Unheard } else { Ending::NotStarted };
+                        if pause.as_secs_f64() <= timeout_seconds { AttemptEnd::NoEffect } else { AttemptEnd::NotStarted };
                     return Err((kind, rate_limited(pause)));
                 }
-                Meaning::Fault(error) => {
+                ResponseClass::UpstreamFault(error) => {
                     let asked = retry_after(
                         &Tree::object([("retry-after", scope.get("headers").get("retry-after").clone())]),
                         Utc::now(),
                     );
                     return Err(match asked.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
-                        Some(wait) => (Ending::Faulted, error.with("retry_after_ms", wait.as_millis() as u64)),
-                        None => (Ending::Faulted, error),
+                        Some(wait) => (AttemptEnd::Faulted, error.with_detail("retry_after_ms", wait.as_millis() as u64)),
+                        None => (AttemptEnd::Faulted, error),
                     });
                 }
-                Meaning::Refusal(error) => {
-                    let renewable = self.oauth.as_ref().zip(self.lent.last().cloned());
+                ResponseClass::Rejected(error) => {
+                    let renewable = self.oauth.as_ref().zip(self.credentials.last().cloned());
                     let Some((client, lent)) =
                         renewable.filter(|_| error.code == Code::CREDENTIAL_REFUSED && !has_renewed)
                     else {
@@ -296,11 +296,11 @@ impl Exchange<'_> {
                     };
                     // A token may be revoked before it expires. The next call needs a new one even if this request may not be repeated.
                     let token =
-                        credentials::access_token(client, Some(&lent.credential.value)).await.map_err(without_token)?;
+                        credentials::access_token(client, Some(&lent.credential.value)).await.map_err(token_failure)?;
                     if !self.tool.manifest.is_repeatable() {
                         return Err(rejected(error));
                     }
-                    self.lent.push(Lent { credential: lent.credential.bearing(token), ..lent });
+                    self.credentials.push(CallCredential { credential: lent.credential.with_access_token(token), ..lent });
                     has_renewed = true;
                 }
             }
@@ -308,15 +308,15 @@ impl Exchange<'_> {
     }
 
     /// Waits until the tenant's memory budget has room to parse `size` more.
-    async fn make_room(&mut self, size: Size) {
+    async fn reserve_parse_memory(&mut self, size: JsonSize) {
         self.parsed_weight += size.weight();
         if self.parsed_weight > SMALL_WEIGHT {
-            self.room.grow_to(2 * self.parsed_weight).await;
+            self.parse_reservation.grow_to(2 * self.parsed_weight).await;
         }
     }
 
     /// Runs `work` as blocking work if the values are large, so that it cannot hold up the renewal of leases.
-    fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
+    fn run_cpu_bound<T>(&self, work: impl FnOnce() -> T) -> T {
         if self.parsed_weight > SMALL_WEIGHT { tokio::task::block_in_place(work) } else { work() }
     }
 }
@@ -324,23 +324,23 @@ impl Exchange<'_> {
 fn rate_limited(pause: Duration) -> CallError {
     let message =
         format!("the API is limiting this credential's calls: call again in {} s", pause.as_secs_f64().ceil());
-    CallError::new(Code::RATE_LIMITED, message).with("retry_after_ms", pause.as_millis() as u64)
+    CallError::new(Code::RATE_LIMITED, message).with_detail("retry_after_ms", pause.as_millis() as u64)
 }
 
-fn not_started(error: CallError) -> Stop {
-    (Ending::NotStarted, error)
+fn not_started(error: CallError) -> CallFailure {
+    (AttemptEnd::NotStarted, error)
 }
 
-fn rejected(error: CallError) -> Stop {
-    (Ending::Rejected, error)
+fn rejected(error: CallError) -> CallFailure {
+    (AttemptEnd::Rejected, error)
 }
 
-fn without_token(error: CallError) -> Stop {
+fn token_failure(error: CallError) -> CallFailure {
     (
         if [Code::CONNECTION_FAILED, Code::UPSTREAM_ERROR].contains(&error.code) {
-            Ending::Unheard
+            AttemptEnd::NoEffect
         } else {
-            Ending::NotStarted
+            AttemptEnd::NotStarted
         },
         error,
     )

@@ -3,47 +3,47 @@
 
 use reqwest::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Method, Response};
-use toolbus_core::http_tool::{Outgoing, Reply};
-use toolbus_core::lifecycle::Ending;
+use toolbus_core::http_tool::{OutgoingRequest, Reply};
+use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::crypto::webhook;
-use toolbus_infra::egress::Trouble;
+use toolbus_infra::egress::EgressError;
 use toolbus_infra::telemetry::traces::{self, KeyValue, Span, SpanKind};
 use toolbus_schemas::manifest::Kind;
 use toolbus_schemas::network::{self, HostRule};
 use toolbus_schemas::{CallError, Code};
 
-use super::{Exchange, Stop, not_started, rejected};
+use super::{ApiCall, CallFailure, not_started, rejected};
 
-const MOST_REDIRECTS: usize = 5;
+const MAX_REDIRECTS: usize = 5;
 
-impl Exchange<'_> {
+impl ApiCall<'_> {
     /// Returns the final reply, and whether there was a redirect. Reading is boxed so that its state takes no memory while the API is awaited.
-    pub(super) async fn follow(&mut self, first: &Outgoing) -> Result<(Reply, bool), Stop> {
+    pub(super) async fn send_following_redirects(&mut self, first: &OutgoingRequest) -> Result<(Reply, bool), CallFailure> {
         let mut redirected = None;
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let request = redirected.as_ref().unwrap_or(first);
-            let target = self.check(request)?;
+            let target = self.check_target(request)?;
             let response = self.send(request, &target).await?;
-            self.redirected_to = redirected.as_ref().map(|request: &Outgoing| request.url.clone());
+            self.redirected_to = redirected.as_ref().map(|request: &OutgoingRequest| request.url.clone());
             let (status, location) =
                 (response.status().as_u16(), response.headers().get(LOCATION).and_then(|value| value.to_str().ok()));
             let may_follow = self.plan.kind != Kind::Webhook && [301, 302, 303, 307, 308].contains(&status);
             let Some(url) = location.filter(|_| may_follow).and_then(|location| request.url.join(location).ok()) else {
-                return Ok((Box::pin(self.read(response, &target)).await?, redirected.is_some()));
+                return Ok((Box::pin(self.read_reply(response, &target)).await?, redirected.is_some()));
             };
             // Following these would turn the request into a GET, which would seem to succeed and do nothing.
             if [301, 302].contains(&status) && !["GET", "HEAD"].contains(&request.method) {
-                return Ok((Box::pin(self.read(response, &target)).await?, true));
+                return Ok((Box::pin(self.read_reply(response, &target)).await?, true));
             }
             redirected = Some(request.redirected(status, url));
         }
         Err(rejected(CallError::new(
             Code::UPSTREAM_ERROR,
-            format!("the API redirected more than {MOST_REDIRECTS} times"),
+            format!("the API redirected more than {MAX_REDIRECTS} times"),
         )))
     }
 
-    fn check(&self, request: &Outgoing) -> Result<HostRule, Stop> {
+    fn check_target(&self, request: &OutgoingRequest) -> Result<HostRule, CallFailure> {
         let target = network::target(&request.url);
         let target = target.ok_or_else(|| {
             rejected(CallError::new(Code::NETWORK_DENIED, "the API pointed at what is no plain HTTP address"))
@@ -54,11 +54,11 @@ impl Exchange<'_> {
         Ok(target)
     }
 
-    async fn send(&mut self, request: &Outgoing, target: &HostRule) -> Result<Response, Stop> {
+    async fn send(&mut self, request: &OutgoingRequest, target: &HostRule) -> Result<Response, CallFailure> {
         let is_own = *target == self.plan.origin
             && self.api.url.to_lowercase().starts_with(&format!("{}:", request.url.scheme()));
         let (mut request, mut headers) = (request.clone(), HeaderMap::new());
-        let payload = self.encode(&request).await.map_err(not_started)?;
+        let payload = self.encode_body(&request).await.map_err(not_started)?;
         let usual = [(ACCEPT, "application/json, */*;q=0.8"), (ACCEPT_ENCODING, "gzip, deflate")];
         let mut given: Vec<_> = usual.map(|(name, value)| (name.to_string(), value.to_owned())).into();
         given.extend(payload.as_ref().map(|(media_type, _)| (CONTENT_TYPE.to_string(), media_type.clone())));
@@ -79,7 +79,7 @@ impl Exchange<'_> {
         for (name, value) in given {
             let header = HeaderName::try_from(&name).ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
             let (name, mut value) =
-                header.ok_or_else(|| not_started(CallError::at(Code::MALFORMED, &name, "is no valid header")))?;
+                header.ok_or_else(|| not_started(CallError::for_field(Code::MALFORMED, &name, "is no valid header")))?;
             value.set_sensitive(true);
             headers.insert(name, value);
         }
@@ -88,9 +88,9 @@ impl Exchange<'_> {
         let mut outgoing = self
             .worker
             .config
-            .outside
+            .egress
             .request(method, &request.url)
-            .map_err(|trouble| self.stop(trouble, target))?
+            .map_err(|trouble| self.failure_from_egress(trouble, target))?
             .headers(headers);
         if has_length {
             let body = payload.map(|(_, body)| body).unwrap_or_default();
@@ -99,21 +99,21 @@ impl Exchange<'_> {
         let had_acted = std::mem::replace(&mut self.may_have_acted, true);
         let sent = outgoing.send().await;
         if let Ok(status) = sent.as_ref().map(|response| response.status().as_u16()) {
-            span.set(|| KeyValue::new("http.response.status_code", i64::from(status)));
-            (status >= 400).then(|| span.fail(status));
+            span.set_attribute(|| KeyValue::new("http.response.status_code", i64::from(status)));
+            (status >= 400).then(|| span.set_error(status));
         }
-        sent.map_err(Trouble::from).map_err(|trouble| {
-            span.fail("connection");
-            self.may_have_acted = had_acted || matches!(trouble, Trouble::Broken(_));
-            self.stop(trouble, target)
+        sent.map_err(EgressError::from).map_err(|trouble| {
+            span.set_error("connection");
+            self.may_have_acted = had_acted || matches!(trouble, EgressError::Interrupted(_));
+            self.failure_from_egress(trouble, target)
         })
     }
 
     /// Returns the headers that carry the credential or a signature made with it. A query credential is put into `request`.
-    fn authorise(&self, request: &mut Outgoing, body: &[u8]) -> Result<Vec<(String, String)>, Stop> {
-        let Some(lent) = self.lent.last() else { return Ok(Vec::new()) };
+    fn authorise(&self, request: &mut OutgoingRequest, body: &[u8]) -> Result<Vec<(String, String)>, CallFailure> {
+        let Some(lent) = self.credentials.last() else { return Ok(Vec::new()) };
         let credential = &lent.credential;
-        lent.check_way(&request.url).map_err(not_started)?;
+        lent.check_transport(&request.url).map_err(not_started)?;
         Ok(match credential.kind {
             toolbus_schemas::credential::Kind::Query => {
                 request.set_in_query(&credential.place, credential.value.reveal());
@@ -124,7 +124,7 @@ impl Exchange<'_> {
                 let signature = webhook::sign(&credential.signing_key(), &id, &timestamp, body);
                 webhook::HEADERS.map(String::from).into_iter().zip([id, timestamp, signature]).collect()
             }
-            _ => vec![(credential.place.clone(), credential.as_sent())],
+            _ => vec![(credential.place.clone(), credential.wire_value())],
         })
     }
 
@@ -134,25 +134,25 @@ impl Exchange<'_> {
         uuid::Uuid::from_u128(execution.id.as_u128() ^ u128::from(execution.fallbacks.unsigned_abs())).to_string()
     }
 
-    pub(super) fn stop(&self, trouble: Trouble, target: &HostRule) -> Stop {
+    pub(super) fn failure_from_egress(&self, trouble: EgressError, target: &HostRule) -> CallFailure {
         let error = |code| CallError::new(code, format!("{target} {trouble}"));
         match trouble {
-            Trouble::NotPublic => denied(target, &trouble.to_string()),
-            Trouble::Unreached(_) => (Ending::Unheard, error(Code::CONNECTION_FAILED)),
-            Trouble::TooLarge(_) => rejected(error(Code::TOO_LARGE).with("side", "result")),
-            Trouble::Broken(_) if self.tool.manifest.is_repeatable() => {
-                (Ending::Faulted, error(Code::CONNECTION_FAILED))
+            EgressError::NotPublic => denied(target, &trouble.to_string()),
+            EgressError::Unreachable(_) => (AttemptEnd::NoEffect, error(Code::CONNECTION_FAILED)),
+            EgressError::TooLarge(_) => rejected(error(Code::TOO_LARGE).with_detail("side", "result")),
+            EgressError::Interrupted(_) if self.tool.manifest.is_repeatable() => {
+                (AttemptEnd::Faulted, error(Code::CONNECTION_FAILED))
             }
-            Trouble::Broken(_) => {
+            EgressError::Interrupted(_) => {
                 let message =
                     format!("{target} {trouble}. The outcome is unknown: check whether it acted before calling again");
-                (Ending::Faulted, CallError::new(Code::OUTCOME_UNKNOWN, message))
+                (AttemptEnd::Faulted, CallError::new(Code::OUTCOME_UNKNOWN, message))
             }
         }
     }
 }
 
-fn denied(target: &HostRule, why: &str) -> Stop {
+fn denied(target: &HostRule, why: &str) -> CallFailure {
     metrics::counter!("toolbus_network_denials_total").increment(1);
-    not_started(CallError::new(Code::NETWORK_DENIED, format!("{target} {why}")).with("host", target.to_string()))
+    not_started(CallError::new(Code::NETWORK_DENIED, format!("{target} {why}")).with_detail("host", target.to_string()))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use chrono::{TimeDelta, Utc};
-use toolbus_core::lifecycle::Ending;
+use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_core::mcp::pin_of;
 use toolbus_infra::postgres::servers;
 use toolbus_schemas::manifest::McpTool;
@@ -12,19 +12,19 @@ use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, network};
 use url::Url;
 
-use super::{Exchange, Stop};
-use crate::executors::Input;
-use crate::mcp::{Connection, Fault, Key, Opening, Reach, Remote, Session};
-use crate::sandbox::{Context, Job, Leash, Lent};
+use super::{McpCall, EarlyExit};
+use crate::executors::AttemptInput;
+use crate::mcp::{Connection, RequestFailure, ConnectionKey, Endpoint, FailureKind, RemoteServer, Session};
+use crate::sandbox::{ToolContext, Job, StopSignal, CallCredential};
 
-impl Exchange<'_> {
-    pub(super) fn key(&self) -> Key {
-        let Input { execution, call, grant, .. } = self.input;
+impl McpCall<'_> {
+    pub(super) fn connection_key(&self) -> ConnectionKey {
+        let AttemptInput { execution, call, grant, .. } = self.input;
         let is_stateful = self.tool.manifest.run.mcp().is_some_and(|tool| tool.stateful);
-        Key {
+        ConnectionKey {
             tenant_id: execution.tenant_id.clone(),
             server_ref: self.server.definition.id,
-            is_remote: self.server.stage.is_none(),
+            is_remote: self.server.staged.is_none(),
             is_verified_session: is_stateful && call.has_verified_user,
             credentials: call.pause_key.clone(),
             mounts: grant.mounts.clone(),
@@ -35,52 +35,52 @@ impl Exchange<'_> {
         }
     }
 
-    pub(super) async fn connect(&self, tool: &McpTool) -> Result<Arc<Connection>, Stop> {
+    pub(super) async fn connect(&self, tool: &McpTool) -> Result<Arc<Connection>, EarlyExit> {
         let (key, session) = (
-            self.key(),
+            self.connection_key(),
             tool.stateful.then(|| {
                 Session::new(self.worker, self.input.execution.id, &tool.server, self.input.call.has_verified_user)
             }),
         );
         // A credential in a process's environment cannot be renewed, so a process with an outdated one is retired.
         let is_outdated =
-            |(first, now): (&Lent, &Lent)| now.asked.is_exposed() && first.credential.value != now.credential.value;
+            |(first, now): (&CallCredential, &CallCredential)| now.declared.is_exposed() && first.credential.value != now.credential.value;
         self.worker
-            .servers
+            .mcp_connections
             .live(&key)
-            .filter(|live| live.first_lent.iter().zip(&self.lent).any(is_outdated))
+            .filter(|live| live.initial_credentials.iter().zip(&self.credentials).any(is_outdated))
             .inspect(|live| live.retire());
         if let Some(session) = &session {
             session.check(&key).await?;
         }
-        let found = self.worker.servers.get(&key, || self.start(!tool.stateful)).await.map_err(Ending::Deferred)?;
-        let connection = found.map_err(|error| Fault(Reach::Unheard, error))?;
+        let found = self.worker.mcp_connections.get(&key, || self.open_connection(!tool.stateful)).await.map_err(AttemptEnd::Deferred)?;
+        let connection = found.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         if let Some(session) = &session {
             session.bind(&connection).await?;
         }
-        connection.lend(&self.lent);
+        connection.set_credentials(&self.credentials);
         Ok(connection)
     }
 
     /// The connection takes calls for only half of the worker's slots, so a server that hangs cannot hold them all.
-    pub(super) fn start(
+    pub(super) fn open_connection(
         &self,
         is_shared: bool,
     ) -> impl Future<Output = Result<Arc<Connection>, CallError>> + Send + use<> {
-        let (opening, lent) = (self.opening(), self.lent.clone());
+        let (opening, lent) = (self.endpoint(), self.credentials.clone());
         let (name, turns) = (self.server.name().to_owned(), self.worker.config.concurrency.div_ceil(2));
         let may_ask = self.server.definition.manifest.run.server().is_some_and(|server| server.may_ask);
         async move { Connection::open(name, opening?, may_ask, lent, turns.into(), is_shared).await }
     }
 
     /// Starts the server's process, or prepares to reach its URL. The server's context says nothing of this call, except that a stateful server learns the session and the caller.
-    fn opening(&self) -> Result<Opening, CallError> {
-        let (definition, Input { execution, call, grant, .. }) = (&self.server.definition, self.input);
-        let Some((program, stage)) = definition.manifest.run.program().zip(self.server.stage.as_ref()) else {
-            return self.remote().map(|remote| Opening::Http(remote.into()));
+    fn endpoint(&self) -> Result<Endpoint, CallError> {
+        let (definition, AttemptInput { execution, call, grant, .. }) = (&self.server.definition, self.input);
+        let Some((program, stage)) = definition.manifest.run.program().zip(self.server.staged.as_ref()) else {
+            return self.remote_server().map(|remote| Endpoint::Http(remote.into()));
         };
-        let [session_id, agent_did, user_id] = self.key().session.unwrap_or_default();
-        let context = Context {
+        let [session_id, agent_did, user_id] = self.connection_key().session.unwrap_or_default();
+        let context = ToolContext {
             tenant_id: &execution.tenant_id,
             session_id: session_id.as_deref(),
             agent_did: agent_did.as_deref(),
@@ -88,27 +88,27 @@ impl Exchange<'_> {
             claimed_user_id: user_id.as_deref(),
             tool_id: &definition.manifest.tool_id,
             deadline: Utc::now() + TimeDelta::days(365),
-            ..Context::default()
+            ..ToolContext::default()
         };
         let job = Job {
             manifest: &definition.manifest,
             compiled: &definition.compiled,
             program,
-            stage,
+            staged: stage,
             grant,
             parameters: &Json::empty_object(),
-            credentials: &self.lent,
+            credentials: &self.credentials,
             has_sensitive_parameters: false,
             inputs_dir: None,
             context,
-            leash: Leash::slack(Duration::ZERO),
+            stop_signal: StopSignal::without_lease(Duration::ZERO),
             progress: Default::default(),
-            errands: None,
+            tool_requests: None,
         };
-        self.worker.sandbox.reside(&job, self.worker.config.lease).map(Opening::Stdio)
+        self.worker.sandbox.start_resident(&job, self.worker.config.lease).map(Endpoint::Stdio)
     }
 
-    fn remote(&self) -> Result<Remote, CallError> {
+    fn remote_server(&self) -> Result<RemoteServer, CallError> {
         let url = self.server.definition.manifest.run.endpoint().and_then(|(url, _)| Url::parse(url).ok());
         let is_granted = |url: &Url| {
             network::target(url).is_some_and(|target| self.input.grant.network.iter().any(|rule| rule.covers(&target)))
@@ -116,40 +116,40 @@ impl Exchange<'_> {
         let url = url.filter(is_granted).ok_or_else(|| {
             CallError::new(Code::NETWORK_DENIED, "the server's host is not in the call's `permissions.network`")
         })?;
-        self.lent.iter().try_for_each(|lent| lent.check_way(&url))?;
-        Ok(Remote::new(self.worker.config.outside.clone(), url))
+        self.credentials.iter().try_for_each(|lent| lent.check_transport(&url))?;
+        Ok(RemoteServer::new(self.worker.config.egress.clone(), url))
     }
 
     /// Checks that the server still lists the tool as it was registered. A changed tool is put on hold only on the evidence of a listing fetched after this check began.
-    pub(super) async fn check_pin(&self, connection: &Connection, tool: &McpTool) -> Result<(), Stop> {
+    pub(super) async fn check_pin(&self, connection: &Connection, tool: &McpTool) -> Result<(), EarlyExit> {
         let (pinned, began) = (pin_of(&self.tool.manifest, tool.trust_annotations), Instant::now());
         let mut since = None;
         loop {
-            let known = connection.known(since).await;
-            let known = known.map_err(|Fault(reach, error)| {
-                Fault(if reach == Reach::Stale { reach } else { Reach::Unheard }, error)
+            let known = connection.cached_listing(since).await;
+            let known = known.map_err(|RequestFailure(reach, error)| {
+                RequestFailure(if reach == FailureKind::StaleConnection { reach } else { FailureKind::NotProcessed }, error)
             })?;
             let (entry, listed) = known.tools.get(&tool.tool).map(|(entry, listed)| (entry, listed.as_ref())).unzip();
             if listed.flatten().is_some_and(|listed| listed.pin(tool.trust_annotations) == pinned) {
                 return Ok(());
-            } else if known.at < began {
+            } else if known.listed_at < began {
                 since = Some(began);
                 continue;
             } else if entry.is_none() && !known.is_complete {
                 let message = "the server's list of tools broke off before this one, so it cannot be checked";
-                return Err(Fault(Reach::Unheard, CallError::new(Code::UPSTREAM_ERROR, message)).into());
+                return Err(RequestFailure(FailureKind::NotProcessed, CallError::new(Code::UPSTREAM_ERROR, message)).into());
             }
             if self.is_personal {
                 let message = "with this user's credential the server lists the tool otherwise, or not at all. If it has changed for everyone, an admin must register the server again";
-                return Err(Ending::NotStarted(CallError::new(Code::UPSTREAM_CHANGED, message).into()).into());
+                return Err(AttemptEnd::NotStarted(CallError::new(Code::UPSTREAM_CHANGED, message).into()).into());
             }
-            let store = &self.worker.backplane.store;
-            let _ = store.persist(|| servers::hold(store, self.tool.id, entry)).await;
+            let store = &self.worker.infra.store;
+            let _ = store.retry_until_available(|| servers::mark_held(store, self.tool.id, entry)).await;
             metrics::counter!("toolbus_mcp_holds_total").increment(1);
             tracing::warn!(tenant = self.input.execution.tenant_id, tool = %self.tool.manifest.tool_id, "held a tool that its server has changed");
             return ToolStatus::Held
-                .check(&self.tool.manifest.tool_id, &self.tool.version)
-                .map_err(|held| Ending::NotStarted(held.into()).into());
+                .check_callable(&self.tool.manifest.tool_id, &self.tool.version)
+                .map_err(|held| AttemptEnd::NotStarted(held.into()).into());
         }
     }
 }

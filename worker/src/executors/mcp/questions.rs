@@ -14,18 +14,18 @@ use toolbus_schemas::manifest::McpTool;
 use toolbus_schemas::mcp::CLIENT_CAPABILITIES;
 use toolbus_schemas::{CallError, Code, Json};
 
-use super::Exchange;
-use crate::attempt::masking::Masks;
-use crate::mcp::{Connection, Errand, Fault, Reach};
+use super::McpCall;
+use crate::attempt::masking::OutputMasker;
+use crate::mcp::{Connection, RequestState, RequestFailure, FailureKind};
 
-const MOST_ROUNDS: usize = 16;
-const MOST_QUESTIONS: usize = 16;
-const ROUND_BYTES: usize = 256 * 1024;
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-const CAPABILITY_OF: [(&str, &str); 3] =
+const MAX_ROUNDS: usize = 16;
+const MAX_QUESTIONS: usize = 16;
+const MAX_ROUND_BYTES: usize = 256 * 1024;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const CAPABILITY_BY_METHOD: [(&str, &str); 3] =
     [("elicitation/create", "elicitation"), ("sampling/createMessage", "sampling"), ("roots/list", "roots")];
 
-impl Exchange<'_> {
+impl McpCall<'_> {
     /// Returns what the caller can answer, or `None` if the server may ask nothing. A cached tool may not ask, since a result that rests on answers must not be cached.
     pub(super) fn capabilities(&self) -> Option<Tree> {
         self.server
@@ -39,60 +39,60 @@ impl Exchange<'_> {
     }
 
     /// Calls the tool until it needs no more input. Returns the last result, and whether it had to be repaired.
-    pub(super) async fn converse(
+    pub(super) async fn call_with_input_rounds(
         &self,
         connection: &Connection,
         tool: &McpTool,
-        first: std::sync::Arc<Errand>,
-        masks: &Masks<'_>,
-    ) -> Result<(Tree, bool), Fault> {
-        let ask = |errand| connection.ask("tools/call", json!({"name": tool.tool}), errand);
+        first: std::sync::Arc<RequestState>,
+        masks: &OutputMasker<'_>,
+    ) -> Result<(Tree, bool), RequestFailure> {
+        let ask = |errand| connection.request("tools/call", json!({"name": tool.tool}), errand);
         let (mut answered, mut used) = (ask(first.clone()).await?, HashSet::new());
-        for _ in 0..MOST_ROUNDS {
+        for _ in 0..MAX_ROUNDS {
             if answered.0.get("resultType").as_str() != Some("input_required") {
                 return Ok(answered);
             }
-            let mut raw = first.raw.clone();
-            raw.push(("inputResponses", self.relay(answered.0.get("inputRequests"), &mut used, masks).await?));
+            let mut raw = first.raw_params.clone();
+            raw.push(("inputResponses", self.relay_questions(answered.0.get("inputRequests"), &mut used, masks).await?));
             raw.extend(answered.0.get("requestState").as_str().map(|state| ("requestState", state.into())));
-            let next = Errand::new(raw, first.capabilities.clone(), first.schema.clone(), first.progress.clone());
+            let next = RequestState::new(raw, first.capabilities.clone(), first.schema.clone(), first.progress.clone());
             // The server has processed the first request, so no later failure proves that the tool did nothing.
-            answered = ask(next).await.map_err(|Fault(reach, error)| {
-                Fault(if reach == Reach::Refused { reach } else { Reach::Broken }, error)
+            answered = ask(next).await.map_err(|RequestFailure(reach, error)| {
+                RequestFailure(if reach == FailureKind::Rejected { reach } else { FailureKind::OutcomeUnknown }, error)
             })?;
         }
-        Err(refusal(&format!("the server asked for input {MOST_ROUNDS} times")))
+        Err(rejection(&format!("the server asked for input {MAX_ROUNDS} times")))
     }
 
-    async fn relay(&self, requests: &Tree, used: &mut HashSet<String>, masks: &Masks<'_>) -> Result<Tree, Fault> {
+    async fn relay_questions(&self, requests: &Tree, used: &mut HashSet<String>, masks: &OutputMasker<'_>) -> Result<Tree, RequestFailure> {
         let declared = self.capabilities().unwrap_or(Tree::Null);
         let is_answerable = |request: &Tree| {
-            CAPABILITY_OF.iter().any(|(method, needs)| {
+            CAPABILITY_BY_METHOD.iter().any(|(method, needs)| {
                 request.get("method").as_str() == Some(method) && *declared.get(needs) != Tree::Null
             })
         };
         if !requests.fields().all(|(_, request)| is_answerable(request)) {
-            return Err(refusal(
+            return Err(rejection(
                 "the server asks for input. That needs its `may_ask`, no `cache`, and an MCP client that can answer",
             ));
-        } else if requests.fields().count() > MOST_QUESTIONS || requests.text().len() > ROUND_BYTES {
-            return Err(refusal("the server asks too much at once"));
+        } else if requests.fields().count() > MAX_QUESTIONS || requests.text().len() > MAX_ROUND_BYTES {
+            return Err(rejection("the server asks too much at once"));
         }
         let (mut asked, mut own_keys) = (BTreeMap::<String, Json>::new(), Vec::new());
         for (own_key, request) in requests.fields() {
-            let (mut key, mut question) = (masks.fully(own_key), request.to_json());
+            let (mut key, mut question) = (masks.mask_for_others(own_key), request.to_json());
             while !used.insert(key.clone()) {
                 key.push('+');
             }
-            masking::json(&mut question, &|text| masks.for_caller(text));
+            masking::mask_json(&mut question, &|text| masks.mask_for_caller(text));
             asked.insert(key.clone(), question);
             own_keys.push((own_key.as_str(), key));
         }
-        let backplane = &self.worker.backplane;
-        let questions = Questions { state: &backplane.state, vault: &backplane.vault, execution: self.input.execution };
+        let backplane = &self.worker.infra;
+        let questions = Questions { redis: &backplane.redis, vault: &backplane.vault, execution: self.input.execution };
         self.awaits_answers.store(true, Ordering::Relaxed);
         loop {
-            let round = questions.round().await.unwrap_or_default();
+            let round = questions.latest_round().await.unwrap_or_default();
             let answer =
                 |(own_key, key): &(_, String)| Some((*own_key, round.get(key)?.1.as_ref()?.lenient_tree().ok()?));
             if let Some(answers) = own_keys.iter().map(answer).collect::<Option<Vec<_>>>() {
@@ -103,11 +103,11 @@ impl Exchange<'_> {
             if !round.keys().eq(asked.keys()) {
                 let _ = questions.ask(&asked, Duration::from_secs_f64(self.input.grant.timeout_seconds)).await;
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }
 
-fn refusal(message: &str) -> Fault {
-    Fault(Reach::Refused, CallError::new(Code::TOOL_FAILED, message))
+fn rejection(message: &str) -> RequestFailure {
+    RequestFailure(FailureKind::Rejected, CallError::new(Code::TOOL_FAILED, message))
 }

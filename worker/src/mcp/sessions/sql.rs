@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 /// Identifies the session that an execution belongs to, and the worker that is asking about it.
 #[derive(Clone, Copy)]
-pub(crate) struct Asked<'a> {
+pub(crate) struct SessionLookup<'a> {
     pub execution: Uuid,
     pub server: &'a str,
     pub has_verified_user: bool,
@@ -13,13 +13,13 @@ pub(crate) struct Asked<'a> {
 }
 
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Home {
+pub(crate) struct SessionOwner {
     pub worker_id: Uuid,
     pub connection: Option<Uuid>,
 }
 
 /// Returns the session's owner. The asking worker becomes the owner if the session is new or its worker is gone. The old connection id is kept, so that the new owner can report the lost session.
-pub(crate) async fn home(store: &Store, asked: Asked<'_>) -> Result<Option<Home>, StoreError> {
+pub(crate) async fn find_or_claim_owner(store: &Store, asked: SessionLookup<'_>) -> Result<Option<SessionOwner>, StoreError> {
     const HOME: &str = "
         INSERT INTO mcp_sessions AS s (tenant_id, server, session_id, agent_did, user_id, worker_id)
         SELECT tenant_id, $2, coalesce(session_id, ''), coalesce(agent_did, ''), coalesce(user_id, ''), $3
@@ -29,7 +29,7 @@ pub(crate) async fn home(store: &Store, asked: Asked<'_>) -> Result<Option<Home>
                 WHERE w.worker_id = s.worker_id AND e.id = $1 AND w.alive_until > now()), $3)
         RETURNING worker_id, connections[$4::int + 1] AS connection";
     store
-        .first(
+        .fetch_optional(
             sqlx::query_as(HOME)
                 .bind(asked.execution)
                 .bind(asked.server)
@@ -40,9 +40,9 @@ pub(crate) async fn home(store: &Store, asked: Asked<'_>) -> Result<Option<Home>
 }
 
 /// Replaces the session's connection `from` with `to`. Returns false if the session is no longer this worker's, or has some other connection.
-pub(crate) async fn reconnect(
+pub(crate) async fn swap_connection(
     store: &Store,
-    asked: Asked<'_>,
+    asked: SessionLookup<'_>,
     from: Option<Uuid>,
     to: Option<Uuid>,
 ) -> Result<bool, StoreError> {
@@ -54,5 +54,5 @@ pub(crate) async fn reconnect(
                 = (e.tenant_id, $2, coalesce(e.session_id, ''), coalesce(e.agent_did, ''), coalesce(e.user_id, ''))
         RETURNING true";
     let query = sqlx::query_as(RECONNECT).bind(asked.execution).bind(asked.server).bind(asked.worker_id);
-    Ok(store.first::<(bool,)>(query.bind(from).bind(to).bind(i32::from(asked.has_verified_user))).await?.is_some())
+    Ok(store.fetch_optional::<(bool,)>(query.bind(from).bind(to).bind(i32::from(asked.has_verified_user))).await?.is_some())
 }

@@ -21,46 +21,46 @@ use toolbus_schemas::CallError;
 use toolbus_schemas::network::Host;
 
 use super::Stream;
-use crate::sandbox::{Folder, Job, Sandbox};
+use crate::sandbox::{TempFolder, Job, Sandbox};
 
-const HOSTS_KEPT: u64 = 1024;
-const BUNDLE: &str = "roots.pem";
+const MAX_CACHED_HOSTS: u64 = 1024;
+const BUNDLE_FILE: &str = "roots.pem";
 /// The variables through which OpenSSL, Go, curl, Python, Node, git and the AWS libraries find root certificates.
-const VARIABLES: [&str; 6] =
+const CA_BUNDLE_VARIABLES: [&str; 6] =
     ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "AWS_CA_BUNDLE"];
 
-type Trouble = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-pub(in crate::sandbox) struct Authority {
+pub(in crate::sandbox) struct CertificateAuthority {
     issuer: CertifiedIssuer<'static, KeyPair>,
-    servers: Cache<Host, TlsAcceptor>,
-    client: TlsConnector,
-    folder: Folder,
+    acceptors: Cache<Host, TlsAcceptor>,
+    connector: TlsConnector,
+    folder: TempFolder,
     /// The worker's own root certificates and this authority's, as PEM.
     bundle: String,
 }
 
 impl Sandbox {
     /// Returns the authority, creating it on first use, or `None` for a call that is given no placeholder.
-    pub(in crate::sandbox) fn authority(&self, job: &Job) -> Result<Option<Arc<Authority>>, CallError> {
-        if job.credentials.iter().all(|lent| lent.asked.is_exposed()) {
+    pub(in crate::sandbox) fn authority(&self, job: &Job) -> Result<Option<Arc<CertificateAuthority>>, CallError> {
+        if job.credentials.iter().all(|lent| lent.declared.is_exposed()) {
             return Ok(None);
         }
         let mut kept = self.authority.lock();
         let authority = match &*kept {
             Some(authority) => authority,
             None => {
-                let made = Authority::new(self.new_folder()?, self.config.trusted_roots.as_deref());
-                kept.insert(made.map_err(|error| Folder::unwritable(io::Error::other(error)))?.into())
+                let made = CertificateAuthority::new(self.new_folder()?, self.config.trusted_roots.as_deref());
+                kept.insert(made.map_err(|error| TempFolder::write_error(io::Error::other(error)))?.into())
             }
         };
-        authority.publish().map_err(Folder::unwritable)?;
+        authority.write_bundle().map_err(TempFolder::write_error)?;
         Ok(Some(Arc::clone(authority)))
     }
 }
 
-impl Authority {
-    fn new(folder: Folder, more_roots: Option<&str>) -> Result<Self, Trouble> {
+impl CertificateAuthority {
+    fn new(folder: TempFolder, more_roots: Option<&str>) -> Result<Self, BoxError> {
         let mut own = CertificateParams::default();
         own.distinguished_name.push(DnType::CommonName, "toolbus proxy");
         (own.is_ca, own.key_usages) = (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
@@ -73,15 +73,15 @@ impl Authority {
         let client =
             ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
         let client = Arc::new(client.with_root_certificates(roots).with_no_client_auth()).into();
-        Ok(Self { issuer, servers: Cache::new(HOSTS_KEPT), client, folder, bundle })
+        Ok(Self { issuer, acceptors: Cache::new(MAX_CACHED_HOSTS), connector: client, folder, bundle })
     }
 
     /// Writes the bundle if it is missing, as it also is after a cleaner of temporary files has removed it.
-    fn publish(&self) -> io::Result<()> {
-        let path = self.folder.0.join(BUNDLE);
+    fn write_bundle(&self) -> io::Result<()> {
+        let path = self.folder.0.join(BUNDLE_FILE);
         if !path.exists() {
             std::fs::create_dir_all(&self.folder.0).and_then(|()| std::fs::write(&path, &self.bundle))?;
-            Folder::open_up(&self.folder.0).and_then(|()| Folder::open_up(&path))?;
+            TempFolder::make_world_readable(&self.folder.0).and_then(|()| TempFolder::make_world_readable(&path))?;
         }
         Ok(())
     }
@@ -90,25 +90,25 @@ impl Authority {
         self.folder.0.clone()
     }
 
-    pub(in crate::sandbox) fn variables(&self) -> [(String, String); VARIABLES.len()] {
-        VARIABLES.map(|name| (name.to_owned(), self.folder.0.join(BUNDLE).to_string_lossy().into_owned()))
+    pub(in crate::sandbox) fn variables(&self) -> [(String, String); CA_BUNDLE_VARIABLES.len()] {
+        CA_BUNDLE_VARIABLES.map(|name| (name.to_owned(), self.folder.0.join(BUNDLE_FILE).to_string_lossy().into_owned()))
     }
 
     /// Accepts the tool's TLS connection, with a certificate for `host`.
     pub(super) async fn accept<S: Stream>(&self, host: &Host, tool: S) -> io::Result<server::TlsStream<S>> {
         let acceptor = self
-            .servers
-            .try_get_with_by_ref(host, || self.server(host))
+            .acceptors
+            .try_get_with_by_ref(host, || self.build_acceptor(host))
             .map_err(|error| io::Error::other(error.to_string()))?;
         acceptor.accept(tool).await
     }
 
     /// Opens a TLS connection to the real `host`, and verifies its certificate.
     pub(super) async fn connect(&self, host: &Host, stream: TcpStream) -> io::Result<client::TlsStream<TcpStream>> {
-        self.client.connect(ServerName::try_from(host.as_str().to_owned()).map_err(io::Error::other)?, stream).await
+        self.connector.connect(ServerName::try_from(host.as_str().to_owned()).map_err(io::Error::other)?, stream).await
     }
 
-    fn server(&self, host: &Host) -> Result<TlsAcceptor, Trouble> {
+    fn build_acceptor(&self, host: &Host) -> Result<TlsAcceptor, BoxError> {
         let (mut leaf, key) = (CertificateParams::new([host.as_str().to_owned()])?, KeyPair::generate()?);
         (leaf.use_authority_key_identifier_extension, leaf.extended_key_usages) =
             (true, vec![ExtendedKeyUsagePurpose::ServerAuth]);

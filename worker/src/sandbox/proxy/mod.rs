@@ -30,28 +30,28 @@ use tokio::time::{sleep, timeout};
 use toolbus_schemas::Code;
 use toolbus_schemas::network::{Host, HostRule, PrivateRule, may_dial};
 
-use self::authority::Authority;
+use self::authority::CertificateAuthority;
 use self::forward::Upstream;
 use super::port_forward;
 
-pub use inject::Lent;
+pub use inject::CallCredential;
 pub(crate) use scrub::Scrubber;
 
 const TLS_HANDSHAKE: u8 = 0x16;
-const MOST_CONNECTIONS: usize = 64;
-const MOST_DENIALS: usize = 8;
-const MOST_ADDRESSES: usize = 8;
-const DIAL_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+const MAX_DENIALS: usize = 8;
+const MAX_ADDRESSES: usize = 8;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Proxy {
     rules: Vec<HostRule>,
     allow_private: Vec<PrivateRule>,
     /// The credentials that the tool has placeholders for.
-    lent: Mutex<Vec<Lent>>,
-    authority: Option<Arc<Authority>>,
+    credentials: Mutex<Vec<CallCredential>>,
+    authority: Option<Arc<CertificateAuthority>>,
     connections: Arc<Semaphore>,
     denials: Mutex<Vec<Denial>>,
-    overwrites: Arc<AtomicU64>,
+    scrub_count: Arc<AtomicU64>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -64,7 +64,7 @@ pub(super) struct Denial {
 type Refusal = (StatusCode, String);
 
 /// What must outlive the response to a proxy request.
-enum Afterwards {
+enum AfterResponse {
     Tunnel(OnUpgrade, HostRule, TcpStream),
     Body { _upstream: Upstream },
 }
@@ -77,25 +77,25 @@ impl Proxy {
     pub(super) fn new(
         rules: &[HostRule],
         allow_private: &[PrivateRule],
-        lent: &[Lent],
-        authority: Option<Arc<Authority>>,
+        lent: &[CallCredential],
+        authority: Option<Arc<CertificateAuthority>>,
     ) -> Arc<Self> {
         let proxy = Self {
             rules: rules.to_vec(),
             allow_private: allow_private.to_vec(),
-            lent: Mutex::default(),
+            credentials: Mutex::default(),
             authority,
-            connections: Semaphore::new(MOST_CONNECTIONS).into(),
+            connections: Semaphore::new(MAX_CONNECTIONS).into(),
             denials: Mutex::default(),
-            overwrites: Arc::default(),
+            scrub_count: Arc::default(),
         };
-        proxy.lend(lent);
+        proxy.set_credentials(lent);
         proxy.into()
     }
 
     /// Replaces the credentials, which is needed because an MCP server outlives an access token.
-    pub(super) fn lend(&self, lent: &[Lent]) {
-        *self.lent.lock() = lent.iter().filter(|each| !each.asked.is_exposed()).cloned().collect();
+    pub(super) fn set_credentials(&self, lent: &[CallCredential]) {
+        *self.credentials.lock() = lent.iter().filter(|each| !each.declared.is_exposed()).cloned().collect();
     }
 
     pub(super) fn denials(&self) -> Vec<Denial> {
@@ -103,21 +103,21 @@ impl Proxy {
     }
 
     /// Returns how often a credential has been scrubbed from a host's response.
-    pub(super) fn overwrites(&self) -> u64 {
-        self.overwrites.load(Ordering::Relaxed)
+    pub(super) fn scrub_count(&self) -> u64 {
+        self.scrub_count.load(Ordering::Relaxed)
     }
 
     /// `listeners` are in the order of [`port_forward::of`]. Dropping this closes every connection.
     pub(super) async fn serve(self: &Arc<Self>, listeners: Vec<OwnedFd>) -> Infallible {
-        let doors = listeners.into_iter().zip(port_forward::of(&self.rules));
-        let serve = |(listener, (door, host)): (_, (toolbus_sandbox_runner::protocol::Door, Option<Host>))| {
-            self.serve_door(listener, host.map(|host| (host, door.address.port())))
+        let doors = listeners.into_iter().zip(port_forward::for_rules(&self.rules));
+        let serve = |(listener, (door, host)): (_, (toolbus_sandbox_runner::protocol::PortForward, Option<Host>))| {
+            self.serve_port(listener, host.map(|host| (host, door.address.port())))
         };
         join_all(doors.map(serve)).await;
         pending().await
     }
 
-    async fn serve_door(self: &Arc<Self>, listener: OwnedFd, leads_to: Option<(Host, u16)>) -> std::io::Result<()> {
+    async fn serve_port(self: &Arc<Self>, listener: OwnedFd, leads_to: Option<(Host, u16)>) -> std::io::Result<()> {
         let listener = std::net::TcpListener::from(listener);
         listener.set_nonblocking(true)?;
         let (listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
@@ -132,7 +132,7 @@ impl Proxy {
             while connections.try_join_next().is_some() {}
             connections.spawn(async move {
                 let _turn = turn;
-                let Some((host, port)) = leads_to else { return proxy.speak_http(tool).await };
+                let Some((host, port)) = leads_to else { return proxy.serve_http_proxy(tool).await };
                 let target = HostRule { host, port: Some(port) };
                 if let Ok(upstream) = proxy.dial(&target).await {
                     proxy.connect(tool, &target, upstream).await;
@@ -141,13 +141,13 @@ impl Proxy {
         }
     }
 
-    async fn speak_http(&self, tool: TcpStream) {
+    async fn serve_http_proxy(&self, tool: TcpStream) {
         let afterwards = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
-            Ok::<_, Infallible>(self.answer(request, &afterwards).await.unwrap_or_else(refuse))
+            Ok::<_, Infallible>(self.handle_request(request, &afterwards).await.unwrap_or_else(refusal_response))
         });
-        let _ = server().serve_connection(TokioIo::new(tool), service).with_upgrades().await;
-        if let Some(Afterwards::Tunnel(tool, target, upstream)) = afterwards.into_inner()
+        let _ = http1_server().serve_connection(TokioIo::new(tool), service).with_upgrades().await;
+        if let Some(AfterResponse::Tunnel(tool, target, upstream)) = afterwards.into_inner()
             && let Ok(tool) = tool.await
         {
             self.connect(TokioIo::new(tool), &target, upstream).await;
@@ -157,7 +157,7 @@ impl Proxy {
     /// Connects the tool to a host. HTTP and HTTPS to a credential's host are relayed request by request, and anything else is tunnelled.
     async fn connect(&self, tool: impl Stream, target: &HostRule, mut upstream: TcpStream) {
         let mut tool = BufReader::new(tool);
-        if let Some(authority) = self.authority.as_ref().filter(|_| !self.lent_for(target).is_empty()) {
+        if let Some(authority) = self.authority.as_ref().filter(|_| !self.credentials_for(target).is_empty()) {
             let first = tokio::select! {
                 read = tool.fill_buf() => read.ok().and_then(|bytes| bytes.first().copied()),
                 // The host never speaks first in HTTP or TLS, so this is some other protocol.
@@ -177,26 +177,26 @@ impl Proxy {
         let _ = copy_bidirectional(&mut tool, &mut upstream).await;
     }
 
-    fn lent_for(&self, target: &HostRule) -> Vec<Lent> {
-        self.lent.lock().iter().filter(|each| each.credential.is_for(target)).cloned().collect()
+    fn credentials_for(&self, target: &HostRule) -> Vec<CallCredential> {
+        self.credentials.lock().iter().filter(|each| each.credential.allows_host(target)).cloned().collect()
     }
 
-    async fn answer(
+    async fn handle_request(
         &self,
         request: Request<Incoming>,
-        afterwards: &Mutex<Option<Afterwards>>,
+        afterwards: &Mutex<Option<AfterResponse>>,
     ) -> Result<Response<Body>, Refusal> {
         let is_tunnel = request.method() == Method::CONNECT;
         let target = HostRule::of_proxied(request.uri(), is_tunnel)
             .ok_or((StatusCode::BAD_REQUEST, "this proxy takes http:// URLs, and CONNECT for the rest".to_owned()))?;
         let stream = self.dial(&target).await?;
         if is_tunnel {
-            *afterwards.lock() = Some(Afterwards::Tunnel(hyper::upgrade::on(request), target, stream));
+            *afterwards.lock() = Some(AfterResponse::Tunnel(hyper::upgrade::on(request), target, stream));
             return Ok(Response::default());
         }
         let mut upstream = Upstream::open(&target, stream, None).await?;
         let response = self.forward(request, &target, &mut upstream).await;
-        *afterwards.lock() = Some(Afterwards::Body { _upstream: upstream });
+        *afterwards.lock() = Some(AfterResponse::Body { _upstream: upstream });
         response
     }
 
@@ -212,12 +212,12 @@ impl Proxy {
         }
         let unreachable =
             |why: &dyn std::fmt::Display| (StatusCode::BAD_GATEWAY, format!("{target} cannot be reached: {why}"));
-        let found = timeout(DIAL_DEADLINE, lookup_host((target.host.as_str(), target.port.unwrap_or_default()))).await;
+        let found = timeout(DIAL_TIMEOUT, lookup_host((target.host.as_str(), target.port.unwrap_or_default()))).await;
         let found = found.map_err(|late| unreachable(&late))?.map_err(|error| unreachable(&error))?;
         let is_allowed = |address: &SocketAddr| may_dial(&self.allow_private, target.host.as_str(), *address);
         let mut refusal = None;
-        for address in found.filter(is_allowed).take(MOST_ADDRESSES).collect::<Vec<_>>() {
-            match timeout(DIAL_DEADLINE, TcpStream::connect(address)).await {
+        for address in found.filter(is_allowed).take(MAX_ADDRESSES).collect::<Vec<_>>() {
+            match timeout(DIAL_TIMEOUT, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => {
                     return stream.set_nodelay(true).map(|()| stream).map_err(|error| unreachable(&error));
                 }
@@ -238,21 +238,21 @@ impl Proxy {
         metrics::counter!("toolbus_network_denials_total").increment(1);
         let (denial, mut denials) = (Denial { code, target: target.to_string(), reason }, self.denials.lock());
         let refusal = (StatusCode::FORBIDDEN, format!("{code}: {}", denial.reason));
-        if denials.len() < MOST_DENIALS && !denials.contains(&denial) {
+        if denials.len() < MAX_DENIALS && !denials.contains(&denial) {
             denials.push(denial);
         }
         refusal
     }
 }
 
-fn server() -> hyper::server::conn::http1::Builder {
+fn http1_server() -> hyper::server::conn::http1::Builder {
     let mut server = hyper::server::conn::http1::Builder::new();
     server.preserve_header_case(true).auto_date_header(false).half_close(true);
     server
 }
 
 /// The reason is in the status line too, since that is all that most clients show of a refused tunnel.
-fn refuse((status, reason): Refusal) -> Response<Body> {
+fn refusal_response((status, reason): Refusal) -> Response<Body> {
     let mut response = Response::new(Body::from(format!("{reason}\n")));
     *response.status_mut() = status;
     if let Ok(phrase) = ReasonPhrase::try_from(reason) {

@@ -7,11 +7,11 @@ const CONTEXT: [&str; 2] = ["toolbus_context", include_str!("toolbus_context.py"
 const CALL: [&str; 2] = ["toolbus_call", include_str!("toolbus_call.py")];
 const PARENT: [&str; 2] = ["toolbus_parent", include_str!("toolbus_parent.py")];
 
-pub(super) fn cold(handler: &str, manifest: &Manifest) -> Vec<String> {
+pub(super) fn cold_command(handler: &str, manifest: &Manifest) -> Vec<String> {
     command(handler, manifest, &[CONTEXT, CALL].concat())
 }
 
-pub(super) fn parent(handler: &str, manifest: &Manifest) -> Vec<String> {
+pub(super) fn parent_command(handler: &str, manifest: &Manifest) -> Vec<String> {
     command(handler, manifest, &[CONTEXT, CALL, PARENT].concat())
 }
 

@@ -1,13 +1,13 @@
 //! Adds finished executions to the usage statistics. The statement that counts a batch also deletes it, so each execution counts once.
 
 use chrono::{DateTime, Utc};
-use toolbus_infra::postgres::execution::{open_outcome, read_outcome};
+use toolbus_infra::postgres::execution::{open_outcome, parse_outcome};
 use toolbus_infra::postgres::{Store, StoreError, StoredCall, column};
 use toolbus_schemas::Outcome;
 use uuid::Uuid;
 
 /// A larger call or outcome is counted, but nothing is learned from its content.
-const READ_BYTES: i32 = 256 * 1024;
+const MAX_READ_BYTES: i32 = 256 * 1024;
 
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct Batch {
@@ -17,13 +17,13 @@ pub(crate) struct Batch {
     pub telling: Vec<Uuid>,
 }
 
-pub(crate) async fn oldest(store: &Store) -> Result<Option<Batch>, StoreError> {
+pub(crate) async fn oldest_batch(store: &Store) -> Result<Option<Batch>, StoreError> {
     const OLDEST: &str = "
         SELECT id, extract(epoch FROM now() - at)::float8 AS age_seconds,
             ARRAY(SELECT id FROM executions WHERE id = ANY(p.executions) AND call IS NOT NULL
             AND (teaches AND status = 'success' OR wait = 'steps' AND attempts > 0)) AS telling
         FROM graph_pending p ORDER BY id LIMIT 1";
-    Ok(store.all(sqlx::query_as(OLDEST)).await?.pop())
+    Ok(store.fetch_all(sqlx::query_as(OLDEST)).await?.pop())
 }
 
 /// Returns the age of the oldest finished call that has not been counted, whether or not it is in a batch yet.
@@ -31,12 +31,12 @@ pub(crate) async fn lag_seconds(store: &Store) -> Result<f64, StoreError> {
     const LAG: &str = "
         SELECT coalesce(extract(epoch FROM clock_timestamp() - least((SELECT at FROM graph_pending ORDER BY id LIMIT 1),
             (SELECT ready_at FROM audit_pending WHERE execution_id IS NOT NULL ORDER BY id LIMIT 1))), 0)::float8";
-    Ok(store.aside(sqlx::query_as(LAG)).await?.pop().map_or(0.0, |(seconds,)| seconds))
+    Ok(store.fetch_all_reporting(sqlx::query_as(LAG)).await?.pop().map_or(0.0, |(seconds,)| seconds))
 }
 
 /// A finished call whose intent or workflow steps can be learned from.
 #[derive(sqlx::FromRow)]
-pub(crate) struct Told {
+pub(crate) struct LearnableCall {
     id: Uuid,
     pub tenant_id: String,
     pub tool_id: String,
@@ -50,31 +50,31 @@ pub(crate) struct Told {
     outcome: Option<Vec<u8>>,
 }
 
-impl Told {
+impl LearnableCall {
     pub fn open(&mut self, store: &Store) -> Option<(StoredCall, Option<Outcome>)> {
-        let call = StoredCall::unpack(&store.vault, self.id, std::mem::take(&mut self.call)).ok()?;
-        Some((call, self.outcome.take().map(|stored| read_outcome(&open_outcome(&store.vault, self.id, stored)))))
+        let call = StoredCall::open(&store.vault, self.id, std::mem::take(&mut self.call)).ok()?;
+        Some((call, self.outcome.take().map(|stored| parse_outcome(&open_outcome(&store.vault, self.id, stored)))))
     }
 }
 
-pub(crate) async fn read(store: &Store, ids: &[Uuid]) -> Result<Vec<Told>, StoreError> {
+pub(crate) async fn read_learnable_calls(store: &Store, ids: &[Uuid]) -> Result<Vec<LearnableCall>, StoreError> {
     const READ: &str = "
         SELECT id, tenant_id, tool_id, tool_ref, coalesce(key_id::text, agent_did, '') AS caller, created_at, call,
             teaches AND status = 'success' AS teaches,
             CASE WHEN wait = 'steps' AND octet_length(outcome) <= $2 THEN outcome END AS outcome
         FROM executions WHERE id = ANY($1) AND tool_ref IS NOT NULL AND octet_length(call) <= $2";
-    store.aside(sqlx::query_as(READ).bind(ids).bind(READ_BYTES)).await
+    store.fetch_all_reporting(sqlx::query_as(READ).bind(ids).bind(MAX_READ_BYTES)).await
 }
 
 /// In one run of a workflow, `tool_id` waited for `depends_on`.
 pub(crate) struct Dependency {
     pub tenant_id: String,
     pub tool_id: String,
-    pub needed: String,
+    pub depends_on: String,
 }
 
 /// Counts a batch and deletes it. A call that was refused, cancelled before it started, or given another call's outcome does not count as a use of its tool.
-pub(crate) async fn apply(store: &Store, batch: &Batch, dependencies: &[Dependency]) -> Result<(), StoreError> {
+pub(crate) async fn count_batch(store: &Store, batch: &Batch, dependencies: &[Dependency]) -> Result<(), StoreError> {
     const COUNT: &str = r#"
         WITH taken AS (DELETE FROM graph_pending WHERE id = $1 RETURNING executions),
         finished AS (SELECT id, tenant_id, tool_id COLLATE "C", tool_version, agent_did COLLATE "C", session_id COLLATE "C",
@@ -134,6 +134,6 @@ pub(crate) async fn apply(store: &Store, batch: &Batch, dependencies: &[Dependen
     let rows: Vec<_> = dependencies.iter().collect();
     let query = sqlx::query_as(COUNT).bind(batch.id).bind(column(&rows, |row| row.tenant_id.as_str()));
     store
-        .run(query.bind(column(&rows, |row| row.tool_id.as_str())).bind(column(&rows, |row| row.needed.as_str())))
+        .execute(query.bind(column(&rows, |row| row.tool_id.as_str())).bind(column(&rows, |row| row.depends_on.as_str())))
         .await
 }

@@ -3,7 +3,7 @@
 use toolbus_infra::postgres::{Store, StoreError};
 
 /// Replaces the `similar_to` edges of one tool.
-pub(crate) async fn relate(
+pub(crate) async fn replace_similar_tools(
     store: &Store,
     owner: &str,
     tool_id: &str,
@@ -19,7 +19,7 @@ pub(crate) async fn relate(
         ON CONFLICT (tenant_id, kind, source, target) DO UPDATE
         SET weight = excluded.weight, weighed_at = now(), revision = e.revision + 1, mirror = 0";
     let (targets, weights): (Vec<_>, Vec<_>) = similar.iter().cloned().unzip();
-    store.run_aside(sqlx::query_as(RELATE).bind(owner).bind(tool_id).bind(targets).bind(weights)).await
+    store.execute_reporting(sqlx::query_as(RELATE).bind(owner).bind(tool_id).bind(targets).bind(weights)).await
 }
 
 /// Updates the weights of a batch of edges that have not been updated for a day, and returns how many.
@@ -41,7 +41,7 @@ pub(crate) async fn decay(store: &Store) -> Result<i64, StoreError> {
                 duration_ms = duration_ms * (d.weight >= 0.05)::int
             FROM due d WHERE e.ctid = d.place RETURNING 1)
         SELECT count(*) FROM weighed";
-    store.count_aside(sqlx::query_as(DECAY)).await
+    store.fetch_number_reporting(sqlx::query_as(DECAY)).await
 }
 
 /// Deletes one batch of rows that nothing reads any more, and returns how many. If Neo4j has ever been used, an edge of weight zero is kept for up to 30 days, until Neo4j has been told.
@@ -57,5 +57,5 @@ pub(crate) async fn prune(store: &Store) -> Result<i64, StoreError> {
         days AS (DELETE FROM tool_days WHERE ctid = ANY(ARRAY(SELECT ctid FROM tool_days
             WHERE day < current_date - 90 LIMIT 5000 FOR UPDATE SKIP LOCKED)) RETURNING 1)
         SELECT count(*) FROM (TABLE ended UNION ALL TABLE tails UNION ALL TABLE offered UNION ALL TABLE days) gone";
-    store.count_aside(sqlx::query_as(PRUNE)).await
+    store.fetch_number_reporting(sqlx::query_as(PRUNE)).await
 }

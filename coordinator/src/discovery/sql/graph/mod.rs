@@ -8,7 +8,7 @@ pub mod read;
 use toolbus_schemas::api::{Edge, Relation};
 
 #[derive(Debug, sqlx::FromRow)]
-struct Row {
+struct EdgeRow {
     #[sqlx(try_from = "String")]
     kind: Relation,
     source: String,
@@ -19,8 +19,8 @@ struct Row {
     weight: f64,
 }
 
-impl From<Row> for Edge {
-    fn from(Row { kind, source, target, calls, failures, duration_ms, weight }: Row) -> Self {
+impl From<EdgeRow> for Edge {
+    fn from(EdgeRow { kind, source, target, calls, failures, duration_ms, weight }: EdgeRow) -> Self {
         Self { kind, source, target, calls, failures, duration_ms, weight }
     }
 }

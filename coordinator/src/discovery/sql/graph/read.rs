@@ -2,17 +2,17 @@
 
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Edge, Relation, ToolDay, ToolUsage};
-use toolbus_schemas::capability::NameSet;
+use toolbus_schemas::capability::ToolNameSet;
 
-use super::Row;
+use super::EdgeRow;
 
 /// The source of the `uses` edges that count the whole tenant's calls.
-pub(crate) const EVERYONE: &str = "";
+pub(crate) const WHOLE_TENANT: &str = "";
 
 /// Returns the heaviest edges from `source` to a tool in `among`.
-pub(crate) async fn leaving(
+pub(crate) async fn outgoing_edges(
     store: &Store,
-    (tenant_id, among): (&str, &NameSet),
+    (tenant_id, among): (&str, &ToolNameSet),
     kind: Relation,
     source: &str,
     limit: u32,
@@ -21,14 +21,14 @@ pub(crate) async fn leaving(
         SELECT * FROM edges WHERE tenant_id IN ($1, '') AND kind = $2 AND source = $3 AND weight > 0
             AND (target = ANY($4) OR target ^@ ANY($5)) ORDER BY weight DESC, target LIMIT $6";
     let query = sqlx::query_as(LEAVING).bind(tenant_id).bind(kind.as_str()).bind(source);
-    let rows: Vec<Row> = store.aside(query.bind(&among.names).bind(&among.prefixes).bind(i64::from(limit))).await?;
+    let rows: Vec<EdgeRow> = store.fetch_all_reporting(query.bind(&among.names).bind(&among.prefixes).bind(i64::from(limit))).await?;
     Ok(rows.into_iter().map(Into::into).collect())
 }
 
 /// Returns the heaviest edges of `kinds` from a tool in `among` to one of `targets`.
-pub(crate) async fn reaching(
+pub(crate) async fn incoming_edges(
     store: &Store,
-    (tenant_id, among): (&str, &NameSet),
+    (tenant_id, among): (&str, &ToolNameSet),
     kinds: &[Relation],
     targets: &[&str],
     limit: u32,
@@ -38,24 +38,24 @@ pub(crate) async fn reaching(
             AND (source = ANY($4) OR source ^@ ANY($5)) ORDER BY weight DESC, source LIMIT $6";
     let query = sqlx::query_as(REACHING).bind(tenant_id).bind(Vec::from_iter(kinds.iter().map(|kind| kind.as_str())));
     let query = query.bind(targets).bind(&among.names).bind(&among.prefixes).bind(i64::from(limit));
-    Ok(store.aside::<Row>(query).await?.into_iter().map(Into::into).collect())
+    Ok(store.fetch_all_reporting::<EdgeRow>(query).await?.into_iter().map(Into::into).collect())
 }
 
 /// A tool's calls in the last 14 days.
 #[derive(Clone, Debug, Default, sqlx::FromRow)]
-pub(crate) struct Record {
+pub(crate) struct RecentToolStats {
     pub tool_id: String,
     pub calls: f64,
     pub failures: f64,
     pub mean_ms: Option<f64>,
 }
 
-pub(crate) async fn records(store: &Store, tenant_id: &str, tool_ids: &[&str]) -> Result<Vec<Record>, StoreError> {
+pub(crate) async fn recent_stats(store: &Store, tenant_id: &str, tool_ids: &[&str]) -> Result<Vec<RecentToolStats>, StoreError> {
     const RECORDS: &str = "
         SELECT tool_id, sum(calls)::float8 AS calls, sum(failures)::float8 AS failures,
             (sum(duration_ms) / nullif(sum(runs), 0))::float8 AS mean_ms
         FROM tool_days WHERE tenant_id = $1 AND tool_id = ANY($2) AND day > current_date - 14 GROUP BY tool_id";
-    store.aside(sqlx::query_as(RECORDS).bind(tenant_id).bind(tool_ids)).await
+    store.fetch_all_reporting(sqlx::query_as(RECORDS).bind(tenant_id).bind(tool_ids)).await
 }
 
 pub(crate) async fn usage(store: &Store, tenant_id: &str, tool_id: &str) -> Result<ToolUsage, StoreError> {
@@ -75,7 +75,7 @@ pub(crate) async fn usage(store: &Store, tenant_id: &str, tool_id: &str) -> Resu
         runs,
         duration_ms,
     };
-    let days = store.aside(sqlx::query_as(DAYS).bind(tenant_id).bind(tool_id)).await?.into_iter().map(day).collect();
-    let edges: Vec<Row> = store.aside(sqlx::query_as(EDGES).bind(tenant_id).bind(tool_id)).await?;
+    let days = store.fetch_all_reporting(sqlx::query_as(DAYS).bind(tenant_id).bind(tool_id)).await?.into_iter().map(day).collect();
+    let edges: Vec<EdgeRow> = store.fetch_all_reporting(sqlx::query_as(EDGES).bind(tenant_id).bind(tool_id)).await?;
     Ok(ToolUsage { days, edges: edges.into_iter().map(Into::into).collect() })
 }

@@ -7,17 +7,17 @@ use toolbus_schemas::Name;
 use toolbus_schemas::manifest::SideEffects;
 use uuid::Uuid;
 
-pub(crate) const ROWS_AT_ONCE: usize = 200;
+pub(crate) const BATCH_SIZE: usize = 200;
 
 #[derive(Debug, Serialize, sqlx::FromRow)]
-pub(crate) struct Stale {
+pub(crate) struct StaleEntry {
     pub owner: String,
     pub tool_id: String,
     mark: Uuid,
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Entry {
+pub(crate) struct SearchEntry {
     pub is_callable: bool,
     pub side_effects: SideEffects,
     pub category: Option<String>,
@@ -29,14 +29,14 @@ pub(crate) struct Entry {
 }
 
 /// Returns a batch of the tools whose entries are out of date, ordered by owner. With `tenant_id`, it returns only the tools that the tenant sees.
-pub(crate) async fn stale(store: &Store, tenant_id: Option<&str>) -> Result<Vec<Stale>, StoreError> {
+pub(crate) async fn stale(store: &Store, tenant_id: Option<&str>) -> Result<Vec<StaleEntry>, StoreError> {
     const STALE: &str =
         "SELECT * FROM search_stale WHERE $1::text IS NULL OR owner IN ($1, '') ORDER BY owner LIMIT $2";
-    store.aside(sqlx::query_as(STALE).bind(tenant_id).bind(ROWS_AT_ONCE as i64)).await
+    store.fetch_all_reporting(sqlx::query_as(STALE).bind(tenant_id).bind(BATCH_SIZE as i64)).await
 }
 
 /// Writes each tool's entry, or removes it if the entry is `None`. It skips a tool that has changed again.
-pub(crate) async fn refresh(store: &Store, tools: &[(&Stale, Option<Entry>)]) -> Result<(), StoreError> {
+pub(crate) async fn refresh(store: &Store, tools: &[(&StaleEntry, Option<SearchEntry>)]) -> Result<(), StoreError> {
     const REFRESH: &str = r#"
         WITH given AS (SELECT s.*, e.* FROM jsonb_array_elements($1) AS pair,
             jsonb_to_record(pair -> 0) AS s(owner text COLLATE "C", tool_id text COLLATE "C", mark uuid),
@@ -66,12 +66,12 @@ pub(crate) async fn refresh(store: &Store, tools: &[(&Stale, Option<Entry>)]) ->
         ON CONFLICT (owner, tool_id) DO UPDATE SET is_callable = excluded.is_callable, side_effects = excluded.side_effects,
             category = excluded.category, tags = excluded.tags, names = excluded.names, text = excluded.text,
             words = excluded.words, tried_model = CASE WHEN e.text = excluded.text THEN e.tried_model ELSE 0 END"#;
-    store.run_aside(sqlx::query_as(REFRESH).bind(Json(tools))).await
+    store.execute_reporting(sqlx::query_as(REFRESH).bind(Json(tools))).await
 }
 
 /// The state of the entries that one tenant sees. Each count stops at the `max_count` that was asked for.
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Survey {
+pub(crate) struct IndexStatus {
     pub has_stale: bool,
     pub tools: i64,
     pub without_vector: i64,
@@ -79,25 +79,25 @@ pub(crate) struct Survey {
     pub is_changing: bool,
 }
 
-pub(crate) async fn survey(store: &Store, tenant_id: &str, model: i32, most: i64) -> Result<Survey, StoreError> {
+pub(crate) async fn index_status(store: &Store, tenant_id: &str, model: i32, most: i64) -> Result<IndexStatus, StoreError> {
     const SURVEY: &str = "
         WITH seen AS NOT MATERIALIZED (SELECT vector_model FROM search_entries WHERE owner IN ($1, ''))
         SELECT EXISTS (SELECT FROM search_stale WHERE owner IN ($1, '')) AS has_stale,
             (SELECT count(*) FROM (SELECT FROM seen LIMIT $3) counted) AS tools,
             (SELECT count(*) FROM (SELECT FROM seen WHERE vector_model < $2 LIMIT $3) counted) AS without_vector,
             EXISTS (SELECT FROM seen WHERE vector_model > 0 AND vector_model < $2) AS is_changing";
-    let found = store.aside(sqlx::query_as(SURVEY).bind(tenant_id).bind(model).bind(most)).await?.pop();
+    let found = store.fetch_all_reporting(sqlx::query_as(SURVEY).bind(tenant_id).bind(model).bind(most)).await?.pop();
     Ok(found.ok_or(sqlx::Error::RowNotFound)?)
 }
 
 /// Returns how many tools the tenant has, how many intents, and how many of either `model` has yet to embed.
-pub(crate) async fn progress(store: &Store, tenant_id: &str, model: i32) -> Result<(i64, i64, i64), StoreError> {
+pub(crate) async fn embedding_progress(store: &Store, tenant_id: &str, model: i32) -> Result<(i64, i64, i64), StoreError> {
     const PROGRESS: &str = "
         SELECT e.total, i.total, e.pending + i.pending + (SELECT count(*) FROM search_stale WHERE owner IN ($1, ''))
         FROM (SELECT count(*) AS total, count(*) FILTER (WHERE tried_model < $2) AS pending
                 FROM search_entries WHERE owner IN ($1, '')) e,
             (SELECT count(*) AS total, count(*) FILTER (WHERE model < $2) AS pending FROM intents WHERE tenant_id = $1) i";
-    Ok(store.aside(sqlx::query_as(PROGRESS).bind(tenant_id).bind(model)).await?.pop().unwrap_or_default())
+    Ok(store.fetch_all_reporting(sqlx::query_as(PROGRESS).bind(tenant_id).bind(model)).await?.pop().unwrap_or_default())
 }
 
 /// Returns the text of the tool that the tenant sees under this name, and its vector if it has one from `model`.
@@ -111,5 +111,5 @@ pub(crate) async fn get(
         SELECT text, (SELECT embedding::real[] FROM search_vectors v
             WHERE (v.owner, v.tool_id) = (e.owner, e.tool_id) AND model = $3)
         FROM search_entries e WHERE owner IN ($1, '') AND tool_id = $2 ORDER BY owner DESC LIMIT 1";
-    Ok(store.aside(sqlx::query_as(GET).bind(tenant_id).bind(tool_id).bind(model)).await?.pop())
+    Ok(store.fetch_all_reporting(sqlx::query_as(GET).bind(tenant_id).bind(tool_id).bind(model)).await?.pop())
 }

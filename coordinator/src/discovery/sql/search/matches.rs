@@ -4,26 +4,26 @@ use pgvector::Vector;
 use sqlx::AssertSqlSafe;
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::Search;
-use toolbus_schemas::capability::NameSet;
+use toolbus_schemas::capability::ToolNameSet;
 
-use super::models::MOST_INDEXED;
+use super::models::MAX_INDEXED_DIMENSIONS;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Asked<'a> {
+pub(crate) struct MatchQuery<'a> {
     pub tenant_id: &'a str,
-    pub among: &'a NameSet,
+    pub allowed_tools: &'a ToolNameSet,
     /// The search's text and filters.
     pub search: &'a Search,
     /// The search's text, normalised in the same way as an entry's `names`.
     pub name: &'a str,
     /// The model's id, and its vector of the search's text.
-    pub meaning: Option<(i32, &'a [f32])>,
+    pub embedding: Option<(i32, &'a [f32])>,
     /// The tools that have learned from intents, those nearest to the query first.
-    pub taught: &'a [&'a str],
+    pub nearest_by_intent: &'a [&'a str],
     /// Whether to use the vector index. The index cannot apply filters, so it may return too few tools.
     pub is_approximate: bool,
     /// How many candidates to take from each method of matching.
-    pub candidates: u32,
+    pub candidates_per_method: u32,
 }
 
 /// One candidate tool. Each similarity is a cosine.
@@ -41,12 +41,12 @@ pub(crate) struct Match {
     pub embedding: Option<Vec<f32>>,
     /// [`find`] leaves this empty for its caller to fill in.
     #[sqlx(skip)]
-    pub learning: Option<Learning>,
+    pub learning: Option<IntentSimilarity>,
 }
 
 /// How a tool's intents bear on a query.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Learning {
+pub(crate) struct IntentSimilarity {
     /// The similarity between the query and the tool's intents.
     pub similarity: f64,
     /// The similarity between the tool's own text and its intents.
@@ -56,11 +56,11 @@ pub(crate) struct Learning {
 }
 
 /// Returns at least `candidates_per_method` tools, if the filters leave that many.
-pub(crate) async fn find(store: &Store, asked: Asked<'_>) -> Result<Vec<Match>, StoreError> {
-    let (model, vector) = asked.meaning.map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
+pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Match>, StoreError> {
+    let (model, vector) = asked.embedding.map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
     let size = vector.map_or(0, <[f32]>::len);
     // Written this way, the planner expects the test of the owner to pass nearly every row, and so uses the vector index.
-    let (vectors, order) = match asked.is_approximate && (1..=MOST_INDEXED).contains(&size) {
+    let (vectors, order) = match asked.is_approximate && (1..=MAX_INDEXED_DIMENSIONS).contains(&size) {
         true => (
             format!(
                 "(SELECT * FROM search_vectors WHERE dimensions = {size} AND array_position(ARRAY[$1, ''], owner) IS NOT NULL
@@ -104,8 +104,8 @@ pub(crate) async fn find(store: &Store, asked: Asked<'_>) -> Result<Vec<Match>, 
     let Search { query, category, tags, side_effects, .. } = asked.search;
     let statement = sqlx::query_as(AssertSqlSafe(statement))
         .bind(asked.tenant_id)
-        .bind(&asked.among.names)
-        .bind(&asked.among.prefixes)
+        .bind(&asked.allowed_tools.names)
+        .bind(&asked.allowed_tools.prefixes)
         .bind(category)
         .bind(tags)
         .bind(Vec::from_iter(side_effects.iter().map(|each| each.as_str())))
@@ -113,7 +113,7 @@ pub(crate) async fn find(store: &Store, asked: Asked<'_>) -> Result<Vec<Match>, 
         .bind(asked.name)
         .bind(model)
         .bind(vector.map(|vector| Vector::from(vector.to_vec())))
-        .bind(asked.taught)
-        .bind(i64::from(asked.candidates));
-    store.aside(statement).await
+        .bind(asked.nearest_by_intent)
+        .bind(i64::from(asked.candidates_per_method));
+    store.fetch_all_reporting(statement).await
 }

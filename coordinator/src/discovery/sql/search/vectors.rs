@@ -4,25 +4,25 @@ use pgvector::Vector;
 use toolbus_infra::postgres::{Store, StoreError, column};
 
 #[derive(Debug, sqlx::FromRow)]
-pub(crate) struct Due {
+pub(crate) struct UnembeddedTool {
     pub owner: String,
     pub tool_id: String,
     pub text: String,
 }
 
 /// Returns tools that `model` has not embedded. Owners take turns, so that one owner's large import does not hold up another's single tool.
-pub(crate) async fn due(store: &Store, model: i32, limit: i64) -> Result<Vec<Due>, StoreError> {
+pub(crate) async fn unembedded(store: &Store, model: i32, limit: i64) -> Result<Vec<UnembeddedTool>, StoreError> {
     const DUE: &str = "
         SELECT owner, tool_id, text FROM (SELECT owner, tool_id FROM search_entries WHERE tried_model < $1
             ORDER BY row_number() OVER (PARTITION BY owner) LIMIT $2) due JOIN search_entries USING (owner, tool_id)";
-    store.aside(sqlx::query_as(DUE).bind(model).bind(limit)).await
+    store.fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit)).await
 }
 
 /// Stores the tools' vectors. A tool for which the model gave no usable vector is found by its words alone. A tool whose text has changed meanwhile stays due.
 pub(crate) async fn put(
     store: &Store,
     model: i32,
-    tools: &[Due],
+    tools: &[UnembeddedTool],
     vectors: Vec<Option<Vec<f32>>>,
 ) -> Result<(), StoreError> {
     const PUT: &str = "
@@ -41,16 +41,16 @@ pub(crate) async fn put(
     let query = sqlx::query_as(PUT).bind(model).bind(column(&tools, |tool| tool.owner.as_str()));
     let query =
         query.bind(column(&tools, |tool| tool.tool_id.as_str())).bind(column(&tools, |tool| tool.text.as_str()));
-    store.run_aside(query.bind(Vec::from_iter(vectors.into_iter().map(|vector| vector.map(Vector::from))))).await
+    store.execute_reporting(query.bind(Vec::from_iter(vectors.into_iter().map(|vector| vector.map(Vector::from))))).await
 }
 
 /// Returns the next batch of tools, after the owner and id in `after`, whose similar tools have not been computed.
-pub(crate) async fn unrelated(
+pub(crate) async fn without_similar_tools(
     store: &Store,
     model: i32,
     after: &(String, String),
 ) -> Result<Vec<(String, String)>, StoreError> {
     const UNRELATED: &str = "SELECT owner, tool_id FROM search_entries
         WHERE (owner, tool_id) > ($2, $3) AND vector_model = $1 AND NOT is_related ORDER BY owner, tool_id LIMIT 100";
-    store.aside(sqlx::query_as(UNRELATED).bind(model).bind(&after.0).bind(&after.1)).await
+    store.fetch_all_reporting(sqlx::query_as(UNRELATED).bind(model).bind(&after.0).bind(&after.1)).await
 }

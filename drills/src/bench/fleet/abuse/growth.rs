@@ -3,68 +3,68 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use toolbus_cli_support::fleet::Member;
+use toolbus_cli_support::fleet::ChildNode;
 use toolbus_cli_support::output::percentile;
 use toolbus_client::Request;
 
-use super::Fleet;
-use super::attacks::{self, CALL_TIMEOUT, LARGE_BYTES};
-use super::watch::{MemoryWatch, timed};
-use crate::bench::fleet::process::megabytes_with_children;
+use super::BenchStack;
+use super::attacks::{self, CALL_TIMEOUT, LARGE_REQUEST_BYTES};
+use super::watch::{PeakMemorySampler, time_call_ms};
+use crate::bench::fleet::process::memory_mb_with_children;
 
 const ROUNDS: usize = 5;
-const BETWEEN_ROUNDS: Duration = Duration::from_millis(500);
+const ROUND_PAUSE: Duration = Duration::from_millis(500);
 
-impl Fleet {
-    pub(super) async fn growth(&mut self) -> anyhow::Result<()> {
+impl BenchStack {
+    pub(super) async fn measure_growth(&mut self) -> anyhow::Result<()> {
         let row = json!({"type": "object", "properties": {"id": {"type": "integer"}, "name": {"pattern": "^a"}}});
         let schema = json!({"type": "object", "properties": {"rows": {"type": "array", "items": row}}});
-        attacks::register_sink(&self.http, "rows", schema).await?;
+        attacks::register_sink_tool(&self.http, "rows", schema).await?;
         tokio::task::block_in_place(|| self.coordinator.process.stop(Duration::ZERO));
         for terms in [1000, 10_000] {
-            let request = Request::new("filter", json!({"filter": filter(terms)}));
-            self.measure(&format!("a valid filter of {terms} terms"), request).await?;
+            let request = Request::new("filter", json!({"filter": balanced_filter(terms)}));
+            self.measure_request(&format!("a valid filter of {terms} terms"), request).await?;
         }
-        for bytes in [LARGE_BYTES / 10, LARGE_BYTES] {
-            let request = Request::new("rows", attacks::rows(bytes));
-            self.measure(&format!("a request of {} KB of rows", bytes / 1000), request).await?;
+        for bytes in [LARGE_REQUEST_BYTES / 10, LARGE_REQUEST_BYTES] {
+            let request = Request::new("rows", attacks::rows_parameters(bytes));
+            self.measure_request(&format!("a request of {} KB of rows", bytes / 1000), request).await?;
         }
         for items in [1000, 10_000] {
             let step = json!({"tool_id": "echo", "for_each": "${parameters.items}", "parameters": {"n": "${item}"}});
             let plan = json!({"steps": {"each": step}, "parameters": {"items": Vec::from_iter(0..items)}});
-            self.measure(&format!("a for_each of {items} items"), Request::new("workflow", plan)).await?;
+            self.measure_request(&format!("a for_each of {items} items"), Request::new("workflow", plan)).await?;
         }
         Ok(())
     }
 
     /// Measures one request on a new coordinator without the embedding model, so that it cannot reuse memory that earlier work allocated.
-    async fn measure(&mut self, name: &str, request: Request) -> anyhow::Result<()> {
+    async fn measure_request(&mut self, name: &str, request: Request) -> anyhow::Result<()> {
         let mut variables = self.variables.clone();
         variables.insert("TOOLBUS_EMBEDDING_MODEL".to_owned(), "none".to_owned());
         let address = self.coordinator.url.trim_start_matches("http://").to_owned();
-        let coordinator = Member::start("coordinator", "coordinator".to_owned(), Some(address), &variables, &self.dir)?;
-        coordinator.until_ready().await?;
-        timed(self.http.invoke(Request::new("filter", json!({"filter": "a"})), CALL_TIMEOUT)).await?;
-        tokio::time::sleep(BETWEEN_ROUNDS).await;
+        let coordinator = ChildNode::start("coordinator", "coordinator".to_owned(), Some(address), &variables, &self.dir)?;
+        coordinator.wait_until_ready().await?;
+        time_call_ms(self.http.invoke(Request::new("filter", json!({"filter": "a"})), CALL_TIMEOUT)).await?;
+        tokio::time::sleep(ROUND_PAUSE).await;
         let pid = coordinator.process.pid();
-        let at_rest = megabytes_with_children(pid)?;
-        let memory = MemoryWatch::start(pid);
+        let at_rest = memory_mb_with_children(pid)?;
+        let memory = PeakMemorySampler::start(pid);
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
-            times.push(timed(self.http.submit(&request, CALL_TIMEOUT)).await?);
-            tokio::time::sleep(BETWEEN_ROUNDS).await;
+            times.push(time_call_ms(self.http.submit(&request, CALL_TIMEOUT)).await?);
+            tokio::time::sleep(ROUND_PAUSE).await;
         }
         times.sort_by(f64::total_cmp);
-        self.note(format!("{name}: median ms"), percentile(&times, 50));
-        self.note(format!("{name}: MB above rest"), memory.peak()? - at_rest);
+        self.record_figure(format!("{name}: median ms"), percentile(&times, 50));
+        self.record_figure(format!("{name}: MB above rest"), memory.finish()? - at_rest);
         Ok(())
     }
 }
 
 /// Builds a balanced tree of `or` filters with `terms` strings as its leaves.
-fn filter(terms: usize) -> Value {
+fn balanced_filter(terms: usize) -> Value {
     match terms {
         1 => json!("a term"),
-        _ => json!({"op": "or", "args": [filter(terms / 2), filter(terms - terms / 2)]}),
+        _ => json!({"op": "or", "args": [balanced_filter(terms / 2), balanced_filter(terms - terms / 2)]}),
     }
 }

@@ -10,26 +10,26 @@ use tokio::task::{JoinSet, block_in_place};
 use tokio_util::sync::CancellationToken;
 use toolbus_client::{Bus, Http, Request, Response};
 
-use crate::bench::fleet::process::megabytes_with_children;
+use crate::bench::fleet::process::memory_mb_with_children;
 
-const SAMPLE_EVERY: Duration = Duration::from_millis(5);
-const CALL_EVERY: Duration = Duration::from_millis(20);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
+const CALL_INTERVAL: Duration = Duration::from_millis(20);
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub(super) struct MemoryWatch {
+pub(super) struct PeakMemorySampler {
     stop: CancellationToken,
     sampler: JoinHandle<anyhow::Result<f64>>,
 }
 
-impl MemoryWatch {
+impl PeakMemorySampler {
     pub(super) fn start(pid: u32) -> Self {
         let stop = CancellationToken::new();
         let stopped = stop.clone();
         let sampler = std::thread::spawn(move || {
-            let mut peak = megabytes_with_children(pid)?;
+            let mut peak = memory_mb_with_children(pid)?;
             while !stopped.is_cancelled() {
-                std::thread::sleep(SAMPLE_EVERY);
-                peak = peak.max(megabytes_with_children(pid)?);
+                std::thread::sleep(SAMPLE_INTERVAL);
+                peak = peak.max(memory_mb_with_children(pid)?);
             }
             Ok(peak)
         });
@@ -37,7 +37,7 @@ impl MemoryWatch {
     }
 
     /// Stops sampling, and returns the peak memory in megabytes, including that of the evaluator processes.
-    pub(super) fn peak(self) -> anyhow::Result<f64> {
+    pub(super) fn finish(self) -> anyhow::Result<f64> {
         self.stop.cancel();
         block_in_place(|| self.sampler.join()).map_err(|_| anyhow!("the sampler failed"))?
     }
@@ -56,17 +56,17 @@ impl QuietTenant {
         let (stop, connected) = (CancellationToken::new(), CancellationToken::new());
         let (stopped, on_connection) = (stop.clone(), connected.clone().drop_guard());
         let call = async move {
-            timed(http.invoke(echo(), CALL_TIMEOUT)).await?;
-            timed(bus.invoke(echo(), CALL_TIMEOUT)).await?;
+            time_call_ms(http.invoke(echo_request(), CALL_TIMEOUT)).await?;
+            time_call_ms(bus.invoke(echo_request(), CALL_TIMEOUT)).await?;
             drop(on_connection);
             let (mut over_http, mut on_the_bus) = (JoinSet::new(), JoinSet::new());
-            let mut pace = tokio::time::interval(CALL_EVERY);
+            let mut pace = tokio::time::interval(CALL_INTERVAL);
             while stopped.run_until_cancelled(pace.tick()).await.is_some() {
                 let (http, bus) = (http.clone(), Arc::clone(&bus));
-                over_http.spawn(async move { timed(http.submit(&echo(), CALL_TIMEOUT)).await });
-                on_the_bus.spawn(async move { timed(bus.invoke(echo(), CALL_TIMEOUT)).await });
+                over_http.spawn(async move { time_call_ms(http.submit(&echo_request(), CALL_TIMEOUT)).await });
+                on_the_bus.spawn(async move { time_call_ms(bus.invoke(echo_request(), CALL_TIMEOUT)).await });
             }
-            Ok([sorted(over_http).await?, sorted(on_the_bus).await?])
+            Ok([sorted_latencies(over_http).await?, sorted_latencies(on_the_bus).await?])
         };
         let caller = std::thread::spawn(move || runtime.block_on(call));
         connected.cancelled().await;
@@ -80,19 +80,19 @@ impl QuietTenant {
     }
 }
 
-fn echo() -> Request {
+fn echo_request() -> Request {
     Request::new("echo", json!({"n": 1}))
 }
 
 /// Returns how many milliseconds a call took. Fails unless the call succeeded.
-pub(super) async fn timed(call: impl Future<Output = Result<Response, toolbus_client::Error>>) -> anyhow::Result<f64> {
+pub(super) async fn time_call_ms(call: impl Future<Output = Result<Response, toolbus_client::Error>>) -> anyhow::Result<f64> {
     let began = Instant::now();
     let response = call.await?;
     ensure!(response.error.is_none() && response.status.is_final(), "a valid call failed: {:?}", response.error);
     Ok(began.elapsed().as_secs_f64() * 1000.0)
 }
 
-async fn sorted(calls: JoinSet<anyhow::Result<f64>>) -> anyhow::Result<Vec<f64>> {
+async fn sorted_latencies(calls: JoinSet<anyhow::Result<f64>>) -> anyhow::Result<Vec<f64>> {
     let mut times = calls.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(times)
